@@ -1,0 +1,25 @@
+"""Tensors, ops and graphs. Knows no file format and no device."""
+
+from placesim.graph.choices import Choice, Choices
+from placesim.graph.dims import AttentionDims, ConvDims, Dims, MatmulDims
+from placesim.graph.graph import Graph
+from placesim.graph.op import Attribute, Op
+from placesim.graph.recording import Recorded, Recording
+from placesim.graph.tensor import Compression, Layout, Tensor
+
+__all__ = [
+    "AttentionDims",
+    "Attribute",
+    "Choice",
+    "Choices",
+    "Compression",
+    "ConvDims",
+    "Dims",
+    "Graph",
+    "Layout",
+    "MatmulDims",
+    "Op",
+    "Recorded",
+    "Recording",
+    "Tensor",
+]

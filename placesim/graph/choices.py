@@ -1,0 +1,25 @@
+"""Decisions about how ops run, kept apart from the graph that they apply to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from placesim.graph.tensor import Layout
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Choice:
+    """How one op runs. What is left empty, the device family decides."""
+
+    device: str
+    layout: Layout | None = None
+    """The layout of the op's output."""
+    tiling: Mapping[str, int] = field(default_factory=dict)
+    fidelity: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Choices:
+    """A choice for some or all ops, by op name, that holds on one device family."""
+
+    family: str
+    ops: Mapping[str, Choice]

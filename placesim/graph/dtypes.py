@@ -1,0 +1,33 @@
+"""Element types and the bytes that they take."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class DType:
+    """An element type. A block format stores `shared_bits` once for every `block` elements."""
+
+    bits: int
+    block: int = 1
+    shared_bits: int = 0
+
+    def size_bytes(self, elements: int) -> int:
+        """The packed size of `elements` values, rounded up to whole blocks and bytes."""
+        blocks = -(-elements // self.block)
+        return -(-blocks * (self.block * self.bits + self.shared_bits) // 8)
+
+
+DTYPES: dict[str, DType] = {
+    "bool": DType(8),
+    **{f"int{bits}": DType(bits) for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"uint{bits}": DType(bits) for bits in (1, 2, 3, 4, 6, 8, 16, 32, 64)},
+    **{f"fp{bits}": DType(bits) for bits in (16, 32, 64)},
+    "bf16": DType(16),
+    "fp8_e4m3": DType(8),
+    "fp8_e5m2": DType(8),
+    # Tenstorrent's block floats: sixteen values share one 8-bit exponent.
+    "bfp8_b": DType(8, block=16, shared_bits=8),
+    "bfp4_b": DType(4, block=16, shared_bits=8),
+    # Class labels and other values that are not numbers, counted as one reference each.
+    "object": DType(64),
+}

@@ -1,0 +1,140 @@
+"""A model as a directed acyclic graph of ops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, Literal
+
+from placesim import words
+from placesim.errors import PlacesimError
+from placesim.graph.choices import Choices
+from placesim.graph.op import Op
+from placesim.graph.recording import Recording
+from placesim.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    import networkx
+
+Structure = Literal["dag", "chain"]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Graph:
+    """Ops joined by the tensors that they share.
+
+    A graph is checked when it is made, and `ops` is put in an order that can run: the given
+    order, where that one can.
+    """
+
+    name: str
+    ops: tuple[Op, ...]
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    _: KW_ONLY
+    structure: Structure = "dag"
+    """'chain' where the source gives an order of ops but no tensors."""
+    recording: Recording | None = None
+    choices: Choices | None = None
+    notes: tuple[str, ...] = ()
+    """How the graph came about, where a reader of results should know."""
+    warnings: tuple[str, ...] = ()
+    format: str | None = field(default=None, compare=False)
+    """The format of the file that it was read from."""
+
+    def __post_init__(self) -> None:
+        self._check_names()
+        self._check_tensors()
+        place = {op.name: index for index, op in enumerate(self.ops)}
+        if any(place[source] >= place[target] for source, target, _ in self._edges()):
+            object.__setattr__(self, "ops", self._sorted(place))
+
+    def __repr__(self) -> str:
+        return f"<Graph '{self.name}': {words.count(len(self.ops), 'op')}>"
+
+    @property
+    def has_shapes(self) -> bool:
+        """Whether tensors are known, and so FLOPs, bytes and times can be."""
+        return self.structure != "chain"
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor by name, in order of first use."""
+        return {tensor.name: tensor for tensor in self._mentions()}
+
+    def to_networkx(self) -> networkx.DiGraph[str]:
+        """A node for each op, and an edge wherever one op reads another's output.
+
+        Nodes have `op`, `kind` and `flops`. Edges have `tensors` (names) and `bytes`. In a chain,
+        edges only give the order, and `flops` and `bytes` are None.
+        """
+        import networkx
+
+        graph: networkx.DiGraph[str] = networkx.DiGraph(name=self.name)
+        for op in self.ops:
+            graph.add_node(op.name, op=op, kind=op.kind, flops=op.flops if self.has_shapes else None)
+        if not self.has_shapes:
+            graph.add_edges_from(pairwise(op.name for op in self.ops), tensors=(), bytes=None)
+        for source, target, tensor in self._edges():
+            known = graph.get_edge_data(source, target) or {"tensors": (), "bytes": 0}
+            names, size = (*known["tensors"], tensor.name), known["bytes"] + tensor.stored_bytes
+            graph.add_edge(source, target, tensors=names, bytes=size)
+        return graph
+
+    def _mentions(self) -> Iterator[Tensor]:
+        yield from self.inputs
+        for op in self.ops:
+            yield from op.inputs
+            yield from op.outputs
+        yield from self.outputs
+
+    def _edges(self) -> Iterator[tuple[str, str, Tensor]]:
+        producer = {tensor.name: op.name for op in self.ops for tensor in op.outputs}
+        for op in self.ops:
+            for name, tensor in {tensor.name: tensor for tensor in op.inputs}.items():
+                if name in producer:
+                    yield producer[name], op.name, tensor
+
+    def _check_names(self) -> None:
+        if not self.ops:
+            raise PlacesimError("the model has no ops to simulate")
+        names: set[str] = set()
+        for op in self.ops:
+            if op.name in names:
+                raise PlacesimError(f"two ops are named '{op.name}'")
+            if self.has_shapes != bool(op.inputs or op.outputs):
+                have = "no tensors" if self.has_shapes else "tensors"
+                raise PlacesimError(f"op '{op.name}' has {have}, but this is a {self.structure}")
+            if op.recorded and not self.recording:
+                raise PlacesimError(f"op '{op.name}' has a record, but no recording says whose")
+            names.add(op.name)
+        if self.choices and (strangers := self.choices.ops.keys() - names):
+            raise PlacesimError(f"a choice is made for '{min(strangers)}', which is not an op")
+
+    def _check_tensors(self) -> None:
+        tensors = self.tensors
+        defined = {name for name, tensor in tensors.items() if tensor.constant}
+        for tensor in (*self.inputs, *(tensor for op in self.ops for tensor in op.outputs)):
+            if tensor.name in defined:
+                raise PlacesimError(f"tensor '{tensor.name}' is defined twice")
+            defined.add(tensor.name)
+        for tensor in self._mentions():
+            if tensor.name not in defined:
+                raise PlacesimError(
+                    f"tensor '{tensor.name}' is used, but is no input, constant or op's output"
+                )
+            if tensor is not tensors[tensor.name] and tensor != tensors[tensor.name]:
+                raise PlacesimError(f"two different tensors are named '{tensor.name}'")
+
+    def _sorted(self, place: dict[str, int]) -> tuple[Op, ...]:
+        import networkx
+
+        graph = self.to_networkx()
+        try:
+            order = networkx.lexicographical_topological_sort(graph, key=place.__getitem__)
+            return tuple(self.ops[place[name]] for name in order)
+        except networkx.NetworkXUnfeasible:
+            loop = [edge[0] for edge in networkx.find_cycle(graph)]
+            shown = loop if len(loop) <= 6 else [*loop[:3], "...", *loop[-2:]]
+            raise PlacesimError(f"the ops form a cycle: {' -> '.join([*shown, loop[0]])}") from None

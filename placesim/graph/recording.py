@@ -1,0 +1,62 @@
+"""What a vendor's tool wrote down about a model, as opposed to what placesim works out."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from placesim.errors import PlacesimError
+
+MAX_MS = 1e12
+
+
+def _check_times(times_ms: Iterable[float]) -> None:
+    for time_ms in times_ms:
+        if not (math.isfinite(time_ms) and 0 <= time_ms <= MAX_MS):
+            raise PlacesimError(f"{time_ms} is not a time in milliseconds")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recorded:
+    """The record of one op. A backend is a device, or 'device/library' where it has several."""
+
+    backend: str
+    supported: tuple[str, ...] | None = None
+    """The devices that could have run it, of those that the tool was asked about."""
+    share_pct: float | None = None
+    """Its share of the vendor's static estimate for the model. Never a timing."""
+    estimates_ms: Mapping[str, float] = field(default_factory=dict)
+    """The vendor's static estimate, by backend."""
+    rejections: Mapping[str, str] = field(default_factory=dict)
+    """The vendor's own words for refusing the op, by device."""
+
+    def __post_init__(self) -> None:
+        _check_times(self.estimates_ms.values())
+        if self.share_pct is not None and not 0 <= self.share_pct <= 100.01:
+            raise PlacesimError(f"{self.share_pct} is not a percentage from 0 to 100")
+
+    @property
+    def device(self) -> str:
+        """The device that the op was given to."""
+        return device_of(self.backend)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recording:
+    """Whose records the ops of a graph carry. Another family ignores them."""
+
+    family: str
+    chip: str | None = None
+    devices: tuple[str, ...] = ()
+    """The devices that the tool was asked about."""
+    launch_ms: Mapping[str, float] = field(default_factory=dict)
+    """What the vendor's planner charged for a segment, by backend."""
+    switch_ms: Mapping[str, float] = field(default_factory=dict)
+    """What it charged for a change of backend, by 'source>target'."""
+
+    def __post_init__(self) -> None:
+        _check_times([*self.launch_ms.values(), *self.switch_ms.values()])
+
+
+def device_of(backend: str) -> str:
+    """'cpu' for 'cpu/bnns'."""
+    return backend.partition("/")[0]

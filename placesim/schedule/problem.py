@@ -1,0 +1,90 @@
+"""The records that go into the simulator and come out of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """Bytes in one memory. If no task writes it, it is there from the start."""
+
+    name: str
+    size_bytes: int
+    memory: str
+    kept: bool = False
+    """It stays to the end, as weights and a model's inputs and outputs do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """Work of a known length on one device. It waits for the writers of what it reads."""
+
+    name: str
+    device: str
+    duration_ms: float
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A one-way path between two devices, which copies one buffer at a time into `memory`."""
+
+    latency_ms: float
+    bytes_per_ms: float
+    memory: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Problem:
+    """Tasks, with every writer listed before its readers, and the machine that runs them.
+
+    A segment is a run of tasks that a device is handed at once. Starting one costs the device's
+    `launch_ms`, and `switch_ms` too if it takes over from another device. In a serial problem a
+    segment starts wherever the device changes. In a concurrent one it starts at a device's first
+    task and at each task that waits for another device.
+    """
+
+    tasks: tuple[Task, ...]
+    buffers: Mapping[str, Buffer] = field(default_factory=dict)
+    concurrent: bool = False
+    launch_ms: Mapping[str, float] = field(default_factory=dict)
+    switch_ms: float = 0.0
+    links: Mapping[tuple[str, str], Link] = field(default_factory=dict)
+    """By source and target device. Devices without a link share their memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """When a task ran. Its device spent the switch and the launch just before `start_ms`."""
+
+    start_ms: float
+    end_ms: float
+    launch_ms: float = 0.0
+    switch_ms: float = 0.0
+    opens_segment: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """One copy of a buffer over a link."""
+
+    buffer: str
+    source: str
+    target: str
+    start_ms: float
+    end_ms: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schedule:
+    """What happened when."""
+
+    slots: tuple[Slot, ...]
+    """One for each task, in the problem's order."""
+    transfers: tuple[Transfer, ...]
+    latency_ms: float
+    critical_path: tuple[int, ...]
+    """Tasks, by index, each of which held up the next, up to the one that ends last."""
+    longest_chain_ms: float
+    """The longest path of task times alone: no number of devices would be faster."""

@@ -1,0 +1,44 @@
+"""Counts, sizes and times as a reader wants them in a sentence."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    """'1 op', '1,024 ops'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tally(names: Iterable[str], most: int = 4) -> str:
+    """'conv x2, pad and 3 more', in order of first appearance."""
+    counts = list(Counter(names).items())
+    shown = ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts[:most])
+    rest = sum(n for _, n in counts[most:])
+    return f"{shown} and {rest} more" if rest else shown
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """A number to `digits` significant figures, never in scientific notation."""
+    if value == 0:
+        return "0"
+    decimals = digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
+    return f"{value:,.{min(max(decimals, 0), 6)}f}"
+
+
+def milliseconds(value_ms: float) -> str:
+    """'0.125 ms'."""
+    return f"{figure(value_ms)} ms"
+
+
+def size(size_bytes: float) -> str:
+    """A size in binary units: '2.00 MiB'."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= scale:
+            return f"{figure(size_bytes / scale)} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def shape(sizes: Iterable[int]) -> str:
+    """'[1, 80, 3000]'."""
+    return f"[{', '.join(map(str, sizes))}]"
