@@ -55,6 +55,16 @@ def write_text(path: str | Path, text: str) -> None:
         raise PlacesimError(f"{path}: cannot be written: {_cause(error)}") from None
 
 
+def is_file(path: Path) -> bool:
+    """Like `Path.is_file`, but false where that raises, as it does for an overlong name."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_folder(path: Path) -> bool:
+    """Like `Path.is_dir`, but false where that raises."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
 def _replace(target: Path, text: str) -> None:
     draft = target.with_name(f".placesim-{os.urandom(6).hex()}.tmp")
     try:

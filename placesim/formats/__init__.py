@@ -1,0 +1,82 @@
+"""File formats, told apart by content. Knows no device."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from placesim import files
+from placesim.errors import PlacesimError, located
+from placesim.formats import coreml_plan, plan
+from placesim.formats.mil import reader as mil
+from placesim.formats.source import Source
+from placesim.graph import Graph
+
+
+class Format(Protocol):
+    """What a format's module provides."""
+
+    def recognises(self, source: Source) -> bool:
+        """Whether the text is meant to be of this format, whole or not."""
+
+    def read(self, source: Source) -> Graph:
+        """The graph, or a `PlacesimError` that names the place and the cause."""
+
+
+# MIL comes first, as its braces must not be taken for broken JSON.
+FORMATS: dict[str, Format] = {
+    "Core ML's model.mil and analytics.mil": mil,
+    "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
+    "its own plans": plan,
+}
+
+_ENDINGS = re.compile(r"(\.(gz|txt|json|mil|mlcomputeplan|mlmodelc|model|analytics))+$")
+_LOOKALIKES = {
+    "version https://git-lfs": "this is a Git LFS pointer, not the file. Run `git lfs pull`",
+    "<!doctype html": "this is a web page's HTML. Download the raw file instead",
+    "<html": "this is a web page's HTML. Download the raw file instead",
+}
+
+
+def read(path: str | Path, dims: Mapping[str, int]) -> Graph:
+    """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
+    if path != files.STDIN and files.is_folder(Path(path)):
+        path = _file_in(Path(path))
+    with located(describe(path)):
+        source = Source(model_name(path), files.read_text(path), dims)
+        for file_format in FORMATS.values():
+            if file_format.recognises(source):
+                return file_format.read(source)
+        opening = source.text.lstrip()[:40].lower()
+        for start, cause in _LOOKALIKES.items():
+            if opening.startswith(start):
+                raise PlacesimError(cause)
+        raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
+
+
+def describe(path: str | Path) -> str:
+    """What to call an input in a message."""
+    return "standard input" if path == files.STDIN else str(path)
+
+
+def model_name(path: str | Path) -> str:
+    """'Encoder' for Encoder.mlcomputeplan.json and for Encoder.mlmodelc/model.mil."""
+    if path == files.STDIN:
+        return describe(path)
+    file = Path(path).absolute()
+    name = _ENDINGS.sub("", file.name)
+    if name in ("model", "analytics") and file.parent.suffix == ".mlmodelc":
+        return file.parent.stem
+    return name or file.name
+
+
+def _file_in(folder: Path) -> Path:
+    if files.is_file(folder / "model.mil"):
+        return folder / "model.mil"
+    if folder.suffix == ".mlpackage":
+        cause = "compile it first with `xcrun coremlcompiler compile`, and give the .mlmodelc"
+    elif files.is_file(folder / "model.espresso.net"):
+        cause = "this is an older 'neuralnetwork' model. Convert it with convert_to='mlprogram'"
+    else:
+        cause = "this folder holds no model.mil. Give a file or a .mlmodelc folder"
+    raise PlacesimError(f"{folder}: {cause}")

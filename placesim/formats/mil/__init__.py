@@ -1,0 +1,1 @@
+"""Core ML's Model Intermediate Language as text: `model.mil` and `analytics.mil`."""

@@ -1,0 +1,61 @@
+"""Concrete sizes for the inputs of a model that was exported with flexible shapes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from placesim import words
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formats.mil.syntax import Function, plain
+
+
+def input_shapes(
+    function: Function, dims: Mapping[str, int]
+) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+    """Each input's shape, and a note on each flexible one. `dims` is keyed 'input.axis'."""
+    defaults = dict(_default_shapes(plain(function.attrs.get("FlexibleShapeInformation"))))
+    open_axes = [
+        f"{name}.{axis}"
+        for declared, name in function.inputs
+        for axis, size in enumerate(declared.shape)
+        if size is None
+    ]
+    for key in dims.keys() - open_axes:
+        if not open_axes:
+            raise PlacesimError(f"--dim {key}: this model has no flexible dimension")
+        raise unknown_name("flexible dimension", key, open_axes)
+    shapes, notes = {}, []
+    for declared, name in function.inputs:
+        default = dict(enumerate(defaults.get(name, ())))
+        shape = []
+        for axis, declared_size in enumerate(declared.shape):
+            key = f"{name}.{axis}"
+            size = dims.get(key, default.get(axis)) if declared_size is None else declared_size
+            if size is None:
+                raise PlacesimError(f"input '{name}' has no default shape. Give --dim {key}=N")
+            shape.append(size)
+        shapes[name] = tuple(shape)
+        if None in declared.shape:
+            notes.append(_note(name, shape, defaults.get(name), declared.shape.index(None)))
+    return shapes, notes
+
+
+def _note(name: str, shape: list[int], default: list[int] | None, axis: int) -> str:
+    start = f"Input '{name}' is flexible, and is simulated at {words.shape(shape)}"
+    if shape == default:
+        return f"{start}, its default. Change it with --dim {name}.{axis}=N."
+    return (
+        f"{start}. Away from the default shape, Core ML may leave the ANE unless the shapes "
+        "are enumerated; that is not simulated."
+    )
+
+
+def _default_shapes(info: Any) -> Iterator[tuple[str, list[int]]]:
+    match info:
+        case ["DefaultShapes", list(pairs)]:
+            for pair in pairs:
+                match pair:
+                    case [str(name), list(sizes)] if all(type(size) is int for size in sizes):
+                        yield name, sizes
+        case list():
+            for part in info:
+                yield from _default_shapes(part)

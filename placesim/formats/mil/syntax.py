@@ -1,0 +1,298 @@
+"""MIL text to syntax trees. Knows the grammar, and nothing of what an op means."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from placesim.errors import PlacesimError
+
+T = TypeVar("T")
+
+_TOKEN = re.compile(
+    r"""[A-Za-z_][\w@]*
+      | "(?:[^"\\\n]|\\.)*"
+      | ->
+      | [-+]?(?:0[xX][0-9a-fA-F.]+(?:[pP][-+]?\d+)?|\d+\.?\d*(?:[eE][-+]?\d+)?|inf\b|nan\b)
+      | \S""",
+    re.VERBOSE | re.ASCII,
+)
+_CLOSER = {"(": ")", "[": "]", "{": "}", "<": ">"}
+_WORDS = {"true": True, "false": False}
+_END = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """A type, reduced to the tensor that it is or wraps. None in `shape` is MIL's `?`."""
+
+    wrapper: str
+    """'tensor', 'state', 'list', 'dict' and so on; 'scalar' for a bare dtype."""
+    dtype: str
+    shape: tuple[int | None, ...] = ()
+    strides: tuple[int | None, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """Data that lives in a weight file."""
+
+    place: str
+
+
+@dataclass(frozen=True, slots=True)
+class Literal:
+    """A typed value. `data` is a scalar, a `Blob`, or nested lists."""
+
+    type: Type
+    data: Any
+
+
+Operand = str | Literal
+"""A variable's name, or a value written in place."""
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    """`type name = op(args)[attrs];`"""
+
+    outputs: tuple[tuple[Type, str], ...]
+    op: str
+    args: dict[str, list[Operand]]
+    attrs: dict[str, Any]
+    nested_names: tuple[str, ...]
+    """Every name that its nested blocks mention, as in `cond` and `while_loop`."""
+    token: int
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """One entry point of a program."""
+
+    name: str
+    inputs: tuple[tuple[Type, str], ...]
+    attrs: dict[str, Any]
+    statements: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+
+
+class Parser:
+    """A recursive-descent parser for the program that begins at `start` in `text`."""
+
+    def __init__(self, text: str, start: int = 0) -> None:
+        self._text, self._start = text, start
+        self._tokens = [*_TOKEN.findall(text, start), _END, _END]
+        self._at = 0
+
+    def program(self) -> list[Function]:
+        """The functions of the program."""
+        try:
+            self._expect("program")
+            self._data()
+            self._attrs()
+            self._expect("{")
+            functions = [self._function()]
+            while not self._accept("}"):
+                functions.append(self._function())
+        except RecursionError:
+            raise PlacesimError(f"{self.place(self._at)}: nested too deeply") from None
+        return functions
+
+    @property
+    def has_second_program(self) -> bool:
+        """Whether the text after the parsed program holds another."""
+        rest = self._tokens[self._at :]
+        return any(word == "program" and rest[at + 1] == "(" for at, word in enumerate(rest))
+
+    def place(self, token: int) -> str:
+        """'line 12'. Worked out only for messages, which keeps parsing fast."""
+        match = next(islice(_TOKEN.finditer(self._text, self._start), token, None), None)
+        offset = match.start() if match else len(self._text.rstrip())
+        line = self._text.count("\n", 0, offset) + 1
+        return f"line {line}"
+
+    def _function(self) -> Function:
+        self._expect("func")
+        name = self._name()
+        self._skip_opset()
+        inputs = self._list("(", self._declaration)
+        attrs = self._attrs()
+        self._expect("{")
+        statements = []
+        while not self._accept("}"):
+            statements.append(self._statement())
+        self._expect("->")
+        outputs = self._list("(", self._name)
+        self._accept(";")
+        return Function(name, tuple(inputs), attrs, tuple(statements), tuple(outputs))
+
+    def _statement(self) -> Statement:
+        token = self._at
+        outputs = []
+        if not self._is_call():
+            outputs.append(self._declaration())
+            while self._accept(","):
+                outputs.append(self._declaration())
+            self._expect("=")
+        op = self._name()
+        self._skip_opset()
+        args = dict(self._list("(", self._argument))
+        attrs = self._attrs()
+        nested = () if self._accept(";") else self._nested_names()
+        return Statement(tuple(outputs), op, args, attrs, nested, token)
+
+    def _is_call(self) -> bool:
+        ahead = self._tokens[self._at + 1 : self._at + 5]
+        return ahead[:1] == ["("] or (ahead[:1] == ["<"] and ahead[2:] == [">", "("])
+
+    def _nested_names(self) -> tuple[str, ...]:
+        # Blocks open with a brace, or with a name and their parameters.
+        first, second = self._tokens[self._at : self._at + 2]
+        if first not in ("{", "(") and (second not in ("(", "<", "{") or first == "tensor"):
+            raise self._unexpected("';'")
+        names, depth = [], 0
+        while depth or not self._accept(";"):
+            token = self._tokens[self._at]
+            depth += (token == "{") - (token == "}")
+            if token == _END or depth < 0:
+                raise self._unexpected("';'")
+            if _is_name(token) and self._tokens[self._at + 1] != "=":
+                names.append(token)
+            self._at += 1
+        return tuple(dict.fromkeys(names))
+
+    def _declaration(self) -> tuple[Type, str]:
+        return self._type(), self._name()
+
+    def _argument(self) -> tuple[str, list[Operand]]:
+        name = self._name()
+        self._expect("=")
+        is_tuple = self._tokens[self._at] == "("
+        return name, self._list("(", self._operand) if is_tuple else [self._operand()]
+
+    def _operand(self) -> Operand:
+        return self._literal() if self._tokens[self._at + 1] in ("<", "(") else self._name()
+
+    def _attrs(self) -> dict[str, Any]:
+        return dict(self._list("[", self._named_data)) if self._tokens[self._at] == "[" else {}
+
+    def _named_data(self) -> tuple[str, Any]:
+        name = self._name()
+        self._expect("=")
+        return name, self._data()
+
+    def _literal(self) -> Literal:
+        literal_type = self._type()
+        items = self._list("(", self._data)
+        return Literal(literal_type, items[0] if len(items) == 1 else items)
+
+    def _data(self) -> Any:
+        token = self._tokens[self._at]
+        if token in ("[", "{", "("):
+            return self._list(token, self._data)
+        if self._accept("BLOBFILE"):
+            fields = self._list("(", self._named_data)
+            return Blob(":".join(str(plain(value)) for _, value in sorted(fields, key=_key)))
+        if _is_name(token) and self._tokens[self._at + 1] in ("<", "("):
+            return self._literal()
+        return self._scalar()
+
+    def _scalar(self) -> bool | int | float | str:
+        token = self._tokens[self._at]
+        value: bool | int | float | str
+        if token in _WORDS:
+            value = _WORDS[token]
+        elif len(token) > 1 and token[0] == '"':
+            value = re.sub(r'\\(["\\])', r"\1", token[1:-1])
+        else:
+            try:
+                value = _number(token)
+            except (ValueError, OverflowError):
+                raise self._unexpected("a value") from None
+        self._at += 1
+        return value
+
+    def _type(self) -> Type:
+        name = self._name()
+        if self._tokens[self._at] != "<":
+            return Type("scalar", name)
+        parts = self._list("<", self._type_part)
+        inner = next((part for _, part in parts if isinstance(part, Type)), Type(name, "object"))
+        sizes = {key or "shape": part for key, part in parts if isinstance(part, tuple)}
+        return Type(name, inner.dtype, sizes.get("shape", inner.shape), sizes.get("strides"))
+
+    def _type_part(self) -> tuple[str, object]:
+        key = ""
+        if self._tokens[self._at + 1 : self._at + 2] == ["="]:
+            key = self._name()
+            self._at += 1
+        token = self._tokens[self._at]
+        if token == "[":
+            return key, tuple(self._list("[", self._size))
+        return key, self._type() if _is_name(token) else self._size()
+
+    def _size(self) -> int | None:
+        token = self._tokens[self._at]
+        if token != "?" and not (token.isascii() and token.isdigit() and len(token) < 20):
+            raise self._unexpected("a dimension")
+        self._at += 1
+        return None if token == "?" else int(token)
+
+    def _skip_opset(self) -> None:
+        if self._tokens[self._at] == "<":
+            self._list("<", self._name)
+
+    def _list(self, opener: str, item: Callable[[], T]) -> list[T]:
+        self._expect(opener)
+        closer = _CLOSER[opener]
+        items: list[T] = []
+        while not self._accept(closer):
+            if items and not self._accept(","):
+                raise self._unexpected(f"',' or '{closer}'")
+            items.append(item())
+        return items
+
+    def _name(self) -> str:
+        token = self._tokens[self._at]
+        if not _is_name(token):
+            raise self._unexpected("a name")
+        self._at += 1
+        return token
+
+    def _accept(self, token: str) -> bool:
+        found = self._tokens[self._at] == token
+        self._at += found
+        return found
+
+    def _expect(self, token: str) -> None:
+        if not self._accept(token):
+            raise self._unexpected(f"'{token}'")
+
+    def _unexpected(self, wanted: str) -> PlacesimError:
+        place = self.place(self._at)
+        if place == self.place(len(self._tokens)) and self._tokens[-3] != "}":
+            return PlacesimError(f"{place}: the file is cut off before the program ends")
+        found = f"'{self._tokens[self._at][:40]}'" if self._tokens[self._at] else "the file's end"
+        return PlacesimError(f"{place}: expected {wanted}, found {found}")
+
+
+def plain(value: Any) -> Any:
+    """A value without its types: scalars and nested lists."""
+    if isinstance(value, Literal):
+        return plain(value.data)
+    return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _key(field: tuple[str, Any]) -> str:
+    return field[0]
+
+
+def _is_name(token: str) -> bool:
+    return token[:1].isalpha() or token[:1] == "_"
+
+
+def _number(token: str) -> int | float:
+    if token.lstrip("+-").isdigit():
+        return int(token)
+    return float.fromhex(token) if "x" in token.lower() else float(token)

@@ -1,0 +1,113 @@
+"""The named dimensions of MIL's multiply-accumulate ops, read off their operands."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from placesim import words
+from placesim.errors import PlacesimError
+from placesim.graph import AttentionDims, Attribute, ConvDims, Dims, MatmulDims
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An op's operand shapes by parameter, its settings and its first output's shape."""
+
+    operands: tuple[tuple[str, Shape], ...]
+    attrs: Mapping[str, Attribute]
+    out: Shape
+    guessed: bool = False
+    """Some of the sizes only stand in for ones that are known at run time."""
+
+    def every(self, role: str) -> list[Shape]:
+        """The shapes passed as one parameter."""
+        return [shape for name, shape in self.operands if name == role]
+
+    def shape(self, role: str, least_rank: int = 1) -> Shape:
+        """The shape of a required operand."""
+        shapes = self.every(role)
+        if not shapes or len(shapes[0]) < least_rank:
+            raise PlacesimError(f"needs an operand '{role}' of rank {least_rank} or more")
+        return shapes[0]
+
+
+def dims_of(op_type: str, call: Call) -> Dims | None:
+    """The dimensions of an op, or None for one without multiply-accumulates."""
+    rule = _RULES.get(op_type)
+    return rule(call) if rule else None
+
+
+def _conv(call: Call, transposed: bool = False) -> ConvDims:
+    x, weight, groups = call.shape("x", 3), call.shape("weight", 3), call.attrs.get("groups", 1)
+    if len(call.out) != len(x) or not isinstance(groups, int):
+        raise PlacesimError("its output's rank or its groups do not fit its input")
+    channels = weight[0] if transposed else weight[1] * groups
+    if channels != x[1] and not call.guessed:
+        raise PlacesimError(f"weight {words.shape(weight)} does not fit input {words.shape(x)}")
+    return ConvDims(
+        batch=x[0],
+        in_channels=channels,
+        out_channels=call.out[1],
+        in_size=x[2:],
+        out_size=call.out[2:],
+        kernel=weight[2:],
+        groups=groups,
+        transposed=transposed,
+    )
+
+
+def _linear(call: Call) -> MatmulDims:
+    x, weight = call.shape("x"), call.shape("weight", 2)
+    return MatmulDims(batch=1, m=prod(x[:-1]), k=weight[1], n=weight[0])
+
+
+def _matmul(call: Call) -> MatmulDims:
+    x, y = call.shape("x"), call.shape("y")
+    rows, k = (1, x[0]) if len(x) == 1 else x[-2:]
+    if len(x) > 1 and call.attrs.get("transpose_x"):
+        rows, k = k, rows
+    n = 1 if len(y) == 1 else y[-2 if call.attrs.get("transpose_y") else -1]
+    return MatmulDims(batch=prod(call.out) // max(rows * n, 1), m=rows, k=k, n=n)
+
+
+def _einsum(call: Call) -> MatmulDims:
+    # MIL allows one pattern, [..., C, H, W1] x [..., W1, H, W2] -> [..., C, H, W2].
+    first = call.shape("values", 3)
+    if len(call.out) < 3:
+        raise PlacesimError("needs an output of rank 3 or more")
+    *outer, m, heads, n = call.out
+    return MatmulDims(batch=prod(outer) * heads, m=m, k=first[-1], n=n)
+
+
+def _attention(call: Call) -> AttentionDims:
+    query, key, value = (call.shape(role, 2) for role in ("query", "key", "value"))
+    return AttentionDims(
+        batch=prod(query[:-2]),
+        queries=query[-2],
+        keys=key[-2],
+        key_size=query[-1],
+        value_size=value[-1],
+    )
+
+
+def _recurrent(call: Call) -> MatmulDims:
+    steps, batch, features = call.shape("x", 3)[:3]
+    gates, hidden = call.shape("weight_hh", 2)[:2]
+    directions = 2 if call.attrs.get("direction") == "bidirectional" else 1
+    return MatmulDims(batch=steps * directions, m=batch, k=features + hidden, n=gates)
+
+
+_RULES: dict[str, Callable[[Call], Dims]] = {
+    "conv": _conv,
+    "conv_quantized": _conv,
+    "conv_transpose": lambda call: _conv(call, transposed=True),
+    "linear": _linear,
+    "matmul": _matmul,
+    "einsum": _einsum,
+    "scaled_dot_product_attention": _attention,
+    "gru": _recurrent,
+    "lstm": _recurrent,
+    "rnn": _recurrent,
+}

@@ -1,0 +1,178 @@
+"""placesim's own plan: a whole graph as versioned JSON. docs/plan-format.md describes it."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from placesim.errors import PlacesimError, located
+from placesim.formats.source import Source
+from placesim.graph import (
+    AttentionDims,
+    Attribute,
+    Choices,
+    Compression,
+    ConvDims,
+    Graph,
+    Layout,
+    MatmulDims,
+    Op,
+    Recorded,
+    Recording,
+    Tensor,
+)
+from placesim.validation import Record, check_version, validating
+
+FORMAT = "placesim-plan"
+VERSION = 1
+_DIMS_KEYS = {ConvDims: "conv", MatmulDims: "matmul", AttentionDims: "attention"}
+
+
+class _Tensor(Record):
+    shape: tuple[int, ...]
+    dtype: str
+    constant: bool = False
+    strides: tuple[int, ...] | None = None
+    layout: Layout | None = None
+    compression: Compression | None = None
+    dynamic: bool = False
+
+
+class _Op(Record):
+    name: str
+    kind: str
+    type: str | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()
+    attrs: dict[str, Attribute] = Field(default_factory=dict)
+    conv: ConvDims | None = None
+    matmul: MatmulDims | None = None
+    attention: AttentionDims | None = None
+    label: str | None = None
+    position: int | None = None
+    recorded: Recorded | None = None
+
+
+class _Plan(Record):
+    format: str
+    version: int
+    name: str | None = None
+    structure: Literal["dag", "chain"] = "dag"
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    recording: Recording | None = None
+    choices: Choices | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    tensors: dict[str, _Tensor] = Field(default_factory=dict)
+    ops: tuple[_Op, ...]
+
+
+def recognises(source: Source) -> bool:
+    """Whether the text is JSON that says it is a plan."""
+    return (source.json or {}).get("format") == FORMAT
+
+
+def read(source: Source) -> Graph:
+    """The graph that `write` was given."""
+    data = source.json or {}
+    check_version(data.get("version"), VERSION, "version")
+    source.refuse_dims()
+    with validating():
+        plan = _Plan.model_validate_json(json.dumps(data))
+    tensors = {}
+    for name, tensor in plan.tensors.items():
+        with located(f"tensors.{name}"):
+            tensors[name] = Tensor(name, **dict(tensor))
+    ops = []
+    for index, op in enumerate(plan.ops):
+        with located(f"ops.{index}"):
+            ops.append(_op(op, tensors))
+    graph = Graph(
+        source.name if plan.name is None else plan.name,
+        tuple(ops),
+        _lookup(plan.inputs, tensors),
+        _lookup(plan.outputs, tensors),
+        structure=plan.structure,
+        recording=plan.recording,
+        choices=plan.choices,
+        notes=plan.notes,
+        warnings=plan.warnings,
+        format=FORMAT,
+    )
+    if unused := tensors.keys() - graph.tensors.keys():
+        raise PlacesimError(f"tensors.{min(unused)}: no op, input or output uses this tensor")
+    return graph
+
+
+def write(graph: Graph) -> str:
+    """The plan of a graph, with a line for each tensor and op so that plans diff well."""
+    head = {"format": FORMAT, "version": VERSION, **_fields(graph, "ops", "format")}
+    tensors = (
+        f"{_json(name)}: {_json(_fields(tensor, 'name'))}" for name, tensor in graph.tensors.items()
+    )
+    parts = [
+        *(f"{_json(key)}: {_json(value)}" for key, value in head.items()),
+        f'"tensors": {{{_lines(tensors)}}}',
+        f'"ops": [{_lines(_json(_op_fields(op)) for op in graph.ops)}]',
+    ]
+    return "{\n " + ",\n ".join(parts) + "\n}\n"
+
+
+def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
+    dims = [dims for dims in (op.conv, op.matmul, op.attention) if dims]
+    if len(dims) > 1:
+        raise PlacesimError("give only one of conv, matmul and attention")
+    return Op(
+        op.name,
+        op.kind,
+        op.kind if op.type is None else op.type,
+        _lookup(op.inputs, tensors),
+        _lookup(op.outputs, tensors),
+        roles=op.roles,
+        attrs=op.attrs,
+        dims=dims[0] if dims else None,
+        label=op.label,
+        position=op.position,
+        recorded=op.recorded,
+    )
+
+
+def _lookup(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    try:
+        return tuple(tensors[name] for name in names)
+    except KeyError as error:
+        raise PlacesimError(f"tensor '{error.args[0]}' is not listed under 'tensors'") from None
+
+
+def _op_fields(op: Op) -> dict[str, Any]:
+    return _fields(op, "dims") | ({_DIMS_KEYS[type(op.dims)]: op.dims} if op.dims else {})
+
+
+def _fields(record: Any, *left_out: str) -> dict[str, Any]:
+    """The fields of a dataclass that differ from their defaults."""
+    return {
+        field.name: value
+        for field in dataclasses.fields(record)
+        if field.name not in left_out
+        and (value := getattr(record, field.name)) != field.default
+        and (value != {} or field.default_factory is dataclasses.MISSING)
+    }
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.name if isinstance(value, Tensor) else _fields(value)
+
+
+def _lines(items: Iterator[str]) -> str:
+    text = ",\n  ".join(items)
+    return f"\n  {text}\n " if text else ""

@@ -1,0 +1,71 @@
+"""A file's text on its way to a reader, and the JSON in it."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NoReturn
+
+from placesim.errors import PlacesimError
+
+# Data saved from a web page has the page's text around it, but begins on a line of its own.
+_OBJECT_START = re.compile(r'^[ \t]*(?=\{\s*(?:"|\}|\Z))', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a reader is given."""
+
+    name: str
+    """The model's name, as far as the file's name tells it."""
+    text: str
+    dims: Mapping[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def json(self) -> dict[str, Any] | None:
+        """The JSON object in the text, or None if there is none. A broken one raises."""
+        start = _OBJECT_START.search(self.text)
+        if start is None or self.text.lstrip().startswith("["):
+            return None
+        decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=_no_constant)
+        try:
+            data, end = decoder.raw_decode(self.text, start.end())
+        except json.JSONDecodeError as error:
+            raise PlacesimError(_described(error)) from None
+        except RecursionError:
+            raise PlacesimError("the JSON is nested too deeply") from None
+        except PlacesimError:
+            raise
+        except ValueError:
+            raise PlacesimError("the JSON holds a number with too many digits") from None
+        if more := re.compile(r'\s*(?:,|[{"\]}])').match(self.text, end):
+            line = self.text.count("\n", 0, more.end()) + 1
+            raise PlacesimError(f"line {line}: more JSON follows the end of the first object")
+        return dict(data)
+
+    def refuse_dims(self) -> None:
+        """For formats whose shapes are fixed, so that `--dim` is never silently ignored."""
+        for name in self.dims:
+            raise PlacesimError(f"--dim {name}: this file has no flexible dimension")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise PlacesimError(f"the key '{key}' appears twice in one object")
+    return data
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise PlacesimError(f"{name} is not a number that JSON allows")
+
+
+def _described(error: json.JSONDecodeError) -> str:
+    place = f"line {error.lineno}, column {error.colno}"
+    rest = error.doc[error.pos :].strip()
+    if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", rest):
+        return f"{place}: the file is cut off in the middle of its JSON"
+    return f"{place}: not valid JSON ({error.msg.removesuffix(' at').lower()})"
