@@ -1,0 +1,63 @@
+"""Apple silicon under Core ML: the Neural Engine, the GPU and the CPU."""
+
+from collections.abc import Mapping, Sequence
+
+from placesim.devices import roofline
+from placesim.devices.apple import lowering, planner, support
+from placesim.devices.apple.estimator import Estimator
+from placesim.devices.family import Lowered, Terms, Why, Work
+from placesim.errors import PlacesimError, unknown_name
+from placesim.graph import Choice, Graph, Op
+from placesim.hardware import Profile
+from placesim.validation import validating
+
+COMPUTE_UNITS = {
+    "all": ("ane", "gpu", "cpu"),
+    "cpu-and-ne": ("ane", "cpu"),
+    "cpu-and-gpu": ("gpu", "cpu"),
+    "cpu-only": ("cpu",),
+}
+
+
+class Apple:
+    """The `Family` of Apple's chips."""
+
+    def __init__(self, profile: Profile) -> None:
+        if profile.devices.keys() != set(COMPUTE_UNITS["all"]):
+            raise PlacesimError("devices: an Apple profile has exactly ane, gpu and cpu")
+        self.profile = profile
+        with validating("rules"):
+            self.rules = support.Rules.model_validate(profile.rules)
+        with validating("estimator"):
+            self.estimator = Estimator.model_validate(profile.estimator)
+
+    def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
+        """The devices of one of Core ML's compute-unit settings."""
+        setting = "cpu-and-ne" if compute_units is None else compute_units
+        if setting not in COMPUTE_UNITS:
+            raise unknown_name("compute units", setting, COMPUTE_UNITS)
+        return COMPUTE_UNITS[setting]
+
+    def refusal(self, op: Op, device: str) -> Why | None:
+        """Every limit that the op breaks."""
+        return support.refusal(self.rules, op, device)
+
+    def recorded_refusal(self, op: Op, device: str) -> Why:
+        """The broken limit, Core ML's own words, or the usual cause for this op."""
+        return support.recorded_refusal(self.rules, op, device)
+
+    def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
+        """Core ML's shortest path."""
+        return planner.Planner(self.estimator, graph).place(candidates)
+
+    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
+        """What the planner would have saved, against what it charges for the detour."""
+        return planner.Planner(self.estimator, graph).explain(devices, run, device)
+
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+        """Fused kernels, with the ANE's intermediates on chip where they fit or tile."""
+        return lowering.lower(self.profile, self.rules, graph, choices)
+
+    def terms(self, device: str, work: Work) -> Terms:
+        """A roofline at the profile's rates."""
+        return roofline.terms(self.profile, device, work)

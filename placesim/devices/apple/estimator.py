@@ -1,0 +1,69 @@
+"""A model of Core ML's static cost estimates.
+
+These are what Core ML believes, often far from what a chip does. They explain its placements and
+the shares in its plans, and are never used as times.
+"""
+
+from typing import Literal
+
+from placesim.graph import Op
+from placesim.hardware.schema import Milliseconds
+from placesim.validation import Record
+
+_PRICED_BY_ELEMENT = frozenset(
+    {
+        *("batch_norm", "expand_dims", "gelu", "identity", "layer_norm", "log", "maximum", "pad"),
+        *("reduce_max", "relu", "reshape", "slice_by_index", "softmax", "split", "square"),
+        "squeeze",
+    }
+)
+
+
+class Backend(Record):
+    """The constants of one device."""
+
+    launch_ms: Milliseconds
+    exit_ms: Milliseconds
+    mac_ms: Milliseconds
+    add_element_ms: Milliseconds
+    mul_element_ms: Milliseconds
+
+
+class Estimator(Record):
+    """The `[estimator]` section of an Apple profile."""
+
+    model_version: Literal[1]
+    element_ms: Milliseconds
+    weight_element_ms: Milliseconds
+    gather_element_ms: Milliseconds
+    switch_ms: Milliseconds
+    ane: Backend
+    gpu: Backend
+    cpu: Backend
+
+    def backend(self, device: str) -> Backend:
+        """The constants of a device."""
+        return {"ane": self.ane, "gpu": self.gpu}.get(device, self.cpu)
+
+    def estimate_ms(self, op: Op, device: str) -> float:
+        """What Core ML would estimate for an op."""
+        rates = self.backend(device)
+        read = sum(tensor.elements for tensor in op.inputs)
+        if op.type in ("add", "sub"):
+            return read * rates.add_element_ms
+        if op.type == "mul":
+            return read * rates.mul_element_ms
+        if op.kind == "gather" and op.inputs and device != "ane":
+            return op.inputs[0].elements * self.gather_element_ms
+        # Of a split's outputs, Core ML counts only the first.
+        moved = read + sum(tensor.elements for tensor in op.outputs[:1])
+        weights = sum(tensor.elements for tensor in op.inputs if tensor.constant) if op.dims else 0
+        traffic_ms = (moved - weights) * self.element_ms + weights * self.weight_element_ms
+        return max(op.macs * rates.mac_ms, traffic_ms)
+
+
+def is_calibrated(op: Op, device: str) -> bool:
+    """Whether real plans have confirmed the estimate for ops of this type on this device."""
+    if op.type in ("conv", "matmul"):
+        return device == "ane"
+    return op.type in _PRICED_BY_ELEMENT or (op.type in ("add", "mul") and device != "gpu")

@@ -1,0 +1,130 @@
+"""Which of the ANE's intermediates stay on chip.
+
+A chain of steps runs tile by tile, so that what passes between them never reaches main memory. Each
+tile fetches the chain's weights again, so a chain grows only while that costs less than it saves.
+Other intermediates stay on chip whole if there is room, the shortest-lived first.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from placesim.devices.apple.fusion import Step
+from placesim.devices.apple.storage import Block
+from placesim.graph import Op, Tensor
+
+_NEED_EVERY_ROW = ("attention", "recurrent", "sort", "transpose", "gather", "scatter", "view")
+_ALONG_AN_AXIS = ("norm", "reduce", "softmax")
+
+
+@dataclass(slots=True)
+class Tiling:
+    """The outcome for a whole graph."""
+
+    on_chip_bytes: dict[Block, int] = field(default_factory=dict)
+    """The blocks that stay on chip, with the room that each takes: one tile of it."""
+    tiles: dict[int, int] = field(default_factory=dict)
+    """By step, for those in a chain."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Chain:
+    links: int = 0
+    last_bytes: int = 0
+    widest_bytes: int = 0
+    """The most that one step has on chip: its input and its output."""
+    passed_bytes: int = 0
+    refetched_bytes: int = 0
+
+    def tiles(self, capacity_bytes: int) -> int:
+        # Less a byte for each of the two tiles that may be rounded up.
+        return self.widest_bytes // max(capacity_bytes - 2, 1) + 1
+
+    def saved_bytes(self, capacity_bytes: int) -> int:
+        return 2 * self.passed_bytes - (self.tiles(capacity_bytes) - 1) * self.refetched_bytes
+
+
+def tile(steps: Sequence[Step], blocks: Mapping[str, Block], capacity_bytes: int) -> Tiling:
+    """Decide what stays in an on-chip memory of the given size."""
+    tiling = Tiling()
+    held = [0] * len(steps)
+    private = [block for block in dict.fromkeys(blocks.values()) if block.private]
+
+    def keep(block: Block, size_bytes: int) -> None:
+        tiling.on_chip_bytes[block] = size_bytes
+        for index in _lifetime(block):
+            held[index] += size_bytes
+
+    for links, tiles in _chains(steps, private, capacity_bytes):
+        for block in links:
+            keep(block, -(-block.size_bytes // tiles))
+            tiling.tiles.update(dict.fromkeys(_lifetime(block), tiles))
+    for block in sorted(private, key=lambda block: len(_lifetime(block))):
+        room = capacity_bytes - block.size_bytes
+        if block not in tiling.on_chip_bytes and all(held[at] <= room for at in _lifetime(block)):
+            keep(block, block.size_bytes)
+    return tiling
+
+
+def refetched(step: Step) -> list[Tensor]:
+    """The operands that each tile of a step needs whole: all but the one that flows through."""
+    if not step.head.dims:
+        return []
+    operands = sorted(step.inputs, key=lambda tensor: (not tensor.constant, tensor.elements))
+    return operands[:-1]
+
+
+def _lifetime(block: Block) -> range:
+    start = block.writer or 0
+    return range(start, max(block.readers, default=start) + 1)
+
+
+def _chains(
+    steps: Sequence[Step], private: Sequence[Block], capacity_bytes: int
+) -> Iterator[tuple[list[Block], int]]:
+    chain, links = _Chain(), list[Block]()
+    for block in filter(lambda block: _is_link(steps, block), private):
+        writer, reader = (steps[_lifetime(block)[end]] for end in (0, -1))
+        if links and links[-1].readers != [block.writer]:
+            yield links, chain.tiles(capacity_bytes)
+            chain, links = _Chain(), []
+        longer = _extended(chain, block, writer, reader)
+        if longer.saved_bytes(capacity_bytes) > chain.saved_bytes(capacity_bytes):
+            chain = longer
+            links.append(block)
+    if links:
+        yield links, chain.tiles(capacity_bytes)
+
+
+def _extended(chain: _Chain, block: Block, writer: Step, reader: Step) -> _Chain:
+    joining = (reader,) if chain.links else (writer, reader)
+    weights = sum(tensor.stored_bytes for step in joining for tensor in refetched(step))
+    return replace(
+        chain,
+        links=chain.links + 1,
+        last_bytes=block.size_bytes,
+        widest_bytes=max(chain.widest_bytes, chain.last_bytes + block.size_bytes),
+        passed_bytes=chain.passed_bytes + block.size_bytes,
+        refetched_bytes=chain.refetched_bytes + weights,
+    )
+
+
+def _is_link(steps: Sequence[Step], block: Block) -> bool:
+    """Whether the block goes from one step straight to the next, and both can work in tiles."""
+    if len(block.readers) != 1:
+        return False
+    first, *between, last = _lifetime(block)
+    return (
+        len(steps[first].outputs) == 1
+        and all(steps[index].is_view for index in between)
+        and _tiles(steps[first].head)
+        and _tiles(steps[last].head)
+    )
+
+
+def _tiles(op: Op) -> bool:
+    if op.kind not in _ALONG_AN_AXIS or not op.inputs:
+        return op.kind not in _NEED_EVERY_ROW
+    # Tiles cut the last axis, so an op that works along it must see its whole input.
+    axes = op.attrs.get("axes", op.attrs.get("axis", -1))
+    last = len(op.inputs[0].shape) - 1
+    return not {-1, last} & set(axes if isinstance(axes, tuple) else (axes,))

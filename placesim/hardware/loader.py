@@ -1,0 +1,130 @@
+"""Profiles from TOML. Each file is flattened to dotted keys, so that layering is a dict merge."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from placesim import files
+from placesim.errors import PlacesimError, located, unknown_name
+from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
+from placesim.validation import Record, check_version, validating
+
+ALIASES = {"ane": "apple-m4"}
+
+_Figures = dict[str, Figure]
+_IDENTITY = ("format_version", "name", "description", "family", "sources")
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the profiles inside the package, and a checkout has them beside it.
+_FOLDER = next(
+    (folder for folder in [_PACKAGE / "hw_profiles"] if folder.is_dir()),
+    _PACKAGE.parent / "hw_profiles",
+)
+
+
+class _Cited(Record):
+    value: Any
+    source: str | None = None
+    note: str | None = None
+
+
+def profile_names() -> list[str]:
+    """The names of the built-in profiles."""
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
+    """A profile by name, alias or path, with `overrides` by dotted key laid over it."""
+    path = _find(hw, Path())
+    figures = _built_in(path) if path.parent == _FOLDER else _layers(path, ())
+    with located(str(hw)):
+        profile = _validated(figures)
+    if not overrides:
+        return profile
+    with located("--set"):
+        for key in overrides.keys() - profile.figures.keys():
+            if key not in (known := [*profile.figures, *_optional_keys(profile)]):
+                raise unknown_name("key", key, known)
+        changed = {key: Figure(_whole(value), "override") for key, value in overrides.items()}
+        return _validated(figures | changed)
+
+
+def _find(hw: str | Path, beside: Path) -> Path:
+    if isinstance(hw, str):
+        name = ALIASES.get(hw.lower(), hw.lower())
+        if name in profile_names():
+            return _FOLDER / f"{name}.toml"
+        if not (Path(hw).suffix == ".toml" or "/" in hw or files.is_file(beside / hw)):
+            raise unknown_name("hardware", hw, [*ALIASES, *profile_names()])
+    return beside / hw
+
+
+@cache
+def _built_in(path: Path) -> _Figures:
+    return _layers(path, ())
+
+
+def _layers(path: Path, children: tuple[Path, ...]) -> _Figures:
+    with located(str(path)):
+        try:
+            data = tomllib.loads(files.read_text(path))
+            parent = data.pop("extends", None)
+            own = dict(_flattened(data, ""))
+        except tomllib.TOMLDecodeError as error:
+            raise PlacesimError(f"not valid TOML: {error}") from None
+        except RecursionError:
+            raise PlacesimError("the TOML is nested too deeply") from None
+        check_version(data.get("format_version"), FORMAT_VERSION, "format_version")
+        if path.resolve() in children:
+            raise PlacesimError("the profile extends itself")
+        if not isinstance(parent, str | None):
+            raise PlacesimError("extends: must be a profile's name or path")
+        with located("extends"):
+            above = _layers(_find(parent, path.parent), (*children, path.resolve())) if parent else {}
+    return above | {"name": Figure(path.stem), "description": Figure("")} | own
+
+
+def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Figure]]:
+    for name, value in table.items():
+        key = prefix + name
+        if not isinstance(value, dict):
+            yield key, Figure(_whole(value))
+        elif "value" in value:
+            with validating(key):
+                cited = _Cited.model_validate(value)
+            yield key, Figure(_whole(cited.value), cited.source, cited.note)
+        else:
+            yield from _flattened(value, f"{key}.")
+
+
+def _whole(value: Any) -> Any:
+    """Lets a count be written as 8e9. An int is still accepted wherever a float is."""
+    return int(value) if isinstance(value, float) and value >= 1e6 and value.is_integer() else value
+
+
+def _validated(figures: _Figures) -> Profile:
+    nested: dict[str, Any] = {}
+    for key, figure in figures.items():
+        *sections, name = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise PlacesimError(f"{key}: '{section}' is a value, not a table")
+        table[name] = figure.value
+        cites = figure.source not in (None, "assumption", "override")
+        if cites and f"sources.{figure.source}" not in figures:
+            raise PlacesimError(f"{key}: its source '{figure.source}' is not under [sources]")
+    if "figures" in nested:
+        raise PlacesimError("figures: unknown key")
+    shown = {key: each for key, each in figures.items() if key.split(".")[0] not in _IDENTITY}
+    with validating():
+        return Profile.model_validate(nested | {"figures": shown})
+
+
+def _optional_keys(profile: Profile) -> Iterator[str]:
+    yield from ("runtime.concurrent", "runtime.switch_ms")
+    for device in profile.devices:
+        yield f"devices.{device}.vector_gflops"
+        yield from (f"runtime.{table}.{device}" for table in ("launch_ms", "kernel_ms"))
