@@ -42,3 +42,18 @@ def size(size_bytes: float) -> str:
 def shape(sizes: Iterable[int]) -> str:
     """'[1, 80, 3000]'."""
     return f"[{', '.join(map(str, sizes))}]"
+
+
+def percent(value_pct: float | None) -> str:
+    """'12.5%', and nothing for an unknown share."""
+    if value_pct is None:
+        return ""
+    return "<0.1%" if 0 < value_pct < 0.05 else f"{value_pct:.1f}%"
+
+
+def metric(value: float) -> str:
+    """A count with a metric prefix: '1.14 T'."""
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= scale:
+            return f"{figure(value / scale)} {prefix}"
+    return f"{value:.0f}"

@@ -80,9 +80,10 @@ def read(source: Source) -> Graph:
     """The graph that `write` was given."""
     data = source.json or {}
     check_version(data.get("version"), VERSION, "version")
-    source.refuse_dims()
     with validating():
         plan = _Plan.model_validate_json(json.dumps(data))
+    if source.dims and plan.structure == "dag":
+        raise PlacesimError(f"--dim {min(source.dims)}: a plan's shapes are fixed")
     tensors = {}
     for name, tensor in plan.tensors.items():
         with located(f"tensors.{name}"):

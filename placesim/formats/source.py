@@ -45,11 +45,6 @@ class Source:
             raise PlacesimError(f"line {line}: more JSON follows the end of the first object")
         return dict(data)
 
-    def refuse_dims(self) -> None:
-        """For formats whose shapes are fixed, so that `--dim` is never silently ignored."""
-        for name in self.dims:
-            raise PlacesimError(f"--dim {name}: this file has no flexible dimension")
-
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     data = dict(pairs)

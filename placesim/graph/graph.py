@@ -73,7 +73,9 @@ class Graph:
 
         graph: networkx.DiGraph[str] = networkx.DiGraph(name=self.name)
         for op in self.ops:
-            graph.add_node(op.name, op=op, kind=op.kind, flops=op.flops if self.has_shapes else None)
+            graph.add_node(
+                op.name, op=op, kind=op.kind, flops=op.flops if self.has_shapes else None
+            )
         if not self.has_shapes:
             graph.add_edges_from(pairwise(op.name for op in self.ops), tensors=(), bytes=None)
         for source, target, tensor in self._edges():

@@ -81,7 +81,9 @@ def _layers(path: Path, children: tuple[Path, ...]) -> _Figures:
         if not isinstance(parent, str | None):
             raise PlacesimError("extends: must be a profile's name or path")
         with located("extends"):
-            above = _layers(_find(parent, path.parent), (*children, path.resolve())) if parent else {}
+            above = (
+                _layers(_find(parent, path.parent), (*children, path.resolve())) if parent else {}
+            )
     return above | {"name": Figure(path.stem), "description": Figure("")} | own
 
 

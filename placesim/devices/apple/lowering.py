@@ -37,7 +37,9 @@ def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Ch
             buffers[name] = Buffer(name, tiled.on_chip_bytes[block], on_chip)
         else:
             buffers[name] = Buffer(name, block.size_bytes, memory, block.kept)
-    kernels = (_kernel(step, blocks, tiled, tiled.tiles.get(at, 1)) for at, step in enumerate(steps))
+    kernels = (
+        _kernel(step, blocks, tiled, tiled.tiles.get(at, 1)) for at, step in enumerate(steps)
+    )
     return Lowered(tuple(kernels), buffers, tuple(_notes(list(dict.fromkeys(blocks.values())))))
 
 
@@ -78,7 +80,9 @@ def _work(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) ->
 def _notes(blocks: list[Block]) -> Iterator[str]:
     grown = [block for block in blocks if block.size_bytes > block.tensor.stored_bytes]
     if unpacked := [block for block in grown if block.tensor.compression]:
-        schemes = {s for b in unpacked if b.tensor.compression for s in b.tensor.compression.schemes}
+        schemes = {
+            s for b in unpacked if b.tensor.compression for s in b.tensor.compression.schemes
+        }
         yield (
             f"This ANE cannot stream {' + '.join(sorted(schemes))} compression, so it is charged "
             f"the full size of {words.count(len(unpacked), 'weight')}."

@@ -57,10 +57,13 @@ class Planner:
                 return Why(f"Core ML's estimate for {them} is lower off the {name}")
             return Why(f"Core ML expects the {name} to save less than {toll}", rewrite)
         saving_ms = sum(
-            self._best_ms(self.graph.ops[at], devices[at]) - self._best_ms(self.graph.ops[at], target)
+            self._best_ms(self.graph.ops[at], devices[at])
+            - self._best_ms(self.graph.ops[at], target)
             for at in run
         )
-        saves = f"the {name} would save {words.milliseconds(saving_ms) if saving_ms > 0 else 'nothing'}"
+        saves = (
+            f"the {name} would save {words.milliseconds(saving_ms) if saving_ms > 0 else 'nothing'}"
+        )
         if saving_ms > toll_ms + _TIE_MS:
             return Why(
                 "Core ML chose so, but placesim's model of its planner would not: "
@@ -95,10 +98,14 @@ class Planner:
         """The charge between two steps. None is the model's start or end."""
         if after is None:
             return self.estimator.backend(device_of(before or "cpu")).exit_ms
-        if before is not None and (before in (after, device_of(after)) or after == device_of(before)):
+        if before is not None and (
+            before in (after, device_of(after)) or after == device_of(before)
+        ):
             return 0.0
         usual_ms = self.estimator.backend(device_of(after)).launch_ms
         launch_ms = self.recording.launch_ms.get(after, usual_ms)
         if before is None:
             return launch_ms
-        return launch_ms + self.recording.switch_ms.get(f"{before}>{after}", self.estimator.switch_ms)
+        return launch_ms + self.recording.switch_ms.get(
+            f"{before}>{after}", self.estimator.switch_ms
+        )

@@ -52,7 +52,11 @@ def refusal(rules: Rules, op: Op, device: str) -> Why | None:
         return Why(f"the ANE has no {op.type}", rewrites.for_op(op.type))
     if op.type in rules.ops_of_later_chips:
         return Why(f"this generation of the ANE has no {op.type}", rewrites.for_op(op.type))
-    broken = [*(list(_run_time(op)) or _dtypes(rules, op)), *_windows(rules, op), *_sizes(rules, op)]
+    broken = [
+        *(list(_run_time(op)) or _dtypes(rules, op)),
+        *_windows(rules, op),
+        *_sizes(rules, op),
+    ]
     if not broken:
         return None
     fixes = dict.fromkeys(why.rewrite for why in broken if why.rewrite)

@@ -112,10 +112,10 @@ def _is_link(steps: Sequence[Step], block: Block) -> bool:
     """Whether the block goes from one step straight to the next, and both can work in tiles."""
     if len(block.readers) != 1:
         return False
-    first, *between, last = _lifetime(block)
+    first, last = block.writer or 0, block.readers[0]
     return (
         len(steps[first].outputs) == 1
-        and all(steps[index].is_view for index in between)
+        and all(steps[index].is_view for index in range(first + 1, last))
         and _tiles(steps[first].head)
         and _tiles(steps[last].head)
     )

@@ -37,7 +37,9 @@ def read(source: Source) -> Graph:
         try:
             builder.add(statement, position)
         except PlacesimError as error:
-            raise PlacesimError(f"{parser.place(statement.token)}: {statement.op}: {error}") from None
+            raise PlacesimError(
+                f"{parser.place(statement.token)}: {statement.op}: {error}"
+            ) from None
     return builder.graph(source.name)
 
 
@@ -78,6 +80,11 @@ class _Builder:
     def graph(self, name: str) -> Graph:
         outputs = tuple(self._value(output, output).tensor for output in self.function.outputs)
         records = [op.recorded for op in self.ops if op.recorded]
+        if marks := sum(statement.op in WRAPPERS for statement in self.function.statements):
+            self.notes.append(
+                f"The compiler's {words.count(marks, 'marker')} of inputs and outputs "
+                "(tensor_buffer statements) do no work and are not counted as ops."
+            )
         if self.guessed:
             self.warnings.append(
                 f"{words.count(len(self.guessed), 'tensor')} with sizes known only at run time "
@@ -162,7 +169,9 @@ class _Builder:
             dynamic = any(each.tensor.dynamic for part in operands.values.values() for each in part)
             if inferred is None or len(inferred) != len(sizes):
                 inferred, dynamic = (1,) * len(sizes), True
-            sizes = tuple(new if old is None else old for old, new in zip(sizes, inferred, strict=True))
+            sizes = tuple(
+                new if old is None else old for old, new in zip(sizes, inferred, strict=True)
+            )
         tensor = values.tensor_of(name, declared, tuple(size or 0 for size in sizes))
         if dynamic:
             self.guessed.append(name)

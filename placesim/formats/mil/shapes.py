@@ -263,6 +263,8 @@ _CONTENTS: dict[str, Callable[[Operands], Sizes]] = {
     "gather": lambda o: [o.items("x")[index] for index in o.items("indices")],
     "mul": _arithmetic(operator.mul),
     "shape": _same,
-    "slice_by_index": lambda o: [o.items("x")[index] for (taken,) in [_ranges(o)] for index in taken],
+    "slice_by_index": lambda o: [
+        o.items("x")[index] for (taken,) in [_ranges(o)] for index in taken
+    ],
     "sub": _arithmetic(operator.sub),
 }

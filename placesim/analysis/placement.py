@@ -1,0 +1,191 @@
+"""Policies and pins: a device for every op, with the reason."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from placesim import words
+from placesim.devices import Family, Why
+from placesim.errors import PlacesimError, unknown_name
+from placesim.graph import Choice, Graph, Op
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """Where one op runs."""
+
+    choice: Choice
+    why: Why
+    cause: str | None = None
+    """Why it is off the target: 'unsupported', 'not_chosen' or 'pinned'. None if it is on it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where every op runs, by name and in the graph's order."""
+
+    policy: str
+    target: str
+    ops: Mapping[str, Placed]
+    warnings: tuple[str, ...]
+
+
+def place(
+    graph: Graph,
+    family: Family,
+    policy: str | None,
+    compute_units: str | None,
+    pins: Mapping[str, str],
+) -> Placement:
+    """Apply a policy, then pins. Any records and choices in the graph must be this family's."""
+    placer = _Placer(graph, family, policy, compute_units)
+    if policy is None and graph.choices:
+        placer.pin(graph.choices.ops, "the plan's saved choice")
+    for pattern, device in pins.items():
+        names = [op.name for op in graph.ops if _matches(op, pattern)]
+        if not names:
+            raise PlacesimError(f"--pin {pattern}: no op has such a name, type or kind")
+        placer.pin(dict.fromkeys(names, Choice(device=device)), f"--pin {pattern}={device}")
+    return placer.placement()
+
+
+def _matches(op: Op, pattern: str) -> bool:
+    names = (op.name, op.label or op.name, op.type, op.kind)
+    return pattern in names or any(fnmatchcase(name, pattern) for name in names)
+
+
+class _Placer:
+    def __init__(
+        self, graph: Graph, family: Family, policy: str | None, compute_units: str | None
+    ) -> None:
+        self.graph, self.family, self.compute_units = graph, family, compute_units
+        self.fallback = family.profile.runtime.fallback
+        self.asked = set(graph.recording.devices if graph.recording else ())
+        self.usable = family.usable_devices(compute_units)
+        if self.asked and compute_units is None:
+            known = (*self.asked, self.fallback)
+            self.usable = tuple(device for device in family.profile.devices if device in known)
+        recorded = any(op.recorded for op in graph.ops)
+        if policy is None:
+            as_recorded = compute_units is None or self.asked == set(self.usable)
+            policy = "recorded" if recorded and as_recorded else "vendor"
+        if policy not in (policies := ["recorded", "vendor", *family.profile.devices]):
+            raise unknown_name("policy", policy, policies)
+        if policy == "recorded" and not recorded:
+            raise PlacesimError("--policy recorded: the file does not say where ops ran here")
+        self.policy = policy
+        self.target = self.usable[0]
+        if policy in family.profile.devices:
+            self.target = self._allowed(policy, f"--policy {policy}")
+        self.pinned: dict[str, Placed] = {}
+        self.warnings: list[str] = []
+
+    def pin(self, choices: Mapping[str, Choice], source: str) -> None:
+        refused = []
+        for op in self.graph.ops:
+            if choice := choices.get(op.name):
+                if why := self._refusal(op, self._allowed(choice.device, source)):
+                    refused.append(why.reason)
+                else:
+                    cause = None if choice.device == self.target else "pinned"
+                    self.pinned[op.name] = Placed(choice, Why(f"pinned by {source}"), cause)
+        if refused:
+            self.warnings.append(
+                f"Ignored {source} for {words.count(len(refused), 'op')}: {refused[0]}."
+            )
+
+    def placement(self) -> Placement:
+        ops = self.graph.ops
+        candidates = [self._candidates(op) for op in ops]
+        devices = [options[0] for options in candidates]
+        if any(len(options) > 1 for options in candidates):
+            if not self.graph.has_shapes:
+                raise PlacesimError("placing ops anew needs their shapes. Add --graph model.mil")
+            devices = self.family.vendor_placement(self.graph, candidates)
+        placed = {op.name: each for op, each in zip(ops, self._explained(devices), strict=True)}
+        return Placement(self.policy, self.target, placed, (*self.warnings, *self._doubts(devices)))
+
+    def _allowed(self, device: str, source: str) -> str:
+        if device not in self.family.profile.devices:
+            raise PlacesimError(
+                f"{source}: {unknown_name('device', device, self.family.profile.devices)}"
+            )
+        if self.compute_units is not None and device not in self.usable:
+            raise PlacesimError(
+                f"{source} needs the {device}, which --compute-units {self.compute_units} rules out"
+            )
+        return device
+
+    def _refusal(self, op: Op, device: str) -> Why | None:
+        """What the vendor's tool recorded outranks the profile's rules."""
+        record = op.recorded
+        if record and device == record.device:
+            return None
+        if record and record.supported is not None and device in self.asked:
+            return None if device in record.supported else self.family.recorded_refusal(op, device)
+        return self.family.refusal(op, device)
+
+    def _candidates(self, op: Op) -> Sequence[str]:
+        if op.name in self.pinned:
+            return [self.pinned[op.name].choice.device]
+        if op.recorded and self.policy == "recorded":
+            return [self._allowed(op.recorded.device, "the recorded placement")]
+        if self.policy == self.target:
+            return [self.fallback if self._refusal(op, self.target) else self.target]
+        # Without shapes, the best guess at what the vendor would do is what it did.
+        if op.recorded and not self.graph.has_shapes and self.asked <= set(self.usable):
+            return [self._allowed(op.recorded.device, "the recorded placement")]
+        return [each for each in self.usable if not self._refusal(op, each)] or [self.fallback]
+
+    def _explained(self, devices: Sequence[str]) -> Iterator[Placed]:
+        settled = [
+            self._settled(op, each) for op, each in zip(self.graph.ops, devices, strict=True)
+        ]
+        for _, group in groupby(enumerate(settled), key=lambda pair: pair[1] is None):
+            indices, placed = zip(*group, strict=True)
+            if placed[0] is not None:
+                yield from placed
+                continue
+            run = range(indices[0], indices[-1] + 1)
+            why = self.family.not_chosen(self.graph, devices, run, self.target)
+            why = replace(why, reason=f"supported but not chosen: {why.reason}")
+            yield from (Placed(Choice(device=devices[at]), why, "not_chosen") for at in run)
+
+    def _settled(self, op: Op, device: str) -> Placed | None:
+        """An op's reason, unless it takes its neighbours to explain."""
+        if op.name in self.pinned:
+            return self.pinned[op.name]
+        if device != self.target:
+            why = self._refusal(op, self.target)
+            why = why and replace(why, reason=f"unsupported: {why.reason}")
+            return why and Placed(Choice(device=device), why, "unsupported")
+        if self.policy == device:
+            reason = f"asked for with --policy {device}"
+        elif op.recorded and (self.policy == "recorded" or not self.graph.has_shapes):
+            reason = "recorded in the file"
+        else:
+            reason = "on the vendor planner's cheapest path"
+        if len(self.usable) == 1 and self.policy == "vendor":
+            reason = "the only device allowed"
+        return Placed(Choice(device=device), Why(reason))
+
+    def _doubts(self, devices: Sequence[str]) -> Iterator[str]:
+        doubted = [
+            why.reason
+            for op, device in zip(self.graph.ops, devices, strict=True)
+            if op.recorded and op.kind != "unknown" and (why := self.family.refusal(op, device))
+        ]
+        if doubted:
+            yield (
+                f"The file, which names no chip, allows {words.count(len(doubted), 'op')} where "
+                f"the rules of {self.family.profile.name} would not ({doubted[0]}). The file is "
+                "followed."
+            )
+        unasked = [device for device in self.usable if device not in self.asked]
+        if unasked and self.policy == "vendor" and self.asked < set(self.usable):
+            if not self.graph.has_shapes:
+                yield (
+                    f"The plan was made without the {unasked[0]}, and weighing it needs shapes "
+                    "(--graph). The recorded placement is kept."
+                )

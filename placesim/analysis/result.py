@@ -1,0 +1,113 @@
+"""What a simulation returns. docs/commands.md describes each field, as a JSON key."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from placesim import words
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpResult:
+    """One op of the model, or a kernel that the device inserts."""
+
+    name: str
+    label: str | None
+    kind: str
+    type: str
+    shape: tuple[int, ...] | None
+    device: str
+    reason: str
+    share_pct: float | None
+    recorded_share_pct: float | None
+    start_ms: float | None
+    duration_ms: float | None
+    bound: str | None
+    fused_into: str | None
+    tiles: int | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Part:
+    """A slice of the time, by device, op kind or limiting resource."""
+
+    name: str
+    op_count: int
+    duration_ms: float | None
+    share_pct: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Island:
+    """Consecutive ops that are off the target device for one reason."""
+
+    device: str
+    cause: str
+    """'unsupported', 'not_chosen' or 'pinned'."""
+    reason: str
+    rewrite: str | None
+    ops: tuple[str, ...]
+    duration_ms: float | None
+    overhead_ms: float | None
+    """The switches and launches that leaving and coming back cost."""
+    share_pct: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Segment:
+    """Work that a device is handed at once. Its overhead comes just before `start_ms`."""
+
+    device: str
+    first_op: str
+    op_count: int
+    start_ms: float | None
+    duration_ms: float | None
+    overhead_ms: float | None
+    share_pct: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemoryUse:
+    """How full one memory gets."""
+
+    device: str
+    """'shared' where several devices use it."""
+    level: str
+    peak_bytes: int | None
+    capacity_bytes: int
+    fits: bool | None
+    timeline: tuple[tuple[float, int], ...]
+    """(time_ms, bytes): each level holds until the next entry."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Result:
+    """Where each op runs and why, how long the model takes, and whether it fits."""
+
+    model: str
+    hardware: str
+    policy: str
+    target: str
+    """The device that ops were meant for. `islands` are the ops that are elsewhere."""
+    latency_ms: float | None
+    interval_ms: tuple[float, float] | None
+    basis: str
+    vendor_estimate_ms: float | None
+    longest_chain_ms: float | None
+    by_device: tuple[Part, ...]
+    by_kind: tuple[Part, ...]
+    by_bound: tuple[Part, ...]
+    islands: tuple[Island, ...]
+    segments: tuple[Segment, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    ops: tuple[OpResult, ...]
+    critical_path: tuple[str, ...]
+    memory: tuple[MemoryUse, ...]
+
+    def __repr__(self) -> str:
+        time = "shares only" if self.latency_ms is None else words.milliseconds(self.latency_ms)
+        return f"<Result of '{self.model}' on {self.hardware}: {time}, basis {self.basis}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `placesim simulate --json` prints."""
+        return asdict(self)

@@ -1,0 +1,156 @@
+"""One function for each command."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+
+import placesim
+from placesim import words
+from placesim.analysis.inspection import warnings_of
+from placesim.cli import options
+from placesim.report import hardware, inspection, layout, simulation
+
+_PAGE_WIDTH = 100
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"placesim {placesim.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Where each op of a neural network runs and why, how long it takes, and whether it fits."""
+
+
+@app.command()
+def simulate(
+    file: options.File,
+    hw: Annotated[
+        str, typer.Option("--hw", metavar="HW", help="A profile's name or path; see `placesim hw`.")
+    ],
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="recorded|vendor|DEVICE",
+            help="Place ops as the file says (the default, where it does), as the vendor's "
+            "runtime would, or on one device with fallback.",
+        ),
+    ] = None,
+    graph: options.GraphFile = None,
+    total_ms: Annotated[
+        float | None,
+        typer.Option(metavar="T", help="Your own timing of the model, to be dealt out by share."),
+    ] = None,
+    compute_units: Annotated[
+        str | None,
+        typer.Option(
+            metavar="UNITS",
+            help="all, cpu-and-ne, cpu-and-gpu or cpu-only. By default the file's, or cpu-and-ne.",
+        ),
+    ] = None,
+    dim: options.Dims = None,
+    overrides: options.Overrides = None,
+    pin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=DEVICE",
+            help="Put ops on a device, by a glob of their name, type or kind. Repeatable.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict a model's placement, latency and memory on a chip."""
+    result = placesim.simulate(
+        placesim.load(file, graph=graph, dims=options.values("--dim", dim)),
+        hw,
+        policy=policy,
+        compute_units=compute_units,
+        total_ms=total_ms,
+        pins=options.pairs("--pin", pin),
+        overrides=options.values("--set", overrides),
+    )
+    _show(result.to_dict() if as_json else simulation.page(result))
+
+
+@app.command()
+def inspect(
+    file: options.File,
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    as_json: options.Json = False,
+) -> None:
+    """Count a model's ops, FLOPs and parameters."""
+    summary = placesim.inspect(placesim.load(file, graph=graph, dims=options.values("--dim", dim)))
+    _show(summary.to_dict() if as_json else inspection.page(summary))
+
+
+@app.command()
+def convert(
+    file: options.File,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="PLAN", help="Where to write the plan.")
+    ],
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    as_json: options.Json = False,
+) -> None:
+    """Save a model as a placesim plan."""
+    model = placesim.load(file, graph=graph, dims=options.values("--dim", dim))
+    placesim.save(model, output)
+    warnings = warnings_of(model)
+    done = layout.text(f"Wrote {words.count(len(model.ops), 'op')} to {output}")
+    data = {
+        "output": output,
+        "op_count": len(model.ops),
+        "notes": model.notes,
+        "warnings": warnings,
+    }
+    _show(data if as_json else Group(done, *layout.remarks(model.notes, warnings)))
+
+
+@app.command()
+def hw(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A profile's name or path.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the hardware profiles, or show one with its sources."""
+    if name is None:
+        profiles = placesim.list_hardware()
+        _show({"profiles": profiles, "warnings": []} if as_json else hardware.listing(profiles))
+    else:
+        profile = placesim.describe_hardware(name)
+        _show({**profile, "warnings": []} if as_json else hardware.page(profile))
+
+
+def _show(output: Mapping[str, Any] | RenderableType) -> None:
+    if isinstance(output, Mapping):
+        print(json.dumps(output, indent=2, allow_nan=False))
+        return
+    console = Console()
+    if console.is_terminal:
+        with console.capture() as capture:
+            console.print(output, width=min(console.width, _PAGE_WIDTH + 20))
+        page = capture.get().removesuffix("\n")
+    else:
+        page = layout.as_string(output, _PAGE_WIDTH)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(page.encode(encoding, "backslashreplace").decode(encoding))

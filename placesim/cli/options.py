@@ -1,0 +1,60 @@
+"""The options that commands share, and the reading of their KEY=VALUE pairs."""
+
+import tomllib
+from typing import Annotated, Any
+
+import typer
+
+from placesim.errors import PlacesimError
+
+File = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE",
+        help="A compute plan, model.mil, .mlmodelc folder, analytics.mil or placesim plan; "
+        "'-' for standard input; or zoo:NAME.",
+    ),
+]
+GraphFile = Annotated[
+    str | None,
+    typer.Option(
+        "--graph", metavar="GRAPH", help="The model.mil or .mlmodelc with a compute plan's shapes."
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="Set a flexible dimension. Repeatable."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a figure of the profile; `placesim hw NAME` lists the keys. Repeatable.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")]
+
+
+def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    """KEY=VALUE pairs in order. Of two with one key, the later counts."""
+    found: dict[str, str] = {}
+    for pair in given or []:
+        key, _, value = (part.strip() for part in pair.rpartition("="))
+        if not (key and value):
+            raise PlacesimError(f"{flag} {pair}: write it as KEY=VALUE")
+        found.pop(key, None)
+        found[key] = value
+    return found
+
+
+def values(flag: str, given: list[str] | None) -> dict[str, Any]:
+    """Pairs whose values are read as in TOML, with a bare word as a string."""
+    return {key: _value(text) for key, text in pairs(flag, given).items()}
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {'0' * text.startswith('.')}{text}")["value"]
+    except (ValueError, RecursionError):
+        return text

@@ -1,0 +1,75 @@
+"""The ops that left the target device: why, at what cost, and what to try."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from placesim import words
+from placesim.analysis.result import Island, OpResult, Result
+from placesim.report.layout import clipped, section, table, text
+
+_MOST_GROUPS = 6
+_STYLES = {"unsupported": "red", "not_chosen": "yellow"}
+
+
+def off_target(result: Result) -> RenderableType:
+    """The islands, merged where their reason is the same, the costliest first."""
+    target = result.target.upper()
+    if not result.islands:
+        return Group(Text(), text(f"Every op runs on the {target}.", "green"))
+    groups: dict[tuple[str, str], list[Island]] = defaultdict(list)
+    for island in result.islands:
+        groups[island.device, island.reason].append(island)
+    ranked = sorted(groups.values(), key=lambda group: -_share(group))
+    ops = {op.name: op for op in result.ops}
+    rows = [row for group in ranked[:_MOST_GROUPS] for row in _rows(group, ops)]
+    if rest := [island for group in ranked[_MOST_GROUPS:] for island in group]:
+        more = f"{_op_count(rest):,} more ops in {words.count(len(rest), 'place')}: see --json"
+        rows.append((text(_cost(rest)), text(more, "dim")))
+    causes = [
+        f"{n:,} {wording}"
+        for cause, wording in (
+            ("unsupported", "unsupported"),
+            ("not_chosen", "supported but not chosen"),
+            ("pinned", "pinned"),
+        )
+        if (n := _op_count([island for island in result.islands if island.cause == cause]))
+    ]
+    total = words.count(_op_count(list(result.islands)), "op")
+    return section(f"Off the {target}: {total} ({', '.join(causes)})", table("rw", rows))
+
+
+def _rows(group: list[Island], ops: Mapping[str, OpResult]) -> Iterator[tuple[Text, Text]]:
+    first = group[0]
+    members = [ops[name] for island in group for name in island.ops]
+    where = clipped(members[0].label or members[0].name, 36)
+    where = f"{'at' if len(members) == 1 else 'from'} {where}"
+    if len(group) > 1:
+        where = f"in {len(group)} places {where}"
+    head = text(f"{words.tally((op.type for op in members), 3)} on the {first.device.upper()}")
+    head.append_text(text(f", {where}", "dim"))
+    yield text(_cost(group)), head
+    overhead_ms = sum(island.overhead_ms or 0.0 for island in group)
+    if overhead_ms >= 0.1 * sum(island.duration_ms or 0.0 for island in group) and overhead_ms:
+        yield Text(), text(f"of which launches and switches: {words.milliseconds(overhead_ms)}")
+    reason = text(first.reason)
+    reason.stylize(_STYLES.get(first.cause, ""), 0, max(first.reason.find(":"), 0))
+    yield Text(), reason
+    if first.rewrite:
+        yield Text(), text(f"try: {first.rewrite}", "cyan")
+
+
+def _op_count(islands: list[Island]) -> int:
+    return sum(len(island.ops) for island in islands)
+
+
+def _share(islands: list[Island]) -> float:
+    return sum(island.share_pct or 0.0 for island in islands)
+
+
+def _cost(islands: list[Island]) -> str:
+    if islands[0].duration_ms is not None:
+        return words.milliseconds(sum((i.duration_ms or 0) + (i.overhead_ms or 0) for i in islands))
+    return words.percent(None if islands[0].share_pct is None else _share(islands))
