@@ -87,7 +87,7 @@ def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: lis
 
 def _paired(plan: Graph, graph: Graph) -> list[Op]:
     """The graph's ops under the plan's names, matched by position or else by order."""
-    at = {op.position: op for op in graph.ops if op.position is not None}
+    at: dict[int | None, Op] = {op.position: op for op in graph.ops if op.position is not None}
     pairs = [(listed, at.get(listed.position)) for listed in plan.ops]
     if len(plan.ops) == len(graph.ops) and _first_difference(pairs):
         pairs = list(zip(plan.ops, graph.ops, strict=True))

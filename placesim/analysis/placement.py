@@ -157,9 +157,10 @@ class _Placer:
         if op.name in self.pinned:
             return self.pinned[op.name]
         if device != self.target:
-            why = self._refusal(op, self.target)
-            why = why and replace(why, reason=f"unsupported: {why.reason}")
-            return why and Placed(Choice(device=device), why, "unsupported")
+            if not (why := self._refusal(op, self.target)):
+                return None
+            why = replace(why, reason=f"unsupported: {why.reason}")
+            return Placed(Choice(device=device), why, "unsupported")
         if self.policy == device:
             reason = f"asked for with --policy {device}"
         elif op.recorded and (self.policy == "recorded" or not self.graph.has_shapes):
@@ -182,10 +183,9 @@ class _Placer:
                 f"the rules of {self.family.profile.name} would not ({doubted[0]}). The file is "
                 "followed."
             )
-        unasked = [device for device in self.usable if device not in self.asked]
-        if unasked and self.policy == "vendor" and self.asked < set(self.usable):
-            if not self.graph.has_shapes:
-                yield (
-                    f"The plan was made without the {unasked[0]}, and weighing it needs shapes "
-                    "(--graph). The recorded placement is kept."
-                )
+        widened = self.asked and self.asked < set(self.usable)
+        if widened and self.policy == "vendor" and not self.graph.has_shapes:
+            yield (
+                f"The plan was made without the {min(set(self.usable) - self.asked)}, and "
+                "weighing it needs shapes (--graph). The recorded placement is kept."
+            )

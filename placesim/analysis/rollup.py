@@ -208,16 +208,15 @@ class Rollup:
     def _overheads(self) -> dict[str, float]:
         """Each switch and each extra launch, charged to the op off the target that causes it."""
         charged: dict[str, float] = defaultdict(float)
-        culprit, launched = "", False
+        target = self.placement.target
+        # One launch would be paid with or without islands: the target's first, or else the first.
+        free = next((slot for kernel, _, slot in self.timed if kernel.device == target), None)
+        culprit = ""
         for kernel, _, slot in self.timed:
-            on_target = kernel.device == self.placement.target
-            if not on_target and kernel.ops:
+            if kernel.device != target and kernel.ops:
                 culprit = kernel.ops[0]
-            # The target's first launch would be paid with or without islands.
-            charged[culprit] += slot.switch_ms + (
-                slot.launch_ms if launched or not on_target else 0
-            )
-            launched |= on_target
+            is_free = slot is (free or self.schedule.slots[0])
+            charged[culprit] += slot.switch_ms + (0.0 if is_free else slot.launch_ms)
         return charged
 
     def _ms(self, time: float) -> float | None:

@@ -15,6 +15,7 @@ from placesim.analysis.timing import Timing
 from placesim.devices import Family, Lowered, family_of
 from placesim.errors import PlacesimError, located
 from placesim.graph import Graph
+from placesim.graph.recording import device_of
 from placesim.hardware import load_profile
 
 _SHARES_ONLY = (
@@ -58,6 +59,9 @@ def simulate(
         choices = {name: placed.choice for name, placed in placement.ops.items()}
         lowered = (family.lower if graph.has_shapes else timing.one_kernel_each)(graph, choices)
         timed, notes = _timed(graph, family, placement, lowered, total_ms)
+    if overrides:
+        changes = ", ".join(f"{key} = {value}" for key, value in overrides.items())
+        notes.append(f"The profile is changed: {changes}.")
     done = schedule.run(timed.problem)
     is_modelled = graph.has_shapes and total_ms is None
     in_ms = is_modelled or total_ms is not None
@@ -140,7 +144,7 @@ def _vendor_estimate_ms(graph: Graph, placement: Placement) -> float | None:
         if op.recorded is None:
             return None
         device, estimates = placement.ops[op.name].choice.device, op.recorded.estimates_ms
-        options = [ms for backend, ms in estimates.items() if backend.split("/")[0] == device]
+        options = [ms for backend, ms in estimates.items() if device_of(backend) == device]
         if not options:
             return None
         as_recorded = device == op.recorded.device and op.recorded.backend in estimates

@@ -5,7 +5,7 @@ It has no shapes and no edges, so it is read as a chain.
 """
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -43,7 +43,9 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Graph:
     """The plan's ops as a chain."""
-    ops, weights, unread = [], [], set[str]()
+    ops: list[Op] = []
+    weights: list[Op] = []
+    unread: set[str] = set()
     for key, data in (source.json or {}).items():
         with validating(key):
             entry = _Entry.model_validate(data)
@@ -80,11 +82,12 @@ def _op(key: str, entry: _Entry) -> Op:
     supported = None if entry.supported is None else tuple(dict.fromkeys(entry.supported))
     recorded = Recorded(backend=entry.dispatch, supported=supported, share_pct=entry.cost)
     kind = KIND_OF.get(op_type, "unknown")
-    return Op(key, kind, op_type, position=int(match[1]), recorded=recorded)
+    label = key[: match.start(2)] + op_type
+    return Op(key, kind, op_type, label=label, position=int(match[1]), recorded=recorded)
 
 
 def _warnings(ops: list[Op], weights: list[Op], unread: set[str]) -> list[str]:
-    shares: list[Any] = [op.recorded.share_pct for op in (*ops, *weights) if op.recorded]
+    shares = [op.recorded.share_pct for op in (*ops, *weights) if op.recorded]
     total = sum(share for share in shares if share is not None)
     warnings = []
     if missing := shares.count(None):

@@ -15,7 +15,7 @@ _STYLES = {"unsupported": "red", "not_chosen": "yellow"}
 
 
 def off_target(result: Result) -> RenderableType:
-    """The islands, merged where their reason is the same, the costliest first."""
+    """The islands, merged where their reason is the same."""
     target = result.target.upper()
     if not result.islands:
         return Group(Text(), text(f"Every op runs on the {target}.", "green"))
@@ -23,8 +23,11 @@ def off_target(result: Result) -> RenderableType:
     for island in result.islands:
         groups[island.device, island.reason].append(island)
     ranked = sorted(groups.values(), key=lambda group: -_share(group))
+    # Unsupported ops come first, as they are why their neighbours are not chosen.
+    shown = sorted(ranked[:_MOST_GROUPS], key=lambda group: group[0].cause != "unsupported")
+    advised: set[str] = set()
     ops = {op.name: op for op in result.ops}
-    rows = [row for group in ranked[:_MOST_GROUPS] for row in _rows(group, ops)]
+    rows = [row for group in shown for row in _rows(group, ops, advised)]
     if rest := [island for group in ranked[_MOST_GROUPS:] for island in group]:
         more = f"{_op_count(rest):,} more ops in {words.count(len(rest), 'place')}: see --json"
         rows.append((text(_cost(rest)), text(more, "dim")))
@@ -41,7 +44,9 @@ def off_target(result: Result) -> RenderableType:
     return section(f"Off the {target}: {total} ({', '.join(causes)})", table("rw", rows))
 
 
-def _rows(group: list[Island], ops: Mapping[str, OpResult]) -> Iterator[tuple[Text, Text]]:
+def _rows(
+    group: list[Island], ops: Mapping[str, OpResult], advised: set[str]
+) -> Iterator[tuple[Text, Text]]:
     first = group[0]
     members = [ops[name] for island in group for name in island.ops]
     where = clipped(members[0].label or members[0].name, 36)
@@ -57,7 +62,8 @@ def _rows(group: list[Island], ops: Mapping[str, OpResult]) -> Iterator[tuple[Te
     reason = text(first.reason)
     reason.stylize(_STYLES.get(first.cause, ""), 0, max(first.reason.find(":"), 0))
     yield Text(), reason
-    if first.rewrite:
+    if first.rewrite and first.rewrite not in advised:
+        advised.add(first.rewrite)
         yield Text(), text(f"try: {first.rewrite}", "cyan")
 
 

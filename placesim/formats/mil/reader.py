@@ -113,7 +113,7 @@ class _Builder:
             return self.scope[operand]
         if any(operand == name for each in self.function.statements for _, name in each.outputs):
             raise PlacesimError(
-                f"'{operand}' is used before it is defined: the ops form a cycle, or are out of order"
+                f"'{operand}' is used before it is defined: a cycle, or ops out of order"
             )
         raise PlacesimError(f"'{operand}' is used but never defined")
 
