@@ -13,7 +13,7 @@ from placesim.devices.family import Why
 from placesim.graph import Graph, Op, Recording
 from placesim.graph.recording import device_of
 
-_TIE_MS = 1e-12
+_TIE_MS = 1e-9
 _JOIN_UP = "move the unsupported ops around them, so that they join a longer {0} segment"
 
 
@@ -86,9 +86,8 @@ class Planner:
     ) -> tuple[str | None, float]:
         ways = {before: ms + self._toll_ms(before, backend) for before, ms in totals.items()}
         least_ms = min(ways.values())
-        tied = [before for before, ms in ways.items() if ms <= least_ms + _TIE_MS]
-        # A tie stays where it is, or else goes to the least preferred device, which is the CPU.
-        best = backend if backend in tied else tied[-1]
+        # Many ops cost the same everywhere. Real plans keep those on the ANE, listed first.
+        best = next(before for before, ms in ways.items() if ms <= least_ms + _TIE_MS)
         return best, ways[best]
 
     def _tolls_ms(self, path: Sequence[str | None]) -> float:
