@@ -16,6 +16,11 @@ from placesim.hardware import Profile
 from placesim.schedule import Buffer
 
 _NOTABLE_PADDING_BYTES = 64 * 1024
+# Source: ane-study in hw_profiles/base/apple.toml.
+_SLOW_TOPK = (
+    "A topk on the ANE is known to be far slower than simulated: on an M4, a million input "
+    "values added 6 to 10 ms. Try it in the app instead."
+)
 
 
 def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
@@ -40,7 +45,10 @@ def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Ch
     kernels = (
         _kernel(step, blocks, tiled, tiled.tiles.get(at, 1)) for at, step in enumerate(steps)
     )
-    return Lowered(tuple(kernels), buffers, tuple(_notes(list(dict.fromkeys(blocks.values())))))
+    notes = list(_notes(list(dict.fromkeys(blocks.values()))))
+    if any(step.head.type == "topk" and step.device == "ane" for step in steps):
+        notes.append(_SLOW_TOPK)
+    return Lowered(tuple(kernels), buffers, tuple(notes))
 
 
 def _kernel(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) -> Kernel:
