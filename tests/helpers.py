@@ -1,0 +1,65 @@
+"""Small models for tests, written as MIL and as compute plans."""
+
+import json
+from pathlib import Path
+
+from placesim.formats.mil import reader
+from placesim.formats.source import Source
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "plans" / "speech-commands.mil"
+
+
+def t(*shape, dtype="fp16"):
+    return f"tensor<{dtype}, [{', '.join(map(str, shape))}]>"
+
+
+def blob(*shape, dtype="fp16", offset=64):
+    data = f'BLOBFILE(path = string("w.bin"), offset = uint64({offset}))'
+    return f"{t(*shape, dtype=dtype)}({data})"
+
+
+def ints(*values):
+    return f"tensor<int32, [{len(values)}]>({list(values)})"
+
+
+def mil(inputs, *statements, outputs="out", attrs=""):
+    """A program whose statements are on lines 4 and up."""
+    body = "".join(f"    {statement};\n" for statement in statements)
+    return f"program(1.3)\n{{\n  func main<ios18>({inputs}) {attrs} {{\n{body}  }} -> ({outputs});\n}}\n"
+
+
+def parse(text, **dims):
+    return reader.read(Source("model", text, dims))
+
+
+def model(inputs, *statements, **options):
+    return parse(mil(inputs, *statements, **options))
+
+
+def conv_chain(layers, shape, kernel=3):
+    """Equal convs in a row, each with weights of its own."""
+    names = [f"y{index}" for index in range(layers)] + ["out"]
+    weights = (blob(shape[1], shape[1], kernel, kernel, offset=index) for index in range(layers))
+    statements = (
+        f"{t(*shape)} {names[index + 1]} = conv(x = {names[index]}, weight = {weight})"
+        for index, weight in enumerate(weights)
+    )
+    return model(f"{t(*shape)} y0", *statements)
+
+
+def compute_plan(entries):
+    """From {key: (device, the supported devices with spaces between, cost)}."""
+    plan = {
+        key: {"dispatch": device, "supported": supported.split(), "cost": cost}
+        for key, (device, supported, cost) in entries.items()
+    }
+    return json.dumps(plan, indent=1)
+
+
+def by_name(result):
+    return {op.name: op for op in result.ops}
+
+
+def peaks(result):
+    return {use.level: use.peak_bytes for use in result.memory}

@@ -1,0 +1,68 @@
+"""Each case is one side of a limit that the profiles cite."""
+
+import pytest
+
+import placesim
+from helpers import blob, ints, model, t
+
+
+def unary(op, *shape, dtype="fp16", to=None, more=""):
+    return f"{t(*shape, dtype=dtype)} x", f"{t(*shape, dtype=to or dtype)} out = {op}(x = x{more})"
+
+
+def conv(height, width):
+    return unary("conv", 1, 8, 64, 64, more=f", weight = {blob(8, 8, height, width)}")
+
+
+def matmul(inner):
+    return f"{t(4, inner)} x", f"{t(4, 4)} out = linear(x = x, weight = {blob(4, inner)})"
+
+
+def with_index(call):
+    return f"{t(8)} x, {t(1, dtype='int32')} i", f"{t(1)} out = {call}"
+
+
+@pytest.mark.parametrize(
+    ("hw", "case", "reason"),
+    [
+        ("m4", unary("relu", 1, 1, 1, 1, 8), None),
+        ("m4", unary("relu", 1, 1, 1, 1, 1, 8), "rank 6"),
+        ("m4", unary("relu", 8, dtype="fp32"), "does not compute in fp32"),
+        ("m4", unary("abs", 8, dtype="int32"), "no int32 tensor"),
+        ("m4", unary("cast", 8, dtype="fp32", to="fp16"), None),
+        ("m4", unary("cast", 8, to="int8"), "no int8 tensor"),
+        ("m4", unary("relu", 65536), None),
+        ("m4", unary("relu", 65537), "axis of 65,537"),
+        ("m1", unary("relu", 16385), "limit is 16,384"),
+        ("m1", unary("relu", 1, 65536, 1, 1), None),
+        ("m4", conv(1, 15), None),
+        ("m4", conv(1, 16), "kernel is 16 wide"),
+        ("m4", conv(16, 16), None),
+        ("m4", conv(31, 1), None),
+        ("m4", conv(32, 1), "kernel is 32 high"),
+        ("m1", conv(1, 14), "limit is 13"),
+        ("m4", matmul(32768), None),
+        ("m4", matmul(40000), "sums over 40,000"),
+        ("m4", unary("max_pool", 1, 1, 9, 9, more=f", kernel_sizes = {ints(8, 8)}"), None),
+        ("m4", unary("max_pool", 1, 1, 9, 9, more=f", kernel_sizes = {ints(9, 9)}"), "9 wide"),
+        ("m4", unary("cumsum", 8), "has no cumsum"),
+        ("m4", unary("sin", 8), None),
+        ("m2-pro", unary("sin", 8), "this generation"),
+        ("m4", with_index("gather(x = x, indices = i)"), "indices are known only at run time"),
+        ("m4", with_index(f"gather(x = x, indices = {ints(3)})"), None),
+        ("m4", with_index("slice_by_size(x = x, begin = i)"), "'begin' is known only at run time"),
+    ],
+)
+def test_ane_rules(hw, case, reason):
+    result = placesim.simulate(model(*case), f"apple-{hw}", policy="ane")
+    assert result.ops[0].device == ("cpu" if reason else "ane")
+    if reason:
+        assert reason in result.ops[0].reason
+        assert result.islands[0].cause == "unsupported"
+        assert result.islands[0].rewrite
+
+
+def test_the_gpu_falls_back_too():
+    result = placesim.simulate(model(*unary("sliding_windows", 8)), "ane", policy="gpu")
+    assert (result.target, result.ops[0].device) == ("gpu", "cpu")
+    assert "the GPU has no sliding_windows" in result.ops[0].reason

@@ -1,0 +1,91 @@
+import re
+
+import pytest
+
+import placesim
+from helpers import EXAMPLE, blob, ints, mil, model, parse, t
+from placesim import PlacesimError
+
+DEFAULTS = (
+    "[FlexibleShapeInformation = tuple<tuple<string, dict<string, tensor<int32, [?]>>>>"
+    '((("DefaultShapes", {{"x", [1, 4, 100]}}), ("RangeDims", {{"x", [[1, 1], [4, 4], [9, 900]]}})))]'
+)
+FLEXIBLE = mil(
+    f"{t(1, 4, '?')} x",
+    f"{t(1, 8, '?')} y = conv(x = x, weight = {blob(8, 4, 3)}, strides = {ints(2)})",
+    f"{t(3, dtype='int32')} size = shape(x = y)",
+    "int32 length = gather(x = size, indices = int32(2))",
+    f"{t(3, dtype='int32')} wanted = concat(values = (int32(2), int32(-1), length), axis = int32(0))",
+    f"{t('?', '?', '?')} out = reshape(x = y, shape = wanted)",
+    attrs=DEFAULTS,
+)
+
+
+def test_default_and_chosen_shapes_are_propagated():
+    assert parse(FLEXIBLE).outputs[0].shape == (2, 4, 49)
+    assert "its default" in parse(FLEXIBLE).notes[0]
+    assert parse(FLEXIBLE, **{"x.2": 301}).outputs[0].shape == (2, 4, 150)
+
+
+def test_a_dimension_must_exist_and_have_a_size():
+    with pytest.raises(PlacesimError, match=r"Did you mean 'x\.2'"):
+        parse(FLEXIBLE, **{"x.1": 5})
+    with pytest.raises(PlacesimError, match=r"Give --dim x\.2=N"):
+        parse(FLEXIBLE.replace(DEFAULTS, ""))
+    with pytest.raises(PlacesimError, match="no flexible dimension"):
+        placesim.load(EXAMPLE, dims={"batch": 2})
+
+
+def test_sizes_that_depend_on_data_are_warned_of():
+    graph = model(f"{t(9)} x", f"{t('?', 1)} y = non_zero(x = x)", f"{t('?', 1)} out = relu(x = y)")
+    assert "2 tensors with sizes known only at run time" in graph.warnings[0]
+    assert "depends on the data" in placesim.simulate(graph, "ane").ops[1].reason
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        (
+            f"max_pool(x = x, kernel_sizes = {ints(2, 2)}, strides = {ints(2, 2)}, ceil_mode = bool(true))",
+            (1, 4, 4, 5),
+        ),
+        (
+            f"conv_transpose(x = x, weight = {blob(4, 2, 3, 3)}, strides = {ints(2, 2)})",
+            (1, 2, 15, 19),
+        ),
+        (
+            f"slice_by_size(x = x, begin = {ints(0, 1, 2, 3)}, size = {ints(1, 2, -1, 4)})",
+            (1, 2, 5, 4),
+        ),
+        (f"tile(x = x, reps = {ints(2, 1, 1, 3)})", (2, 4, 7, 27)),
+        ("upsample_bilinear(x = x, scale_factor_height = int32(2))", (1, 4, 14, 9)),
+        ("stack(values = (x, x, x), axis = int32(-1))", (1, 4, 7, 9, 3)),
+        ("topk(x = x, k = int32(3), axis = int32(2))", (1, 4, 3, 9)),
+        ("reduce_argmax(x = x, axis = int32(1))", (1, 7, 9)),
+    ],
+)
+def test_shape_rules_by_hand(call, shape):
+    graph = model(f"{t(1, 4, 7, 9)} x", f"{t(*'?' * len(shape))} out = {call}")
+    assert (graph.outputs[0].shape, graph.warnings) == (shape, ())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "silero-vad-v6",
+        "whisper-base.AudioEncoder",
+        "whisper-base.MelSpectrogram",
+        "whisper-base.TextDecoder",
+    ],
+)
+def test_shape_rules_recover_what_core_ml_wrote(data, name):
+    def blanked(line):
+        declarations, equals, rest = line.partition(" = ")
+        if rest.startswith("const") or not declarations.lstrip().startswith("tensor"):
+            return line
+        return re.sub(r"(?<=[\[ ])\d+(?=[,\]])", "?", declarations) + equals + rest
+
+    text = (data / "data/apple/mil" / f"{name}.model.mil").read_text()
+    flexible = "\n".join(map(blanked, text.splitlines()))
+    assert flexible.count("?") > 40
+    assert parse(flexible) == parse(text)

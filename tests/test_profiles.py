@@ -1,0 +1,68 @@
+import pytest
+
+import placesim
+from placesim import PlacesimError
+from placesim.hardware import load_profile
+
+NAMES = ["a16", "a17-pro", "m1", "m1-max", "m2-pro", "m4", "m5", "m5-pro"]
+MINE = 'format_version = 1\nextends = "apple-m4"\n'
+
+
+def test_the_built_in_profiles():
+    assert [each["name"] for each in placesim.list_hardware()] == [f"apple-{n}" for n in NAMES]
+    assert load_profile("ane") == load_profile("apple-m4")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_number_is_cited_or_called_an_assumption(name):
+    profile = placesim.describe_hardware(f"apple-{name}")
+    for key, figure in profile["figures"].items():
+        if not isinstance(figure["value"], str) and key != "estimator.model_version":
+            assert figure["source"] in {*profile["sources"], "assumption"}, key
+
+
+def test_extends_replaces_a_figure_and_its_source(write):
+    write(
+        MINE + "devices.ane.matrix_tflops = 40\nmemories.dram.capacity_bytes = 8e9", "a/mine.toml"
+    )
+    path = write('format_version = 1\nextends = "../a/mine.toml"', "b/child.toml")
+    profile = placesim.describe_hardware(path)
+    assert profile["name"] == "child"
+    assert profile["memories"]["dram"]["capacity_bytes"] == 8_000_000_000
+    assert profile["figures"]["devices.ane.matrix_tflops"] == {
+        "value": 40,
+        "source": None,
+        "note": None,
+    }
+    assert profile["figures"]["devices.ane.bandwidth_gb_per_s"]["source"] == "anemll-bench"
+
+
+def test_an_override_leaves_the_built_in_profile_alone():
+    key = "devices.ane.matrix_tflops"
+    assert load_profile("ane", {key: 1}).devices["ane"].matrix_tflops == 1
+    assert load_profile("ane").devices["ane"].matrix_tflops == 38 / 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extends = "apple-m4"', "format_version: must be a whole number"),
+        ("format_version = 2", "version 2 is newer"),
+        ("format_version = ", "not valid TOML"),
+        ('format_version = 1\nextends = "mine.toml"', "extends itself"),
+        ('format_version = 1\nextends = "apple-m44"', "Did you mean 'apple-m4'"),
+        (MINE + "devices.ane.matrix_tflop = 1", "devices.ane.matrix_tflop: unknown key"),
+        (MINE + "devices.ane.matrix_tflops = 0", "matrix_tflops: input should be greater"),
+        (MINE + "devices.ane.matrix_tflops = nan", "matrix_tflops: input should be"),
+        (MINE + 'devices.ane.memory = "hbm"', "there is no memory 'hbm'"),
+        (MINE + "devices = 3", "devices: "),
+        (MINE + 'runtime.switch_ms = { value = 1, source = "me" }', "'me' is not under"),
+        (MINE + "rules.max_rnak = 4", "rules.max_rnak: unknown key"),
+        (MINE + "estimator.model_version = 2", "estimator.model_version"),
+        (MINE + 'family = "aple"', "Did you mean 'apple'"),
+    ],
+)
+def test_bad_profiles(write, text, message):
+    with pytest.raises(PlacesimError, match=message) as raised:
+        placesim.describe_hardware(write(text, "mine.toml"))
+    assert "mine.toml" in str(raised.value)
