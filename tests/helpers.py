@@ -26,7 +26,8 @@ def ints(*values):
 def mil(inputs, *statements, outputs="out", attrs=""):
     """A program whose statements are on lines 4 and up."""
     body = "".join(f"    {statement};\n" for statement in statements)
-    return f"program(1.3)\n{{\n  func main<ios18>({inputs}) {attrs} {{\n{body}  }} -> ({outputs});\n}}\n"
+    function = f"func main<ios18>({inputs}) {attrs} {{\n{body}  }} -> ({outputs});"
+    return f"program(1.3)\n{{\n  {function}\n}}\n"
 
 
 def parse(text, **dims):

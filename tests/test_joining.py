@@ -72,7 +72,7 @@ def test_a_plan_without_costs_joins_by_name_and_says_so(write):
 
 
 def whisper_plan(name):
-    """Shares from the form that real plans follow: max(MACs, 102.7 x elements), add and mul apart."""
+    """Shares as real plans have them: max(MACs, 102.7 x elements), with add and mul apart."""
     costs = {}
     for at, op in enumerate(placesim.load(f"zoo:{name}").ops):
         read = sum(each.elements for each in op.inputs if not (op.dims and each.constant))

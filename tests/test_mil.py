@@ -28,7 +28,8 @@ X = f"{t(1, 8, 10, 10)} x"
         (X, f"{t(1, 8, 10, 7)} out = linear(x = x, weight = {blob(7, 10)})", 80 * 10 * 7),
         (
             f"{t(2, 5, 3)} a, {t(7, 5)} b",
-            f"{t(2, 3, 7)} out = matmul(x = a, y = b, transpose_x = bool(true), transpose_y = bool(true))",
+            f"{t(2, 3, 7)} out = matmul(x = a, y = b, "
+            f"transpose_x = bool(true), transpose_y = bool(true))",
             2 * 3 * 5 * 7,
         ),
         (f"{t(5)} a, {t(5, 7)} b", f"{t(7)} out = matmul(x = a, y = b)", 35),
@@ -58,35 +59,41 @@ def test_macs(inputs, statement, macs):
     [
         (
             [
-                f"{t(64, 32)} w = constexpr_lut_to_dense()[indices = {blob(1024, dtype='uint8')}, lut = {blob(16)}, shape = {ints(64, 32)}]"
+                f"{t(64, 32)} w = constexpr_lut_to_dense()["
+                f"indices = {blob(1024, dtype='uint8')}, lut = {blob(16)}, shape = {ints(64, 32)}]"
             ],
             1024 + 32,
             ("palette",),
         ),
         (
             [
-                f"{t(64, 32)} w = constexpr_lut_to_dense(indices = {blob(64, 32, dtype='uint4')}, lut = {blob(1, 1, 16, 1)})"
+                f"{t(64, 32)} w = constexpr_lut_to_dense("
+                f"indices = {blob(64, 32, dtype='uint4')}, lut = {blob(1, 1, 16, 1)})"
             ],
             1024 + 32,
             ("palette",),
         ),
         (
             [
-                f"{t(64, 32)} w = constexpr_blockwise_shift_scale(data = {blob(64, 32, dtype='int8')}, scale = {blob(64, 1)})"
+                f"{t(64, 32)} w = constexpr_blockwise_shift_scale("
+                f"data = {blob(64, 32, dtype='int8')}, scale = {blob(64, 1)})"
             ],
             2048 + 128,
             ("affine",),
         ),
         (
             [
-                f"{t(64, 32)} w = constexpr_blockwise_shift_scale(data = {blob(64, 32, dtype='int4')}, scale = {blob(64, 2)})"
+                f"{t(64, 32)} w = constexpr_blockwise_shift_scale("
+                f"data = {blob(64, 32, dtype='int4')}, scale = {blob(64, 2)})"
             ],
             1024 + 256,
             ("blockwise",),
         ),
         (
             [
-                f"{t(64, 32, dtype='uint1')} m, {t(100)} v = constexpr_lut_to_sparse(indices_mask = {blob(64, 32, dtype='uint1')}, indices_nonzero_data = {blob(100, dtype='uint2')}, lut = {blob(1, 1, 4, 1)})",
+                f"{t(64, 32, dtype='uint1')} m, {t(100)} v = constexpr_lut_to_sparse("
+                f"indices_mask = {blob(64, 32, dtype='uint1')}, "
+                f"indices_nonzero_data = {blob(100, dtype='uint2')}, lut = {blob(1, 1, 4, 1)})",
                 f"{t(64, 32)} w = constexpr_sparse_to_dense(mask = m, nonzero_data = v)",
             ],
             256 + 25 + 8,
@@ -107,7 +114,8 @@ def test_small_constants_are_settings_and_positions_count_them():
         X,
         'tensor<string, []> mode = const()[val = tensor<string, []>("say \\"hi\\"")]',
         "tensor<fp16, []> fill = const()[val = tensor<fp16, []>(-inf)]",
-        f"{t(1, 8, 10, 12)} out = pad(constant_val = fill, epsilon = fp16(0x1p-3), mode = mode, pad = {ints(1, 1)}, x = x)",
+        f"{t(1, 8, 10, 12)} out = pad(constant_val = fill, epsilon = fp16(0x1p-3), "
+        f"mode = mode, pad = {ints(1, 1)}, x = x)",
     )
     [op] = graph.ops
     assert op.attrs == {"constant_val": "-inf", "epsilon": 0.125, "mode": 'say "hi"', "pad": (1, 1)}

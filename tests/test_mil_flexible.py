@@ -8,14 +8,16 @@ from placesim import PlacesimError
 
 DEFAULTS = (
     "[FlexibleShapeInformation = tuple<tuple<string, dict<string, tensor<int32, [?]>>>>"
-    '((("DefaultShapes", {{"x", [1, 4, 100]}}), ("RangeDims", {{"x", [[1, 1], [4, 4], [9, 900]]}})))]'
+    '((("DefaultShapes", {{"x", [1, 4, 100]}}), '
+    '("RangeDims", {{"x", [[1, 1], [4, 4], [9, 900]]}})))]'
 )
 FLEXIBLE = mil(
     f"{t(1, 4, '?')} x",
     f"{t(1, 8, '?')} y = conv(x = x, weight = {blob(8, 4, 3)}, strides = {ints(2)})",
     f"{t(3, dtype='int32')} size = shape(x = y)",
     "int32 length = gather(x = size, indices = int32(2))",
-    f"{t(3, dtype='int32')} wanted = concat(values = (int32(2), int32(-1), length), axis = int32(0))",
+    f"{t(3, dtype='int32')} wanted = concat(values = (int32(2), int32(-1), length), "
+    f"axis = int32(0))",
     f"{t('?', '?', '?')} out = reshape(x = y, shape = wanted)",
     attrs=DEFAULTS,
 )
@@ -46,7 +48,8 @@ def test_sizes_that_depend_on_data_are_warned_of():
     ("call", "shape"),
     [
         (
-            f"max_pool(x = x, kernel_sizes = {ints(2, 2)}, strides = {ints(2, 2)}, ceil_mode = bool(true))",
+            f"max_pool(x = x, kernel_sizes = {ints(2, 2)}, strides = {ints(2, 2)}, "
+            f"ceil_mode = bool(true))",
             (1, 4, 4, 5),
         ),
         (

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from placesim.devices import family_of
-from placesim.hardware import ALIASES, load_profile, profile_names
+from placesim.devices import load_family
+from placesim.hardware import ALIASES, profile_names
 
 
 def list_hardware() -> list[dict[str, Any]]:
@@ -17,7 +17,7 @@ def describe_hardware(
     hw: str | Path, *, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """A checked profile as plain data, with the source of each figure."""
-    profile = family_of(load_profile(hw, overrides)).profile
+    profile = load_family(hw, overrides).profile
     cited = {figure.source for figure in profile.figures.values()}
     return {
         "name": profile.name,

@@ -12,11 +12,10 @@ from placesim.analysis.placement import Placement, place
 from placesim.analysis.result import Result
 from placesim.analysis.rollup import Rollup
 from placesim.analysis.timing import Timing
-from placesim.devices import Family, Lowered, family_of
+from placesim.devices import Family, Lowered, load_family
 from placesim.errors import PlacesimError, located
 from placesim.graph import Graph
 from placesim.graph.recording import device_of
-from placesim.hardware import load_profile
 
 _SHARES_ONLY = (
     "This plan has no shapes and matches no built-in model, so it gives shares of the vendor's "
@@ -52,7 +51,7 @@ def simulate(
     """
     if total_ms is not None and not 1e-9 <= total_ms <= 1e12:
         raise PlacesimError(f"--total-ms must be a positive number of milliseconds, not {total_ms}")
-    family = family_of(load_profile(hw, overrides))
+    family = load_family(hw, overrides)
     with located(graph.name):
         graph = _for_family(graph, family.profile.family)
         placement = place(graph, family, policy, compute_units, pins or {})

@@ -1,20 +1,23 @@
 """Device families: what each supports, how it lowers ops to kernels, and what kernels cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
 from placesim.devices.apple import Apple
 from placesim.devices.family import Family, Kernel, Lowered, Terms, Why, Work
 from placesim.errors import located, unknown_name
-from placesim.hardware import Profile
+from placesim.hardware import Profile, load_profile
 
-__all__ = ["FAMILIES", "Family", "Kernel", "Lowered", "Terms", "Why", "Work", "family_of"]
+__all__ = ["FAMILIES", "Family", "Kernel", "Lowered", "Terms", "Why", "Work", "load_family"]
 
 FAMILIES: dict[str, Callable[[Profile], Family]] = {"apple": Apple}
 
 
-def family_of(profile: Profile) -> Family:
-    """The profile's family, which checks the sections that only it understands."""
-    with located(profile.name):
+def load_family(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Family:
+    """A profile in the hands of its family, which checks the sections that only it understands."""
+    profile = load_profile(hw, overrides)
+    with located(f"{hw} with --set" if overrides else str(hw)):
         if profile.family not in FAMILIES:
             raise unknown_name("family", profile.family, FAMILIES)
         return FAMILIES[profile.family](profile)
