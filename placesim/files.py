@@ -33,6 +33,7 @@ def read_text(path: str | Path) -> str:
     if data.startswith(_GZIP_MAGIC):
         data = _unzip(data)
     text = _decode(data).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\xa0", " ")  # Text copied from a web page is indented with these.
     if not text.strip():
         raise PlacesimError("the file is empty")
     if "\0" in text:

@@ -51,6 +51,7 @@ def test_keys_are_split_by_the_longest_known_op_and_sorted():
         PLAN.replace("\n", "\r\n"),
         f"A page's logo\nraw {{history}}\n91.5 kB\n {PLAN}\nFooter",
         PLAN.replace("\n", ""),
+        PLAN.replace(" ", "\xa0"),
     ],
 )
 def test_files_as_people_save_them(load, content):
@@ -74,7 +75,7 @@ def test_oddities_are_warned_of():
     [
         ("70.0", "-1", "12_ios16.conv_transpose_x_weight.cost: input should be greater"),
         ("70.0", '"70"', "cost: input should be a valid number"),
-        ("70.0", "NaN", "NaN is not a number"),
+        ("70.0", "NaN", "x_weight.cost: input should be"),
         ('"dispatch": "ANE"', '"dispatch": "TPU"', "dispatch: input should be 'ane'"),
         ("5_pad", "pad", "a plan's key must look like"),
         ("9_expand_dims_x_axes", "5_pad_pad_x_constant_val_mode", "appears twice"),

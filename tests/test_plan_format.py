@@ -46,6 +46,8 @@ def test_a_saved_plan_simulates_like_its_source(tmp_path):
         ('["y", "v"]', '["y", "u"]', "ops.1: tensor 'u' is not listed"),
         ('["y", "v"]', '["y"]', "tensors.v: no op, input or output uses"),
         ('["y", "v"]', '["mixed", "v"]', "cycle: project -> attend -> project"),
+        ('"epsilon": 0.5', '"epsilon": NaN', "ops.0.attrs.epsilon"),
+        ('"cpu/bnns": 0.25', '"cpu/bnns": 1e999', "ops.0.recorded.estimates_ms"),
         ('"kind": "matmul"', '"kind": "matmal"', "Did you mean 'matmul'"),
     ],
 )

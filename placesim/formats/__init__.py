@@ -30,7 +30,7 @@ FORMATS: dict[str, Format] = {
     "its own plans": plan,
 }
 
-_ENDINGS = re.compile(r"(\.(gz|txt|json|mil|mlcomputeplan|mlmodelc|model|analytics))+$")
+_ENDINGS = re.compile(r"(\.(gz|txt|json|mil|mlcomputeplan|mlmodelc|model|analytics))+$", re.I)
 _LOOKALIKES = {
     "version https://git-lfs": "this is a Git LFS pointer, not the file. Run `git lfs pull`",
     "<!doctype html": "this is a web page's HTML. Download the raw file instead",

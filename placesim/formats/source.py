@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 from placesim.errors import PlacesimError
 
@@ -29,7 +29,7 @@ class Source:
         start = _OBJECT_START.search(self.text)
         if start is None or self.text.lstrip().startswith("["):
             return None
-        decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=_no_constant)
+        decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
         try:
             data, end = decoder.raw_decode(self.text, start.end())
         except json.JSONDecodeError as error:
@@ -52,10 +52,6 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise PlacesimError(f"the key '{key}' appears twice in one object")
     return data
-
-
-def _no_constant(name: str) -> NoReturn:
-    raise PlacesimError(f"{name} is not a number that JSON allows")
 
 
 def _described(error: json.JSONDecodeError) -> str:

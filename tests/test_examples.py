@@ -1,0 +1,53 @@
+"""What the README, the manual and the notebook show must be what happens."""
+
+import doctest
+import json
+import re
+import runpy
+
+import pytest
+
+import placesim
+from helpers import EXAMPLE, ROOT
+
+
+def block(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_readmes_screen(cli):
+    assert cli("simulate", EXAMPLE, "--hw", "ane")[1] == block("README.md", "text")
+
+
+def test_the_python_examples(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    exec(block("README.md", "python"), {})
+    assert capsys.readouterr().out.endswith(" spec\n")
+    assert doctest.testmod(placesim) == (0, 3)
+
+
+def test_the_example_plan_is_the_zoos():
+    saved = placesim.load(ROOT / "plans/whisper-tiny-encoder.json")
+    assert saved == placesim.load("zoo:whisper-tiny-encoder")
+
+
+def test_the_manuals_plan_and_profile(load, write):
+    graph = load(block("docs/plan-format.md", "json"))
+    result = placesim.simulate(graph, write(block("docs/profiles.md", "toml"), "my-mac.toml"))
+    assert (result.hardware, result.memory[0].capacity_bytes) == ("my-mac", 48 * 10**9)
+    assert result.ops[0].duration_ms == pytest.approx(2 * 512 * 1024 * 4096 / 19e9, rel=1e-3)
+
+
+def test_the_accuracy_tables_are_current(capsys):
+    runpy.run_path(str(ROOT / "benchmarks/accuracy.py"), run_name="__main__")
+    assert capsys.readouterr().out in (ROOT / "docs/accuracy.md").read_text()
+
+
+def test_the_notebook_runs(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT / "notebooks")
+    scope = {}
+    for cell in json.loads((ROOT / "notebooks/what-if.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), scope)
+    # Whisper-small's attention scores: 12 heads of 1500 x 1500 fp16 values.
+    assert "widest edge carries 51 MiB" in capsys.readouterr().out
