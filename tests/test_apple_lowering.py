@@ -74,7 +74,9 @@ def test_a_softmax_along_the_tiled_axis_spills(axis, spilled):
     graph = model(
         f"{big} x", f"{big} y = relu(x = x)", f"{big} out = softmax(x = y, axis = int32({axis}))"
     )
-    assert peaks(on_ane(graph))["dram"] == (2 + spilled) * 8 * MIB
+    result = on_ane(graph)
+    assert peaks(result)["dram"] == (2 + spilled) * 8 * MIB
+    assert sum("8.00 MiB goes through DRAM" in note for note in result.notes) == spilled
 
 
 def test_tiling_is_not_used_where_weights_would_cost_more():

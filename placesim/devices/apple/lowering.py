@@ -1,9 +1,8 @@
 """A placed graph as kernels and buffers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from placesim import words
-from placesim.devices.apple import fusion, storage, tiling
+from placesim.devices.apple import fusion, notes, storage, tiling
 from placesim.devices.apple.fusion import Step
 from placesim.devices.apple.storage import Block
 from placesim.devices.apple.support import Rules
@@ -14,13 +13,6 @@ from placesim.graph.kinds import KINDS
 from placesim.graph.op import touched_fraction
 from placesim.hardware import Profile
 from placesim.schedule import Buffer
-
-_NOTABLE_PADDING_BYTES = 64 * 1024
-# Source: ane-study in hw_profiles/base/apple.toml.
-_SLOW_TOPK = (
-    "A topk on the ANE is known to be far slower than simulated: on an M4, a million input "
-    "values added 6 to 10 ms. Try it in the app instead."
-)
 
 
 def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
@@ -45,10 +37,7 @@ def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Ch
     kernels = (
         _kernel(step, blocks, tiled, tiled.tiles.get(at, 1)) for at, step in enumerate(steps)
     )
-    notes = list(_notes(list(dict.fromkeys(blocks.values()))))
-    if any(step.head.type == "topk" and step.device == "ane" for step in steps):
-        notes.append(_SLOW_TOPK)
-    return Lowered(tuple(kernels), buffers, tuple(notes))
+    return Lowered(tuple(kernels), buffers, notes.of(steps, blocks, tiled))
 
 
 def _kernel(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) -> Kernel:
@@ -83,29 +72,3 @@ def _work(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) ->
         # An op that only moves data still passes each element through the vector units.
         vector_flops = 0 if op.dims else op.flops or sum(each.elements for each in op.outputs)
     return Work(2 * op.macs, vector_flops, round(traffic[True]), round(traffic[False]), tiles)
-
-
-def _notes(blocks: list[Block]) -> Iterator[str]:
-    grown = [block for block in blocks if block.size_bytes > block.tensor.stored_bytes]
-    if unpacked := [block for block in grown if block.tensor.compression]:
-        schemes = {
-            s for b in unpacked if b.tensor.compression for s in b.tensor.compression.schemes
-        }
-        yield (
-            f"This ANE cannot stream {' + '.join(sorted(schemes))} compression, so it is charged "
-            f"the full size of {words.count(len(unpacked), 'weight')}."
-        )
-    padded = [
-        block
-        for block in grown
-        if not block.tensor.constant
-        and block.size_bytes >= max(2 * block.tensor.stored_bytes, _NOTABLE_PADDING_BYTES)
-    ]
-    if padded:
-        worst = max(padded, key=lambda block: block.size_bytes)
-        others = f" (and {len(padded) - 1} more like it)" if len(padded) > 1 else ""
-        yield (
-            f"Padding at the ANE's edge grows '{worst.tensor.name}' from "
-            f"{words.size(worst.tensor.stored_bytes)} to {words.size(worst.size_bytes)}{others}. "
-            "Put a long axis last."
-        )

@@ -73,6 +73,15 @@ def refetched(step: Step) -> list[Tensor]:
     return operands[:-1]
 
 
+def works_along_last_axis(op: Op) -> bool:
+    """Tiles cut the last axis, so such an op must see its whole input."""
+    if op.kind not in _ALONG_AN_AXIS or not op.inputs:
+        return False
+    axes = op.attrs.get("axes", op.attrs.get("axis", -1))
+    last = len(op.inputs[0].shape) - 1
+    return bool({-1, last} & set(axes if isinstance(axes, tuple) else (axes,)))
+
+
 def _lifetime(block: Block) -> range:
     start = block.writer or 0
     return range(start, max(block.readers, default=start) + 1)
@@ -122,9 +131,4 @@ def _is_link(steps: Sequence[Step], block: Block) -> bool:
 
 
 def _tiles(op: Op) -> bool:
-    if op.kind not in _ALONG_AN_AXIS or not op.inputs:
-        return op.kind not in _NEED_EVERY_ROW
-    # Tiles cut the last axis, so an op that works along it must see its whole input.
-    axes = op.attrs.get("axes", op.attrs.get("axis", -1))
-    last = len(op.inputs[0].shape) - 1
-    return not {-1, last} & set(axes if isinstance(axes, tuple) else (axes,))
+    return op.kind not in _NEED_EVERY_ROW and not works_along_last_axis(op)
