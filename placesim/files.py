@@ -12,7 +12,7 @@ from pathlib import Path
 from placesim.errors import PlacesimError
 
 MAX_FILE_BYTES = 512 * 2**20
-STDIN = "-"
+STANDARD_STREAM = "-"
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
@@ -45,7 +45,13 @@ def read_text(path: str | Path) -> str:
 
 
 def write_text(path: str | Path, text: str) -> None:
-    """Replace `path` with `text` in one step. On failure an existing file stays as it was."""
+    """Replace `path` with `text` in one step. On failure an existing file stays as it was.
+
+    '-' is standard output.
+    """
+    if path == STANDARD_STREAM:
+        sys.stdout.write(text)
+        return
     try:
         if Path(path).exists() and not Path(path).is_file():
             # A pipe or a device cannot be swapped for a file, and holds nothing to keep.
@@ -82,7 +88,7 @@ def _replace(target: Path, text: str) -> None:
 
 def _read_bytes(path: str | Path) -> bytes:
     try:
-        if path == STDIN:
+        if path == STANDARD_STREAM:
             return _within_limit(sys.stdin.buffer.read(MAX_FILE_BYTES + 1))
         with Path(path).open("rb") as stream:
             return _within_limit(stream.read(MAX_FILE_BYTES + 1))

@@ -50,6 +50,10 @@ def test_each_command_as_text_and_as_json(cli, tmp_path, monkeypatch, command, s
     assert json.loads(cli(*command, "--json")[1])["warnings"] == []
 
 
+def test_convert_can_print_the_plan(cli, load):
+    assert len(load(cli("convert", EXAMPLE, "-o", "-")[1]).ops) == 17
+
+
 def test_not_fitting_is_an_answer(cli):
     status, out, _ = cli(
         "simulate", EXAMPLE, "--hw", "ane", "--set", "memories.dram.capacity_bytes=1e6"

@@ -36,8 +36,9 @@ def load(
             return _join(model, sibling, dims)
         except PlacesimError as error:
             model = replace(model, warnings=(*model.warnings, f"Not joined: {error}."))
-    if recognised := joining.recognise(model, dims):
-        return recognised
+    with located(formats.describe(path)):
+        if recognised := joining.recognise(model, dims):
+            return recognised
     if dims:
         raise PlacesimError(f"{formats.describe(path)}: --dim needs shapes. Add --graph model.mil")
     return model
@@ -67,7 +68,7 @@ def _join(plan: Graph, path: str | Path, dims: Mapping[str, int]) -> Graph:
 
 
 def _siblings(path: str | Path) -> list[Path]:
-    if path == files.STDIN:
+    if path == files.STANDARD_STREAM:
         return []
     stem = formats.model_name(path)
     names = (f"{stem}.mlmodelc/model.mil", f"{stem}.model.mil", f"{stem}.mil", "model.mil")

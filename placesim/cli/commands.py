@@ -105,7 +105,8 @@ def inspect(
 def convert(
     file: options.File,
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="PLAN", help="Where to write the plan.")
+        str,
+        typer.Option("--output", "-o", metavar="PLAN", help="The plan's file, or '-' to print it."),
     ],
     graph: options.GraphFile = None,
     dim: options.Dims = None,
@@ -114,6 +115,8 @@ def convert(
     """Save a model as a placesim plan."""
     model = placesim.load(file, graph=graph, dims=options.values("--dim", dim))
     placesim.save(model, output)
+    if output == "-":
+        return
     warnings = warnings_of(model)
     done = layout.text(f"Wrote {words.count(len(model.ops), 'op')} to {output}")
     data = {

@@ -40,7 +40,7 @@ _LOOKALIKES = {
 
 def read(path: str | Path, dims: Mapping[str, int]) -> Graph:
     """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
-    if path != files.STDIN and files.is_folder(Path(path)):
+    if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         path = _file_in(Path(path))
     with located(describe(path)):
         source = Source(model_name(path), files.read_text(path), dims)
@@ -56,12 +56,12 @@ def read(path: str | Path, dims: Mapping[str, int]) -> Graph:
 
 def describe(path: str | Path) -> str:
     """What to call an input in a message."""
-    return "standard input" if path == files.STDIN else str(path)
+    return "standard input" if path == files.STANDARD_STREAM else str(path)
 
 
 def model_name(path: str | Path) -> str:
     """'Encoder' for Encoder.mlcomputeplan.json and for Encoder.mlmodelc/model.mil."""
-    if path == files.STDIN:
+    if path == files.STANDARD_STREAM:
         return describe(path)
     file = Path(path).absolute()
     name = _ENDINGS.sub("", file.name)

@@ -32,7 +32,7 @@ def clipped(words: str, width: int) -> str:
 
 
 def table(aligns: str, rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> Table:
-    """A borderless table. Each column is 'l' (left), 'r' (right) or 'w' (left, and may wrap)."""
+    """A borderless table. A column is 'l'eft or 'r'ight, or left and may 'w'rap or be 'c'ut."""
     grid = Table(
         box=None, padding=(0, 2, 0, 0), pad_edge=False, show_header=bool(header), header_style="dim"
     )
@@ -40,8 +40,8 @@ def table(aligns: str, rows: Iterable[Sequence[Cell]], header: Sequence[str] = (
         grid.add_column(
             text(header[index]) if header else "",
             justify="right" if align == "r" else "left",
-            no_wrap=align != "w",
-            overflow="fold",
+            no_wrap=align in "lr",
+            overflow="crop" if align == "c" else "fold",
         )
     for row in rows:
         grid.add_row(*(text(cell) if isinstance(cell, str) else cell for cell in row))

@@ -86,7 +86,7 @@ def _breakdown(result: Result) -> RenderableType:
         for title, parts in (("By device", result.by_device), ("By kind", kinds))
         for index, part in enumerate(parts)
     ]
-    return Group(Text(), table("llrrrw", rows))
+    return Group(Text(), table("llrrrc", rows))
 
 
 def _merged(parts: Sequence[Part]) -> Part:
