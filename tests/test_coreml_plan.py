@@ -79,7 +79,7 @@ def test_oddities_are_warned_of():
         ('"dispatch": "ANE"', '"dispatch": "TPU"', "dispatch: input should be 'ane'"),
         ("5_pad", "pad", "a plan's key must look like"),
         ("9_expand_dims_x_axes", "5_pad_pad_x_constant_val_mode", "appears twice"),
-        ("70.0", "70.0,", "line 9, column 2: not valid JSON"),
+        ("70.0", "70.0 1", "line 8, column 16: not valid JSON"),
     ],
 )
 def test_bad_plans(old, new, message):
