@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from operator import itemgetter
 
 from placesim import words, zoo
 from placesim.devices.apple import Apple, matching
@@ -47,24 +48,27 @@ def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
 
 def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
     """The plan with the shapes of the zoo model that matches it op for op and share for share."""
-    matches = {}
+    matches = []
     for name, model in zoo.MODELS.items():
         graph = model.build(1) if model.op_count == len(plan.ops) else None
         if graph and _first_difference(list(zip(plan.ops, graph.ops, strict=True))) is None:
-            match = matching.compare(_estimator(), _paired(plan, graph))
+            ops = _paired(plan, graph)
+            match = matching.compare(_estimator(), ops)
             enough = match.compared >= (1 - _MOST_UNLISTED) * len(plan.ops)
             if enough and not match.misfits and match.difference_pct <= _MOST_ZOO_DIFFERENCE_PCT:
-                matches[name] = match.difference_pct
+                matches.append((match.difference_pct, name, graph, ops))
     if not matches:
         return None
-    name = min(matches, key=matches.__getitem__)
-    graph = zoo.build(name, dims)
+    difference_pct, name, graph, ops = min(matches, key=itemgetter(0))
+    if dims:
+        graph = zoo.build(name, dims)
+        ops = _paired(plan, graph)
     note = (
         f"Recognised as the {zoo.MODELS[name].title} ({zoo.PREFIX}{name}): all {len(plan.ops)} ops "
-        f"match in order, and its shapes reproduce the plan's shares to {matches[name]:.2f}%. "
+        f"match in order, and its shapes reproduce the plan's shares to {difference_pct:.2f}%. "
         "Shapes and edges come from that built-in graph."
     )
-    return _attached(plan, graph, _paired(plan, graph), note, [])
+    return _attached(plan, graph, ops, note, [])
 
 
 @cache

@@ -26,11 +26,12 @@ class Block:
 
 def blocks_of(rules: Rules, graph: Graph, steps: Sequence[Step]) -> dict[str, Block]:
     """The block of each tensor, by the tensor's name."""
-    blocks = {tensor.name: Block(tensor, tensor.stored_bytes, kept=True) for tensor in graph.inputs}
+    given = (*graph.inputs, *(tensor for tensor in graph.tensors.values() if tensor.constant))
+    blocks = {tensor.name: Block(tensor, tensor.stored_bytes, kept=True) for tensor in given}
     made_by: dict[str, Step] = {}
 
     def hand_over(tensor: Tensor, reader: Step | None) -> Block:
-        block = blocks.setdefault(tensor.name, Block(tensor, tensor.stored_bytes, kept=True))
+        block = blocks[tensor.name]
         ends = (made_by.get(tensor.name), reader)
         if len({step and step.segment for step in ends}) > 1:
             block.private = False
