@@ -48,7 +48,7 @@ class Rollup:
         self.timed = list(zip(timing.kernels, timing.problem.tasks, schedule.slots, strict=True))
         self.spent = self._spent()
         self.extra = {
-            OVERHEAD: sum(slot.launch_ms + slot.switch_ms for slot in schedule.slots),
+            OVERHEAD: sum(slot.overhead_ms for slot in schedule.slots),
             TRANSFERS: sum(copy.end_ms - copy.start_ms for copy in schedule.transfers),
         }
         self.op_time = sum(spent.time for spent in self.spent.values())
@@ -111,7 +111,7 @@ class Rollup:
             open_run[kernel.device].time += task.duration_ms
             open_run[kernel.device].ops.update(kernel.ops)
         for run in runs:
-            overhead = run.slot.launch_ms + run.slot.switch_ms
+            overhead = run.slot.overhead_ms
             yield Segment(
                 device=run.first.device,
                 first_op=_main_name(run.first),
@@ -149,7 +149,7 @@ class Rollup:
         """The devices' factors, weighted by time. Their errors are taken to move together."""
         low = high = total = 0.0
         for kernel, task, slot in self.timed:
-            time = task.duration_ms + slot.launch_ms + slot.switch_ms
+            time = task.duration_ms + slot.overhead_ms
             factors = profile.uncertainty[kernel.device]
             low, high, total = low + time * factors.low, high + time * factors.high, total + time
         scale = self.schedule.latency_ms / total if total else 0.0

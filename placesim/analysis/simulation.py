@@ -15,7 +15,6 @@ from placesim.analysis.timing import Timing
 from placesim.devices import Family, Lowered, load_family
 from placesim.errors import PlacesimError, located
 from placesim.graph import Graph
-from placesim.graph.recording import device_of
 
 _SHARES_ONLY = (
     "This plan has no shapes and matches no built-in model, so it gives shares of the vendor's "
@@ -140,12 +139,8 @@ def _vendor_estimate_ms(graph: Graph, placement: Placement) -> float | None:
     """The sum of the vendor's own estimates for this placement, if the file has them all."""
     total_ms = 0.0
     for op in graph.ops:
-        if op.recorded is None:
+        device = placement.ops[op.name].choice.device
+        if op.recorded is None or not (estimates := op.recorded.estimates_on(device)):
             return None
-        device, estimates = placement.ops[op.name].choice.device, op.recorded.estimates_ms
-        options = [ms for backend, ms in estimates.items() if device_of(backend) == device]
-        if not options:
-            return None
-        as_recorded = device == op.recorded.device and op.recorded.backend in estimates
-        total_ms += estimates[op.recorded.backend] if as_recorded else min(options)
+        total_ms += estimates.get(op.recorded.backend, min(estimates.values()))
     return total_ms

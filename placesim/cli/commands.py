@@ -9,7 +9,7 @@ import typer
 from rich.console import Console, Group, RenderableType
 
 import placesim
-from placesim import words
+from placesim import files, words
 from placesim.analysis.inspection import warnings_of
 from placesim.cli import options
 from placesim.report import hardware, inspection, layout, simulation
@@ -115,7 +115,7 @@ def convert(
     """Save a model as a placesim plan."""
     model = placesim.load(file, graph=graph, dims=options.values("--dim", dim))
     placesim.save(model, output)
-    if output == "-":
+    if output == files.STANDARD_STREAM:
         return
     warnings = warnings_of(model)
     done = layout.text(f"Wrote {words.count(len(model.ops), 'op')} to {output}")

@@ -39,6 +39,10 @@ class Recorded:
         """The device that the op was given to."""
         return device_of(self.backend)
 
+    def estimates_on(self, device: str) -> dict[str, float]:
+        """The estimates of one device's backends."""
+        return {name: ms for name, ms in self.estimates_ms.items() if device_of(name) == device}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recording:

@@ -17,10 +17,7 @@ _Figures = dict[str, Figure]
 _IDENTITY = ("format_version", "name", "description", "family", "sources")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the profiles inside the package, and a checkout has them beside it.
-_FOLDER = next(
-    (folder for folder in [_PACKAGE / "hw_profiles"] if folder.is_dir()),
-    _PACKAGE.parent / "hw_profiles",
-)
+_FOLDER = (_PACKAGE if (_PACKAGE / "hw_profiles").is_dir() else _PACKAGE.parent) / "hw_profiles"
 
 
 class _Cited(Record):

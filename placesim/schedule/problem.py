@@ -64,6 +64,11 @@ class Slot:
     switch_ms: float = 0.0
     opens_segment: bool = False
 
+    @property
+    def overhead_ms(self) -> float:
+        """The launch and the switch together."""
+        return self.launch_ms + self.switch_ms
+
 
 @dataclass(frozen=True, slots=True)
 class Transfer:

@@ -74,8 +74,7 @@ class Planner:
         return Why(f"by Core ML's estimate {saves} on {them}, against {toll}", rewrite)
 
     def _estimates(self, op: Op, device: str) -> dict[str, float]:
-        recorded = op.recorded.estimates_ms if op.recorded else {}
-        known = {backend: ms for backend, ms in recorded.items() if device_of(backend) == device}
+        known = op.recorded.estimates_on(device) if op.recorded else {}
         return known or {device: self.estimator.estimate_ms(op, device)}
 
     def _best_ms(self, op: Op, device: str) -> float:

@@ -6,7 +6,7 @@ Other intermediates stay on chip whole if there is room, the shortest-lived firs
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from placesim.devices.apple.fusion import Step
 from placesim.devices.apple.storage import Block
@@ -28,7 +28,6 @@ class Tiling:
 
 @dataclass(frozen=True, slots=True)
 class _Chain:
-    links: int = 0
     last_bytes: int = 0
     widest_bytes: int = 0
     """The most that one step has on chip: its input and its output."""
@@ -96,7 +95,7 @@ def _chains(
         if links and links[-1].readers != [block.writer]:
             yield links, chain.tiles(capacity_bytes)
             chain, links = _Chain(), []
-        longer = _extended(chain, block, writer, reader)
+        longer = _extended(chain, block, (reader,) if links else (writer, reader))
         if longer.saved_bytes(capacity_bytes) > chain.saved_bytes(capacity_bytes):
             chain = longer
             links.append(block)
@@ -104,12 +103,9 @@ def _chains(
         yield links, chain.tiles(capacity_bytes)
 
 
-def _extended(chain: _Chain, block: Block, writer: Step, reader: Step) -> _Chain:
-    joining = (reader,) if chain.links else (writer, reader)
+def _extended(chain: _Chain, block: Block, joining: Sequence[Step]) -> _Chain:
     weights = sum(tensor.stored_bytes for step in joining for tensor in refetched(step))
-    return replace(
-        chain,
-        links=chain.links + 1,
+    return _Chain(
         last_bytes=block.size_bytes,
         widest_bytes=max(chain.widest_bytes, chain.last_bytes + block.size_bytes),
         passed_bytes=chain.passed_bytes + block.size_bytes,

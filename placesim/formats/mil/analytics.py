@@ -7,7 +7,7 @@ from typing import Any
 from placesim.errors import PlacesimError
 from placesim.formats.mil.syntax import plain
 from placesim.graph import Recorded, Recording
-from placesim.graph.recording import device_of
+from placesim.graph.recording import MAX_MS, device_of
 
 _BACKENDS = {"ane": "ane", "mps_graph": "gpu/mps_graph"}
 _LAUNCH = re.compile(r"Launch_(\w+)_ms")
@@ -55,7 +55,7 @@ def _backend(name: str) -> str:
 
 
 def _time(value: Any, key: str) -> float:
-    if type(value) not in (int, float) or not 0 <= value < 1e12:
+    if type(value) not in (int, float) or not 0 <= value < MAX_MS:
         raise PlacesimError(f"{key} must be a time in milliseconds")
     return float(value)
 

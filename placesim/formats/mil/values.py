@@ -35,7 +35,7 @@ class Value:
 def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -> Tensor:
     """A tensor of a declared type. `shape` replaces one that has unknown sizes."""
     dtype = _DTYPE_NAMES.get(declared.dtype, declared.dtype)
-    if dtype not in DTYPES and (dtype == "string" or not dtype[-1].isdigit()):
+    if dtype not in DTYPES and not dtype[-1].isdigit():
         dtype = "object"
     if declared.wrapper == "dict":
         return Tensor(name, (), "object")
@@ -65,7 +65,7 @@ def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> V
     if "blockwise" in schemes and scale and sum(size > 1 for size in scale.shape) <= 1:
         # One scale for a tensor or for each channel is plain affine quantisation.
         schemes = tuple("affine" if scheme == "blockwise" else scheme for scheme in schemes)
-    earlier = (name for each in stored.values() if each.compression for name in _schemes(each))
+    earlier = (name for t in stored.values() if t.compression for name in t.compression.schemes)
     compression = Compression(
         schemes=tuple(sorted({*schemes, *earlier})),
         stored_bytes=sum(tensor.stored_bytes for tensor in stored.values()),
@@ -76,10 +76,6 @@ def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> V
 def literals(attrs: Mapping[str, Any]) -> dict[str, Literal]:
     """The attributes that are typed values."""
     return {key: value for key, value in attrs.items() if isinstance(value, Literal)}
-
-
-def _schemes(tensor: Tensor) -> tuple[str, ...]:
-    return tensor.compression.schemes if tensor.compression else ()
 
 
 def _flattened(data: Any) -> Iterator[Any]:

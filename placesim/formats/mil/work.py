@@ -21,13 +21,9 @@ class Call:
     guessed: bool = False
     """Some of the sizes only stand in for ones that are known at run time."""
 
-    def every(self, role: str) -> list[Shape]:
-        """The shapes passed as one parameter."""
-        return [shape for name, shape in self.operands if name == role]
-
     def shape(self, role: str, least_rank: int = 1) -> Shape:
         """The shape of a required operand."""
-        shapes = self.every(role)
+        shapes = [shape for name, shape in self.operands if name == role]
         if not shapes or len(shapes[0]) < least_rank:
             raise PlacesimError(f"needs an operand '{role}' of rank {least_rank} or more")
         return shapes[0]
