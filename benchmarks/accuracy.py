@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/accuracy.py
 
-No figure of a profile is fitted to these timings. The width of the interval was judged with them
-in view, so they do not test it.
+No figure of a profile is fitted to these timings. The model was designed and its interval chosen
+with them in view, so they test neither.
 """
 
 import tempfile
@@ -64,7 +64,10 @@ def main() -> None:
         graph = conv_stack(call, shape)
         cells = (cell(graph, "apple-m4", *each) for each in (("ane", ane_ms), ("cpu", cpu_ms)))
         print(f"| {title} | {' | '.join(cells)} |")
-    print(f"\nThe interval holds {sum(inside)} of these {len(inside)} timings.")
+    print(
+        f"\nThe interval holds {sum(inside)} of these {len(inside)} timings. "
+        "It was chosen to cover most of them."
+    )
 
 
 if __name__ == "__main__":

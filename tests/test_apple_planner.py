@@ -55,6 +55,13 @@ def test_compute_units(units, device):
     assert devices(conv_chain(2, (1, 256, 64, 64)), compute_units=units) == [device] * 2
 
 
+def test_a_saving_says_whether_core_ml_or_placesim_estimated_it():
+    [recorded] = placesim.simulate(analytics([(0.2, 0.1)]), "ane").ops
+    [modelled] = placesim.simulate(conv_chain(1, (1, 64, 32, 32)), "ane").ops
+    assert "by Core ML's estimate the ANE would save 0.100 ms" in recorded.reason
+    assert "by a model of Core ML's estimate the ANE would save" in modelled.reason
+
+
 def test_a_choice_that_the_model_cannot_explain_is_owned_up_to():
     [op] = placesim.simulate(analytics([(1.0, 0.25)]), "ane").ops
     assert "would not: it finds the ANE 0.500 ms cheaper" in op.reason

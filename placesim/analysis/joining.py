@@ -73,7 +73,7 @@ def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
 
 @cache
 def _estimator() -> Estimator:
-    # Core ML's estimates hardly differ by chip, and a plan does not name its chip.
+    # A plan does not name its chip, and every Apple profile has the same estimator.
     return Apple(load_profile("ane")).estimator
 
 

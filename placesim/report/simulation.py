@@ -15,7 +15,7 @@ _MOST_KINDS = 5
 _MOST_OPS = 5
 _MOST_SEGMENTS = 6
 _BAR_WIDTH = 20
-_BASES = {"spec": "the profile's peak rates and stated assumptions, not fitted to measurements"}
+_BASES = {"spec": "peak rates and stated assumptions, not fitted; the interval is a judgement"}
 
 
 def render(result: Result, *, width: int = 100) -> str:

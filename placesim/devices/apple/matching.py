@@ -13,7 +13,8 @@ from statistics import median
 from placesim.devices.apple.estimator import Estimator, is_calibrated
 from placesim.graph import Op
 
-_TYPE_FACTOR = 1.45  # The most that opsets are seen to differ by is 1.37.
+# An assumption, with room above the 1.37 by which ane-study saw one opset reprice softmax.
+_TYPE_FACTOR = 1.45
 _TOLERANCE = 0.05
 _ROUNDING_PCT = 1e-4
 

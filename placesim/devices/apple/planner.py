@@ -69,13 +69,16 @@ class Planner:
                 "Core ML chose so, but placesim's model of its planner would not: "
                 f"it finds the {name} {words.milliseconds(saving_ms - toll_ms)} cheaper"
             )
+        is_recorded = all(
+            _recorded(self.graph.ops[at], device) for at in run for device in (devices[at], target)
+        )
+        basis = "Core ML's estimate" if is_recorded else "a model of Core ML's estimate"
         if toll_ms <= 0:
-            return Why(f"by Core ML's estimate, {saves}")
-        return Why(f"by Core ML's estimate {saves} on {them}, against {toll}", rewrite)
+            return Why(f"by {basis}, {saves}")
+        return Why(f"by {basis} {saves} on {them}, against {toll}", rewrite)
 
     def _estimates(self, op: Op, device: str) -> dict[str, float]:
-        known = op.recorded.estimates_on(device) if op.recorded else {}
-        return known or {device: self.estimator.estimate_ms(op, device)}
+        return _recorded(op, device) or {device: self.estimator.estimate_ms(op, device)}
 
     def _best_ms(self, op: Op, device: str) -> float:
         return min(self._estimates(op, device).values())
@@ -107,3 +110,7 @@ class Planner:
         return launch_ms + self.recording.switch_ms.get(
             f"{before}>{after}", self.estimator.switch_ms
         )
+
+
+def _recorded(op: Op, device: str) -> dict[str, float]:
+    return op.recorded.estimates_on(device) if op.recorded else {}
