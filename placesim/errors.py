@@ -20,6 +20,13 @@ def located(place: str) -> Iterator[None]:
         raise PlacesimError(f"{place}: {error}") from None
 
 
+def missing_extra(what: str, extra: str) -> PlacesimError:
+    """The error for an optional package that is not installed, with the line that installs it."""
+    return PlacesimError(
+        f"{what} needs an optional package. In placesim's checkout, run: pip install '.[{extra}]'"
+    )
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> PlacesimError:
     """The error for a mistyped name: it offers the nearest known one, or lists a short set."""
     names = list(known)

@@ -7,7 +7,10 @@ import os
 import shutil
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from placesim.errors import PlacesimError
 
@@ -24,24 +27,48 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: str | Path) -> str:
-    """The text of a file, or of standard input for '-': unzipped, decoded, with '\\n' line ends.
+@contextmanager
+def opened(path: str | Path) -> Iterator[BinaryIO]:
+    """A file, or standard input for '-', unzipped and seekable.
 
     Errors give the cause alone, so that the caller can say which file it was.
     """
-    data = _read_bytes(path)
-    if data.startswith(_GZIP_MAGIC):
-        data = _unzip(data)
-    text = _decode(data).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        with ExitStack() as stack:
+            stream = sys.stdin.buffer
+            if path != STANDARD_STREAM:
+                stream = stack.enter_context(Path(path).open("rb"))
+            if path == STANDARD_STREAM or not stream.seekable():
+                stream = io.BytesIO(_within_limit(stream.read(MAX_FILE_BYTES + 1)))
+            if stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
+                stream = io.BytesIO(_unzip(read_all(stream)))
+            stream.seek(0)
+            yield stream
+    except OSError as error:
+        raise PlacesimError(_cause(error)) from None
+
+
+def read_all(stream: BinaryIO, limit_bytes: int | None = None) -> bytes:
+    """The bytes of an opened file."""
+    stream.seek(0)
+    return _within_limit(stream.read((limit_bytes or MAX_FILE_BYTES) + 1), limit_bytes)
+
+
+def text_of(stream: BinaryIO) -> str:
+    """The text of an opened file, decoded and with '\\n' line ends."""
+    text = _decode(read_all(stream)).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\xa0", " ")  # Text copied from a web page is indented with these.
-    if not text.strip():
+    if not text or text.isspace():
         raise PlacesimError("the file is empty")
     if "\0" in text:
-        raise PlacesimError(
-            "this is a binary file, and placesim reads text. For a Core ML model, give the "
-            ".mlmodelc folder that `xcrun coremlcompiler compile` makes of it"
-        )
+        raise PlacesimError("this is a binary file, of no format that placesim reads")
     return text
+
+
+def read_text(path: str | Path) -> str:
+    """The text of a file, or of standard input for '-'."""
+    with opened(path) as stream:
+        return text_of(stream)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -86,16 +113,6 @@ def _replace(target: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _read_bytes(path: str | Path) -> bytes:
-    try:
-        if path == STANDARD_STREAM:
-            return _within_limit(sys.stdin.buffer.read(MAX_FILE_BYTES + 1))
-        with Path(path).open("rb") as stream:
-            return _within_limit(stream.read(MAX_FILE_BYTES + 1))
-    except OSError as error:
-        raise PlacesimError(_cause(error)) from None
-
-
 def _unzip(data: bytes) -> bytes:
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
@@ -106,9 +123,10 @@ def _unzip(data: bytes) -> bytes:
         raise PlacesimError(f"the gzip data is damaged ({error})") from None
 
 
-def _within_limit(data: bytes) -> bytes:
-    if len(data) > MAX_FILE_BYTES:
-        raise PlacesimError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+def _within_limit(data: bytes, limit_bytes: int | None = None) -> bytes:
+    limit_bytes = limit_bytes or MAX_FILE_BYTES
+    if len(data) > limit_bytes:
+        raise PlacesimError(f"larger than the limit of {limit_bytes // 2**20} MiB")
     return data
 
 

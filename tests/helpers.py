@@ -1,5 +1,6 @@
 """Small models for tests, written as MIL and as compute plans."""
 
+import io
 import json
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from placesim.formats.source import Source
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "plans" / "speech-commands.mil"
+
+
+def source(text, name="model", **options):
+    return Source(name, io.BytesIO(text.encode()), **options)
 
 
 def t(*shape, dtype="fp16"):
@@ -31,7 +36,7 @@ def mil(inputs, *statements, outputs="out", attrs=""):
 
 
 def parse(text, **dims):
-    return reader.read(Source("model", text, dims))
+    return reader.read(source(text, dims=dims))
 
 
 def model(inputs, *statements, **options):

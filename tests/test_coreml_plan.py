@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import helpers
 from helpers import compute_plan
 from placesim import PlacesimError
 from placesim.formats import coreml_plan
-from placesim.formats.source import Source
 
 PLAN = compute_plan(
     {
@@ -20,7 +20,7 @@ PLAN = compute_plan(
 
 
 def read(text):
-    source = Source("plan", text)
+    source = helpers.source(text, "plan")
     if not coreml_plan.recognises(source):
         raise PlacesimError("not recognised")
     return coreml_plan.read(source)

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import placesim
-from helpers import EXAMPLE, ROOT
+from helpers import EXAMPLE, ROOT, source
 from placesim import Graph, Op, PlacesimError, Tensor
 from placesim.formats import plan
-from placesim.formats.source import Source
 from placesim.graph.dtypes import DTYPES
 
 VERSION_1 = (ROOT / "tests/released/plan-v1.json").read_text()
@@ -87,7 +86,7 @@ def graphs(draw):
 @given(graphs())
 def test_any_graph_round_trips(graph):
     text = plan.write(graph)
-    again = plan.read(Source("other name", text))
+    again = plan.read(source(text, "other name"))
     assert again == graph
     assert plan.write(again) == text
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from placesim import files
 from placesim.errors import PlacesimError, located
-from placesim.formats import coreml_plan, plan
+from placesim.formats import coreml_plan, mlpackage, mlperf, onnx, plan
 from placesim.formats.mil import reader as mil
 from placesim.formats.source import Source
 from placesim.graph import Graph
@@ -23,14 +23,26 @@ class Format(Protocol):
         """The graph, or a `PlacesimError` that names the place and the cause."""
 
 
-# MIL comes first, as its braces must not be taken for broken JSON.
+# Binary formats come first, then text whose braces must not be taken for broken JSON.
 FORMATS: dict[str, Format] = {
+    "ONNX": onnx,
+    ".mlpackage": mlpackage,
     "Core ML's model.mil and analytics.mil": mil,
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
+    "Xcode's .mlperf reports": mlperf,
     "its own plans": plan,
 }
 
-_ENDINGS = re.compile(r"(\.(gz|txt|json|mil|mlcomputeplan|mlmodelc|model|analytics))+$", re.I)
+_BUNDLES = {
+    ".mlmodelc": "model.mil",
+    ".mlpackage": "Data/com.apple.CoreML/model.mlmodel",
+    ".mlperf": "report.json",
+}
+_ENDINGS = re.compile(
+    r"(\.(gz|txt|json|csv|md|mil|mlcomputeplan|mlmodelc?|mlpackage|mlperf|model|analytics|mlir|onnx"
+    r"|pt2))+$",
+    re.IGNORECASE,
+)
 _LOOKALIKES = {
     "version https://git-lfs": "this is a Git LFS pointer, not the file. Run `git lfs pull`",
     "<!doctype html": "this is a web page's HTML. Download the raw file instead",
@@ -38,12 +50,12 @@ _LOOKALIKES = {
 }
 
 
-def read(path: str | Path, dims: Mapping[str, int]) -> Graph:
+def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -> Graph:
     """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         path = _file_in(Path(path))
-    with located(describe(path)):
-        source = Source(model_name(path), files.read_text(path), dims)
+    with located(describe(path)), files.opened(path) as stream:
+        source = Source(model_name(path), stream, dims, model)
         for file_format in FORMATS.values():
             if file_format.recognises(source):
                 return file_format.read(source)
@@ -65,18 +77,20 @@ def model_name(path: str | Path) -> str:
         return describe(path)
     file = Path(path).absolute()
     name = _ENDINGS.sub("", file.name)
-    if name in ("model", "analytics") and file.parent.suffix == ".mlmodelc":
-        return file.parent.stem
+    bundles = [folder.stem for folder in file.parents[:3] if folder.suffix in _BUNDLES]
+    if name in ("model", "analytics", "report") and bundles:
+        return bundles[0]
     return name or file.name
 
 
 def _file_in(folder: Path) -> Path:
-    if files.is_file(folder / "model.mil"):
-        return folder / "model.mil"
-    if folder.suffix == ".mlpackage":
-        cause = "compile it first with `xcrun coremlcompiler compile`, and give the .mlmodelc"
-    elif files.is_file(folder / "model.espresso.net"):
+    for inside in _BUNDLES.values():
+        if files.is_file(folder / inside):
+            return folder / inside
+    if files.is_file(folder / "model.espresso.net"):
         cause = "this is an older 'neuralnetwork' model. Convert it with convert_to='mlprogram'"
+    elif folder.suffix in _BUNDLES:
+        cause = f"this folder holds no {_BUNDLES[folder.suffix]}"
     else:
-        cause = "this folder holds no model.mil. Give a file or a .mlmodelc folder"
+        cause = f"this folder holds no model.mil. Give a file, or a {', '.join(_BUNDLES)} folder"
     raise PlacesimError(f"{folder}: {cause}")

@@ -11,9 +11,10 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats.mil.vocabulary import COMPRESSION_OF, KIND_OF
+from placesim.formats.mil.vocabulary import COMPRESSION_OF
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op, Recorded, Recording
+from placesim.graph.operators import KIND_OF
 from placesim.validation import Record, validating
 
 # position_[opset.]operator_parameter_parameter...

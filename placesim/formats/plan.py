@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from pydantic import Field
@@ -54,19 +54,24 @@ class _Op(Record):
     label: str | None = None
     position: int | None = None
     recorded: Recorded | None = None
+    same_as: str | None = None
+    module: str | None = None
 
 
 class _Plan(Record):
     format: str
     version: int
     name: str | None = None
-    structure: Literal["dag", "chain"] = "dag"
+    structure: Literal["dag", "chain", "bag"] = "dag"
+    needs_conversion: bool = False
+    cut_off: bool = False
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     recording: Recording | None = None
     choices: Choices | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    parameters: dict[str, _Tensor] = Field(default_factory=dict)
     tensors: dict[str, _Tensor] = Field(default_factory=dict)
     ops: tuple[_Op, ...]
 
@@ -82,12 +87,9 @@ def read(source: Source) -> Graph:
     check_version(data.get("version"), VERSION, "version")
     with validating():
         plan = _Plan.model_validate_json(json.dumps(data))
-    if source.dims and plan.structure == "dag":
+    if source.dims and plan.structure != "chain":
         raise PlacesimError(f"--dim {min(source.dims)}: a plan's shapes are fixed")
-    tensors = {}
-    for name, tensor in plan.tensors.items():
-        with located(f"tensors.{name}"):
-            tensors[name] = Tensor(name, **dict(tensor))
+    tensors = _tensors("tensors", plan.tensors)
     ops = []
     for index, op in enumerate(plan.ops):
         with located(f"ops.{index}"):
@@ -98,6 +100,9 @@ def read(source: Source) -> Graph:
         _lookup(plan.inputs, tensors),
         _lookup(plan.outputs, tensors),
         structure=plan.structure,
+        parameters=tuple(_tensors("parameters", plan.parameters).values()),
+        needs_conversion=plan.needs_conversion,
+        cut_off=plan.cut_off,
         recording=plan.recording,
         choices=plan.choices,
         notes=plan.notes,
@@ -111,16 +116,27 @@ def read(source: Source) -> Graph:
 
 def write(graph: Graph) -> str:
     """The plan of a graph, with a line for each tensor and op so that plans diff well."""
-    head = {"format": FORMAT, "version": VERSION, **_fields(graph, "ops", "format")}
-    tensors = (
-        f"{_json(name)}: {_json(_fields(tensor, 'name'))}" for name, tensor in graph.tensors.items()
-    )
+    head = {"format": FORMAT, "version": VERSION, **_fields(graph, "ops", "format", "parameters")}
     parts = [
         *(f"{_json(key)}: {_json(value)}" for key, value in head.items()),
-        f'"tensors": {{{_lines(tensors)}}}',
+        *([f'"parameters": {_by_name(graph.parameters)}'] if graph.parameters else []),
+        f'"tensors": {_by_name(graph.tensors.values())}',
         f'"ops": [{_lines(_json(_op_fields(op)) for op in graph.ops)}]',
     ]
     return "{\n " + ",\n ".join(parts) + "\n}\n"
+
+
+def _tensors(key: str, listed: Mapping[str, _Tensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, tensor in listed.items():
+        with located(f"{key}.{name}"):
+            tensors[name] = Tensor(name, **dict(tensor))
+    return tensors
+
+
+def _by_name(tensors: Iterable[Tensor]) -> str:
+    entries = (f"{_json(each.name)}: {_json(_fields(each, 'name'))}" for each in tensors)
+    return f"{{{_lines(entries)}}}"
 
 
 def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
@@ -139,6 +155,8 @@ def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
         label=op.label,
         position=op.position,
         recorded=op.recorded,
+        same_as=op.same_as,
+        module=op.module,
     )
 
 

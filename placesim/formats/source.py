@@ -1,4 +1,4 @@
-"""A file's text on its way to a reader, and the JSON in it."""
+"""A file on its way to a reader, and the JSON in it."""
 
 import json
 import re
@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
+from placesim import files
 from placesim.errors import PlacesimError
 
 # Data saved from a web page has the page's text around it, but begins on a line of its own.
 _OBJECT_START = re.compile(r'^[ \t]*(?=\{\s*(?:"|\}|\Z))', re.MULTILINE)
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,21 @@ class Source:
 
     name: str
     """The model's name, as far as the file's name tells it."""
-    text: str
+    stream: BinaryIO
     dims: Mapping[str, int] = field(default_factory=dict)
+    model: str | None = None
+    """Which of the file's models or functions is wanted."""
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes, by which a binary format is known."""
+        self.stream.seek(0)
+        return self.stream.read(_HEAD_BYTES)
+
+    @cached_property
+    def text(self) -> str:
+        """The decoded text. A binary file raises."""
+        return files.text_of(self.stream)
 
     @cached_property
     def json(self) -> dict[str, Any] | None:

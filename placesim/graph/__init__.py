@@ -4,7 +4,7 @@ from placesim.graph.choices import Choice, Choices
 from placesim.graph.dims import AttentionDims, ConvDims, Dims, MatmulDims
 from placesim.graph.graph import Graph
 from placesim.graph.op import Attribute, Op
-from placesim.graph.recording import Recorded, Recording
+from placesim.graph.recording import Measured, Recorded, Recording
 from placesim.graph.tensor import Compression, Layout, Tensor
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Graph",
     "Layout",
     "MatmulDims",
+    "Measured",
     "Op",
     "Recorded",
     "Recording",

@@ -25,6 +25,8 @@ class ConvDims:
     kernel: tuple[int, ...]
     groups: int = 1
     transposed: bool = False
+    passes: int = 1
+    """Products of this size: a backward op has one for each gradient of input and weight."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.kernel) == len(self.in_size) == len(self.out_size):
@@ -34,14 +36,14 @@ class ConvDims:
                 f"{self.in_channels} input channels do not divide into {self.groups} groups"
             )
         spatial = (*self.in_size, *self.out_size, *self.kernel)
-        _check(self.macs, self.batch, self.in_channels, self.out_channels, *spatial)
+        _check(self.macs, self.batch, self.in_channels, self.out_channels, self.passes, *spatial)
 
     @property
     def macs(self) -> int:
         """Multiply-accumulates, without bias."""
         positions = prod(self.in_size if self.transposed else self.out_size)
         weights = self.in_channels // self.groups * self.out_channels * prod(self.kernel)
-        return self.batch * positions * weights
+        return self.passes * self.batch * positions * weights
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

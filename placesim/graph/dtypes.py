@@ -22,6 +22,7 @@ DTYPES: dict[str, DType] = {
     **{f"int{bits}": DType(bits) for bits in (2, 4, 8, 16, 32, 64)},
     **{f"uint{bits}": DType(bits) for bits in (1, 2, 3, 4, 6, 8, 16, 32, 64)},
     **{f"fp{bits}": DType(bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": DType(bits) for bits in (32, 64, 128)},
     "bf16": DType(16),
     "fp8_e4m3": DType(8),
     "fp8_e5m2": DType(8),

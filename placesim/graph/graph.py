@@ -17,7 +17,8 @@ from placesim.graph.tensor import Tensor
 if TYPE_CHECKING:
     import networkx
 
-Structure = Literal["dag", "chain"]
+Structure = Literal["dag", "chain", "bag"]
+MAX_OPS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -34,7 +35,14 @@ class Graph:
     outputs: tuple[Tensor, ...] = ()
     _: KW_ONLY
     structure: Structure = "dag"
-    """'chain' where the source gives an order of ops but no tensors."""
+    """'chain' where the source gives an order of ops but no tensors. 'bag' where it gives each
+    op's tensors, but no order and no edges."""
+    parameters: tuple[Tensor, ...] = ()
+    """The weights as the source declares them, where ops read folded forms of them or none."""
+    needs_conversion: bool = False
+    """It is a framework's or another vendor's graph, so a runtime's converter comes first."""
+    cut_off: bool = False
+    """The source ends early, so this is only the start of the model."""
     recording: Recording | None = None
     choices: Choices | None = None
     notes: tuple[str, ...] = ()
@@ -62,6 +70,14 @@ class Graph:
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor by name, in order of first use."""
         return {tensor.name: tensor for tensor in self._mentions()}
+
+    @property
+    def given(self) -> tuple[Tensor, ...]:
+        """What no op computes and is no constant: the inputs, and in a bag every operand."""
+        if self.structure != "bag":
+            return self.inputs
+        operands = (*self.inputs, *(tensor for op in self.ops for tensor in op.inputs))
+        return tuple({each.name: each for each in operands if not each.constant}.values())
 
     def to_networkx(self) -> networkx.DiGraph[str]:
         """A node for each op, and an edge wherever one op reads another's output.
@@ -99,7 +115,7 @@ class Graph:
                     yield producer[name], op.name, tensor
 
     def _check_names(self) -> None:
-        if not self.ops:
+        if not (self.ops or self.parameters):
             raise PlacesimError("the model has no ops to simulate")
         names: set[str] = set()
         for op in self.ops:
@@ -117,7 +133,7 @@ class Graph:
     def _check_tensors(self) -> None:
         tensors = self.tensors
         defined = {name for name, tensor in tensors.items() if tensor.constant}
-        for tensor in (*self.inputs, *(tensor for op in self.ops for tensor in op.outputs)):
+        for tensor in (*self.given, *(tensor for op in self.ops for tensor in op.outputs)):
             if tensor.name in defined:
                 raise PlacesimError(f"tensor '{tensor.name}' is defined twice")
             defined.add(tensor.name)

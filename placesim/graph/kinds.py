@@ -21,6 +21,7 @@ FLOP_GROUPS = ("conv", "matmul", "attention", "other")
 
 KINDS: dict[str, Kind] = {
     "conv": Kind(dims=ConvDims, flop_group="conv"),
+    "conv_backward": Kind(dims=ConvDims),
     "matmul": Kind(dims=MatmulDims, flop_group="matmul"),
     "attention": Kind(dims=AttentionDims, flop_group="attention"),
     "recurrent": Kind(dims=MatmulDims),
@@ -37,10 +38,12 @@ KINDS: dict[str, Kind] = {
     "cast": Kind(),
     "gather": Kind(reads_part=True),
     "scatter": Kind(),
+    "update": Kind(),  # writes its second operand into its first, in place
     "slice": Kind(reads_part=True),
     "copy": Kind(),
     "transpose": Kind(),
     "view": Kind(),
     "fill": Kind(reads_part=True),
+    "collective": Kind(),
     "unknown": Kind(),
 }

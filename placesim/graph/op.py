@@ -34,6 +34,10 @@ class Op:
     position: int | None = None
     """Its place among the statements of its source, constants included."""
     recorded: Recorded | None = None
+    same_as: str | None = None
+    """Its `operator`, where `type` is another vocabulary's name for that."""
+    module: str | None = None
+    """The path of the module that it is in. In a table of several models, its model."""
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -45,6 +49,11 @@ class Op:
             raise PlacesimError(f"op '{self.name}' has dimensions that no {self.kind} op takes")
         if wanted and self.dims is None and (self.inputs or self.outputs):
             raise PlacesimError(f"op '{self.name}' is a {self.kind} and needs its dimensions")
+
+    @property
+    def operator(self) -> str:
+        """Its name in the vocabulary that device rules go by."""
+        return self.same_as or self.type
 
     @property
     def macs(self) -> int:
@@ -63,16 +72,19 @@ class Op:
     def read_bytes(self) -> int:
         """Bytes read if nothing is cached or fused, with weights at their stored size."""
         distinct = {tensor.name: tensor for tensor in self.inputs}.values()
-        return sum(round(each.stored_bytes * touched_fraction(self, each)) for each in distinct)
+        return sum(round(each.fetched_bytes * touched_fraction(self, each)) for each in distinct)
 
     @property
     def written_bytes(self) -> int:
         """Bytes written if nothing is fused."""
-        return sum(tensor.stored_bytes for tensor in self.outputs)
+        written = self.inputs[1:2] if self.kind == "update" else self.outputs
+        return sum(tensor.stored_bytes for tensor in written)
 
 
 def touched_fraction(op: Op, operand: Tensor) -> float:
     """How much of an operand the op reads: a gather takes a few rows of its table, not all."""
+    if op.kind == "update" and operand == op.inputs[0]:
+        return 0.0
     if not KINDS[op.kind].reads_part or not operand.elements:
         return 1.0
     return min(1.0, sum(tensor.elements for tensor in op.outputs) / operand.elements)

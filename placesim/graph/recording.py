@@ -45,17 +45,35 @@ class Recorded:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Measured:
+    """Timings of the whole model: their median, and their 5th and 95th percentile."""
+
+    machine: str
+    runs: int
+    median_ms: float
+    low_ms: float
+    high_ms: float
+
+    def __post_init__(self) -> None:
+        _check_times([self.low_ms, self.median_ms, self.high_ms])
+        if not 0 < self.low_ms <= self.median_ms <= self.high_ms:
+            raise PlacesimError("measured times must be positive, and rise from low to high")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Recording:
     """Whose records the ops of a graph carry. Another family ignores them."""
 
     family: str
     chip: str | None = None
+    """The name of its profile, where the file tells which that is."""
     devices: tuple[str, ...] = ()
     """The devices that the tool was asked about."""
     launch_ms: Mapping[str, float] = field(default_factory=dict)
     """What the vendor's planner charged for a segment, by backend."""
     switch_ms: Mapping[str, float] = field(default_factory=dict)
     """What it charged for a change of backend, by 'source>target'."""
+    measured: Measured | None = None
 
     def __post_init__(self) -> None:
         _check_times([*self.launch_ms.values(), *self.switch_ms.values()])

@@ -8,6 +8,8 @@ from placesim.graph.dtypes import DTYPES
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**60
+# The cache line of most processors, and the burst of DDR memory.
+BURST_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +22,12 @@ class Layout:
     """The innermost axes are padded to multiples of these sizes."""
     memory: str | None = None
     shard_grid: tuple[int, ...] = ()
+    sharding: str | None = None
+    """The family's name for how it is dealt out to banks or cores, such as 'interleaved'."""
+    shard_shape: tuple[int, ...] = ()
+    """What a file recorded for one cell of the grid, in blocks."""
+    index_map: str | None = None
+    """What a file recorded of how axes fold into rows and columns."""
 
     def __post_init__(self) -> None:
         if sorted(self.order) != list(range(len(self.order))):
@@ -94,9 +102,49 @@ class Tensor:
         """The size as kept: compressed, padded by its layout, or less its broadcast axes."""
         if self.compression:
             return self.compression.stored_bytes
-        shape = self.shape
-        if self.strides:
-            shape = tuple(n if step else 1 for n, step in zip(shape, self.strides, strict=True))
-        if self.layout:
-            shape = self.layout.padded_shape(shape)
+        shape = self.layout.padded_shape(self.held_shape) if self.layout else self.held_shape
         return DTYPES[self.dtype].size_bytes(math.prod(shape))
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        """The shape with each broadcast axis as 1."""
+        if not self.strides:
+            return self.shape
+        axes = zip(self.shape, self.strides, strict=True)
+        return tuple(size if step else min(size, 1) for size, step in axes)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether its values lie in row-major order with no gaps. Broadcast axes do not count."""
+        return self._run(self._stepped()[::-1]) == math.prod(self.held_shape) or not self.elements
+
+    @property
+    def fetched_bytes(self) -> int:
+        """What one pass over it reads. Gaps between its values waste a part of each burst."""
+        if not self.strides or not self.elements:
+            return self.stored_bytes
+        axes, size_bytes = sorted(self._stepped()), DTYPES[self.dtype].size_bytes
+        run = self._run(axes)
+        bursts = math.prod(self.held_shape) // run * -(-size_bytes(run) // BURST_BYTES)
+        span = 1 + sum(step * (size - 1) for step, size in axes)
+        return max(self.stored_bytes, min(bursts * BURST_BYTES, size_bytes(span)))
+
+    def _stepped(self) -> list[tuple[int, int]]:
+        """(stride, size) of each axis along which values differ."""
+        axes = zip(self.strides or dense_strides(self.shape), self.shape, strict=True)
+        return [(abs(step), size) for step, size in axes if step and size > 1]
+
+    @staticmethod
+    def _run(axes: list[tuple[int, int]]) -> int:
+        """How many values lie side by side, going through the axes in this order."""
+        run = 1
+        for step, size in axes:
+            if step != run:
+                break
+            run *= size
+        return run
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a row-major tensor."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

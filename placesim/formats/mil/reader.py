@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats.mil import analytics, flexible, shapes, values, work
+from placesim.formats.mil import analytics, flexible, shapes, values
 from placesim.formats.mil.syntax import Blob, Function, Operand, Parser, Statement, Type
 from placesim.formats.mil.values import Value
-from placesim.formats.mil.vocabulary import COMPRESSION_OF, DATA_ROLES, KIND_OF, WRAPPERS
+from placesim.formats.mil.vocabulary import COMPRESSION_OF, DATA_ROLES, WRAPPERS
 from placesim.formats.source import Source
-from placesim.graph import Attribute, Graph, Op, Tensor
+from placesim.graph import Attribute, Graph, Op, Tensor, work
+from placesim.graph.operators import KIND_OF
 
 _PROGRAM = re.compile(r"^[ \t]*program\s*\(\s*\d+\.\d+\s*\)", re.MULTILINE)
 _MOST_FOLLOWED_ELEMENTS = 16

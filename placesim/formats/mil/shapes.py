@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from placesim.formats.mil.values import Value
-from placesim.formats.mil.vocabulary import KIND_OF
+from placesim.graph.operators import KIND_OF
 
 Sizes = Sequence[int]
 _UNKNOWABLE = (ArithmeticError, LookupError, TypeError, ValueError)

@@ -1,12 +1,13 @@
-"""The named dimensions of MIL's multiply-accumulate ops, read off their operands."""
+"""The named dimensions of multiply-accumulate operators, read off their operands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.graph import AttentionDims, Attribute, ConvDims, Dims, MatmulDims
+from placesim.graph.dims import AttentionDims, ConvDims, Dims, MatmulDims
+from placesim.graph.op import Attribute
 
 Shape = tuple[int, ...]
 
@@ -29,9 +30,9 @@ class Call:
         return shapes[0]
 
 
-def dims_of(op_type: str, call: Call) -> Dims | None:
-    """The dimensions of an op, or None for one without multiply-accumulates."""
-    rule = _RULES.get(op_type)
+def dims_of(operator: str, call: Call) -> Dims | None:
+    """The dimensions of an op whose operands have MIL's roles and axis order, if it has any."""
+    rule = _RULES.get(operator)
     return rule(call) if rule else None
 
 
@@ -75,6 +76,30 @@ def _einsum(call: Call) -> MatmulDims:
         raise PlacesimError("needs an output of rank 3 or more")
     *outer, m, heads, n = call.out
     return MatmulDims(batch=prod(outer) * heads, m=m, k=first[-1], n=n)
+
+
+def contraction(equation: str, shapes: Sequence[Shape]) -> MatmulDims:
+    """The product that an einsum of two operands stands for, such as 'bik,bkj->bij'."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    if len(terms) != 2 or len(shapes) != 2:
+        raise PlacesimError(f"'{equation}' is not a product of two operands")
+    left, right = (_lettered(term, shape) for term, shape in zip(terms, shapes, strict=True))
+    sizes = {axis: max(left.get(axis, 0), right.get(axis, 0)) for axis in left | right}
+    shared = left.keys() & right.keys()
+    summed = {axis for axis in shared if axis.isalpha() and not (arrow and axis in result)}
+    groups = (shared - summed, left.keys() - shared, summed, right.keys() - shared)
+    batch, m, k, n = (prod(sizes[axis] for axis in group) for group in groups)
+    return MatmulDims(batch=batch, m=m, k=k, n=n)
+
+
+def _lettered(term: str, shape: Shape) -> dict[str, int]:
+    """Sizes by letter. The axes of an ellipsis are numbered from the right."""
+    before, ellipsis, after = term.partition("...")
+    hidden = len(shape) - len(before + after)
+    if hidden < 0 or (hidden and not ellipsis):
+        raise PlacesimError(f"'{term}' does not name the axes of {words.shape(shape)}")
+    return dict(zip([*before, *map(str, range(hidden, 0, -1)), *after], shape, strict=True))
 
 
 def _attention(call: Call) -> AttentionDims:

@@ -1,0 +1,18 @@
+"""ONNX models. Reading one needs the `onnx` extra."""
+
+from placesim.errors import missing_extra
+from placesim.formats import protobuf
+from placesim.formats.source import Source
+from placesim.graph import Graph
+
+_GRAPH_FIELD = 7
+
+
+def recognises(source: Source) -> bool:
+    """Whether the bytes are a ModelProto."""
+    return _GRAPH_FIELD in protobuf.top_level_fields(source.stream)
+
+
+def read(source: Source) -> Graph:
+    """The model's graph."""
+    raise missing_extra("reading ONNX", "onnx")

@@ -1,0 +1,140 @@
+"""Putting a framework's graph together op by op, with the folding that every compiler does."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from placesim import words
+from placesim.errors import PlacesimError
+from placesim.graph import folding, work
+from placesim.graph.dims import Dims
+from placesim.graph.graph import MAX_OPS, Graph
+from placesim.graph.op import Attribute, Op
+from placesim.graph.operators import KIND_OF
+from placesim.graph.tensor import Tensor
+
+Operands = Sequence[tuple[str, Tensor]]
+"""Each input with its role. Roles are MIL's, such as x, weight and bias."""
+
+
+def make_op(
+    name: str,
+    op_type: str,
+    operator: str | None,
+    operands: Operands,
+    outputs: Sequence[Tensor],
+    attrs: Mapping[str, Attribute] | None = None,
+    *,
+    dims: Dims | None = None,
+    module: str | None = None,
+) -> Op:
+    """An op of any vocabulary. An `operator` of None is an unknown one.
+
+    Without `dims`, they are read off operands that are in MIL's axis order.
+    """
+    attrs = {key: value for key, value in (attrs or {}).items() if _is_finite(value)}
+    inputs = tuple(tensor for _, tensor in operands)
+    if operator == "broadcast" and inputs and len(outputs) == 1:
+        outputs = [_broadcast(inputs[0], outputs[0], attrs.get("axes"))]
+    if operator and dims is None:
+        shapes = tuple((role, tensor.shape) for role, tensor in operands)
+        dims = work.dims_of(operator, work.Call(shapes, attrs, outputs[0].shape if outputs else ()))
+    return Op(
+        name,
+        KIND_OF[operator] if operator else "unknown",
+        op_type,
+        inputs,
+        tuple(outputs),
+        roles=tuple(role for role, _ in operands),
+        attrs=attrs,
+        dims=dims,
+        same_as=None if operator == op_type else operator,
+        module=module,
+    )
+
+
+class Builder:
+    """Collects inputs, parameters and ops. An op on constants alone becomes a constant."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Tensor] = []
+        self.parameters: list[Tensor] = []
+        self.ops: list[Op] = []
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._folded: list[str] = []
+        self._modules: dict[str, str] = {}
+
+    def input(self, tensor: Tensor) -> Tensor:
+        """Declare an input of the model."""
+        self.inputs.append(tensor)
+        return tensor
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        """Declare a weight. A dotted name gives its module to the ops that use it."""
+        weight = replace(tensor, constant=True)
+        self.parameters.append(weight)
+        if module := weight.name.rpartition(".")[0]:
+            self._modules[weight.name] = module
+        return weight
+
+    def add(self, op: Op, *, once: bool = False) -> tuple[Tensor, ...]:
+        """The op's outputs as later ops are to read them. `once` folds it, whatever it is."""
+        if len(self.ops) + len(self._folded) >= MAX_OPS:
+            raise PlacesimError(f"the model has more than the limit of {MAX_OPS:,} ops")
+        module = op.module or self._module_of(op)
+        if module:
+            self._modules.update({tensor.name: module for tensor in op.outputs})
+        if once or folding.can_fold(op):
+            self._folded.append(op.type)
+            return folding.results(op)
+        if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
+            op = replace(op, inputs=(*map(folding.in_full, op.inputs[:2]), *op.inputs[2:]))
+        self.ops.append(op if module == op.module else replace(op, module=module))
+        return op.outputs
+
+    def graph(self, name: str, outputs: Sequence[Tensor], **fields: Any) -> Graph:
+        """The graph so far. `fields` are further fields of `Graph`."""
+        notes = list(self.notes)
+        if self._folded:
+            if not self.ops and not fields.get("cut_off"):
+                raise PlacesimError("every op works on constants alone, so nothing is left to run")
+            notes.append(
+                f"Folded into constants, as a compiler would: "
+                f"{words.count(len(self._folded), 'op')} ({words.tally(self._folded, 3)})."
+            )
+        return Graph(
+            name,
+            tuple(self.ops),
+            tuple(self.inputs),
+            tuple(outputs),
+            parameters=tuple(self.parameters),
+            needs_conversion=True,
+            notes=tuple(notes),
+            warnings=tuple(self.warnings),
+            **fields,
+        )
+
+    def _module_of(self, op: Op) -> str | None:
+        """That of its weights, or else of what it reads."""
+        known = [tensor for tensor in op.inputs if tensor.name in self._modules]
+        if not known:
+            return None
+        return self._modules[max(known, key=lambda tensor: tensor.constant).name]
+
+
+def _is_finite(value: Attribute) -> bool:
+    """A plan is JSON, which has no infinity. No cost depends on such a setting."""
+    parts = value if isinstance(value, tuple) else (value,)
+    return all(math.isfinite(part) for part in parts if isinstance(part, float))
+
+
+def _broadcast(source: Tensor, result: Tensor, axes: Attribute | None) -> Tensor:
+    """`result` as a view of `source`, whose axes become its `axes`, or else its last ones."""
+    if source.elements == result.elements and not source.strides:
+        return result
+    rank = len(result.shape)
+    places = axes if isinstance(axes, tuple) else range(rank - len(source.shape), rank)
+    held = {place for place, size in zip(places, source.held_shape, strict=False) if size > 1}
+    return folding.held_along(result, held)
