@@ -1,7 +1,10 @@
 """File formats, told apart by content. Knows no device."""
 
+import codecs
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
@@ -23,14 +26,41 @@ class Format(Protocol):
         """The graph, or a `PlacesimError` that names the place and the cause."""
 
 
-# Binary formats come first, then text whose braces must not be taken for broken JSON.
+@dataclass(frozen=True, slots=True)
+class _Lazy:
+    """A format that is known by patterns, and whose reader is imported only when it is needed."""
+
+    module: str
+    patterns: tuple[str, ...] = ()
+    magic: bytes = b""
+
+    def recognises(self, source: Source) -> bool:
+        if self.magic:
+            return source.head.startswith(self.magic)
+        return all(re.search(each, source.text, re.MULTILINE) for each in self.patterns)
+
+    def read(self, source: Source) -> Graph:
+        reader: Format = import_module(f"{__name__}.{self.module}")
+        return reader.read(source)
+
+
+# Binary formats come first, and text whose braces are not JSON's before the JSON formats.
 FORMATS: dict[str, Format] = {
     "ONNX": onnx,
     ".mlpackage": mlpackage,
+    "PyTorch's .pt2": _Lazy("aten.pt2", magic=b"PK\x03\x04"),
+    "its own plans": plan,
     "Core ML's model.mil and analytics.mil": mil,
+    "MLIR text": _Lazy(
+        "mlir.reader",
+        (r'^[| \t]*"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',),
+    ),
+    "tt-torch op tables": _Lazy("tt_table", (r"\bttnn\.\w", r"tensor<\[|(?i:input.shapes)")),
+    "aten op tables and logs": _Lazy(
+        "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:^\s*Operator:)")
+    ),
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
-    "its own plans": plan,
 }
 
 _BUNDLES = {
@@ -43,10 +73,13 @@ _ENDINGS = re.compile(
     r"|pt2))+$",
     re.IGNORECASE,
 )
+_PAGE = "this is a web page's HTML. Download the raw file instead"
 _LOOKALIKES = {
-    "version https://git-lfs": "this is a Git LFS pointer, not the file. Run `git lfs pull`",
-    "<!doctype html": "this is a web page's HTML. Download the raw file instead",
-    "<html": "this is a web page's HTML. Download the raw file instead",
+    b"version https://git-lfs": "this is a Git LFS pointer, not the file. Run `git lfs pull`",
+    b"<!doctype html": _PAGE,
+    b"<html": _PAGE,
+    b"ml\xefr": "this is MLIR bytecode. Export it as text, for example with `iree-opt` or "
+    "`torch-mlir-opt` and `--mlir-elide-elementsattrs-if-larger=16`",
 }
 
 
@@ -56,13 +89,13 @@ def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) ->
         path = _file_in(Path(path))
     with located(describe(path)), files.opened(path) as stream:
         source = Source(model_name(path), stream, dims, model)
-        for file_format in FORMATS.values():
-            if file_format.recognises(source):
-                return file_format.read(source)
-        opening = source.text.lstrip()[:40].lower()
+        opening = source.head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
         for start, cause in _LOOKALIKES.items():
             if opening.startswith(start):
                 raise PlacesimError(cause)
+        for file_format in FORMATS.values():
+            if file_format.recognises(source):
+                return file_format.read(source)
         raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
 
 

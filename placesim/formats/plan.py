@@ -78,7 +78,7 @@ class _Plan(Record):
 
 def recognises(source: Source) -> bool:
     """Whether the text is JSON that says it is a plan."""
-    return (source.json or {}).get("format") == FORMAT
+    return f'"{FORMAT}"' in source.text and (source.json or {}).get("format") == FORMAT
 
 
 def read(source: Source) -> Graph:

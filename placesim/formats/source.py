@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, BinaryIO
 
 from placesim import files
@@ -13,6 +14,8 @@ from placesim.errors import PlacesimError
 
 # Data saved from a web page has the page's text around it, but begins on a line of its own.
 _OBJECT_START = re.compile(r'^[ \t]*(?=\{\s*(?:"|\}|\Z))', re.MULTILINE)
+_RECORDS_START = re.compile(r'^[ \t]*(?=(?:\[\s*)?\{\s*")', re.MULTILINE)
+_NEXT_RECORD = re.compile(r"\s*(?=\{)")
 _HEAD_BYTES = 4096
 
 
@@ -44,21 +47,54 @@ class Source:
         start = _OBJECT_START.search(self.text)
         if start is None or self.text.lstrip().startswith("["):
             return None
-        decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-        try:
-            data, end = decoder.raw_decode(self.text, start.end())
-        except json.JSONDecodeError as error:
-            raise PlacesimError(_described(error)) from None
-        except RecursionError:
-            raise PlacesimError("the JSON is nested too deeply") from None
-        except PlacesimError:
-            raise
-        except ValueError:
-            raise PlacesimError("the JSON holds a number with too many digits") from None
+        data, end = _decoded(self.text, start.end())
         if more := re.compile(r'\s*(?:,|[{"\]}])').match(self.text, end):
             line = self.text.count("\n", 0, more.end()) + 1
             raise PlacesimError(f"line {line}: more JSON follows the end of the first object")
         return dict(data)
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]] | None:
+        """The rows of a table in JSON or JSON Lines, or None if the text is neither."""
+        found = []
+        start = _RECORDS_START.search(self.text)
+        while start:
+            data, end = _decoded(self.text, start.end())
+            found += _rows(data)
+            start = _NEXT_RECORD.match(self.text, end)
+        return found or None
+
+
+def _decoded(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder(object_pairs_hook=_unique_keys).raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        raise PlacesimError(_described(error)) from None
+    except RecursionError:
+        raise PlacesimError("the JSON is nested too deeply") from None
+    except PlacesimError:
+        raise
+    except ValueError:
+        raise PlacesimError("the JSON holds a number with too many digits") from None
+
+
+def _rows(data: Any) -> list[dict[str, Any]]:
+    """A table as a list, as pandas writes one, or as Hugging Face serves one."""
+    match data:
+        case list():
+            inner = [each.get("row", each) if isinstance(each, dict) else each for each in data]
+            return [row if isinstance(row, dict) else {} for row in inner]
+        case {"columns": list(names), "data": list(rows)} if all(type(r) is list for r in rows):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+        case {"rows": list(rows)} | {"data": list(rows)}:
+            return _rows(rows)
+        case {"args": dict() | list()}:
+            columns = (
+                each.values() if isinstance(each, dict) else each if type(each) is list else []
+                for each in data.values()
+            )
+            return [dict(zip(data, row, strict=True)) for row in zip_longest(*columns)]
+    return [data]
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def in_full(tensor: Tensor) -> Tensor:
 def _result(op: Op, result: Tensor) -> Tensor:
     if result.layout or result.strides:
         return result
-    if op.operator in ("fill", "fill_like"):
+    if op.operator in ("empty", "fill", "fill_like"):
         return held_along(result, ())
     if op.inputs and (packed := _compression(op, op.inputs[0])):
         return replace(result, compression=packed)

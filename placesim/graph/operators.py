@@ -56,7 +56,7 @@ _ADDED = {
     "gather": "embedding_bag",
     "update": "cache_update",
     "copy": "copy relayout",
-    "view": "broadcast split_view",
+    "view": "broadcast empty split_view",
     "collective": "all_gather all_reduce all_to_all reduce_scatter send",
 }
 KIND_OF = {

@@ -1,0 +1,74 @@
+"""Whole-number expressions of sizes, as MLIR's affine maps and PyTorch's shapes write them."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+
+from placesim.errors import PlacesimError
+
+_MOST_CHARACTERS = 2000
+_LARGEST = 2**63
+_WORDS = {"floordiv": "//", "ceildiv": "/", "mod": "%"}
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Div: lambda a, b: -(-a // b),
+    ast.Mod: operator.mod,
+    ast.Pow: lambda a, b: int(a ** min(b, 64)),
+}
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "Integer": int,
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Max": max,
+    "Min": min,
+    "Pow": _OPERATORS[ast.Pow],
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "CeilDiv": _OPERATORS[ast.Div],
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+}
+
+
+def evaluate(expression: str, symbols: Mapping[str, int]) -> list[int]:
+    """The value of each comma-separated part. Only arithmetic on `symbols` is understood."""
+    try:
+        return [_value(part, symbols) for part in _parts(expression)]
+    except (ArithmeticError, LookupError, RecursionError, SyntaxError, TypeError, ValueError):
+        raise PlacesimError(f"the size '{expression[:80]}' cannot be worked out") from None
+
+
+@lru_cache(maxsize=1024)
+def _parts(expression: str) -> list[ast.expr]:
+    if len(expression) > _MOST_CHARACTERS or "\\" in expression:
+        raise ValueError
+    python = re.sub(r"\b(?:floordiv|ceildiv|mod)\b", lambda word: _WORDS[word[0]], expression)
+    tree = ast.parse(f"[{python}]", mode="eval").body
+    if not isinstance(tree, ast.List):
+        raise ValueError
+    return tree.elts
+
+
+def _value(node: ast.expr, symbols: Mapping[str, int]) -> int:
+    match node:
+        case ast.Constant(int(number)):
+            value = number
+        case ast.Name(name) | ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
+            value = symbols[name]
+        case ast.UnaryOp(ast.USub(), operand):
+            value = -_value(operand, symbols)
+        case ast.BinOp(left, sign, right):
+            value = _OPERATORS[type(sign)](_value(left, symbols), _value(right, symbols))
+        case ast.Call(ast.Name(function), args):
+            value = _FUNCTIONS[function](*(_value(each, symbols) for each in args))
+        case _:
+            raise ValueError
+    if abs(value) > _LARGEST:
+        raise OverflowError
+    return value

@@ -1,0 +1,161 @@
+"""The archive that torch.export.save writes.
+
+Only its JSON is read. PyTorch's own loader unpickles, which would run code from the file.
+"""
+
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from placesim import files, words
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formats import arithmetic
+from placesim.formats.aten.program import SCOPES, Program, tensor_of
+from placesim.formats.source import Source
+from placesim.graph import Graph, Tensor
+
+_MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
+_SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+# ScalarType, in torch/_export/serde/schema.py.
+_DTYPES = dict(
+    enumerate("u8 i8 i16 i32 i64 f16 f32 f64 c32 c64 c128 b8 bf16".split(), 1)  # noqa: SIM905
+) | dict(
+    zip(range(28, 36), ["u16", *["fp8_e4m3", "fp8_e5m2"] * 2, "u8", "u32", "u64"], strict=True)
+)
+
+
+def read(source: Source) -> Graph:
+    """The graph of the archive's model, at its example shapes unless `--dim` says otherwise."""
+    try:
+        with zipfile.ZipFile(source.stream) as archive:
+            member = _member(archive.namelist(), source.model)
+            data = _json(archive, member)["graph_module"]
+            config = re.sub(r"models/(.+)\.json", r"data/weights/\1_weights_config.json", member)
+            weights = _json(archive, config) if config in archive.namelist() else {}
+        return _Reader(data["graph"], source.dims).graph(source.name, data, weights)
+    except PlacesimError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise PlacesimError(f"the archive is damaged or cut off ({error})") from None
+    except (AttributeError, LookupError, StopIteration, TypeError, ValueError):
+        raise PlacesimError("its JSON is not a program as torch.export.save writes it") from None
+
+
+def _member(members: Sequence[str], wanted: str | None) -> str:
+    found = {each[1] or "model": each[0] for each in map(_MEMBER.fullmatch, members) if each}
+    if not found:
+        raise PlacesimError(
+            "this zip archive holds no exported program. Unzip it, or if it is a checkpoint or "
+            "TorchScript, save the model with torch.export.save"
+        )
+    if wanted is None and len(found) > 1:
+        raise PlacesimError(f"it holds several models. Give --model: {', '.join(found)}")
+    if wanted is not None and wanted not in found:
+        raise unknown_name("model", wanted, found)
+    return found[wanted or next(iter(found))]
+
+
+def _json(archive: zipfile.ZipFile, member: str) -> Any:
+    if archive.getinfo(member).file_size > files.MAX_FILE_BYTES:
+        raise PlacesimError(f"{member} is over the limit of {words.size(files.MAX_FILE_BYTES)}")
+    return json.loads(archive.read(member))
+
+
+class _Reader:
+    def __init__(self, graph: Mapping[str, Any], dims: Mapping[str, int]) -> None:
+        self.program = Program()
+        # A symbol's name is PyTorch's own invention, so it can be set by its input's axis too.
+        self.symbols: dict[str, int] = {}
+        open_axes = {}
+        for name in _names(graph["inputs"]):
+            for axis, size in enumerate(graph["tensor_values"][name]["sizes"]):
+                if symbol := _SYMBOL.fullmatch(size.get("as_expr", {}).get("expr_str", "")):
+                    self.symbols[symbol[1]] = size["as_expr"]["hint"]["as_int"]
+                    open_axes[f"{name}.{axis}"] = symbol[1]
+        leading = [symbol for key, symbol in open_axes.items() if key.endswith(".0")]
+        keys = open_axes | {each: each for each in self.symbols}
+        keys |= {"batch": leading[0]} if leading else {}
+        for key, size in dims.items():
+            if key not in keys:
+                raise unknown_name("dynamic dimension", key, keys)
+            self.symbols[keys[key]] = size
+        if sizes := [f"{key}={self.symbols[symbol]}" for key, symbol in open_axes.items()]:
+            self.program.notes.append(f"Dynamic sizes, which --dim sets: {', '.join(sizes)}.")
+
+    def graph(self, name: str, data: Mapping[str, Any], weights: Mapping[str, Any]) -> Graph:
+        given: list[Any] = []
+        shared: dict[str, Tensor] = {}
+        for arg, spec in zip(
+            data["graph"]["inputs"], data["signature"]["input_specs"], strict=True
+        ):
+            [(kind, fields)] = spec.items()
+            for key in _names([arg]):
+                label = fields.get(f"{kind}_name", key)
+                # Tied weights are stored once, under several names.
+                stored = weights.get("config", {}).get(label, {}).get("path_name", label)
+                if stored not in shared:
+                    tensor = self._tensor(label, data["graph"]["tensor_values"][key])
+                    shared[stored] = self.program.placeholder(tensor, kind)
+                given.append(shared[stored])
+        return self.program.graph(name, self._run(data["graph"], given, ""), format="torch-export")
+
+    def _run(self, graph: Mapping[str, Any], given: Sequence[Any], prefix: str) -> list[Tensor]:
+        values = dict(zip(_names(graph["inputs"]), given, strict=True))
+        for node in graph["nodes"]:
+            names = list(_names(node["outputs"]))
+            passed = [each["arg"] for each in node["inputs"]]
+            if node["target"].endswith(SCOPES):
+                [inner] = (arg["as_graph"] for arg in passed if "as_graph" in arg)
+                operands = [values[name] for name in _names(passed)]
+                made = self._run(inner["graph"], operands, f"{prefix}{inner['name']}/")
+            else:
+                outputs = [self._tensor(prefix + key, graph["tensor_values"][key]) for key in names]
+                made = list(self._call(node, values, outputs))
+            values.update(zip(names, made, strict=True))
+        return [values[name] for name in _names(graph["outputs"])]
+
+    def _call(
+        self, node: Mapping[str, Any], values: Mapping[str, Tensor], outputs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        args, keywords = [], {}
+        for each in node["inputs"]:
+            if each.get("kind") == 2:
+                keywords[each["name"]] = _value(each["arg"], values)
+            else:
+                args.append(_value(each["arg"], values))
+        scope = node.get("metadata", {}).get("nn_module_stack", "").rpartition(";")[2].split(",")
+        module = scope[1] if len(scope) > 2 and not scope[1].startswith("_empty") else None
+        return self.program.call(node["target"], args, keywords, outputs, module or None)
+
+    def _tensor(self, name: str, meta: Mapping[str, Any]) -> Tensor:
+        sizes = [
+            size["as_int"] if "as_int" in size else self._size(name, size["as_expr"]["expr_str"])
+            for size in meta["sizes"]
+        ]
+        return tensor_of(name, sizes, _DTYPES[meta["dtype"]])
+
+    def _size(self, name: str, expression: str) -> int:
+        if set(_SYMBOL.findall(expression)) - self.symbols.keys():
+            raise PlacesimError(f"node '{name}': its shape depends on the data. Pad to a fixed one")
+        return arithmetic.evaluate(expression, self.symbols)[0]
+
+
+def _names(args: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """The tensors among arguments."""
+    for arg in args:
+        tensors = [arg["as_tensor"]] if "as_tensor" in arg else arg.get("as_tensors", [])
+        yield from (tensor["name"] for tensor in tensors)
+
+
+def _value(arg: Mapping[str, Any], values: Mapping[str, Tensor]) -> Any:
+    [(kind, value)] = arg.items()
+    if kind in ("as_tensor", "as_tensors"):
+        tensors = [values[name] for name in _names([arg])]
+        return tensors[0] if kind == "as_tensor" else tensors
+    if kind in ("as_optional_tensors", "as_sym_ints"):
+        return [_value(each, values) for each in value]
+    is_plain = kind.removesuffix("s") in ("as_bool", "as_int", "as_float", "as_string")
+    return value if is_plain else None

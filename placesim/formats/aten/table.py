@@ -1,0 +1,49 @@
+"""An aten op table or log as a bag of ops."""
+
+import re
+from dataclasses import replace
+
+from placesim import words
+from placesim.errors import PlacesimError
+from placesim.formats.aten import arguments, inference, rows
+from placesim.formats.aten.calls import Call
+from placesim.formats.bag import Bag
+from placesim.formats.source import Source
+from placesim.graph import Graph, Op
+
+_COUNT = re.compile(r"\s*(\d{1,18})(?:[.,]0)?\s*")
+
+
+def read(source: Source) -> Graph:
+    """One op for each call, so a row with a count of 12 gives 12."""
+    bag, guessed = Bag(), []
+    for row in rows.rows_of(source):
+        with bag.row(row.place) as number:
+            op, is_inferred = _op(row, number)
+            if not (count := _COUNT.fullmatch(row.count)):
+                raise PlacesimError("its count is not a whole number")
+            bag.add(op, int(count[1]))
+            guessed += [] if is_inferred else [op.type]
+    if guessed:
+        bag.warnings.append(
+            f"No rule gives the output of {words.count(len(guessed), 'row')} "
+            f"({words.tally(guessed)}), so each is taken to be like its first input."
+        )
+    if sized_by_data := [op.type for op in bag.ops if any(each.dynamic for each in op.outputs)]:
+        bag.notes.append(
+            f"Data decides the size of the output of {words.tally(sized_by_data)}. It is counted "
+            "at its largest."
+        )
+    return bag.graph(source, "aten-op-log" if rows.is_log(source) else "aten-op-table")
+
+
+def _op(row: rows.Row, number: int) -> tuple[Op, bool]:
+    if not (row.op and row.args):
+        raise PlacesimError("a row needs an op and its arguments")
+    call = Call.of(row.op, *arguments.parse(row.args, f"row{number}"))
+    name = f"{call.name}@{number}"
+    inferred = inference.outputs_of(call, name)
+    first = [replace(tensor, name=name, strides=None) for _, tensor in call.tensors()][:1]
+    if not (outputs := inferred or first):
+        raise PlacesimError(f"{row.op} has no tensor to cost it by")
+    return call.op(name, outputs, row.model, eager=True), inferred is not None

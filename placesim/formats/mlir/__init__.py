@@ -1,0 +1,1 @@
+"""MLIR text: one tolerant parser, and a table for each dialect."""

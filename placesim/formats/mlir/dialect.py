@@ -1,0 +1,117 @@
+"""What passes between the reader and a dialect's table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from math import prod
+
+from placesim import words
+from placesim.errors import PlacesimError
+from placesim.graph import Attribute, ConvDims, Dims, MatmulDims, Op, Tensor
+from placesim.graph.builder import make_op
+
+Shape = tuple[int, ...]
+
+_ROLES = {
+    "conv conv_transpose": "x weight bias",
+    "matmul": "x y bias",
+    "scaled_dot_product_attention": "query key value attn_mask",
+    "batch_norm batch_norm_training": "x gamma beta mean variance",
+    "layer_norm rms_norm": "x gamma beta",
+    "select": "cond x y",
+    "gather": "x indices",
+    "scatter": "x indices updates",
+    "cache_update": "x update begin",
+    "slice_by_index": "x begin",
+    "concat": "values",
+}
+_ROLES_OF = {operator: roles.split() for each, roles in _ROLES.items() for operator in each.split()}
+# The dialects' names for the settings that device rules read.
+_SETTINGS = {
+    "axes": ("dimensions", "dim_arg", "broadcast_dimensions", "dims"),
+    "axis": ("dimension", "dim"),
+    "kernel_sizes": ("window_dimensions", "kernel_size", "kernel"),
+    "strides": ("window_strides", "stride"),
+    "transpose_x": ("transpose_a",),
+    "transpose_y": ("transpose_b",),
+}
+_SETTING_OF = {theirs: ours for ours, names in _SETTINGS.items() for theirs in names}
+
+
+@dataclass(slots=True)
+class Node:
+    """One op of a file, with its operands looked up. A dialect fills in what it means."""
+
+    name: str
+    type: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    attrs: dict[str, Attribute]
+    text: str = ""
+    operator: str | None = None
+    dims: Dims | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def base_name(self) -> str:
+        """Its type without the dialect."""
+        return self.type.partition(".")[2]
+
+    def shapes(self, count: int) -> list[Shape]:
+        """The shapes of its first `count` operands, and then of its result."""
+        if len(self.inputs) < count or not self.outputs:
+            raise PlacesimError(f"it needs {words.count(count, 'operand')} and a result")
+        return [tensor.shape for tensor in (*self.inputs[:count], self.outputs[0])]
+
+    def op(self) -> Op:
+        """The op that it stands for."""
+        roles = _ROLES_OF.get(self.operator or "", ["x", "y"])
+        operands = list(zip(chain(roles, repeat(roles[-1])), self.inputs, strict=False))
+        attrs = {_SETTING_OF.get(key, key): value for key, value in self.attrs.items()}
+        return make_op(
+            self.name, self.type, self.operator, operands, self.outputs, attrs, dims=self.dims
+        )
+
+
+def conv_dims(
+    shapes: Sequence[Shape], orders: Sequence[Sequence[int]], groups: int, transposed: bool = False
+) -> ConvDims:
+    """From input, weight and output, and the axes that put each in NCHW or OIHW order."""
+    x, weight, out = (_picked(*pair) for pair in zip(shapes, orders, strict=True))
+    if not len(x) == len(weight) == len(out) > 2:
+        raise PlacesimError("its input, weight and output differ in rank")
+    if not transposed and weight[1] * groups != x[1]:
+        raise PlacesimError(f"weight {words.shape(weight)} does not fit input {words.shape(x)}")
+    return ConvDims(
+        batch=out[0],
+        in_channels=x[1],
+        out_channels=out[1],
+        in_size=x[2:],
+        out_size=out[2:],
+        kernel=weight[2:],
+        groups=groups,
+        transposed=transposed,
+    )
+
+
+def dot_dims(node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int]) -> MatmulDims:
+    """A general product, from the axes of its left operand."""
+    left, right, out = node.shapes(2)
+    batch, k = prod(_picked(left, batch_axes)), prod(_picked(left, summed_axes))
+    m, n = (prod(shape) // max(batch * k, 1) for shape in (left, right))
+    if k and batch * m * n != prod(out):
+        raise PlacesimError(
+            f"{words.shape(left)} times {words.shape(right)} does not give {words.shape(out)}"
+        )
+    return MatmulDims(batch=batch, m=m, k=k, n=n)
+
+
+def first_of(attrs: Mapping[str, Attribute], *names: str) -> Attribute | None:
+    """A setting that goes by several names."""
+    return next((attrs[name] for name in names if name in attrs), None)
+
+
+def _picked(shape: Shape, axes: Sequence[int]) -> Shape:
+    if not all(-len(shape) <= axis < len(shape) for axis in axes):
+        raise PlacesimError(f"its attributes name an axis that {words.shape(shape)} lacks")
+    return tuple(shape[axis] for axis in axes)

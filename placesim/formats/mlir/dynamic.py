@@ -1,0 +1,126 @@
+"""Sizes for the `?` in a function's types: from `--dim`, the file's bindings, or its operands."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formats import arithmetic
+from placesim.formats.mlir.functions import Argument
+from placesim.formats.mlir.syntax import Function, Module
+from placesim.graph import Tensor
+from placesim.graph.operators import KIND_OF
+
+Shape = tuple[int, ...]
+Open = tuple[int | None, ...]
+
+_QUOTED = re.compile(r'"([^"]*)"')
+_NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
+_MAP = re.compile(r"\[([\w\s,]*)\]\s*->\s*\((.*)\)\s*>")
+_RANGE = re.compile(r"min_val = (-?\d{1,19}).*max_val = (\d{1,19})")
+_RETYPING = ("torch.copy.to_vtensor", "torch_c.from_builtin_tensor")
+_KEEPING_ELEMENTS = ("reshape", "transpose", "expand_dims", "squeeze", "concat")
+_POINTWISE = ("elementwise", "activation", "transcendental", "cast")
+# These may change any size. A dynamic batch is taken to pass through them.
+_RESIZING = ("conv", "pool", "resize", "copy", "slice")
+
+
+class Bindings:
+    """What one function's torch.bind_symbolic_shape statements say of its values."""
+
+    def __init__(self, module: Module, function: Function, dims: Mapping[str, int]) -> None:
+        self.dims = dims
+        self.ranges: dict[str, range] = {}
+        self._bound: dict[str, tuple[list[str], str]] = {}
+        expressions: dict[str, str] = {}
+        retyped: dict[str, str] = {}
+        for each in function.statements:
+            if each.op == "torch.symbolic_int" and (quoted := _QUOTED.search(each.text)):
+                expressions.update(dict.fromkeys(each.results, quoted[1]))
+                if limits := _RANGE.search(each.text):
+                    self.ranges[quoted[1]] = range(int(limits[1]), int(limits[2]) + 1)
+            elif each.op in _RETYPING:
+                retyped.update(zip(each.results, each.operands, strict=False))
+            elif each.op == "torch.bind_symbolic_shape" and each.operands:
+                value, *symbols = each.operands
+                alias = re.search(r"#\w+(?=\s*[:}])", each.text)
+                text = module.aliases.get(alias[0], each.text) if alias else each.text
+                binding = ([expressions.get(symbol, "unknown") for symbol in symbols], text)
+                self._bound[value] = self._bound[retyped.get(value, value)] = binding
+
+    def symbols(self, value: str) -> list[str]:
+        """The names that a value's shape is written in."""
+        expressions = self._bound[value][0] if value in self._bound else []
+        return [name for expression in expressions for name in _NAME.findall(expression)]
+
+    def shape(self, value: str) -> Shape | None:
+        """A value's shape, if the file binds it and `--dim` gives its symbols."""
+        if value not in self._bound or set(self.symbols(value)) - self.dims.keys():
+            return None
+        expressions, text = self._bound[value]
+        if not (found := _MAP.search(text)):
+            return None
+        sizes = arithmetic.evaluate(",".join(expressions), self.dims)
+        names = (name.strip() for name in found[1].split(","))
+        return tuple(arithmetic.evaluate(found[2], dict(zip(names, sizes, strict=False))))
+
+    def input_shape(self, argument: Argument, declared: Open) -> Shape:
+        """An input's shape. `check` must have passed."""
+        return self.shape(argument.value) or tuple(
+            self.dims[self._key(argument, axis)] if size is None else size
+            for axis, size in enumerate(declared)
+        )
+
+    def check(self, arguments: Sequence[Argument], known: Iterable[str]) -> list[str]:
+        """Raise for a dimension that is unbound, or that nothing has. Gives the ones in use."""
+        needed: dict[str, None] = {}
+        for argument in arguments:
+            declared = (argument.type and argument.type.shape) or ()
+            keys = [self._key(argument, at) for at, size in enumerate(declared) if size is None]
+            needed |= dict.fromkeys(keys and (self.symbols(argument.value) or keys))
+        for name in sorted(self.dims.keys() - needed.keys() - set(known)):
+            if not needed:
+                raise PlacesimError(f"--dim {name}: this function has no dynamic dimension")
+            raise unknown_name("dynamic dimension", name, needed)
+        if unbound := [name for name in needed if name not in self.dims]:
+            raise PlacesimError(
+                f"no size for the dynamic dimension{'s' * (len(unbound) > 1)} "
+                f"{', '.join(map(self._described, unbound))}. "
+                f"Give {' '.join(f'--dim {name}=N' for name in unbound)}"
+            )
+        return list(needed)
+
+    def _key(self, argument: Argument, axis: int) -> str:
+        key = f"{argument.value[1:]}.{axis}"
+        return "batch" if axis == 0 and "batch" in self.dims and key not in self.dims else key
+
+    def _described(self, name: str) -> str:
+        limits = self.ranges.get(name)
+        return f"{name} ({limits[0]} to {limits[-1]})" if limits and limits.stop < 2**62 else name
+
+
+def symbols_of(module: Module) -> set[str]:
+    """The symbols of every function, so that one set of `--dim` flags serves them all."""
+    statements = (each for function in module.functions.values() for each in function.statements)
+    quoted = (_QUOTED.search(each.text) for each in statements if each.op == "torch.symbolic_int")
+    return {name for found in quoted if found for name in _NAME.findall(found[1])}
+
+
+def follow(
+    declared: Open, operator: str | None, operands: Sequence[Tensor], open_sizes: set[int]
+) -> Shape | None:
+    """A result's shape, where its operands leave no doubt. `open_sizes` fill their own `?`."""
+    kind = KIND_OF.get(operator or "")
+    alike = [each.shape for each in operands if len(each.shape) == len(declared)]
+    if kind in _POINTWISE and alike:
+        return tuple(map(max, zip(*alike, strict=True)))
+    fixed = prod(size for size in declared if size is not None)
+    if operator in _KEEPING_ELEMENTS and declared.count(None) == 1 and fixed:
+        fill = (
+            sum(each.elements for each in operands[: None if operator == "concat" else 1]) // fixed
+        )
+    elif len(open_sizes) == 1 and not (kind in _RESIZING and None in declared[1:]):
+        [fill] = open_sizes
+    else:
+        return None
+    return tuple(fill if size is None else size for size in declared)

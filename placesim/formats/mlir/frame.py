@@ -1,0 +1,271 @@
+"""One call of a function: its statements are followed in order, and its ops go to the graph."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.formats.aten import inference
+from placesim.formats.aten.calls import Call
+from placesim.formats.aten.vocabulary import OPERATOR_OF as ATEN_OPERATOR_OF
+from placesim.formats.mlir import attributes, dynamic, helpers, scalars, stablehlo, tenstorrent
+from placesim.formats.mlir.dialect import Node
+from placesim.formats.mlir.functions import CALLS, arguments, callee
+from placesim.formats.mlir.program import Program, fixed
+from placesim.formats.mlir.syntax import VALUE, Function, Statement
+from placesim.formats.mlir.types import TensorType
+from placesim.graph import Op, Tensor, folding
+
+_DIALECTS = {
+    **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
+    **dict.fromkeys(("ttir", "ttnn"), tenstorrent),
+}
+_QUOTED = re.compile(r'"([^"]*)"')
+_ONE_VALUE = re.compile(r'dense<[^\["]')
+
+
+class Frame:
+    """The values of one call, by their names in the file. `once` folds all that it computes."""
+
+    def __init__(
+        self, program: Program, function: Function, prefix: str = "", once: bool = False
+    ) -> None:
+        self.program, self.function, self.prefix, self.once = program, function, prefix, once
+        self.bindings = dynamic.Bindings(program.module, function, program.dims)
+        self.values: dict[str, Any] = {}
+        self.open_sizes: dict[str, set[int]] = {}
+        """For each value with a `?` in its type, the sizes that stand there."""
+
+    def define(self, name: str, value: Any, declared: TensorType | None = None) -> None:
+        """Give a name its value."""
+        if name in self.values:
+            raise PlacesimError(f"{name} is defined twice")
+        self.values[name] = value
+        if declared and declared.shape and None in declared.shape and isinstance(value, Tensor):
+            axes = zip(declared.shape, value.shape, strict=False)
+            self.open_sizes[name] = {size for written, size in axes if written is None}
+
+    def run(self) -> list[Any]:
+        """What the function returns."""
+        for statement in self.function.statements:
+            try:
+                if statement.op in ("return", "func.return", "util.return", "ml_program.return"):
+                    return self._operands(statement)
+                self._follow(statement)
+            except PlacesimError as error:
+                if statement.op in CALLS and str(error).startswith("line "):
+                    raise
+                raise PlacesimError(f"line {statement.line}: {statement.op}: {error}") from None
+        return []
+
+    def _follow(self, statement: Statement) -> None:
+        op = statement.op
+        if op.startswith("torch.constant."):
+            results, types = [scalars.literal(statement)], None
+        elif op in _HANDLERS:
+            results, types = _HANDLERS[op](self, statement), None
+        else:
+            types = self._types(statement)
+            results = self._compute(statement, types)
+        if len(results) < len(statement.results):
+            raise PlacesimError(f"it gives {len(results)} results, not {len(statement.results)}")
+        for at, name in enumerate(statement.results):
+            self.define(name, results[at], types[at] if types else None)
+
+    def _types(self, statement: Statement) -> list[TensorType | None]:
+        if not statement.results:
+            return []
+        return self.program.types.of_results(statement.text, len(statement.results))
+
+    def _operands(self, statement: Statement) -> list[Any]:
+        try:
+            return [self.values[name] for name in statement.operands]
+        except KeyError as error:
+            raise PlacesimError(f"{error.args[0]} is used but never defined") from None
+
+    def _compute(self, statement: Statement, types: list[TensorType | None]) -> list[Any]:
+        operands, target = self._operands(statement), statement.op
+        if target in _PASSING:
+            return operands
+        if target in CALLS and (function := self._callee(statement)):
+            return self._inline(statement, function, operands)
+        if target == "torch.operator" and (quoted := _QUOTED.search(statement.text)):
+            target = quoted[1]
+        if target.startswith("torch."):
+            return self._aten(statement, Call.of(target, operands, {}), types)
+        if types and not any(types):
+            return [scalars.computed(target, operands)] * len(types)
+        return self._node(statement, operands, types)
+
+    def _callee(self, statement: Statement) -> Function | None:
+        functions = self.program.module.functions
+        function = functions.get(callee(statement).removesuffix("_decl"))
+        if function and statement.op == "ttnn.capture_or_execute_trace":
+            # The capturing function runs the model twice. A later run replays it once.
+            traced = (callee(each) for each in function.statements if each.op in CALLS)
+            return functions.get(next(traced, ""))
+        return function
+
+    def _inline(self, statement: Statement, function: Function, operands: list[Any]) -> list[Any]:
+        once = self.once or statement.op.endswith("load_cached")
+        frame = Frame(self.program, function, self.program.prefix(function.name), once)
+        declared = arguments(function, self.program.types)
+        operands = operands[statement.op == "ttnn.capture_or_execute_trace" :]
+        if len(operands) < len(declared):
+            raise PlacesimError(f"@{function.name} takes {len(declared)} arguments")
+        for argument, value in zip(declared, operands, strict=False):
+            frame.define(argument.value, value, argument.type)
+        return frame.run()
+
+    def _aten(self, statement: Statement, call: Call, types: list[TensorType | None]) -> list[Any]:
+        operator = ATEN_OPERATOR_OF.get(call.name)
+        if not any(types):
+            name = self.prefix + "".join(statement.results[:1])
+            if operator == "split" and (parts := inference.outputs_of(call, name)):
+                return [list(self._add(call.op(name, parts)))]
+            return [scalars.computed(statement.op, self._operands(statement))] * len(types)
+        outputs = self._outputs(statement, types, operator, call)
+        return self._placed(self._add(call.op(outputs[0].name, outputs)), types)
+
+    def _node(
+        self, statement: Statement, operands: list[Any], types: list[TensorType | None]
+    ) -> list[Any]:
+        dialect = _DIALECTS.get(statement.op.partition(".")[0], helpers)
+        table = dialect.OPERATOR_OF
+        operator = table.get(statement.op) or table.get(statement.op.partition(".")[2])
+        outputs = self._outputs(statement, types, operator)
+        inputs = [each for each in operands if isinstance(each, Tensor)]
+        for _ in outputs:
+            if len(inputs) > 1 and inputs[-1].name in self.program.destinations:
+                inputs.pop()
+        region = statement.text[len(statement.head) :]
+        captured = (self.values.get(name) for name in dict.fromkeys(VALUE.findall(region)))
+        inputs += [each for each in captured if isinstance(each, Tensor)]
+        name = outputs[0].name if outputs else f"{self.prefix}line {statement.line}"
+        attrs = attributes.parse(statement.head + region.rpartition("\n")[2])
+        node = Node(name, statement.op, inputs, outputs, attrs, statement.text)
+        dialect.describe(node)
+        if not (node.inputs or node.outputs):
+            return []
+        made = self._add(node.op())
+        for note in node.notes:
+            self.program.note(note)
+        if made and not types:  # It wrote into its first operand.
+            self.values[statement.operands[0]] = made[0]
+            self.program.stored.append(made[0])
+        return self._placed(made, types)
+
+    def _add(self, op: Op) -> tuple[Tensor, ...]:
+        return self.program.add(op, once=self.once)
+
+    @staticmethod
+    def _placed(made: Sequence[Tensor], types: list[TensorType | None]) -> list[Any]:
+        tensors = iter(made)
+        return [next(tensors) if declared else None for declared in types]
+
+    def _outputs(
+        self,
+        statement: Statement,
+        types: list[TensorType | None],
+        operator: str | None,
+        call: Call | None = None,
+    ) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        for name, declared in zip(statement.results, types, strict=True):
+            if declared is None:
+                continue
+            shape = declared.shape
+            if shape is None or None in shape or declared.dtype is None:
+                inferred = None if (shape := self.bindings.shape(name)) or not call else call
+                made = (inference.outputs_of(inferred, name) if inferred else None) or ()
+                if len(made) > len(outputs):
+                    shape = made[len(outputs)].shape
+                    declared = replace(declared, dtype=declared.dtype or made[len(outputs)].dtype)
+                elif shape is None and declared.shape is not None:
+                    shape = self._followed(statement, declared.shape, operator)
+            outputs.append(fixed(self.prefix + name, declared, shape))
+        return outputs
+
+    def _followed(
+        self, statement: Statement, declared: dynamic.Open, operator: str | None
+    ) -> dynamic.Shape | None:
+        operands = self._operands(statement)
+        sizes = next((each for each in operands if isinstance(each, list)), [])
+        if len(sizes) == len(declared) and all(type(size) is int for size in sizes):
+            return tuple(sizes)
+        tensors = [each for each in operands if isinstance(each, Tensor)]
+        open_sizes = set().union(*(self.open_sizes.get(name, ()) for name in statement.operands))
+        return dynamic.follow(declared, operator, tensors, open_sizes)
+
+    def _constant(self, statement: Statement) -> list[Any]:
+        if "tensor" not in statement.text:
+            return [scalars.literal(statement)]
+        [declared] = self.program.types.of_results(statement.text, 1)
+        if declared is None:
+            return [None]
+        tensor = fixed(self.prefix + "".join(statement.results), declared)
+        if statement.op == "util.unfoldable_constant":  # IREE's tests feed a model with these.
+            return [self.program.input(tensor)]
+        tensor = replace(tensor, constant=True)
+        if _ONE_VALUE.search(statement.text) or tensor.elements == 1:
+            return [folding.held_along(tensor, ())]
+        self.program.literals.append(tensor)
+        return [tensor]
+
+    def _empty(self, statement: Statement) -> list[Any]:
+        [declared] = self.program.types.of_results(statement.text, 1)
+        sizes = iter(each for each in self._operands(statement) if type(each) is int)
+        if declared is None or declared.shape is None:
+            return [None]
+        shape = tuple(next(sizes, 1) if size is None else size for size in declared.shape)
+        tensor = fixed(self.prefix + "".join(statement.results), declared, shape)
+        self.program.destinations.add(tensor.name)
+        return [folding.held_along(replace(tensor, constant=True), ())]
+
+    def _unpack(self, statement: Statement) -> list[Any]:
+        packed = next(iter(self._operands(statement)), None)
+        if not isinstance(packed, list):
+            raise PlacesimError("the list that it unpacks is known only at run time")
+        first = re.search(r"\[(\d{1,9})\]|index = (\d{1,9})", statement.head.partition(":")[0])
+        return packed[int(first[1] or first[2]) :] if first else packed
+
+    def _store(self, statement: Statement) -> list[Any]:
+        operands = self._operands(statement)
+        self.program.stored += [each for each in operands[:1] if isinstance(each, Tensor)]
+        if len(operands) == 2:
+            self.values[statement.operands[1]] = operands[0]
+        return []
+
+
+def _names(text: str) -> list[str]:
+    return text.split()
+
+
+_PASSING = frozenset(
+    _names("""builtin.unrealized_conversion_cast flow.tensor.barrier flow.tensor.tie_shape
+        hal.tensor.alias hal.tensor.export hal.tensor.import mhlo.optimization_barrier sdy.reshard
+        sdy.sharding_constraint stablehlo.optimization_barrier tensor.cast torch.copy.to_tensor
+        torch.copy.to_vtensor torch.tensor_static_info_cast torch_c.from_builtin_tensor
+        torch_c.to_builtin_tensor util.global.load.indirect util.optimization_barrier""")
+)
+_TABLE: dict[str, Callable[[Frame, Statement], list[Any]]] = {
+    """arith.constant chlo.constant mhlo.constant stablehlo.constant torch.tensor.literal
+    torch.vtensor.literal ttir.constant ttnn.constant util.unfoldable_constant""": Frame._constant,
+    "tensor.dim tensor.extract tensor.rank": lambda frame, statement: [
+        scalars.computed(statement.op, frame._operands(statement))
+    ],
+    "tensor.empty ttir.empty ttnn.empty": Frame._empty,
+    """mhlo.tuple stablehlo.tuple tensor.from_elements torch.prim.ListConstruct
+    torch.prim.TupleConstruct""": lambda frame, statement: [frame._operands(statement)],
+    """mhlo.get_tuple_element stablehlo.get_tuple_element torch.prim.ListUnpack
+    torch.prim.TupleUnpack""": Frame._unpack,
+    "ml_program.global_load ml_program.global_load_const util.global.address util.global.load": (
+        lambda frame, statement: [frame.program.load(statement)]
+    ),
+    "ml_program.global_store torch.overwrite.tensor.contents util.global.store": Frame._store,
+    """cf.assert check.expect_almost_eq check.expect_almost_eq_const check.expect_eq
+    check.expect_eq_const torch.bind_symbolic_shape torch.runtime.assert torch.symbolic_int
+    ttir.dealloc ttnn.dealloc ttnn.deallocate ttnn.get_device""": lambda frame, statement: [None],
+}
+_HANDLERS = {op: handler for ops, handler in _TABLE.items() for op in _names(ops)}

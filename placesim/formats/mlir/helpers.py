@@ -1,0 +1,52 @@
+"""The tensor ops of helper dialects, which turn up inside any exporter's file."""
+
+import re
+
+from placesim.formats.mlir.dialect import Node
+from placesim.graph.operators import vocabulary
+
+OPERATOR_OF = vocabulary(
+    {
+        "matmul": """linalg.batch_matmul linalg.batch_matmul_transpose_b linalg.matmul
+            linalg.matmul_transpose_b""",
+        "add": "arith.addf arith.addi",
+        "sub": "arith.subf arith.subi",
+        "mul": "arith.mulf arith.muli",
+        "real_div": "arith.divf",
+        "floor_div": "arith.divsi arith.divui",
+        "neg": "arith.negf",
+        "maximum": "arith.maximumf arith.maxnumf arith.maxsi",
+        "minimum": "arith.minimumf arith.minnumf arith.minsi",
+        "equal": "arith.cmpf arith.cmpi",
+        "select": "arith.select",
+        "bitwise": "arith.andi arith.ori arith.shli arith.shrsi arith.shrui arith.xori",
+        "elementwise": "linalg.generic",
+        "transcendental": "math.cos math.erf math.exp math.log math.rsqrt math.sin math.sqrt",
+        "tanh": "math.tanh",
+        "cast": """arith.extf arith.extsi arith.extui arith.fptosi arith.index_cast arith.sitofp
+            arith.truncf arith.trunci arith.uitofp""",
+        "slice_by_index": "flow.tensor.slice tensor.extract_slice",
+        "slice_update": "flow.tensor.update tensor.insert tensor.insert_slice",
+        "concat": "tensor.concat",
+        "pad": "tensor.pad",
+        "copy": "flow.tensor.clone",
+        "transpose": "linalg.transpose",
+        "reshape": """flow.tensor.bitcast flow.tensor.reshape tensor.collapse_shape
+            tensor.expand_shape tensor.reshape""",
+        "fill": "flow.tensor.splat linalg.fill tensor.splat",
+        "send": "flow.tensor.transfer",
+    }
+)
+
+
+def describe(node: Node) -> None:
+    """Fill in a node's operator."""
+    node.operator = OPERATOR_OF.get(node.type)
+    if node.type.endswith("transpose_b"):
+        node.attrs["transpose_b"] = True
+    if node.type == "linalg.generic":
+        node.attrs = {}
+        if "reduction" in node.text:
+            node.operator = None
+        elif re.search(r"\bmath\.", node.text):
+            node.operator = "transcendental"

@@ -1,0 +1,87 @@
+"""An MLIR file as a graph: its entry function, with every call inlined."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from placesim import words
+from placesim.errors import PlacesimError, located
+from placesim.formats.mlir import dynamic, functions, syntax
+from placesim.formats.mlir.frame import Frame
+from placesim.formats.mlir.program import Program, fixed
+from placesim.formats.source import Source
+from placesim.graph import Graph, Recording, Tensor
+
+
+def read(source: Source) -> Graph:
+    """The graph of the file, or of as much of it as there is."""
+    module = syntax.parse(source.text)
+    dialect = functions.dialect_of(module)
+    entries = functions.entry_points(module, source.model)
+    program = Program(module, source.dims)
+    returned = _run(program, entries[0]) if entries else []
+    if len(entries) > 1 and source.model is None:
+        program.warnings.append(
+            f"Only function '{entries[0].name}' is read. Pick another with --model: "
+            f"{words.tally((each.name for each in entries[1:]), 8)}."
+        )
+    program.parameters = program.parameters or program.literals
+    if module.cut_line is not None:
+        program.warnings.append(_cut_off(program, module.cut_line))
+    elif not program.parameters and any(op.dims for op in program.ops):
+        program.notes.append("The file marks no weights. Any among its arguments count as inputs.")
+    outputs = {each.name: each for each in (*_tensors(returned), *program.stored)}
+    graph = program.graph(
+        source.name,
+        list(outputs.values()),
+        cut_off=module.cut_line is not None,
+        format=f"mlir-{dialect}" if dialect else "mlir",
+    )
+    return replace(graph, recording=Recording(family="tenstorrent")) if dialect == "ttnn" else graph
+
+
+def _run(program: Program, entry: syntax.Function) -> list[Any]:
+    frame = Frame(program, entry)
+    with located(f"line {entry.line}: @{entry.name}"):
+        arguments = functions.arguments(entry, program.types)
+        used = frame.bindings.check(arguments, dynamic.symbols_of(program.module))
+        names: set[str] = set()
+        for argument in arguments:
+            tensor = None
+            if declared := argument.type:
+                name = argument.name if argument.name and argument.name not in names else None
+                names.add(name or "")
+                shape = declared.shape and frame.bindings.input_shape(argument, declared.shape)
+                declare = program.parameter if argument.is_weight else program.input
+                tensor = declare(fixed(name or argument.value, declared, shape))
+            frame.define(argument.value, tensor, declared)
+    for name in used:
+        limits, size = frame.bindings.ranges.get(name), program.dims[name]
+        if limits and size not in limits:
+            program.warnings.append(
+                f"--dim {name}={size} is outside the range that the model was exported for."
+            )
+    if idle := sorted(program.dims.keys() - set(used)):
+        program.warnings.append(f"No input of '{entry.name}' depends on --dim {', '.join(idle)}.")
+    return frame.run()
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        parts = value if isinstance(value, list) else [value]
+        yield from (each for each in parts if isinstance(each, Tensor))
+
+
+def _cut_off(program: Program, line: int) -> str:
+    if program.ops:
+        return (
+            f"The file is cut off at line {line:,}, after {words.count(len(program.ops), 'op')}. "
+            "Times and FLOPs cover those alone, so they are lower bounds."
+        )
+    if not program.parameters:
+        raise PlacesimError(f"line {line}: the file is cut off before its first op or parameter")
+    return (
+        f"The file is cut off at line {line:,}, before its first compute op. It gives "
+        f"{words.count(len(program.parameters), 'parameter tensor')}, and no ops, FLOPs or "
+        "activations."
+    )

@@ -1,0 +1,169 @@
+"""The outline of an MLIR file. It knows no op's syntax, only how every statement starts."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from placesim.errors import PlacesimError
+from placesim.formats.mlir import text as texts
+
+VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
+SYMBOL = r'@("[^"]*"|[\w$.-]+)'
+_HEAD = re.compile(
+    r'(%[\w$.:-]+(?:\s*,\s*%[\w$.:-]+)*\s*=\s*)?"?([A-Za-z_]\w*\.[\w$.]+|call\b|return\b)"?'
+)
+_MODULE = re.compile(r'"?(?:builtin\.)?module\b|"?\w+\.\w+_module\b')
+_FUNCTION = re.compile(r'"?(?:func\.func|util\.func|ml_program\.func|func(?= ))\b')
+_GLOBAL = re.compile(r'"?(?:util|ml_program)\.global"?[ (]')
+_ALIAS = re.compile(r"([#!][\w$.]+)\s*=\s*(.*)", re.DOTALL)
+_CONTINUES = re.compile(r"[:{(<]|->|(?:reducer|ins|outs)\s*\(|(?:cond|do|else|attributes)\s*\{")
+_MOST_RESULTS = 100_000
+
+
+@dataclass(slots=True)
+class Statement:
+    """One op. Its regions are kept as text."""
+
+    line: int
+    results: list[str]
+    op: str
+    text: str
+    """All that follows the op's name."""
+
+    @property
+    def head(self) -> str:
+        """The text up to its first region."""
+        return self.text.partition("{\n")[0].partition("\nreducer")[0]
+
+    @property
+    def operands(self) -> list[str]:
+        """The values that its head names, in order."""
+        return VALUE.findall(self.head)
+
+
+@dataclass(slots=True)
+class Function:
+    """A function with a body."""
+
+    line: int
+    name: str
+    is_private: bool
+    header: str
+    """The text that declares its arguments."""
+    statements: list[Statement] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Module:
+    """All that a file defines, in whichever of its nested modules."""
+
+    functions: dict[str, Function] = field(default_factory=dict)
+    globals: list[Statement] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    cut_line: int | None = None
+    """The line at which the text ends, if that is in the middle of something."""
+
+
+def parse(text: str) -> Module:
+    """The file's outline. A malformed line raises, unless it is where the file is cut off."""
+    module = Module()
+    nesting: list[Function | None] = []
+    chunks = list(_chunks(texts.lines_of(text)))
+    for index, (line, chunk, is_whole) in enumerate(chunks):
+        is_last = index == len(chunks) - 1
+        if not is_whole or (is_last and nesting and not chunk.startswith("}")):
+            module.cut_line = line
+            return module
+        try:
+            _take(module, nesting, line, chunk)
+        except PlacesimError as error:
+            raise PlacesimError(f"line {line}: {error}") from None
+    if nesting:
+        module.cut_line = chunks[-1][0]
+    return module
+
+
+def _take(module: Module, nesting: list[Function | None], line: int, chunk: str) -> None:
+    function = nesting[-1] if nesting else None
+    if chunk.startswith("}"):
+        if not nesting:
+            raise PlacesimError("this '}' closes nothing")
+        nesting.pop()
+    elif function and chunk.startswith("^") and not function.statements:
+        function.header = chunk  # The generic form declares arguments on the first block.
+    elif function:
+        # Only a branch can reach a later block.
+        function.statements.append(_statement(line, "cf.br" if chunk[0] == "^" else chunk))
+    elif _MODULE.match(chunk) or _FUNCTION.match(chunk):
+        if chunk.endswith("{"):
+            nesting.append(_function(module, line, chunk) if _FUNCTION.match(chunk) else None)
+    elif alias := _ALIAS.match(chunk):
+        module.aliases[alias[1]] = alias[2]
+    elif _GLOBAL.match(chunk):
+        module.globals.append(_statement(line, chunk))
+    elif chunk.startswith("%") or (nesting and not _HEAD.match(chunk)):
+        raise PlacesimError(f"{_quoted(chunk)} is no function, global or alias")
+
+
+def _function(module: Module, line: int, header: str) -> Function:
+    named = re.search(r'sym_name\s*=\s*("[^"]*")', header) or re.search(SYMBOL, header)
+    if not named:
+        raise PlacesimError("this function has no name")
+    is_private = re.search(r'\bprivate\s+@|sym_visibility\s*=\s*"private"', header) is not None
+    function = Function(line, named[1].strip('"'), is_private, header[named.end() :])
+    module.functions.setdefault(function.name, function)
+    return function
+
+
+def _statement(line: int, chunk: str) -> Statement:
+    if not (head := _HEAD.match(chunk)):
+        raise PlacesimError(f"{_quoted(chunk)} is not an op, such as '%1 = dialect.op %0 : type'")
+    results: list[str] = []
+    for group in head[1].rstrip("= \n").split(",") if head[1] else ():
+        name, _, count = group.strip().partition(":")
+        if count and not (count.isdecimal() and len(count) < 8 and int(count) <= _MOST_RESULTS):
+            raise PlacesimError(f"'{count[:20]}' is not a number of results")
+        results += [f"{name}#{at}" for at in range(int(count))] if count else [name]
+    return Statement(line, results, head[2], chunk[head.end() :])
+
+
+def _chunks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]:
+    """Statements, each with its first line's number, and whether its brackets close."""
+    start, parts, depth, regions = 0, list[str](), 0, False
+    for number, line in lines:
+        if parts and depth == 0 and not _CONTINUES.match(line):
+            yield start, "\n".join(parts), True
+            parts = []
+        if not parts:
+            start, regions = number, False
+            if line.startswith("}") or not _is_code(line):
+                yield number, line, True
+                continue
+        elif not regions and (head := _HEAD.match(line)) and head[1]:
+            raise PlacesimError(f"line {start}: a bracket is never closed")
+        parts.append(line)
+        depth += texts.depth_change(line)
+        if depth < 0:
+            raise PlacesimError(f"line {number}: a bracket closes that was never opened")
+        regions |= line.endswith("{")
+        if _opens_body(parts[0], line, depth):
+            yield start, "\n".join(parts), True
+            parts, depth = [], 0
+    if parts:
+        yield start, "\n".join(parts), depth == 0
+
+
+def _is_code(line: str) -> bool:
+    """A web page's own text need not close its brackets."""
+    return line[0] in '%#!^"' or any(each.match(line) for each in (_HEAD, _MODULE, _FUNCTION))
+
+
+def _opens_body(first: str, line: str, depth: int) -> bool:
+    if not line.endswith("{") or line.endswith(("attributes {", "<{")):
+        return False
+    is_container = _MODULE.match(first) or _FUNCTION.match(first)
+    return bool(is_container) and depth == (2 if line.endswith("({") else 1)
+
+
+def _quoted(chunk: str) -> str:
+    return f"'{chunk[:40]}...'" if len(chunk) > 40 else f"'{chunk}'"

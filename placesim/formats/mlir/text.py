@@ -1,0 +1,61 @@
+"""MLIR text without what a reader never needs: page text, comments, locations and weights."""
+
+import re
+from collections.abc import Iterator
+
+from placesim.errors import PlacesimError
+
+STRING = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
+_BRACKET = re.compile(rf"{STRING.pattern}|->|[()<>\[\]{{}}]")
+_COMMENT = re.compile(rf"({STRING.pattern})|//.*")
+_BLOB = re.compile(r"dense<[^<>\n]{400,}+>")
+_LOCATION = re.compile(r"\s?\bloc\(")
+_QUANTISED = re.compile(r"!quant\.uniform<(\w+)(?:<[^<>]*>)?[^<>]*>")
+# A gist's page shows each line in a cell of a table.
+_PASTED = re.compile(r"^\|(.*?)\|[ |]*$", re.MULTILINE)
+
+
+def lines_of(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that hold something, with their numbers."""
+    text = _BLOB.sub("dense<[...]>", text.partition("\n{-#")[0])
+    pasted = _PASTED.search(text) is not None
+    for number, line in enumerate(text.split("\n"), 1):
+        if pasted:
+            line = cell[1] if (cell := _PASTED.match(line)) else ""
+        if "//" in line:
+            line = _COMMENT.sub(lambda match: match[1] or "", line)
+        if (line := line.strip()) and not line.startswith("#loc"):
+            if "!quant." in line:
+                line = _QUANTISED.sub(r"\1", line)
+            yield number, _without_locations(line) if "loc(" in line else line
+
+
+def closing(text: str, opening: int) -> int:
+    """The index just past the bracket that closes the one at `opening`."""
+    depth = 0
+    for mark in _BRACKET.finditer(text, opening):
+        if len(mark[0]) == 1:
+            depth += 1 if mark[0] in "(<[{" else -1
+            if depth == 0:
+                return mark.end()
+    raise PlacesimError(f"a '{text[opening]}' is never closed")
+
+
+def depth_change(line: str) -> int:
+    """How many more brackets a line opens than it closes."""
+    if '"' in line:
+        line = STRING.sub("", line)
+    opened = line.count("(") + line.count("{") + line.count("[")
+    return opened - line.count(")") - line.count("}") - line.count("]")
+
+
+def _without_locations(line: str) -> str:
+    kept, start = [], 0
+    while found := _LOCATION.search(line, start):
+        try:
+            end = closing(line, found.end() - 1)
+        except PlacesimError:
+            break
+        kept.append(line[start : found.start()])
+        start = end
+    return "".join(kept) + line[start:]

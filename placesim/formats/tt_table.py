@@ -1,0 +1,124 @@
+"""tt-torch's tables of TTNN ops: Markdown, a paste of its rendered page, or JSON."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.formats.bag import Bag
+from placesim.formats.mlir import attributes, tenstorrent, types
+from placesim.formats.mlir.dialect import Node
+from placesim.formats.source import Source
+from placesim.graph import Graph, Op, Recording, Tensor
+from placesim.graph.operators import KIND_OF
+
+Cells = Mapping[str, str]
+
+_COLUMNS = (
+    "name",
+    "input_shapes",
+    "input_layouts",
+    "attributes",
+    "output_shapes",
+    "output_layouts",
+)
+_OP = re.compile(r"ttnn\.\w+")
+_TENSOR = re.compile(r"tensor<\s*\[([^\]]*)\]")
+_LAYOUT = re.compile(
+    r"mapping_from: (\([^()]*\)), mapping_to: (\(.*?\)), memory_config: \(((?:\d+, )+)([^()]*)\)"
+)
+_KEY = re.compile(r"(?<![<\w])(\w+): ")
+_UNARY = frozenset({"abs", "ceil", "floor", "is_finite", "logical_not", "neg", "round", "sign"})
+_LEAST_OPERANDS = {"conv": 2, "matmul": 2, "gather": 2, "scatter": 2, "elementwise": 2}
+
+
+def read(source: Source) -> Graph:
+    """One op for each row that has a tensor."""
+    bag, handles = Bag(), 0
+    for place, cells in _json_rows(source.records) if source.records else _rows(source.text):
+        with bag.row(place) as number:
+            if cells.get("name") == "ttnn.get_device":
+                handles += 1
+            else:
+                bag.add(_op(cells, number))
+    if handles and not bag.ops:
+        raise PlacesimError("its rows only fetch the device's handle, so there is nothing to cost")
+    if handles:
+        bag.warnings.append(f"Skipped {handles:,} ttnn.get_device rows, which do no work.")
+    return bag.graph(source, "tt-torch-op-table", recording=Recording(family="tenstorrent"))
+
+
+def _rows(text: str) -> Iterator[tuple[str, Cells]]:
+    columns: Sequence[str] = _COLUMNS
+    for number, line in enumerate(text.split("\n"), 1):
+        cells = [
+            re.sub(r"\s*<br\s*/?>\s*|\s+", " ", cell).strip()
+            for cell in (line.strip().strip("|").split("|") if "|" in line else line.split("\t"))
+        ]
+        names = [cell.lower().replace(" ", "_") for cell in cells]
+        if "input_shapes" in names:
+            columns = names
+        elif "tensor<" in line or (len(cells) > 1 and _OP.search(line)):
+            yield f"line {number}", dict(zip(columns, cells, strict=False))
+
+
+def _json_rows(records: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Cells]]:
+    for number, record in enumerate(records, 1):
+        yield f"record {number}", {key: _as_cell(value) for key, value in record.items()}
+
+
+def _as_cell(value: Any, separator: str = " ") -> str:
+    """A JSON value as the Markdown table would have it."""
+    if isinstance(value, list):
+        return separator.join(_as_cell(each) for each in value)
+    if not isinstance(value, dict):
+        return str(value)
+    parts = (
+        f"{key}: ({_as_cell(each, ', ')})" if key == "memory_config" else f"{key}: {each}"
+        for key, each in value.items()
+        if key != "memory_config" or isinstance(each, list)
+    )
+    return ", ".join(parts)
+
+
+def _op(cells: Cells, number: int) -> Op:
+    if not _OP.fullmatch(cells.get("name", "")) or "output_shapes" not in cells:
+        raise PlacesimError("a row needs a ttnn op, and its input and output shapes")
+    name = f"{cells['name'].removeprefix('ttnn.')}@{number}"
+    inputs, outputs = (_tensors(cells, side, name) for side in ("input", "output"))
+    if not (inputs or outputs):
+        raise PlacesimError("its shapes are empty")
+    attrs = attributes.parse(_KEY.sub(r"\1 = ", cells.get("attributes", "")))
+    node = Node(name, cells["name"], inputs, outputs, attrs)
+    # Older compilers pass each op the tensor that its result goes into.
+    if len(inputs) > _least_operands(node) and [inputs[-1].shape] == [t.shape for t in outputs]:
+        inputs.pop()
+    tenstorrent.describe(node)
+    return node.op()
+
+
+def _least_operands(node: Node) -> int:
+    operator = tenstorrent.OPERATOR_OF.get(node.base_name)
+    if operator is None or operator == "select":
+        return 3 if operator else len(node.inputs)
+    least = _LEAST_OPERANDS.get(KIND_OF[operator], 2 if operator == "pow" else 1)
+    return 1 if operator in _UNARY else least
+
+
+def _tensors(cells: Cells, side: str, name: str) -> list[Tensor]:
+    text = cells.get(f"{side}_shapes", "")
+    found, layouts = _TENSOR.findall(text), _LAYOUT.findall(cells.get(f"{side}_layouts", ""))
+    if len(found) != text.count("tensor") or len(layouts) not in (0, len(found)):
+        raise PlacesimError(f"each {side} needs a shape, such as tensor<[2,3,bf16]>, and a layout")
+    tensors = []
+    for at, described in enumerate(found):
+        sizes, _, dtype = described.rpartition(",")
+        label = name if (side, at) == ("output", 0) else f"{name}:{side}{at}"
+        tensor = Tensor(label, types.whole_sizes(sizes, ","), types.dtype_of(dtype))
+        if layouts:
+            axes, places, shard, rest = layouts[at]
+            index_map, shape = f"{axes} -> {places}", types.whole_sizes(shard, ",")
+            tensor = replace(tensor, layout=types.tenstorrent_layout(index_map, (), shape, rest))
+        tensors.append(tensor)
+    return tensors
