@@ -9,7 +9,7 @@ The names in `__all__` are the public API. Everything else may change between re
 """
 
 from placesim.analysis.inspection import Summary, inspect
-from placesim.analysis.loading import load, save
+from placesim.analysis.loading import from_torch, load, save
 from placesim.analysis.profiles import describe_hardware, list_hardware
 from placesim.analysis.result import Result
 from placesim.analysis.simulation import simulate
@@ -27,6 +27,7 @@ __all__ = [
     "Summary",
     "Tensor",
     "describe_hardware",
+    "from_torch",
     "inspect",
     "list_hardware",
     "load",

@@ -32,6 +32,9 @@ class Toy:
     def not_chosen(self, graph, placed, run, device):
         return Why("a whim")
 
+    def weight_bytes(self, tensor, device):
+        return tensor.stored_bytes
+
     def terms(self, device, work):
         return roofline.terms(self.profile, device, work)
 

@@ -1,10 +1,12 @@
 """What a graph holds, on no particular hardware."""
 
-from collections import Counter
-from dataclasses import asdict, dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from placesim import words
+from placesim.analysis import modules
 from placesim.graph import Graph, Tensor
 from placesim.graph.kinds import FLOP_GROUPS, KINDS
 
@@ -16,6 +18,16 @@ class Port:
     name: str
     shape: tuple[int, ...]
     dtype: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parameters:
+    """The weights of one dtype or of one module."""
+
+    name: str
+    tensor_count: int
+    elements: int
+    stored_bytes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +47,14 @@ class Summary:
     outputs: list[Port]
     notes: list[str]
     warnings: list[str]
+    structure: str = "dag"
+    flops_by_kind: dict[str, int] = field(default_factory=dict)
+    parameter_count: int | None = None
+    """How many tensors they are."""
+    parameters_by_dtype: list[Parameters] = field(default_factory=list)
+    parameters_by_module: list[Parameters] = field(default_factory=list)
+    models: dict[str, int] = field(default_factory=dict)
+    """The ops of each model, in a table that names them."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `placesim inspect --json` prints."""
@@ -43,12 +63,14 @@ class Summary:
 
 def inspect(graph: Graph) -> Summary:
     """Count a graph's ops, FLOPs and parameters."""
-    flops = dict.fromkeys(FLOP_GROUPS, 0)
+    flops, by_kind = dict.fromkeys(FLOP_GROUPS, 0), Counter[str]()
     for op in graph.ops:
         flops[KINDS[op.kind].flop_group] += op.flops
-    # A lone number, such as the scale of a `mul`, is part of the formula and not a parameter.
-    weights = [tensor for tensor in graph.tensors.values() if tensor.constant and tensor.shape]
-    known = graph.has_shapes
+        by_kind[op.kind] += op.flops
+    weights = graph.weights
+    known, has_weights = graph.has_shapes, graph.structure == "dag"
+    paths = [tensor.name.rpartition(".")[0] or None for tensor in graph.parameters]
+    group_of = modules.groups(graph, paths)
     no_shapes = "This plan has no shapes, so FLOPs and parameters are unknown. Add --graph."
     return Summary(
         model=graph.name,
@@ -57,12 +79,22 @@ def inspect(graph: Graph) -> Summary:
         op_types=dict(Counter(op.type for op in graph.ops).most_common()),
         unknown_ops=dict(Counter(op.type for op in graph.ops if op.kind == "unknown")),
         flops={group: total if known else None for group, total in flops.items()},
-        parameter_elements=sum(tensor.elements for tensor in weights) if known else None,
-        parameter_bytes=sum(tensor.stored_bytes for tensor in weights) if known else None,
+        parameter_elements=sum(tensor.elements for tensor in weights) if has_weights else None,
+        parameter_bytes=sum(tensor.stored_bytes for tensor in weights) if has_weights else None,
         inputs=[_port(tensor) for tensor in graph.inputs],
         outputs=[_port(tensor) for tensor in graph.outputs],
         notes=[*graph.notes, *([] if known else [no_shapes])],
         warnings=warnings_of(graph),
+        structure=graph.structure,
+        flops_by_kind={kind: total for kind, total in by_kind.most_common() if total},
+        parameter_count=len(weights) if has_weights else None,
+        parameters_by_dtype=_grouped((tensor.dtype, tensor) for tensor in weights),
+        parameters_by_module=_grouped(
+            (group_of[path], tensor)
+            for path, tensor in zip(paths, graph.parameters, strict=True)
+            if len(group_of) > 1
+        ),
+        models=modules.models(graph),
     )
 
 
@@ -73,6 +105,22 @@ def warnings_of(graph: Graph) -> list[str]:
         return list(graph.warnings)
     counted = ", so only their inputs and outputs are counted" if graph.has_shapes else ""
     return [*graph.warnings, f"The work of these ops is unknown{counted}: {words.tally(unknown)}."]
+
+
+def _grouped(weights: Iterable[tuple[str, Tensor]]) -> list[Parameters]:
+    groups: dict[str, list[Tensor]] = defaultdict(list)
+    for name, tensor in weights:
+        groups[name].append(tensor)
+    totals = (
+        Parameters(
+            name=name,
+            tensor_count=len(tensors),
+            elements=sum(tensor.elements for tensor in tensors),
+            stored_bytes=sum(tensor.stored_bytes for tensor in tensors),
+        )
+        for name, tensors in groups.items()
+    )
+    return sorted(totals, key=lambda total: -total.stored_bytes)
 
 
 def _port(tensor: Tensor) -> Port:

@@ -3,28 +3,57 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from placesim import files, formats, zoo
-from placesim.analysis import joining
+from placesim.analysis import joining, modules
 from placesim.errors import PlacesimError, located
 from placesim.formats import plan as plan_format
 from placesim.graph import Graph
 
+# The formats whose readers pick a function themselves.
+_WITH_FUNCTIONS = ("mlir", "coreml-mil", "coreml-analytics-mil", "coreml-mlpackage", "torch-export")
+
 
 def load(
-    path: str | Path, *, graph: str | Path | None = None, dims: Mapping[str, int] | None = None
+    path: str | Path,
+    *,
+    graph: str | Path | None = None,
+    dims: Mapping[str, int] | None = None,
+    model: str | None = None,
 ) -> Graph:
-    """Read a file, a `.mlmodelc` folder, standard input ('-') or 'zoo:NAME'.
+    """Read a file, a Core ML folder, standard input ('-') or 'zoo:NAME'.
 
     A compute plan has no shapes. It gets them from `graph`, else from a `model.mil` beside it,
     else from a zoo model that matches it, and otherwise stays a chain. `dims` sets flexible
-    dimensions by name.
+    dimensions by name. `model` picks one model of an op table, or one function of a program.
     """
     dims = dict(dims or {})
     for name, size in dims.items():
         if type(size) is not int or not 1 <= size <= 2**40:
             raise PlacesimError(f"--dim {name}: must be a whole number from 1 to 2^40")
-    model = _read(path, dims)
+    return _shaped(_read(path, dims, model), path, graph, dims)
+
+
+def from_torch(
+    module: Any, example_inputs: Any = (), *, example_kwargs: Mapping[str, Any] | None = None
+) -> Graph:
+    """The graph of a PyTorch module, traced by `torch.export` at the example inputs' shapes.
+
+    Args:
+        module: A `torch.nn.Module`, which may be on the meta device, or an `ExportedProgram`.
+            Call `eval()` on it first to get the inference graph.
+        example_inputs: A tensor, or a tuple of `forward`'s positional arguments.
+        example_kwargs: Its keyword arguments.
+    """
+    from placesim.formats.aten import fx
+
+    return fx.read(module, example_inputs, example_kwargs or {})
+
+
+def _shaped(
+    model: Graph, path: str | Path, graph: str | Path | None, dims: dict[str, int]
+) -> Graph:
     if graph is not None:
         if model.has_shapes:
             raise PlacesimError(f"{formats.describe(path)}: it has its own shapes; drop --graph")
@@ -49,11 +78,16 @@ def save(graph: Graph, path: str | Path) -> None:
     files.write_text(path, plan_format.write(graph))
 
 
-def _read(path: str | Path, dims: Mapping[str, int]) -> Graph:
+def _read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -> Graph:
     if isinstance(path, str) and path.startswith(zoo.PREFIX):
         with located(path):
-            return zoo.build(path.removeprefix(zoo.PREFIX), dims)
-    return formats.read(path, dims)
+            graph = zoo.build(path.removeprefix(zoo.PREFIX), dims)
+    else:
+        graph = formats.read(path, dims, model)
+    if model is None or (graph.format or "").startswith(_WITH_FUNCTIONS):
+        return graph
+    with located(formats.describe(path)):
+        return modules.only_model(graph, model)
 
 
 def _join(plan: Graph, path: str | Path, dims: Mapping[str, int]) -> Graph:

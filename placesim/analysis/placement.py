@@ -45,13 +45,13 @@ def place(
     for pattern, device in pins.items():
         names = [op.name for op in graph.ops if _matches(op, pattern)]
         if not names:
-            raise PlacesimError(f"--pin {pattern}: no op has such a name, type or kind")
+            raise PlacesimError(f"--pin {pattern}: no op has such a name, type, kind or module")
         placer.pin(dict.fromkeys(names, Choice(device=device)), f"--pin {pattern}={device}")
     return placer.placement()
 
 
 def _matches(op: Op, pattern: str) -> bool:
-    names = (op.name, op.label or op.name, op.type, op.kind)
+    names = (op.name, op.label or op.name, op.type, op.operator, op.kind, op.module or op.name)
     return pattern in names or any(fnmatchcase(name, pattern) for name in names)
 
 
@@ -136,7 +136,9 @@ class _Placer:
         # Without shapes, the best guess at what the vendor would do is what it did.
         if op.recorded and not self.graph.has_shapes and self.asked <= set(self.usable):
             return [self._allowed(op.recorded.device, "the recorded placement")]
-        return [each for each in self.usable if not self._refusal(op, each)] or [self.fallback]
+        able = [each for each in self.usable if not self._refusal(op, each)] or [self.fallback]
+        # A planner weighs an op against its neighbours, and in a bag it has none.
+        return able[:1] if self.graph.structure == "bag" else able
 
     def _explained(self, devices: Sequence[str]) -> Iterator[Placed]:
         settled = [
@@ -165,6 +167,8 @@ class _Placer:
             reason = f"asked for with --policy {device}"
         elif op.recorded and (self.policy == "recorded" or not self.graph.has_shapes):
             reason = "recorded in the file"
+        elif self.graph.structure == "bag":
+            reason = "supported, and with no neighbours to weigh it against"
         else:
             reason = "on the vendor planner's cheapest path"
         if len(self.usable) == 1 and self.policy == "vendor":
@@ -179,7 +183,7 @@ class _Placer:
         ]
         if doubted:
             yield (
-                f"The file, which names no chip, allows {words.count(len(doubted), 'op')} where "
+                f"The file allows {words.count(len(doubted), 'op')} where "
                 f"the rules of {self.family.profile.name} would not ({doubted[0]}). The file is "
                 "followed."
             )

@@ -24,11 +24,12 @@ class OpResult:
     bound: str | None
     fused_into: str | None
     tiles: int | None
+    module: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Part:
-    """A slice of the time, by device, op kind or limiting resource."""
+    """A slice of the time, by device, op kind, module or limiting resource."""
 
     name: str
     op_count: int
@@ -79,6 +80,18 @@ class MemoryUse:
     """(time_ms, bytes): each level holds until the next entry."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Weights:
+    """The parameters alone, on one device."""
+
+    device: str
+    stored_bytes: int
+    capacity_bytes: int
+    fits: bool
+    stream_ms: float
+    """The least time to read them once. A run that uses them all cannot be faster."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class Result:
     """Where each op runs and why, how long the model takes, and whether it fits."""
@@ -103,9 +116,15 @@ class Result:
     ops: tuple[OpResult, ...]
     critical_path: tuple[str, ...]
     memory: tuple[MemoryUse, ...]
+    structure: str = "dag"
+    by_module: tuple[Part, ...] = ()
+    weights: tuple[Weights, ...] = ()
+    lower_bound_ms: float | None = None
+    """Set where the file is cut off. `latency_ms` is then this bound, and no prediction."""
 
     def __repr__(self) -> str:
         time = "shares only" if self.latency_ms is None else words.milliseconds(self.latency_ms)
+        time = time if self.lower_bound_ms is None else f"at least {time}"
         return f"<Result of '{self.model}' on {self.hardware}: {time}, basis {self.basis}>"
 
     def to_dict(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from placesim.analysis.modules import NO_MODULE, groups
 from placesim.analysis.placement import Placement
 from placesim.analysis.result import Island, MemoryUse, OpResult, Part, Segment
 from placesim.analysis.timing import Timing
@@ -70,6 +71,14 @@ class Rollup:
         """Time by op kind."""
         kinds = {op.name: op.kind for op in self.graph.ops}
         return self._parts(lambda name, spent: kinds.get(name, spent.kernel.kind))
+
+    def by_module(self) -> tuple[Part, ...]:
+        """Time by outermost module, or in a bag by model. Nothing if the ops name none."""
+        group_of = groups(self.graph, (op.module for op in self.graph.ops))
+        modules = {op.name: group_of[op.module] for op in self.graph.ops}
+        if set(modules.values()) <= {NO_MODULE}:
+            return ()
+        return self._parts(lambda name, spent: modules.get(name, NO_MODULE))
 
     def by_bound(self) -> tuple[Part, ...]:
         """Time by the resource that limits each kernel."""
@@ -185,6 +194,7 @@ class Rollup:
             duration_ms=self._ms(spent.time),
             bound=spent.bound,
             fused_into=None if main == op.name else main,
+            module=op.module,
             tiles=spent.kernel.tiles if self.graph.has_shapes else None,
         )
 

@@ -66,19 +66,20 @@ def simulate(
         ),
     ] = None,
     dim: options.Dims = None,
+    model: options.Model = None,
     overrides: options.Overrides = None,
     pin: Annotated[
         list[str] | None,
         typer.Option(
             metavar="PATTERN=DEVICE",
-            help="Put ops on a device, by a glob of their name, type or kind. Repeatable.",
+            help="Put ops on a device, by a glob of their name, type, kind or module. Repeatable.",
         ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Predict a model's placement, latency and memory on a chip."""
     result = placesim.simulate(
-        placesim.load(file, graph=graph, dims=options.values("--dim", dim)),
+        _load(file, graph, dim, model),
         hw,
         policy=policy,
         compute_units=compute_units,
@@ -94,10 +95,11 @@ def inspect(
     file: options.File,
     graph: options.GraphFile = None,
     dim: options.Dims = None,
+    model: options.Model = None,
     as_json: options.Json = False,
 ) -> None:
     """Count a model's ops, FLOPs and parameters."""
-    summary = placesim.inspect(placesim.load(file, graph=graph, dims=options.values("--dim", dim)))
+    summary = placesim.inspect(_load(file, graph, dim, model))
     _show(summary.to_dict() if as_json else inspection.page(summary))
 
 
@@ -110,22 +112,23 @@ def convert(
     ],
     graph: options.GraphFile = None,
     dim: options.Dims = None,
+    model: options.Model = None,
     as_json: options.Json = False,
 ) -> None:
     """Save a model as a placesim plan."""
-    model = placesim.load(file, graph=graph, dims=options.values("--dim", dim))
-    placesim.save(model, output)
+    loaded = _load(file, graph, dim, model)
+    placesim.save(loaded, output)
     if output == files.STANDARD_STREAM:
         return
-    warnings = warnings_of(model)
-    done = layout.text(f"Wrote {words.count(len(model.ops), 'op')} to {output}")
+    warnings = warnings_of(loaded)
+    done = layout.text(f"Wrote {words.count(len(loaded.ops), 'op')} to {output}")
     data = {
         "output": output,
-        "op_count": len(model.ops),
-        "notes": model.notes,
+        "op_count": len(loaded.ops),
+        "notes": loaded.notes,
         "warnings": warnings,
     }
-    _show(data if as_json else Group(done, *layout.remarks(model.notes, warnings)))
+    _show(data if as_json else Group(done, *layout.remarks(loaded.notes, warnings)))
 
 
 @app.command()
@@ -142,6 +145,10 @@ def hw(
     else:
         profile = placesim.describe_hardware(name)
         _show({**profile, "warnings": []} if as_json else hardware.page(profile))
+
+
+def _load(file: str, graph: str | None, dim: list[str] | None, model: str | None) -> placesim.Graph:
+    return placesim.load(file, graph=graph, dims=options.values("--dim", dim), model=model)
 
 
 def _show(output: Mapping[str, Any] | RenderableType) -> None:

@@ -11,19 +11,25 @@ File = Annotated[
     str,
     typer.Argument(
         metavar="FILE",
-        help="A compute plan, model.mil, .mlmodelc folder, analytics.mil or placesim plan; "
-        "'-' for standard input; or zoo:NAME.",
+        help="A Core ML model, plan or report; an ONNX, .pt2 or MLIR model; an op table; a "
+        "placesim plan; '-' for standard input; or zoo:NAME.",
     ),
 ]
 GraphFile = Annotated[
     str | None,
     typer.Option(
-        "--graph", metavar="GRAPH", help="The model.mil or .mlmodelc with a compute plan's shapes."
+        "--graph", metavar="GRAPH", help="The Core ML model with a plan's or report's shapes."
     ),
 ]
 Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="Set a flexible dimension. Repeatable."),
+]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="NAME", help="One model of an op table, or one function of a program."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from placesim.graph import Choice, Graph, Op
+from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
 from placesim.schedule import Buffer
 
@@ -83,6 +83,12 @@ class Family(Protocol):
 
     def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
         """The devices that a runtime setting allows, best first. None is the default setting."""
+
+    def convert(self, graph: Graph) -> Graph:
+        """What the vendor's converter makes of a graph that `needs_conversion`."""
+
+    def weight_bytes(self, tensor: Tensor, device: str) -> int:
+        """The room that a weight takes in a device's own layout."""
 
     def refusal(self, op: Op, device: str) -> Why | None:
         """Why the profile's rules keep an op off a device, or None if they do not."""

@@ -72,6 +72,13 @@ class Graph:
         return {tensor.name: tensor for tensor in self._mentions()}
 
     @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """The declared parameters, or else the constants that ops read."""
+        # A lone or repeated number, such as the scale of a `mul`, is part of the formula.
+        constants = (each for each in self.tensors.values() if each.constant)
+        return self.parameters or tuple(t for t in constants if t.shape and t.held_shape == t.shape)
+
+    @property
     def given(self) -> tuple[Tensor, ...]:
         """What no op computes and is no constant: the inputs, and in a bag every operand."""
         if self.structure != "bag":

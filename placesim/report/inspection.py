@@ -1,38 +1,71 @@
 """A graph's summary for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.inspection import Summary
-from placesim.report.layout import remarks, table, text
+from placesim.analysis.inspection import Parameters, Summary
+from placesim.report.layout import clipped, remarks, section, table, text
 
 _MOST_PORTS = 6
+_MOST_PARAMETER_ROWS = 10
 
 
 def page(summary: Summary) -> RenderableType:
     """What `placesim inspect` prints."""
     facts = table("lw", _facts(summary))
     return Group(
-        text(summary.model, "bold"), Text(), facts, *remarks(summary.notes, summary.warnings)
+        text(summary.model, "bold"),
+        Text(),
+        facts,
+        *_parameters(summary),
+        *remarks(summary.notes, summary.warnings),
     )
 
 
 def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     types = (name for name, n in summary.op_types.items() for _ in range(n))
     yield "Format", summary.format or "built in Python"
-    yield "Ops", f"{summary.op_count:,}: {words.tally(types, 12)}"
-    if summary.parameter_elements is None or summary.parameter_bytes is None:
+    yield "Ops", f"{summary.op_count:,}: {words.tally(types, 12)}" if summary.op_count else "none"
+    if summary.structure == "chain":
         return
+    if summary.models:
+        listed = [f"{name} ({n:,})" for name, n in summary.models.items()]
+        yield "Models", f"{len(listed):,}: {words.tally(listed, 6)}"
     flops = {group: total for group, total in summary.flops.items() if total}
+    if backward := summary.flops_by_kind.get("conv_backward"):
+        flops |= {"conv backward": backward, "other": flops.pop("other") - backward}
     parts = ", ".join(f"{group} {words.metric(total)}" for group, total in flops.items())
     yield "FLOPs", f"{words.metric(sum(flops.values()))}: {parts}" if flops else "0"
-    stored = words.size(summary.parameter_bytes)
-    yield "Parameters", f"{summary.parameter_elements:,}, stored in {stored}"
+    if summary.parameter_bytes is None:
+        yield "Parameters", "unknown: a table does not say which operands are weights"
+    else:
+        tensors = words.count(summary.parameter_count or 0, "tensor")
+        stored = words.size(summary.parameter_bytes)
+        yield "Parameters", f"{summary.parameter_elements:,} in {tensors}, stored in {stored}"
     for title, ports in (("Inputs", summary.inputs), ("Outputs", summary.outputs)):
         for index, port in enumerate(ports[:_MOST_PORTS]):
             yield "" if index else title, f"{port.name}: {port.dtype} {words.shape(port.shape)}"
         if len(ports) > _MOST_PORTS:
             yield "", f"and {len(ports) - _MOST_PORTS} more"
+
+
+def _parameters(summary: Summary) -> Iterator[RenderableType]:
+    groups = {"dtype": summary.parameters_by_dtype, "module": summary.parameters_by_module}
+    for noun, parts in groups.items():
+        rows = [(clipped(part.name, 40), *_sizes([part])) for part in parts[:_MOST_PARAMETER_ROWS]]
+        if rest := parts[_MOST_PARAMETER_ROWS:]:
+            rows.append((words.count(len(rest), "other"), *_sizes(rest)))
+        if len(rows) > 1:
+            header = (noun, "tensors", "elements", "stored")
+            yield section(f"Parameters by {noun}", table("lrrr", rows, header))
+
+
+def _sizes(parts: Sequence[Parameters]) -> tuple[str, str, str]:
+    return (
+        f"{sum(part.tensor_count for part in parts):,}",
+        f"{sum(part.elements for part in parts):,}",
+        words.size(sum(part.stored_bytes for part in parts)),
+    )

@@ -44,12 +44,17 @@ def off_target(result: Result) -> RenderableType:
     return section(f"Off the {target}: {total} ({', '.join(causes)})", table("rw", rows))
 
 
+def whereabouts(op: OpResult) -> str:
+    """The most telling name of an op. A numbered value of MLIR's says less than its module."""
+    return op.module if op.module and "%" in op.name else op.label or op.name
+
+
 def _rows(
     group: list[Island], ops: Mapping[str, OpResult], advised: set[str]
 ) -> Iterator[tuple[Text, Text]]:
     first = group[0]
     members = [ops[name] for island in group for name in island.ops]
-    where = clipped(members[0].label or members[0].name, 36)
+    where = clipped(whereabouts(members[0]), 36)
     where = f"{'at' if len(members) == 1 else 'from'} {where}"
     if len(group) > 1:
         where = f"in {len(group)} places {where}"

@@ -8,14 +8,17 @@ from rich.text import Text
 
 from placesim import words
 from placesim.analysis.result import MemoryUse, OpResult, Part, Result
-from placesim.report.islands import off_target
+from placesim.report.islands import off_target, whereabouts
 from placesim.report.layout import Cell, as_string, clipped, remarks, section, table, text
 
-_MOST_KINDS = 5
+_MOST_PARTS = 5
 _MOST_OPS = 5
 _MOST_SEGMENTS = 6
 _BAR_WIDTH = 20
-_BASES = {"spec": "peak rates and stated assumptions, not fitted; the interval is a judgement"}
+_BASES = {
+    "spec": "peak rates and stated assumptions, not fitted",
+    "measured": "the whole model's time, as the file recorded it",
+}
 
 
 def render(result: Result, *, width: int = 100) -> str:
@@ -33,32 +36,25 @@ def page(result: Result) -> RenderableType:
         title,
         Text(),
         table("lw", _headlines(result)),
-        _breakdown(result),
-        *_costliest(result),
-        off_target(result),
+        *([_weights(result)] if result.lower_bound_ms is not None and result.weights else []),
+        *([_breakdown(result), *_costliest(result), off_target(result)] if result.ops else []),
         *remarks(result.notes, result.warnings),
     )
 
 
 def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
-    if result.latency_ms is None:
-        yield "Latency", text("unknown: this plan gives shares, not times", "bold")
-    else:
-        latency = text(words.milliseconds(result.latency_ms), "bold")
-        if result.interval_ms:
-            low, high = (words.figure(bound, 2) for bound in result.interval_ms)
-            latency.append(f"  (interval {low} to {high} ms)", "not bold")
-        else:
-            latency.append("  (your own timing)", "not bold")
-        yield "Latency", latency
+    yield "Latency", _latency(result)
     meaning = _BASES.get(result.basis, "shares only; no op's time is predicted or measured")
-    yield "Basis", f"{result.basis}: {meaning}"
+    judged = (
+        "; the interval is a judgement" if result.basis == "spec" and result.interval_ms else ""
+    )
+    yield "Basis", f"{result.basis}: {meaning}{judged}"
     if result.vendor_estimate_ms is not None:
         estimate = words.milliseconds(result.vendor_estimate_ms)
         yield "Vendor", f"{estimate} by its own static estimate, without launches (vendor-estimate)"
     if bounds := [part for part in result.by_bound if (part.share_pct or 0) >= 2]:
         yield "Bound by", ", ".join(f"{part.name} {part.share_pct:.0f}%" for part in bounds)
-    if len(result.segments) > 1:
+    if len(result.segments) > 1 and result.structure != "bag":
         shown = [f"{each.device} x{each.op_count}" for each in result.segments[:_MOST_SEGMENTS]]
         shown += ["..."] * (len(result.segments) > _MOST_SEGMENTS)
         yield "Segments", f"{len(result.segments):,}: {' > '.join(shown)}"
@@ -69,30 +65,74 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         yield "Memory", "unknown without shapes"
 
 
+def _latency(result: Result) -> Text:
+    if result.latency_ms is None:
+        return text("unknown: this plan gives shares, not times", "bold")
+    time, remark = words.milliseconds(result.latency_ms), "your own timing"
+    if result.lower_bound_ms is not None:
+        time, remark = f"at least {time}", "a lower bound: the file is cut off"
+    elif result.interval_ms:
+        digits = 3 if result.basis == "measured" else 2
+        low, high = (words.figure(bound, digits) for bound in result.interval_ms)
+        remark = f"interval {low} to {high} ms"
+    if result.structure == "bag":
+        remark += "; a sum over ops with no edges"
+    return text(time, "bold").append(f"  ({remark})", "not bold")
+
+
+def _weights(result: Result) -> RenderableType:
+    rows = (
+        (
+            each.device,
+            words.size(each.stored_bytes),
+            _fit(each.fits),
+            words.milliseconds(each.stream_ms),
+        )
+        for each in result.weights
+    )
+    header = ("device", "stored", "memory", "least time to read once")
+    return section("Weights alone", table("lrlr", rows, header))
+
+
+def _fit(fits: bool | None) -> Text:
+    return text("fits", "green") if fits else text("DOES NOT FIT", "bold red")
+
+
 def _memory(use: MemoryUse) -> Text:
     line = text(
         f"{use.device} {use.level}: peak {words.size(use.peak_bytes or 0)} of "
         f"{words.size(use.capacity_bytes)}, "
     )
-    return line.append("fits", "green") if use.fits else line.append("DOES NOT FIT", "bold red")
+    return line.append_text(_fit(use.fits))
 
 
 def _breakdown(result: Result) -> RenderableType:
-    kinds = [part for part in result.by_kind if part.op_count]
-    if len(kinds) > _MOST_KINDS + 1:
-        kinds[_MOST_KINDS:] = [_merged(kinds[_MOST_KINDS:])]
+    noun = "model" if result.structure == "bag" else "module"
+    modules = _largest(result.by_module, noun)
+    groups = {
+        "By device": result.by_device,
+        "By kind": _largest(result.by_kind, "kind"),
+        f"By {noun}": modules if len(modules) > 1 else [],
+    }
     rows = [
         (text("" if index else title, "bold"), *_part(part))
-        for title, parts in (("By device", result.by_device), ("By kind", kinds))
+        for title, parts in groups.items()
         for index, part in enumerate(parts)
     ]
     return Group(Text(), table("llrrrc", rows))
 
 
-def _merged(parts: Sequence[Part]) -> Part:
+def _largest(parts: Sequence[Part], noun: str) -> Sequence[Part]:
+    parts = [part for part in parts if part.op_count]
+    if len(parts) <= _MOST_PARTS + 1:
+        return parts
+    return [*parts[:_MOST_PARTS], _merged(parts[_MOST_PARTS:], noun)]
+
+
+def _merged(parts: Sequence[Part], noun: str) -> Part:
     timed, shared = parts[0].duration_ms is not None, parts[0].share_pct is not None
     return Part(
-        name=f"{len(parts)} other kinds",
+        name=f"{len(parts)} other {noun}s",
         op_count=sum(part.op_count for part in parts),
         duration_ms=sum(part.duration_ms or 0.0 for part in parts) if timed else None,
         share_pct=sum(part.share_pct or 0.0 for part in parts) if shared else None,
@@ -101,7 +141,7 @@ def _merged(parts: Sequence[Part]) -> Part:
 
 def _part(part: Part) -> tuple[Cell, ...]:
     return (
-        part.name,
+        clipped(part.name, 32),
         words.count(part.op_count, "op") if part.op_count else "",
         "" if part.duration_ms is None else words.milliseconds(part.duration_ms),
         words.percent(part.share_pct),
@@ -129,4 +169,4 @@ def _ops_row(ops: list[OpResult]) -> tuple[Cell, ...]:
         cost = words.milliseconds(sum(each.duration_ms or 0.0 for each in ops))
     what = clipped(op.type, 30) + (f" {words.shape(op.shape)}" if op.shape else "")
     what += f" x{len(ops)}" if len(ops) > 1 else ""
-    return cost, what, op.device, op.bound or "", text(clipped(op.label or op.name, 28), "dim")
+    return cost, what, op.device, op.bound or "", text(clipped(whereabouts(op), 28), "dim")

@@ -44,14 +44,18 @@ def _lifetimes(problem: Problem, schedule: Schedule) -> Iterator[tuple[str, int,
         (name, None): (0.0, 0.0) for name in problem.buffers
     }
     copy_memory: dict[tuple[str, str | None], str] = {}
-    for task, slot in zip(problem.tasks, schedule.slots, strict=True):
+    timed = list(zip(problem.tasks, schedule.slots, strict=True))
+    for task, slot in sorted(timed, key=lambda pair: -pair[1].start_ms):
+        fetched = (name for name in task.reads if not problem.buffers[name].kept)
+        spans.update({(name, None): (slot.start_ms, slot.start_ms) for name in fetched})
+    for task, slot in timed:
         spans.update({(name, None): (slot.start_ms, slot.end_ms) for name in task.writes})
     uses: list[tuple[tuple[str, str | None], float]] = []
     for copy in schedule.transfers:
         spans[copy.buffer, copy.target] = (copy.start_ms, copy.end_ms)
         copy_memory[copy.buffer, copy.target] = problem.links[copy.source, copy.target].memory
         uses.append(((copy.buffer, None), copy.end_ms))
-    for task, slot in zip(problem.tasks, schedule.slots, strict=True):
+    for task, slot in timed:
         for name in task.reads:
             place = task.device if (name, task.device) in copy_memory else None
             uses.append(((name, place), slot.end_ms))

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """Bytes in one memory. If no task writes it, it is there from the start."""
+    """Bytes in one memory. If no task writes it, it is there when its first reader starts."""
 
     name: str
     size_bytes: int
     memory: str
     kept: bool = False
-    """It stays to the end, as weights and a model's inputs and outputs do."""
+    """It stays to the end, and unless a task writes it, is there from the start."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from placesim.devices import roofline
-from placesim.devices.apple import lowering, planner, support
+from placesim.devices.apple import conversion, lowering, planner, storage, support
 from placesim.devices.apple.estimator import Estimator
 from placesim.devices.family import Lowered, Terms, Why, Work
 from placesim.errors import PlacesimError, unknown_name
-from placesim.graph import Choice, Graph, Op
+from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
 from placesim.validation import validating
 
@@ -37,6 +37,14 @@ class Apple:
         if setting not in COMPUTE_UNITS:
             raise unknown_name("compute units", setting, COMPUTE_UNITS)
         return COMPUTE_UNITS[setting]
+
+    def convert(self, graph: Graph) -> Graph:
+        """The graph at the precision that coremltools gives it."""
+        return conversion.convert(graph, self.rules.converted_float)
+
+    def weight_bytes(self, tensor: Tensor, device: str) -> int:
+        """Apple's devices keep weights dense and unpadded."""
+        return storage.weight_bytes(self.rules, tensor, device)
 
     def refusal(self, op: Op, device: str) -> Why | None:
         """Every limit that the op breaks."""

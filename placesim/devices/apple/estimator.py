@@ -49,9 +49,9 @@ class Estimator(Record):
         """What Core ML would estimate for an op."""
         rates = self.backend(device)
         read = sum(tensor.elements for tensor in op.inputs)
-        if op.type in ("add", "sub"):
+        if op.operator in ("add", "sub"):
             return read * rates.add_element_ms
-        if op.type == "mul":
+        if op.operator == "mul":
             return read * rates.mul_element_ms
         if op.kind == "gather" and op.inputs and device != "ane":
             return op.inputs[0].elements * self.gather_element_ms
@@ -64,6 +64,6 @@ class Estimator(Record):
 
 def is_calibrated(op: Op, device: str) -> bool:
     """Whether real plans have confirmed the estimate for ops of this type on this device."""
-    if op.type in ("conv", "matmul"):
+    if op.operator in ("conv", "matmul"):
         return device == "ane"
-    return op.type in _PRICED_BY_ELEMENT or (op.type in ("add", "mul") and device != "gpu")
+    return op.operator in _PRICED_BY_ELEMENT or (op.operator in ("add", "mul") and device != "gpu")

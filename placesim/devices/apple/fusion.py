@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from placesim.graph import Choice, Graph, Op, Tensor
 
-_BIAS_TYPES = ("add", "batch_norm", "mul", "sub")
+_BIAS_TYPES = ("add", "batch_norm", "maximum", "minimum", "mul", "sub")
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +16,8 @@ class Step:
     ops: list[Op]
     device: str
     segment: int
+    is_read: bool = True
+    """False in a bag of ops, where nothing reads what a step leaves behind."""
 
     @property
     def head(self) -> Op:
@@ -37,7 +39,11 @@ class Step:
     def is_view(self) -> bool:
         """Whether it only renames its input. The ANE copies if the last axis changes."""
         op = self.head
-        if op.kind != "view" or not op.inputs or len(op.outputs) != 1:
+        if op.kind != "view" or not op.outputs:
+            return False
+        if op.operator in ("broadcast", "empty") or not self.is_read:
+            return True
+        if not op.inputs or len(op.outputs) != 1:
             return False
         before, after = (tensor.shape[-1:] or (1,) for tensor in (op.inputs[0], op.outputs[0]))
         return self.device != "ane" or before == after
@@ -63,7 +69,7 @@ def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[Step]:
         if step and step.segment == segment and _fuses(step, op):
             step.ops.append(op)
         else:
-            steps.append(step := Step([op], device, segment))
+            steps.append(step := Step([op], device, segment, graph.structure != "bag"))
         writer.update({tensor.name: step for tensor in op.outputs})
     return _chains_together(steps, readers, writer)
 
@@ -74,8 +80,8 @@ def _fuses(step: Step, op: Op) -> bool:
     if len(step.outputs) != 1 or [t.shape for t in op.outputs] != [step.outputs[0].shape]:
         return False
     return op.kind == "activation" or (
-        op.type in _BIAS_TYPES
-        and all(sum(size > 1 for size in t.shape) <= 1 for t in op.inputs if t.constant)
+        op.operator in _BIAS_TYPES
+        and all(sum(size > 1 for size in t.held_shape) <= 1 for t in op.inputs if t.constant)
     )
 
 

@@ -62,13 +62,17 @@ def _work(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) ->
     for tensor in step.inputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
             times = tiles if tensor.name in again else touched_fraction(op, tensor)
-            traffic[block.tensor.constant] += block.size_bytes * times
+            wasted = tensor.fetched_bytes - tensor.stored_bytes
+            # A re-layout writes a row-major copy, which the op then reads.
+            copied = 2 * tensor.stored_bytes * storage.needs_relayout(step, tensor)
+            traffic[block.tensor.constant] += (block.size_bytes + wasted + copied) * times
     for tensor in step.outputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
-            traffic[False] += block.size_bytes
+            traffic[False] += op.written_bytes if op.kind == "update" else block.size_bytes
     if isinstance(op.dims, AttentionDims):
         vector_flops = op.dims.scores * KINDS["softmax"].flops_per_element
     else:
         # An op that only moves data still passes each element through the vector units.
-        vector_flops = 0 if op.dims else op.flops or sum(each.elements for each in op.outputs)
+        moved = op.inputs[1:2] if op.kind == "update" else op.outputs
+        vector_flops = 0 if op.dims else op.flops or sum(each.elements for each in moved)
     return Work(2 * op.macs, vector_flops, round(traffic[True]), round(traffic[False]), tiles)

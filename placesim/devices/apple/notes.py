@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from placesim import words
 from placesim.devices.apple.fusion import Step
-from placesim.devices.apple.storage import Block
+from placesim.devices.apple.storage import Block, needs_relayout
 from placesim.devices.apple.tiling import Tiling, works_along_last_axis
 
 _NOTABLE_SPILL_BYTES = 8 * 2**20
@@ -19,8 +19,21 @@ _SLOW_TOPK = (
 def of(steps: Sequence[Step], blocks: Mapping[str, Block], tiled: Tiling) -> tuple[str, ...]:
     """The notes on one lowered graph."""
     distinct = list(dict.fromkeys(blocks.values()))
-    has_topk = any(step.head.type == "topk" and step.device == "ane" for step in steps)
-    return (*_spills(steps, distinct, tiled), *_growth(distinct), *[_SLOW_TOPK] * has_topk)
+    has_topk = any(step.head.operator == "topk" and step.device == "ane" for step in steps)
+    found = (*_spills(steps, distinct, tiled), *_growth(distinct), *_relayouts(steps))
+    return (*found, *[_SLOW_TOPK] * has_topk)
+
+
+def _relayouts(steps: Sequence[Step]) -> Iterator[str]:
+    strided = [(step, t) for step in steps for t in step.inputs if needs_relayout(step, t)]
+    if strided:
+        step, worst = max(strided, key=lambda pair: pair[1].stored_bytes)
+        extra_bytes = sum(t.fetched_bytes + t.stored_bytes for _, t in strided)
+        yield (
+            f"The ANE first copies {words.count(len(strided), 'strided operand')} into row-major "
+            f"order, which adds {words.size(extra_bytes)} of traffic. The largest is "
+            f"{words.shape(worst.shape)} at {step.head.name}."
+        )
 
 
 def _spills(steps: Sequence[Step], blocks: list[Block], tiled: Tiling) -> Iterator[str]:
@@ -34,7 +47,7 @@ def _spills(steps: Sequence[Step], blocks: list[Block], tiled: Tiling) -> Iterat
     if spilled:
         size_bytes, op = max(spilled, key=lambda pair: pair[0])
         yield (
-            f"A {op.type} along the last axis is simulated as untiled, so up to "
+            f"A {op.operator} along the last axis is simulated as untiled, so up to "
             f"{words.size(size_bytes)} goes through DRAM in {words.count(len(spilled), 'place')}. "
             "Try that axis as the channels, or work in chunks."
         )

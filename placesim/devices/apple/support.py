@@ -1,6 +1,7 @@
 """Which ops the ANE and the GPU take, and why not the others. The limits are the profile's."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from placesim import words
 from placesim.devices.apple import rewrites
@@ -36,6 +37,7 @@ class Rules(Record):
     unsupported_ops: list[str]
     ops_of_later_chips: list[str]
     gpu_unsupported_ops: list[str]
+    converted_float: Literal["fp16", "fp32"] = "fp16"
 
 
 def refusal(rules: Rules, op: Op, device: str) -> Why | None:
@@ -44,14 +46,18 @@ def refusal(rules: Rules, op: Op, device: str) -> Why | None:
         return None
     if op.kind == "unknown":
         reason = f"placesim has no {device.upper()} rule for {op.type}, so assumes the CPU"
-        return Why(reason, rewrites.for_op(op.type))
+        return Why(reason, rewrites.for_op(op.operator))
+    if op.kind == "collective":
+        return Why("Core ML runs on one chip, so this is simulated as a copy on the CPU")
     if device == "gpu":
-        lacking = op.type in rules.gpu_unsupported_ops
-        return Why(f"the GPU has no {op.type}", rewrites.for_op(op.type)) if lacking else None
-    if op.type in rules.unsupported_ops:
-        return Why(f"the ANE has no {op.type}", rewrites.for_op(op.type))
-    if op.type in rules.ops_of_later_chips:
-        return Why(f"this generation of the ANE has no {op.type}", rewrites.for_op(op.type))
+        lacking = op.operator in rules.gpu_unsupported_ops
+        return (
+            Why(f"the GPU has no {op.operator}", rewrites.for_op(op.operator)) if lacking else None
+        )
+    if op.operator in rules.unsupported_ops:
+        return Why(f"the ANE has no {op.operator}", rewrites.for_op(op.operator))
+    if op.operator in rules.ops_of_later_chips:
+        return Why(f"this generation of the ANE has no {op.operator}", rewrites.for_op(op.operator))
     broken = [
         *(list(_run_time(op)) or _dtypes(rules, op)),
         *_windows(rules, op),
@@ -66,7 +72,7 @@ def refusal(rules: Rules, op: Op, device: str) -> Why | None:
 def recorded_refusal(rules: Rules, op: Op, device: str) -> Why:
     """Why Core ML may have found an op unsupported, quoting it where it said."""
     ours = refusal(rules, op, device) if op.kind != "unknown" else None
-    rewrite = ours.rewrite if ours else rewrites.for_op(op.type)
+    rewrite = ours.rewrite if ours else rewrites.for_op(op.operator)
     if op.recorded and (quote := op.recorded.rejections.get(device)):
         return Why(f"Core ML says: {quote.rstrip('.')}", rewrite)
     if ours:
@@ -84,8 +90,8 @@ def _variables(op: Op) -> list[Tensor]:
 
 def _run_time(op: Op) -> Iterator[Why]:
     computed = [role for role, each in zip(op.roles, op.inputs, strict=False) if not each.constant]
-    if op.type == "gather" and "indices" in computed:
-        yield Why("its indices are known only at run time", rewrites.for_op(op.type))
+    if op.operator == "gather" and "indices" in computed:
+        yield Why("its indices are known only at run time", rewrites.for_op(op.operator))
     elif role := next((role for role in computed if role in _RUN_TIME_ROLES), None):
         yield Why(f"its '{role}' is known only at run time", f"export with a constant '{role}'")
     elif any(tensor.dynamic for tensor in _variables(op)):
@@ -93,7 +99,7 @@ def _run_time(op: Op) -> Iterator[Why]:
 
 
 def _dtypes(rules: Rules, op: Op) -> Iterator[Why]:
-    allowed = rules.cast_dtypes if op.type == "cast" else rules.dtypes
+    allowed = rules.cast_dtypes if op.operator == "cast" else rules.dtypes
     dtype = next((each.dtype for each in _variables(op) if each.dtype not in allowed), None)
     if dtype and dtype.startswith(("fp", "bf")):
         yield Why(f"the ANE does not compute in {dtype}", "convert with compute_precision=FLOAT16")
@@ -115,12 +121,12 @@ def _windows(rules: Rules, op: Op) -> Iterator[Why]:
                     f"its kernel is {size} {way}, and the ANE's limit is {limit}",
                     "stack smaller convs, or fold the stride into channels",
                 )
-    window = op.attrs.get("kernel_sizes") if op.type == "max_pool" else None
+    window = op.attrs.get("kernel_sizes") if op.operator == "max_pool" else None
     across = window[-1] if isinstance(window, tuple) and window else None
     if isinstance(across, int) and across > rules.max_pool_width:
         yield Why(
             f"its window is {across} wide, and the ANE's limit is {rules.max_pool_width}",
-            rewrites.for_op(op.type),
+            rewrites.for_op(op.operator),
         )
 
 

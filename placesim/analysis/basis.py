@@ -1,0 +1,159 @@
+"""The best timing that an input allows, and what it rests on."""
+
+from dataclasses import dataclass, replace
+
+from placesim import schedule, words
+from placesim.analysis import timing
+from placesim.analysis.placement import Placement, place
+from placesim.analysis.timing import Timing
+from placesim.devices import Family, Lowered
+from placesim.errors import PlacesimError
+from placesim.graph import Graph, Measured
+
+_SHARES_ONLY = (
+    "This plan has no shapes and matches no built-in model, so it gives shares of the vendor's "
+    "static estimate and no times. For milliseconds, add --graph model.mil, or --total-ms with "
+    "your own timing, which scales the shares and does not make them measured."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """A timing with its basis. A 'spec' one gets its latency and interval from the schedule."""
+
+    timing: Timing
+    basis: str
+    total_ms: float | None = None
+    interval_ms: tuple[float, float] | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
+    """The graph's kernels. A bag has no order, so each device gets its kernels in one run."""
+    if not graph.ops:
+        return Lowered((), {})
+    choices = {name: placed.choice for name, placed in placement.ops.items()}
+    done = (family.lower if graph.has_shapes else timing.one_kernel_each)(graph, choices)
+    if graph.structure != "bag":
+        return done
+    kernels = sorted(done.kernels, key=lambda each: (each.device != placement.target, each.device))
+    note = (
+        "The latency is the sum of the ops' times, with one launch for each device. Nothing is "
+        "fused or kept on chip, and memory is that of the largest op."
+    )
+    return replace(done, kernels=tuple(kernels), notes=(note, *done.notes))
+
+
+def timed(
+    graph: Graph, family: Family, placement: Placement, kernels: Lowered, total_ms: float | None
+) -> Timed:
+    """Times from the user's own total, or else from the cost model, or else shares alone."""
+    if total_ms is not None:
+        dealt, shares = _dealt_out(graph, family, placement, kernels, total_ms)
+        note = f"Times are your {words.milliseconds(total_ms)} dealt out by {shares}."
+        return Timed(dealt, "relative", total_ms, notes=(f"{note} No op was measured.",))
+    if graph.has_shapes:
+        return Timed(timing.modelled(family, kernels), "spec")
+    recorded, lacking = _recorded_shares(graph, placement)
+    note = _SHARES_ONLY if recorded else f"There are no shares: {lacking}. Add --graph model.mil."
+    return Timed(timing.from_shares(kernels, recorded, 100.0), "relative", notes=(note,))
+
+
+def anchored(
+    graph: Graph, family: Family, as_shipped: Family, placement: Placement, kernels: Lowered
+) -> Timed:
+    """Like `timed`, but from the file's measured latency where it has one that applies.
+
+    `as_shipped` is the family without the user's changes to its profile.
+    """
+    recording, profile = graph.recording, family.profile
+    if recording is None or (measured := recording.measured) is None:
+        return timed(graph, family, placement, kernels, None)
+    fact = f"{words.milliseconds(measured.median_ms)} on {measured.machine}"
+    is_changed = family is not as_shipped or _has_moved(graph, placement)
+    if recording.chip not in (None, profile.name) or (is_changed and not graph.has_shapes):
+        chip = f" on {recording.chip}" if recording.chip else ""
+        unused = f"The measured {fact} is not used. It holds for the recorded placement{chip}."
+        return replace(timed(graph, family, placement, kernels, None), warnings=(unused,))
+    if is_changed:
+        result = _scaled(graph, family, as_shipped, kernels, measured, fact)
+    else:
+        result = _as_measured(graph, family, placement, kernels, measured, fact)
+    if recording.chip is None:
+        doubt = (
+            f"No profile is known for {measured.machine}. The measured time is that machine's, "
+            f"and {profile.name} may differ."
+        )
+        return replace(result, warnings=(doubt,))
+    return result
+
+
+def _as_measured(
+    graph: Graph,
+    family: Family,
+    placement: Placement,
+    kernels: Lowered,
+    measured: Measured,
+    fact: str,
+) -> Timed:
+    if graph.has_shapes or _recorded_shares(graph, placement)[0]:
+        dealt, shares = _dealt_out(graph, family, placement, kernels, measured.median_ms)
+        way = f"by {shares}"
+    else:
+        evenly = dict.fromkeys(placement.ops, 1.0)
+        dealt, way = timing.from_shares(kernels, evenly, measured.median_ms), "evenly"
+    note = (
+        f"Measured: {fact}, the median of {words.count(measured.runs, 'run')}. The interval is "
+        f"their 5th to 95th percentile. No single op was measured: the total is dealt out {way}."
+    )
+    return Timed(
+        dealt, "measured", measured.median_ms, (measured.low_ms, measured.high_ms), (note,)
+    )
+
+
+def _scaled(
+    graph: Graph,
+    family: Family,
+    as_shipped: Family,
+    kernels: Lowered,
+    measured: Measured,
+    fact: str,
+) -> Timed:
+    before = lowered(graph, as_shipped, place(graph, as_shipped, "recorded", None, {}))
+    before_ms = schedule.run(timing.modelled(as_shipped, before).problem).latency_ms
+    factor = measured.median_ms / (before_ms or measured.median_ms)
+    note = (
+        f"Anchored on the measured {fact}, for which the model gives "
+        f"{words.milliseconds(before_ms)}: every time is scaled by {words.figure(factor)}."
+    )
+    return Timed(timing.scaled(timing.modelled(family, kernels), factor), "spec", notes=(note,))
+
+
+def _dealt_out(
+    graph: Graph, family: Family, placement: Placement, kernels: Lowered, total_ms: float
+) -> tuple[Timing, str]:
+    shares, lacking = _recorded_shares(graph, placement)
+    if shares:
+        return timing.from_shares(kernels, shares, total_ms), "the plan's shares"
+    if not graph.has_shapes:
+        raise PlacesimError(f"--total-ms has no shares to scale: {lacking}")
+    modelled = timing.modelled(family, kernels)
+    latency_ms = schedule.run(modelled.problem).latency_ms
+    if not latency_ms:
+        raise PlacesimError("--total-ms has no shares to scale: the model does no work")
+    return timing.scaled(modelled, total_ms / latency_ms), "simulated shares"
+
+
+def _has_moved(graph: Graph, placement: Placement) -> bool:
+    recorded = ((op.name, op.recorded.device) for op in graph.ops if op.recorded)
+    return any(placement.ops[name].choice.device != device for name, device in recorded)
+
+
+def _recorded_shares(graph: Graph, placement: Placement) -> tuple[dict[str, float], str]:
+    """The file's shares if they still hold, and otherwise why there are none."""
+    if _has_moved(graph, placement):
+        return {}, "the plan's costs hold only for the devices that it recorded"
+    records = ((op.name, op.recorded) for op in graph.ops if op.recorded)
+    shares = {name: record.share_pct for name, record in records if record.share_pct}
+    return shares, "the plan gives no costs"

@@ -1,0 +1,64 @@
+"""A graph as one device family is to see it: converted, and without other families' records."""
+
+from dataclasses import replace
+from math import prod
+
+from placesim.devices import Family
+from placesim.errors import PlacesimError
+from placesim.graph import ConvDims, Graph, Op, Tensor
+from placesim.graph.rewriting import as_view, rewritten
+
+
+def for_family(graph: Graph, family: Family) -> Graph:
+    """The graph that the family's runtime would be given."""
+    name = family.profile.family
+    if graph.recording and graph.recording.family != name:
+        graph = _without_records(graph, graph.recording.family)
+    if graph.choices and graph.choices.family != name:
+        ignored = f"The plan's choices for {graph.choices.family} hardware are ignored."
+        graph = replace(graph, choices=None, warnings=(*graph.warnings, ignored))
+    return family.convert(graph) if graph.needs_conversion else graph
+
+
+def _without_records(graph: Graph, maker: str) -> Graph:
+    if not graph.has_shapes:
+        raise PlacesimError(
+            f"it was made for {maker} hardware, and moving it needs its shapes. Add --graph"
+        )
+    ignored = f"What the file recorded on {maker} hardware is ignored."
+    if any(tensor.layout for tensor in graph.tensors.values()):
+        ignored = (
+            f"The layouts that the file recorded for {maker} hardware are ignored, and ops that "
+            "only change them are free."
+        )
+    graph = rewritten(graph, _Logical(), _logical_op)
+    return replace(graph, recording=None, warnings=(*graph.warnings, ignored))
+
+
+def _logical_op(op: Op) -> Op:
+    op = replace(op, recorded=None)
+    return as_view(op) if op.operator == "relayout" else op
+
+
+class _Logical:
+    """Drops a tensor's layout, and gives an image flattened to [1, 1, N*H*W, C] its axes back."""
+
+    def __init__(self) -> None:
+        self.images: dict[int, tuple[int, ...]] = {}
+
+    def __call__(self, tensor: Tensor, op: Op | None) -> Tensor:
+        if tensor.layout is None:
+            return tensor
+        if op:
+            self.images.update({prod(axes): axes for axes in _images(op, tensor in op.outputs)})
+        shape = tensor.shape
+        if len(shape) == 4 and shape[:2] == (1, 1) and not (tensor.constant or tensor.strides):
+            shape = (*self.images.get(shape[2], shape[:3]), shape[3])
+        return replace(tensor, shape=shape, layout=None)
+
+
+def _images(op: Op, of_output: bool) -> list[tuple[int, ...]]:
+    """The batch and spatial sizes that an op says its input or its output has."""
+    if isinstance(op.dims, ConvDims):
+        return [(op.dims.batch, *(op.dims.out_size if of_output else op.dims.in_size))]
+    return []
