@@ -50,7 +50,7 @@ def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
     """The plan with the shapes of the zoo model that matches it op for op and share for share."""
     matches = []
     for name, model in zoo.MODELS.items():
-        graph = model.build(1) if model.op_count == len(plan.ops) else None
+        graph = zoo.build(name, {}) if model.op_count == len(plan.ops) else None
         if graph and _first_difference(list(zip(plan.ops, graph.ops, strict=True))) is None:
             ops = _paired(plan, graph)
             match = matching.compare(_estimator(), ops)
