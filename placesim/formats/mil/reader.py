@@ -1,12 +1,12 @@
 """A MIL program as a graph."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats.mil import analytics, flexible, shapes, values
+from placesim.formats.mil import analytics, flexible, functions, shapes, values
 from placesim.formats.mil.syntax import Blob, Function, Operand, Parser, Statement, Type
 from placesim.formats.mil.values import Value
 from placesim.formats.mil.vocabulary import COMPRESSION_OF, DATA_ROLES, WRAPPERS
@@ -24,28 +24,32 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Graph:
-    """The graph of the program's `main` function."""
+    """The graph of the function that the source asks for, or else of `main`."""
     header = _PROGRAM.search(source.text)
     parser = Parser(source.text, header.start() if header else 0)
-    functions = parser.program()
-    main = next((function for function in functions if function.name == "main"), functions[0])
-    builder = _Builder(main, source.dims)
-    if others := [function.name for function in functions if function is not main]:
-        builder.warnings.append(f"Only function '{main.name}' is read, not {words.tally(others)}.")
+    program = parser.program()
+    names = [function.name for function in program]
+    name, warnings = functions.choose(names, source.model)
     if parser.has_second_program:
-        builder.warnings.append("The file holds more than one program. Only the first is read.")
-    for position, statement in enumerate(main.statements):
+        warnings.append("The file holds more than one program. Only the first is read.")
+    return build(program[names.index(name)], source, parser.place, warnings)
+
+
+def build(
+    function: Function, source: Source, place: Callable[[int], str], warnings: list[str]
+) -> Graph:
+    """The graph of a function. `place` words a statement's token for a message."""
+    builder = _Builder(function, source.dims, warnings)
+    for position, statement in enumerate(function.statements):
         try:
             builder.add(statement, position)
         except PlacesimError as error:
-            raise PlacesimError(
-                f"{parser.place(statement.token)}: {statement.op}: {error}"
-            ) from None
+            raise PlacesimError(f"{place(statement.token)}: {statement.op}: {error}") from None
     return builder.graph(source.name)
 
 
 class _Builder:
-    def __init__(self, function: Function, dims: Mapping[str, int]) -> None:
+    def __init__(self, function: Function, dims: Mapping[str, int], warnings: list[str]) -> None:
         self.function = function
         input_shapes, self.notes = flexible.input_shapes(function, dims)
         self.inputs = tuple(
@@ -57,7 +61,7 @@ class _Builder:
         self.blobs: dict[tuple[Blob, Type], Value] = {}
         self.ops: list[Op] = []
         self.guessed: list[str] = []
-        self.warnings: list[str] = []
+        self.warnings = list(warnings)
 
     def add(self, statement: Statement, position: int) -> None:
         operands = {
