@@ -1,5 +1,7 @@
 """Giving a compute plan the shapes and edges of a graph, if the two really belong together."""
 
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import cache
 from operator import itemgetter
@@ -11,14 +13,19 @@ from placesim.errors import PlacesimError
 from placesim.graph import Graph, Op
 from placesim.hardware import load_profile
 
+_Pairs = list[tuple[Op, Op | None]]
+
 _MOST_UNLISTED = 0.10
+_MOST_UNLISTED_BY_NAME = 0.50
 _MOST_MISFITS = 0.15
 _MOST_ZOO_DIFFERENCE_PCT = 5.0
 
 
 def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
     """The graph with the plan's records. Raises if names or shares say it is another model."""
-    ops = _paired(plan, graph)
+    named = _by_output_name(plan, graph)
+    ops = _paired(plan, graph, named)
+    _check_inputs(plan, graph)
     match = matching.compare(_estimator(), ops)
     warnings = []
     if match.misfits:
@@ -28,7 +35,7 @@ def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
             f"'{worst.op.name}' has {words.figure(worst.share_pct)}% where its shapes give "
             f"{words.figure(worst.expected_pct)}%"
         )
-        if len(match.misfits) > _MOST_MISFITS * match.compared:
+        if not named and len(match.misfits) > _MOST_MISFITS * match.compared:
             raise PlacesimError(
                 f"the op names agree, but its shapes do not explain {finding}. "
                 "It is probably another size of the same model"
@@ -60,15 +67,18 @@ def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
     if not matches:
         return None
     difference_pct, name, graph, ops = min(matches, key=itemgetter(0))
-    if dims:
-        graph = zoo.build(name, dims)
-        ops = _paired(plan, graph)
+    warnings = []
+    if dims and (resized := zoo.build(name, dims)) != graph:
+        graph, ops = resized, _paired(plan, resized)
+        if plan.recording and plan.recording.measured:
+            plan = replace(plan, recording=replace(plan.recording, measured=None))
+            warnings.append("The measured time is not used, since --dim changes the model.")
     note = (
         f"Recognised as the {zoo.MODELS[name].title} ({zoo.PREFIX}{name}): all {len(plan.ops)} ops "
         f"match in order, and its shapes reproduce the plan's shares to {difference_pct:.2f}%. "
         "Shapes and edges come from that built-in graph."
     )
-    return _attached(plan, graph, ops, note, [])
+    return _attached(plan, graph, ops, note, warnings)
 
 
 @cache
@@ -84,27 +94,61 @@ def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: lis
         inputs=graph.inputs,
         outputs=graph.outputs,
         structure=graph.structure,
+        parameters=graph.parameters,
         notes=(*plan.notes, note, *graph.notes),
         warnings=(*plan.warnings, *graph.warnings, *warnings),
     )
 
 
-def _paired(plan: Graph, graph: Graph) -> list[Op]:
-    """The graph's ops under the plan's names, matched by position or else by order."""
+def _check_inputs(plan: Graph, graph: Graph) -> None:
+    """Times that were measured at one size say nothing of another."""
+    shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
+    for tensor in plan.inputs:
+        if shapes.get(tensor.name, tensor.shape) != tensor.shape:
+            raise PlacesimError(
+                f"its input '{tensor.name}' is {words.shape(shapes[tensor.name])}, and the plan "
+                f"was made for {words.shape(tensor.shape)}"
+            )
+
+
+def _by_output_name(plan: Graph, graph: Graph) -> _Pairs | None:
+    """The pairs, if the plan calls every op what the graph does, as Xcode's reports do."""
+    ops = dict(_keyed(graph))
+    pairs = [(listed, ops.get(key)) for key, listed in _keyed(plan)]
+    return pairs if all(op for _, op in pairs) else None
+
+
+def _keyed(graph: Graph) -> Iterator[tuple[Hashable, Op]]:
+    """An op without outputs is named after its position, so it goes by its turn in its type."""
+    turns: Counter[str] = Counter()
+    for op in graph.ops:
+        nameless = op.name == f"{op.type}:{op.position}"
+        turns[op.type] += nameless
+        yield (op.type, turns[op.type]) if nameless else op.name, op
+
+
+def _by_place(plan: Graph, graph: Graph) -> _Pairs:
     at: dict[int | None, Op] = {op.position: op for op in graph.ops if op.position is not None}
     pairs = [(listed, at.get(listed.position)) for listed in plan.ops]
     if len(plan.ops) == len(graph.ops) and _first_difference(pairs):
-        pairs = list(zip(plan.ops, graph.ops, strict=True))
+        return list(zip(plan.ops, graph.ops, strict=True))
+    return pairs
+
+
+def _paired(plan: Graph, graph: Graph, named: _Pairs | None = None) -> list[Op]:
+    """The graph's ops under the plan's names, matched as `named`, or by position or order."""
+    pairs = named or _by_place(plan, graph)
+    most_unlisted = _MOST_UNLISTED_BY_NAME if named else _MOST_UNLISTED
     listed_as = {op.name: listed for listed, op in pairs if op}
     sizes = f"it has {words.count(len(graph.ops), 'op')} and the plan {len(plan.ops):,}"
     if difference := _first_difference(pairs):
         raise PlacesimError(f"{sizes}; {difference}")
-    if len(listed_as) < max(len(plan.ops), (1 - _MOST_UNLISTED) * len(graph.ops)):
+    if len(listed_as) < max(len(plan.ops), (1 - most_unlisted) * len(graph.ops)):
         raise PlacesimError(sizes)
     return [_with_record(op, listed_as.get(op.name)) for op in graph.ops]
 
 
-def _first_difference(pairs: list[tuple[Op, Op | None]]) -> str | None:
+def _first_difference(pairs: _Pairs) -> str | None:
     for listed, op in pairs:
         if op is None:
             return f"it has no op in the place of the plan's '{listed.name}'"
@@ -122,6 +166,7 @@ def _with_record(op: Op, listed: Op | None) -> Op:
     recorded = listed.recorded
     if recorded and op.recorded:
         own = op.recorded
-        recorded = replace(recorded, estimates_ms=own.estimates_ms, rejections=own.rejections)
+        rejections = {**own.rejections, **recorded.rejections}
+        recorded = replace(recorded, estimates_ms=own.estimates_ms, rejections=rejections)
     label = op.label or op.name
     return replace(op, name=listed.name, label=label, position=listed.position, recorded=recorded)
