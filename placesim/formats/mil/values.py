@@ -12,7 +12,7 @@ from placesim.graph import Attribute, Compression, Tensor
 from placesim.graph.dtypes import DTYPES
 from placesim.graph.op import Scalar
 
-_MOST_SETTING_ELEMENTS = 256
+MOST_SETTING_ELEMENTS = 256
 _DTYPE_NAMES = {"fp8e4m3fn": "fp8_e4m3", "fp8e5m2": "fp8_e5m2"}
 _NOT_STORED = frozenset({"axis", "name", "shape", "vector_axis"})
 
@@ -51,7 +51,7 @@ def constant(name: str, declared: Type, data: Any) -> Value:
     """A constant. Weights keep only their shape and dtype."""
     tensor = tensor_of(name, declared)
     tensor = Tensor(name, tensor.shape, tensor.dtype, constant=True)
-    if tensor.elements > _MOST_SETTING_ELEMENTS:
+    if tensor.elements > MOST_SETTING_ELEMENTS:
         return Value(tensor)
     items = tuple(_flattened(plain(data)))
     return Value(tensor, items if all(isinstance(item, Scalar) for item in items) else None)
