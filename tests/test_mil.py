@@ -152,7 +152,9 @@ def test_unknown_ops_and_nested_blocks_are_costed_and_listed():
 def test_other_functions_are_named_in_a_warning():
     other = f"  func prefill<ios18>({X}) {{ {t(1)} y = relu(x = x); }} -> (y);\n}}"
     graph = parse(mil(X, f"{t(1)} out = relu(x = x)").rstrip("}\n") + other)
-    assert graph.warnings == ("Only function 'main' is read, not prefill.",)
+    assert graph.warnings == (
+        "Only function 'main' is read, not prefill. Choose another with --model.",
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A graph as one device family is to see it: converted, and without other families' records."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
@@ -31,7 +32,7 @@ def _without_records(graph: Graph, maker: str) -> Graph:
             f"The layouts that the file recorded for {maker} hardware are ignored, and ops that "
             "only change them are free."
         )
-    graph = rewritten(graph, _Logical(), _logical_op)
+    graph = rewritten(graph, _logical_tensors(graph), _logical_op)
     return replace(graph, recording=None, warnings=(*graph.warnings, ignored))
 
 
@@ -40,25 +41,27 @@ def _logical_op(op: Op) -> Op:
     return as_view(op) if op.operator == "relayout" else op
 
 
-class _Logical:
+def _logical_tensors(graph: Graph) -> Callable[[Tensor, Op | None], Tensor]:
     """Drops a tensor's layout, and gives an image flattened to [1, 1, N*H*W, C] its axes back."""
+    anywhere = {rows: axes for op in graph.ops for rows, axes in _images(op).items()}
 
-    def __init__(self) -> None:
-        self.images: dict[int, tuple[int, ...]] = {}
-
-    def __call__(self, tensor: Tensor, op: Op | None) -> Tensor:
+    def logical(tensor: Tensor, op: Op | None) -> Tensor:
         if tensor.layout is None:
             return tensor
-        if op:
-            self.images.update({prod(axes): axes for axes in _images(op, tensor in op.outputs)})
         shape = tensor.shape
         if len(shape) == 4 and shape[:2] == (1, 1) and not (tensor.constant or tensor.strides):
-            shape = (*self.images.get(shape[2], shape[:3]), shape[3])
+            axes = (_images(op) if op else {}).get(shape[2]) or anywhere.get(shape[2], shape[:3])
+            shape = (*axes, shape[3])
         return replace(tensor, shape=shape, layout=None)
 
+    return logical
 
-def _images(op: Op, of_output: bool) -> list[tuple[int, ...]]:
-    """The batch and spatial sizes that an op says its input or its output has."""
+
+def _images(op: Op) -> dict[int, tuple[int, ...]]:
+    """The batch, height and width that an op reads or writes, by their product."""
     if isinstance(op.dims, ConvDims):
-        return [(op.dims.batch, *(op.dims.out_size if of_output else op.dims.in_size))]
-    return []
+        found = [(op.dims.batch, *sizes) for sizes in (op.dims.out_size, op.dims.in_size)]
+    else:
+        given = [op.attrs.get(key) for key in ("batch_size", "input_height", "input_width")]
+        found = [tuple(size for size in given if type(size) is int and size > 0)]
+    return {prod(axes): axes for axes in found if len(axes) == 3}

@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
@@ -49,7 +50,8 @@ def _parts(expression: str) -> list[ast.expr]:
     if len(expression) > _MOST_CHARACTERS or "\\" in expression:
         raise ValueError
     python = re.sub(r"\b(?:floordiv|ceildiv|mod)\b", lambda word: _WORDS[word[0]], expression)
-    tree = ast.parse(f"[{python}]", mode="eval").body
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(f"[{python}]", mode="eval").body
     if not isinstance(tree, ast.List):
         raise ValueError
     return tree.elts

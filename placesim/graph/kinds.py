@@ -35,6 +35,7 @@ KINDS: dict[str, Kind] = {
     "pool": Kind(1),
     "resize": Kind(1),
     "sort": Kind(1),
+    "fft": Kind(5),  # for each halving of its length, as FFTW's benchmarks count
     "cast": Kind(),
     "gather": Kind(reads_part=True),
     "scatter": Kind(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from math import prod
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph.dims import Dims
@@ -66,7 +67,16 @@ class Op:
         if self.dims:
             return 2 * self.dims.macs
         largest = max((tensor.elements for tensor in (*self.inputs, *self.outputs)), default=0)
-        return KINDS[self.kind].flops_per_element * largest
+        return KINDS[self.kind].flops_per_element * largest * self._halvings()
+
+    def _halvings(self) -> int:
+        """The stages of an FFT over its `axes`, and 1 for any other op."""
+        if self.kind != "fft" or not self.inputs:
+            return 1
+        given, shape = self.attrs.get("axes", -1), self.inputs[0].shape
+        axes = given if isinstance(given, tuple) else (given,)
+        points = prod(n for at, n in enumerate(shape) if at in axes or at - len(shape) in axes)
+        return (points - 1).bit_length()
 
     @property
     def read_bytes(self) -> int:

@@ -51,6 +51,7 @@ _ADDED = {
     "norm": "batch_norm_training group_norm norm_backward rms_norm",
     "softmax": "log_softmax softmax_backward",
     "reduce": "loss reduce_variance",
+    "fft": "fft",
     "pool": "pool_backward",
     "resize": "resize_backward",
     "gather": "embedding_bag",

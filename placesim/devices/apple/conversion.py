@@ -32,7 +32,7 @@ def _integer_sums(graph: Graph) -> set[str]:
     """A quantised product's int32 result is never stored: Core ML scales it on the way out."""
     sums: set[str] = set()
     for op in graph.ops:
-        if op.dims or (op.kind == "view" and any(each.name in sums for each in op.inputs)):
+        if op.dims or (op.kind != "cast" and any(each.name in sums for each in op.inputs)):
             sums.update(each.name for each in op.outputs if each.dtype == "int32")
     return sums
 

@@ -7,7 +7,7 @@ the shares in its plans, and are never used as times.
 from typing import Literal
 
 from placesim.graph import Op
-from placesim.hardware.schema import Milliseconds
+from placesim.hardware.schema import Milliseconds, Rate
 from placesim.validation import Record
 
 _PRICED_BY_ELEMENT = frozenset(
@@ -27,6 +27,8 @@ class Backend(Record):
     mac_ms: Milliseconds
     add_element_ms: Milliseconds
     mul_element_ms: Milliseconds
+    weight_factor: Rate = 1.0
+    """What it charges for a weight, as a multiple of `weight_element_ms`."""
 
 
 class Estimator(Record):
@@ -58,7 +60,8 @@ class Estimator(Record):
         # Of a split's outputs, Core ML counts only the first.
         moved = read + sum(tensor.elements for tensor in op.outputs[:1])
         weights = sum(tensor.elements for tensor in op.inputs if tensor.constant) if op.dims else 0
-        traffic_ms = (moved - weights) * self.element_ms + weights * self.weight_element_ms
+        weight_ms = self.weight_element_ms * rates.weight_factor
+        traffic_ms = (moved - weights) * self.element_ms + weights * weight_ms
         return max(op.macs * rates.mac_ms, traffic_ms)
 
 

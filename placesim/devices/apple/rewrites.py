@@ -11,6 +11,7 @@ _BY_OPS = {
     ),
     "scatter scatter_along_axis scatter_nd": "blend with a mask: x * (1 - mask) + update * mask",
     "gru lstm rnn": "unroll the cell into 1x1 convs, sigmoid and tanh",
+    "fft": "multiply by constant matrices of sines and cosines",
     "cumsum": "multiply by a constant triangular matrix of ones",
     "band_part": "multiply by a constant mask",
     "one_hot": "pass the one-hot tensor as an fp16 input",

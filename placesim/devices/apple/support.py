@@ -90,7 +90,7 @@ def _variables(op: Op) -> list[Tensor]:
 
 def _run_time(op: Op) -> Iterator[Why]:
     computed = [role for role, each in zip(op.roles, op.inputs, strict=False) if not each.constant]
-    if op.operator == "gather" and "indices" in computed:
+    if op.operator in ("gather", "embedding_bag") and "indices" in computed:
         yield Why("its indices are known only at run time", rewrites.for_op(op.operator))
     elif role := next((role for role in computed if role in _RUN_TIME_ROLES), None):
         yield Why(f"its '{role}' is known only at run time", f"export with a constant '{role}'")

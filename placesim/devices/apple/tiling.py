@@ -12,7 +12,17 @@ from placesim.devices.apple.fusion import Step
 from placesim.devices.apple.storage import Block
 from placesim.graph import Op, Tensor
 
-_NEED_EVERY_ROW = ("attention", "recurrent", "sort", "transpose", "gather", "scatter", "view")
+_NEED_EVERY_ROW = (
+    "attention",
+    "recurrent",
+    "sort",
+    "fft",
+    "update",
+    "transpose",
+    "gather",
+    "scatter",
+    "view",
+)
 _ALONG_AN_AXIS = ("norm", "reduce", "softmax")
 
 

@@ -85,7 +85,11 @@ _BY_OPERATOR = _table(
 )
 _BY_NAME = _table(
     {
-        "argsort cumprod nll_loss_backward reflection_pad2d_backward": _same,
+        "_fft_c2c argsort cumprod nll_loss2d_backward nll_loss_backward": _same,
+        "reflection_pad2d_backward": _same,
+        "scalar_tensor": lambda call: [()],
+        "unfold": shapes.unfold,
+        "pixel_shuffle pixel_unshuffle": shapes.pixel_shuffle,
         "as_strided select_backward slice_backward unfold_backward": _given,
         "_sparse_coo_tensor_with_dims_and_tensors": _given,
         "_cudnn_rnn": shapes.cudnn_rnn,

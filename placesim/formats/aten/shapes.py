@@ -233,4 +233,16 @@ def topk(call: Call) -> Results:
 
 def loss(call: Call) -> Results:
     out = () if call.args.get("reduction", 1) else call.args["y"].shape
-    return [out, ()] if call.name == "nll_loss_forward" else [out]
+    return [out, ()] if call.name.endswith("_forward") else [out]
+
+
+def unfold(call: Call) -> Results:
+    x, (axis, length, step) = x_of(call), (call.args[key] for key in ("axis", "length", "step"))
+    return [(*replaced(x, axis, (x[axis] - length) // step + 1), length)]
+
+
+def pixel_shuffle(call: Call) -> Results:
+    (*batch, channels, height, width), by = x_of(call), call.args["factor"]
+    if call.name == "pixel_shuffle":
+        return [(*batch, channels // by**2, height * by, width * by)]
+    return [(*batch, channels * by**2, height // by, width // by)]

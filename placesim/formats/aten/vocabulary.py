@@ -45,7 +45,8 @@ OPERATOR_OF = vocabulary(
         "dropout": "feature_dropout native_dropout",
         "elementwise": """addcdiv addcmul complex copysign diff fake_quantize_per_channel_affine
             fake_quantize_per_tensor_affine frac lerp""",
-        "elementwise_backward": "mse_loss_backward native_dropout_backward nll_loss_backward",
+        "elementwise_backward": """mse_loss_backward native_dropout_backward nll_loss2d_backward
+            nll_loss_backward""",
         "clip": "clamp hardtanh",
         "elu": "celu selu",
         "prelu": "_prelu_kernel",
@@ -53,8 +54,9 @@ OPERATOR_OF = vocabulary(
         "sigmoid_hard": "hardsigmoid",
         "softplus": "log_sigmoid log_sigmoid_forward",
         "activation_backward": """elu_backward gelu_backward hardsigmoid_backward hardswish_backward
-            hardtanh_backward leaky_relu_backward mish_backward sigmoid_backward silu_backward
-            softplus_backward tanh_backward threshold_backward""",
+            hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward
+            sigmoid_backward silu_backward softplus_backward tanh_backward
+            threshold_backward""",
         "inverse": "reciprocal",
         "log": "log10 log1p log2",
         "exp": "expm1",
@@ -80,13 +82,15 @@ OPERATOR_OF = vocabulary(
         "reduce_l2_norm": "frobenius_norm linalg_norm linalg_vector_norm norm",
         "reduce_log_sum_exp": "logsumexp",
         "reduce_variance": "std std_mean var var_mean",
-        "loss": "cross_entropy_loss l1_loss mse_loss nll_loss nll_loss_forward nll_loss_nd",
+        "loss": """cross_entropy_loss l1_loss mse_loss nll_loss nll_loss2d_forward nll_loss_forward
+            nll_loss_nd""",
         "max_pool": """adaptive_max_pool1d adaptive_max_pool2d max_pool1d max_pool2d max_pool3d
             max_pool2d_with_indices max_pool3d_with_indices""",
         "avg_pool": """_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d
             adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d""",
         "pool_backward": """_adaptive_avg_pool2d_backward avg_pool2d_backward avg_pool3d_backward
-            max_pool2d_with_indices_backward max_pool3d_with_indices_backward""",
+            adaptive_max_pool2d_backward max_pool2d_with_indices_backward
+            max_pool3d_with_indices_backward""",
         "upsample_nearest_neighbor": """_upsample_nearest_exact2d upsample_nearest1d
             upsample_nearest2d upsample_nearest3d""",
         "upsample_bilinear": """_upsample_bilinear2d_aa upsample_bicubic2d upsample_bilinear2d
@@ -94,6 +98,8 @@ OPERATOR_OF = vocabulary(
         "resample": "grid_sampler grid_sampler_2d",
         "resize_backward": """grid_sampler_2d_backward upsample_bicubic2d_backward
             upsample_bilinear2d_backward upsample_nearest1d_backward upsample_nearest2d_backward""",
+        "fft": """_fft_c2c _fft_c2r _fft_r2c fft_fft fft_fft2 fft_fftn fft_ifft fft_irfft
+            fft_rfft""",
         "argsort": "sort",
         "non_zero": "masked_select nonzero",
         "cast": "_to_copy convert_element_type to type_as",
@@ -178,9 +184,9 @@ _SIGNATURES = {
     "std std_mean var var_mean": "x axes correction keep_dims",
     "reduce_sum reduce_mean reduce_max reduce_min reduce_prod reduce_argmax reduce_argmin "
     "reduce_log_sum_exp": "x axes keep_dims",
-    "nll_loss nll_loss_forward": "x y weight reduction",
+    "nll_loss nll_loss2d_forward nll_loss_forward": "x y weight reduction",
     "l1_loss mse_loss": "x y reduction",
-    "nll_loss_backward": "grad _x y",
+    "nll_loss2d_backward nll_loss_backward": "grad _x y",
     "mse_loss_backward pool_backward reflection_pad2d_backward": "grad x",
     "max_pool": "x kernel_sizes strides padding dilations ceil_mode",
     "avg_pool": "x kernel_sizes strides padding ceil_mode",
@@ -191,6 +197,10 @@ _SIGNATURES = {
     "grid_sampler_2d_backward": "grad x coordinates",
     "resize_backward": "x out_sizes sizes",
     "topk": "x k axis",
+    "_fft_c2c _fft_c2r _fft_r2c": "x axes scaling last",
+    "fft": "x sizes axes",
+    "unfold": "x axis length step",
+    "pixel_shuffle pixel_unshuffle": "x factor",
     "convert_element_type to": "x dtype",
     "type_as view_as reshape_as expand_as": "x _like",
     "_unsafe_index embedding index take take_along_dim _embedding_bag": "x indices offsets",

@@ -1,7 +1,7 @@
 """One call of a function: its statements are followed in order, and its ops go to the graph."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +9,27 @@ from placesim.errors import PlacesimError
 from placesim.formats.aten import inference
 from placesim.formats.aten.calls import Call
 from placesim.formats.aten.vocabulary import OPERATOR_OF as ATEN_OPERATOR_OF
-from placesim.formats.mlir import attributes, dynamic, helpers, scalars, stablehlo, tenstorrent
+from placesim.formats.mlir import (
+    attributes,
+    dynamic,
+    helpers,
+    plumbing,
+    scalars,
+    stablehlo,
+    tenstorrent,
+)
 from placesim.formats.mlir.dialect import Node
 from placesim.formats.mlir.functions import CALLS, arguments, callee
 from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.mlir.syntax import VALUE, Function, Statement
 from placesim.formats.mlir.types import TensorType
-from placesim.graph import Op, Tensor, folding
+from placesim.graph import Op, Tensor
 
 _DIALECTS = {
     **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
     **dict.fromkeys(("ttir", "ttnn"), tenstorrent),
 }
 _QUOTED = re.compile(r'"([^"]*)"')
-_ONE_VALUE = re.compile(r'dense<[^\["]')
 
 
 class Frame:
@@ -42,8 +49,8 @@ class Frame:
         if name in self.values:
             raise PlacesimError(f"{name} is defined twice")
         self.values[name] = value
-        if declared and declared.shape and None in declared.shape and isinstance(value, Tensor):
-            axes = zip(declared.shape, value.shape, strict=False)
+        if declared and not declared.is_fixed and isinstance(value, Tensor):
+            axes = zip(declared.shape or (), value.shape, strict=False)
             self.open_sizes[name] = {size for written, size in axes if written is None}
 
     def run(self) -> list[Any]:
@@ -63,8 +70,9 @@ class Frame:
         op = statement.op
         if op.startswith("torch.constant."):
             results, types = [scalars.literal(statement)], None
-        elif op in _HANDLERS:
-            results, types = _HANDLERS[op](self, statement), None
+        elif handler := plumbing.HANDLERS.get(op):
+            name = self.prefix + "".join(statement.results[:1])
+            results, types = handler(self.program, statement, self._operands(statement), name), None
         else:
             types = self._types(statement)
             results = self._compute(statement, types)
@@ -86,7 +94,7 @@ class Frame:
 
     def _compute(self, statement: Statement, types: list[TensorType | None]) -> list[Any]:
         operands, target = self._operands(statement), statement.op
-        if target in _PASSING:
+        if target in plumbing.PASSING:
             return operands
         if target in CALLS and (function := self._callee(statement)):
             return self._inline(statement, function, operands)
@@ -171,19 +179,17 @@ class Frame:
         operator: str | None,
         call: Call | None = None,
     ) -> list[Tensor]:
-        outputs: list[Tensor] = []
-        for name, declared in zip(statement.results, types, strict=True):
-            if declared is None:
-                continue
-            shape = declared.shape
-            if shape is None or None in shape or declared.dtype is None:
-                inferred = None if (shape := self.bindings.shape(name)) or not call else call
-                made = (inference.outputs_of(inferred, name) if inferred else None) or ()
-                if len(made) > len(outputs):
-                    shape = made[len(outputs)].shape
-                    declared = replace(declared, dtype=declared.dtype or made[len(outputs)].dtype)
-                elif shape is None and declared.shape is not None:
-                    shape = self._followed(statement, declared.shape, operator)
+        """The results that are tensors, with every size that their types leave open filled in."""
+        named = ((name, each) for name, each in zip(statement.results, types, strict=True) if each)
+        outputs = []
+        for at, (name, declared) in enumerate(named):
+            shape = declared.shape if declared.is_fixed else self.bindings.shape(name)
+            if call and (shape is None or declared.dtype is None):
+                for inferred in (inference.outputs_of(call, name) or ())[at : at + 1]:
+                    shape = inferred.shape
+                    declared = replace(declared, dtype=declared.dtype or inferred.dtype)
+            if shape is None and declared.shape is not None:
+                shape = self._followed(statement, declared.shape, operator)
             outputs.append(fixed(self.prefix + name, declared, shape))
         return outputs
 
@@ -197,75 +203,3 @@ class Frame:
         tensors = [each for each in operands if isinstance(each, Tensor)]
         open_sizes = set().union(*(self.open_sizes.get(name, ()) for name in statement.operands))
         return dynamic.follow(declared, operator, tensors, open_sizes)
-
-    def _constant(self, statement: Statement) -> list[Any]:
-        if "tensor" not in statement.text:
-            return [scalars.literal(statement)]
-        [declared] = self.program.types.of_results(statement.text, 1)
-        if declared is None:
-            return [None]
-        tensor = fixed(self.prefix + "".join(statement.results), declared)
-        if statement.op == "util.unfoldable_constant":  # IREE's tests feed a model with these.
-            return [self.program.input(tensor)]
-        tensor = replace(tensor, constant=True)
-        if _ONE_VALUE.search(statement.text) or tensor.elements == 1:
-            return [folding.held_along(tensor, ())]
-        self.program.literals.append(tensor)
-        return [tensor]
-
-    def _empty(self, statement: Statement) -> list[Any]:
-        [declared] = self.program.types.of_results(statement.text, 1)
-        sizes = iter(each for each in self._operands(statement) if type(each) is int)
-        if declared is None or declared.shape is None:
-            return [None]
-        shape = tuple(next(sizes, 1) if size is None else size for size in declared.shape)
-        tensor = fixed(self.prefix + "".join(statement.results), declared, shape)
-        self.program.destinations.add(tensor.name)
-        return [folding.held_along(replace(tensor, constant=True), ())]
-
-    def _unpack(self, statement: Statement) -> list[Any]:
-        packed = next(iter(self._operands(statement)), None)
-        if not isinstance(packed, list):
-            raise PlacesimError("the list that it unpacks is known only at run time")
-        first = re.search(r"\[(\d{1,9})\]|index = (\d{1,9})", statement.head.partition(":")[0])
-        return packed[int(first[1] or first[2]) :] if first else packed
-
-    def _store(self, statement: Statement) -> list[Any]:
-        operands = self._operands(statement)
-        self.program.stored += [each for each in operands[:1] if isinstance(each, Tensor)]
-        if len(operands) == 2:
-            self.values[statement.operands[1]] = operands[0]
-        return []
-
-
-def _names(text: str) -> list[str]:
-    return text.split()
-
-
-_PASSING = frozenset(
-    _names("""builtin.unrealized_conversion_cast flow.tensor.barrier flow.tensor.tie_shape
-        hal.tensor.alias hal.tensor.export hal.tensor.import mhlo.optimization_barrier sdy.reshard
-        sdy.sharding_constraint stablehlo.optimization_barrier tensor.cast torch.copy.to_tensor
-        torch.copy.to_vtensor torch.tensor_static_info_cast torch_c.from_builtin_tensor
-        torch_c.to_builtin_tensor util.global.load.indirect util.optimization_barrier""")
-)
-_TABLE: dict[str, Callable[[Frame, Statement], list[Any]]] = {
-    """arith.constant chlo.constant mhlo.constant stablehlo.constant torch.tensor.literal
-    torch.vtensor.literal ttir.constant ttnn.constant util.unfoldable_constant""": Frame._constant,
-    "tensor.dim tensor.extract tensor.rank": lambda frame, statement: [
-        scalars.computed(statement.op, frame._operands(statement))
-    ],
-    "tensor.empty ttir.empty ttnn.empty": Frame._empty,
-    """mhlo.tuple stablehlo.tuple tensor.from_elements torch.prim.ListConstruct
-    torch.prim.TupleConstruct""": lambda frame, statement: [frame._operands(statement)],
-    """mhlo.get_tuple_element stablehlo.get_tuple_element torch.prim.ListUnpack
-    torch.prim.TupleUnpack""": Frame._unpack,
-    "ml_program.global_load ml_program.global_load_const util.global.address util.global.load": (
-        lambda frame, statement: [frame.program.load(statement)]
-    ),
-    "ml_program.global_store torch.overwrite.tensor.contents util.global.store": Frame._store,
-    """cf.assert check.expect_almost_eq check.expect_almost_eq_const check.expect_eq
-    check.expect_eq_const torch.bind_symbolic_shape torch.runtime.assert torch.symbolic_int
-    ttir.dealloc ttnn.dealloc ttnn.deallocate ttnn.get_device""": lambda frame, statement: [None],
-}
-_HANDLERS = {op: handler for ops, handler in _TABLE.items() for op in _names(ops)}

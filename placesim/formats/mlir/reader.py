@@ -22,8 +22,8 @@ def read(source: Source) -> Graph:
     returned = _run(program, entries[0]) if entries else []
     if len(entries) > 1 and source.model is None:
         program.warnings.append(
-            f"Only function '{entries[0].name}' is read. Pick another with --model: "
-            f"{words.tally((each.name for each in entries[1:]), 8)}."
+            f"Only function '{entries[0].name}' is read, not "
+            f"{words.tally((each.name for each in entries[1:]), 8)}. Choose another with --model."
         )
     program.parameters = program.parameters or program.literals
     if module.cut_line is not None:

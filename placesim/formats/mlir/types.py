@@ -49,6 +49,11 @@ class TensorType:
     dtype: str | None
     layout: Layout | None = None
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether every size is written."""
+        return self.shape is not None and None not in self.shape
+
 
 class Types:
     """Reads types, each distinct text once."""

@@ -1,0 +1,86 @@
+"""The statements that are no ops: constants, globals, lists, retypings and checks."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.formats.mlir import scalars
+from placesim.formats.mlir.program import Program, fixed
+from placesim.formats.mlir.syntax import Statement
+from placesim.graph import Tensor, folding
+
+Handler = Callable[[Program, Statement, list[Any], str], list[Any]]
+"""From a statement, its operands' values and a name for its result, to its results' values."""
+
+_ONE_VALUE = re.compile(r'dense<[^\["]')
+_PLACE = re.compile(r"\[(\d{1,9})\]|index = (\d{1,9})")
+
+
+def _constant(program: Program, statement: Statement, _: list[Any], name: str) -> list[Any]:
+    if "tensor" not in statement.text:
+        return [scalars.literal(statement)]
+    [declared] = program.types.of_results(statement.text, 1)
+    if declared is None:
+        return [None]
+    tensor = fixed(name, declared)
+    if statement.op == "util.unfoldable_constant":  # IREE's tests feed a model with these.
+        return [program.input(tensor)]
+    tensor = replace(tensor, constant=True)
+    if _ONE_VALUE.search(statement.text) or tensor.elements == 1:
+        return [folding.held_along(tensor, ())]
+    program.literals.append(tensor)
+    return [tensor]
+
+
+def _empty(program: Program, statement: Statement, operands: list[Any], name: str) -> list[Any]:
+    [declared] = program.types.of_results(statement.text, 1)
+    if declared is None or declared.shape is None:
+        return [None]
+    sizes = (each for each in operands if type(each) is int)
+    shape = tuple(next(sizes, 1) if size is None else size for size in declared.shape)
+    program.destinations.add(name)
+    return [folding.held_along(replace(fixed(name, declared, shape), constant=True), ())]
+
+
+def _unpack(_: Program, statement: Statement, operands: list[Any], __: str) -> list[Any]:
+    if not operands or not isinstance(operands[0], list):
+        raise PlacesimError("the list that it unpacks is known only at run time")
+    place = _PLACE.search(statement.head.partition(":")[0])
+    return operands[0][int(place[1] or place[2]) if place else 0 :]
+
+
+def _store(program: Program, _: Statement, operands: list[Any], __: str) -> list[Any]:
+    program.stored += [each for each in operands[:1] if isinstance(each, Tensor)]
+    return []
+
+
+_TABLE: dict[str, Handler] = {
+    """arith.constant chlo.constant mhlo.constant stablehlo.constant torch.tensor.literal
+    torch.vtensor.literal ttir.constant ttnn.constant util.unfoldable_constant""": _constant,
+    "tensor.empty ttir.empty ttnn.empty": _empty,
+    """ml_program.global_load ml_program.global_load_const util.global.address
+    util.global.load""": lambda program, statement, *_: [program.load(statement)],
+    "ml_program.global_store torch.overwrite.tensor.contents util.global.store": _store,
+    """mhlo.tuple stablehlo.tuple tensor.from_elements torch.prim.ListConstruct
+    torch.prim.TupleConstruct""": lambda _, __, operands, ___: [operands],
+    """mhlo.get_tuple_element stablehlo.get_tuple_element torch.prim.ListUnpack
+    torch.prim.TupleUnpack""": _unpack,
+    "tensor.dim tensor.extract tensor.rank": lambda _, statement, operands, __: [
+        scalars.computed(statement.op, operands)
+    ],
+    """cf.assert check.expect_almost_eq check.expect_almost_eq_const check.expect_eq
+    check.expect_eq_const torch.bind_symbolic_shape torch.runtime.assert torch.symbolic_int
+    ttir.dealloc ttnn.dealloc ttnn.deallocate ttnn.get_device""": lambda *_: [None],
+}
+HANDLERS = {op: handler for ops, handler in _TABLE.items() for op in ops.split()}
+
+PASSING = frozenset(
+    """builtin.unrealized_conversion_cast flow.tensor.barrier flow.tensor.tie_shape hal.tensor.alias
+    hal.tensor.export hal.tensor.import mhlo.optimization_barrier sdy.reshard
+    sdy.sharding_constraint stablehlo.optimization_barrier tensor.cast torch.copy.to_tensor
+    torch.copy.to_vtensor torch.tensor_static_info_cast torch_c.from_builtin_tensor
+    torch_c.to_builtin_tensor util.global.load.indirect util.optimization_barrier""".split()  # noqa: SIM905
+)
+"""Their results are their operands."""
