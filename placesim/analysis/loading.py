@@ -30,8 +30,9 @@ def load(
     """
     dims = dict(dims or {})
     for name, size in dims.items():
-        if type(size) is not int or not 1 <= size <= 2**40:
-            raise PlacesimError(f"--dim {name}: must be a whole number from 1 to 2^40")
+        least = 0 if "past" in name else 1  # A decoder's first step has an empty cache.
+        if type(size) is not int or not least <= size <= 2**40:
+            raise PlacesimError(f"--dim {name}: must be a whole number from {least} to 2^40")
     return _shaped(_read(path, dims, model), path, graph, dims)
 
 

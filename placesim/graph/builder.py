@@ -60,6 +60,8 @@ class Builder:
     def __init__(self) -> None:
         self.inputs: list[Tensor] = []
         self.parameters: list[Tensor] = []
+        self.placeholders: dict[str, Tensor] = {}
+        """Where one repeated value stands in for a product's weights, those weights."""
         self.ops: list[Op] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -80,17 +82,20 @@ class Builder:
         return weight
 
     def add(self, op: Op, *, once: bool = False) -> tuple[Tensor, ...]:
-        """The op's outputs as later ops are to read them. `once` folds it, whatever it is."""
+        """The op's outputs as later ops are to read them. `once` folds it, whatever it is.
+
+        An op whose module is None gets that of its operands. The outermost module is ''.
+        """
         if len(self.ops) + len(self._folded) >= MAX_OPS:
             raise PlacesimError(f"the model has more than the limit of {MAX_OPS:,} ops")
-        module = op.module or self._module_of(op)
+        module = self._module_of(op) if op.module is None else op.module or None
         if module:
             self._modules.update({tensor.name: module for tensor in op.outputs})
         if once or folding.can_fold(op):
             self._folded.append(op.type)
             return folding.results(op)
         if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
-            op = replace(op, inputs=(*map(folding.in_full, op.inputs[:2]), *op.inputs[2:]))
+            op = replace(op, inputs=(*map(self._in_full, op.inputs[:2]), *op.inputs[2:]))
         self.ops.append(op if module == op.module else replace(op, module=module))
         return op.outputs
 
@@ -115,6 +120,12 @@ class Builder:
             warnings=tuple(self.warnings),
             **fields,
         )
+
+    def _in_full(self, tensor: Tensor) -> Tensor:
+        if not tensor.constant or not tensor.strides or any(tensor.strides):
+            return tensor
+        dense = replace(tensor, name=f"{tensor.name}:dense", strides=None)
+        return self.placeholders.setdefault(tensor.name, dense)
 
     def _module_of(self, op: Op) -> str | None:
         """That of its weights, or else of what it reads."""

@@ -32,13 +32,6 @@ def held_along(tensor: Tensor, axes: Container[object]) -> Tensor:
     return replace(tensor, strides=tuple(steps))
 
 
-def in_full(tensor: Tensor) -> Tensor:
-    """One value repeated over a product's operand is a placeholder for real weights."""
-    if not tensor.constant or not tensor.strides or any(tensor.strides):
-        return tensor
-    return replace(tensor, name=f"{tensor.name}:dense", strides=None)
-
-
 def _result(op: Op, result: Tensor) -> Tensor:
     if result.layout or result.strides:
         return result

@@ -73,10 +73,11 @@ class Graph:
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        """The declared parameters, or else the constants that ops read."""
-        # A lone or repeated number, such as the scale of a `mul`, is part of the formula.
-        constants = (each for each in self.tensors.values() if each.constant)
-        return self.parameters or tuple(t for t in constants if t.shape and t.held_shape == t.shape)
+        """A framework's declared parameters, or the constants that a compiled model reads."""
+        if self.parameters or self.needs_conversion:
+            return self.parameters
+        # A lone number, such as the scale of a `mul`, is part of the formula.
+        return tuple(each for each in self.tensors.values() if each.constant and each.shape)
 
     @property
     def given(self) -> tuple[Tensor, ...]:

@@ -70,10 +70,10 @@ def _run(program: Program, graph_module: Any, given: Sequence[Any], prefix: str)
 def _call(program: Program, node: Any, args: Any, keywords: Any, name: str) -> Any:
     described = _described(name, node.meta.get("val"))
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    module = paths[-1] if paths and not paths[-1].startswith("_empty") else None
+    module = paths[-1] if paths and not paths[-1].startswith("_empty") else ""
     plain = [list(arg) if isinstance(arg, tuple) else arg for arg in args]
     outputs = list(_tensors(described))
-    made = iter(program.call(str(node.target), plain, keywords, outputs, module or None))
+    made = iter(program.call(str(node.target), plain, keywords, outputs, module))
     if isinstance(described, list):
         return [next(made) if isinstance(each, Tensor) else each for each in described]
     return next(made, described)

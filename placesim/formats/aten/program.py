@@ -30,7 +30,7 @@ class Program(Builder):
         args: Sequence[Any],
         keywords: Mapping[str, Any],
         outputs: Sequence[Tensor],
-        module: str | None,
+        module: str,
     ) -> tuple[Tensor, ...]:
         """Add a node. One that yields no tensor only checks or computes sizes, and is no op."""
         if not outputs:

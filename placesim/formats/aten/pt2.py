@@ -127,8 +127,8 @@ class _Reader:
             else:
                 args.append(_value(each["arg"], values))
         scope = node.get("metadata", {}).get("nn_module_stack", "").rpartition(";")[2].split(",")
-        module = scope[1] if len(scope) > 2 and not scope[1].startswith("_empty") else None
-        return self.program.call(node["target"], args, keywords, outputs, module or None)
+        module = scope[1] if len(scope) > 2 and not scope[1].startswith("_empty") else ""
+        return self.program.call(node["target"], args, keywords, outputs, module)
 
     def _tensor(self, name: str, meta: Mapping[str, Any]) -> Tensor:
         sizes = [

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
+from typing import Any
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formats import arithmetic
@@ -104,6 +105,22 @@ def symbols_of(module: Module) -> set[str]:
     statements = (each for function in module.functions.values() for each in function.statements)
     quoted = (_QUOTED.search(each.text) for each in statements if each.op == "torch.symbolic_int")
     return {name for found in quoted if found for name in _NAME.findall(found[1])}
+
+
+def stated(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
+    """The shape that one of StableHLO's dynamic ops is passed. An unknown operand is None."""
+    lists = [
+        each
+        for each in operands
+        if isinstance(each, list | tuple)
+        and len(each) == len(declared)
+        and all(type(size) is int for size in each)
+    ]
+    if op.endswith("real_dynamic_slice") and len(lists) == 3:
+        axes = zip(*lists, strict=True)
+        return tuple(-((start - stop) // max(step, 1)) for start, stop, step in axes)
+    takes_shape = op.endswith(("reshape", "broadcast_in_dim", "iota"))
+    return tuple(lists[-1]) if takes_shape and lists else None
 
 
 def follow(

@@ -165,6 +165,8 @@ class Frame:
         return self._placed(made, types)
 
     def _add(self, op: Op) -> tuple[Tensor, ...]:
+        if op.outputs and (values := scalars.numbers(op, self.program.numbers)):
+            self.program.numbers[op.outputs[0].name] = values
         return self.program.add(op, once=self.once)
 
     @staticmethod
@@ -197,9 +199,12 @@ class Frame:
         self, statement: Statement, declared: dynamic.Open, operator: str | None
     ) -> dynamic.Shape | None:
         operands = self._operands(statement)
-        sizes = next((each for each in operands if isinstance(each, list)), [])
-        if len(sizes) == len(declared) and all(type(size) is int for size in sizes):
-            return tuple(sizes)
         tensors = [each for each in operands if isinstance(each, Tensor)]
+        if "dynamic_" in statement.op:
+            given = (
+                self.program.numbers.get(t.name) if isinstance(t, Tensor) else t for t in operands
+            )
+            if shape := dynamic.stated(declared, statement.op, list(given)):
+                return shape
         open_sizes = set().union(*(self.open_sizes.get(name, ()) for name in statement.operands))
         return dynamic.follow(declared, operator, tensors, open_sizes)

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from placesim.errors import PlacesimError
-from placesim.formats.mlir import scalars
+from placesim.formats.mlir import attributes, scalars
 from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.mlir.syntax import Statement
 from placesim.graph import Tensor, folding
+from placesim.graph.tensor import MAX_RANK
 
 Handler = Callable[[Program, Statement, list[Any], str], list[Any]]
 """From a statement, its operands' values and a name for its result, to its results' values."""
@@ -28,9 +29,14 @@ def _constant(program: Program, statement: Statement, _: list[Any], name: str) -
     if statement.op == "util.unfoldable_constant":  # IREE's tests feed a model with these.
         return [program.input(tensor)]
     tensor = replace(tensor, constant=True)
+    if tensor.dtype in ("int32", "int64") and tensor.elements <= MAX_RANK:
+        written = attributes.parse(f"all = {statement.text[statement.text.find('dense<') :]}")
+        if values := attributes.integers(written.get("all")):
+            program.numbers[name] = (values * tensor.elements)[: tensor.elements]
     if _ONE_VALUE.search(statement.text) or tensor.elements == 1:
         return [folding.held_along(tensor, ())]
-    program.literals.append(tensor)
+    if name not in program.numbers:
+        program.literals.append(tensor)
     return [tensor]
 
 
@@ -42,6 +48,14 @@ def _empty(program: Program, statement: Statement, operands: list[Any], name: st
     shape = tuple(next(sizes, 1) if size is None else size for size in declared.shape)
     program.destinations.add(name)
     return [folding.held_along(replace(fixed(name, declared, shape), constant=True), ())]
+
+
+def _size(program: Program, statement: Statement, operands: list[Any], name: str) -> list[Any]:
+    settings = attributes.parse(statement.head)
+    axis = settings.get("dim", settings.get("dimension"))
+    if (size := scalars.computed("tensor.dim", [*operands, axis])) is not None:
+        program.numbers[name] = (size,)
+    return [Tensor(name, (), "int32", constant=True)]
 
 
 def _unpack(_: Program, statement: Statement, operands: list[Any], __: str) -> list[Any]:
@@ -67,6 +81,7 @@ _TABLE: dict[str, Handler] = {
     torch.prim.TupleConstruct""": lambda _, __, operands, ___: [operands],
     """mhlo.get_tuple_element stablehlo.get_tuple_element torch.prim.ListUnpack
     torch.prim.TupleUnpack""": _unpack,
+    "mhlo.get_dimension_size stablehlo.get_dimension_size": _size,
     "tensor.dim tensor.extract tensor.rank": lambda _, statement, operands, __: [
         scalars.computed(statement.op, operands)
     ],

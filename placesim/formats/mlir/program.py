@@ -29,6 +29,8 @@ class Program(Builder):
         """What is written to state, and so outlives the run."""
         self.destinations: set[str] = set()
         """Empty tensors, which some dialects pass to an op as the place for its result."""
+        self.numbers: dict[str, tuple[int, ...]] = {}
+        """The values of short integer tensors, in which StableHLO computes dynamic shapes."""
         self._calls: Counter[str] = Counter()
         self._globals: dict[str, Tensor | None] = {}
         for statement in module.globals:

@@ -25,7 +25,7 @@ def read(source: Source) -> Graph:
             f"Only function '{entries[0].name}' is read, not "
             f"{words.tally((each.name for each in entries[1:]), 8)}. Choose another with --model."
         )
-    program.parameters = program.parameters or program.literals
+    program.parameters = program.parameters or [*program.literals, *program.placeholders.values()]
     if module.cut_line is not None:
         program.warnings.append(_cut_off(program, module.cut_line))
     elif not program.parameters and any(op.dims for op in program.ops):

@@ -2,11 +2,13 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from placesim.formats.mlir.syntax import Statement
+from placesim.graph import Op
+from placesim.graph.tensor import MAX_RANK
 
 _LITERAL = re.compile(r'(?:value\s*=\s*|^\s*)("[^"]*"|true\b|false\b|-?\d[\w.+-]*)')
 _RULES: dict[str, Callable[..., Any]] = {
@@ -29,6 +31,12 @@ _RULE_OF: dict[str, Callable[..., Any]] = {
     "torch.aten.len.t": len,
     "torch.aten.__getitem__.t": operator.getitem,
     "torch.derefine": lambda value: value,
+}
+_ARITH_OF = {
+    "add": "arith.addi",
+    "sub": "arith.subi",
+    "mul": "arith.muli",
+    "real_div": "arith.divsi",
 }
 _LARGEST = 2**63
 
@@ -56,3 +64,16 @@ def computed(op: str, operands: Sequence[Any]) -> Any:
             value = _INTEGER_RULE_OF[op](*operands)
             return value if abs(value) <= _LARGEST else None
     return None
+
+
+def numbers(op: Op, known: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The values of an op's result, if it only joins or combines known short integer tensors."""
+    if not op.inputs or not all(each.name in known for each in op.inputs):
+        return None
+    operands = [known[each.name] for each in op.inputs]
+    if op.operator in ("broadcast", "cast", "concat", "reshape"):
+        values = [value for operand in operands for value in operand]
+    else:
+        arith = _ARITH_OF.get(op.operator, "")
+        values = [computed(arith, column) for column in zip(*operands, strict=False)]
+    return tuple(values) if None not in values and len(values) <= MAX_RANK else None

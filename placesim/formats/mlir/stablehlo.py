@@ -142,4 +142,5 @@ def _custom_call(node: Node) -> None:
     symbol = re.match(rf"\s*{SYMBOL}", node.text)
     target = symbol[1].strip('"') if symbol else node.attrs.get("call_target_name")
     node.type += f" @{target}"
+    node.inputs = [] if target == "shape_assertion" else node.inputs
     node.operator = "identity" if target in _ANNOTATIONS else None
