@@ -15,4 +15,10 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Graph:
     """The model's graph."""
-    raise missing_extra("reading ONNX", "onnx")
+    try:
+        import onnx  # noqa: F401
+    except ImportError:
+        raise missing_extra("reading ONNX", "onnx") from None
+    from placesim.formats.onnx import reader
+
+    return reader.read(source)

@@ -1,0 +1,177 @@
+"""A ModelProto as one flat graph, with functions and decided branches inlined."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from placesim import files, words
+from placesim.errors import PlacesimError, located
+from placesim.formats.onnx import inference, inputs, values
+from placesim.formats.onnx.assembly import Assembly
+from placesim.formats.onnx.functions import MAX_DEPTH, Functions
+from placesim.formats.onnx.node import Node
+from placesim.formats.onnx.scope import Names, Scope, bodies, domain_of, names_read, opsets_of
+from placesim.formats.onnx.values import Value, text
+from placesim.formats.source import Source
+from placesim.graph import Graph
+
+_MAX_PROTOBUF_BYTES = 2**31
+# Before it, ops broadcast by other rules and most have no shape inference.
+_LEAST_OPSET = 7
+_BODY_NOT_COUNTED = (
+    "The ops and weights in the body of a loop, or of a branch that is chosen at run time, are "
+    "not counted. Export one step or one branch as a model of its own"
+)
+
+
+def read(source: Source) -> Graph:
+    """The graph of the model in a file. External data is never opened."""
+    try:
+        model = ModelProto.FromString(files.read_all(source.stream, _MAX_PROTOBUF_BYTES))
+    except (DecodeError, UnicodeDecodeError):
+        raise PlacesimError("this ONNX model is cut off or damaged") from None
+    if not model.opset_import:
+        raise PlacesimError("this ONNX model names no opset, so it is cut off or damaged")
+    return _Reader(model, source.dims).graph(source.name)
+
+
+class _Reader:
+    def __init__(self, model: Any, dims: Mapping[str, int]) -> None:
+        self._model = model
+        self._functions = Functions(model)
+        self._assembly = Assembly()
+        self._op_names, self._tensor_names = Names(), Names()
+        # Older files list their initializers among the inputs too.
+        stored = _initializers(model.graph)
+        self._constants = {name for name, _ in stored}
+        self._inputs = [info for info in model.graph.input if info.name not in self._constants]
+        self._sizes = inputs.bind(self._inputs, dims)
+
+    def graph(self, name: str) -> Graph:
+        graph, scope = self._model.graph, Scope(opsets_of(self._model))
+        for info in self._inputs:
+            value = inputs.value_of(info, self._sizes)
+            scope.define(self._tensor_names.unique(info.name), value)
+            self._assembly.builder.input(value.tensor)
+        outputs = self._run_graph(graph, scope)
+        notes = self._assembly.builder.notes
+        if self._sizes:
+            sizes = ", ".join(f"{dim}={size}" for dim, size in self._sizes.items())
+            notes.append(f"Dynamic dimensions are simulated at {sizes}.")
+        if unused := self._constants.difference(names_read(graph)):
+            notes.append(f"Left out: {words.count(len(unused), 'initializer')} that no node reads.")
+        return self._assembly.graph(name, outputs)
+
+    def _run_graph(self, graph: Any, scope: Scope) -> list[Value]:
+        for name, proto in _initializers(graph):
+            with located(f"initializer '{name}'"):
+                full_name = self._tensor_names.unique(scope.full_name(name))
+                scope.define(name, values.stored(full_name, proto, "initializer"))
+        self._run(graph.node, (*graph.value_info, *graph.output), scope)
+        with located("the graph's outputs"):
+            return [scope.result(output.name) for output in graph.output]
+
+    def _run(self, nodes: Iterable[Any], infos: Iterable[Any], scope: Scope) -> None:
+        if scope.depth > MAX_DEPTH:
+            raise PlacesimError(f"functions and branches nest over {MAX_DEPTH} deep")
+        types = {info.name: info.type for info in infos if info.type.tensor_type.elem_type}
+        for index, proto in enumerate(nodes):
+            name = text(proto.name) or f"{text(proto.op_type)}_{index}"
+            with located(f"node '{name}' ({text(proto.op_type)})"):
+                path = scope.prefix + name.lstrip("/") if scope.prefix else name
+                found = self._step(proto, path, types, scope)
+                for output, value in zip(filter(None, proto.output), found, strict=True):
+                    scope.define(output, value)
+
+    def _step(self, proto: Any, name: str, types: Mapping[str, Any], scope: Scope) -> list[Value]:
+        function = self._functions.called_by(proto)
+        node = _node(proto, self._op_names.unique(name), scope, needs_opset=not function)
+        if function:
+            return _wanted(node, self._call(function, node, scope))
+        if branch := _decided_branch(node):
+            inner = _inside(node, scope, [output.name for output in branch.output])
+            return _wanted(node, self._run_graph(branch, inner))
+        if graphs := bodies(node.attributes.values()):
+            self._assembly.warn(_BODY_NOT_COUNTED, node)
+            node = replace(node, inputs=(*node.inputs, *_captured(graphs, scope)))
+        outputs = tuple(each and self._tensor_names.unique(each) for each in node.outputs)
+        stated = [
+            *zip(outputs, _branch_types(node), strict=False),
+            *zip(outputs, map(types.get, proto.output), strict=True),
+        ]
+        declared = {name: inference.partial(each, self._sizes) for name, each in stated if each}
+        return self._assembly.add(replace(node, outputs=outputs), declared)
+
+    def _call(self, function: Any, node: Node, scope: Scope) -> list[Value]:
+        if len(node.inputs) > len(function.input):
+            raise PlacesimError(f"its function takes {words.count(len(function.input), 'input')}")
+        inner = replace(
+            _inside(node, scope, function.output),
+            opsets={**scope.opsets, **opsets_of(function)},
+            values=ChainMap({name: node.optional(i) for i, name in enumerate(function.input)}),
+            arguments={**{each.name: each for each in function.attribute_proto}, **node.attributes},
+        )
+        self._run(function.node, function.value_info, inner)
+        return [inner.result(name) for name in function.output]
+
+
+def _initializers(graph: Any) -> list[tuple[str, Any]]:
+    return [
+        *((text(proto.name), proto) for proto in graph.initializer),
+        *((text(proto.values.name), proto) for proto in graph.sparse_initializer),
+    ]
+
+
+def _node(proto: Any, name: str, scope: Scope, *, needs_opset: bool) -> Node:
+    domain = domain_of(proto)
+    opset = scope.opsets.get(domain, 0 if not domain else 1)
+    if needs_opset and opset < (1 if domain else _LEAST_OPSET):
+        raise PlacesimError(
+            f"its opset is {opset}, and placesim reads {_LEAST_OPSET} and later. "
+            "Convert the model with onnx.version_converter"
+        )
+    given = tuple(scope.look_up(each) for each in proto.input)
+    outputs = tuple(each and scope.full_name(each) for each in proto.output)
+    return Node(name, proto.op_type, domain, opset, given, outputs, scope.attributes(proto))
+
+
+def _decided_branch(node: Node) -> Any:
+    """The graph that an If with a constant condition runs, or else None."""
+    if node.key != "If" or not node.input(0).tensor.constant or node.input(0).data is None:
+        return None
+    name = "then_branch" if node.input(0).data.any() else "else_branch"
+    if name not in node.attributes:
+        raise PlacesimError(f"it has no {name}")
+    return node.attributes[name].g
+
+
+def _branch_types(node: Node) -> list[Any]:
+    branch = node.attributes.get("then_branch")
+    return [info.type for info in branch.g.output] if branch else []
+
+
+def _inside(node: Node, scope: Scope, outputs: Iterable[str]) -> Scope:
+    return replace(
+        scope,
+        values=scope.values.new_child(),
+        prefix=f"{node.name}/",
+        outer_names=dict(zip(outputs, node.outputs, strict=False)),
+        depth=scope.depth + 1,
+    )
+
+
+def _wanted(node: Node, found: list[Value]) -> list[Value]:
+    if len(found) < len(node.outputs):
+        raise PlacesimError(f"its body gives {len(found)} of its {len(node.outputs)} outputs")
+    return [value for name, value in zip(node.outputs, found, strict=False) if name]
+
+
+def _captured(graphs: Iterable[Any], scope: Scope) -> list[Value]:
+    """What bodies read from around them, with what flows before the constants."""
+    names = dict.fromkeys(name for graph in graphs for name in names_read(graph))
+    found = [value for name in names if (value := scope.values.get(name))]
+    return sorted(found, key=lambda value: value.tensor.constant)
