@@ -182,6 +182,12 @@ PRODUCTS = {
         {"w": ones(2, 12, 5), "r": ones(2, 12, 3)},
         7 * 2 * 2 * 12 * (5 + 3),
     ),
+    "fused transposes": (
+        node("FusedMatMul", "x w", domain="com.microsoft", transBatchA=1, transB=1),
+        {"x": [3, 2, 4]},
+        {"w": ones(2, 5, 4)},
+        2 * 3 * 4 * 5,
+    ),
     "packed weights": (
         node("MatMulNBits", "x w s", domain="com.microsoft", K=32, N=6, bits=4, block_size=32),
         {"x": [2, 32]},

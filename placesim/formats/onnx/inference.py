@@ -10,7 +10,7 @@ from onnx import checker, defs, helper, numpy_helper, shape_inference
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats.onnx import checks
+from placesim.formats.onnx import checks, products
 from placesim.formats.onnx.node import Node
 from placesim.formats.onnx.values import Value
 
@@ -113,6 +113,11 @@ def _packed_matmul(node: Node) -> list[Partial]:
     return [Partial(x.element_type, (*x.shape[:-1], node.integer("N")))] * len(node.outputs)
 
 
+def _fused_matmul(node: Node) -> list[Partial]:
+    shape, _ = products.fused_matmul_shapes(node)
+    return [Partial(node.input(0).element_type, shape)] * len(node.outputs)
+
+
 def _range(node: Node) -> list[Partial]:
     """onnx's own count overflows, and evaluation relies on the count to stay small."""
     bounds, count = [node.input(index) for index in range(3)], None
@@ -133,6 +138,7 @@ _RULES: dict[str, Callable[[Node], list[Partial]]] = {
     "SimplifiedLayerNormalization": _fused_norm,
     "com.microsoft.SkipLayerNormalization": _fused_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": _fused_norm,
+    "com.microsoft.FusedMatMul": _fused_matmul,
     "com.microsoft.MatMulNBits": _packed_matmul,
     **{
         f"com.microsoft.{name}": _like_input

@@ -1,6 +1,7 @@
 """The named dimensions of products whose operands are not in MIL's order."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from math import prod
 
 from placesim.errors import PlacesimError
@@ -12,6 +13,22 @@ def dims_of(node: Node) -> Dims | None:
     """The node's dimensions, or None where the rule for its operator applies."""
     rule = _RULES.get(node.key)
     return rule(node) if rule else None
+
+
+def fused_matmul_shapes(node: Node) -> tuple[tuple[int, ...], MatmulDims]:
+    """The result's shape and the dimensions of ONNX Runtime's product with transposes."""
+    (*left, m, k), (*right, inner, n) = _arranged(node, 0, "A"), _arranged(node, 1, "B")
+    if k != inner and not node.guessed:
+        raise PlacesimError(f"its operands' inner sizes differ: {k} and {inner}")
+    batch = [max(pair) for pair in zip_longest(left[::-1], right[::-1], fillvalue=0)][::-1]
+    return (*batch, m, n), MatmulDims(batch=prod(batch), m=m, k=k, n=n)
+
+
+def _arranged(node: Node, index: int, letter: str) -> tuple[int, ...]:
+    shape = node.input(index, 2).shape
+    if node.integer(f"transBatch{letter}", 0):
+        shape = (*shape[1:-1], shape[0], shape[-1])
+    return (*shape[:-2], shape[-1], shape[-2]) if node.integer(f"trans{letter}", 0) else shape
 
 
 def _einsum(node: Node) -> MatmulDims:
@@ -56,5 +73,6 @@ _RULES: dict[str, Callable[[Node], Dims]] = {
     "LSTM": _recurrent,
     "RNN": _recurrent,
     "Attention": _attention,
+    "com.microsoft.FusedMatMul": lambda node: fused_matmul_shapes(node)[1],
     "com.microsoft.MatMulNBits": _packed_matmul,
 }

@@ -8,7 +8,7 @@ _OPERATORS = {
     "conv": "Conv DeformConv :FusedConv",
     "conv_quantized": "ConvInteger QLinearConv",
     "conv_transpose": "ConvTranspose",
-    "matmul": "Gemm MatMul MatMulInteger QLinearMatMul :FusedGemm :MatMulNBits",
+    "matmul": "Gemm MatMul MatMulInteger QLinearMatMul :FusedGemm :FusedMatMul :MatMulNBits",
     "scaled_dot_product_attention": "Attention",
     "add": "Add Sum",
     "real_div": "Div",
