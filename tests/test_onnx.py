@@ -365,6 +365,9 @@ def test_a_body_that_is_chosen_at_run_time_is_reported():
         (node("Gather", "five five"), "out of bounds"),
         (node("Range", "five five zero"), "has no end"),
         (node("MaxPool", "x", kernel_shape=[1], strides=[0]), "'strides' cannot be 0"),
+        (node("ConvTranspose", "x x"), "needs rank 3 or more"),
+        (node("LayerNormalization", "x x", axis=-3), "'axis' of -3 does not fit rank 2"),
+        (node("Split", "x", num_outputs=2**30), "needs 1,073,741,824 outputs, not 1"),
         (node("Einsum", "x x", equation="a?,ab"), "not an einsum equation"),
     ],
 )

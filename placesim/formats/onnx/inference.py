@@ -97,6 +97,10 @@ def _type(value: Value, certain: bool) -> Any:
     return helper.make_tensor_type_proto(value.element_type, shape)
 
 
+def _not_a_tensor(node: Node) -> list[Partial]:
+    return [Partial()] * len(node.outputs)
+
+
 def _like_input(node: Node) -> list[Partial]:
     return [Partial(node.input(0).element_type, node.input(0).shape)] * len(node.outputs)
 
@@ -133,6 +137,7 @@ def _range(node: Node) -> list[Partial]:
 
 _RULES: dict[str, Callable[[Node], list[Partial]]] = {
     "Range": _range,
+    "SplitToSequence": _not_a_tensor,
     "GroupNormalization": _like_input,
     "MeanVarianceNormalization": _like_input,
     "SimplifiedLayerNormalization": _fused_norm,

@@ -72,6 +72,8 @@ def _worked_out(node: Node, evaluator: Evaluator) -> tuple[list[Partial], list[o
         return [Partial()] * len(node.outputs), nothing
     if arrays is None:
         return types, nothing
+    if len(arrays) != len(types):
+        raise PlacesimError("it has too many outputs")
     pairs = list(zip(types, arrays, strict=True))
     kept = [
         data if values.can_hold(data.shape, each.element_type) else None for each, data in pairs
