@@ -12,6 +12,8 @@ from placesim.graph.tensor import MAX_RANK
 
 # Inference divides by these, in native code.
 _POSITIVE = ("blocksize", "dilations", "group", "kernel_shape", "num_outputs", "strides")
+_HEADS = ("kv_num_heads", "q_num_heads")
+_ONE_PER_AXIS = ("=axes", "=reps", "=scales", "=shape", "=size")
 _MAX_SETTING = 2**31
 # Some releases find SAME padding by subtracting the stride over and over.
 _MAX_PADDED_AXIS = 2**26
@@ -23,13 +25,13 @@ def before_inference(node: Node) -> None:
     if node.key not in vocabulary.OPERATOR_OF:
         return
     settings = node.settings
-    for name in _POSITIVE:
+    for name in (*_POSITIVE, *_HEADS):
         found = settings.get(name, ())
         for size in found if isinstance(found, tuple) else (found,):
             if not isinstance(size, int) or not 0 < size < _MAX_SETTING:
                 raise PlacesimError(f"its '{name}' cannot be {size}")
     for role, value in zip(vocabulary.roles(node), node.inputs, strict=True):
-        if value and role in ("=shape", "=axes") and max(value.shape, default=0) > MAX_RANK:
+        if value and role in _ONE_PER_AXIS and max(value.shape, default=0) > MAX_RANK:
             raise PlacesimError(f"its '{role[1:]}' has more than the limit of {MAX_RANK} axes")
     if settings.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         _padded_axes(node)
