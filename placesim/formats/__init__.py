@@ -1,8 +1,10 @@
 """File formats, told apart by content. Knows no device."""
 
 import codecs
+import gc
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -87,7 +89,7 @@ def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) ->
     """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         path = _file_in(Path(path))
-    with located(describe(path)), files.opened(path) as stream:
+    with located(describe(path)), files.opened(path) as stream, _without_collection():
         source = Source(model_name(path), stream, dims, model)
         opening = source.head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
         for start, cause in _LOOKALIKES.items():
@@ -97,6 +99,18 @@ def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) ->
             if file_format.recognises(source):
                 return file_format.read(source)
         raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A reader makes many objects and no cycles, so searching for those only slows it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def describe(path: str | Path) -> str:

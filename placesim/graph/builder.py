@@ -10,6 +10,7 @@ from placesim.errors import PlacesimError
 from placesim.graph import folding, work
 from placesim.graph.dims import Dims
 from placesim.graph.graph import MAX_OPS, Graph
+from placesim.graph.kinds import KINDS
 from placesim.graph.op import Attribute, Op
 from placesim.graph.operators import KIND_OF
 from placesim.graph.tensor import Tensor
@@ -34,19 +35,20 @@ def make_op(
     Without `dims`, they are read off operands that are in MIL's axis order.
     """
     attrs = {key: value for key, value in (attrs or {}).items() if _is_finite(value)}
-    inputs = tuple(tensor for _, tensor in operands)
+    roles, inputs = zip(*operands, strict=True) if operands else ((), ())
     if operator == "broadcast" and inputs and len(outputs) == 1:
         outputs = [_broadcast(inputs[0], outputs[0], attrs.get("axes"))]
-    if operator and dims is None:
+    kind = KIND_OF[operator] if operator else "unknown"
+    if operator and dims is None and KINDS[kind].dims:
         shapes = tuple((role, tensor.shape) for role, tensor in operands)
         dims = work.dims_of(operator, work.Call(shapes, attrs, outputs[0].shape if outputs else ()))
     return Op(
         name,
-        KIND_OF[operator] if operator else "unknown",
+        kind,
         op_type,
         inputs,
         tuple(outputs),
-        roles=tuple(role for role, _ in operands),
+        roles=roles,
         attrs=attrs,
         dims=dims,
         same_as=None if operator == op_type else operator,
@@ -96,7 +98,9 @@ class Builder:
             return folding.results(op)
         if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
             op = replace(op, inputs=(*map(self._in_full, op.inputs[:2]), *op.inputs[2:]))
-        self.ops.append(op if module == op.module else replace(op, module=module))
+        # The builder owns the op now, and copying each one would take a tenth of a large read.
+        object.__setattr__(op, "module", module)
+        self.ops.append(op)
         return op.outputs
 
     def graph(self, name: str, outputs: Sequence[Tensor], **fields: Any) -> Graph:
@@ -129,16 +133,19 @@ class Builder:
 
     def _module_of(self, op: Op) -> str | None:
         """That of its weights, or else of what it reads."""
-        known = [tensor for tensor in op.inputs if tensor.name in self._modules]
-        if not known:
-            return None
-        return self._modules[max(known, key=lambda tensor: tensor.constant).name]
+        found = None
+        for tensor in op.inputs:
+            if (module := self._modules.get(tensor.name)) and tensor.constant:
+                return module
+            found = found or module
+        return found
 
 
 def _is_finite(value: Attribute) -> bool:
     """A plan is JSON, which has no infinity. No cost depends on such a setting."""
-    parts = value if isinstance(value, tuple) else (value,)
-    return all(math.isfinite(part) for part in parts if isinstance(part, float))
+    if isinstance(value, tuple):
+        return float not in map(type, value) or all(map(_is_finite, value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _broadcast(source: Tensor, result: Tensor, axes: Attribute | None) -> Tensor:

@@ -80,7 +80,7 @@ class Tensor:
             raise PlacesimError(f"tensor '{self.name}' has rank {rank}; the limit is {MAX_RANK}")
         if min(self.shape, default=0) < 0:
             raise PlacesimError(f"tensor '{self.name}' has a negative dimension")
-        if math.prod(size or 1 for size in self.shape) > MAX_ELEMENTS:
+        if math.prod(filter(None, self.shape)) > MAX_ELEMENTS:
             raise PlacesimError(f"tensor '{self.name}' has more than 2^60 elements")
         if self.strides is not None and len(self.strides) != rank:
             raise PlacesimError(f"tensor '{self.name}' needs one stride for each axis")

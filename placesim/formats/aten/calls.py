@@ -17,6 +17,7 @@ _EAGER_VIEWS = {"transpose": "identity", "slice_by_index": "identity", "split": 
 # A compiler removes these from a graph.
 _NEEDLESS_COPIES = ("clone", "contiguous", "lift_fresh_copy")
 _UNNAMED = "arg"
+_PLAIN = frozenset({bool, int, float, str})
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,18 +36,23 @@ class Call:
             name = {"max": "maximum", "min": "minimum"}[name]
         names = signature_of(name)
         named = {
-            names[at] if at < len(names) else f"{_UNNAMED}{at}": arg for at, arg in enumerate(args)
+            names[at] if at < len(names) else f"{_UNNAMED}{at}": arg
+            for at, arg in enumerate(args)
+            if arg is not None
         }
-        renamed = KEYWORDS | {"dim": "axes" if "axes" in names else "axis"}
-        named |= {renamed.get(key, key): value for key, value in keywords.items()}
-        return cls(target, name, {key: arg for key, arg in named.items() if arg is not None})
+        for key, arg in keywords.items():
+            if arg is not None:
+                is_axes = key == "dim" and "axes" in names
+                named["axes" if is_axes else KEYWORDS.get(key, key)] = arg
+        return cls(target, name, named)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor among the arguments, with its argument's name."""
         for role, arg in self.args.items():
-            for each in arg if isinstance(arg, list) else (arg,):
-                if isinstance(each, Tensor):
-                    yield role, each
+            if isinstance(arg, Tensor):
+                yield role, arg
+            elif isinstance(arg, list) and Tensor in map(type, arg):
+                yield from ((role, each) for each in arg if isinstance(each, Tensor))
 
     def op(
         self, name: str, outputs: Sequence[Tensor], module: str | None = None, eager: bool = False
@@ -67,23 +73,25 @@ class Call:
             return "copy" if eager else "identity"
         if not eager and self.name in _NEEDLESS_COPIES:
             return "identity"
-        special = {
-            "conv": "conv_transpose" if self.args.get("transposed") else None,
-            "batch_norm": "batch_norm_training" if self.args.get("train") is True else None,
-            "dropout": None if self.args.get("train") else "identity",
-            **(_EAGER_VIEWS if eager else {}),
-        }
+        if operator == "conv" and self.args.get("transposed"):
+            return "conv_transpose"
+        if operator == "batch_norm" and self.args.get("train") is True:
+            return "batch_norm_training"
+        if operator == "dropout" and not self.args.get("train"):
+            return "identity"
         if operator == "einsum" and len(operands) != 2:
             return None
-        return special.get(operator or "") or operator
+        return _EAGER_VIEWS.get(operator, operator) if eager and operator else operator
 
     def _attrs(self) -> dict[str, Attribute]:
         attrs: dict[str, Attribute] = {}
         for key, arg in self.args.items():
-            parts = arg if isinstance(arg, list) else [arg]
-            plain = all(isinstance(part, bool | int | float | str) for part in parts)
-            if plain and parts and not key.startswith(_UNNAMED):
-                attrs[key] = tuple(arg) if isinstance(arg, list) else arg
+            if key.startswith(_UNNAMED):
+                continue
+            if type(arg) in _PLAIN:
+                attrs[key] = arg
+            elif isinstance(arg, list) and arg and _PLAIN.issuperset(map(type, arg)):
+                attrs[key] = tuple(arg)
         if "normalized" in attrs:
             attrs["axes"] = tuple(range(-len(self.args["normalized"]), 0))
         return attrs

@@ -1,5 +1,7 @@
 """What each aten op is, and what its positional arguments are. Names are without overload."""
 
+from functools import lru_cache
+
 from placesim.graph.operators import vocabulary
 
 OPERATOR_OF = vocabulary(
@@ -240,6 +242,7 @@ KEYWORDS = {
     "self": "x",
     "input": "x",
     "other": "y",
+    "dim": "axis",
     "dilation": "dilations",
     "keepdim": "keep_dims",
     "kernel_size": "kernel_sizes",
@@ -249,6 +252,7 @@ KEYWORDS = {
 """Our names for PyTorch's keyword arguments."""
 
 
+@lru_cache(maxsize=4096)
 def base_name(target: str) -> str:
     """'add' for 'aten.add_.Tensor', 'torch.aten.add.Tensor' and 'aten::add'."""
     parts = target.replace("::", ".").removeprefix("torch.").removeprefix("ops.").split(".")

@@ -20,7 +20,7 @@ _MOST_FOLLOWED_ELEMENTS = 16
 
 def recognises(source: Source) -> bool:
     """Whether the text holds a MIL program."""
-    return _PROGRAM.search(source.text) is not None
+    return "program" in source.text and _PROGRAM.search(source.text) is not None
 
 
 def read(source: Source) -> Graph:

@@ -68,9 +68,10 @@ class Frame:
 
     def _follow(self, statement: Statement) -> None:
         op = statement.op
-        if op.startswith("torch.constant."):
-            results, types = [scalars.literal(statement)], None
-        elif handler := plumbing.HANDLERS.get(op):
+        if op.startswith("torch.constant.") and statement.results:  # Half of a torch file's lines.
+            self.define(statement.results[0], scalars.literal(statement.text))
+            return
+        if handler := plumbing.HANDLERS.get(op):
             name = self.prefix + "".join(statement.results[:1])
             results, types = handler(self.program, statement, self._operands(statement), name), None
         else:

@@ -21,7 +21,7 @@ _PLACE = re.compile(r"\[(\d{1,9})\]|index = (\d{1,9})")
 
 def _constant(program: Program, statement: Statement, _: list[Any], name: str) -> list[Any]:
     if "tensor" not in statement.text:
-        return [scalars.literal(statement)]
+        return [scalars.literal(statement.text)]
     [declared] = program.types.of_results(statement.text, 1)
     if declared is None:
         return [None]

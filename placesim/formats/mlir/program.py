@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import cast
 
 from placesim.errors import PlacesimError, located
 from placesim.formats.mlir.syntax import SYMBOL, Module, Statement
@@ -76,8 +76,7 @@ def fixed(name: str, declared: TensorType, shape: tuple[int | None, ...] | None 
         raise PlacesimError(
             f"the type of {name} is left open, and cannot be worked out. Export with fixed shapes"
         )
-    tensor = Tensor(name, tuple(size or 0 for size in sizes), declared.dtype)
-    return replace(tensor, layout=declared.layout) if declared.layout else tensor
+    return Tensor(name, cast("tuple[int, ...]", sizes), declared.dtype, layout=declared.layout)
 
 
 def _symbol(statement: Statement) -> str:

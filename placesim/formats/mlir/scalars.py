@@ -4,9 +4,9 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from placesim.formats.mlir.syntax import Statement
 from placesim.graph import Op
 from placesim.graph.tensor import MAX_RANK
 
@@ -41,9 +41,10 @@ _ARITH_OF = {
 _LARGEST = 2**63
 
 
-def literal(statement: Statement) -> Any:
-    """The value of a constant that is no tensor."""
-    if not (found := _LITERAL.search(statement.text)):
+@lru_cache(maxsize=4096)
+def literal(text: str) -> Any:
+    """The value of a constant that is no tensor, from the text after its op's name."""
+    if not (found := _LITERAL.search(text)):
         return None
     word = found[1]
     if word in ("true", "false"):

@@ -134,6 +134,9 @@ def _chunks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]
         if parts and depth == 0 and not _CONTINUES.match(line):
             yield start, "\n".join(parts), True
             parts = []
+        if not parts and line[0] == "%" and texts.depth_change(line) == 0:
+            start, parts, regions = number, [line], False  # Nearly every line is a whole op.
+            continue
         if not parts:
             start, regions = number, False
             if line.startswith("}") or not _is_code(line):

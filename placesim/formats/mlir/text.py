@@ -8,7 +8,7 @@ from placesim.errors import PlacesimError
 STRING = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
 _BRACKET = re.compile(rf"{STRING.pattern}|->|[()<>\[\]{{}}]")
 _COMMENT = re.compile(rf"({STRING.pattern})|//.*")
-_BLOB = re.compile(r"dense<[^<>\n]{400,}+>")
+_LONGEST_LITERAL = 400
 _LOCATION = re.compile(r"\s?\bloc\(")
 _QUANTISED = re.compile(r"!quant\.uniform<(\w+)(?:<[^<>]*>)?[^<>]*>")
 # A gist's page shows each line in a cell of a table.
@@ -17,7 +17,7 @@ _PASTED = re.compile(r"^\|(.*?)\|[ |]*$", re.MULTILINE)
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """The lines that hold something, with their numbers."""
-    text = _BLOB.sub("dense<[...]>", text.partition("\n{-#")[0])
+    text = _without_weights(text)
     pasted = _PASTED.search(text) is not None
     for number, line in enumerate(text.split("\n"), 1):
         if pasted:
@@ -47,6 +47,19 @@ def depth_change(line: str) -> int:
         line = STRING.sub("", line)
     opened = line.count("(") + line.count("{") + line.count("[")
     return opened - line.count(")") - line.count("}") - line.count("]")
+
+
+def _without_weights(text: str) -> str:
+    """Inline weights can be nearly all of a file, so they are stepped over and never copied."""
+    end = text.find("\n{-#") % (len(text) + 1)
+    kept, start, place = [], 0, 0
+    while (opening := text.find("dense<", place, end)) >= 0:
+        if (place := text.find(">", opening, end)) < 0:
+            break
+        if place - opening > _LONGEST_LITERAL and text.find("\n", opening, place) < 0:
+            kept.append(text[start:opening] + "dense<[...]")
+            start = place
+    return "".join([*kept, text[start:end]])
 
 
 def _without_locations(line: str) -> str:
