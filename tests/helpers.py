@@ -4,6 +4,10 @@ import io
 import json
 from pathlib import Path
 
+from hypothesis import strategies as st
+
+import placesim
+from placesim.formats import plan
 from placesim.formats.mil import reader
 from placesim.formats.source import Source
 
@@ -56,11 +60,11 @@ def conv_chain(layers, shape, kernel=3):
 
 def compute_plan(entries):
     """From {key: (device, the supported devices with spaces between, cost)}."""
-    plan = {
+    keyed = {
         key: {"dispatch": device, "supported": supported.split(), "cost": cost}
         for key, (device, supported, cost) in entries.items()
     }
-    return json.dumps(plan, indent=1)
+    return json.dumps(keyed, indent=1)
 
 
 def by_name(result):
@@ -69,3 +73,23 @@ def by_name(result):
 
 def peaks(result):
     return {use.level: use.peak_bytes for use in result.memory}
+
+
+@st.composite
+def damaged(draw, text):
+    """The text cut off, or with a stretch of it dropped, repeated or replaced."""
+    start = draw(st.integers(0, len(text)))
+    end = min(len(text), start + draw(st.integers(0, 12)))
+    noise = st.text("0123456789-?x%#@:,.<>()[]{}\"' |\n", max_size=4)
+    middle = draw(st.one_of(st.none(), st.just(text[start:end] * 2), noise))
+    return text[:start] if middle is None else text[:start] + middle + text[end:]
+
+
+def survives(path):
+    """A file gives a placesim error, or a graph that simulates and comes back from its plan."""
+    try:
+        graph = placesim.load(path)
+    except placesim.PlacesimError as error:
+        return str(error).startswith(str(path))
+    json.dumps(placesim.simulate(graph, "ane").to_dict(), allow_nan=False)
+    return plan.read(source(plan.write(graph))) == graph

@@ -51,3 +51,11 @@ def test_the_notebook_runs(monkeypatch, capsys):
             exec("".join(cell["source"]), scope)
     # Whisper-small's attention scores: 12 heads of 1500 x 1500 fp16 values.
     assert "widest edge carries 51 MiB" in capsys.readouterr().out
+
+
+def test_every_example_is_listed_and_simulates(cli):
+    listed = re.findall(r"^\| `(\S+)`", (ROOT / "plans/README.md").read_text(), re.MULTILINE)
+    assert {*listed, "README.md"} == {path.name for path in (ROOT / "plans").iterdir()}
+    for name in listed:
+        status, output, _ = cli("simulate", ROOT / "plans" / name, "--hw", "ane", "--json")
+        assert (status, json.loads(output)["warnings"]) == (0, [])

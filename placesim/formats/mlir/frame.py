@@ -54,7 +54,7 @@ class Frame:
             self.open_sizes[name] = {size for written, size in axes if written is None}
 
     def run(self) -> list[Any]:
-        """What the function returns."""
+        """What the function returns. Raises EOFError where the file is cut off."""
         for statement in self.function.statements:
             try:
                 if statement.op in ("return", "func.return", "util.return", "ml_program.return"):
@@ -64,6 +64,8 @@ class Frame:
                 if statement.op in CALLS and str(error).startswith("line "):
                     raise
                 raise PlacesimError(f"line {statement.line}: {statement.op}: {error}") from None
+        if self.program.module.cut_line is not None:
+            raise EOFError
         return []
 
     def _follow(self, statement: Statement) -> None:
@@ -110,6 +112,8 @@ class Frame:
     def _callee(self, statement: Statement) -> Function | None:
         functions = self.program.module.functions
         function = functions.get(callee(statement).removesuffix("_decl"))
+        if function is None and self.program.module.cut_line is not None:
+            raise EOFError
         if function and statement.op == "ttnn.capture_or_execute_trace":
             # The capturing function runs the model twice. A later run replays it once.
             traced = (callee(each) for each in function.statements if each.op in CALLS)

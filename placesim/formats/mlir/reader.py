@@ -63,7 +63,10 @@ def _run(program: Program, entry: syntax.Function) -> list[Any]:
             )
     if idle := sorted(program.dims.keys() - set(used)):
         program.warnings.append(f"No input of '{entry.name}' depends on --dim {', '.join(idle)}.")
-    return frame.run()
+    try:
+        return frame.run()
+    except EOFError:
+        return []
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:

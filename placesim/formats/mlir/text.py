@@ -24,7 +24,9 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
             line = cell[1] if (cell := _PASTED.match(line)) else ""
         if "//" in line:
             line = _COMMENT.sub(lambda match: match[1] or "", line)
-        if (line := line.strip()) and not line.startswith("#loc"):
+        if (line := line.strip()).startswith("{-#"):
+            return
+        if line and not line.startswith("#loc"):
             if "!quant." in line:
                 line = _QUANTISED.sub(r"\1", line)
             yield number, _without_locations(line) if "loc(" in line else line

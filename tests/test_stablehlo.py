@@ -1,0 +1,115 @@
+import pytest
+from hypothesis import given
+
+import placesim
+from helpers import damaged, survives
+from placesim import PlacesimError
+
+NHWC = "dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"
+MODULE = f"""\
+module {{
+  func.func public @main(%x: tensor<2x8x8x4xf32>) -> tensor<2x6xf32> {{
+    %w = stablehlo.constant dense_resource<w> : tensor<3x3x2x6xf32>
+    %zero = stablehlo.constant dense<0.0> : tensor<f32>
+    %0 = stablehlo.convolution(%x, %w) {NHWC}, window = {{stride = [2, 2]}}
+        {{feature_group_count = 2 : i64}} : (tensor<2x8x8x4xf32>, tensor<3x3x2x6xf32>)
+        -> tensor<2x4x4x6xf32>
+    %1 = stablehlo.broadcast_in_dim %zero, dims = [] : (tensor<f32>) -> tensor<2x4x4x6xf32>
+    %2 = stablehlo.maximum %0, %1 : tensor<2x4x4x6xf32>
+    %3 = "stablehlo.reduce_window"(%2, %zero) <{{window_dimensions = array<i64: 1, 2, 2, 1>}}> ({{
+    ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+      %m = stablehlo.maximum %a, %b : tensor<f32>
+      stablehlo.return %m : tensor<f32>
+    }}) : (tensor<2x4x4x6xf32>, tensor<f32>) -> tensor<2x2x2x6xf32>
+    %4 = stablehlo.reduce(%3 init: %zero) across dimensions = [1, 2] : () -> tensor<2x6xf32>
+     reducer(%a: tensor<f32>, %b: tensor<f32>) {{
+      %m = stablehlo.minimum %a, %b : tensor<f32>
+      stablehlo.return %m : tensor<f32>
+    }}
+    %5 = stablehlo.broadcast_in_dim %4, dims = [0, 2] : (tensor<2x6xf32>) -> tensor<2x5x6xf32>
+    %6 = stablehlo.dot_general %5, %3, batching_dims = [0] x [0], contracting_dims = [2] x [3]
+        : (tensor<2x5x6xf32>, tensor<2x2x2x6xf32>) -> tensor<2x5x2x2xf32>
+    %ones = stablehlo.constant dense<1.0> : tensor<6x6xf32>
+    %7 = stablehlo.dot %4, %ones : (tensor<2x6xf32>, tensor<6x6xf32>) -> tensor<2x6xf32>
+    %8 = stablehlo.compare LT, %7, %4 : (tensor<2x6xf32>, tensor<2x6xf32>) -> tensor<2x6xi1>
+    %9 = stablehlo.custom_call @magic(%7) : (tensor<2x6xf32>) -> tensor<2x6xf32>
+    return %9 : tensor<2x6xf32>
+  }}
+}}
+"""
+GENERIC = """\
+"builtin.module"() ({
+  "func.func"() <{function_type = (tensor<3x4xf16>) -> (), sym_name = "main"}> ({
+  ^bb0(%arg0: tensor<3x4xf16>):
+    %0 = "mhlo.dot_general"(%arg0, %arg0) {dot_dimension_numbers = #mhlo.dot<
+        lhs_contracting_dimensions = [0], rhs_contracting_dimensions = [0]>}
+        : (tensor<3x4xf16>, tensor<3x4xf16>) -> tensor<4x4xf16>
+    "func.return"(%0) : (tensor<4x4xf16>) -> ()
+  }) : () -> ()
+}) : () -> ()
+"""
+
+
+def test_operators_and_their_work(load):
+    graph = load(MODULE)
+    ops = {op.name: op for op in graph.ops}
+    assert [op.operator for op in graph.ops] == [
+        *("conv", "maximum", "max_pool", "reduce_min", "broadcast", "matmul", "matmul", "less"),
+        "stablehlo.custom_call @magic",
+    ]
+    assert ops["%0"].macs == (2 * 4 * 4 * 6) * (3 * 3 * 2)
+    assert (ops["%0"].dims.in_size, ops["%0"].dims.groups) == ((8, 8), 2)
+    assert (ops["%6"].dims.batch, ops["%6"].dims.m, ops["%6"].macs) == (2, 5, 2 * 5 * 6 * 4)
+    assert (ops["%3"].attrs["kernel_sizes"], ops["%4"].attrs["axes"]) == ((1, 2, 2, 1), (1, 2))
+
+
+def test_a_broadcast_takes_no_room_but_a_placeholder_weight_does(load):
+    graph = load(MODULE)
+    ops = {op.name: op for op in graph.ops}
+    assert ops["%2"].inputs[1].stored_bytes == 4
+    assert ops["%5"].outputs[0].stored_bytes == 2 * 6 * 4
+    assert ops["%7"].inputs[1].stored_bytes == 6 * 6 * 4
+    assert placesim.inspect(graph).parameter_elements == 3 * 3 * 2 * 6 + 6 * 6
+
+
+def test_spreading_the_input_is_a_transposed_conv(load):
+    text = MODULE.replace("stride = [2, 2]", "lhs_dilate = [2, 2]")
+    op = load(text.replace("-> tensor<2x4x4x6xf32>", "-> tensor<2x16x16x6xf32>", 1)).ops[0]
+    assert (op.operator, op.macs) == ("conv_transpose", (2 * 8 * 8) * (3 * 3 * 2 * 6))
+
+
+def test_the_generic_form(load):
+    [op] = load(GENERIC).ops
+    assert (op.dims.m, op.dims.k, op.dims.n) == (4, 3, 4)
+
+
+def test_shapes_that_are_computed_in_tensors(load):
+    text = """func.func @main(%x: tensor<?x6xf32>) {
+      %n = stablehlo.get_dimension_size %x, dim = 0 : (tensor<?x6xf32>) -> tensor<i32>
+      %three = stablehlo.constant dense<3> : tensor<i32>
+      %two = stablehlo.constant dense<[2]> : tensor<1xi32>
+      %rows = stablehlo.multiply %n, %three : tensor<i32>
+      %first = stablehlo.reshape %rows : (tensor<i32>) -> tensor<1xi32>
+      %shape = stablehlo.concatenate %first, %two, dim = 0 : () -> tensor<2xi32>
+      %0 = stablehlo.tanh %x : tensor<?x6xf32>
+      %1 = stablehlo.dynamic_reshape %0, %shape : () -> tensor<?x?xf32>
+      %2 = stablehlo.pad %1, %three, low = [0, 1] : () -> tensor<?x?xf32>
+    }"""
+    graph = load(text.replace("%2 =", "//"), dims={"batch": 5})
+    assert [op.outputs[0].shape for op in graph.ops] == [(5, 6), (15, 2)]
+    with pytest.raises(PlacesimError, match=r"line 10: .*Export with fixed shapes"):
+        load(text, dims={"batch": 5})
+
+
+def test_a_product_whose_shapes_disagree_is_refused(load):
+    with pytest.raises(PlacesimError, match=r"line 4: .* does not give \[4, 5\]"):
+        load(GENERIC.replace("-> tensor<4x4xf16>", "-> tensor<4x5xf16>"))
+
+
+@pytest.mark.parametrize("text", [MODULE, GENERIC])
+def test_damage_gives_a_graph_or_a_message(write, text):
+    @given(damaged(text))
+    def check(broken):
+        assert survives(write(broken))
+
+    check()
