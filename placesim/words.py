@@ -13,9 +13,9 @@ def count(number: int, noun: str) -> str:
 def tally(names: Iterable[str], most: int = 4) -> str:
     """'conv x2, pad and 3 more', in order of first appearance."""
     counts = list(Counter(names).items())
-    shown = ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts[:most])
+    shown = ", ".join(name if n == 1 else f"{name} x{n:,}" for name, n in counts[:most])
     rest = sum(n for _, n in counts[most:])
-    return f"{shown} and {rest} more" if rest else shown
+    return f"{shown} and {rest:,} more" if rest else shown
 
 
 def figure(value: float, digits: int = 3) -> str:

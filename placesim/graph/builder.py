@@ -1,6 +1,7 @@
 """Putting a framework's graph together op by op, with the folding that every compiler does."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -67,7 +68,8 @@ class Builder:
         self.ops: list[Op] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._folded: list[str] = []
+        self._folded: Counter[str] = Counter()
+        self._count = 0
         self._modules: dict[str, str] = {}
 
     def input(self, tensor: Tensor) -> Tensor:
@@ -88,13 +90,14 @@ class Builder:
 
         An op whose module is None gets that of its operands. The outermost module is ''.
         """
-        if len(self.ops) + len(self._folded) >= MAX_OPS:
+        self._count += 1
+        if self._count > MAX_OPS:
             raise PlacesimError(f"the model has more than the limit of {MAX_OPS:,} ops")
         module = self._module_of(op) if op.module is None else op.module or None
         if module:
             self._modules.update({tensor.name: module for tensor in op.outputs})
         if once or folding.can_fold(op):
-            self._folded.append(op.type)
+            self._folded[op.type] += 1
             return folding.results(op)
         if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
             op = replace(op, inputs=(*map(self._in_full, op.inputs[:2]), *op.inputs[2:]))
@@ -109,10 +112,9 @@ class Builder:
         if self._folded:
             if not self.ops and not fields.get("cut_off"):
                 raise PlacesimError("every op works on constants alone, so nothing is left to run")
-            notes.append(
-                f"Folded into constants, as a compiler would: "
-                f"{words.count(len(self._folded), 'op')} ({words.tally(self._folded, 3)})."
-            )
+            types = words.tally(Counter(dict(self._folded.most_common())).elements(), 3)
+            count = words.count(self._folded.total(), "op")
+            notes.append(f"Folded into constants, as a compiler would: {count} ({types}).")
         return Graph(
             name,
             tuple(self.ops),
