@@ -62,7 +62,7 @@ RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
         delimited([HEADER, *ROWS]),
         delimited([HEADER, *ROWS], ";"),
         delimited(ROWS, "\t"),
-        delimited([(n, *row[::-1]) for n, row in enumerate([HEADER, *ROWS])]),
+        delimited([(n or "", *row[::-1]) for n, row in enumerate([HEADER, *ROWS])]),
         json.dumps(RECORDS, indent=1),
         "\n".join(map(json.dumps, RECORDS)),
         json.dumps({"rows": [{"row_idx": 0, "row": row} for row in RECORDS]}),
@@ -80,6 +80,30 @@ def test_one_table_in_every_form(load, text):
 def test_counts_in_a_column_and_under_an_ops_name(load):
     assert len(load(delimited([(*HEADER, "Count"), (*ROWS[0], 4)])).ops) == 4
     assert len(load(json.dumps({ROWS[0][0]: [{"count": 5, "inputs": ROWS[0][2]}]})).ops) == 5
+
+
+@pytest.mark.parametrize(
+    ("rows", "ops", "warning"),
+    [
+        (
+            [(*HEADER, "num_calls", ""), ["# a comment"], (*ROWS[0], "4.0"), (*ROWS[1], 2, "x")],
+            6,
+            "",
+        ),
+        ([(*HEADER, "count"), (*ROWS[0], 4), ROWS[1]], 4, "At line 3: its count"),
+        ([(*HEADER, "n"), (*ROWS[0], 4)], 1, "the numbers under 'n' are not used"),
+    ],
+)
+def test_a_count_is_never_dropped_silently(load, rows, ops, warning):
+    graph = load(delimited(rows))
+    assert (len(graph.ops), bool(graph.warnings)) == (ops, bool(warning))
+    assert warning in "".join(graph.warnings)
+
+
+def test_rows_below_a_damaged_heading_are_not_the_previous_ops(load):
+    graph = load(LOG.replace("Operator: aten.conv", "Operator aten.conv"))
+    assert [op.kind for op in graph.ops] == ["matmul"] * 3 + ["reduce"] * 2
+    assert graph.warnings[0].endswith("Also line 4.")
 
 
 def test_picking_a_model(load, cli, write):

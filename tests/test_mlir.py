@@ -142,6 +142,18 @@ def test_helper_ops_and_state(load):
     assert [each.name for each in (*graph.inputs, *graph.outputs)] == ["%arg0", "count", "%2"]
 
 
+def test_a_generic_op_that_sums_products_is_a_matmul(load):
+    graph = load(f"""#left = affine_map<(m, n, k) -> (m, k)>
+        func.func @main(%arg0: {vt(4, 8)}, %arg1: tensor<6x8xf32>) {{
+          %0 = torch.aten.neg %arg0 : {vt(4, 8)} -> {vt(4, 8)}
+          %1 = linalg.generic {{iterator_types = ["reduction"], indexing_maps = [#left,
+              affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]}} ins(%0, %arg1) {{
+            %2 = arith.mulf %a, %b : f32
+          }} -> tensor<4x6xf32>
+        }}""")
+    assert (graph.ops[1].dims.m, graph.ops[1].dims.k, graph.ops[1].dims.n) == (4, 8, 6)
+
+
 def test_a_file_cut_before_its_first_op_gives_its_parameters(load):
     graph = load(TORCH[: TORCH.index("%1 = torch_c") + 5])
     assert (graph.ops, graph.cut_off, len(graph.parameters)) == ((), True, 2)

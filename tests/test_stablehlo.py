@@ -101,6 +101,40 @@ def test_shapes_that_are_computed_in_tensors(load):
         load(text, dims={"batch": 5})
 
 
+def test_a_sharded_region_is_one_devices_share(load):
+    graph = load("""func.func @main(%x: tensor<8x64xf32>, %w: tensor<64x16xf32>) {
+      %marked = stablehlo.custom_call @tt.mark_argument(%w)
+          {attributes = {ttcore.argument_type = "parameter"}} : () -> tensor<64x16xf32>
+      %0 = sdy.manual_computation(%x, %marked) (%a: tensor<8x32xf32>, %b: tensor<32x16xf32>) {
+        %1 = stablehlo.dot_general %a, %b,
+            contracting_dims = [1] x [0] : () -> tensor<8x16xf32>
+        %2 = "stablehlo.all_reduce"(%1) : (tensor<8x16xf32>) -> tensor<8x16xf32>
+        sdy.return %2 : tensor<8x16xf32>
+      } : (tensor<8x64xf32>, tensor<64x16xf32>) -> tensor<8x16xf32>
+    }""")
+    assert [(op.kind, op.macs) for op in graph.ops] == [
+        *(("view", 0), ("matmul", 8 * 32 * 16), ("collective", 0))
+    ]
+    assert placesim.inspect(graph).parameter_elements == 64 * 16
+    assert "one device's share" in graph.notes[0]
+
+
+def test_several_dynamic_axes_follow_through_products_and_reductions(load):
+    text = """func.func @main(%x: tensor<?x?x4xf32>) {
+      %0 = stablehlo.dot_general %x, %x, batching_dims = [0] x [0], contracting_dims = [2] x [2]
+          : () -> tensor<?x?x?xf32>
+      %1 = stablehlo.transpose %0, dims = [1, 0, 2] : () -> tensor<?x?x?xf32>
+      %2 = stablehlo.reduce(%1) applies stablehlo.add across dimensions = [2]
+          : () -> tensor<?x?xf32>
+    }"""
+    graph = load(text, dims={"x.0": 2, "x.1": 5})
+    assert [op.outputs[0].shape for op in graph.ops] == [(2, 5, 5), (5, 2, 5), (5, 2)]
+
+
+def test_a_second_module_is_named_in_a_warning(load):
+    assert "Line 12 defines 'main' again" in load(f"{GENERIC}// -----\n{GENERIC}").warnings[0]
+
+
 def test_a_product_whose_shapes_disagree_is_refused(load):
     with pytest.raises(PlacesimError, match=r"line 4: .* does not give \[4, 5\]"):
         load(GENERIC.replace("-> tensor<4x4xf16>", "-> tensor<4x5xf16>"))

@@ -30,7 +30,8 @@ module {{
       %arg2: tensor<1x4x9x16xbf16>) {{
     %0 = ttir.empty() : tensor<1x6x6x4xbf16>
     %1 = "ttir.conv2d"(%arg0, %arg1, %0) <{{groups = 1 : i32}}> : () -> tensor<1x6x6x4xbf16>
-    %2 = "ttir.dot_general"(%1, %1) <{{batch_dims_lhs = array<i64: 0, 1>,
+    %2 = "ttir.dot_general"(%1, %1) <{{
+        batch_dims_lhs = array<i64: 0, 1>,
         contract_dims_lhs = array<i64: 3>}}> : () -> tensor<1x6x6x6xbf16>
     "ttir.update_cache"(%arg2, %2) : (tensor<1x4x9x16xbf16>, tensor<1x6x6x6xbf16>) -> ()
     %3 = "ttir.exp"(%arg2) : (tensor<1x4x9x16xbf16>) -> tensor<1x4x9x16xbf16>
@@ -108,6 +109,15 @@ def test_ttir(load):
     assert (update.read_bytes, update.written_bytes) == (2 * 216, 2 * 216)
     assert last.inputs == update.outputs
     assert (graph.format, graph.recording, len(graph.parameters)) == ("mlir-ttir", None, 1)
+
+
+def test_a_flattened_ttir_conv_takes_its_kernel_from_its_weight(load):
+    graph = load("""func.func @main(%x: tensor<1x1x64x3xbf16>, %w: tensor<4x3x3x3xbf16>) {
+        %0 = "ttir.conv2d"(%x, %w) <{stride = 1 : i32, flattened_compat_info =
+            #ttir<flattened_compat batch_size = 1, input_height = 8, input_width = 8>}>
+            : () -> tensor<1x1x36x4xbf16>
+    }""")
+    assert graph.ops[0].macs == 6 * 6 * 4 * 27
 
 
 def test_ttnn_keeps_its_layouts(load):

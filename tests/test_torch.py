@@ -97,6 +97,17 @@ def test_an_archives_dynamic_sizes(archive):
         placesim.load(archive, dims={"seq": 7})
 
 
+def test_a_size_that_is_a_multiple_of_a_symbol(torch, tmp_path):
+    even = {0: 2 * torch.export.Dim("half")}
+    program = torch.export.export(
+        torch.nn.Linear(4, 3), (torch.ones(6, 4),), dynamic_shapes=(even,)
+    )
+    torch.export.save(program, tmp_path / "m.pt2")
+    assert placesim.load(tmp_path / "m.pt2", dims={"batch": 10}).outputs[0].shape == (10, 3)
+    with pytest.raises(PlacesimError, match=r"--dim batch: the size must be 2 \* N"):
+        placesim.load(tmp_path / "m.pt2", dims={"batch": 7})
+
+
 def test_an_archive_is_read_without_pytorch_or_its_pickles(archive, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive) as whole, zipfile.ZipFile(tmp_path / "m.pt2", "w") as bare:
         for name in (each for each in whole.namelist() if each.endswith(".json")):

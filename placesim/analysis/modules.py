@@ -46,7 +46,7 @@ def only_model(graph: Graph, wanted: str) -> Graph:
     if len(matches) > 1:
         raise PlacesimError(f"--model {wanted} could be {' or '.join(matches)}")
     if not matches:
-        raise unknown_name("model", wanted, known)
+        raise PlacesimError(f"{unknown_name('model', wanted, known)} `inspect --json` lists them")
     ops = tuple(op for op in graph.ops if op.module == matches[0])
     note = f"Only the {words.count(len(ops), 'op')} of {matches[0]} count, of {len(graph.ops):,}."
     return replace(graph, name=matches[0], ops=ops, notes=(*graph.notes, note))

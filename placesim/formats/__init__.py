@@ -55,11 +55,11 @@ FORMATS: dict[str, Format] = {
     "Core ML's model.mil and analytics.mil": mil,
     "MLIR text": _Lazy(
         "mlir.reader",
-        (r'^[| \t]*"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',),
+        (r'^[| \t]*+"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',),
     ),
     "tt-torch op tables": _Lazy("tt_table", (r"\bttnn\.\w", r"tensor<\[|(?i:input.shapes)")),
     "aten op tables and logs": _Lazy(
-        "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:^\s*Operator:)")
+        "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")
     ),
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
@@ -80,6 +80,7 @@ _LOOKALIKES = {
     b"version https://git-lfs": "this is a Git LFS pointer, not the file. Run `git lfs pull`",
     b"<!doctype html": _PAGE,
     b"<html": _PAGE,
+    b"hlomodule": "this is HLO text. Export StableHLO instead, as JAX's `lower().as_text()` does",
     b"ml\xefr": "this is MLIR bytecode. Export it as text, for example with `iree-opt` or "
     "`torch-mlir-opt` and `--mlir-elide-elementsattrs-if-larger=16`",
 }

@@ -14,7 +14,7 @@ from placesim.errors import PlacesimError
 
 # Data saved from a web page has the page's text around it, but begins on a line of its own.
 _OBJECT_START = re.compile(r'^[ \t]*(?=\{\s*(?:"|\}|\Z))', re.MULTILINE)
-_RECORDS_START = re.compile(r'^[ \t]*(?=(?:\[\s*)?\{\s*")', re.MULTILINE)
+_RECORDS_START = re.compile(r'^[ \t]*(?=(?:\[\s*+)?\{\s*"|\[\s*+\[\s*")', re.MULTILINE)
 _NEXT_RECORD = re.compile(r"\s*(?=\{)")
 _HEAD_BYTES = 4096
 
@@ -82,19 +82,29 @@ def _rows(data: Any) -> list[dict[str, Any]]:
     """A table as a list, as pandas writes one, or as Hugging Face serves one."""
     match data:
         case list():
-            inner = [each.get("row", each) if isinstance(each, dict) else each for each in data]
-            return [row if isinstance(row, dict) else {} for row in inner]
+            return [_record(each) for each in data]
+        case {"0": dict()}:
+            return _rows(list(data.values()))
         case {"columns": list(names), "data": list(rows)} if all(type(r) is list for r in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
         case {"rows": list(rows)} | {"data": list(rows)}:
             return _rows(rows)
-        case {"args": dict() | list()}:
+        case {"args": dict() | list()} | {"inputs": dict() | list()}:
             columns = (
                 each.values() if isinstance(each, dict) else each if type(each) is list else []
                 for each in data.values()
             )
             return [dict(zip(data, row, strict=True)) for row in zip_longest(*columns)]
     return [data]
+
+
+def _record(row: Any) -> dict[str, Any]:
+    match row:
+        case {"row": dict(inner)} | dict(inner):
+            return inner
+        case list(cells):
+            return {f"column {at}": cell for at, cell in enumerate(cells, 1)}
+    return {}
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

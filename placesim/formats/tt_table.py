@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from placesim.errors import PlacesimError
+from placesim.formats import cells as table_cells
 from placesim.formats.bag import Bag
 from placesim.formats.mlir import attributes, tenstorrent, types
 from placesim.formats.mlir.dialect import Node
@@ -26,7 +27,7 @@ _COLUMNS = (
 _OP = re.compile(r"ttnn\.\w+")
 _TENSOR = re.compile(r"tensor<\s*\[([^\]]*)\]")
 _LAYOUT = re.compile(
-    r"mapping_from: (\([^()]*\)), mapping_to: (\(.*?\)), memory_config: \(((?:\d+, )+)([^()]*)\)"
+    r"mapping_from: (\([^()]*\)), mapping_to: (\([^:]*\)), memory_config: \(((?:\d+, )+)([^()]*)\)"
 )
 _KEY = re.compile(r"(?<![<\w])(\w+): ")
 _UNARY = frozenset({"abs", "ceil", "floor", "is_finite", "logical_not", "neg", "round", "sign"})
@@ -52,20 +53,25 @@ def read(source: Source) -> Graph:
 def _rows(text: str) -> Iterator[tuple[str, Cells]]:
     columns: Sequence[str] = _COLUMNS
     for number, line in enumerate(text.split("\n"), 1):
+        found = re.search(r"[|\t]", line) or re.search("[;,]", line)
         cells = [
-            re.sub(r"\s*<br\s*/?>\s*|\s+", " ", cell).strip()
-            for cell in (line.strip().strip("|").split("|") if "|" in line else line.split("\t"))
+            " ".join(re.sub(r"<br ?/?>", " ", cell).split())
+            for cell in table_cells.split(line, found[0] if found else "|")
         ]
-        names = [cell.lower().replace(" ", "_") for cell in cells]
+        names = [_column(cell) for cell in cells]
         if "input_shapes" in names:
             columns = names
-        elif "tensor<" in line or (len(cells) > 1 and _OP.search(line)):
+        elif "tensor<" in line or (len(cells) > 1 and _OP.fullmatch(cells[0])):
             yield f"line {number}", dict(zip(columns, cells, strict=False))
+
+
+def _column(heading: str) -> str:
+    return heading.lower().replace(" ", "_")
 
 
 def _json_rows(records: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Cells]]:
     for number, record in enumerate(records, 1):
-        yield f"record {number}", {key: _as_cell(value) for key, value in record.items()}
+        yield f"record {number}", {_column(key): _as_cell(value) for key, value in record.items()}
 
 
 def _as_cell(value: Any, separator: str = " ") -> str:

@@ -42,7 +42,8 @@ def make_op(
     kind = KIND_OF[operator] if operator else "unknown"
     if operator and dims is None and KINDS[kind].dims:
         shapes = tuple((role, tensor.shape) for role, tensor in operands)
-        dims = work.dims_of(operator, work.Call(shapes, attrs, outputs[0].shape if outputs else ()))
+        out, guessed = outputs[0].shape if outputs else (), any(each.dynamic for each in inputs)
+        dims = work.dims_of(operator, work.Call(shapes, attrs, out, guessed))
     return Op(
         name,
         kind,

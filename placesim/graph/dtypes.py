@@ -24,6 +24,7 @@ DTYPES: dict[str, DType] = {
     **{f"fp{bits}": DType(bits) for bits in (16, 32, 64)},
     **{f"complex{bits}": DType(bits) for bits in (32, 64, 128)},
     "bf16": DType(16),
+    "fp4_e2m1": DType(4),
     "fp8_e4m3": DType(8),
     "fp8_e5m2": DType(8),
     # Tenstorrent's block floats: sixteen values share one 8-bit exponent.

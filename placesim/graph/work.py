@@ -65,7 +65,11 @@ def _matmul(call: Call) -> MatmulDims:
     rows, k = (1, x[0]) if len(x) == 1 else x[-2:]
     if len(x) > 1 and call.attrs.get("transpose_x"):
         rows, k = k, rows
-    n = 1 if len(y) == 1 else y[-2 if call.attrs.get("transpose_y") else -1]
+    depth, n = (y[0], 1) if len(y) == 1 else y[-2:]
+    if len(y) > 1 and call.attrs.get("transpose_y"):
+        depth, n = n, depth
+    if depth != k and not call.guessed:
+        raise PlacesimError(f"{words.shape(x)} cannot be multiplied by {words.shape(y)}")
     return MatmulDims(batch=prod(call.out) // max(rows * n, 1), m=rows, k=k, n=n)
 
 

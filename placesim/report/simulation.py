@@ -167,6 +167,8 @@ def _ops_row(ops: list[OpResult]) -> tuple[Cell, ...]:
         cost = words.percent(sum(each.share_pct or 0.0 for each in ops))
     else:
         cost = words.milliseconds(sum(each.duration_ms or 0.0 for each in ops))
-    what = clipped(op.type, 30) + (f" {words.shape(op.shape)}" if op.shape else "")
+    what = clipped(op.type.removesuffix(".default"), 30) + (
+        f" {words.shape(op.shape)}" if op.shape else ""
+    )
     what += f" x{len(ops)}" if len(ops) > 1 else ""
     return cost, what, op.device, op.bound or "", text(clipped(whereabouts(op), 28), "dim")

@@ -86,7 +86,8 @@ _BY_OPERATOR = _table(
 _BY_NAME = _table(
     {
         "_fft_c2c argsort cumprod nll_loss2d_backward nll_loss_backward": _same,
-        "reflection_pad2d_backward": _same,
+        "reflection_pad1d_backward reflection_pad2d_backward replication_pad2d_backward": _same,
+        "arange": shapes.arange,
         "scalar_tensor": lambda call: [()],
         "unfold": shapes.unfold,
         "pixel_shuffle pixel_unshuffle": shapes.pixel_shuffle,
@@ -106,7 +107,7 @@ _BY_NAME = _table(
         "embedding": lambda call: [(*call.args["indices"].shape, x_of(call)[1])],
         "_embedding_bag": lambda call: [(call.args["offsets"].shape[0], x_of(call)[1])],
         "_embedding_bag_per_sample_weights_backward": _like("indices"),
-        "embedding_dense_backward": lambda call: [
+        "_embedding_bag_backward embedding_dense_backward": lambda call: [
             (call.args["rows"], call.args["updates"].shape[-1])
         ],
         "gather": _like("indices"),

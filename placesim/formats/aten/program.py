@@ -45,5 +45,7 @@ class Program(Builder):
 
 def tensor_of(name: str, shape: Sequence[int], dtype: str) -> Tensor:
     """A tensor from PyTorch's name for its dtype."""
+    if not all(type(size) is int for size in shape):
+        raise PlacesimError(f"tensor '{name}' has a size that is no whole number")
     dtype = dtype.removeprefix("torch.")
     return Tensor(name, tuple(shape), DTYPE_OF.get(dtype, dtype))

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from placesim import files, words
-from placesim.errors import PlacesimError, unknown_name
+from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formats import arithmetic
 from placesim.formats.aten.program import SCOPES, Program, tensor_of
 from placesim.formats.source import Source
@@ -46,6 +46,8 @@ def read(source: Source) -> Graph:
 
 def _member(members: Sequence[str], wanted: str | None) -> str:
     found = {each[1] or "model": each[0] for each in map(_MEMBER.fullmatch, members) if each}
+    if any(member.startswith("xl/") for member in members):
+        raise PlacesimError("this is a spreadsheet. Save it as CSV")
     if not found:
         raise PlacesimError(
             "this zip archive holds no exported program. Unzip it, or if it is a checkpoint or "
@@ -67,22 +69,22 @@ def _json(archive: zipfile.ZipFile, member: str) -> Any:
 class _Reader:
     def __init__(self, graph: Mapping[str, Any], dims: Mapping[str, int]) -> None:
         self.program = Program()
-        # A symbol's name is PyTorch's own invention, so it can be set by its input's axis too.
+        # A symbol's name is PyTorch's own invention, so it is set by its input's axis.
         self.symbols: dict[str, int] = {}
         open_axes = {}
         for name in _names(graph["inputs"]):
             for axis, size in enumerate(graph["tensor_values"][name]["sizes"]):
-                if symbol := _SYMBOL.fullmatch(size.get("as_expr", {}).get("expr_str", "")):
-                    self.symbols[symbol[1]] = size["as_expr"]["hint"]["as_int"]
-                    open_axes[f"{name}.{axis}"] = symbol[1]
-        leading = [symbol for key, symbol in open_axes.items() if key.endswith(".0")]
-        keys = open_axes | {each: each for each in self.symbols}
-        keys |= {"batch": leading[0]} if leading else {}
+                if expression := size.get("as_expr"):
+                    open_axes[f"{name}.{axis}"] = expression["expr_str"]
+                    self._solve(expression["expr_str"], expression["hint"]["as_int"])
+        leading = [expression for key, expression in open_axes.items() if key.endswith(".0")]
+        keys = open_axes | ({"batch": leading[0]} if leading else {})
         for key, size in dims.items():
             if key not in keys:
                 raise unknown_name("dynamic dimension", key, keys)
-            self.symbols[keys[key]] = size
-        if sizes := [f"{key}={self.symbols[symbol]}" for key, symbol in open_axes.items()]:
+            with located(f"--dim {key}"):
+                self._solve(keys[key], size)
+        if sizes := [f"{key}={self._size(key, each)}" for key, each in open_axes.items()]:
             self.program.notes.append(f"Dynamic sizes, which --dim sets: {', '.join(sizes)}.")
 
     def graph(self, name: str, data: Mapping[str, Any], weights: Mapping[str, Any]) -> Graph:
@@ -136,6 +138,14 @@ class _Reader:
             for size in meta["sizes"]
         ]
         return tensor_of(name, sizes, _DTYPES[meta["dtype"]])
+
+    def _solve(self, expression: str, size: int) -> None:
+        """Give an input's axis a size. PyTorch allows only `a * symbol + b` there."""
+        [symbol] = set(_SYMBOL.findall(expression))
+        offset, at_one = (arithmetic.evaluate(expression, {symbol: n})[0] for n in (0, 1))
+        self.symbols[symbol], left_over = divmod(size - offset, at_one - offset or 1)
+        if left_over:
+            raise PlacesimError(f"the size must be {at_one - offset} * N + {offset}")
 
     def _size(self, name: str, expression: str) -> int:
         if set(_SYMBOL.findall(expression)) - self.symbols.keys():

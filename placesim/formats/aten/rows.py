@@ -1,19 +1,23 @@
 """The rows of an aten op table: an operator_inp_log, a web paste, CSV or JSON."""
 
-import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
+from placesim.formats import cells as table_cells
 from placesim.formats.source import Source
 
 OP = re.compile(r"(?:torch\.ops\.)?\b(?:aten|prims)(?:\.|::)\w+(?:\.\w+)?")
-_OPERATOR_LINE = re.compile(r"^[ \t]*Operator:[ \t]*(\S*)", re.MULTILINE | re.IGNORECASE)
+_OPERATOR_LINE = re.compile(r"^\|?[ \t]*Operator:[ \t]*([^\s|]*)", re.MULTILINE | re.IGNORECASE)
 _COUNTED = re.compile(r"\s*cnt:\s*([^,]*),(.*)", re.DOTALL | re.IGNORECASE)
 _LOOKS_LIKE_DATA = re.compile(r"aten(?:\.|::)|\bT\(\[|\{\}\)")
 _RULE = re.compile(r"[\s|:+-]*")
-_COUNT_COLUMN = re.compile(r"\s*(?:count|cnt|calls)\b", re.IGNORECASE)
+_ARGS_COLUMN = re.compile(r"args|arguments|inputs", re.IGNORECASE)
+_COUNT_COLUMN = re.compile(r"(?!.*model).*(?:count|cnt|calls|freq|occurr)", re.IGNORECASE)
+_INDEX_COLUMN = re.compile(r"|#|id|idx|index|row|unnamed.*", re.IGNORECASE)
+_MOST_LINES_TO_HEADER = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,8 @@ class Row:
     args: str
     model: str | None = None
     count: str = "1"
+    unused: tuple[str, ...] = ()
+    """The columns with a whole number, if none is known to be the count."""
 
 
 def is_log(source: Source) -> bool:
@@ -36,22 +42,29 @@ def rows_of(source: Source) -> Iterator[Row]:
     """Each line or record that is meant as a row, whole or not."""
     if is_log(source):
         return _log_rows(source.text)
-    if (records := source.records) is None:
+    if source.records is None:
         return _delimited_rows(source.text)
+    records = list(_flat(source.records))
+    # A record that lacks the others' count must not pass for one call.
+    counted = next((key for each in records for key in each if _COUNT_COLUMN.match(key)), "")
+    wholes = ({counted: "", **record} for record in records)
     return (
-        _row(f"record {number}", list(record), [str(cell) for cell in record.values()])
-        for number, record in enumerate(_flat(records), 1)
+        _row(f"record {number}", list(whole), [str(cell) for cell in whole.values()])
+        for number, whole in enumerate(wholes, 1)
     )
 
 
 def _log_rows(text: str) -> Iterator[Row]:
     op = None
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, wrapped in enumerate(text.split("\n"), 1):
+        line = wrapped if (cell := table_cells.unwrapped(wrapped)) is None else cell
         if heading := _OPERATOR_LINE.match(line):
             op = heading[1]
         elif counted := _COUNTED.match(line):
             yield Row(f"line {number}", op or "", counted[2], count=counted[1])
         elif op is not None and line.strip():
+            # The rows below a damaged heading are not those of the op above it.
+            op = "" if re.search("aten|operator", line, re.IGNORECASE) else op
             yield Row(f"line {number}", op, "")
 
 
@@ -68,40 +81,52 @@ def _flat(records: list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
 
 def _delimited_rows(text: str) -> Iterator[Row]:
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if not _RULE.fullmatch(line)]
-    for _, line in lines:
-        fitting = (each for each in "|\t;," if _row("", [], _cells(line, each)).args)
-        if OP.search(line) and (delimiter := next(fitting, None)):
-            break
-    else:
-        delimiter = ","
     data = [at for at, (_, line) in enumerate(lines) if _LOOKS_LIKE_DATA.search(line)]
+    fitting = (
+        delimiter
+        for at in data
+        for delimiter in table_cells.DELIMITERS
+        if _row("", [], table_cells.split(lines[at][1], delimiter)).args
+    )
+    delimiter = next(fitting, ",")
     # Text that is not part of the table may come before its first row and after its last.
     first = next((at for at in data if delimiter in lines[at][1]), data[0])
-    header = _cells(lines[first - 1][1], delimiter) if first else []
+    above = (
+        table_cells.split(line, delimiter) for _, line in lines[:first][-_MOST_LINES_TO_HEADER:]
+    )
+    headers = [cells for cells in above if len(cells) > 1 and any(map(_ARGS_COLUMN.search, cells))]
+    header = headers[-1] if headers else []
     for number, line in lines[first : data[-1] + 1]:
-        if (cells := _cells(line, delimiter)) != header and any(cells):
+        if (cells := table_cells.split(line, delimiter)) != header and any(cells):
             yield _row(f"line {number}", header, cells)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    if delimiter == "|":
-        return [cell.strip(" \t`") for cell in line.strip().strip("|").split("|")]
-    try:
-        rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-        return [cell.strip() for cell in next(rows)]
-    except csv.Error:
-        return [line]
 
 
 def _row(place: str, header: Sequence[str], cells: Sequence[str]) -> Row:
     """The op and its arguments are known by their looks, and the other cells by their heading."""
     op = next((cell for cell in cells if OP.fullmatch(cell)), "")
     args = next((cell for cell in cells if cell.startswith(("(", "cnt:")) and "{" in cell), "")
-    named = list(zip(header, cells, strict=True)) if len(header) == len(cells) else []
-    count = next((cell for name, cell in named if _COUNT_COLUMN.match(name) and cell), "1")
-    models = [cell for name, cell in named if "model" in name.lower() and cell not in (op, args)]
-    if not named and len(cells) == 3:
-        models = [cell for cell in cells if cell not in (op, args) and not cell.isdigit()]
+    header = header or [f"column {at}" for at in range(1, len(cells) + 1)]
+    others = {
+        name: cell
+        for name, cell in zip_longest(header, cells, fillvalue="")
+        if not cell or cell not in (op, args)
+    }
+    count = next((cell for name, cell in others.items() if _COUNT_COLUMN.match(name)), None)
     if counted := _COUNTED.match(args):
         count, args = counted.groups()
-    return Row(place, op, args if op else "", models[0] or None if models else None, count)
+    numbered = (name for name, cell in others.items() if cell.isdigit() and count is None)
+    return Row(
+        place,
+        op,
+        args if op else "",
+        _model({name: cell for name, cell in others.items() if cell and not cell.isdigit()}),
+        "1" if count is None else count,
+        tuple(name for name in numbered if not _INDEX_COLUMN.fullmatch(name)),
+    )
+
+
+def _model(words: Mapping[str, str]) -> str | None:
+    """The cell under a heading with 'model' in it, or else the one word of a row with none."""
+    named = [cell for name, cell in words.items() if "model" in name.lower()]
+    unnamed = [cell for name, cell in words.items() if name.startswith("column ")]
+    return next(iter(named or unnamed * (len(unnamed) == 1)), None)

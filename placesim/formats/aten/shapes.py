@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
-from math import floor, prod
+from math import ceil, floor, prod
 from typing import Any
 
 from placesim import words
@@ -246,3 +246,10 @@ def pixel_shuffle(call: Call) -> Results:
     if call.name == "pixel_shuffle":
         return [(*batch, channels // by**2, height * by, width * by)]
     return [(*batch, channels * by**2, height // by, width // by)]
+
+
+def arange(call: Call) -> Results:
+    bounds = [call.args[key] for key in ("x", "y", "arg2") if key in call.args]
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    shape = (ceil((end - start) / step),)
+    return [shape if "dtype" in call.args or float in map(type, bounds) else (shape, "int64")]

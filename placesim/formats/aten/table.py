@@ -11,19 +11,25 @@ from placesim.formats.bag import Bag
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op
 
-_COUNT = re.compile(r"\s*(\d{1,18})(?:[.,]0)?\s*")
+_COUNT = re.compile(r"\s*(\d{1,18})(?:[.,]00?)?\s*")
 
 
 def read(source: Source) -> Graph:
     """One op for each call, so a row with a count of 12 gives 12."""
-    bag, guessed = Bag(), []
+    bag, guessed, unused = Bag(), [], dict[str, None]()
     for row in rows.rows_of(source):
+        unused |= dict.fromkeys(row.unused)
         with bag.row(row.place) as number:
             op, is_inferred = _op(row, number)
             if not (count := _COUNT.fullmatch(row.count)):
                 raise PlacesimError("its count is not a whole number")
             bag.add(op, int(count[1]))
             guessed += [] if is_inferred else [op.type]
+    if unused:
+        bag.warnings.append(
+            f"Each row is taken as one call, and the numbers under '{next(iter(unused))}' are not "
+            "used. If they are counts, head that column 'count'."
+        )
     if guessed:
         bag.warnings.append(
             f"No rule gives the output of {words.count(len(guessed), 'row')} "
@@ -39,7 +45,7 @@ def read(source: Source) -> Graph:
 
 def _op(row: rows.Row, number: int) -> tuple[Op, bool]:
     if not (row.op and row.args):
-        raise PlacesimError("a row needs an op and its arguments")
+        raise PlacesimError("a row needs an op and its arguments, as in ((T([2, 3], f16),), {})")
     call = Call.of(row.op, *arguments.parse(row.args, f"row{number}"))
     name = f"{call.name}@{number}"
     inferred = inference.outputs_of(call, name)

@@ -47,29 +47,33 @@ OPERATOR_OF = vocabulary(
         "dropout": "feature_dropout native_dropout",
         "elementwise": """addcdiv addcmul complex copysign diff fake_quantize_per_channel_affine
             fake_quantize_per_tensor_affine frac lerp""",
-        "elementwise_backward": """mse_loss_backward native_dropout_backward nll_loss2d_backward
-            nll_loss_backward""",
+        "elementwise_backward": """binary_cross_entropy_backward huber_loss_backward
+            mse_loss_backward native_dropout_backward nll_loss2d_backward nll_loss_backward
+            smooth_l1_loss_backward""",
         "clip": "clamp hardtanh",
         "elu": "celu selu",
+        "threshold": "hardshrink softshrink",
+        "cumsum": "cummax logcumsumexp",
+        "affine": "affine_grid_generator",
         "prelu": "_prelu_kernel",
         "sigmoid": "glu",
         "sigmoid_hard": "hardsigmoid",
         "softplus": "log_sigmoid log_sigmoid_forward",
-        "activation_backward": """elu_backward gelu_backward hardsigmoid_backward hardswish_backward
-            hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward
-            sigmoid_backward silu_backward softplus_backward tanh_backward
-            threshold_backward""",
+        "activation_backward": """_prelu_kernel_backward elu_backward gelu_backward
+            hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward
+            leaky_relu_backward log_sigmoid_backward mish_backward sigmoid_backward silu_backward
+            softplus_backward softshrink_backward tanh_backward threshold_backward""",
         "inverse": "reciprocal",
         "log": "log10 log1p log2",
         "exp": "expm1",
-        "transcendental": "acosh asinh atan2 erfc erfinv lgamma logit polar sinc xlogy",
+        "transcendental": "acosh asinh atan2 erfc erfinv lgamma logaddexp logit polar sinc xlogy",
         "batch_norm": """_native_batch_norm_legit _native_batch_norm_legit_functional
             _native_batch_norm_legit_no_training cudnn_batch_norm native_batch_norm""",
         "batch_norm_backward": "cudnn_batch_norm_backward native_batch_norm_backward",
         "layer_norm": "native_layer_norm",
         "group_norm": "native_group_norm",
         "rms_norm": "_fused_rms_norm",
-        "l2_norm": "_weight_norm",
+        "l2_norm": "_weight_norm _weight_norm_interface",
         "norm_backward": "native_group_norm_backward native_layer_norm_backward",
         "softmax": "_safe_softmax _softmax",
         "log_softmax": "_log_softmax",
@@ -84,38 +88,43 @@ OPERATOR_OF = vocabulary(
         "reduce_l2_norm": "frobenius_norm linalg_norm linalg_vector_norm norm",
         "reduce_log_sum_exp": "logsumexp",
         "reduce_variance": "std std_mean var var_mean",
-        "loss": """cross_entropy_loss l1_loss mse_loss nll_loss nll_loss2d_forward nll_loss_forward
-            nll_loss_nd""",
+        "loss": """binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss
+            huber_loss kl_div l1_loss mse_loss nll_loss nll_loss2d_forward nll_loss_forward
+            nll_loss_nd smooth_l1_loss""",
         "max_pool": """adaptive_max_pool1d adaptive_max_pool2d max_pool1d max_pool2d max_pool3d
             max_pool2d_with_indices max_pool3d_with_indices""",
         "avg_pool": """_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d
             adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d""",
-        "pool_backward": """_adaptive_avg_pool2d_backward avg_pool2d_backward avg_pool3d_backward
-            adaptive_max_pool2d_backward max_pool2d_with_indices_backward
-            max_pool3d_with_indices_backward""",
+        "pool_backward": """_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+            adaptive_max_pool2d_backward avg_pool2d_backward avg_pool3d_backward
+            max_pool2d_with_indices_backward max_pool3d_with_indices_backward""",
         "upsample_nearest_neighbor": """_upsample_nearest_exact2d upsample_nearest1d
             upsample_nearest2d upsample_nearest3d""",
         "upsample_bilinear": """_upsample_bilinear2d_aa upsample_bicubic2d upsample_bilinear2d
             upsample_linear1d upsample_trilinear3d""",
         "resample": "grid_sampler grid_sampler_2d",
         "resize_backward": """grid_sampler_2d_backward upsample_bicubic2d_backward
-            upsample_bilinear2d_backward upsample_nearest1d_backward upsample_nearest2d_backward""",
-        "fft": """_fft_c2c _fft_c2r _fft_r2c fft_fft fft_fft2 fft_fftn fft_ifft fft_irfft
-            fft_rfft""",
+            upsample_bilinear2d_backward upsample_linear1d_backward upsample_nearest1d_backward
+            upsample_nearest2d_backward upsample_nearest3d_backward
+            upsample_trilinear3d_backward""",
+        "fft": """_fft_c2c _fft_c2r _fft_r2c fft_fft fft_fft2 fft_fftn fft_ifft fft_irfft fft_irfft2
+            fft_rfft fft_rfft2""",
         "argsort": "sort",
         "non_zero": "masked_select nonzero",
         "cast": "_to_copy convert_element_type to type_as",
         "quantize": "quantize_per_channel quantize_per_tensor",
         "dequantize": "dequantize_per_channel dequantize_per_tensor",
         "gather": "_unsafe_index embedding index index_select take take_along_dim",
-        "embedding_bag": "_embedding_bag _embedding_bag_per_sample_weights_backward",
+        "embedding_bag": """_embedding_bag _embedding_bag_backward
+            _embedding_bag_per_sample_weights_backward embedding_bag""",
         "scatter": """_index_put_impl _unsafe_index_put embedding_dense_backward index_add
             index_copy index_fill index_put masked_scatter scatter_add scatter_reduce""",
         "slice_update": "as_strided_scatter select_scatter slice_scatter",
         "slice_by_index": "diagonal narrow select slice",
         "concat": "cat concatenate hstack vstack",
-        "pad": """constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad2d_backward
-            replication_pad1d replication_pad2d select_backward slice_backward""",
+        "pad": """constant_pad_nd reflection_pad1d reflection_pad1d_backward reflection_pad2d
+            reflection_pad2d_backward reflection_pad3d replication_pad1d replication_pad2d
+            replication_pad2d_backward replication_pad3d select_backward slice_backward""",
         "reverse": "flip",
         "tile": "repeat repeat_interleave",
         "sliding_windows": "col2im im2col im2col_backward unfold unfold_backward",
@@ -129,14 +138,14 @@ OPERATOR_OF = vocabulary(
         "identity": """_make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor
             _sparse_coo_tensor_with_dims_and_tensors alias detach int_repr lift_fresh resolve_conj
             view_of wait_tensor""",
-        "fill": """full full_like new_full new_ones new_zeros ones ones_like scalar_tensor tensor
-            zero zeros zeros_like""",
+        "fill": """full full_like hann_window new_full new_ones new_zeros ones ones_like
+            scalar_tensor tensor zero zeros zeros_like""",
         "empty": "empty_like empty_permuted empty_strided new_empty new_empty_strided",
         "range_1d": "arange eye iota linspace",
         "random_bernoulli": "bernoulli",
         "random_categorical": "multinomial",
         "random_normal": "normal randn randn_like",
-        "random_uniform": "rand rand_like randint uniform",
+        "random_uniform": "rand rand_like randint randperm uniform",
         "all_gather": "all_gather_into_tensor",
         "all_to_all": "all_to_all_single",
         "reduce_scatter": "reduce_scatter_tensor",
@@ -187,9 +196,13 @@ _SIGNATURES = {
     "reduce_sum reduce_mean reduce_max reduce_min reduce_prod reduce_argmax reduce_argmin "
     "reduce_log_sum_exp": "x axes keep_dims",
     "nll_loss nll_loss2d_forward nll_loss_forward": "x y weight reduction",
-    "l1_loss mse_loss": "x y reduction",
+    "huber_loss kl_div l1_loss mse_loss smooth_l1_loss": "x y reduction",
+    "binary_cross_entropy": "x y weight reduction",
+    "binary_cross_entropy_with_logits": "x y weight positive reduction",
     "nll_loss2d_backward nll_loss_backward": "grad _x y",
-    "mse_loss_backward pool_backward reflection_pad2d_backward": "grad x",
+    "mse_loss_backward pool_backward reflection_pad1d_backward reflection_pad2d_backward "
+    "replication_pad2d_backward": "grad x",
+    "_embedding_bag_backward": "updates indices offsets _bags _sizes _largest rows",
     "max_pool": "x kernel_sizes strides padding dilations ceil_mode",
     "avg_pool": "x kernel_sizes strides padding ceil_mode",
     "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "

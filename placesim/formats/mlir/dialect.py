@@ -7,6 +7,7 @@ from math import prod
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats.mlir.attributes import integers
 from placesim.graph import Attribute, ConvDims, Dims, MatmulDims, Op, Tensor
 from placesim.graph.builder import make_op
 
@@ -50,6 +51,7 @@ class Node:
     text: str = ""
     operator: str | None = None
     dims: Dims | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -79,7 +81,7 @@ def conv_dims(
     """From input, weight and output, and the axes that put each in NCHW or OIHW order."""
     x, weight, out = (_picked(*pair) for pair in zip(shapes, orders, strict=True))
     if not len(x) == len(weight) == len(out) > 2:
-        raise PlacesimError("its input, weight and output differ in rank")
+        raise PlacesimError("it needs the same number of axes named for input, weight and output")
     if not transposed and weight[1] * groups != x[1]:
         raise PlacesimError(f"weight {words.shape(weight)} does not fit input {words.shape(x)}")
     return ConvDims(
@@ -92,6 +94,22 @@ def conv_dims(
         groups=groups,
         transposed=transposed,
     )
+
+
+def named_orders(node: Node) -> list[list[int]]:
+    """The orders for `conv_dims`, where each axis has an attribute, such as `input_batch = 0`."""
+    return [
+        [
+            axis
+            for name in names.split()
+            for axis in integers(first_of(node.attrs, f"{part}_{name}", f"{part}_{name}_dimension"))
+        ]
+        for part, names in (
+            ("input", "batch feature spatial_dimensions"),
+            ("kernel", "output_feature input_feature spatial_dimensions"),
+            ("output", "batch feature spatial_dimensions"),
+        )
+    ]
 
 
 def dot_dims(node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int]) -> MatmulDims:

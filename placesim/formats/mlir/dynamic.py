@@ -7,8 +7,9 @@ from typing import Any
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formats import arithmetic
+from placesim.formats.mlir import attributes
 from placesim.formats.mlir.functions import Argument
-from placesim.formats.mlir.syntax import Function, Module
+from placesim.formats.mlir.syntax import Function, Module, Statement
 from placesim.graph import Tensor
 from placesim.graph.operators import KIND_OF
 
@@ -121,6 +122,34 @@ def stated(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
         return tuple(-((start - stop) // max(step, 1)) for start, stop, step in axes)
     takes_shape = op.endswith(("reshape", "broadcast_in_dim", "iota"))
     return tuple(lists[-1]) if takes_shape and lists else None
+
+
+def rearranged(statement: Statement, shapes: Sequence[Shape]) -> Shape | None:
+    """The result of a StableHLO op that only drops, keeps or reorders its operands' axes."""
+    name = statement.op.partition("hlo.")[2]
+    if name not in ("dot_general", "reduce", "transpose") or not shapes:
+        return None
+    # The custom form writes a product's axes as 'left x right'.
+    text = re.sub(
+        r"(\w+)_dims = (\[[^]]*\]) x ",
+        r"lhs_\1_dimensions = \2, rhs_\1_dimensions = ",
+        statement.head,
+    )
+    attrs = attributes.parse(text)
+
+    def axes(*keys: str) -> list[int]:
+        return [axis for key in keys for axis in attributes.integers(attrs.get(key))]
+
+    def without(shape: Shape, *keys: str) -> list[int]:
+        return [size for axis, size in enumerate(shape) if axis not in axes(*keys)]
+
+    if name == "reduce":
+        return tuple(without(shapes[0], "dimensions"))
+    kept = axes("dims", "permutation", "lhs_batching_dimensions")
+    sizes = [shapes[0][axis] for axis in kept if 0 <= axis < len(shapes[0])]
+    for side, shape in zip(("lhs", "rhs"), shapes if name == "dot_general" else (), strict=False):
+        sizes += without(shape, f"{side}_batching_dimensions", f"{side}_contracting_dimensions")
+    return tuple(sizes)
 
 
 def follow(

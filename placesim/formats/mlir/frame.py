@@ -24,6 +24,7 @@ from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.mlir.syntax import VALUE, Function, Statement
 from placesim.formats.mlir.types import TensorType
 from placesim.graph import Op, Tensor
+from placesim.graph.builder import make_op
 
 _DIALECTS = {
     **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
@@ -57,7 +58,7 @@ class Frame:
         """What the function returns. Raises EOFError where the file is cut off."""
         for statement in self.function.statements:
             try:
-                if statement.op in ("return", "func.return", "util.return", "ml_program.return"):
+                if statement.op == "return" or statement.op.endswith(".return"):
                     return self._operands(statement)
                 self._follow(statement)
             except PlacesimError as error:
@@ -100,7 +101,9 @@ class Frame:
         if target in plumbing.PASSING:
             return operands
         if target in CALLS and (function := self._callee(statement)):
-            return self._inline(statement, function, operands)
+            results = self._inline(statement, function, operands)
+            names = (self.prefix + name for name in statement.results)
+            return list(map(self._resharded, names, results, types))
         if target == "torch.operator" and (quoted := _QUOTED.search(statement.text)):
             target = quoted[1]
         if target.startswith("torch."):
@@ -128,8 +131,20 @@ class Frame:
         if len(operands) < len(declared):
             raise PlacesimError(f"@{function.name} takes {len(declared)} arguments")
         for argument, value in zip(declared, operands, strict=False):
+            value = frame._resharded(frame.prefix + argument.value, value, argument.type)
             frame.define(argument.value, value, argument.type)
         return frame.run()
+
+    def _resharded(self, name: str, value: Any, declared: TensorType | None) -> Any:
+        """At the edge of a sharded region, a tensor's shape changes between whole and shard."""
+        if not (isinstance(value, Tensor) and declared and declared.is_fixed):
+            return value
+        if declared.shape == value.shape:
+            return value
+        self.program.note("The model is sharded, and one device's share of it is simulated.")
+        return self._add(
+            make_op(name, "shard", "identity", [("x", value)], [fixed(name, declared)])
+        )[0]
 
     def _aten(self, statement: Statement, call: Call, types: list[TensorType | None]) -> list[Any]:
         operator = ATEN_OPERATOR_OF.get(call.name)
@@ -158,6 +173,7 @@ class Frame:
         name = outputs[0].name if outputs else f"{self.prefix}line {statement.line}"
         attrs = attributes.parse(statement.head + region.rpartition("\n")[2])
         node = Node(name, statement.op, inputs, outputs, attrs, statement.text)
+        node.aliases = self.program.module.aliases
         dialect.describe(node)
         if not (node.inputs or node.outputs):
             return []
@@ -211,5 +227,7 @@ class Frame:
             )
             if shape := dynamic.stated(declared, statement.op, list(given)):
                 return shape
+        if shape := dynamic.rearranged(statement, [each.shape for each in tensors]):
+            return shape if len(shape) == len(declared) else None
         open_sizes = set().union(*(self.open_sizes.get(name, ()) for name in statement.operands))
         return dynamic.follow(declared, operator, tensors, open_sizes)

@@ -15,7 +15,8 @@ MAX_STATEMENTS = 5_000_000
 CALLS = frozenset(
     {
         *("call", "func.call", "util.call", "stablehlo.composite", "ttcore.load_cached"),
-        *("tt.load_cached", "ttnn.capture_or_execute_trace"),
+        *("tt.load_cached", "ttnn.capture_or_execute_trace", "ttcore.composite"),
+        "sdy.manual_computation",
     }
 )
 _READ = ("torch", "stablehlo", "mhlo", "chlo", "ttir", "ttnn")
@@ -26,7 +27,8 @@ _CONTROL_FLOW = re.compile(
     r"|\w+hlo\.(?:while|if|case)|torch\.prim\.(?:Loop|If)"
 )
 _ARGUMENT = re.compile(r"(%[\w$.-]+)\s*:")
-_WEIGHT = re.compile(r'argument_type<(?:parameter|constant)>|name = "[^"]*(?:weight|bias)"')
+_WEIGHT = re.compile(r'argument_type(?:<| = ")(?:parameter|constant)|name = "[^"]*(?:weight|bias)"')
+_INPUT = re.compile(r'argument_type(?:<| = ")input')
 _GIVEN_NAME = re.compile(r'(?:ttir\.name|jax\.arg_info) = "([^"]+)"')
 
 
@@ -87,15 +89,18 @@ def arguments(function: Function, types: Types) -> list[Argument]:
     header, start = function.header, function.header.find("(")
     if start < 0 or not _ARGUMENT.search(header):
         return []
+    marks = (each for each in function.statements if "@tt.mark_argument" in each.text)
+    marked = {"".join(each.operands[:1]): each.text for each in marks}
     _, *parts = _ARGUMENT.split(header[start : closing(header, start)])
     return [
         Argument(
             value,
             next(iter(types.listed(text.partition("{")[0])), None),
             named[1] if (named := _GIVEN_NAME.search(text)) else None,
-            _WEIGHT.search(text) is not None and "argument_type<input>" not in text,
+            _WEIGHT.search(text) is not None and not _INPUT.search(text),
         )
-        for value, text in zip(parts[::2], parts[1::2], strict=True)
+        for value, declared in zip(parts[::2], parts[1::2], strict=True)
+        for text in [f"{declared} {{{marked.get(value, '')}"]
     ]
 
 

@@ -3,12 +3,14 @@
 import re
 
 from placesim.formats.mlir.dialect import Node
+from placesim.graph import work
 from placesim.graph.operators import vocabulary
 
 OPERATOR_OF = vocabulary(
     {
         "matmul": """linalg.batch_matmul linalg.batch_matmul_transpose_b linalg.matmul
             linalg.matmul_transpose_b""",
+        "scaled_dot_product_attention": "iree_linalg_ext.attention",
         "add": "arith.addf arith.addi",
         "sub": "arith.subf arith.subi",
         "mul": "arith.mulf arith.muli",
@@ -37,6 +39,7 @@ OPERATOR_OF = vocabulary(
         "send": "flow.tensor.transfer",
     }
 )
+_MAP = re.compile(r"affine_map<\([^()]*\)\s*->\s*\(([\w\s,]*)\)>")
 
 
 def describe(node: Node) -> None:
@@ -47,6 +50,24 @@ def describe(node: Node) -> None:
     if node.type == "linalg.generic":
         node.attrs = {}
         if "reduction" in node.text:
-            node.operator = None
+            _contraction(node)
         elif re.search(r"\bmath\.", node.text):
             node.operator = "transcendental"
+
+
+def _contraction(node: Node) -> None:
+    """A sum of products whose maps only pick axes is a matmul. Any other reduction is unknown."""
+    head = node.text.partition("ins(")[0]
+    maps = _MAP.findall(re.sub(r"#\w+", lambda alias: node.aliases.get(alias[0], ""), head))
+    node.operator = None
+    if len(maps) == 3 and re.search(r"arith\.mul[fi]", node.text):
+        letters: dict[str, str] = {}
+        left, right, out = (
+            "".join(
+                letters.setdefault(axis, chr(97 + len(letters)))
+                for axis in each.replace(",", " ").split()
+            )
+            for each in maps
+        )
+        node.operator = "matmul"
+        node.dims = work.contraction(f"{left},{right}->{out}", node.shapes(2)[:2])

@@ -25,6 +25,12 @@ def read(source: Source) -> Graph:
             f"Only function '{entries[0].name}' is read, not "
             f"{words.tally((each.name for each in entries[1:]), 8)}. Choose another with --model."
         )
+    if module.repeated:
+        again = module.repeated[0]
+        program.warnings.append(
+            f"Line {again.line:,} defines '{again.name}' again. Only the first of each function is "
+            "read, so give each module a file of its own."
+        )
     program.parameters = program.parameters or [*program.literals, *program.placeholders.values()]
     if module.cut_line is not None:
         program.warnings.append(_cut_off(program, module.cut_line))

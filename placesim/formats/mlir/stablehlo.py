@@ -3,8 +3,9 @@
 import re
 
 from placesim.errors import PlacesimError
+from placesim.formats.mlir import tenstorrent
 from placesim.formats.mlir.attributes import integers
-from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, first_of
+from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, first_of, named_orders
 from placesim.formats.mlir.syntax import SYMBOL
 from placesim.graph import work
 from placesim.graph.operators import vocabulary
@@ -29,7 +30,7 @@ OPERATOR_OF = vocabulary(
         "logical_not": "not",
         "bitwise": """count_leading_zeros popcnt shift_left shift_right_arithmetic
             shift_right_logical""",
-        "elementwise": "complex imag map real",
+        "elementwise": "complex imag map next_after real",
         "clip": "clamp",
         "sigmoid": "logistic",
         "exp": "exponential exponential_minus_one",
@@ -37,7 +38,7 @@ OPERATOR_OF = vocabulary(
         "pow": "broadcast_power cbrt power",
         "sin": "sine",
         "cos": "cosine",
-        "transcendental": "acosh asinh atan2 erf_inv erfc lgamma",
+        "transcendental": "acosh asinh atan2 digamma erf_inv erfc lgamma",
         "batch_norm": "batch_norm_inference",
         "batch_norm_backward": "batch_norm_grad",
         "reduce_sum": "reduce",
@@ -61,7 +62,8 @@ OPERATOR_OF = vocabulary(
         "send": "collective_broadcast collective_permute",
     },
     same="""abs acos add all_gather all_reduce all_to_all asin atan atanh batch_norm_training
-        broadcast ceil copy cosh einsum erf floor gather is_finite log maximum minimum pad
+        broadcast ceil copy cosh einsum erf fft floor
+        gather is_finite log maximum minimum pad
         reduce_scatter reshape reverse rsqrt scatter select sign sinh sqrt square tan tanh
         transpose""",
 )
@@ -115,14 +117,7 @@ def describe(node: Node) -> None:
 
 
 def _conv(node: Node) -> None:
-    if not (layout := _CONV_LAYOUT.search(node.text)):
-        raise PlacesimError("it needs dimension numbers, such as [b, f, 0, 1]x[o, i, 0, 1]->[...]")
-    orders = []
-    for axes, leading in zip(layout.groups(), ("bf", "oi", "bf"), strict=True):
-        labels = [label.strip() for label in axes.split(",")]
-        if sorted(labels) != sorted(wanted := [*leading, *map(str, range(len(labels) - 2))]):
-            raise PlacesimError(f"[{axes[:40]}] does not name each axis once")
-        orders.append([labels.index(label) for label in wanted])
+    orders = _orders(layout) if (layout := _CONV_LAYOUT.search(node.text)) else named_orders(node)
     # Spreading out the input is how HLO writes a transposed convolution.
     spread = max(integers(first_of(node.attrs, "lhs_dilate", "lhs_dilation")), default=1) > 1
     groups = max(integers(node.attrs.get("feature_group_count")), default=1)
@@ -130,17 +125,41 @@ def _conv(node: Node) -> None:
     node.dims = conv_dims(node.shapes(2), orders, groups, spread)
 
 
+def _orders(layout: re.Match[str]) -> list[list[int]]:
+    orders = []
+    for axes, leading in zip(layout.groups(), ("bf", "oi", "bf"), strict=True):
+        labels = [label.strip() for label in axes.split(",")]
+        if sorted(labels) != sorted(wanted := [*leading, *map(str, range(len(labels) - 2))]):
+            raise PlacesimError(f"[{axes[:40]}] does not name each axis once")
+        orders.append([labels.index(label) for label in wanted])
+    return orders
+
+
 def _reduction(node: Node) -> None:
     reducer = _REDUCERS.get(found[1], "") if (found := _REDUCER.search(node.text)) else ""
     if node.base_name == "reduce":
         node.operator = reducer or node.operator
+    elif _is_running(node):
+        node.operator = "cumsum"
     elif reducer == "reduce_max":
         node.operator = "max_pool"
+
+
+def _is_running(node: Node) -> bool:
+    """JAX writes a cumulative sum as a window as long as its axis, with padding to match."""
+    x, out = node.shapes(1)
+    axes = zip(integers(node.attrs.get("window_dimensions")), x, strict=False)
+    return x == out and [width == size for width, size in axes if width > 1] == [True]
 
 
 def _custom_call(node: Node) -> None:
     symbol = re.match(rf"\s*{SYMBOL}", node.text)
     target = symbol[1].strip('"') if symbol else node.attrs.get("call_target_name")
-    node.type += f" @{target}"
     node.inputs = [] if target == "shape_assertion" else node.inputs
-    node.operator = "identity" if target in _ANNOTATIONS else None
+    if target in _ANNOTATIONS:
+        node.operator = "identity"
+    if str(target).startswith("tt.") and target not in _ANNOTATIONS:  # tt-xla's own ops
+        node.type = str(target)
+        tenstorrent.describe(node)
+    else:
+        node.type += f" @{target}"

@@ -16,8 +16,12 @@ _MODULE = re.compile(r'"?(?:builtin\.)?module\b|"?\w+\.\w+_module\b')
 _FUNCTION = re.compile(r'"?(?:func\.func|util\.func|ml_program\.func|func(?= ))\b')
 _GLOBAL = re.compile(r'"?(?:util|ml_program)\.global"?[ (]')
 _ALIAS = re.compile(r"([#!][\w$.]+)\s*=\s*(.*)", re.DOTALL)
-_CONTINUES = re.compile(r"[:{(<]|->|(?:reducer|ins|outs)\s*\(|(?:cond|do|else|attributes)\s*\{")
+_REGION = re.compile(r'\{\n(?=[%^]|"?\w+\.[\w.]++(?!"?\s*=))|\nreducer')
+_CONTINUES = re.compile(
+    r"[:{(<]|->|\w+ = |(?:reducer|ins|outs)\s*\(|(?:cond|do|else|attributes)\s*\{"
+)
 _MOST_RESULTS = 100_000
+_MOST_NESTED = 8
 
 
 @dataclass(slots=True)
@@ -33,7 +37,7 @@ class Statement:
     @property
     def head(self) -> str:
         """The text up to its first region."""
-        return self.text.partition("{\n")[0].partition("\nreducer")[0]
+        return _REGION.split(self.text, 1)[0] if "\n" in self.text else self.text
 
     @property
     def operands(self) -> list[str]:
@@ -60,6 +64,8 @@ class Module:
     functions: dict[str, Function] = field(default_factory=dict)
     globals: list[Statement] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
+    repeated: list[Function] = field(default_factory=list)
+    """Functions whose name an earlier one has, as in a dump of several compiler passes."""
     cut_line: int | None = None
     """The line at which the text ends, if that is in the middle of something."""
 
@@ -93,7 +99,7 @@ def _take(module: Module, nesting: list[Function | None], line: int, chunk: str)
         function.header = chunk  # The generic form declares arguments on the first block.
     elif function:
         # Only a branch can reach a later block.
-        function.statements.append(_statement(line, "cf.br" if chunk[0] == "^" else chunk))
+        function.statements.append(_outlined(module, line, "cf.br" if chunk[0] == "^" else chunk))
     elif _MODULE.match(chunk) or _FUNCTION.match(chunk):
         if chunk.endswith("{"):
             nesting.append(_function(module, line, chunk) if _FUNCTION.match(chunk) else None)
@@ -111,8 +117,26 @@ def _function(module: Module, line: int, header: str) -> Function:
         raise PlacesimError("this function has no name")
     is_private = re.search(r'\bprivate\s+@|sym_visibility\s*=\s*"private"', header) is not None
     function = Function(line, named[1].strip('"'), is_private, header[named.end() :])
-    module.functions.setdefault(function.name, function)
+    if module.functions.setdefault(function.name, function) is not function:
+        module.repeated.append(function)
     return function
+
+
+def _outlined(module: Module, line: int, chunk: str, depth: int = 0) -> Statement:
+    """A statement. One that only wraps a device's share of the work becomes a call."""
+    statement = _statement(line, chunk)
+    if statement.op != "sdy.manual_computation":
+        return statement
+    head, *body = statement.text.split("\n")
+    if len(body) < 2 or depth > _MOST_NESTED:
+        raise PlacesimError("sdy.manual_computation has no body, or is nested too deeply")
+    header = body.pop(0) if body[0].startswith("^") else head[head.rfind("(%") :]
+    function = Function(line, f"shard@{line}", True, header)
+    module.functions[function.name] = function
+    inner = _chunks(enumerate(body[:-1], line + 1))
+    function.statements = [_outlined(module, at, text, depth + 1) for at, text, _ in inner]
+    call = f' @"{function.name}"{head.partition(")")[0]}) {body[-1][body[-1].rfind(":") :]}'
+    return Statement(line, statement.results, statement.op, call)
 
 
 def _statement(line: int, chunk: str) -> Statement:
@@ -131,7 +155,7 @@ def _chunks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]
     """Statements, each with its first line's number, and whether its brackets close."""
     start, parts, depth, regions = 0, list[str](), 0, False
     for number, line in lines:
-        if parts and depth == 0 and not _CONTINUES.match(line):
+        if parts and depth == 0 and not _continues(parts[-1], line):
             yield start, "\n".join(parts), True
             parts = []
         if not parts and line[0] == "%" and texts.depth_change(line) == 0:
@@ -154,6 +178,11 @@ def _chunks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]
             parts, depth = [], 0
     if parts:
         yield start, "\n".join(parts), depth == 0
+
+
+def _continues(previous: str, line: str) -> bool:
+    is_unfinished = previous.endswith(("=", "->", ",", ":")) and previous[0] != "^"
+    return is_unfinished or (line[0] != "%" and _CONTINUES.match(line) is not None)
 
 
 def _is_code(line: str) -> bool:

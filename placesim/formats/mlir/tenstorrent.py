@@ -6,7 +6,7 @@ from math import prod
 
 from placesim.errors import PlacesimError
 from placesim.formats.mlir.attributes import integers
-from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims
+from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, named_orders
 from placesim.graph import AttentionDims, ConvDims
 from placesim.graph.operators import vocabulary
 
@@ -34,21 +34,25 @@ OPERATOR_OF = vocabulary(
         "rotary_embedding": "rotary_embedding_llama",
         "clip": "clamp clamp_scalar clamp_tensor",
         "sigmoid_hard": "hardsigmoid",
-        "activation_backward": "gelu_bw",
+        "activation_backward": "gelu_bw silu_bw",
         "inverse": "reciprocal",
         "pow": "cbrt pow_scalar pow_tensor power",
         "exp": "expm1",
         "log": "log1p",
         "transcendental": "atan2 erfc logit",
         "batch_norm": "batch_norm_inference",
-        "rms_norm": "distributed_rms_norm",
+        "rms_norm": "distributed_rms_norm rms_norm_post_all_gather",
+        "layer_norm": "distributed_layer_norm layer_norm_post_all_gather",
+        "reduce_sum_square": "layer_norm_pre_all_gather rms_norm_pre_all_gather",
+        "all_reduce": "all_reduce_async",
+        "all_to_all": "all_to_all_combine all_to_all_dispatch",
         "reduce_sum": "sum",
         "reduce_mean": "mean",
         "reduce_max": "max reduce_or",
         "reduce_min": "min reduce_and",
         "reduce_prod": "prod",
         "reduce_argmax": "argmax",
-        "cumsum": "moreh_cumsum",
+        "cumsum": "cumprod moreh_cumsum",
         "max_pool": "max_pool2d max_pool2d_with_indices",
         "avg_pool": "avg_pool2d global_avg_pool2d pooling",
         "upsample_nearest_neighbor": "upsample upsample2d",
@@ -61,7 +65,8 @@ OPERATOR_OF = vocabulary(
         "slice_by_index": "index select slice slice_dynamic slice_static",
         "tile": "repeat repeat_interleave",
         "transpose": """concatenate_heads nlp_concat_heads nlp_concat_heads_decode
-            nlp_create_qkv_heads_decode permute split_query_key_value_and_split_heads""",
+            nlp_create_qkv_heads nlp_create_qkv_heads_decode permute
+            split_query_key_value_and_split_heads""",
         "expand_dims": "unsqueeze",
         "relayout": """from_device prepare_conv2d_bias prepare_conv2d_weights
             prepare_conv_transpose2d_bias prepare_conv_transpose2d_weights to_device to_layout
@@ -120,7 +125,8 @@ def _flattened_conv(node: Node, transposed: bool) -> ConvDims:
     """TTNN flattens images to [1, 1, N*H*W, C], so their geometry is in the attributes alone."""
     axes = _WAYS[0 if "input_depth" in node.attrs else 1 :]
     in_size = tuple(_size(node, f"input_{axis}") for axis in axes)
-    kernel, out_size = integers(node.attrs.get("kernel_size")), []
+    x, weight, out = node.shapes(2)
+    kernel, out_size = integers(node.attrs.get("kernel_size")) or weight[2:], []
     strides, pads, gaps, extras = (
         (integers(node.attrs.get(name)) or (default,)) * len(axes)
         for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0))
@@ -134,15 +140,15 @@ def _flattened_conv(node: Node, transposed: bool) -> ConvDims:
         out_size.append(grown if transposed else (size + pad - reach) // step + 1)
     dims = ConvDims(
         batch=_size(node, "batch_size"),
-        in_channels=_size(node, "in_channels"),
-        out_channels=_size(node, "out_channels"),
+        in_channels=_size(node, "in_channels", prod(x[-1:])),
+        out_channels=_size(node, "out_channels", prod(out[-1:])),
         in_size=in_size,
         out_size=tuple(out_size),
         kernel=kernel,
         groups=_size(node, "groups", 1),
         transposed=transposed,
     )
-    if (rows := prod(node.shapes(1)[-1][:-1])) != dims.batch * prod(out_size):
+    if (rows := prod(out[:-1])) != dims.batch * prod(out_size):
         raise PlacesimError(
             f"its attributes give {dims.batch * prod(out_size):,} output pixels, and its output "
             f"has {rows:,}"
@@ -151,14 +157,7 @@ def _flattened_conv(node: Node, transposed: bool) -> ConvDims:
 
 
 def _convolution(node: Node) -> None:
-    orders = [
-        [axis for name in names.split() for axis in integers(node.attrs.get(f"{part}_{name}"))]
-        for part, names in (
-            ("input", "batch feature spatial_dimensions"),
-            ("kernel", "output_feature input_feature spatial_dimensions"),
-            ("output", "batch feature spatial_dimensions"),
-        )
-    ]
+    orders = named_orders(node)
     spread = max(integers(node.attrs.get("input_dilation")), default=1) > 1
     node.operator = "conv_transpose" if spread else "conv"
     node.dims = conv_dims(node.shapes(2), orders, _size(node, "feature_group_count", 1), spread)
@@ -201,6 +200,11 @@ def _pooling(node: Node) -> None:
     node.operator = "max_pool" if node.attrs.get("pooling_method") == "Max" else "avg_pool"
 
 
+def _upsample(node: Node) -> None:
+    if node.attrs.get("mode") == "bilinear":
+        node.operator = "upsample_bilinear"
+
+
 def _broadcast(node: Node) -> None:
     if "broadcast_dimensions" in node.attrs:  # These are repeats, where HLO's are axes.
         node.attrs["repeats"] = node.attrs.pop("broadcast_dimensions")
@@ -220,6 +224,7 @@ _RULES: dict[str, Callable[[Node], None]] = {
     "cache_update": _cache_update,
     "embedding": _embedding,
     "pooling": _pooling,
+    "upsample_nearest_neighbor": _upsample,
     "broadcast": _broadcast,
     "mesh_shard": _mesh_shard,
 }

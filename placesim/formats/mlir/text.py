@@ -4,24 +4,22 @@ import re
 from collections.abc import Iterator
 
 from placesim.errors import PlacesimError
+from placesim.formats import cells
 
-STRING = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
+STRING = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?')
 _BRACKET = re.compile(rf"{STRING.pattern}|->|[()<>\[\]{{}}]")
 _COMMENT = re.compile(rf"({STRING.pattern})|//.*")
 _LONGEST_LITERAL = 400
 _LOCATION = re.compile(r"\s?\bloc\(")
 _QUANTISED = re.compile(r"!quant\.uniform<(\w+)(?:<[^<>]*>)?[^<>]*>")
-# A gist's page shows each line in a cell of a table.
-_PASTED = re.compile(r"^\|(.*?)\|[ |]*$", re.MULTILINE)
 
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """The lines that hold something, with their numbers."""
-    text = _without_weights(text)
-    pasted = _PASTED.search(text) is not None
-    for number, line in enumerate(text.split("\n"), 1):
-        if pasted:
-            line = cell[1] if (cell := _PASTED.match(line)) else ""
+    lines = _without_weights(text).split("\n")
+    if any(line.startswith("|") and cells.unwrapped(line) for line in lines):
+        lines = [cells.unwrapped(line) or "" for line in lines]
+    for number, line in enumerate(lines, 1):
         if "//" in line:
             line = _COMMENT.sub(lambda match: match[1] or "", line)
         if (line := line.strip()).startswith("{-#"):
