@@ -86,7 +86,12 @@ def test_counts_in_a_column_and_under_an_ops_name(load):
     ("rows", "ops", "warning"),
     [
         (
-            [(*HEADER, "num_calls", ""), ["# a comment"], (*ROWS[0], "4.0"), (*ROWS[1], 2, "x")],
+            [
+                (*HEADER, "num_calls", ""),
+                ["# a comment"],
+                (*ROWS[0], "4.0"),
+                (*ROWS[1], "2.00E+00", "x"),
+            ],
             6,
             "",
         ),

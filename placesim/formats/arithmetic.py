@@ -60,7 +60,7 @@ def _parts(expression: str) -> list[ast.expr]:
 def _value(node: ast.expr, symbols: Mapping[str, int]) -> int:
     match node:
         case ast.Constant(int(number)):
-            value = number
+            value = int(number)
         case ast.Name(name) | ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
             value = symbols[name]
         case ast.UnaryOp(ast.USub(), operand):

@@ -11,7 +11,8 @@ from placesim.formats.bag import Bag
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op
 
-_COUNT = re.compile(r"\s*(\d{1,18})(?:[.,]00?)?\s*")
+# Three digits after a mark could be thousands or decimals, so those need an exponent.
+_COUNT = re.compile(r"\d{1,18}(?:[.,]00?|(?:[.,]\d{1,18})?[eE]\+?\d{1,2})?")
 
 
 def read(source: Source) -> Graph:
@@ -21,9 +22,7 @@ def read(source: Source) -> Graph:
         unused |= dict.fromkeys(row.unused)
         with bag.row(row.place) as number:
             op, is_inferred = _op(row, number)
-            if not (count := _COUNT.fullmatch(row.count)):
-                raise PlacesimError("its count is not a whole number")
-            bag.add(op, int(count[1]))
+            bag.add(op, _count(row.count.strip()))
             guessed += [] if is_inferred else [op.type]
     if unused:
         bag.warnings.append(
@@ -41,6 +40,12 @@ def read(source: Source) -> Graph:
             "at its largest."
         )
     return bag.graph(source, "aten-op-log" if rows.is_log(source) else "aten-op-table")
+
+
+def _count(text: str) -> int:
+    if _COUNT.fullmatch(text) and (count := float(text.replace(",", "."))).is_integer():
+        return int(count)
+    raise PlacesimError("its count is not a whole number")
 
 
 def _op(row: rows.Row, number: int) -> tuple[Op, bool]:

@@ -66,10 +66,10 @@ class Bindings:
         names = (name.strip() for name in found[1].split(","))
         return tuple(arithmetic.evaluate(found[2], dict(zip(names, sizes, strict=False))))
 
-    def input_shape(self, argument: Argument, declared: Open) -> Shape:
-        """An input's shape. `check` must have passed."""
+    def input_shape(self, argument: Argument, declared: Open) -> Open:
+        """An input's shape, as far as it is bound."""
         return self.shape(argument.value) or tuple(
-            self.dims[self._key(argument, axis)] if size is None else size
+            self.dims.get(self._key(argument, axis)) if size is None else size
             for axis, size in enumerate(declared)
         )
 
