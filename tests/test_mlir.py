@@ -160,6 +160,12 @@ def test_a_file_cut_before_its_first_op_gives_its_parameters(load):
     assert "cut off at line 17, before its first compute op" in graph.warnings[0]
 
 
+def test_a_cut_in_another_function_leaves_the_model_whole(load):
+    graph = load(DYNAMIC.replace("?", "64")[:-60])
+    assert (len(graph.ops), graph.cut_off) == (3, False)
+    assert "the function that is read is whole" in graph.warnings[1]
+
+
 def test_a_file_cut_later_says_how_far_it_goes(load):
     graph = load(TORCH[: TORCH.index("%4, %5") + 40])
     assert "cut off at line 20, after 2 ops" in graph.warnings[0]

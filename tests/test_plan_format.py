@@ -97,3 +97,10 @@ def test_any_graph_simulates_and_renders(graph, policy):
     assert [op.name for op in result.ops] == [op.name for op in graph.ops]
     assert sum(part.duration_ms for part in result.by_device) == pytest.approx(result.latency_ms)
     assert "\x1b" not in placesim.render(result)
+
+
+def test_a_version_1_bag_opens_whole():
+    path = ROOT / "tests/released/plan-v1-bag.json"
+    graph = placesim.load(path)
+    assert json.loads(plan.write(graph)) == json.loads(path.read_text())
+    assert (graph.ops[0].macs, graph.recording.measured.median_ms) == (2 * 16 * 4, 12)

@@ -19,7 +19,7 @@ def read(source: Source) -> Graph:
     dialect = functions.dialect_of(module)
     entries = functions.entry_points(module, source.model)
     program = Program(module, source.dims)
-    returned = _run(program, entries[0]) if entries else []
+    returned = _run(program, entries[0]) if entries else None
     if len(entries) > 1 and source.model is None:
         program.warnings.append(
             f"Only function '{entries[0].name}' is read, not "
@@ -33,20 +33,21 @@ def read(source: Source) -> Graph:
         )
     program.parameters = program.parameters or [*program.literals, *program.placeholders.values()]
     if module.cut_line is not None:
-        program.warnings.append(_cut_off(program, module.cut_line))
+        program.warnings.append(_cut_off(program, module.cut_line, returned is not None))
     elif not program.parameters and any(op.dims for op in program.ops):
         program.notes.append("The file marks no weights. Any among its arguments count as inputs.")
-    outputs = {each.name: each for each in (*_tensors(returned), *program.stored)}
+    outputs = {each.name: each for each in (*_tensors(returned or []), *program.stored)}
     graph = program.graph(
         source.name,
         list(outputs.values()),
-        cut_off=module.cut_line is not None,
+        cut_off=returned is None,
         format=f"mlir-{dialect}" if dialect else "mlir",
     )
     return replace(graph, recording=Recording(family="tenstorrent")) if dialect == "ttnn" else graph
 
 
-def _run(program: Program, entry: syntax.Function) -> list[Any]:
+def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
+    """What the function returns, or None if the file ends before it does."""
     frame = Frame(program, entry)
     with located(f"line {entry.line}: @{entry.name}"):
         arguments = functions.arguments(entry, program.types)
@@ -72,7 +73,7 @@ def _run(program: Program, entry: syntax.Function) -> list[Any]:
     try:
         return frame.run()
     except EOFError:
-        return []
+        return None
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
@@ -81,7 +82,9 @@ def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
         yield from (each for each in parts if isinstance(each, Tensor))
 
 
-def _cut_off(program: Program, line: int) -> str:
+def _cut_off(program: Program, line: int, is_function_whole: bool) -> str:
+    if is_function_whole:
+        return f"The file is cut off at line {line:,}, but the function that is read is whole."
     if program.ops:
         return (
             f"The file is cut off at line {line:,}, after {words.count(len(program.ops), 'op')}. "
