@@ -61,26 +61,29 @@ def timed(
 
 
 def anchored(
-    graph: Graph, family: Family, as_shipped: Family, placement: Placement, kernels: Lowered
+    graph: Graph,
+    family: Family,
+    as_shipped: Family,
+    placement: Placement,
+    kernels: Lowered,
+    measured: Measured,
 ) -> Timed:
-    """Like `timed`, but from the file's measured latency where it has one that applies.
+    """Like `timed`, but from the file's measured latency where that applies.
 
     `as_shipped` is the family without the user's changes to its profile.
     """
-    recording, profile = graph.recording, family.profile
-    if recording is None or (measured := recording.measured) is None:
-        return timed(graph, family, placement, kernels, None)
+    chip, profile = graph.recording.chip if graph.recording else None, family.profile
     fact = f"{words.milliseconds(measured.median_ms)} on {measured.machine}"
     is_changed = family is not as_shipped or _has_moved(graph, placement)
-    if recording.chip not in (None, profile.name) or (is_changed and not graph.has_shapes):
-        chip = f" on {recording.chip}" if recording.chip else ""
-        unused = f"The measured {fact} is not used. It holds for the recorded placement{chip}."
+    if chip not in (None, profile.name) or (is_changed and not graph.has_shapes):
+        where = f" on {chip}" if chip else ""
+        unused = f"The measured {fact} is not used. It holds for the recorded placement{where}."
         return replace(timed(graph, family, placement, kernels, None), warnings=(unused,))
     if is_changed:
         result = _scaled(graph, family, as_shipped, kernels, measured, fact)
     else:
         result = _as_measured(graph, family, placement, kernels, measured, fact)
-    if recording.chip is None:
+    if chip is None:
         doubt = (
             f"No profile is known for {measured.machine}. The measured time is that machine's, "
             f"and {profile.name} may differ."

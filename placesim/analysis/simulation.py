@@ -47,9 +47,9 @@ def simulate(
         graph = porting.for_family(graph, family)
         placement = place(graph, family, policy, compute_units, pins or {})
         lowered = basis.lowered(graph, family, placement)
-        if total_ms is None:
-            as_shipped = load_family(hw) if overrides and graph.recording else family
-            timed = basis.anchored(graph, family, as_shipped, placement, lowered)
+        if total_ms is None and graph.recording and (measured := graph.recording.measured):
+            as_shipped = load_family(hw) if overrides else family
+            timed = basis.anchored(graph, family, as_shipped, placement, lowered, measured)
         else:
             timed = basis.timed(graph, family, placement, lowered, total_ms)
     notes = [*graph.notes, *lowered.notes, *timed.notes]

@@ -8,8 +8,8 @@ from typing import Any
 
 from placesim import files
 from placesim.errors import PlacesimError, missing_extra
-from placesim.formats import protobuf
-from placesim.formats.mil import functions, proto, reader
+from placesim.formats import functions, protobuf
+from placesim.formats.mil import proto, reader
 from placesim.formats.source import Source
 from placesim.graph import Graph
 

@@ -10,7 +10,7 @@ from statistics import median, quantiles
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats.mil import functions
+from placesim.formats import functions
 from placesim.formats.mil.report import Operation, Report
 from placesim.formats.mil.vocabulary import COMPRESSION_OF
 from placesim.formats.source import Source

@@ -69,8 +69,7 @@ class Builder:
         self.ops: list[Op] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._folded: Counter[str] = Counter()
-        self._count = 0
+        self._folded: list[str] = []
         self._modules: dict[str, str] = {}
 
     def input(self, tensor: Tensor) -> Tensor:
@@ -91,14 +90,13 @@ class Builder:
 
         An op whose module is None gets that of its operands. The outermost module is ''.
         """
-        self._count += 1
-        if self._count > MAX_OPS:
+        if len(self.ops) + len(self._folded) >= MAX_OPS:
             raise PlacesimError(f"the model has more than the limit of {MAX_OPS:,} ops")
         module = self._module_of(op) if op.module is None else op.module or None
         if module:
             self._modules.update({tensor.name: module for tensor in op.outputs})
         if once or folding.can_fold(op):
-            self._folded[op.type] += 1
+            self._folded.append(op.type)
             return folding.results(op)
         if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
             op = replace(op, inputs=(*map(self._in_full, op.inputs[:2]), *op.inputs[2:]))
@@ -113,8 +111,10 @@ class Builder:
         if self._folded:
             if not self.ops and not fields.get("cut_off"):
                 raise PlacesimError("every op works on constants alone, so nothing is left to run")
-            types = words.tally(Counter(dict(self._folded.most_common())).elements(), 3)
-            count = words.count(self._folded.total(), "op")
+            commonest_first = sorted(
+                self._folded, key=Counter(self._folded).__getitem__, reverse=True
+            )
+            count, types = words.count(len(self._folded), "op"), words.tally(commonest_first, 3)
             notes.append(f"Folded into constants, as a compiler would: {count} ({types}).")
         return Graph(
             name,

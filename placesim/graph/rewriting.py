@@ -11,7 +11,7 @@ from placesim.graph.tensor import Tensor
 def rewritten(
     graph: Graph,
     tensor_of: Callable[[Tensor, Op | None], Tensor],
-    op_of: Callable[[Op], Op] = lambda op: op,
+    op_of: Callable[[Op], Op],
 ) -> Graph:
     """Each tensor goes through `tensor_of` once, in order and with the first op that has it.
 

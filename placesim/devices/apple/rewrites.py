@@ -1,5 +1,7 @@
 """What to change in a model so that an op can run on the ANE. Each is to be checked by a user."""
 
+from placesim.tables import by_name
+
 _AT_THE_END = "move it to the end of the model or into the app, so that it splits no segment"
 
 _BY_OPS = {
@@ -38,7 +40,7 @@ _BY_OPS = {
     "pad": "pad in the app, or fold a long axis into rows first",
     "einsum linear matmul": "split a very long axis into chunks",
 }
-_BY_OP = {op: rewrite for ops, rewrite in _BY_OPS.items() for op in ops.split()}
+_BY_OP = by_name(_BY_OPS)
 
 
 def for_op(op_type: str) -> str:

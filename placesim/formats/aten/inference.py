@@ -11,6 +11,7 @@ from placesim.formats.aten.shapes import Results, inserted, replaced, x_of
 from placesim.formats.aten.vocabulary import OPERATOR_OF
 from placesim.graph import Tensor
 from placesim.graph.operators import KIND_OF
+from placesim.tables import by_name
 
 Rule = Callable[[Call], Results]
 
@@ -46,11 +47,7 @@ def _given(call: Call) -> Results:
     return [tuple(call.args["sizes"])] if "sizes" in call.args else _same(call)
 
 
-def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
-    return {name: rule for names, rule in rules.items() for name in names.split()}
-
-
-_BY_KIND = _table(
+_BY_KIND: dict[str, Rule] = by_name(
     {
         "elementwise activation transcendental": lambda call: [
             shapes.broadcast(*(tensor.shape for _, tensor in call.tensors()))
@@ -62,7 +59,7 @@ _BY_KIND = _table(
         "pool": shapes.pool,
     }
 )
-_BY_OPERATOR = _table(
+_BY_OPERATOR: dict[str, Rule] = by_name(
     {
         "all_reduce copy cumsum identity pool_backward prelu random_bernoulli reverse": _same,
         "empty fill random_normal random_uniform resize_backward": _given,
@@ -83,7 +80,7 @@ _BY_OPERATOR = _table(
         "pad": shapes.pad,
     }
 )
-_BY_NAME = _table(
+_BY_NAME: dict[str, Rule] = by_name(
     {
         "_fft_c2c argsort cumprod nll_loss2d_backward nll_loss_backward": _same,
         "reflection_pad1d_backward reflection_pad2d_backward replication_pad2d_backward": _same,

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from placesim.graph.operators import vocabulary
+from placesim.tables import by_name
 
 OPERATOR_OF = vocabulary(
     {
@@ -245,11 +246,7 @@ _SIGNATURES = {
     "empty empty_strided full ones zeros rand randn": "sizes",
     "_sparse_coo_tensor_with_dims_and_tensors": "sparse_rank dense_rank sizes indices x",
 }
-_SIGNATURE_OF = {
-    name: tuple(signature.split())
-    for names, signature in _SIGNATURES.items()
-    for name in names.split()
-}
+_SIGNATURE_OF = by_name({names: tuple(roles.split()) for names, roles in _SIGNATURES.items()})
 
 KEYWORDS = {
     "self": "x",

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats.mil import analytics, flexible, functions, shapes, values
+from placesim.formats import functions
+from placesim.formats.mil import analytics, flexible, shapes, values
 from placesim.formats.mil.syntax import Blob, Function, Operand, Parser, Statement, Type
 from placesim.formats.mil.values import Value
 from placesim.formats.mil.vocabulary import COMPRESSION_OF, DATA_ROLES, WRAPPERS

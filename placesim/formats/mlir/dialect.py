@@ -10,6 +10,7 @@ from placesim.errors import PlacesimError
 from placesim.formats.mlir.attributes import integers
 from placesim.graph import Attribute, ConvDims, Dims, MatmulDims, Op, Tensor
 from placesim.graph.builder import make_op
+from placesim.tables import by_name
 
 Shape = tuple[int, ...]
 
@@ -26,7 +27,7 @@ _ROLES = {
     "slice_by_index": "x begin",
     "concat": "values",
 }
-_ROLES_OF = {operator: roles.split() for each, roles in _ROLES.items() for operator in each.split()}
+_ROLES_OF = by_name({operators: roles.split() for operators, roles in _ROLES.items()})
 # The dialects' names for the settings that device rules read.
 _SETTINGS = {
     "axes": ("dimensions", "dim_arg", "broadcast_dimensions", "dims"),
@@ -94,6 +95,15 @@ def conv_dims(
         groups=groups,
         transposed=transposed,
     )
+
+
+def general_conv(node: Node, orders: Sequence[Sequence[int]]) -> None:
+    """Describe HLO's convolution, or TTIR's copy of it. A spread-out input means transposed."""
+    gaps = first_of(node.attrs, "lhs_dilate", "lhs_dilation", "input_dilation")
+    spread = max(integers(gaps), default=1) > 1
+    groups = max(integers(node.attrs.get("feature_group_count")), default=1)
+    node.operator = "conv_transpose" if spread else "conv"
+    node.dims = conv_dims(node.shapes(2), orders, groups, spread)
 
 
 def named_orders(node: Node) -> list[list[int]]:

@@ -9,14 +9,13 @@ from placesim.errors import PlacesimError, unknown_name
 from placesim.formats import arithmetic
 from placesim.formats.mlir import attributes
 from placesim.formats.mlir.functions import Argument
-from placesim.formats.mlir.syntax import Function, Module, Statement
+from placesim.formats.mlir.syntax import QUOTED, Function, Module, Statement
 from placesim.graph import Tensor
 from placesim.graph.operators import KIND_OF
 
 Shape = tuple[int, ...]
 Open = tuple[int | None, ...]
 
-_QUOTED = re.compile(r'"([^"]*)"')
 _NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 _MAP = re.compile(r"\[([\w\s,]*)\]\s*->\s*\((.*)\)\s*>")
 _RANGE = re.compile(r"min_val = (-?\d{1,19}).*max_val = (\d{1,19})")
@@ -37,7 +36,7 @@ class Bindings:
         expressions: dict[str, str] = {}
         retyped: dict[str, str] = {}
         for each in function.statements:
-            if each.op == "torch.symbolic_int" and (quoted := _QUOTED.search(each.text)):
+            if each.op == "torch.symbolic_int" and (quoted := QUOTED.search(each.text)):
                 expressions.update(dict.fromkeys(each.results, quoted[1]))
                 if limits := _RANGE.search(each.text):
                     self.ranges[quoted[1]] = range(int(limits[1]), int(limits[2]) + 1)
@@ -104,7 +103,7 @@ class Bindings:
 def symbols_of(module: Module) -> set[str]:
     """The symbols of every function, so that one set of `--dim` flags serves them all."""
     statements = (each for function in module.functions.values() for each in function.statements)
-    quoted = (_QUOTED.search(each.text) for each in statements if each.op == "torch.symbolic_int")
+    quoted = (QUOTED.search(each.text) for each in statements if each.op == "torch.symbolic_int")
     return {name for found in quoted if found for name in _NAME.findall(found[1])}
 
 

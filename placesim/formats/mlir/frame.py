@@ -1,6 +1,5 @@
 """One call of a function: its statements are followed in order, and its ops go to the graph."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,7 @@ from placesim.formats.mlir import (
 from placesim.formats.mlir.dialect import Node
 from placesim.formats.mlir.functions import CALLS, arguments, callee
 from placesim.formats.mlir.program import Program, fixed
-from placesim.formats.mlir.syntax import VALUE, Function, Statement
+from placesim.formats.mlir.syntax import QUOTED, VALUE, Function, Statement
 from placesim.formats.mlir.types import TensorType
 from placesim.graph import Op, Tensor
 from placesim.graph.builder import make_op
@@ -30,7 +29,6 @@ _DIALECTS = {
     **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
     **dict.fromkeys(("ttir", "ttnn"), tenstorrent),
 }
-_QUOTED = re.compile(r'"([^"]*)"')
 
 
 class Frame:
@@ -104,7 +102,7 @@ class Frame:
             results = self._inline(statement, function, operands)
             names = (self.prefix + name for name in statement.results)
             return list(map(self._resharded, names, results, types))
-        if target == "torch.operator" and (quoted := _QUOTED.search(statement.text)):
+        if target == "torch.operator" and (quoted := QUOTED.search(statement.text)):
             target = quoted[1]
         if target.startswith("torch."):
             return self._aten(statement, Call.of(target, operands, {}), types)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placesim.errors import PlacesimError, unknown_name
+from placesim.formats.functions import choose
 from placesim.formats.mlir.syntax import SYMBOL, Function, Module, Statement
 from placesim.formats.mlir.text import closing
 from placesim.formats.mlir.types import TensorType, Types
@@ -61,20 +62,20 @@ def dialect_of(module: Module) -> str | None:
     return "stablehlo" if main in ("mhlo", "chlo") else main
 
 
-def entry_points(module: Module, wanted: str | None) -> list[Function]:
-    """The functions that nothing calls, with the one to read first."""
+def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, list[str]]:
+    """The function to read, if there is any, and a warning of others that nothing calls."""
     functions = module.functions
-    if wanted is not None and wanted not in functions:
-        raise unknown_name("function", wanted, functions)
+    if not functions:
+        if wanted is not None:
+            raise unknown_name("function", wanted, functions)
+        return None, []
     called = {name for each in functions.values() for _, name in _calls(each)}
-    roots = [each for name, each in functions.items() if name not in called]
-    roots = [each for each in roots if not each.is_private] or roots or [*functions.values()][:1]
-    roots.sort(key=lambda function: function.name not in ("main", "forward"))
-    if wanted is not None:
-        roots = [functions[wanted], *(each for each in roots if each.name != wanted)]
-    if roots:
-        _check(module, roots[0], (), {})
-    return roots
+    roots = [name for name in functions if name not in called]
+    roots = [name for name in roots if not functions[name].is_private] or roots or [*functions][:1]
+    roots.sort(key=lambda name: name not in ("main", "forward"))
+    name, warnings = choose(roots if wanted is None else functions, wanted, roots[0], most_named=8)
+    _check(module, functions[name], (), {})
+    return functions[name], warnings
 
 
 def callee(statement: Statement) -> str:

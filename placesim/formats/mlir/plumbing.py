@@ -11,6 +11,7 @@ from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.mlir.syntax import Statement
 from placesim.graph import Tensor, folding
 from placesim.graph.tensor import MAX_RANK
+from placesim.tables import by_name
 
 Handler = Callable[[Program, Statement, list[Any], str], list[Any]]
 """From a statement, its operands' values and a name for its result, to its results' values."""
@@ -89,7 +90,7 @@ _TABLE: dict[str, Handler] = {
     check.expect_eq_const torch.bind_symbolic_shape torch.runtime.assert torch.symbolic_int
     ttir.dealloc ttnn.dealloc ttnn.deallocate ttnn.get_device""": lambda *_: [None],
 }
-HANDLERS = {op: handler for ops, handler in _TABLE.items() for op in ops.split()}
+HANDLERS = by_name(_TABLE)
 
 PASSING = frozenset(
     """builtin.unrealized_conversion_cast flow.tensor.barrier flow.tensor.tie_shape hal.tensor.alias

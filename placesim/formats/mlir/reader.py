@@ -1,7 +1,6 @@
 """An MLIR file as a graph: its entry function, with every call inlined."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from placesim import words
@@ -17,14 +16,10 @@ def read(source: Source) -> Graph:
     """The graph of the file, or of as much of it as there is."""
     module = syntax.parse(source.text)
     dialect = functions.dialect_of(module)
-    entries = functions.entry_points(module, source.model)
+    entry, unread = functions.entry_point(module, source.model)
     program = Program(module, source.dims)
-    returned = _run(program, entries[0]) if entries else None
-    if len(entries) > 1 and source.model is None:
-        program.warnings.append(
-            f"Only function '{entries[0].name}' is read, not "
-            f"{words.tally((each.name for each in entries[1:]), 8)}. Choose another with --model."
-        )
+    returned = _run(program, entry) if entry else None
+    program.warnings += unread
     if module.repeated:
         again = module.repeated[0]
         program.warnings.append(
@@ -37,13 +32,13 @@ def read(source: Source) -> Graph:
     elif not program.parameters and any(op.dims for op in program.ops):
         program.notes.append("The file marks no weights. Any among its arguments count as inputs.")
     outputs = {each.name: each for each in (*_tensors(returned or []), *program.stored)}
-    graph = program.graph(
+    return program.graph(
         source.name,
         list(outputs.values()),
         cut_off=returned is None,
+        recording=Recording(family="tenstorrent") if dialect == "ttnn" else None,
         format=f"mlir-{dialect}" if dialect else "mlir",
     )
-    return replace(graph, recording=Recording(family="tenstorrent")) if dialect == "ttnn" else graph
 
 
 def _run(program: Program, entry: syntax.Function) -> list[Any] | None:

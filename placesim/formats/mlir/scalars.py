@@ -9,6 +9,7 @@ from typing import Any
 
 from placesim.graph import Op
 from placesim.graph.tensor import MAX_RANK
+from placesim.tables import by_name
 
 _LITERAL = re.compile(r'(?:value\s*=\s*|^\s*)("[^"]*"|true\b|false\b|-?\d[\w.+-]*)')
 _RULES: dict[str, Callable[..., Any]] = {
@@ -20,7 +21,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "torch.aten.neg.int": operator.neg,
     "torch.aten.Int.Scalar torch_c.from_i64 torch_c.to_i64 arith.index_cast": int,
 }
-_INTEGER_RULE_OF = {op: rule for ops, rule in _RULES.items() for op in ops.split()}
+_INTEGER_RULE_OF = by_name(_RULES)
 _RULE_OF: dict[str, Callable[..., Any]] = {
     "torch.aten.size.int": lambda tensor, axis: tensor.shape[axis],
     "torch.aten.sym_size.int": lambda tensor, axis: tensor.shape[axis],

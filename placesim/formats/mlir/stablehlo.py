@@ -5,7 +5,7 @@ import re
 from placesim.errors import PlacesimError
 from placesim.formats.mlir import tenstorrent
 from placesim.formats.mlir.attributes import integers
-from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, first_of, named_orders
+from placesim.formats.mlir.dialect import Node, dot_dims, first_of, general_conv, named_orders
 from placesim.formats.mlir.syntax import SYMBOL
 from placesim.graph import work
 from placesim.graph.operators import vocabulary
@@ -62,8 +62,7 @@ OPERATOR_OF = vocabulary(
         "send": "collective_broadcast collective_permute",
     },
     same="""abs acos add all_gather all_reduce all_to_all asin atan atanh batch_norm_training
-        broadcast ceil copy cosh einsum erf fft floor
-        gather is_finite log maximum minimum pad
+        broadcast ceil copy cosh einsum erf fft floor gather is_finite log maximum minimum pad
         reduce_scatter reshape reverse rsqrt scatter select sign sinh sqrt square tan tanh
         transpose""",
 )
@@ -94,7 +93,8 @@ def describe(node: Node) -> None:
     name, attrs = node.base_name, node.attrs
     node.operator = OPERATOR_OF.get(name)
     if node.operator == "conv":
-        _conv(node)
+        layout = _CONV_LAYOUT.search(node.text)
+        general_conv(node, _orders(layout) if layout else named_orders(node))
     elif name == "dot":
         node.dims = dot_dims(node, (), (-1,))
     elif name == "dot_general":
@@ -114,15 +114,6 @@ def describe(node: Node) -> None:
         node.inputs = [*node.inputs[1:2], *node.inputs[:1], *node.inputs[2:]]
     elif name in ("dynamic_reshape", "dynamic_broadcast_in_dim", "constant_like"):
         node.inputs = node.inputs[: name != "constant_like"]
-
-
-def _conv(node: Node) -> None:
-    orders = _orders(layout) if (layout := _CONV_LAYOUT.search(node.text)) else named_orders(node)
-    # Spreading out the input is how HLO writes a transposed convolution.
-    spread = max(integers(first_of(node.attrs, "lhs_dilate", "lhs_dilation")), default=1) > 1
-    groups = max(integers(node.attrs.get("feature_group_count")), default=1)
-    node.operator = "conv_transpose" if spread else "conv"
-    node.dims = conv_dims(node.shapes(2), orders, groups, spread)
 
 
 def _orders(layout: re.Match[str]) -> list[list[int]]:
@@ -156,10 +147,9 @@ def _custom_call(node: Node) -> None:
     symbol = re.match(rf"\s*{SYMBOL}", node.text)
     target = symbol[1].strip('"') if symbol else node.attrs.get("call_target_name")
     node.inputs = [] if target == "shape_assertion" else node.inputs
-    if target in _ANNOTATIONS:
-        node.operator = "identity"
     if str(target).startswith("tt.") and target not in _ANNOTATIONS:  # tt-xla's own ops
         node.type = str(target)
         tenstorrent.describe(node)
     else:
         node.type += f" @{target}"
+        node.operator = "identity" if target in _ANNOTATIONS else None

@@ -9,6 +9,7 @@ from placesim.formats.mlir import text as texts
 
 VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
 SYMBOL = r'@("[^"]*"|[\w$.-]+)'
+QUOTED = re.compile(r'"([^"]*)"')
 _HEAD = re.compile(
     r'(%[\w$.:-]+(?:\s*,\s*%[\w$.:-]+)*\s*=\s*)?"?([A-Za-z_]\w*\.[\w$.]+|call\b|return\b)"?'
 )

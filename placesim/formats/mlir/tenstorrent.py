@@ -6,7 +6,7 @@ from math import prod
 
 from placesim.errors import PlacesimError
 from placesim.formats.mlir.attributes import integers
-from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, named_orders
+from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, general_conv, named_orders
 from placesim.graph import AttentionDims, ConvDims
 from placesim.graph.operators import vocabulary
 
@@ -156,13 +156,6 @@ def _flattened_conv(node: Node, transposed: bool) -> ConvDims:
     return dims
 
 
-def _convolution(node: Node) -> None:
-    orders = named_orders(node)
-    spread = max(integers(node.attrs.get("input_dilation")), default=1) > 1
-    node.operator = "conv_transpose" if spread else "conv"
-    node.dims = conv_dims(node.shapes(2), orders, _size(node, "feature_group_count", 1), spread)
-
-
 def _dot_general(node: Node) -> None:
     axes = (integers(node.attrs.get(f"{role}_dims_lhs")) for role in ("batch", "contract"))
     node.dims = dot_dims(node, *axes)
@@ -218,7 +211,7 @@ def _mesh_shard(node: Node) -> None:
 _RULES: dict[str, Callable[[Node], None]] = {
     "conv": _conv,
     "conv_transpose": _conv,
-    "convolution": _convolution,
+    "convolution": lambda node: general_conv(node, named_orders(node)),
     "dot_general": _dot_general,
     "scaled_dot_product_attention": _attention,
     "cache_update": _cache_update,

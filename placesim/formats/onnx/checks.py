@@ -44,11 +44,6 @@ def after_inference(node: Node, outputs: Sequence[Tensor]) -> None:
     if node.key == "Reshape" and node.input(0).tensor.elements != outputs[0].elements:
         before, after = words.shape(node.input(0).shape), words.shape(outputs[0].shape)
         raise PlacesimError(f"{before} cannot be reshaped to {after}")
-    if node.op_type == "Gemm" and not node.domain:
-        x, y = node.input(0, 1).shape, node.input(1, 2).shape
-        inner = x[-2:][0] if node.integer("transA", 0) else x[-1]
-        if inner != y[-1 if node.integer("transB", 0) else -2]:
-            raise PlacesimError(f"{words.shape(x)} cannot be multiplied by {words.shape(y)}")
 
 
 def _equation(node: Node) -> None:

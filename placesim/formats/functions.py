@@ -7,7 +7,7 @@ from placesim.errors import PlacesimError, unknown_name
 
 
 def choose(
-    names: Collection[str], wanted: str | None, default: str = "main"
+    names: Collection[str], wanted: str | None, default: str = "main", most_named: int = 4
 ) -> tuple[str, list[str]]:
     """The function to read, and a warning if the user did not say to leave the others out."""
     if not names:
@@ -17,6 +17,6 @@ def choose(
             raise unknown_name("function", wanted, names)
         return wanted, []
     name = default if default in names else next(iter(names))
-    others = words.tally(other for other in names if other != name)
+    others = words.tally((other for other in names if other != name), most_named)
     warning = f"Only function '{name}' is read, not {others}. Choose another with --model."
     return name, [warning] if others else []
