@@ -6,7 +6,7 @@ import pytest
 
 import placesim
 from helpers import mil, t
-from placesim import PlacesimError, formats, zoo
+from placesim import PlacesimError, zoo
 from test_joining import whisper_plan
 
 DEVICES = ("cpu", "gpu", "neuralEngine")
@@ -171,7 +171,7 @@ def test_a_report_without_ops_still_tells_its_latency(bundle, layout):
 
 def test_a_time_is_not_given_to_one_of_several_functions(bundle):
     layout = structure(main=STATEMENTS, other=[statement("tanh", "y", "gpu", 1)])
-    graph = formats.read(bundle(report(modelStructure=layout)), {}, "other")
+    graph = placesim.load(bundle(report(modelStructure=layout)), model="other")
     assert (graph.ops[0].type, graph.recording.measured) == ("tanh", None)
     assert "which function took 11.0 ms" in graph.warnings[0]
 

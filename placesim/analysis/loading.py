@@ -12,7 +12,14 @@ from placesim.formats import plan as plan_format
 from placesim.graph import Graph
 
 # The formats whose readers pick a function themselves.
-_WITH_FUNCTIONS = ("mlir", "coreml-mil", "coreml-analytics-mil", "coreml-mlpackage", "torch-export")
+_WITH_FUNCTIONS = (
+    "mlir",
+    "coreml-mil",
+    "coreml-analytics-mil",
+    "coreml-mlpackage",
+    "coreml-mlperf",
+    "torch-export",
+)
 
 
 def load(
