@@ -30,9 +30,9 @@ def _relayouts(steps: Sequence[Step]) -> Iterator[str]:
         step, worst = max(strided, key=lambda pair: pair[1].stored_bytes)
         extra_bytes = sum(t.fetched_bytes + t.stored_bytes for _, t in strided)
         yield (
-            f"The ANE first copies {words.count(len(strided), 'strided operand')} into row-major "
-            f"order, which adds {words.size(extra_bytes)} of traffic. The largest is "
-            f"{words.shape(worst.shape)} at {step.head.name}."
+            f"The ANE is assumed to copy {words.count(len(strided), 'strided operand')} into "
+            f"row-major order, which adds {words.size(extra_bytes)} of traffic. "
+            f"The largest is {words.shape(worst.shape)} at {step.head.name}."
         )
 
 
