@@ -3,13 +3,15 @@
     >>> import placesim
     >>> result = placesim.simulate(placesim.load("zoo:whisper-tiny-encoder"), hw="ane")
     >>> result.basis
-    'spec'
+    'fitted'
 
 The names in `__all__` are the public API. Everything else may change between releases.
 """
 
+from placesim.analysis.accuracy import FitReport, Validation
 from placesim.analysis.inspection import Summary, inspect
 from placesim.analysis.loading import from_torch, load, save
+from placesim.analysis.measuring import calibrate, fit, validate
 from placesim.analysis.profiles import describe_hardware, list_hardware
 from placesim.analysis.result import Result
 from placesim.analysis.simulation import simulate
@@ -20,13 +22,17 @@ from placesim.report.simulation import render
 __version__ = "0.1.0"
 
 __all__ = [
+    "FitReport",
     "Graph",
     "Op",
     "PlacesimError",
     "Result",
     "Summary",
     "Tensor",
+    "Validation",
+    "calibrate",
     "describe_hardware",
+    "fit",
     "from_torch",
     "inspect",
     "list_hardware",
@@ -34,4 +40,5 @@ __all__ = [
     "render",
     "save",
     "simulate",
+    "validate",
 ]

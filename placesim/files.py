@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -78,15 +78,33 @@ def write_text(path: str | Path, text: str) -> None:
     """
     if path == STANDARD_STREAM:
         sys.stdout.write(text)
-        return
+    else:
+        write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: str | Path, data: bytes) -> None:
+    """Like `write_text`, for a file."""
     try:
         if Path(path).exists() and not Path(path).is_file():
             # A pipe or a device cannot be swapped for a file, and holds nothing to keep.
-            Path(path).write_text(text, encoding="utf-8")
+            Path(path).write_bytes(data)
         else:
-            _replace(Path(path).resolve(), text)
+            _replace(Path(path).resolve(), data)
     except OSError as error:
         raise PlacesimError(f"{path}: cannot be written: {_cause(error)}") from None
+
+
+def check_writable(path: str | Path, others: Iterable[str | Path] = ()) -> None:
+    """Refuse an output before long work is done for it. `others` must not be written over."""
+    if path == STANDARD_STREAM:
+        raise PlacesimError("the output must be a file, as the report goes to standard output")
+    target = os.path.realpath(path)
+    if is_folder(Path(target)):
+        raise PlacesimError(f"{path}: cannot be written: is a directory")
+    if not is_folder(Path(target).parent):
+        raise PlacesimError(f"{path}: cannot be written: no such file or directory")
+    if target in map(os.path.realpath, others):
+        raise PlacesimError(f"{path}: this command also needs that file, so write to another")
 
 
 def is_file(path: Path) -> bool:
@@ -99,11 +117,11 @@ def is_folder(path: Path) -> bool:
     return os.path.isdir(path)  # noqa: PTH112
 
 
-def _replace(target: Path, text: str) -> None:
+def _replace(target: Path, data: bytes) -> None:
     draft = target.with_name(f".placesim-{os.urandom(6).hex()}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", newline="\n") as stream:
-            stream.write(text)
+        with draft.open("xb") as stream:
+            stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
         if target.exists():

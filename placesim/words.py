@@ -51,6 +51,13 @@ def percent(value_pct: float | None) -> str:
     return "<0.1%" if 0 < value_pct < 0.05 else f"{value_pct:.1f}%"
 
 
+def fraction(value: float | None) -> str:
+    """'4.2%' for 0.042, and '42%' for 0.42."""
+    if value is None:
+        return ""
+    return f"{value:.1%}" if value < 0.0995 else f"{value:,.0%}"
+
+
 def metric(value: float) -> str:
     """A count with a metric prefix: '1.14 T'."""
     for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):

@@ -12,6 +12,7 @@ from placesim.formats.mil import reader
 from placesim.formats.source import Source
 
 ROOT = Path(__file__).parents[1]
+PEAK_RATES = {"fit.enabled": False}
 EXAMPLE = ROOT / "plans" / "speech-commands.mil"
 
 

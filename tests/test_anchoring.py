@@ -52,5 +52,5 @@ def test_with_shapes_a_change_scales_the_measured_time(change):
     before, after = (placesim.simulate(graph, "ane", policy="ane", **each) for each in ({}, change))
     result = placesim.simulate(measured(graph, "apple-m4"), "ane", **change)
     assert result.latency_ms == pytest.approx(12 * after.latency_ms / before.latency_ms)
-    assert result.basis == "spec"
+    assert result.basis == after.basis
     assert any(note.startswith("Anchored on the measured 12.0 ms") for note in result.notes)

@@ -3,7 +3,7 @@
 import pytest
 
 import placesim
-from helpers import blob, by_name, conv_chain, ints, model, peaks, t
+from helpers import PEAK_RATES, blob, by_name, conv_chain, ints, model, peaks, t
 
 MIB = 2**20
 IMAGE = t(1, 256, 64, 64)
@@ -12,7 +12,7 @@ BIAS = f"{IMAGE} z = add(x = y, y = {blob(1, 256, 1, 1)})"
 
 
 def on_ane(graph, hw="ane", **options):
-    return placesim.simulate(graph, hw, policy="ane", **options)
+    return placesim.simulate(graph, hw, policy="ane", **{"overrides": PEAK_RATES, **options})
 
 
 def test_conv_bias_and_activation_are_one_kernel():
@@ -92,3 +92,11 @@ def test_a_reshape_is_free_unless_it_changes_the_last_axis(shape, free):
 
 def test_a_slow_topk_is_flagged():
     assert "topk" in on_ane(model(f"{t(64)} x", f"{t(4)} out = topk(x = x)")).notes[0]
+
+
+def test_a_conv_works_through_the_padding_of_a_narrow_input():
+    # Rows of 8 fp16 values are padded to 32 where they enter the ANE, and not after that.
+    first, second = on_ane(conv_chain(2, (64, 128, 8, 8), kernel=5)).ops
+    unpadded_ms = 2 * 64 * 128 * 128 * 25 * 8 * 8 / 19e9
+    assert second.duration_ms == pytest.approx(unpadded_ms, rel=0.01)
+    assert first.duration_ms == pytest.approx(4 * unpadded_ms, rel=0.01)

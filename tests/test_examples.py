@@ -3,12 +3,13 @@
 import doctest
 import json
 import re
-import runpy
 
 import pytest
 
 import placesim
-from helpers import EXAMPLE, ROOT
+from helpers import EXAMPLE, PEAK_RATES, ROOT
+
+README = (ROOT / "README.md").read_text()
 
 
 def block(page, language):
@@ -22,7 +23,7 @@ def test_the_readmes_screen(cli):
 def test_the_python_examples(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec(block("README.md", "python"), {})
-    assert capsys.readouterr().out.endswith(" spec\n")
+    assert capsys.readouterr().out.endswith(" fitted\n")
     assert doctest.testmod(placesim) == (0, 3)
 
 
@@ -33,14 +34,24 @@ def test_the_example_plan_is_the_zoos():
 
 def test_the_manuals_plan_and_profile(load, write):
     graph = load(block("docs/plan-format.md", "json"))
-    result = placesim.simulate(graph, write(block("docs/profiles.md", "toml"), "my-mac.toml"))
+    profile = write(block("docs/profiles.md", "toml"), "my-mac.toml")
+    result = placesim.simulate(graph, profile, overrides=PEAK_RATES)
     assert (result.hardware, result.memory[0].capacity_bytes) == ("my-mac", 48 * 10**9)
     assert result.ops[0].duration_ms == pytest.approx(2 * 512 * 1024 * 4096 / 19e9, rel=1e-3)
 
 
-def test_the_accuracy_tables_are_current(capsys):
-    runpy.run_path(str(ROOT / "benchmarks/accuracy.py"), run_name="__main__")
-    assert capsys.readouterr().out in (ROOT / "docs/accuracy.md").read_text()
+def test_the_readmes_commands_for_timings(cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plans").symlink_to(ROOT / "plans")
+    lines = re.findall(r"^placesim ((?:fit|validate) plans/.*?) *(?:#.*)?$", README, re.MULTILINE)
+    assert [cli(*line.split())[0] for line in lines] == [0, 0]
+
+
+def test_the_manuals_new_chip_and_trace(write, tmp_path):
+    trace = write(block("docs/traces.md", "csv"), "trace.csv")
+    chip = write(block("docs/fitting.md", "toml"), "my-npu.toml")
+    report = placesim.fit(trace, chip, tmp_path / "fitted.toml")
+    assert (report.rows, report.warnings) == (6, ())
 
 
 def test_the_notebook_runs(monkeypatch, capsys):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import placesim
-from helpers import peaks
+from helpers import PEAK_RATES, peaks
 from placesim import Tensor
 
 # The M4's ANE reads 64.18 GB/s.
@@ -65,7 +65,10 @@ def test_strides_decide_the_bytes_fetched(shape, strides, fetched, contiguous):
 )
 def test_a_strided_operand_changes_an_adds_traffic(log, stride, images_on_ane, images_on_cpu):
     graph = log(("add.Tensor", 1, f"T({IMAGE}), T({IMAGE}{stride})"))
-    ane, cpu = (placesim.simulate(graph, "ane", policy=each) for each in ("ane", "cpu"))
+    ane, cpu = (
+        placesim.simulate(graph, "ane", policy=each, overrides=PEAK_RATES)
+        for each in ("ane", "cpu")
+    )
     assert ane.ops[0].duration_ms == pytest.approx(images_on_ane * IMAGE_BYTES / BYTES_PER_MS, 1e-3)
     assert cpu.ops[0].duration_ms == pytest.approx(images_on_cpu * IMAGE_BYTES / 33e6 + 0.001, 1e-3)
     assert any("row-major" in note for note in ane.notes) == (images_on_ane > 3)

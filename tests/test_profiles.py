@@ -9,7 +9,10 @@ MINE = 'format_version = 1\nextends = "apple-m4"\n'
 
 
 def test_the_built_in_profiles():
-    assert [each["name"] for each in placesim.list_hardware()] == [f"apple-{n}" for n in NAMES]
+    assert [each["name"] for each in placesim.list_hardware()] == [
+        *(f"apple-{n}" for n in NAMES),
+        "cpu",
+    ]
     assert load_profile("ane") == load_profile("apple-m4")
 
 

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import placesim
+from helpers import PEAK_RATES
 from placesim import PlacesimError
 from placesim.formats.aten import arguments, inference
 from placesim.formats.aten.calls import Call
@@ -70,13 +71,15 @@ def test_mlir_files_have_their_flops_and_no_unknown_ops_or_are_refused(data):
     assert len(paths) == 43
 
 
-def test_resnet18_takes_the_same_time_from_every_source(data):
+# StableHLO writes a relu as a maximum, whose kind has other fitted factors.
+@pytest.mark.parametrize(("overrides", "tolerance"), [(PEAK_RATES, 0.02), (None, 0.05)])
+def test_resnet18_takes_the_same_time_from_every_source(data, overrides, tolerance):
     paths = (
         data / f"data/workloads/mlir/resnet18_{each}.mlir.gz" for each in ("torch", "stablehlo")
     )
-    times = [placesim.simulate(placesim.load(each), "ane").latency_ms for each in paths]
-    zoos = placesim.simulate(placesim.load("zoo:resnet18"), "ane").latency_ms
-    assert times == pytest.approx([zoos, zoos], rel=0.02)
+    graphs = map(placesim.load, ("zoo:resnet18", *paths))
+    zoos, *times = (placesim.simulate(g, "ane", overrides=overrides).latency_ms for g in graphs)
+    assert times == pytest.approx([zoos, zoos], rel=tolerance)
 
 
 @pytest.mark.parametrize("name", ["ttir/resnet50_bs8", "ttir/resnet_hf", "ttnn/resnet50_bs8"])

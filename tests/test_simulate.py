@@ -129,4 +129,4 @@ def test_an_override_changes_the_time_and_is_noted(example):
     plain = placesim.simulate(example, "ane")
     changed = placesim.simulate(example, "ane", overrides={"runtime.switch_ms": 1.125})
     assert changed.latency_ms == pytest.approx(plain.latency_ms + 3)
-    assert "runtime.switch_ms = 1.125" in changed.notes[-1]
+    assert "runtime.switch_ms = 1.125" in " ".join(changed.notes)

@@ -5,7 +5,7 @@ import pytest
 import placesim
 from helpers import ROOT, blob, by_name, compute_plan, model, peaks, t
 from placesim import Tensor, devices
-from placesim.devices import Kernel, Lowered, Why, Work, roofline
+from placesim.devices import Kernel, Lowered, Why, Work, rates
 from placesim.graph import Layout
 from placesim.schedule import Buffer
 
@@ -20,6 +20,9 @@ class Toy:
 
     def usable_devices(self, compute_units):
         return ("npu", "host")
+
+    def convert(self, graph):
+        return graph
 
     def refusal(self, op, device):
         return Why("no softmax here") if (op.kind, device) == ("softmax", "npu") else None
@@ -36,7 +39,7 @@ class Toy:
         return tensor.stored_bytes
 
     def terms(self, device, work):
-        return roofline.terms(self.profile, device, work)
+        return rates.terms(self.profile, device, work)
 
     def lower(self, graph, choices):
         kernels, ops = [], list(graph.ops)

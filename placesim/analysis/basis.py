@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from placesim import schedule, words
-from placesim.analysis import timing
+from placesim.analysis import timing, trust
 from placesim.analysis.placement import Placement, place
 from placesim.analysis.timing import Timing
 from placesim.devices import Family, Lowered
@@ -19,7 +19,7 @@ _SHARES_ONLY = (
 
 @dataclass(frozen=True, slots=True)
 class Timed:
-    """A timing with its basis. A 'spec' one gets its latency and interval from the schedule."""
+    """A timing with its basis. A modelled one gets its latency and interval from the schedule."""
 
     timing: Timing
     basis: str
@@ -27,6 +27,12 @@ class Timed:
     interval_ms: tuple[float, float] | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+
+def check_total(total_ms: float | None) -> None:
+    """Refuse a user's own timing that is no time."""
+    if total_ms is not None and not 1e-9 <= total_ms <= 1e12:
+        raise PlacesimError(f"--total-ms must be a positive number of milliseconds, not {total_ms}")
 
 
 def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
@@ -54,7 +60,8 @@ def timed(
         note = f"Times are your {words.milliseconds(total_ms)} dealt out by {shares}."
         return Timed(dealt, "relative", total_ms, notes=(f"{note} No op was measured.",))
     if graph.has_shapes:
-        return Timed(timing.modelled(family, kernels), "spec")
+        modelled = timing.modelled(family, kernels)
+        return Timed(modelled, trust.basis(modelled))
     recorded, lacking = _recorded_shares(graph, placement)
     note = _SHARES_ONLY if recorded else f"There are no shares: {lacking}. Add --graph model.mil."
     return Timed(timing.from_shares(kernels, recorded, 100.0), "relative", notes=(note,))
@@ -75,7 +82,7 @@ def anchored(
     chip, profile = graph.recording.chip if graph.recording else None, family.profile
     fact = f"{words.milliseconds(measured.median_ms)} on {measured.machine}"
     is_changed = family is not as_shipped or _has_moved(graph, placement)
-    if chip not in (None, profile.name) or (is_changed and not graph.has_shapes):
+    if chip not in (None, profile.chip or profile.name) or (is_changed and not graph.has_shapes):
         where = f" on {chip}" if chip else ""
         unused = f"The measured {fact} is not used. It holds for the recorded placement{where}."
         return replace(timed(graph, family, placement, kernels, None), warnings=(unused,))
@@ -130,7 +137,8 @@ def _scaled(
         f"Anchored on the measured {fact}, for which the model gives "
         f"{words.milliseconds(before_ms)}: every time is scaled by {words.figure(factor)}."
     )
-    return Timed(timing.scaled(timing.modelled(family, kernels), factor), "spec", notes=(note,))
+    modelled = timing.modelled(family, kernels)
+    return Timed(timing.scaled(modelled, factor), trust.basis(modelled), notes=(note,))
 
 
 def _dealt_out(

@@ -11,7 +11,7 @@ from placesim.devices.apple import Apple, matching
 from placesim.devices.apple.estimator import Estimator
 from placesim.errors import PlacesimError
 from placesim.graph import Graph, Op
-from placesim.hardware import load_profile
+from placesim.hardware.loader import published_profile
 
 _Pairs = list[tuple[Op, Op | None]]
 
@@ -84,7 +84,7 @@ def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
 @cache
 def _estimator() -> Estimator:
     # A plan does not name its chip, and every Apple profile has the same estimator.
-    return Apple(load_profile("ane")).estimator
+    return Apple(published_profile("apple-m4")).estimator
 
 
 def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: list[str]) -> Graph:

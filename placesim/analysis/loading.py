@@ -9,6 +9,7 @@ from placesim import files, formats, zoo
 from placesim.analysis import joining, modules
 from placesim.errors import PlacesimError, located
 from placesim.formats import plan as plan_format
+from placesim.formats.traces import Trace
 from placesim.graph import Graph
 
 # The formats whose readers pick a function themselves.
@@ -35,12 +36,30 @@ def load(
     else from a zoo model that matches it, and otherwise stays a chain. `dims` sets flexible
     dimensions by name. `model` picks one model of an op table, or one function of a program.
     """
-    dims = dict(dims or {})
-    for name, size in dims.items():
+    dims = _checked(dims)
+    return _shaped(_read(path, dims, model), path, graph, dims)
+
+
+def load_timed(
+    path: str | Path, graph: str | Path | None, dims: Mapping[str, int] | None
+) -> Graph | Trace:
+    """Like `load`, but a trace keeps its times."""
+    dims = _checked(dims)
+    found = _read(path, dims) if is_zoo(path) else formats.read_timed(path, dims, None)
+    return found if isinstance(found, Trace) else _shaped(found, path, graph, dims)
+
+
+def is_zoo(path: str | Path) -> bool:
+    """Whether it names a built-in model."""
+    return isinstance(path, str) and path.startswith(zoo.PREFIX)
+
+
+def _checked(dims: Mapping[str, int] | None) -> dict[str, int]:
+    for name, size in (dims or {}).items():
         least = 0 if "past" in name else 1  # A decoder's first step has an empty cache.
         if type(size) is not int or not least <= size <= 2**40:
             raise PlacesimError(f"--dim {name}: must be a whole number from {least} to 2^40")
-    return _shaped(_read(path, dims, model), path, graph, dims)
+    return dict(dims or {})
 
 
 def from_torch(
@@ -87,9 +106,9 @@ def save(graph: Graph, path: str | Path) -> None:
 
 
 def _read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -> Graph:
-    if isinstance(path, str) and path.startswith(zoo.PREFIX):
-        with located(path):
-            graph = zoo.build(path.removeprefix(zoo.PREFIX), dims)
+    if is_zoo(path):
+        with located(str(path)):
+            graph = zoo.build(str(path).removeprefix(zoo.PREFIX), dims)
     else:
         graph = formats.read(path, dims, model)
     if model is None or (graph.format or "").startswith(_WITH_FUNCTIONS):

@@ -18,7 +18,7 @@ def for_family(graph: Graph, family: Family) -> Graph:
     if graph.choices and graph.choices.family != name:
         ignored = f"The plan's choices for {graph.choices.family} hardware are ignored."
         graph = replace(graph, choices=None, warnings=(*graph.warnings, ignored))
-    return family.convert(graph) if graph.needs_conversion else graph
+    return family.convert(graph)
 
 
 def _without_records(graph: Graph, maker: str) -> Graph:

@@ -31,6 +31,7 @@ def describe_hardware(
             key: {"value": _copied(figure.value), "source": figure.source, "note": figure.note}
             for key, figure in profile.figures.items()
         },
+        "fit": profile.fit.model_dump() if profile.fit else None,
         "sources": {key: text for key, text in profile.sources.items() if key in cited},
     }
 

@@ -25,6 +25,8 @@ class OpResult:
     fused_into: str | None
     tiles: int | None
     module: str | None = None
+    interval_ms: tuple[float, float] | None = None
+    basis: str = "spec"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -10,6 +10,7 @@ from placesim.analysis.placement import Placement
 from placesim.analysis.result import Island, MemoryUse, OpResult, Part, Segment
 from placesim.analysis.timing import Timing
 from placesim.devices import Kernel
+from placesim.devices.costing import Cost
 from placesim.graph import Graph, Op
 from placesim.hardware import Profile
 from placesim.schedule import Schedule, Slot, memory_usage
@@ -23,7 +24,7 @@ class _Spent:
     """The time of one op or inserted kernel, and the longest kernel that it is part of."""
 
     kernel: Kernel
-    bound: str | None
+    cost: Cost | None
     start: float
     time: float = 0.0
     longest: float = 0.0
@@ -82,7 +83,7 @@ class Rollup:
 
     def by_bound(self) -> tuple[Part, ...]:
         """Time by the resource that limits each kernel."""
-        return self._parts(lambda name, spent: spent.bound)
+        return self._parts(lambda name, spent: spent.cost.bound if spent.cost else None)
 
     def islands(self) -> Iterator[Island]:
         """The runs of ops that are off the target, each with what it costs."""
@@ -154,32 +155,22 @@ class Rollup:
                 timeline=usage[name].timeline if name in usage else (),
             )
 
-    def interval_ms(self, profile: Profile) -> tuple[float, float]:
-        """The devices' factors, weighted by time. Their errors are taken to move together."""
-        low = high = total = 0.0
-        for kernel, task, slot in self.timed:
-            time = task.duration_ms + slot.overhead_ms
-            factors = profile.uncertainty[kernel.device]
-            low, high, total = low + time * factors.low, high + time * factors.high, total + time
-        scale = self.schedule.latency_ms / total if total else 0.0
-        return low * scale, high * scale
-
     def _spent(self) -> dict[str, _Spent]:
         spent: dict[str, _Spent] = {}
-        for (kernel, task, slot), bound in zip(self.timed, self.timing.bounds, strict=True):
+        for (kernel, task, slot), cost in zip(self.timed, self.timing.costs, strict=True):
             start = slot.start_ms
             for index, name in enumerate(kernel.ops or (kernel.name,)):
                 time = self.timing.op_times.get(name, 0.0 if index else task.duration_ms)
-                own = spent.setdefault(name, _Spent(kernel, bound, start))
+                own = spent.setdefault(name, _Spent(kernel, cost, start))
                 own.start, own.time = min(own.start, start), own.time + time
                 if time > own.longest:
-                    own.kernel, own.bound, own.longest = kernel, bound, time
+                    own.kernel, own.cost, own.longest = kernel, cost, time
                 start += time
         return spent
 
     def _row(self, op: Op, reason: str) -> OpResult:
         spent = self.spent[op.name]
-        main = _main_name(spent.kernel)
+        main, cost = _main_name(spent.kernel), spent.cost
         return OpResult(
             name=op.name,
             label=op.label,
@@ -192,7 +183,9 @@ class Rollup:
             recorded_share_pct=op.recorded.share_pct if op.recorded else None,
             start_ms=self._ms(spent.start),
             duration_ms=self._ms(spent.time),
-            bound=spent.bound,
+            interval_ms=(spent.time * cost.low, spent.time * cost.high) if cost else None,
+            basis=cost.basis if cost else "relative",
+            bound=cost.bound if cost else None,
             fused_into=None if main == op.name else main,
             module=op.module,
             tiles=spent.kernel.tiles if self.graph.has_shapes else None,

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from placesim import schedule
-from placesim.analysis import basis, porting, weights
+from placesim.analysis import basis, porting, trust, weights
 from placesim.analysis.inspection import warnings_of
 from placesim.analysis.placement import Placement, place
 from placesim.analysis.result import Result
 from placesim.analysis.rollup import Rollup
 from placesim.devices import load_family
-from placesim.errors import PlacesimError, located
+from placesim.errors import located
 from placesim.graph import Graph
 
 
@@ -40,8 +40,7 @@ def simulate(
     Raises:
         PlacesimError: For any bad input.
     """
-    if total_ms is not None and not 1e-9 <= total_ms <= 1e12:
-        raise PlacesimError(f"--total-ms must be a positive number of milliseconds, not {total_ms}")
+    basis.check_total(total_ms)
     family = load_family(hw, overrides)
     with located(graph.name):
         graph = porting.for_family(graph, family)
@@ -57,7 +56,11 @@ def simulate(
         changes = ", ".join(f"{key} = {value}" for key, value in overrides.items())
         notes.append(f"The profile is changed: {changes}.")
     done = schedule.run(timed.timing.problem)
-    is_modelled = timed.basis == "spec"
+    is_modelled = timed.basis in ("spec", "fitted")
+    interval_ms = timed.interval_ms
+    if is_modelled:
+        interval_ms = trust.interval_ms(family.profile, timed.timing, done.latency_ms)
+        notes += trust.notes(family.profile, timed.timing)
     rollup = Rollup(graph, placement, timed.timing, done, is_modelled or timed.total_ms is not None)
     result = Result(
         model=graph.name,
@@ -66,7 +69,7 @@ def simulate(
         policy=placement.policy,
         target=placement.target,
         latency_ms=done.latency_ms if is_modelled else timed.total_ms,
-        interval_ms=rollup.interval_ms(family.profile) if is_modelled else timed.interval_ms,
+        interval_ms=interval_ms,
         basis=timed.basis,
         vendor_estimate_ms=_vendor_estimate_ms(graph, placement) if graph.ops else None,
         longest_chain_ms=done.longest_chain_ms if graph.structure == "dag" else None,

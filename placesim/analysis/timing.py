@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from placesim.devices import Family, Kernel, Lowered, Work
+from placesim.devices.costing import Cost, cost
 from placesim.graph import Choice, Graph
 from placesim.schedule import Link, Problem, Task
 
@@ -16,7 +17,8 @@ class Timing:
 
     kernels: tuple[Kernel, ...]
     problem: Problem
-    bounds: tuple[str | None, ...]
+    costs: tuple[Cost | None, ...]
+    """What the cost model made of each kernel, where the times come from it."""
     op_times: Mapping[str, float] = field(default_factory=dict)
     """Where times are known by op, each op's part of each of its kernels. Otherwise a kernel's
     main op has all of its time."""
@@ -38,11 +40,10 @@ def modelled(family: Family, lowered: Lowered) -> Timing:
     profile = family.profile
 
     @cache
-    def cost(device: str, work: Work) -> tuple[float, str | None]:
-        terms = family.terms(device, work)
-        return terms.duration_ms, terms.bound
+    def cost_of(device: str, work: Work) -> Cost:
+        return cost(profile, device, work, family.terms(device, work))
 
-    costs = [cost(kernel.device, kernel.work) for kernel in lowered.kernels]
+    costs = tuple(cost_of(kernel.device, kernel.work) for kernel in lowered.kernels)
     links = {
         (link.source, link.target): Link(
             link.latency_ms, link.bandwidth_gb_per_s * 1e6, profile.devices[link.target].memory
@@ -51,7 +52,8 @@ def modelled(family: Family, lowered: Lowered) -> Timing:
     }
     problem = Problem(
         tasks=tuple(
-            _task(kernel, ms) for kernel, (ms, _) in zip(lowered.kernels, costs, strict=True)
+            _task(kernel, each.duration_ms)
+            for kernel, each in zip(lowered.kernels, costs, strict=True)
         ),
         buffers=lowered.buffers,
         concurrent=profile.runtime.concurrent,
@@ -59,7 +61,7 @@ def modelled(family: Family, lowered: Lowered) -> Timing:
         switch_ms=profile.runtime.switch_ms,
         links=links,
     )
-    return Timing(lowered.kernels, problem, tuple(bound for _, bound in costs))
+    return Timing(lowered.kernels, problem, costs)
 
 
 def from_shares(lowered: Lowered, shares: Mapping[str, float], total: float) -> Timing:

@@ -20,7 +20,7 @@ def on_each_device(graph: Graph, family: Family) -> Iterator[Weights]:
             stored_bytes=stored_bytes,
             capacity_bytes=capacity_bytes,
             fits=stored_bytes <= capacity_bytes,
-            stream_ms=family.terms(name, Work(weight_bytes=stored_bytes, launches=0)).duration_ms,
+            stream_ms=family.terms(name, Work(weight_bytes=stored_bytes)).limit_ms,
         )
 
 
@@ -43,6 +43,7 @@ def bounded(result: Result, family: Family) -> Result:
         result,
         latency_ms=bound_ms,
         lower_bound_ms=bound_ms,
+        basis="spec",
         interval_ms=None,
         memory=tuple(memory),
         notes=notes,

@@ -1,20 +1,16 @@
 """One function for each command."""
 
-import json
-import sys
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console, Group, RenderableType
+from rich.console import Group
 
 import placesim
 from placesim import files, words
 from placesim.analysis.inspection import warnings_of
-from placesim.cli import options
+from placesim.cli import measuring, options
+from placesim.cli.output import show
 from placesim.report import hardware, inspection, layout, simulation
-
-_PAGE_WIDTH = 100
 
 app = typer.Typer(
     add_completion=False,
@@ -42,9 +38,7 @@ def _root(
 @app.command()
 def simulate(
     file: options.File,
-    hw: Annotated[
-        str, typer.Option("--hw", metavar="HW", help="A profile's name or path; see `placesim hw`.")
-    ],
+    hw: options.Hardware,
     policy: Annotated[
         str | None,
         typer.Option(
@@ -87,7 +81,7 @@ def simulate(
         pins=options.pairs("--pin", pin),
         overrides=options.values("--set", overrides),
     )
-    _show(result.to_dict() if as_json else simulation.page(result))
+    show(result.to_dict() if as_json else simulation.page(result))
 
 
 @app.command()
@@ -100,7 +94,7 @@ def inspect(
 ) -> None:
     """Count a model's ops, FLOPs and parameters."""
     summary = placesim.inspect(_load(file, graph, dim, model))
-    _show(summary.to_dict() if as_json else inspection.page(summary))
+    show(summary.to_dict() if as_json else inspection.page(summary))
 
 
 @app.command()
@@ -128,7 +122,7 @@ def convert(
         "notes": loaded.notes,
         "warnings": warnings,
     }
-    _show(data if as_json else Group(done, *layout.remarks(loaded.notes, warnings)))
+    show(data if as_json else Group(done, *layout.remarks(loaded.notes, warnings)))
 
 
 @app.command()
@@ -141,26 +135,15 @@ def hw(
     """List the hardware profiles, or show one with its sources."""
     if name is None:
         profiles = placesim.list_hardware()
-        _show({"profiles": profiles, "warnings": []} if as_json else hardware.listing(profiles))
+        show({"profiles": profiles, "warnings": []} if as_json else hardware.listing(profiles))
     else:
         profile = placesim.describe_hardware(name)
-        _show({**profile, "warnings": []} if as_json else hardware.page(profile))
+        show({**profile, "warnings": []} if as_json else hardware.page(profile))
+
+
+for _command in (measuring.validate, measuring.fit, measuring.calibrate):
+    app.command()(_command)
 
 
 def _load(file: str, graph: str | None, dim: list[str] | None, model: str | None) -> placesim.Graph:
     return placesim.load(file, graph=graph, dims=options.values("--dim", dim), model=model)
-
-
-def _show(output: Mapping[str, Any] | RenderableType) -> None:
-    if isinstance(output, Mapping):
-        print(json.dumps(output, indent=2, allow_nan=False))
-        return
-    console = Console()
-    if console.is_terminal:
-        with console.capture() as capture:
-            console.print(output, width=min(console.width, _PAGE_WIDTH + 20))
-        page = capture.get().removesuffix("\n")
-    else:
-        page = layout.as_string(output, _PAGE_WIDTH)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(page.encode(encoding, "backslashreplace").decode(encoding))

@@ -15,6 +15,9 @@ File = Annotated[
         "placesim plan; '-' for standard input; or zoo:NAME.",
     ),
 ]
+Hardware = Annotated[
+    str, typer.Option("--hw", metavar="HW", help="A profile's name or path; see `placesim hw`.")
+]
 GraphFile = Annotated[
     str | None,
     typer.Option(

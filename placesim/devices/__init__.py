@@ -6,18 +6,24 @@ from typing import Any
 
 from placesim.devices.apple import Apple
 from placesim.devices.family import Family, Kernel, Lowered, Terms, Why, Work
+from placesim.devices.roofline import Roofline
 from placesim.errors import located, unknown_name
 from placesim.hardware import Profile, load_profile
 
 __all__ = ["FAMILIES", "Family", "Kernel", "Lowered", "Terms", "Why", "Work", "load_family"]
 
-FAMILIES: dict[str, Callable[[Profile], Family]] = {"apple": Apple}
+FAMILIES: dict[str, Callable[[Profile], Family]] = {"apple": Apple, "roofline": Roofline}
 
 
 def load_family(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Family:
     """A profile in the hands of its family, which checks the sections that only it understands."""
     profile = load_profile(hw, overrides)
     with located(f"{hw} with --set" if overrides else str(hw)):
-        if profile.family not in FAMILIES:
-            raise unknown_name("family", profile.family, FAMILIES)
-        return FAMILIES[profile.family](profile)
+        return family_of(profile)
+
+
+def family_of(profile: Profile) -> Family:
+    """The family that a profile names, set up from it."""
+    if profile.family not in FAMILIES:
+        raise unknown_name("family", profile.family, FAMILIES)
+    return FAMILIES[profile.family](profile)

@@ -1,7 +1,7 @@
 """The protocol that a device family implements, and the records that pass through it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Protocol
 
 from placesim.graph import Choice, Graph, Op, Tensor
@@ -28,6 +28,24 @@ class Work:
     activation_bytes: int = 0
     """Everything else that is read from it or written to it."""
     launches: int = 1
+    _: KW_ONLY
+    cost_class: str = "unknown"
+    """Whose fitted factors apply: a kind of op, or a variant of one."""
+    dtype: str = ""
+    padding_flops: int = 0
+    """What the matrix units spend on partly filled blocks."""
+    refetched_bytes: int = 0
+    """Traffic beyond one pass over each operand."""
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic that tells its size."""
+        return self.matrix_flops or self.vector_flops
+
+    @property
+    def bytes(self) -> int:
+        """The traffic of one pass."""
+        return self.weight_bytes + self.activation_bytes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,22 +76,27 @@ class Lowered:
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """The named parts of a kernel's time."""
+    """The named parts of a kernel's time at the profile's rates, in milliseconds."""
 
-    overlapping_ms: Mapping[str, float]
-    """These run at once, so the longest counts."""
-    serial_ms: Mapping[str, float] = field(default_factory=dict)
+    lanes: tuple[Mapping[str, float], ...]
+    """The terms of one lane add up. Lanes run at once, so the longest counts."""
+    serial: Mapping[str, float] = field(default_factory=dict)
+    limit_ms: float = 0.0
+    """The physical limit: no kernel that does this work is faster."""
 
-    @property
-    def duration_ms(self) -> float:
-        """The kernel's time."""
-        return max(self.overlapping_ms.values(), default=0.0) + sum(self.serial_ms.values())
+    def timed(self, factors: Mapping[str, float], floor: float = 0) -> tuple[float, str | None]:
+        """The time with each term times its factor, and the largest term that counts in it.
 
-    @property
-    def bound(self) -> str | None:
-        """The largest term, or None for a kernel that takes no time."""
-        terms = {**self.overlapping_ms, **self.serial_ms}
-        return max(terms, key=terms.__getitem__) if self.duration_ms else None
+        The lanes take at least `floor` times the limit.
+        """
+        *lanes, serial = (
+            {name: ms * factors.get(name, 1.0) for name, ms in terms.items()}
+            for terms in (*self.lanes, self.serial)
+        )
+        longest = max(lanes, key=lambda lane: sum(lane.values()), default={})
+        duration_ms = max(sum(longest.values()), self.limit_ms * floor) + sum(serial.values())
+        counted = longest | serial
+        return duration_ms, max(counted, key=counted.__getitem__) if duration_ms else None
 
 
 class Family(Protocol):
@@ -85,7 +108,7 @@ class Family(Protocol):
         """The devices that a runtime setting allows, best first. None is the default setting."""
 
     def convert(self, graph: Graph) -> Graph:
-        """What the vendor's converter makes of a graph that `needs_conversion`."""
+        """What the vendor's converter makes of a graph."""
 
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
         """The room that a weight takes in a device's own layout."""
@@ -106,4 +129,4 @@ class Family(Protocol):
         """The kernels that run the graph, given a choice for every op."""
 
     def terms(self, device: str, work: Work) -> Terms:
-        """The time that some work takes."""
+        """The time that some work takes, before any fitted factors."""

@@ -15,6 +15,7 @@ from placesim.errors import PlacesimError, located
 from placesim.formats import coreml_plan, mlpackage, mlperf, onnx, plan
 from placesim.formats.mil import reader as mil
 from placesim.formats.source import Source
+from placesim.formats.traces import Trace
 from placesim.graph import Graph
 
 
@@ -24,8 +25,8 @@ class Format(Protocol):
     def recognises(self, source: Source) -> bool:
         """Whether the text is meant to be of this format, whole or not."""
 
-    def read(self, source: Source) -> Graph:
-        """The graph, or a `PlacesimError` that names the place and the cause."""
+    def read(self, source: Source) -> Graph | Trace:
+        """What it holds, or a `PlacesimError` that names the place and the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class _Lazy:
             return source.head.startswith(self.magic)
         return all(re.search(each, source.text, re.MULTILINE) for each in self.patterns)
 
-    def read(self, source: Source) -> Graph:
+    def read(self, source: Source) -> Graph | Trace:
         reader: Format = import_module(f"{__name__}.{self.module}")
         return reader.read(source)
 
@@ -63,6 +64,11 @@ FORMATS: dict[str, Format] = {
     ),
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
+    "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),
+    "tables of timings (CSV)": _Lazy(
+        "traces.table",
+        (r'(?i)(?:^|[,;\t|])[ "]*(?:op(?:[_ ]?type)?|operator|plan)[ "]*(?:[,;\t|]|$)',),
+    ),
 }
 
 _BUNDLES = {
@@ -88,6 +94,13 @@ _LOOKALIKES = {
 
 def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -> Graph:
     """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
+    found = read_timed(path, dims, model)
+    with located(describe(path)):
+        return found.graph() if isinstance(found, Trace) else found
+
+
+def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> Graph | Trace:
+    """Like `read`, but a trace keeps its times."""
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         path = _file_in(Path(path))
     with located(describe(path)), files.opened(path) as stream, _without_collection():

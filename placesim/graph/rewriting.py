@@ -42,3 +42,10 @@ def as_view(op: Op) -> Op:
     """An op that has nothing left to do."""
     same_as = None if op.type == "identity" else "identity"
     return replace(op, kind="view", same_as=same_as, inputs=op.inputs[:1], roles=op.roles[:1])
+
+
+def without_idle_cast(op: Op) -> Op:
+    """The op, or a view if it is a cast that changes nothing."""
+    ends = (*op.inputs[:1], *op.outputs)
+    is_idle = op.kind == "cast" and len(ends) == 2 and ends[0].dtype == ends[1].dtype
+    return as_view(op) if is_idle else op

@@ -13,8 +13,10 @@ from placesim.validation import Record, check_version, validating
 
 ALIASES = {"ane": "apple-m4"}
 
+_TEMPLATES = {"roofline": "base/roofline.toml"}
+
 _Figures = dict[str, Figure]
-_IDENTITY = ("format_version", "name", "description", "family", "sources")
+_IDENTITY = ("format_version", "name", "description", "family", "chip", "sources", "fit")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the profiles inside the package, and a checkout has them beside it.
 _FOLDER = (_PACKAGE if (_PACKAGE / "hw_profiles").is_dir() else _PACKAGE.parent) / "hw_profiles"
@@ -45,6 +47,22 @@ def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> 
                 raise unknown_name("key", key, known)
         changed = {key: Figure(_whole(value), "override") for key, value in overrides.items()}
         return _validated(figures | changed)
+
+
+def published_profile(name: str) -> Profile:
+    """What the fit of a built-in profile starts from: the chip's published figures."""
+    return _validated(_built_in(_FOLDER / "spec" / f"{name}.toml"))
+
+
+def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
+    """The profile with other figures by dotted key, checked as a file's would be."""
+    identity = profile.model_dump(include=set(_IDENTITY), exclude_none=True)
+    return _validated(dict(_flattened(identity, "")) | profile.figures | dict(figures))
+
+
+def profile_of(table: Mapping[str, Any]) -> Profile:
+    """The profile of a parsed file that extends nothing."""
+    return _validated(dict(_flattened(table, "")))
 
 
 def _find(hw: str | Path, beside: Path) -> Path:
@@ -78,10 +96,14 @@ def _layers(path: Path, children: tuple[Path, ...]) -> _Figures:
         if not isinstance(parent, str | None):
             raise PlacesimError("extends: must be a profile's name or path")
         with located("extends"):
-            above = (
-                _layers(_find(parent, path.parent), (*children, path.resolve())) if parent else {}
-            )
-    return above | {"name": Figure(path.stem), "description": Figure("")} | own
+            above = _inherited(parent, path, children) if parent else {}
+    chip = {"chip": Figure(path.stem)} if path.parent == _FOLDER else {}
+    return above | {"name": Figure(path.stem), "description": Figure("")} | chip | own
+
+
+def _inherited(parent: str, child: Path, children: tuple[Path, ...]) -> _Figures:
+    path = _FOLDER / _TEMPLATES[parent] if parent in _TEMPLATES else _find(parent, child.parent)
+    return _layers(path, (*children, child.resolve()))
 
 
 def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Figure]]:
@@ -124,6 +146,8 @@ def _validated(figures: _Figures) -> Profile:
 
 def _optional_keys(profile: Profile) -> Iterator[str]:
     yield from ("runtime.concurrent", "runtime.switch_ms")
+    if profile.fit:
+        yield "fit.enabled"
     for device in profile.devices:
-        yield f"devices.{device}.vector_gflops"
+        yield from (f"devices.{device}.{key}" for key in ("vector_gflops", "overlaps", "headroom"))
         yield from (f"runtime.{table}.{device}" for table in ("launch_ms", "kernel_ms"))

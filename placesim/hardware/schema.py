@@ -5,14 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from placesim.hardware.fitted import Fit, FittedDevice
+from placesim.hardware.quantities import Count, Milliseconds, Rate, Uncertainty
 from placesim.validation import Record
 
 FORMAT_VERSION = 1
-
-# The bounds are far beyond any chip, and keep every time that is derived from them finite.
-Rate = Annotated[float, Field(ge=1e-9, le=1e12)]
-Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
-Count = Annotated[int, Field(ge=1, le=2**62)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +22,13 @@ class Figure:
     note: str | None = None
 
 
+class Cache(Record):
+    """A cache that the hardware manages."""
+
+    capacity_bytes: Count
+    bandwidth_gb_per_s: Rate
+
+
 class Device(Record):
     """A processor's peak rates."""
 
@@ -34,6 +38,11 @@ class Device(Record):
     bandwidth_gb_per_s: Rate
     memory: str
     on_chip: str | None = None
+    caches: dict[str, Cache] = Field(default_factory=dict)
+    overlaps: bool = True
+    """Whether arithmetic and memory traffic run at once, or add up."""
+    headroom: Annotated[float, Field(ge=1, le=1e6)] = 2.0
+    """How many times faster than these rates a timing may be before it is taken for a mistake."""
 
 
 class Memory(Record):
@@ -63,13 +72,6 @@ class Runtime(Record):
     kernel_ms: dict[str, Milliseconds] = Field(default_factory=dict)
 
 
-class Uncertainty(Record):
-    """The factors between which a device's true time is expected, relative to the prediction."""
-
-    low: Annotated[float, Field(gt=0, le=1)]
-    high: Annotated[float, Field(ge=1, le=1e6)]
-
-
 class Profile(Record):
     """A chip, with the software that drives it."""
 
@@ -77,6 +79,8 @@ class Profile(Record):
     name: str
     description: str = ""
     family: str
+    chip: str | None = None
+    """The built-in profile that it derives from. Timings of another chip do not apply to it."""
     sources: dict[str, str] = Field(default_factory=dict)
     devices: dict[str, Device]
     memories: dict[str, Memory]
@@ -87,8 +91,13 @@ class Profile(Record):
     """What the devices support. The family checks it."""
     estimator: dict[str, Any] = Field(default_factory=dict)
     """A model of the vendor's own cost estimates. The family checks it."""
+    fit: Fit | None = None
     figures: dict[str, Figure] = Field(default_factory=dict, repr=False)
-    """Every value by its dotted key, with its source."""
+    """Every value outside `fit` by its dotted key, with its source."""
+
+    def fitted(self, device: str) -> FittedDevice | None:
+        """The fit that is in use for a device."""
+        return self.fit.devices.get(device) if self.fit and self.fit.enabled else None
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -99,6 +108,7 @@ class Profile(Record):
             **{f"runtime.kernel_ms.{name}": name for name in self.runtime.kernel_ms},
             **{f"links.{name}.source": link.source for name, link in self.links.items()},
             **{f"links.{name}.target": link.target for name, link in self.links.items()},
+            **{f"fit.devices.{name}": name for name in (self.fit.devices if self.fit else ())},
         }
         for key, name in devices.items():
             if name not in self.devices:

@@ -1,7 +1,7 @@
 """Hardware profiles for the terminal."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -15,7 +15,7 @@ _HEADINGS = {
     "memories": "Hardware",
     "links": "Hardware",
     "runtime": "Runtime",
-    "uncertainty": "Interval: the true time as a multiple of the prediction",
+    "uncertainty": "Interval where nothing is fitted, as multiples of the prediction",
     "rules": "What the devices support",
     "estimator": "The vendor's own estimates, which decide placement and not time",
 }
@@ -23,7 +23,7 @@ _HEADINGS = {
 
 def listing(profiles: Sequence[Mapping[str, Any]]) -> RenderableType:
     """What `placesim hw` prints."""
-    header = ("name", "devices", "TFLOP/s", "GB/s", "memory", "chip")
+    header = ("name", "devices", "TFLOP/s", "GB/s", "memory", "error", "chip")
     rows = []
     for profile in profiles:
         device = profile["devices"][profile["accelerator"]]
@@ -34,11 +34,15 @@ def listing(profiles: Sequence[Mapping[str, Any]]) -> RenderableType:
                 words.figure(device["matrix_tflops"]),
                 words.figure(device["bandwidth_gb_per_s"]),
                 words.size(profile["memories"][device["memory"]]["capacity_bytes"]),
+                _headline_error(profile),
                 profile["description"],
             )
         )
-    hint = "Rates are the accelerator's. `placesim hw NAME` shows each figure with its source."
-    return Group(table("llrrrw", rows, header), Text(), text(hint, "dim"))
+    hint = (
+        "Figures are the accelerator's, and the error is the held-out median on single ops. "
+        "`placesim hw NAME` shows each figure with its source."
+    )
+    return Group(table("llrrrrw", rows, header), Text(), text(hint, "dim"))
 
 
 def page(profile: Mapping[str, Any]) -> RenderableType:
@@ -58,7 +62,62 @@ def page(profile: Mapping[str, Any]) -> RenderableType:
     return Group(
         text(": ".join(filter(None, (profile["name"], profile["description"]))), "bold"),
         *(section(title, table("lw", sections[title])) for title in titles),
-        section("Sources", table("lw", profile["sources"].items())),
+        *(_fit_sections(profile["fit"]) if profile["fit"] else ()),
+        *([section("Sources", table("lw", profile["sources"].items()))] * bool(profile["sources"])),
+    )
+
+
+def _headline_error(profile: Mapping[str, Any]) -> str:
+    fitted = (profile["fit"] or {}).get("devices", {}).get(profile["accelerator"], {})
+    if not (error := fitted.get("op_error")):
+        return ""
+    is_own = any(entry["rows"] for entry in fitted["classes"].values())
+    return words.fraction(error["median_error"]) if is_own else "borrowed"
+
+
+def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
+    for device, fitted in fit["devices"].items():
+        facts = [
+            (
+                label,
+                f"{words.fraction(error['median_error'])} at the median, and "
+                f"{words.fraction(error['coverage'])} in interval, over "
+                f"{words.count(error['cases'], 'timing')} with {error['left_out']} left out",
+            )
+            for label, key in (("Single ops", "op_error"), ("Whole models", "model_error"))
+            if (error := fitted[key])
+        ]
+        if fitted["model_interval"]:
+            facts.append(("A model's interval", f"at least {_interval(fitted['model_interval'])}"))
+        rows = (
+            (
+                name,
+                f"{entry['rows']:,}",
+                " to ".join(map(words.metric, entry["flops"])),
+                " to ".join(map(words.size, entry["bytes"])),
+                _interval(entry["interval"]),
+            )
+            for name, entry in fitted["classes"].items()
+            if entry["dtypes"]
+        )
+        header = ("class", "own rows", "FLOPs fitted", "bytes fitted", "90% interval")
+        yield section(f"Fit of the {device}", table("lw", facts), table("lrlll", rows, header))
+    data = (
+        (
+            f"{each['rows']:,}",
+            " ".join(filter(None, (each["repository"], each["path"])))
+            + (f" @{each['commit'][:8]}" if each["commit"] else ""),
+        )
+        for each in fit["data"]
+    )
+    yield section("Measurements", table("rw", data, ("rows", "file")))
+
+
+def _interval(factors: Mapping[str, float] | None) -> str:
+    return (
+        f"{factors['low']:.2g} to {words.figure(factors['high'], 2)} times"
+        if factors
+        else "assumed"
     )
 
 

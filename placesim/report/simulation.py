@@ -17,6 +17,7 @@ _MOST_SEGMENTS = 6
 _BAR_WIDTH = 20
 _BASES = {
     "spec": "peak rates and stated assumptions, not fitted",
+    "fitted": "factors learnt from measurements; the 90% interval is from held-out error",
     "measured": "the whole model's time, as the file recorded it",
 }
 

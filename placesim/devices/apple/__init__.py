@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from placesim.devices import roofline
+from placesim.devices import rates
 from placesim.devices.apple import conversion, lowering, planner, storage, support
 from placesim.devices.apple.estimator import Estimator
 from placesim.devices.family import Lowered, Terms, Why, Work
@@ -68,4 +68,4 @@ class Apple:
 
     def terms(self, device: str, work: Work) -> Terms:
         """A roofline at the profile's rates."""
-        return roofline.terms(self.profile, device, work)
+        return rates.terms(self.profile, device, work)

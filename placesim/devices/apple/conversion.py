@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from placesim.graph import Graph, Op, Tensor
-from placesim.graph.rewriting import as_view, rewritten
+from placesim.graph.rewriting import rewritten, without_idle_cast
 
 
 def convert(graph: Graph, float_dtype: str) -> Graph:
-    """The converted graph, with notes on what changed."""
+    """The converted graph, with notes on what changed. Core ML's own graphs stay as they are."""
+    if not graph.needs_conversion:
+        return graph
     sums = _integer_sums(graph)
     changes: dict[str, str] = {}
 
@@ -23,7 +25,7 @@ def convert(graph: Graph, float_dtype: str) -> Graph:
         changes[tensor.dtype] = str(dtype)
         return replace(tensor, dtype=str(dtype))
 
-    graph = rewritten(graph, converted, _without_idle_cast)
+    graph = rewritten(graph, converted, without_idle_cast)
     notes = (*graph.notes, *_notes(graph, changes))
     return replace(graph, notes=notes, needs_conversion=False)
 
@@ -35,12 +37,6 @@ def _integer_sums(graph: Graph) -> set[str]:
         if op.dims or (op.kind != "cast" and any(each.name in sums for each in op.inputs)):
             sums.update(each.name for each in op.outputs if each.dtype == "int32")
     return sums
-
-
-def _without_idle_cast(op: Op) -> Op:
-    ends = (*op.inputs[:1], *op.outputs)
-    is_idle = op.kind == "cast" and len(ends) == 2 and ends[0].dtype == ends[1].dtype
-    return as_view(op) if is_idle else op
 
 
 def _notes(graph: Graph, changes: dict[str, str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ the shares in its plans, and are never used as times.
 from typing import Literal
 
 from placesim.graph import Op
-from placesim.hardware.schema import Milliseconds, Rate
+from placesim.hardware.quantities import Milliseconds, Rate
 from placesim.validation import Record
 
 _PRICED_BY_ELEMENT = frozenset(
@@ -17,6 +17,17 @@ _PRICED_BY_ELEMENT = frozenset(
         "squeeze",
     }
 )
+
+PRICES = (
+    "weight_element_ms",
+    "gather_element_ms",
+    *(
+        f"{device}.{price}"
+        for device in ("ane", "gpu", "cpu")
+        for price in ("mac_ms", "add_element_ms", "mul_element_ms")
+    ),
+)
+"""The constants that the shares of a plan can tell, relative to `element_ms`."""
 
 
 class Backend(Record):

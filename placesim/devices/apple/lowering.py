@@ -1,15 +1,16 @@
 """A placed graph as kernels and buffers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 from placesim.devices.apple import fusion, notes, storage, tiling
-from placesim.devices.apple.fusion import Step
-from placesim.devices.apple.storage import Block
 from placesim.devices.apple.support import Rules
 from placesim.devices.apple.tiling import Tiling
-from placesim.devices.family import Kernel, Lowered, Work
-from placesim.graph import AttentionDims, Choice, Graph
-from placesim.graph.kinds import KINDS
+from placesim.devices.blocks import Block, blocks_of, buffers_of, kernel_of
+from placesim.devices.family import Lowered, Work
+from placesim.devices.steps import Step, work_of
+from placesim.graph import Choice, Graph, Op
 from placesim.graph.op import touched_fraction
 from placesim.hardware import Profile
 from placesim.schedule import Buffer
@@ -18,61 +19,58 @@ from placesim.schedule import Buffer
 def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
     """Fuse, size the buffers, tile, and count each kernel's work."""
     steps = fusion.steps_of(graph, choices)
-    blocks = storage.blocks_of(rules, graph, steps)
-    on_chip = profile.devices["ane"].on_chip
-    tiled = Tiling()
-    if on_chip:
-        tiled = tiling.tile(steps, blocks, profile.memories[on_chip].capacity_bytes)
-    buffers = {}
-    for name, block in blocks.items():
-        user = block.writer if block.writer is not None else next(iter(block.readers), 0)
-        memory = profile.devices[steps[user].device].memory
-        if name != block.tensor.name:
-            # A view holds no bytes. Its buffer only makes its readers wait for it.
-            buffers[name] = Buffer(name, 0, memory)
-        elif on_chip and block in tiled.on_chip_bytes:
-            buffers[name] = Buffer(name, tiled.on_chip_bytes[block], on_chip)
-        else:
-            buffers[name] = Buffer(name, block.size_bytes, memory, block.kept)
-    kernels = (
-        _kernel(step, blocks, tiled, tiled.tiles.get(at, 1)) for at, step in enumerate(steps)
-    )
+    blocks = blocks_of(graph, steps, "ane", partial(storage.bytes_for_ane, rules))
+    buffers = {buffer.name: buffer for buffer in buffers_of(profile, steps, blocks)}
+    tiled, capacity_bytes = Tiling(), None
+    if on_chip := profile.devices["ane"].on_chip:
+        capacity_bytes = profile.memories[on_chip].capacity_bytes
+        tiled = tiling.tile(steps, blocks, capacity_bytes)
+        for block, size_bytes in tiled.on_chip_bytes.items():
+            buffers[block.tensor.name] = Buffer(block.tensor.name, size_bytes, on_chip)
+    kernels = []
+    for at, step in enumerate(steps):
+        tiles, work = 1, Work(launches=0, cost_class="view")
+        if not step.is_view:
+            tiles = tiled.tiles.get(at, 1)
+            work = _work(step, blocks, tiled, tiles, capacity_bytes)
+        kernels.append(kernel_of(step, blocks, work, tiles))
     return Lowered(tuple(kernels), buffers, notes.of(steps, blocks, tiled))
 
 
-def _kernel(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) -> Kernel:
-    names = [tensor.name for tensor in step.inputs]
-    roots = [] if step.is_view else [blocks[name].tensor.name for name in names]
-    return Kernel(
-        name=step.head.name,
-        kind=step.head.kind,
-        device=step.device,
-        ops=tuple(op.name for op in step.ops),
-        work=Work(launches=0) if step.is_view else _work(step, blocks, tiled, tiles),
-        reads=tuple(dict.fromkeys(names + roots)),
-        writes=tuple(tensor.name for tensor in step.outputs),
-        tiles=1 if step.is_view else tiles,
-    )
-
-
-def _work(step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int) -> Work:
+def _work(
+    step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int, capacity_bytes: int | None
+) -> Work:
     op = step.head
-    again = {tensor.name for tensor in tiling.refetched(step)} if tiles > 1 else set()
+    again = {tensor.name for tensor in tiling.refetched(step)}
     traffic = {True: 0.0, False: 0.0}  # by whether the tensor is a constant
+    refetched_bytes = 0
     for tensor in step.inputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
-            times = tiles if tensor.name in again else touched_fraction(op, tensor)
             wasted = tensor.fetched_bytes - tensor.stored_bytes
             # A re-layout writes a row-major copy, which the op then reads.
             copied = 2 * tensor.stored_bytes * storage.needs_relayout(step, tensor)
-            traffic[block.tensor.constant] += (block.size_bytes + wasted + copied) * times
+            one_pass = block.size_bytes + wasted + copied
+            traffic[block.tensor.constant] += one_pass * touched_fraction(op, tensor)
+            refetched_bytes += one_pass * (tiles - 1) * (tensor.name in again)
     for tensor in step.outputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
             traffic[False] += op.written_bytes if op.kind == "update" else block.size_bytes
-    if isinstance(op.dims, AttentionDims):
-        vector_flops = op.dims.scores * KINDS["softmax"].flops_per_element
-    else:
-        # An op that only moves data still passes each element through the vector units.
-        moved = op.inputs[1:2] if op.kind == "update" else op.outputs
-        vector_flops = 0 if op.dims else op.flops or sum(each.elements for each in moved)
-    return Work(2 * op.macs, vector_flops, round(traffic[True]), round(traffic[False]), tiles)
+    work = work_of(op, traffic[True], traffic[False])
+    if step.device != "ane":
+        return work
+    if tiles == 1 and capacity_bytes:
+        refetched_bytes = tiling.blocked_refetch_bytes(step, capacity_bytes)
+    return replace(
+        work,
+        launches=tiles,
+        padding_flops=round(work.matrix_flops * _padding(op, blocks)),
+        refetched_bytes=refetched_bytes,
+        cost_class=f"{op.kind}-last_axis" if tiling.works_along_last_axis(op) else work.cost_class,
+    )
+
+
+def _padding(op: Op, blocks: Mapping[str, Block]) -> float:
+    """A conv also works through the padding in the rows of an image that enters the ANE."""
+    if op.kind != "conv" or (block := blocks[op.inputs[0].name]).tensor != op.inputs[0]:
+        return 0.0
+    return block.size_bytes / block.tensor.stored_bytes - 1 if block.tensor.stored_bytes else 0.0

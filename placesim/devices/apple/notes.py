@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from placesim import words
-from placesim.devices.apple.fusion import Step
-from placesim.devices.apple.storage import Block, needs_relayout
+from placesim.devices.apple.storage import needs_relayout
 from placesim.devices.apple.tiling import Tiling, works_along_last_axis
+from placesim.devices.blocks import Block
+from placesim.devices.steps import Step
 
 _NOTABLE_SPILL_BYTES = 8 * 2**20
 _NOTABLE_PADDING_BYTES = 64 * 1024
 # Source: ane-study in hw_profiles/base/apple.toml.
 _SLOW_TOPK = (
-    "A topk on the ANE is known to be far slower than simulated: on an M4, a million input "
+    "A topk on the ANE is slow, and its cost rests on two timings: on an M4, a million input "
     "values added 6 to 10 ms. Try it in the app instead."
 )
 

@@ -7,7 +7,7 @@ from placesim import words
 from placesim.devices.apple import rewrites
 from placesim.devices.family import Why
 from placesim.graph import ConvDims, MatmulDims, Op, Tensor
-from placesim.hardware.schema import Count
+from placesim.hardware.quantities import Count
 from placesim.validation import Record
 
 _RUN_TIME_ROLES = ("begin", "end", "pad", "reps", "shape", "size")

@@ -8,9 +8,9 @@ Other intermediates stay on chip whole if there is room, the shortest-lived firs
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from placesim.devices.apple.fusion import Step
-from placesim.devices.apple.storage import Block
-from placesim.graph import Op, Tensor
+from placesim.devices.blocks import Block
+from placesim.devices.steps import Step
+from placesim.graph import MatmulDims, Op, Tensor
 
 _NEED_EVERY_ROW = (
     "attention",
@@ -80,6 +80,17 @@ def refetched(step: Step) -> list[Tensor]:
         return []
     operands = sorted(step.inputs, key=lambda tensor: (not tensor.constant, tensor.elements))
     return operands[:-1]
+
+
+def blocked_refetch_bytes(step: Step, capacity_bytes: int) -> int:
+    """Where neither operand of a product fits on chip, each block of one needs all of the other."""
+    op = step.head
+    if op.kind not in ("conv", "matmul") or len(op.inputs) < 2:
+        return 0
+    is_batched = isinstance(op.dims, MatmulDims) and len(op.inputs[1].shape) > 2
+    products = max(op.dims.batch, 1) if op.dims and is_batched else 1
+    smaller, larger = sorted(tensor.stored_bytes // products for tensor in op.inputs[:2])
+    return products * larger * max(smaller - capacity_bytes, 0) // capacity_bytes
 
 
 def works_along_last_axis(op: Op) -> bool:

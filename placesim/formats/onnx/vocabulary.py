@@ -1,7 +1,11 @@
 """ONNX's op types as operators, and the roles of their inputs."""
 
-from placesim.formats.onnx.node import Node
+from typing import TYPE_CHECKING
+
 from placesim.graph import operators
+
+if TYPE_CHECKING:  # Traces use this vocabulary too, and need no onnx package.
+    from placesim.formats.onnx.node import Node
 
 # A name that starts with a colon is one of ONNX Runtime's own.
 _OPERATORS = {
@@ -158,7 +162,7 @@ OPERATOR_OF = {
 _ROLES_OF = {key: roles.split() for roles, keys in _ROLES.items() for key in _in_full(keys).split()}
 
 
-def roles(node: Node) -> list[str]:
+def roles(node: "Node") -> list[str]:
     """The role of each of a node's inputs, with its mark."""
     key = "Upsample" if node.key == "Resize" and node.opset < 11 else node.key
     listed = _ROLES_OF.get(key, ["x", "y"])

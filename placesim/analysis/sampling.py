@@ -1,0 +1,103 @@
+"""A trace's rows as samples: lowered and given terms by the code that simulates a graph."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from placesim import schedule
+from placesim.analysis import basis, porting, timing
+from placesim.analysis.placement import place
+from placesim.devices import Family, Kernel, Terms, Work, classes
+from placesim.errors import PlacesimError
+from placesim.fitting.samples import WHOLE_MODEL, Part, Sample
+from placesim.formats.traces import Row
+from placesim.graph import Choice, Graph, Op
+
+# Assumptions that a fit starts from: a call with no launch in the profile, and a host's copy.
+_CALL_MS = 0.01
+_COPY_BYTES_PER_MS = 1e7
+
+
+def of_ops(family: Family, rows: Sequence[Row]) -> Iterator[Sample]:
+    """The samples of the rows that time one op. An op runs as timed, with no conversion."""
+    timed = [(row, row.subject) for row in rows if isinstance(row.subject, Op)]
+    accelerator = family.profile.runtime.accelerator
+    choices = {op.name: Choice(device=row.device or accelerator) for row, op in timed}
+    kernels: dict[str, list[Kernel]] = defaultdict(list)
+    for graph in _graphs(timed):
+        for kernel in family.lower(graph, choices).kernels:
+            if kernel.ops:
+                kernels[kernel.ops[0]].append(kernel)
+    for row, op in timed:
+        device = choices[op.name].device
+        own = kernels[op.name]
+        if row.host:  # The launch of a lone kernel cannot be told from the call, which has it.
+            own = [replace(each, work=replace(each.work, launches=0)) for each in own]
+        parts = (*_parts(family, own), *_host(family, device, op, row.host))
+        yield _sample(family, row, device, op.kind, parts, 0.0)
+
+
+def of_model(family: Family, row: Row, graph: Graph) -> Sample:
+    """The sample of a whole model, placed as `simulate` would, with the row's device as policy."""
+    if not graph.has_shapes:
+        raise PlacesimError("its time can only be used with its shapes. Add --graph model.mil")
+    if graph.cut_off:
+        raise PlacesimError("the file is cut off, so the time is of more than it holds")
+    graph = porting.for_family(graph, family)
+    placement = place(graph, family, row.device, None, {})
+    problem = timing.modelled(family, lowered := basis.lowered(graph, family, placement)).problem
+    done = schedule.run(problem)
+    counted = done.critical_path if problem.concurrent else range(len(problem.tasks))
+    fixed_ms = done.latency_ms - sum(problem.tasks[at].duration_ms for at in counted)
+    parts = _parts(family, [lowered.kernels[at] for at in counted])
+    used = [part.device for part in parts]
+    device = placement.target if placement.target in used else used[0]
+    return _sample(family, row, device, WHOLE_MODEL, parts, max(fixed_ms, 0.0))
+
+
+def _graphs(timed: Sequence[tuple[Row, Op]]) -> Iterator[Graph]:
+    """An op that a host calls is a model of its own. Any other stands in the middle of one."""
+    if inner := tuple(op for row, op in timed if not row.host):
+        yield Graph("trace", inner, structure="bag")
+    for op in (op for row, op in timed if row.host):
+        yield Graph(
+            op.name, (op,), tuple(each for each in op.inputs if not each.constant), op.outputs
+        )
+
+
+def _sample(
+    family: Family, row: Row, device: str, kind: str, parts: tuple[Part, ...], fixed_ms: float
+) -> Sample:
+    return Sample(
+        chip=family.profile.name,
+        device=device,
+        kind=kind,
+        workload=row.workload,
+        measured_ms=row.time_ms,
+        parts=parts,
+        fixed_ms=fixed_ms,
+        row=row.number,
+        name=row.name,
+    )
+
+
+def _parts(family: Family, kernels: Sequence[Kernel]) -> tuple[Part, ...]:
+    counts = Counter((kernel.device, kernel.work) for kernel in kernels)
+    return tuple(Part(*key, family.terms(*key), count) for key, count in counts.items())
+
+
+def _host(family: Family, device: str, op: Op, includes: str | None) -> Iterator[Part]:
+    if includes is None:
+        return
+    given, made = (
+        sum(each.stored_bytes for each in tensors if not each.constant) * (includes == "copies")
+        for tensors in (op.inputs, op.outputs)
+    )
+    terms = {
+        "call": family.profile.runtime.launch_ms.get(device) or _CALL_MS,
+        "copy_in": given / _COPY_BYTES_PER_MS,
+        "copy_out": made / _COPY_BYTES_PER_MS,
+    }
+    yield Part(
+        device, Work(activation_bytes=given + made, cost_class=classes.HOST), Terms((), terms)
+    )

@@ -1,0 +1,123 @@
+"""Predictions against timings and shares, summed up."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+from placesim import words
+from placesim.analysis.accuracy import KindError, Prediction, ShareError, Validation
+from placesim.analysis.evidence import Evidence
+from placesim.fitting import shares
+from placesim.fitting.holdout import Case, coverage, median_error
+from placesim.fitting.samples import predict
+from placesim.graph import Graph
+from placesim.hardware import Profile
+
+_ROWS_THAT_TEST_AN_INTERVAL = 5
+
+
+def validation(evidence: Evidence) -> Validation:
+    """Every timing beside its prediction."""
+    profile = evidence.family.profile
+    by_file = {
+        file: [(sample, predict(profile, sample)) for sample in samples]
+        for file, samples in evidence.samples.items()
+    }
+    cases = [case for some in by_file.values() for case in some]
+    ops = tuple(_prediction(file, case) for file, some in by_file.items() for case in some)
+    measured_ms = sum(op.measured_ms for op in ops)
+    return Validation(
+        hardware=profile.name,
+        median_error=median_error(cases) if ops else None,
+        total_error=abs(sum(op.predicted_ms for op in ops) / measured_ms - 1) if ops else None,
+        coverage=coverage(cases) if ops else None,
+        by_kind=by_kind(cases),
+        estimator=share_error(profile, evidence.plans.values()),
+        notes=(*evidence.notes, *_notes(evidence, cases)),
+        warnings=(*evidence.warnings, *mismatch(profile, cases)),
+        ops=ops,
+    )
+
+
+def by_kind(cases: Sequence[Case], before: Profile | None = None) -> tuple[KindError, ...]:
+    """The kinds, by their measured time."""
+    groups: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        groups[case[0].kind].append(case)
+    ranked = sorted(groups.items(), key=lambda item: -sum(s.measured_ms for s, _ in item[1]))
+    return tuple(
+        KindError(
+            kind=kind,
+            rows=len(some),
+            median_error=median_error(some),
+            coverage=coverage(some),
+            median_error_before=median_error(redone(before, some)) if before else None,
+        )
+        for kind, some in ranked
+    )
+
+
+def redone(profile: Profile, cases: Iterable[Case]) -> list[Case]:
+    """The same samples, as another profile predicts them."""
+    return [(sample, predict(profile, sample)) for sample, _ in cases]
+
+
+def share_error(profile: Profile, plans: Iterable[Graph]) -> ShareError | None:
+    """The estimator's error on the plans, if there are any."""
+    errors = [
+        (abs(predicted / share - 1), op.label or op.name)
+        for plan in plans
+        for (op, _, share), predicted in zip(
+            shares.priced(plan), shares.predicted_pct(profile, plan), strict=True
+        )
+    ]
+    if not errors:
+        return None
+    worst, name = max(errors)
+    middle = median(error for error, _ in errors)
+    return ShareError(shares=len(errors), median_error=middle, worst_error=worst, worst_op=name)
+
+
+def mismatch(profile: Profile, cases: Sequence[Case]) -> Iterator[str]:
+    """A warning where most timings lie on one side of a fitted profile's intervals."""
+    fitted = [(s.measured_ms, each) for s, each in cases if each.basis == "fitted" and each.time_ms]
+    slower = sum(time_ms > each.interval_ms[1] for time_ms, each in fitted)
+    faster = sum(time_ms < each.interval_ms[0] for time_ms, each in fitted)
+    if len(fitted) >= _ROWS_THAT_TEST_AN_INTERVAL and 2 * max(slower, faster) > len(fitted):
+        ratio = words.figure(median(time_ms / each.time_ms for time_ms, each in fitted), 2)
+        yield (
+            f"Most timings are outside the intervals of {profile.name}, at about {ratio} times its "
+            "predictions. They may be from another chip, runtime or number of threads."
+        )
+
+
+def _prediction(file: str, case: Case) -> Prediction:
+    sample, estimate = case
+    return Prediction(
+        file=file,
+        row=sample.row,
+        name=sample.name,
+        kind=sample.kind,
+        measured_ms=sample.measured_ms,
+        predicted_ms=estimate.time_ms,
+        interval_ms=estimate.interval_ms,
+        basis=estimate.basis,
+        error=estimate.error(sample.measured_ms),
+        covered=estimate.covers(sample.measured_ms),
+    )
+
+
+def _notes(evidence: Evidence, cases: Sequence[Case]) -> Iterator[str]:
+    fit = evidence.family.profile.fit
+    if fit and fit.enabled:
+        fitted_to = {Path(source.path).name for source in fit.data}
+        files = (*evidence.samples, *evidence.plans)
+        if same := [file for file in files if Path(file).name in fitted_to]:
+            yield f"The profile was fitted to a file named like {same[0]}, so this is in sample."
+        if fit.note and cases:
+            yield fit.note
+    if unfitted := sum(estimate.basis == "spec" for _, estimate in cases):
+        yield f"Predicted from peak rates alone (spec): {words.count(unfitted, 'row')}."
+    if kinds := [sample.kind for sample, each in cases if each.doubt == "unmeasured"]:
+        yield f"Of a kind or dtype that the fit never saw: {words.tally(kinds)}."

@@ -1,0 +1,111 @@
+"""The commands that work with timings."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import placesim
+from placesim.cli import options
+from placesim.cli.output import progress_bar, show
+from placesim.errors import PlacesimError
+from placesim.report import accuracy, scatter
+
+_CHECK_FAILED = 1
+
+_Traces = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="TRACE...",
+        help="A CSV of op, input_shapes, dtype and time_ms; an ONNX Runtime profile; a compute "
+        "plan with shapes; or one model with --total-ms.",
+    ),
+]
+_Total = Annotated[
+    float | None, typer.Option(metavar="T", help="Your own timing, where TRACE is one model.")
+]
+_Output = Annotated[
+    str, typer.Option("--output", "-o", metavar="PROFILE", help="The TOML file to write.")
+]
+
+
+def validate(
+    traces: _Traces,
+    hw: options.Hardware,
+    total_ms: _Total = None,
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    overrides: options.Overrides = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Save the plot as .png, .svg or .pdf.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="F", help="Exit with 1 if the median error is above F, such as 0.2."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare a profile's predictions with your timings."""
+    if max_error is not None and not max_error >= 0:
+        raise PlacesimError(f"--max-error {max_error}: must be a fraction, such as 0.2")
+    result = placesim.validate(
+        traces,
+        hw,
+        total_ms=total_ms,
+        graph=graph,
+        dims=options.values("--dim", dim),
+        overrides=options.values("--set", overrides),
+    )
+    if plot is not None:
+        scatter.save(result, plot)
+    show(result.to_dict() if as_json else accuracy.validation_page(result))
+    error = max(result.median_error or 0, result.estimator.median_error if result.estimator else 0)
+    if max_error is not None and error > max_error:
+        print(f"placesim: the median error of {error:.3f} is above {max_error}", file=sys.stderr)
+        raise typer.Exit(_CHECK_FAILED)
+
+
+def fit(
+    traces: _Traces,
+    hw: options.Hardware,
+    output: _Output,
+    total_ms: _Total = None,
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    overrides: options.Overrides = None,
+    skip_bad_rows: Annotated[
+        bool, typer.Option("--skip-bad-rows", help="Warn of bad rows instead of stopping.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Refine a profile from your timings."""
+    report = placesim.fit(
+        traces,
+        hw,
+        output,
+        total_ms=total_ms,
+        graph=graph,
+        dims=options.values("--dim", dim),
+        overrides=options.values("--set", overrides),
+        skip_bad_rows=skip_bad_rows,
+    )
+    show(report.to_dict() if as_json else accuracy.fit_page(report))
+
+
+def calibrate(
+    output: _Output,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Take under a minute instead of about three.")
+    ] = False,
+    threads: Annotated[int, typer.Option(metavar="N", help="The runtime's threads.")] = 1,
+    trace: Annotated[
+        str | None, typer.Option(metavar="CSV", help="Also keep the timings, as `fit` reads them.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure this machine's CPU, and write its profile."""
+    with progress_bar() as progress:
+        report = placesim.calibrate(
+            output, quick=quick, threads=threads, trace=trace, progress=progress
+        )
+    show(report.to_dict() if as_json else accuracy.fit_page(report))

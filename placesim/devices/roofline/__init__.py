@@ -1,0 +1,81 @@
+"""Any chip that its rates describe: a CPU, or a make that placesim has no family for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from placesim.devices import rates
+from placesim.devices.family import Lowered, Terms, Why, Work
+from placesim.devices.roofline import lowering
+from placesim.devices.roofline.rules import Rules
+from placesim.errors import PlacesimError
+from placesim.graph import Choice, Graph, Op, Tensor
+from placesim.graph.rewriting import rewritten, without_idle_cast
+from placesim.hardware import Profile
+from placesim.validation import validating
+
+
+class Roofline:
+    """The `Family` whose runtime puts each op on the first device that supports it."""
+
+    def __init__(self, profile: Profile) -> None:
+        if profile.estimator:
+            raise PlacesimError("estimator: a roofline profile has none")
+        self.profile = profile
+        with validating("rules"):
+            self.rules = Rules.model_validate(profile.rules)
+
+    def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
+        """The accelerator, and then the others."""
+        if compute_units is not None:
+            raise PlacesimError(
+                f"--compute-units is Core ML's setting, and {self.profile.name} is no Apple chip"
+            )
+        return tuple(dict.fromkeys((self.profile.runtime.accelerator, *self.profile.devices)))
+
+    def convert(self, graph: Graph) -> Graph:
+        """The graph in the profile's float type, if it names one."""
+        target = self.rules.converted_float
+        tensors = (*graph.tensors.values(), *graph.parameters)
+        others = {each.dtype for each in tensors if each.dtype.startswith(("fp", "bf"))} - {target}
+        if target is None or not others:
+            return graph
+        graph = rewritten(
+            graph,
+            lambda tensor, _: replace(tensor, dtype=target) if tensor.dtype in others else tensor,
+            without_idle_cast,
+        )
+        note = f"{', '.join(sorted(others))} is simulated as {target} (rules.converted_float)."
+        return replace(graph, notes=(*graph.notes, note))
+
+    def weight_bytes(self, tensor: Tensor, device: str) -> int:
+        """Weights stay as they are stored."""
+        return tensor.stored_bytes
+
+    def refusal(self, op: Op, device: str) -> Why | None:
+        """The accelerator lacks the operators and kinds that the profile lists."""
+        runtime, lacking = self.profile.runtime, self.rules.unsupported_ops
+        if device == runtime.accelerator != runtime.fallback and (
+            op.operator in lacking or op.kind in lacking
+        ):
+            return Why(f"the profile says that the {device} has no {op.operator}")
+        return None
+
+    def recorded_refusal(self, op: Op, device: str) -> Why:
+        """A file gives no reason."""
+        return Why(f"the file says that the {device} does not support it")
+
+    def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
+        """Each op's best candidate."""
+        return [devices[0] for devices in candidates]
+
+    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
+        """Only a file puts an op elsewhere."""
+        return Why("the file says so")
+
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+        """Fused kernels, with reorders around those that work on blocks of channels."""
+        return lowering.lower(self.profile, self.rules, graph, choices)
+
+    def terms(self, device: str, work: Work) -> Terms:
+        """A roofline at the profile's rates."""
+        return rates.terms(self.profile, device, work)

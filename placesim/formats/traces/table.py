@@ -1,0 +1,162 @@
+"""A plain table of timings. docs/traces.md describes the columns."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formats.cells import DELIMITERS, split
+from placesim.formats.source import Source
+from placesim.formats.traces import HOST_SHARES, Fault, Row, Trace, ops, values
+from placesim.graph import Op, Tensor
+from placesim.tables import by_name
+
+_COLUMN_OF = by_name(
+    {
+        "op op_type optype operator": "op",
+        "input_shapes input_shape shapes shape inputs": "input_shapes",
+        "output_shapes output_shape outputs output": "output_shapes",
+        "name node": "name",
+        "workload model": "workload",
+        **{name: name for name in ("dtype", "stride", "device", "chip", "host", "plan", "dims")},
+    }
+)
+_DTYPE = "fp32"
+# Of several columns of times, the earliest here is read.
+_TIMES = ("time", "duration", "latency", "measured", "min", "median", "mean", "")
+_TIME_COLUMNS = {
+    f"{statistic}_{unit}".lstrip("_"): unit for statistic in _TIMES for unit in values.MS_PER_UNIT
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    delimiter: str
+    columns: tuple[str, ...]
+    """With placesim's names for those that it reads, and 'time' for the times."""
+    unit: str
+    unread: tuple[str, ...]
+
+
+def read(source: Source) -> Trace:
+    """The trace in a file."""
+    if source.dims:
+        raise PlacesimError(f"--dim {min(source.dims)}: a trace's shapes are fixed")
+    return trace_of(source.name, source.text)
+
+
+def trace_of(name: str, text: str) -> Trace:
+    """A row that cannot be read is set aside with the cause."""
+    remaining = (line for line in text.split("\n") if line.strip(" \t,;|-:") and line[0] != "#")
+    header = _header(remaining)
+    rows, bad, taken = list[Row](), list[Fault](), set[str]()
+    for number, line in enumerate(remaining, 1):
+        try:
+            rows.append(_row(number, _record(header, line), header.unit, taken))
+        except PlacesimError as error:
+            bad.append((number, str(error)))
+    if not rows and not bad:
+        raise PlacesimError("the table has a header and no rows")
+    return Trace(name, "timing-table", tuple(rows), tuple(bad), notes=tuple(_notes(header)))
+
+
+def write(rows: Iterable[Row]) -> str:
+    """A table of timed ops."""
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
+    table.writerow(("workload", "op", "input_shapes", "output_shapes", "dtype", "time_us"))
+    for row in rows:
+        if isinstance(op := row.subject, Op):
+            shapes, dtype = (_shapes(op.inputs), _shapes(op.outputs)), op.outputs[0].dtype
+            table.writerow((row.workload, op.type, *shapes, dtype, f"{row.time_ms * 1e3:.6g}"))
+    return text.getvalue()
+
+
+def _notes(header: _Header) -> Iterator[str]:
+    if header.unread:
+        yield f"Columns that are not read: {', '.join(header.unread)}."
+    if "op" in header.columns and "dtype" not in header.columns:
+        yield f"There is no column dtype, so every tensor is taken as {_DTYPE}."
+
+
+def _shapes(tensors: Iterable[Tensor]) -> str:
+    return ";".join("x".join(map(str, tensor.shape or (1,))) for tensor in tensors)
+
+
+def _header(remaining: Iterator[str]) -> _Header:
+    for line in remaining:
+        for delimiter in DELIMITERS:
+            given = split(line, delimiter)
+            spelt = (cell.lower().replace("\xb5", "u").replace("\u03bc", "u") for cell in given)
+            names = ["_".join(re.findall(r"[a-z0-9]+", cell)) for cell in spelt]
+            if len(names) > 1 and {"op", "plan"} & {_COLUMN_OF.get(name) for name in names}:
+                return _checked(delimiter, names)
+    raise PlacesimError("no line is a header with the columns op, input_shapes, dtype and time_ms")
+
+
+def _checked(delimiter: str, names: list[str]) -> _Header:
+    time = next((name for name in _TIME_COLUMNS if name in names), None)
+    if time is None:
+        raise PlacesimError(
+            "the header has no column of times with a unit: time_ms, time_us, time_ns or time_s"
+        )
+    columns = tuple("time" if name == time else _COLUMN_OF.get(name, "") for name in names)
+    for column in filter(None, columns):
+        if columns.count(column) > 1:
+            raise PlacesimError(f"the header has two columns for {column}")
+    if "op" in columns and "input_shapes" not in columns:
+        raise PlacesimError("the header has no column input_shapes")
+    unread = (name for name, column in zip(names, columns, strict=True) if name and not column)
+    return _Header(delimiter, columns, _TIME_COLUMNS[time], tuple(unread))
+
+
+def _record(header: _Header, line: str) -> dict[str, str]:
+    given = split(line, header.delimiter)
+    if any(given[len(header.columns) :]):
+        raise PlacesimError("it has more cells than the header. Quote a cell that holds commas")
+    record = dict(zip(header.columns, given, strict=False))
+    if "dtype" not in header.columns:
+        record["dtype"] = _DTYPE
+    if header.delimiter == ";" and "." not in record.get("time", "."):
+        record["time"] = record["time"].replace(",", ".")
+    return {column: cell for column, cell in record.items() if cell}
+
+
+def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> Row:
+    time_ms, host = values.time_ms(record.get("time", ""), unit), record.get("host", "").lower()
+    if ("op" in record) == ("plan" in record):
+        raise PlacesimError("it must name either an op or a plan")
+    if host not in ("", *HOST_SHARES):
+        raise unknown_name("host", host, HOST_SHARES)
+    name = record.get("name") or record.get("op") or record["plan"]
+    unique = f"{name}#{number}" if name in taken else name
+    taken.add(unique)
+    return Row(
+        number,
+        name,
+        time_ms,
+        record.get("plan") or _op(unique, record),
+        dims=values.counts(record.get("dims", "")),
+        workload=record.get("workload") or record.get("plan", ""),
+        device=record.get("device", "").lower() or None,
+        chip=record.get("chip"),
+        host=host or None,
+    )
+
+
+def _op(name: str, record: Mapping[str, str]) -> Op:
+    for column in ("input_shapes", "dtype"):
+        if column not in record:
+            raise PlacesimError(f"its {column} is missing")
+    dtype, stride = values.dtype(record["dtype"]), record.get("stride", "1")
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", stride):
+        raise PlacesimError(f"its stride '{stride}' is not a whole number from 1")
+    inputs, outputs = (
+        [(shape, dtype) for shape in values.shapes(record.get(column, ""))]
+        for column in ("input_shapes", "output_shapes")
+    )
+    if outputs:
+        return ops.as_profiled(name, record["op"], inputs, outputs)
+    return ops.op_of(name, record["op"], inputs, stride=int(stride))

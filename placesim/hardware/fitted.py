@@ -1,0 +1,80 @@
+"""The `[fit]` section of a profile. docs/profiles.md describes each key."""
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from placesim.hardware.quantities import Rate, Uncertainty
+from placesim.validation import Record
+
+MODEL_VERSION = 1
+"""Names the formulas of the terms that the factors multiply."""
+
+Amount = Annotated[float, Field(ge=0)]
+Tally = Annotated[int, Field(ge=0)]
+Span = Annotated[list[Amount], Field(min_length=2, max_length=2)]
+
+
+class FittedClass(Record):
+    """What is known of one class of kernels on one device."""
+
+    factors: dict[str, Rate]
+    """What each term's time at the profile's rates is multiplied by."""
+    rows: Tally = 0
+    """The distinct timings of such a kernel alone, on this chip."""
+    flops: Span = Field(default_factory=lambda: [0.0, 0.0])
+    bytes: Span = Field(default_factory=lambda: [0.0, 0.0])
+    dtypes: list[str] = Field(default_factory=list)
+    """With none, it was never timed, and only follows related classes."""
+    interval: Uncertainty | None = None
+
+
+class HeldOut(Record):
+    """The error on timings that were left out of a fit."""
+
+    left_out: str
+    cases: Tally
+    median_error: Amount
+    coverage: Annotated[float, Field(ge=0, le=1)]
+
+
+class FittedDevice(Record):
+    """The fit of one device."""
+
+    classes: dict[str, FittedClass] = Field(default_factory=dict)
+    model_interval: Uncertainty | None = None
+    """A whole model's interval is at least this wide."""
+    floor: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The least time of a kernel, as a part of its time at peak rates."""
+    op_error: HeldOut | None = None
+    model_error: HeldOut | None = None
+
+
+class DataSource(Record):
+    """A file of measurements."""
+
+    path: str
+    rows: Tally
+    repository: str | None = None
+    commit: str | None = None
+
+
+class Fit(Record):
+    """All that was learnt from measurements."""
+
+    model_version: int
+    enabled: bool = True
+    note: str | None = None
+    """What every result that rests on this fit is to say."""
+    data: list[DataSource] = Field(default_factory=list)
+    devices: dict[str, FittedDevice] = Field(default_factory=dict)
+
+    @field_validator("model_version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != MODEL_VERSION:
+            raise ValueError(
+                f"these factors are for cost model {version}, and this placesim has "
+                f"{MODEL_VERSION}. Upgrade placesim, or fit again"
+            )
+        return version

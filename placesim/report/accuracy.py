@@ -1,0 +1,121 @@
+"""The pages of `validate`, `fit` and `calibrate`."""
+
+from collections.abc import Iterator, Sequence
+from math import log
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from placesim import words
+from placesim.analysis.accuracy import FitReport, Prediction, ShareError, Validation
+from placesim.report import scatter
+from placesim.report.layout import Cell, clipped, remarks, section, table, text
+
+_MOST_OPS = 5
+
+
+def validation_page(result: Validation) -> RenderableType:
+    """What `placesim validate` prints."""
+    title = f"{result.hardware} against {words.count(len(result.ops), 'timing')}"
+    parts: list[RenderableType] = []
+    if result.ops:
+        rows = (
+            (each.kind, f"{each.rows:,}", *map(words.fraction, (each.median_error, each.coverage)))
+            for each in result.by_kind
+        )
+        parts = [
+            section("By kind", table("lrrr", rows, ("", "rows", "median error", "in interval"))),
+            _worst(result.ops),
+            section("Predicted against measured", scatter.in_text(result.ops)),
+        ]
+    return Group(
+        text(title if result.ops else f"{result.hardware} against compute plans", "bold"),
+        Text(),
+        table("lw", _validation_headlines(result)),
+        *parts,
+        *remarks(result.notes, result.warnings),
+    )
+
+
+def fit_page(report: FitReport) -> RenderableType:
+    """What `placesim fit` and `placesim calibrate` print."""
+    rows = [
+        (
+            each.kind,
+            f"{each.rows:,}",
+            *map(words.fraction, (each.median_error_before, each.median_error, each.coverage)),
+        )
+        for each in report.by_kind
+    ]
+    by_kind = table("lrrrr", rows, ("", "rows", "before", "after", "in interval"))
+    return Group(
+        text(f"Wrote {report.output}", "bold").append_text(
+            text(f"  fitted from {report.hardware}", "not bold dim")
+        ),
+        Text(),
+        table("lw", _fit_headlines(report)),
+        *([section("Held-out median error, by kind", by_kind)] if rows else []),
+        *remarks(report.notes, report.warnings),
+    )
+
+
+def _validation_headlines(result: Validation) -> Iterator[tuple[Cell, Cell]]:
+    if result.ops:
+        predicted = words.milliseconds(sum(op.predicted_ms for op in result.ops))
+        measured = words.milliseconds(sum(op.measured_ms for op in result.ops))
+        total = f"{words.fraction(result.total_error)}: {predicted} predicted, {measured} measured"
+        yield "Median error", text(words.fraction(result.median_error), "bold")
+        yield "Total error", total
+        is_fitted = any(op.basis == "fitted" for op in result.ops)
+        name = "90% interval" if is_fitted else "assumed interval"
+        yield "Coverage", f"{words.fraction(result.coverage)} of timings are in their {name}"
+    if result.estimator:
+        yield "Estimator", _shares(result.estimator)
+
+
+def _fit_headlines(report: FitReport) -> Iterator[tuple[Cell, Cell]]:
+    if report.rows:
+        yield "Timings", f"{report.rows:,}, of which {report.distinct_rows:,} distinct"
+    if report.left_out:
+        before, after = map(words.fraction, (report.median_error_before, report.median_error))
+        way = f"  (median, with {report.left_out} left out in turn)"
+        yield (
+            "Held-out error",
+            text(f"{before} before, {after} after", "bold").append(way, "not bold"),
+        )
+        yield "Coverage", f"{words.fraction(report.coverage)} are in their 90% interval"
+    if report.estimator and report.estimator_before:
+        yield "Estimator before", _shares(report.estimator_before)
+        yield "Estimator after", f"{_shares(report.estimator)}; in sample"
+        yield "", text("Shares fit Core ML's estimator, which places ops. No time changes.", "dim")
+
+
+def _shares(error: ShareError) -> str:
+    return (
+        f"{words.count(error.shares, 'share')} within {error.median_error:.2%} at the median and "
+        f"{error.worst_error:.2%} at worst"
+    )
+
+
+def _worst(ops: Sequence[Prediction]) -> RenderableType:
+    """A large op that is somewhat off matters more than a tiny one that is far off."""
+
+    def harm(op: Prediction) -> float:
+        ratio = max(op.predicted_ms / op.measured_ms, 1e-3)
+        return abs(log(ratio)) * max(op.predicted_ms, op.measured_ms)
+
+    rows: Iterator[Sequence[Cell]] = (
+        (
+            str(op.row),
+            clipped(op.name, 28),
+            op.kind,
+            words.milliseconds(op.measured_ms),
+            words.milliseconds(op.predicted_ms),
+            f"{op.predicted_ms / op.measured_ms - 1:+,.0%}",
+            text("" if op.covered else "outside", "yellow"),
+            text(clipped(op.file, 24) * (ops[0].file != ops[-1].file), "dim"),
+        )
+        for op in sorted(ops, key=harm, reverse=True)[:_MOST_OPS]
+    )
+    header = ("row", "name", "kind", "measured", "predicted", "error", "", "")
+    return section("Largest misses", table("rllrrrlc", rows, header))

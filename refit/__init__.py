@@ -1,0 +1,20 @@
+"""Regenerates the built-in profiles and the accuracy tables. Run its modules from a checkout."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("PLACESIM_DATA", ROOT.parent / "shared")) / "data"
+"""The public measurements, which are not ours to ship."""
+TIMINGS = ROOT / "refit" / "timings"
+"""Our own."""
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run a command, if the public measurements are there."""
+    if not (DATA / "apple").is_dir():
+        print(f"{DATA}: no measurements here. Set PLACESIM_DATA.", file=sys.stderr)
+        raise SystemExit(2)
+    main()

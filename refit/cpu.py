@@ -1,0 +1,55 @@
+"""The built-in CPU, from the timings that `measure_cpu` kept."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from placesim.analysis import refining
+from placesim.analysis.evidence import Evidence
+from placesim.calibration import machine
+from placesim.calibration.machine import Setup
+from placesim.devices import family_of
+from placesim.fitting import holdout
+from placesim.fitting.holdout import Outcome
+from placesim.fitting.samples import Chip
+from placesim.formats.traces import Trace, table
+from placesim.hardware import Profile
+from placesim.hardware.fitted import DataSource
+from refit import ROOT, TIMINGS
+
+_CALIBRATION = TIMINGS / "cpu-calibration.csv"
+
+
+@cache
+def facts() -> Any:
+    """The machine's `setup`, and `model_ms`: the times of the models that test the fit."""
+    return json.loads((TIMINGS / "cpu.json").read_text())
+
+
+@cache
+def trace() -> Trace:
+    """The calibration's timings."""
+    return table.trace_of("cpu", _CALIBRATION.read_text())
+
+
+@cache
+def peak_rates() -> Profile:
+    """What the fit starts from."""
+    return machine.profile(Setup(**facts()["setup"]), trace().rows)
+
+
+@cache
+def outcome() -> Outcome:
+    """The fit, with its held-out cases."""
+    evidence = Evidence(family_of(peak_rates()), strict=True)
+    evidence.add_trace("cpu", trace(), Path())
+    return holdout.fit({peak_rates().name: Chip(peak_rates())}, evidence.samples["cpu"])
+
+
+@cache
+def profile() -> Profile:
+    """The profile as it is shipped."""
+    [fitted] = outcome().profiles.values()
+    source = DataSource(path=_CALIBRATION.relative_to(ROOT).as_posix(), rows=len(trace().rows))
+    return refining.with_sources(fitted, [source], Setup(**facts()["setup"]).note)

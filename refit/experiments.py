@@ -1,0 +1,125 @@
+"""Held-out predictions by placesim and by the plain roofline, on the same splits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from placesim import load
+from placesim.analysis import sampling, scoring
+from placesim.analysis.accuracy import ShareError
+from placesim.analysis.evidence import Evidence
+from placesim.devices import family_of
+from placesim.fitting import holdout
+from placesim.fitting.factors import Fitted
+from placesim.fitting.holdout import MOST_FOLDS, Case
+from placesim.fitting.intervals import Misses
+from placesim.fitting.samples import Chip, Chips, Estimate, Sample, distinct, predict
+from placesim.formats.traces import Row, table
+from placesim.graph import Graph, Op
+from placesim.hardware import Profile
+from refit import DATA, apple_data, baseline, cpu
+from refit import apple as apple_fit
+
+_SPLITS: dict[str, Callable[[Sample], str]] = {
+    "workload": lambda sample: sample.workload,
+    "chip": lambda sample: sample.chip,
+    "benchmark": lambda sample: sample.workload.split()[0],
+}
+_MEL_GRAPH = "whisper-base.MelSpectrogram.model.mil"
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """One timing, with both predictions."""
+
+    sample: Sample
+    estimate: Estimate
+    plain_ms: float | None = None
+
+
+@cache
+def apple(split: str) -> list[Pair]:
+    """Apple's timings, with each 'workload', 'chip' or 'benchmark' left out."""
+    chips, outcome, timings = apple_fit.chips(), apple_fit.outcome(), apple_fit.timings()
+    most = MOST_FOLDS if split == "workload" else len(outcome.samples)
+    folds = holdout.folds_by(outcome.samples, _SPLITS[split], most)
+    known = {"workload": outcome.cases, "chip": outcome.chip_cases}
+    cases = known.get(split) or holdout.held_out(chips, outcome.samples, folds)
+    plain = [
+        baseline.plain(chips[each.chip].profile, each, timings[each.row].row.subject)
+        for each in outcome.samples
+    ]
+    return _paired(cases, holdout.held_out(chips, plain, folds))
+
+
+def cpu_ops() -> list[Pair]:
+    """The calibration's kernels, with their networks left out."""
+    folds = holdout.folds_by(cpu.outcome().samples, _SPLITS["workload"], MOST_FOLDS)
+    return _paired(cpu.outcome().cases, holdout.held_out(_cpu_chips(), _plain_cpu_ops(), folds))
+
+
+def cpu_model_ops() -> list[Pair]:
+    """The kernels of four real models, timed on another machine of the same make."""
+    evidence = Evidence(family_of(cpu.profile()), strict=False)
+    trace = table.trace_of("", (DATA / "cpu" / "ort_node_times.csv").read_text())
+    evidence.add_trace("", trace, DATA)
+    subjects = {row.number: row.subject for row in trace.rows}
+    return [_cpu_pair(sample, subjects[sample.row]) for sample in distinct(evidence.samples[""])]
+
+
+def cpu_models() -> list[Pair]:
+    """Real models, none of which the calibration times."""
+    pairs = []
+    for file, time_ms in cpu.facts()["model_ms"].items():
+        graph = load(DATA / "workloads" / "onnx" / file)
+        row = Row(1, graph.name.removeprefix("light_"), time_ms, graph)
+        pairs.append(_cpu_pair(sampling.of_model(family_of(cpu.profile()), row, graph), graph))
+    return pairs
+
+
+def other_devices() -> list[Pair]:
+    """Whole models on Apple's GPU and CPU, to which nothing is fitted."""
+    pairs = []
+    for timing in apple_data.off_the_ane():
+        profile, row = apple_fit.profile(timing.chip), timing.row
+        assert not isinstance(row.subject, Op | str)
+        sample = sampling.of_model(family_of(profile), row, row.subject)
+        pairs.append(Pair(sample, predict(profile, sample)))
+    return pairs
+
+
+def estimator() -> dict[str, ShareError]:
+    """The plan that it is fitted to, and one that it is not."""
+    profile = apple_fit.profile("apple-m4")
+    mel = load(
+        DATA / "apple" / "plans" / "whisper-medium.MelSpectrogram.mlcomputeplan.json",
+        graph=DATA / "apple" / "mil" / _MEL_GRAPH,
+    )
+    plans = {
+        "Whisper-medium encoder, in sample": apple_fit.plan(),
+        "Its Mel model, on the CPU, not fitted": mel,
+    }
+    return {name: e for name, plan in plans.items() if (e := scoring.share_error(profile, [plan]))}
+
+
+def _cpu_pair(sample: Sample, subject: Op | Graph | str) -> Pair:
+    plain = predict(_plain_cpu(), baseline.plain(cpu.peak_rates(), sample, subject))
+    return Pair(sample, predict(cpu.profile(), sample), plain.time_ms)
+
+
+@cache
+def _plain_cpu() -> Profile:
+    return Fitted(_cpu_chips(), _plain_cpu_ops()).profile(cpu.peak_rates().name, Misses(), Misses())
+
+
+def _cpu_chips() -> Chips:
+    return {cpu.peak_rates().name: Chip(cpu.peak_rates())}
+
+
+def _plain_cpu_ops() -> list[Sample]:
+    subjects = {row.number: row.subject for row in cpu.trace().rows}
+    return [baseline.plain(cpu.peak_rates(), s, subjects[s.row]) for s in cpu.outcome().samples]
+
+
+def _paired(ours: Sequence[Case], plain: Sequence[Case]) -> list[Pair]:
+    return [Pair(*case, other.time_ms) for case, (_, other) in zip(ours, plain, strict=True)]

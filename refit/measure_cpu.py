@@ -1,0 +1,54 @@
+"""Time this machine anew, as the one that `--hw cpu` stands for. It takes about five minutes.
+
+Usage: python -m refit.measure_cpu
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import onnxruntime
+
+from placesim import files
+from placesim.calibration import session
+from placesim.cli.output import progress_bar
+from placesim.formats.traces import table
+from refit import DATA, TIMINGS, run
+
+_ROUNDS, _RUNS_A_ROUND = 15, 3
+
+
+def model_times_ms(paths: list[Path]) -> list[float]:
+    """Each model's least time on one thread, without the profiler, over interleaved runs."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    models = [onnxruntime.InferenceSession(path, options) for path in paths]
+    least_ms = [float("inf")] * len(models)
+    for _ in range(_ROUNDS):
+        for at, model in enumerate(models):
+            feeds = {each.name: np.full(each.shape, 0.5, np.float32) for each in model.get_inputs()}
+            for _ in range(_RUNS_A_ROUND):
+                start = perf_counter()
+                model.run(None, feeds)
+                least_ms[at] = min(least_ms[at], (perf_counter() - start) * 1e3)
+    return least_ms
+
+
+def main() -> None:
+    """Write the calibration's timings, and those of the models that test it."""
+    with progress_bar() as progress:
+        setup, rows, warnings = session.measure(False, 1, progress)
+    paths = sorted((DATA / "workloads" / "onnx").glob("*.onnx"))
+    models = {
+        path.name: round(ms, 2) for path, ms in zip(paths, model_times_ms(paths), strict=True)
+    }
+    files.write_text(TIMINGS / "cpu-calibration.csv", table.write(rows))
+    facts = {"setup": asdict(setup), "model_ms": models}
+    files.write_text(TIMINGS / "cpu.json", json.dumps(facts, indent=2) + "\n")
+    print(*warnings, sep="\n")
+
+
+if __name__ == "__main__":
+    run(main)
