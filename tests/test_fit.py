@@ -138,6 +138,7 @@ def test_a_fit_repeats_and_stands_alone(csv, npu, out):
     first = out.read_text()
     placesim.fit(trace, npu, out)
     npu.unlink()
+    assert "in sample" in placesim.validate(trace, out).notes[0]
     assert out.read_text() == first
     fit = placesim.describe_hardware(out)["fit"]
     assert [(each["path"], each["rows"]) for each in fit["data"]] == [("trace.csv", 60)]

@@ -117,7 +117,8 @@ class Evidence:
         if row.chip and _bare(row.chip) not in names and (profile.chip or len(chips) > 1):
             raise PlacesimError(
                 f"it was timed on another chip: '{row.chip}', and the profile is of "
-                f"{profile.chip or profile.name}. Give that chip's profile as --hw"
+                f"{profile.chip or profile.name}. Give that chip's profile as --hw, or one of your "
+                f"own with chip = '{row.chip}'"
             )
 
     def _too_fast(self, samples: Sequence[Sample]) -> Iterator[Fault]:

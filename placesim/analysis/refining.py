@@ -59,7 +59,11 @@ def refine(evidence: Evidence, output: str | Path, note: str | None = None) -> F
         by_kind=scoring.by_kind(cases, before),
         estimator_before=scoring.share_error(before, evidence.plans.values()),
         estimator=scoring.share_error(profile, evidence.plans.values()),
-        notes=(*evidence.notes, *(_notes(before, profile, outcome) if outcome else ())),
+        notes=(
+            *evidence.notes,
+            *scoring.in_sample(evidence),
+            *(_notes(before, profile, outcome) if outcome else ()),
+        ),
         warnings=tuple(warnings),
     )
 

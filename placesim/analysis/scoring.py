@@ -92,6 +92,15 @@ def mismatch(profile: Profile, cases: Sequence[Case]) -> Iterator[str]:
         )
 
 
+def in_sample(evidence: Evidence) -> Iterator[str]:
+    """A note where the profile seems to have been fitted to this very evidence."""
+    fit = evidence.family.profile.fit
+    fitted_to = {Path(source.path).name for source in fit.data} if fit and fit.enabled else set()
+    for name in (Path(file).name for file in (*evidence.samples, *evidence.plans)):
+        if name in fitted_to:
+            yield f"The profile was fitted to a file called {name}, so these errors are in sample."
+
+
 def _prediction(file: str, case: Case) -> Prediction:
     sample, estimate = case
     return Prediction(
@@ -110,13 +119,9 @@ def _prediction(file: str, case: Case) -> Prediction:
 
 def _notes(evidence: Evidence, cases: Sequence[Case]) -> Iterator[str]:
     fit = evidence.family.profile.fit
-    if fit and fit.enabled:
-        fitted_to = {Path(source.path).name for source in fit.data}
-        files = (*evidence.samples, *evidence.plans)
-        if same := [file for file in files if Path(file).name in fitted_to]:
-            yield f"The profile was fitted to a file named like {same[0]}, so this is in sample."
-        if fit.note and cases:
-            yield fit.note
+    yield from in_sample(evidence)
+    if fit and fit.note and any(estimate.basis == "fitted" for _, estimate in cases):
+        yield fit.note
     if unfitted := sum(estimate.basis == "spec" for _, estimate in cases):
         yield f"Predicted from peak rates alone (spec): {words.count(unfitted, 'row')}."
     if kinds := [sample.kind for sample, each in cases if each.doubt == "unmeasured"]:

@@ -47,6 +47,9 @@ class _Lazy:
         return reader.read(source)
 
 
+_TIMINGS_HEADER = (
+    r'(?i)(?:^|[,;\t|])[ "]*+(?:op(?:[_ ]?type)?|operator|plan|time_[mun]?s)[ "]*+(?:[,;\t|]|$)'
+)
 # Binary formats come first, and text whose braces are not JSON's before the JSON formats.
 FORMATS: dict[str, Format] = {
     "ONNX": onnx,
@@ -65,10 +68,7 @@ FORMATS: dict[str, Format] = {
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
     "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),
-    "tables of timings (CSV)": _Lazy(
-        "traces.table",
-        (r'(?i)(?:^|[,;\t|])[ "]*(?:op(?:[_ ]?type)?|operator|plan)[ "]*(?:[,;\t|]|$)',),
-    ),
+    "tables of timings (CSV)": _Lazy("traces.table", (_TIMINGS_HEADER,)),
 }
 
 _BUNDLES = {

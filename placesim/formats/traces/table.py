@@ -49,7 +49,7 @@ def read(source: Source) -> Trace:
 
 def trace_of(name: str, text: str) -> Trace:
     """A row that cannot be read is set aside with the cause."""
-    remaining = (line for line in text.split("\n") if line.strip(" \t,;|-:") and line[0] != "#")
+    remaining = (line for line in text.split("\n") if line.strip(" \t,;|-:`") and line[0] != "#")
     header = _header(remaining)
     rows, bad, taken = list[Row](), list[Fault](), set[str]()
     for number, line in enumerate(remaining, 1):
