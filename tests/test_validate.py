@@ -46,7 +46,8 @@ def test_it_predicts_what_simulate_does(write, hw):
 
 def test_timings_far_from_the_profile_are_doubted(write):
     slow = write(table(40, scale=1000), "slow.csv")
-    units, chip = placesim.validate(slow, "ane").warnings
+    host, units, chip = placesim.validate(slow, "ane").warnings
+    assert "add a column host" in host
     assert "Check their unit" in units
     assert "another chip" in chip
 

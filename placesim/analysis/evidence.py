@@ -144,6 +144,16 @@ class Evidence:
         ops = (row.subject for row in rows if isinstance(row.subject, Op))
         if unknown := [op.type for op in ops if op.kind == "unknown"]:
             yield f"Unknown ops are costed by their bytes, as one kind: {words.tally(unknown)}."
+        launch_ms, hosted = (
+            self.family.profile.runtime.launch_ms,
+            {r.number for r in rows if r.host},
+        )
+        alone = [each for each in samples if not each.is_model and each.row not in hosted]
+        if alone and all(0 < launch_ms.get(s.device, 0) <= s.measured_ms for s in alone):
+            yield (
+                "The times are taken as the kernels' alone, yet each is longer than a launch. If "
+                "you timed calls from the host, add a column host with 'call' or 'copies'."
+            )
         some = samples[:: len(samples) // 200 + 1]
         pairs = ((each.measured_ms, predict(self.family.profile, each).time_ms) for each in some)
         ratios = [measured_ms / predicted_ms for measured_ms, predicted_ms in pairs if predicted_ms]
