@@ -124,13 +124,10 @@ class Evidence:
     def _too_fast(self, samples: Sequence[Sample]) -> Iterator[Fault]:
         profile = self.family.profile
         for sample in samples:
-            rates, fitted = profile.devices[sample.device], profile.fitted(sample.device)
-            floor = fitted.floor if fitted else 1.0
+            rates, floor = profile.devices[sample.device], profile.floor(sample.device)
             flops = sum(part.work.matrix_flops * part.count for part in sample.parts)
-            limit_ms, compute_ms = (
-                sample.limit_ms * floor,
-                flops / rates.matrix_tflops / 1e9 * floor,
-            )
+            limit_ms = sample.limit_ms * floor
+            compute_ms = flops / rates.matrix_tflops / 1e9 * floor
             least_ms = max(compute_ms / rates.headroom, limit_ms / max(rates.headroom, _ON_CHIP))
             if sample.measured_ms < least_ms:
                 yield (
@@ -144,10 +141,8 @@ class Evidence:
         ops = (row.subject for row in rows if isinstance(row.subject, Op))
         if unknown := [op.type for op in ops if op.kind == "unknown"]:
             yield f"Unknown ops are costed by their bytes, as one kind: {words.tally(unknown)}."
-        launch_ms, hosted = (
-            self.family.profile.runtime.launch_ms,
-            {r.number for r in rows if r.host},
-        )
+        launch_ms = self.family.profile.runtime.launch_ms
+        hosted = {row.number for row in rows if row.host}
         alone = [each for each in samples if not each.is_model and each.row not in hosted]
         if alone and all(0 < launch_ms.get(s.device, 0) <= s.measured_ms for s in alone):
             yield (

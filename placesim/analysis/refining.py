@@ -10,11 +10,11 @@ from placesim.analysis.evidence import Evidence
 from placesim.devices import classes
 from placesim.errors import PlacesimError
 from placesim.fitting import holdout, shares
-from placesim.fitting.holdout import Outcome, coverage, median_error
+from placesim.fitting.holdout import Case, Outcome, coverage, median_error
 from placesim.fitting.samples import Chip, Sample, distinct, predict
 from placesim.graph import Graph
 from placesim.hardware import Figure, Profile, writer
-from placesim.hardware.fitted import DataSource, FittedDevice
+from placesim.hardware.fitted import DataSource
 from placesim.hardware.loader import changed_profile
 
 _LEAST_OPS = 4
@@ -37,13 +37,12 @@ def refine(evidence: Evidence, output: str | Path, note: str | None = None) -> F
         profile = with_sources(outcome.profiles[before.name], new, note)
     files.write_text(output, writer.write(profile, _HEADING))
     cases = outcome.cases if outcome else []
-    old = scoring.redone(before, cases)
+    old = [(sample, predict(before, sample)) for sample, _ in cases]
     warnings = [*evidence.warnings, *scoring.mismatch(before, old)]
     if free := len(every) - len(samples):
         warnings.append(f"Not fitted, as the model gives them no work: {words.count(free, 'row')}.")
     warnings += _beaten_peaks(before, profile)
-    known = [case for case in cases if case[1].doubt != "unmeasured"]
-    if known and median_error(known) > median_error(scoring.redone(before, known)) + 0.02:
+    if _does_worse(cases, old):
         warnings.append(
             f"On held-out timings the fit does worse than {before.name}. Keep that one."
         )
@@ -56,7 +55,7 @@ def refine(evidence: Evidence, output: str | Path, note: str | None = None) -> F
         median_error_before=median_error(old) if cases else None,
         median_error=median_error(cases) if cases else None,
         coverage=coverage(cases) if cases else None,
-        by_kind=scoring.by_kind(cases, before),
+        by_kind=scoring.by_kind(cases, old),
         estimator_before=scoring.share_error(before, evidence.plans.values()),
         estimator=scoring.share_error(profile, evidence.plans.values()),
         notes=(
@@ -94,9 +93,18 @@ def _check_enough(evidence: Evidence, samples: Sequence[Sample]) -> None:
         )
 
 
+def _does_worse(after: Sequence[Case], before: Sequence[Case]) -> bool:
+    """A class that was left out whole says nothing of the profile that is written."""
+    known = [at for at, (_, estimate) in enumerate(after) if estimate.doubt != "unmeasured"]
+    if not known:
+        return False
+    new, old = (median_error(cases[at] for at in known) for cases in (after, before))
+    return new > old + 0.02
+
+
 def _beaten_peaks(before: Profile, after: Profile) -> Iterator[str]:
     for device in after.devices:
-        old, new = ((each.fitted(device) or FittedDevice()).floor for each in (before, after))
+        old, new = before.floor(device), after.floor(device)
         if new < old:
             yield (
                 f"Some kinds run faster on the {device} than the rates of {before.name} allow, so "

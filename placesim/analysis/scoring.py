@@ -40,11 +40,9 @@ def validation(evidence: Evidence) -> Validation:
     )
 
 
-def by_kind(cases: Sequence[Case], before: Profile | None = None) -> tuple[KindError, ...]:
-    """The kinds, by their measured time."""
-    groups: dict[str, list[Case]] = defaultdict(list)
-    for case in cases:
-        groups[case[0].kind].append(case)
+def by_kind(cases: Sequence[Case], before: Sequence[Case] = ()) -> tuple[KindError, ...]:
+    """The kinds, by their measured time. `before` has the same samples, as first predicted."""
+    groups, old = _grouped(cases), _grouped(before)
     ranked = sorted(groups.items(), key=lambda item: -sum(s.measured_ms for s, _ in item[1]))
     return tuple(
         KindError(
@@ -52,15 +50,10 @@ def by_kind(cases: Sequence[Case], before: Profile | None = None) -> tuple[KindE
             rows=len(some),
             median_error=median_error(some),
             coverage=coverage(some),
-            median_error_before=median_error(redone(before, some)) if before else None,
+            median_error_before=median_error(old[kind]) if before else None,
         )
         for kind, some in ranked
     )
-
-
-def redone(profile: Profile, cases: Iterable[Case]) -> list[Case]:
-    """The same samples, as another profile predicts them."""
-    return [(sample, predict(profile, sample)) for sample, _ in cases]
 
 
 def share_error(profile: Profile, plans: Iterable[Graph]) -> ShareError | None:
@@ -99,6 +92,13 @@ def in_sample(evidence: Evidence) -> Iterator[str]:
     for name in (Path(file).name for file in (*evidence.samples, *evidence.plans)):
         if name in fitted_to:
             yield f"The profile was fitted to a file called {name}, so these errors are in sample."
+
+
+def _grouped(cases: Iterable[Case]) -> dict[str, list[Case]]:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case[0].kind].append(case)
+    return groups
 
 
 def _prediction(file: str, case: Case) -> Prediction:

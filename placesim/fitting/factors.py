@@ -115,7 +115,7 @@ class Fitted:
 
     def _floor(self, chip: Chip, device: str) -> float:
         """Where a kind runs faster than the profile's peak, that peak is not the limit."""
-        floors = [(chip.profile.fitted(device) or FittedDevice()).floor]
+        floors = [chip.profile.floor(device)]
         for samples in self._own(chip, device).values():
             ratios = [each.measured_ms / each.limit_ms for each in samples if each.limit_ms]
             if ratios and median(ratios) < _BEYOND_PEAK * floors[0]:

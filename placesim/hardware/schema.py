@@ -99,6 +99,10 @@ class Profile(Record):
         """The fit that is in use for a device."""
         return self.fit.devices.get(device) if self.fit and self.fit.enabled else None
 
+    def floor(self, device: str) -> float:
+        """The least time of a kernel on a device, as a part of its time at peak rates."""
+        return (self.fitted(device) or FittedDevice()).floor
+
     @model_validator(mode="after")
     def _check_references(self) -> Self:
         devices = {

@@ -1,18 +1,17 @@
 """An op from all that a trace says of it: its type, and its tensors' shapes and dtypes."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from math import prod
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats.aten.shapes import Shape, broadcast
 from placesim.formats.onnx.vocabulary import OPERATOR_OF
 from placesim.graph import Attribute, Op, Tensor
 from placesim.graph.builder import make_op
 from placesim.graph.operators import KIND_OF
 from placesim.tables import by_name
 
-Shape = tuple[int, ...]
 Typed = tuple[Shape, str]
 
 _ONNX = {name.removeprefix("com.microsoft."): operator for name, operator in OPERATOR_OF.items()}
@@ -132,24 +131,17 @@ def _result(
     if kind in _KEEP_THE_SHAPE or operator in ("copy", "identity", "relayout"):
         return x
     if kind == "elementwise":
-        return _broadcast(shapes)
+        return broadcast(*shapes)
     if operator == "conv":
         return (x[0], other[0], *(-(-size // stride) for size in x[2:]))
     if operator == "linear":
         return (*x[:-1], other[0])
     if operator == "matmul":
         columns = other[-2:-1] if attrs.get("transpose_y") else other[1:][-1:]
-        return (*_broadcast([x[:-2], other[:-2]]), *x[-2:-1], *columns)
+        return (*broadcast(x[:-2], other[:-2]), *x[-2:-1], *columns)
     if kind == "attention":
         return (*x[:-1], *shapes[2][-1:])
     raise PlacesimError(f"the output of a {op_type} cannot be worked out. Add output_shapes")
-
-
-def _broadcast(shapes: Sequence[Shape]) -> Shape:
-    columns = [set(sizes) for sizes in zip_longest(*(each[::-1] for each in shapes), fillvalue=1)]
-    if any(len(sizes - {1}) > 1 for sizes in columns):
-        raise PlacesimError(f"{' and '.join(map(words.shape, shapes))} do not broadcast")
-    return tuple(max(sizes) for sizes in reversed(columns))
 
 
 def as_profiled(name: str, op_type: str, inputs: Sequence[Typed], outputs: Sequence[Typed]) -> Op:
