@@ -111,6 +111,12 @@ def test_a_profile_gives_each_nodes_least_time():
     assert [number for number, _ in trace.unusable] == [5, 6]
 
 
+@pytest.mark.parametrize("text", [TABLE, json.dumps(EVENTS)])
+def test_no_trace_takes_dimensions(load, text):
+    with pytest.raises(PlacesimError, match="--dim batch: a trace's shapes are fixed"):
+        load(text, dims={"batch": 2})
+
+
 def test_a_real_profile_has_resnet50s_work(data):
     graph = placesim.load(data / "data/cpu/ort_profile_light_resnet50.json.gz")
     model = placesim.load(data / "data/workloads/onnx/light_resnet50.onnx")

@@ -111,7 +111,10 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
                 raise PlacesimError(cause)
         for file_format in FORMATS.values():
             if file_format.recognises(source):
-                return file_format.read(source)
+                found = file_format.read(source)
+                if dims and isinstance(found, Trace):
+                    raise PlacesimError(f"--dim {min(dims)}: a trace's shapes are fixed")
+                return found
         raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
 
 

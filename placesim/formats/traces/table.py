@@ -42,8 +42,6 @@ class _Header:
 
 def read(source: Source) -> Trace:
     """The trace in a file."""
-    if source.dims:
-        raise PlacesimError(f"--dim {min(source.dims)}: a trace's shapes are fixed")
     return trace_of(source.name, source.text)
 
 
