@@ -15,6 +15,8 @@ from placesim.analysis.measuring import calibrate, fit, validate
 from placesim.analysis.profiles import describe_hardware, list_hardware
 from placesim.analysis.result import Result
 from placesim.analysis.simulation import simulate
+from placesim.analysis.tiles import Tiling
+from placesim.analysis.tiling import tile
 from placesim.errors import PlacesimError
 from placesim.graph import Graph, Op, Tensor
 from placesim.report.simulation import render
@@ -29,6 +31,7 @@ __all__ = [
     "Result",
     "Summary",
     "Tensor",
+    "Tiling",
     "Validation",
     "calibrate",
     "describe_hardware",
@@ -40,5 +43,6 @@ __all__ = [
     "render",
     "save",
     "simulate",
+    "tile",
     "validate",
 ]

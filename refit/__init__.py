@@ -4,12 +4,20 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("PLACESIM_DATA", ROOT.parent / "shared")) / "data"
 """The public measurements, which are not ours to ship."""
 TIMINGS = ROOT / "refit" / "timings"
 """Our own."""
+
+
+def origin(path: str) -> dict[str, Any]:
+    """The repository, path and commit that a file under `DATA` was published at."""
+    lines = (line.split("\t") for line in (DATA / "SOURCES.tsv").read_text().splitlines())
+    found = next(cells[1:4] for cells in lines if cells[0] == path)
+    return dict(zip(("repository", "path", "commit"), found, strict=True))
 
 
 def run(main: Callable[[], None]) -> None:

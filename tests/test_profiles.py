@@ -12,6 +12,7 @@ def test_the_built_in_profiles():
     assert [each["name"] for each in placesim.list_hardware()] == [
         *(f"apple-{n}" for n in NAMES),
         "cpu",
+        *("tt-n150", "tt-n300", "tt-p100a", "tt-p150"),
     ]
     assert load_profile("ane") == load_profile("apple-m4")
 

@@ -48,6 +48,9 @@ def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
         "The latency is the sum of the ops' times, with one launch for each device. Nothing is "
         "fused or kept on chip, and memory is that of the largest op."
     )
+    if done.memory:  # Its family has kept the layouts that the file gives, and the kernels' order.
+        note = "The latency is the sum of the ops' times, and memory is that of the largest op."
+        kernels = list(done.kernels)
     return replace(done, kernels=tuple(kernels), notes=(note, *done.notes))
 
 
@@ -82,7 +85,7 @@ def anchored(
     chip, profile = graph.recording.chip if graph.recording else None, family.profile
     fact = f"{words.milliseconds(measured.median_ms)} on {measured.machine}"
     is_changed = family is not as_shipped or _has_moved(graph, placement)
-    if chip not in (None, profile.chip or profile.name) or (is_changed and not graph.has_shapes):
+    if not profile.is_of(chip) or (is_changed and not graph.has_shapes):
         where = f" on {chip}" if chip else ""
         unused = f"The measured {fact} is not used. It holds for the recorded placement{where}."
         return replace(timed(graph, family, placement, kernels, None), warnings=(unused,))

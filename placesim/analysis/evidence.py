@@ -112,7 +112,7 @@ class Evidence:
         profile = self.family.profile
         if row.device and row.device not in profile.devices:
             raise unknown_name("device", row.device, profile.devices)
-        names = {_bare(name) for name in (profile.chip, profile.name) if name}
+        names = {_bare(name) for name in (profile.chip, profile.name, profile.architecture) if name}
         # A profile of the user's own making stands for whichever one chip the trace is from.
         if row.chip and _bare(row.chip) not in names and (profile.chip or len(chips) > 1):
             raise PlacesimError(

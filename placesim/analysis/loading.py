@@ -12,8 +12,9 @@ from placesim.formats import plan as plan_format
 from placesim.formats.traces import Trace
 from placesim.graph import Graph
 
-# The formats whose readers pick a function themselves.
+# The formats whose readers pick a function or a device themselves.
 _WITH_FUNCTIONS = (
+    "tracy",
     "mlir",
     "coreml-mil",
     "coreml-analytics-mil",

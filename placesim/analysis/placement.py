@@ -7,7 +7,8 @@ from itertools import groupby
 
 from placesim import words
 from placesim.devices import Family, Why
-from placesim.errors import PlacesimError, unknown_name
+from placesim.devices.space import Tunable
+from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Graph, Op
 
 
@@ -42,12 +43,20 @@ def place(
     placer = _Placer(graph, family, policy, compute_units)
     if policy is None and graph.choices:
         placer.pin(graph.choices.ops, "the plan's saved choice")
-    for pattern, device in pins.items():
-        names = [op.name for op in graph.ops if _matches(op, pattern)]
-        if not names:
-            raise PlacesimError(f"--pin {pattern}: no op has such a name, type, kind or module")
-        placer.pin(dict.fromkeys(names, Choice(device=device)), f"--pin {pattern}={device}")
+    for pattern, text in pins.items():
+        placer.pin(pinned(graph, family, pattern, text), f"--pin {pattern}={text}")
     return placer.placement()
+
+
+def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, Choice]:
+    """The choice of each op that a pin matches: a device, or a layout and a tiling."""
+    names = [op.name for op in graph.ops if _matches(op, pattern)]
+    if not names:
+        raise PlacesimError(f"--pin {pattern}: no op has such a name, type, kind or module")
+    if text in family.profile.devices or not isinstance(family, Tunable):
+        return dict.fromkeys(names, Choice(device=text))
+    with located(f"--pin {pattern}={text}"):
+        return dict.fromkeys(names, family.choice_of(text))
 
 
 def _matches(op: Op, pattern: str) -> bool:
@@ -167,6 +176,8 @@ class _Placer:
             reason = f"asked for with --policy {device}"
         elif op.recorded and (self.policy == "recorded" or not self.graph.has_shapes):
             reason = "recorded in the file"
+        elif not self.family.profile.estimator:
+            reason = "supported"
         elif self.graph.structure == "bag":
             reason = "supported, and with no neighbours to weigh it against"
         else:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from placesim import words
+from placesim.devices.family import Failure
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,6 +28,9 @@ class OpResult:
     module: str | None = None
     interval_ms: tuple[float, float] | None = None
     basis: str = "spec"
+    kernels: tuple[str, ...] = ()
+    """What the device runs for it."""
+    inserted: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,6 +84,7 @@ class MemoryUse:
     fits: bool | None
     timeline: tuple[tuple[float, int], ...]
     """(time_ms, bytes): each level holds until the next entry."""
+    per_core: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -123,6 +128,7 @@ class Result:
     weights: tuple[Weights, ...] = ()
     lower_bound_ms: float | None = None
     """Set where the file is cut off. `latency_ms` is then this bound, and no prediction."""
+    failures: tuple[Failure, ...] = ()
 
     def __repr__(self) -> str:
         time = "shares only" if self.latency_ms is None else words.milliseconds(self.latency_ms)

@@ -7,13 +7,12 @@ from itertools import groupby
 
 from placesim.analysis.modules import NO_MODULE, groups
 from placesim.analysis.placement import Placement
-from placesim.analysis.result import Island, MemoryUse, OpResult, Part, Segment
+from placesim.analysis.result import Island, OpResult, Part, Segment
 from placesim.analysis.timing import Timing
 from placesim.devices import Kernel
 from placesim.devices.costing import Cost
 from placesim.graph import Graph, Op
-from placesim.hardware import Profile
-from placesim.schedule import Schedule, Slot, memory_usage
+from placesim.schedule import Schedule, Slot
 
 OVERHEAD = "launches and switches"
 TRANSFERS = "transfers"
@@ -28,6 +27,7 @@ class _Spent:
     start: float
     time: float = 0.0
     longest: float = 0.0
+    kernels: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -137,24 +137,6 @@ class Rollup:
         kernels = (self.timing.kernels[index] for index in self.schedule.critical_path)
         return tuple(dict.fromkeys(name for each in kernels for name in each.ops or (each.name,)))
 
-    def memory(self, profile: Profile) -> Iterator[MemoryUse]:
-        """Each of the profile's memories."""
-        usage = memory_usage(self.timing.problem, self.schedule)
-        for name, memory in profile.memories.items():
-            users = [
-                key for key, each in profile.devices.items() if name in (each.memory, each.on_chip)
-            ]
-            peak_bytes = usage[name].peak_bytes if name in usage else 0
-            known = self.graph.has_shapes
-            yield MemoryUse(
-                device=users[0] if len(users) == 1 else "shared",
-                level=memory.level,
-                peak_bytes=peak_bytes if known else None,
-                capacity_bytes=memory.capacity_bytes,
-                fits=peak_bytes <= memory.capacity_bytes if known else None,
-                timeline=usage[name].timeline if name in usage else (),
-            )
-
     def _spent(self) -> dict[str, _Spent]:
         spent: dict[str, _Spent] = {}
         for (kernel, task, slot), cost in zip(self.timed, self.timing.costs, strict=True):
@@ -163,6 +145,7 @@ class Rollup:
                 time = self.timing.op_times.get(name, 0.0 if index else task.duration_ms)
                 own = spent.setdefault(name, _Spent(kernel, cost, start))
                 own.start, own.time = min(own.start, start), own.time + time
+                own.kernels.append(kernel.kind)
                 if time > own.longest:
                     own.kernel, own.cost, own.longest = kernel, cost, time
                 start += time
@@ -178,7 +161,7 @@ class Rollup:
             type=op.type,
             shape=op.outputs[0].shape if op.outputs else None,
             device=spent.kernel.device,
-            reason=reason,
+            reason="; ".join(dict.fromkeys(filter(None, (reason, spent.kernel.reason)))),
             share_pct=_percent(spent.time, self.op_time),
             recorded_share_pct=op.recorded.share_pct if op.recorded else None,
             start_ms=self._ms(spent.start),
@@ -189,6 +172,8 @@ class Rollup:
             fused_into=None if main == op.name else main,
             module=op.module,
             tiles=spent.kernel.tiles if self.graph.has_shapes else None,
+            kernels=tuple(spent.kernels),
+            inserted=not spent.kernel.ops,
         )
 
     def _parts(self, key: Callable[[str, _Spent], str | None]) -> tuple[Part, ...]:
@@ -218,7 +203,7 @@ class Rollup:
         for kernel, _, slot in self.timed:
             if kernel.device != target and kernel.ops:
                 culprit = kernel.ops[0]
-            is_free = slot is (free or self.schedule.slots[0])
+            is_free = slot is (free or self.schedule.slots[0]) or not slot.opens_segment
             charged[culprit] += slot.switch_ms + (0.0 if is_free else slot.launch_ms)
         return charged
 

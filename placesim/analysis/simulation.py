@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from placesim import schedule
-from placesim.analysis import basis, porting, trust, weights
+from placesim.analysis import anchoring, basis, memory, porting, trust, weights
 from placesim.analysis.inspection import warnings_of
 from placesim.analysis.placement import Placement, place
 from placesim.analysis.result import Result
@@ -35,6 +35,7 @@ def simulate(
         compute_units: Core ML's setting: 'all', 'cpu-and-ne', 'cpu-and-gpu' or 'cpu-only'.
         total_ms: Your own timing of the whole model, to be dealt out by share.
         pins: Devices by a pattern of op names, types, kinds or modules, such as {'softmax': 'gpu'}.
+            On Tenstorrent also layouts and tilings, such as {'conv': 'height_sharded LoFi'}.
         overrides: Values of the profile by dotted key, such as {'devices.ane.matrix_tflops': 30}.
 
     Raises:
@@ -49,6 +50,9 @@ def simulate(
         if total_ms is None and graph.recording and (measured := graph.recording.measured):
             as_shipped = load_family(hw) if overrides else family
             timed = basis.anchored(graph, family, as_shipped, placement, lowered, measured)
+        elif total_ms is None and anchoring.measured_ms(graph):
+            is_changed = overrides or pins or graph.choices or placement.policy != "recorded"
+            timed = anchoring.timed(graph, family, load_family(hw) if is_changed else None, lowered)
         else:
             timed = basis.timed(graph, family, placement, lowered, total_ms)
     notes = [*graph.notes, *lowered.notes, *timed.notes]
@@ -80,10 +84,12 @@ def simulate(
         islands=tuple(rollup.islands()),
         segments=tuple(rollup.segments()),
         notes=tuple(notes),
-        warnings=(*warnings_of(graph), *placement.warnings, *timed.warnings),
+        warnings=(*warnings_of(graph), *placement.warnings, *lowered.warnings, *timed.warnings),
         ops=tuple(rollup.ops()),
         critical_path=rollup.critical_path(),
-        memory=tuple(rollup.memory(family.profile)),
+        memory=tuple(memory.replayed(lowered, done))
+        or tuple(memory.summed(family.profile, timed.timing, done, graph.has_shapes)),
+        failures=lowered.failures,
         weights=tuple(weights.on_each_device(graph, family)),
     )
     return weights.bounded(result, family) if graph.cut_off and is_modelled else result

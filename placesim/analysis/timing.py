@@ -52,7 +52,7 @@ def modelled(family: Family, lowered: Lowered) -> Timing:
     }
     problem = Problem(
         tasks=tuple(
-            _task(kernel, each.duration_ms)
+            _task(kernel, each.duration_ms, kernel.launch_ms)
             for kernel, each in zip(lowered.kernels, costs, strict=True)
         ),
         buffers=lowered.buffers,
@@ -79,7 +79,10 @@ def scaled(timing: Timing, factor: float) -> Timing:
     old = timing.problem
     problem = replace(
         old,
-        tasks=tuple(replace(task, duration_ms=task.duration_ms * factor) for task in old.tasks),
+        tasks=tuple(
+            replace(task, duration_ms=task.duration_ms * factor, launch_ms=task.launch_ms * factor)
+            for task in old.tasks
+        ),
         launch_ms={device: ms * factor for device, ms in old.launch_ms.items()},
         switch_ms=old.switch_ms * factor,
         links={
@@ -90,5 +93,5 @@ def scaled(timing: Timing, factor: float) -> Timing:
     return replace(timing, problem=problem)
 
 
-def _task(kernel: Kernel, duration_ms: float) -> Task:
-    return Task(kernel.name, kernel.device, duration_ms, kernel.reads, kernel.writes)
+def _task(kernel: Kernel, duration_ms: float, launch_ms: float = 0.0) -> Task:
+    return Task(kernel.name, kernel.device, duration_ms, kernel.reads, kernel.writes, launch_ms)

@@ -28,7 +28,8 @@ def bounded(result: Result, family: Family) -> Result:
     """The result of a file that is cut off: what its ops or its weights need, whichever is more."""
     bound_ms, memory, notes = result.latency_ms or 0.0, list(result.memory), result.notes
     for weights in (each for each in result.weights if each.device == result.target):
-        at = list(family.profile.memories).index(family.profile.devices[result.target].memory)
+        level = family.profile.memories[family.profile.devices[result.target].memory].level
+        at = [each.level for each in memory].index(level)
         peak_bytes = max(memory[at].peak_bytes or 0, weights.stored_bytes)
         fits = peak_bytes <= weights.capacity_bytes
         memory[at] = replace(memory[at], peak_bytes=peak_bytes, fits=fits)

@@ -8,7 +8,7 @@ from rich.console import Group
 import placesim
 from placesim import files, words
 from placesim.analysis.inspection import warnings_of
-from placesim.cli import measuring, options
+from placesim.cli import measuring, options, tiling
 from placesim.cli.output import show
 from placesim.report import hardware, inspection, layout, simulation
 
@@ -65,15 +65,16 @@ def simulate(
     pin: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="PATTERN=DEVICE",
-            help="Put ops on a device, by a glob of their name, type, kind or module. Repeatable.",
+            metavar="PATTERN=CHOICE",
+            help="Put ops on a device, or give them a layout as `tile` writes it, by a glob of "
+            "their name, type, kind or module. Repeatable.",
         ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Predict a model's placement, latency and memory on a chip."""
     result = placesim.simulate(
-        _load(file, graph, dim, model),
+        options.loaded(file, graph, dim, model),
         hw,
         policy=policy,
         compute_units=compute_units,
@@ -93,7 +94,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Count a model's ops, FLOPs and parameters."""
-    summary = placesim.inspect(_load(file, graph, dim, model))
+    summary = placesim.inspect(options.loaded(file, graph, dim, model))
     show(summary.to_dict() if as_json else inspection.page(summary))
 
 
@@ -110,7 +111,7 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Save a model as a placesim plan."""
-    loaded = _load(file, graph, dim, model)
+    loaded = options.loaded(file, graph, dim, model)
     placesim.save(loaded, output)
     if output == files.STANDARD_STREAM:
         return
@@ -141,9 +142,5 @@ def hw(
         show({**profile, "warnings": []} if as_json else hardware.page(profile))
 
 
-for _command in (measuring.validate, measuring.fit, measuring.calibrate):
+for _command in (tiling.tile, measuring.validate, measuring.fit, measuring.calibrate):
     app.command()(_command)
-
-
-def _load(file: str, graph: str | None, dim: list[str] | None, model: str | None) -> placesim.Graph:
-    return placesim.load(file, graph=graph, dims=options.values("--dim", dim), model=model)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import placesim
 from placesim.errors import PlacesimError
 
 File = Annotated[
@@ -12,7 +13,7 @@ File = Annotated[
     typer.Argument(
         metavar="FILE",
         help="A Core ML model, plan or report; an ONNX, .pt2 or MLIR model; an op table; a "
-        "placesim plan; '-' for standard input; or zoo:NAME.",
+        "trace; a placesim plan; '-' for standard input; or zoo:NAME.",
     ),
 ]
 Hardware = Annotated[
@@ -31,7 +32,9 @@ Dims = Annotated[
 Model = Annotated[
     str | None,
     typer.Option(
-        "--model", metavar="NAME", help="One model of an op table, or one function of a program."
+        "--model",
+        metavar="NAME",
+        help="One model of an op table, function of a program, or device of a trace.",
     ),
 ]
 Overrides = Annotated[
@@ -43,6 +46,13 @@ Overrides = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")]
+
+
+def loaded(
+    file: str, graph: str | None, dim: list[str] | None, model: str | None
+) -> placesim.Graph:
+    """The model that a command's options name."""
+    return placesim.load(file, graph=graph, dims=values("--dim", dim), model=model)
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

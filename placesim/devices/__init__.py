@@ -12,7 +12,18 @@ from placesim.hardware import Profile, load_profile
 
 __all__ = ["FAMILIES", "Family", "Kernel", "Lowered", "Terms", "Why", "Work", "load_family"]
 
-FAMILIES: dict[str, Callable[[Profile], Family]] = {"apple": Apple, "roofline": Roofline}
+
+def _tenstorrent(profile: Profile) -> Family:
+    from placesim.devices.tenstorrent import Tenstorrent
+
+    return Tenstorrent(profile)
+
+
+FAMILIES: dict[str, Callable[[Profile], Family]] = {
+    "apple": Apple,
+    "roofline": Roofline,
+    "tenstorrent": _tenstorrent,
+}
 
 
 def load_family(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Family:

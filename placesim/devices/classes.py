@@ -9,6 +9,7 @@ from math import prod
 
 from placesim.graph import ConvDims, Op
 from placesim.graph.kinds import KINDS
+from placesim.graph.operators import KIND_OF
 from placesim.tables import by_name
 
 ANY = "any"
@@ -34,6 +35,11 @@ def of(op: Op) -> str:
     if op.kind == "conv" and isinstance(op.dims, ConvDims):
         variant = _conv_variant(op.dims)
     return f"{op.kind}-{variant}" if variant and op.kind != "view" else op.kind
+
+
+def is_smooth(operator: str) -> bool:
+    """Whether it needs a series or a table for each element."""
+    return _VARIANTS.get(operator) == "smooth" or KIND_OF.get(operator) == "transcendental"
 
 
 def kind_of(cost_class: str) -> str:

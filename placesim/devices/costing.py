@@ -78,8 +78,8 @@ def model_interval(profile: Profile, kernels: Iterable[tuple[str, Cost, int]]) -
 
 
 def basis(kernels: Sequence[tuple[Cost, float]]) -> str:
-    """'fitted' where most of the kernels' time rests on fitted factors, else 'spec'."""
-    fitted_ms = sum(time_ms for kernel, time_ms in kernels if kernel.basis == "fitted")
+    """'fitted' where most of the kernels' time rests on measurements, else 'spec'."""
+    fitted_ms = sum(time_ms for kernel, time_ms in kernels if kernel.basis != "spec")
     return "fitted" if 2 * fitted_ms > sum(time_ms for _, time_ms in kernels) else "spec"
 
 

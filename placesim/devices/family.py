@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Protocol
 
+from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
 from placesim.schedule import Buffer
@@ -62,7 +63,36 @@ class Kernel:
     writes: tuple[str, ...] = ()
     tiles: int = 1
     reason: str = ""
-    """Why an inserted kernel is there."""
+    """Why an inserted kernel is there, or how a main one runs."""
+    launch_ms: float = 0.0
+    """The gap before it, which no profiler counts as the kernel's."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """An allocation at which the runtime would stop. Bytes are those of one bank."""
+
+    op: str
+    memory: str
+    error: str
+    needed_bytes: int
+    available_bytes: int
+    message: str
+    change: str | None = None
+    """The smallest change that was found to get past it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Occupancy:
+    """How full a memory is, by the family's own allocator."""
+
+    device: str
+    level: str
+    held_bytes: Mapping[str, int]
+    """During each kernel, by its name."""
+    capacity_bytes: int
+    fits: bool
+    per_core: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +102,11 @@ class Lowered:
     kernels: tuple[Kernel, ...]
     buffers: Mapping[str, Buffer]
     notes: tuple[str, ...] = ()
+    _: KW_ONLY
+    warnings: tuple[str, ...] = ()
+    memory: tuple[Occupancy, ...] = ()
+    """Where the family replays an allocator, what stands in for the sums of the buffers."""
+    failures: tuple[Failure, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +132,13 @@ class Terms:
         duration_ms = max(sum(longest.values()), self.limit_ms * floor) + sum(serial.values())
         counted = longest | serial
         return duration_ms, max(counted, key=counted.__getitem__) if duration_ms else None
+
+
+def not_apple(profile: Profile) -> PlacesimError:
+    """The error for a setting of Core ML's on another family."""
+    return PlacesimError(
+        f"--compute-units is Core ML's setting, and {profile.name} is no Apple chip"
+    )
 
 
 class Family(Protocol):

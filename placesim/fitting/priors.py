@@ -23,8 +23,8 @@ _SPREADS = {
 }
 # Hosts differ more than their chips do.
 _HOST_SPREAD = 1.0
-# Chips of one group differ this much less from each other than from their published rates.
-_WITHIN_A_GROUP = 0.07
+# A term that only the hardware sets differs this much less by kind, and from a rate that is known.
+_OF_THE_HARDWARE = 0.15
 # An earlier fit has settled how the terms share the time, better than a short trace can.
 _ONCE_FITTED = 0.5
 # The kinds that it takes to say something about all the others of a level.
@@ -43,7 +43,8 @@ class Correction(NamedTuple):
 
 def corrections(chip: Chip, device: str, cost_class: str, term: str) -> Iterator[Correction]:
     """All that may apply to one factor."""
-    terms = (term,) if term == _DISPATCH or cost_class == classes.HOST else ("", term)
+    is_apart = term == _DISPATCH or cost_class == classes.HOST or term in chip.hardware_terms
+    terms = (term,) if is_apart else ("", term)
     for scope in chip.scopes:
         for level in classes.lineage(cost_class):
             yield from (Correction(scope, device, level, each) for each in terms)
@@ -55,14 +56,18 @@ def spread(chip: Chip, correction: Correction) -> float:
         return _HOST_SPREAD
     whole, term, dispatch = _SPREADS[_rank(correction.level)]
     chosen = {"": whole, _DISPATCH: dispatch}.get(correction.term, term)
+    is_known = chip.hardware_terms.get(correction.term)
+    if is_known or (is_known is not None and correction.level != classes.ANY):
+        chosen *= _OF_THE_HARDWARE
     if correction.term and chip.profile.fitted(correction.device):
         chosen *= _ONCE_FITTED
-    return chosen if correction.scope == chip.scopes[0] else chosen * _WITHIN_A_GROUP
+    return chosen if correction.scope == chip.scopes[0] else chosen * chip.unlikeness
 
 
-def may_stand_out(correction: Correction) -> bool:
+def may_stand_out(chip: Chip, correction: Correction) -> bool:
     """Whether its prior has heavy tails. One very slow kind must not drag its relatives along."""
-    return _rank(correction.level) in ("kind", "variant")
+    is_own = correction.term not in chip.hardware_terms
+    return is_own and _rank(correction.level) in ("kind", "variant")
 
 
 def open_levels(timed: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:

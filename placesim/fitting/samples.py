@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from placesim.devices import Terms, Work, costing
@@ -18,6 +18,12 @@ class Chip:
     profile: Profile
     groups: tuple[str, ...] = ()
     """The groups of chips that it borrows from, the widest first."""
+    unlikeness: float = 0.07
+    """An assumption: how far it is from its groups, as a part of how far from its rates."""
+
+    hardware_terms: Mapping[str, bool] = field(default_factory=dict)
+    """Those that count events of the hardware, which take the same time in any kernel, each with
+    whether that time is known."""
 
     @property
     def scopes(self) -> tuple[str, ...]:

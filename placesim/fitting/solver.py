@@ -86,7 +86,8 @@ class _Problem:
         self.measured_ms = np.array([each.measured_ms for each in samples])
         self.spreads: dict[Correction, float] = {}
         self.design = self._design(chips, list(cells))
-        self.is_heavy = np.array([priors.may_stand_out(key) for key in self.spreads])
+        any_chip = chips[samples[0].chip]
+        self.is_heavy = np.array([priors.may_stand_out(any_chip, key) for key in self.spreads])
         self.sharpness = _SHARPNESS[0]
 
     def loss(self, x: Array) -> float:

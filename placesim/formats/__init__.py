@@ -61,6 +61,7 @@ FORMATS: dict[str, Format] = {
         "mlir.reader",
         (r'^[| \t]*+"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',),
     ),
+    "Tracy's ops_perf_results CSV": _Lazy("traces.tracy", (r"(?i)\bOP CODE\b.*\bOP TYPE\b",)),
     "tt-torch op tables": _Lazy("tt_table", (r"\bttnn\.\w", r"tensor<\[|(?i:input.shapes)")),
     "aten op tables and logs": _Lazy(
         "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")

@@ -15,6 +15,8 @@ class Choice:
     """The layout of the op's output."""
     tiling: Mapping[str, int] = field(default_factory=dict)
     fidelity: str | None = None
+    program: str | None = None
+    """Which of the runtime's kernels for this op."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -67,6 +67,11 @@ class Graph:
         return self.structure != "chain"
 
     @property
+    def is_laid_out(self) -> bool:
+        """Whether a compiler or a profiler has said how its ops' results are stored."""
+        return any(tensor.layout for op in self.ops for tensor in op.outputs)
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor by name, in order of first use."""
         return {tensor.name: tensor for tensor in self._mentions()}

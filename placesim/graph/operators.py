@@ -3,6 +3,9 @@
 The vocabulary is Core ML's MIL, as of coremltools 9, with additions for what MIL lacks.
 """
 
+from placesim.errors import unknown_name
+from placesim.graph.kinds import KINDS
+
 _MIL = {
     "conv": "conv conv_quantized conv_transpose",
     "matmul": "einsum linear matmul",
@@ -66,6 +69,13 @@ KIND_OF = {
     for kind, operators in table.items()
     for operator in operators.split()
 }
+
+
+def checked_names(names: list[str]) -> list[str]:
+    """A user's list of operators and kinds."""
+    if strangers := set(names) - KIND_OF.keys() - KINDS.keys():
+        raise unknown_name("operator or kind", min(strangers), [*KIND_OF, *KINDS])
+    return names
 
 
 def vocabulary(table: dict[str, str], same: str = "") -> dict[str, str]:

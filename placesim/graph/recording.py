@@ -28,9 +28,11 @@ class Recorded:
     """The vendor's static estimate, by backend."""
     rejections: Mapping[str, str] = field(default_factory=dict)
     """The vendor's own words for refusing the op, by device."""
+    measured_ms: float | None = None
+    """What a profiler timed."""
 
     def __post_init__(self) -> None:
-        _check_times(self.estimates_ms.values())
+        _check_times([*self.estimates_ms.values(), self.measured_ms or 0.0])
         if self.share_pct is not None and not 0 <= self.share_pct <= 100.01:
             raise PlacesimError(f"{self.share_pct} is not a percentage from 0 to 100")
 
@@ -66,7 +68,7 @@ class Recording:
 
     family: str
     chip: str | None = None
-    """The name of its profile, where the file tells which that is."""
+    """The name of its profile or of its architecture, where the file tells which that is."""
     devices: tuple[str, ...] = ()
     """The devices that the tool was asked about."""
     launch_ms: Mapping[str, float] = field(default_factory=dict)
@@ -74,6 +76,8 @@ class Recording:
     switch_ms: Mapping[str, float] = field(default_factory=dict)
     """What it charged for a change of backend, by 'source>target'."""
     measured: Measured | None = None
+    setup: Mapping[str, int] = field(default_factory=dict)
+    """What the file says of how the chip was set up, such as the size of its grid of cores."""
 
     def __post_init__(self) -> None:
         _check_times([*self.launch_ms.values(), *self.switch_ms.values()])

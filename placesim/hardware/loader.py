@@ -11,12 +11,15 @@ from placesim.errors import PlacesimError, located, unknown_name
 from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
 from placesim.validation import Record, check_version, validating
 
-ALIASES = {"ane": "apple-m4"}
+ALIASES = {"ane": "apple-m4", "tenstorrent": "tt-n150"}
 
 _TEMPLATES = {"roofline": "base/roofline.toml"}
 
 _Figures = dict[str, Figure]
-_IDENTITY = ("format_version", "name", "description", "family", "chip", "sources", "fit")
+_IDENTITY = (
+    *("format_version", "name", "description", "family", "chip", "architecture"),
+    *("sources", "fit"),
+)
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the profiles inside the package, and a checkout has them beside it.
 _FOLDER = (_PACKAGE if (_PACKAGE / "hw_profiles").is_dir() else _PACKAGE.parent) / "hw_profiles"

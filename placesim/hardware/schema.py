@@ -81,6 +81,8 @@ class Profile(Record):
     family: str
     chip: str | None = None
     """The built-in profile that it derives from. Timings of another chip do not apply to it."""
+    architecture: str | None = None
+    """What it shares with other boards whose timings do apply, where files name only that."""
     sources: dict[str, str] = Field(default_factory=dict)
     devices: dict[str, Device]
     memories: dict[str, Memory]
@@ -98,6 +100,10 @@ class Profile(Record):
     def fitted(self, device: str) -> FittedDevice | None:
         """The fit that is in use for a device."""
         return self.fit.devices.get(device) if self.fit and self.fit.enabled else None
+
+    def is_of(self, chip: str | None) -> bool:
+        """Whether what was recorded on a chip holds for it. None is a chip that is not known."""
+        return chip in (None, self.chip or self.name, self.architecture)
 
     def floor(self, device: str) -> float:
         """The least time of a kernel on a device, as a part of its time at peak rates."""

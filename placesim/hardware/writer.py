@@ -19,7 +19,7 @@ def write(profile: Profile, heading: str, parent: tuple[str, Profile] | None = N
     extends, base = parent or (None, None)
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     tables[""] = {"format_version": FORMAT_VERSION, "extends": extends}
-    tables[""] |= profile.model_dump(include={"description", "family", "chip"})
+    tables[""] |= profile.model_dump(include={"description", "family", "chip", "architecture"})
     figures = {
         key: figure
         for key, figure in profile.figures.items()

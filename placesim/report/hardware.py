@@ -16,7 +16,7 @@ _HEADINGS = {
     "links": "Hardware",
     "runtime": "Runtime",
     "uncertainty": "Interval where nothing is fitted, as multiples of the prediction",
-    "rules": "What the devices support",
+    "rules": "The runtime's rules and settings",
     "estimator": "The vendor's own estimates, which decide placement and not time",
 }
 

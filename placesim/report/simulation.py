@@ -7,9 +7,10 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.result import MemoryUse, OpResult, Part, Result
+from placesim.analysis.result import OpResult, Part, Result
 from placesim.report.islands import off_target, whereabouts
 from placesim.report.layout import Cell, as_string, clipped, remarks, section, table, text
+from placesim.report.memory import failures, memory_line, verdict
 
 _MOST_PARTS = 5
 _MOST_OPS = 5
@@ -18,7 +19,7 @@ _BAR_WIDTH = 20
 _BASES = {
     "spec": "peak rates and stated assumptions, not fitted",
     "fitted": "factors learnt from measurements; the 90% interval is from held-out error",
-    "measured": "the whole model's time, as the file recorded it",
+    "measured": "the time as the file recorded it",
 }
 
 
@@ -30,13 +31,13 @@ def render(result: Result, *, width: int = 100) -> str:
 def page(result: Result) -> RenderableType:
     """The whole screen."""
     title = text(f"{result.model} on {result.hardware}", "bold")
-    title.append_text(
-        text(f"  {words.count(len(result.ops), 'op')}, policy {result.policy}", "not bold dim")
-    )
+    ops = words.count(sum(not op.inserted for op in result.ops), "op")
+    title.append_text(text(f"  {ops}, policy {result.policy}", "not bold dim"))
     return Group(
         title,
         Text(),
         table("lw", _headlines(result)),
+        *failures(result.failures),
         *([_weights(result)] if result.lower_bound_ms is not None and result.weights else []),
         *([_breakdown(result), *_costliest(result), off_target(result)] if result.ops else []),
         *remarks(result.notes, result.warnings),
@@ -61,7 +62,7 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         yield "Segments", f"{len(result.segments):,}: {' > '.join(shown)}"
     used = [use for use in result.memory if use.peak_bytes]
     for index, use in enumerate(used):
-        yield "" if index else "Memory", _memory(use)
+        yield "" if index else "Memory", memory_line(use)
     if all(use.peak_bytes is None for use in result.memory):
         yield "Memory", "unknown without shapes"
 
@@ -86,25 +87,13 @@ def _weights(result: Result) -> RenderableType:
         (
             each.device,
             words.size(each.stored_bytes),
-            _fit(each.fits),
+            verdict(each.fits),
             words.milliseconds(each.stream_ms),
         )
         for each in result.weights
     )
     header = ("device", "stored", "memory", "least time to read once")
     return section("Weights alone", table("lrlr", rows, header))
-
-
-def _fit(fits: bool | None) -> Text:
-    return text("fits", "green") if fits else text("DOES NOT FIT", "bold red")
-
-
-def _memory(use: MemoryUse) -> Text:
-    line = text(
-        f"{use.device} {use.level}: peak {words.size(use.peak_bytes or 0)} of "
-        f"{words.size(use.capacity_bytes)}, "
-    )
-    return line.append_text(_fit(use.fits))
 
 
 def _breakdown(result: Result) -> RenderableType:

@@ -69,7 +69,8 @@ def _overheads(problem: Problem, schedule: Schedule) -> Iterator[str]:
             handed = index > 0 and placed[index - 1][0].device != task.device
         opens = handed or task.device not in started
         started.add(task.device)
-        if _differ(slot.launch_ms, problem.launch_ms.get(task.device, 0.0) * opens):
+        launch_ms = problem.launch_ms.get(task.device, 0.0) * opens + task.launch_ms
+        if _differ(slot.launch_ms, launch_ms):
             yield f"{task.name} pays the wrong launch cost"
         if _differ(slot.switch_ms, problem.switch_ms * handed):
             yield f"{task.name} pays the wrong switch cost"

@@ -24,6 +24,8 @@ class Task:
     duration_ms: float
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    launch_ms: float = 0.0
+    """What its device waits just before it, even within a segment."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -132,6 +132,7 @@ class _Machine:
             takes_over = previous not in (None, job.device)
         opens = takes_over or previous is None
         launch_ms = self.problem.launch_ms.get(job.device, 0.0) if opens else 0.0
+        launch_ms += self.problem.tasks[job.task].launch_ms
         switch_ms = self.problem.switch_ms if takes_over else 0.0
         start_ms = now_ms + switch_ms + launch_ms
         return Slot(start_ms, start_ms + job.duration_ms, launch_ms, switch_ms, opens)

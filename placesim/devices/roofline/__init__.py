@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from placesim.devices import rates
-from placesim.devices.family import Lowered, Terms, Why, Work
+from placesim.devices.family import Lowered, Terms, Why, Work, not_apple
 from placesim.devices.roofline import lowering
 from placesim.devices.roofline.rules import Rules
 from placesim.errors import PlacesimError
@@ -27,9 +27,7 @@ class Roofline:
     def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
         """The accelerator, and then the others."""
         if compute_units is not None:
-            raise PlacesimError(
-                f"--compute-units is Core ML's setting, and {self.profile.name} is no Apple chip"
-            )
+            raise not_apple(self.profile)
         return tuple(dict.fromkeys((self.profile.runtime.accelerator, *self.profile.devices)))
 
     def convert(self, graph: Graph) -> Graph:

@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from placesim.errors import unknown_name
-from placesim.graph.kinds import KINDS
-from placesim.graph.operators import KIND_OF
+from placesim.graph.operators import checked_names
 from placesim.validation import Record
 
 
@@ -19,9 +17,4 @@ class Rules(Record):
     """Convs and pools work on channels in blocks of this many, in a layout of their own."""
     unsupported_ops: list[str] = Field(default_factory=list)
 
-    @field_validator("unsupported_ops")
-    @classmethod
-    def _are_known(cls, names: list[str]) -> list[str]:
-        if strangers := set(names) - KIND_OF.keys() - KINDS.keys():
-            raise unknown_name("operator or kind", min(strangers), [*KIND_OF, *KINDS])
-        return names
+    _are_known = field_validator("unsupported_ops")(checked_names)

@@ -5,11 +5,11 @@ from typing import Any
 
 from placesim import words
 from placesim.errors import PlacesimError, located
-from placesim.formats.mlir import dynamic, functions, syntax
+from placesim.formats.mlir import dynamic, functions, syntax, tenstorrent
 from placesim.formats.mlir.frame import Frame
 from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.source import Source
-from placesim.graph import Graph, Recording, Tensor
+from placesim.graph import Graph, Tensor
 
 
 def read(source: Source) -> Graph:
@@ -36,7 +36,7 @@ def read(source: Source) -> Graph:
         source.name,
         list(outputs.values()),
         cut_off=returned is None,
-        recording=Recording(family="tenstorrent") if dialect == "ttnn" else None,
+        recording=tenstorrent.recording(source.text) if dialect == "ttnn" else None,
         format=f"mlir-{dialect}" if dialect else "mlir",
     )
 

@@ -1,5 +1,6 @@
 """TTIR and TTNN, which share most op names. tt-torch's op tables use TTNN's."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
@@ -7,7 +8,7 @@ from math import prod
 from placesim.errors import PlacesimError
 from placesim.formats.mlir.attributes import integers
 from placesim.formats.mlir.dialect import Node, conv_dims, dot_dims, general_conv, named_orders
-from placesim.graph import AttentionDims, ConvDims
+from placesim.graph import AttentionDims, ConvDims, Recording
 from placesim.graph.operators import vocabulary
 
 OPERATOR_OF = vocabulary(
@@ -85,6 +86,38 @@ OPERATOR_OF = vocabulary(
         softmax sqrt squeeze tan tanh topk transpose""",
 )
 _WAYS = ("depth", "height", "width")
+# By how the name of a matmul's program config goes on after "MatmulMultiCore".
+_PROGRAMS = {
+    "": "multi_core",
+    "reuse": "reuse",
+    "reusemulticast": "mcast_2d",
+    "reusemulticast1d": "mcast_in1",
+    "reusemulticastdramsharded": "dram_sharded",
+}
+_SLICING = re.compile(r"slice_config<(\w+), (\d{1,9})>")
+_SYSTEM = re.compile(
+    r"arch = <(wormhole|blackhole)\w*>, grid = (\d{1,3})x(\d{1,3}),"
+    r".{0,999}?\bl1_unreserved_base = (\d{1,9})"
+)
+
+
+def recording(text: str) -> Recording:
+    """The chip that a TTNN file was compiled for, as its system description has it."""
+    if not (found := _SYSTEM.search(text)):
+        return Recording(family="tenstorrent")
+    setup = zip(
+        ("grid_y", "grid_x", "l1_reserved_bytes"), map(int, found.groups()[1:]), strict=True
+    )
+    return Recording(family="tenstorrent", chip=found[1], setup=dict(setup))
+
+
+def matmul_program(text: str) -> dict[str, str]:
+    """The setting `program`, if a text in MLIR or C++ has a matmul's program config."""
+    plain = re.sub("[_ ]", "", text.lower())
+    found = re.search(r"matmulmulticore(\w{0,40}?)programconfig", plain)
+    if not found or found[1] not in _PROGRAMS:
+        return {}
+    return {"program": "mcast_in0" if re.search("mcastin0=[1t]", plain) else _PROGRAMS[found[1]]}
 
 
 def describe(node: Node) -> None:
@@ -95,6 +128,8 @@ def describe(node: Node) -> None:
         height, width = (integers(node.attrs.pop(f"{side}_{way}", None)) for way in _WAYS[1:])
         if height and width:
             node.attrs["kernel_size" if side == "kernel" else side] = height + width
+    if node.operator == "matmul":
+        node.attrs |= matmul_program(node.text)
     if rule := _RULES.get(node.base_name) or _RULES.get(node.operator or ""):
         rule(node)
 
@@ -108,8 +143,10 @@ def _size(node: Node, name: str, default: int | None = None) -> int:
 
 def _conv(node: Node) -> None:
     transposed = node.operator == "conv_transpose"
+    if slicing := _SLICING.search(node.text):
+        node.attrs |= {"slice_type": slicing[1], "num_slices": int(slicing[2])}
     if "input_height" in node.attrs:
-        node.dims = _flattened_conv(node, transposed)
+        node.dims = flattened_conv(node, transposed)
         return
     shapes = node.shapes(2)
     rank = len(shapes[0])
@@ -121,8 +158,11 @@ def _conv(node: Node) -> None:
     node.dims = conv_dims(shapes, (order, range(len(shapes[1])), order), groups, transposed)
 
 
-def _flattened_conv(node: Node, transposed: bool) -> ConvDims:
-    """TTNN flattens images to [1, 1, N*H*W, C], so their geometry is in the attributes alone."""
+def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> ConvDims:
+    """TTNN flattens images to [1, 1, N*H*W, C], so their geometry is in the attributes alone.
+
+    `is_padded` is for an output that may have more rows than pixels.
+    """
     axes = _WAYS[0 if "input_depth" in node.attrs else 1 :]
     in_size = tuple(_size(node, f"input_{axis}") for axis in axes)
     x, weight, out = node.shapes(2)
@@ -148,10 +188,10 @@ def _flattened_conv(node: Node, transposed: bool) -> ConvDims:
         groups=_size(node, "groups", 1),
         transposed=transposed,
     )
-    if (rows := prod(out[:-1])) != dims.batch * prod(out_size):
+    rows, pixels = prod(out[:-1]), dims.batch * prod(out_size)
+    if rows < pixels or (rows > pixels and not is_padded):
         raise PlacesimError(
-            f"its attributes give {dims.batch * prod(out_size):,} output pixels, and its output "
-            f"has {rows:,}"
+            f"its attributes give {pixels:,} output pixels, and its output has {rows:,}"
         )
     return dims
 

@@ -48,9 +48,13 @@ class Trace:
     unusable: tuple[Fault, ...] = ()
     """Rows that are as their tool writes them, but that no cost model can use."""
     notes: tuple[str, ...] = ()
+    run: Graph | None = None
+    """The kernels of one run on one device, with their times, where a profiler recorded them."""
 
     def graph(self) -> Graph:
-        """Its ops as a bag, without their times."""
+        """Its run, or else its ops as a bag without their times."""
+        if self.run:
+            return self.run
         timed = [(row.subject, row.workload) for row in self.rows if isinstance(row.subject, Op)]
         if not timed:
             raise PlacesimError(first_of(self.bad) if self.bad else "it times no single op")

@@ -1,0 +1,64 @@
+"""A profiler's time for each op, carried over to a what-if."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from placesim import schedule
+from placesim.analysis import basis, timing, trust
+from placesim.analysis.basis import Timed
+from placesim.analysis.placement import place
+from placesim.analysis.timing import Timing
+from placesim.devices import Family, Lowered
+from placesim.graph import Graph
+
+# Repeats of a kernel in the public traces differ by up to about this much, at a file's median.
+_REPEAT_NOISE = 0.02
+
+
+def measured_ms(graph: Graph) -> dict[str, float]:
+    """The times that the ops carry."""
+    records = ((op.name, op.recorded) for op in graph.ops if op.recorded)
+    return {name: record.measured_ms for name, record in records if record.measured_ms}
+
+
+def timed(graph: Graph, family: Family, as_shipped: Family | None, kernels: Lowered) -> Timed:
+    """An op keeps its measured time, times its prediction now over its prediction as recorded.
+
+    `as_shipped` is the family without the user's changes, or None if nothing is changed.
+    """
+    now, chip = timing.modelled(family, kernels), graph.recording.chip if graph.recording else None
+    if not family.profile.is_of(chip):
+        unused = f"The trace's times are not used. They are of a {chip} chip, and this is not one."
+        return Timed(now, trust.basis(now), warnings=(unused,))
+    before = now
+    if as_shipped:
+        as_recorded = basis.lowered(
+            graph, as_shipped, place(graph, as_shipped, "recorded", None, {})
+        )
+        before = timing.modelled(as_shipped, as_recorded)
+    times_ms, old_ms, new_ms = measured_ms(graph), _by_op(before), _by_op(now)
+    tasks, costs = list(now.problem.tasks), list(now.costs)
+    for at, (kernel, cost) in enumerate(zip(now.kernels, now.costs, strict=True)):
+        if cost and kernel.ops and (name := kernel.ops[0]) in times_ms:
+            share = cost.duration_ms / old_ms[name] if old_ms[name] else 1.0
+            cost = replace(cost, duration_ms=times_ms[name] * share)
+            if new_ms[name] == old_ms[name]:
+                low, high = 1 - _REPEAT_NOISE, 1 + _REPEAT_NOISE
+                cost = replace(cost, low=low, high=high, basis="measured", doubt=None)
+            tasks[at], costs[at] = replace(tasks[at], duration_ms=cost.duration_ms), cost
+    scaled = replace(now, problem=replace(now.problem, tasks=tuple(tasks)), costs=tuple(costs))
+    warnings = () if chip else ("The trace does not say which chip it is from. Check --hw.",)
+    if any(cost and cost.duration_ms and cost.basis != "measured" for cost in costs):
+        note = "Ops keep their measured times, scaled by the predicted change where there is one."
+        return Timed(scaled, trust.basis(scaled), notes=(note,), warnings=warnings)
+    total_ms = schedule.run(scaled.problem).latency_ms
+    note = "Each time is the profiler's. `placesim validate` compares them with the predictions."
+    interval_ms = trust.interval_ms(family.profile, scaled, total_ms)
+    return Timed(scaled, "measured", total_ms, interval_ms, (note,), warnings)
+
+
+def _by_op(modelled: Timing) -> dict[str, float]:
+    times_ms: dict[str, float] = defaultdict(float)
+    for kernel, task in zip(modelled.kernels, modelled.problem.tasks, strict=True):
+        times_ms["".join(kernel.ops[:1])] += task.duration_ms
+    return times_ms

@@ -1,0 +1,78 @@
+"""What `tile` returns. docs/tiling.md describes each field, as a JSON key."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from placesim import words
+from placesim.analysis.result import MemoryUse
+from placesim.devices.family import Failure
+from placesim.devices.space import Setting, StoredTensor
+from placesim.graph import Graph
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Alternative(Setting):
+    """One way to run an op. Its time includes the conversions of its inputs."""
+
+    duration_ms: float | None
+    on_chip_bytes: int | None = None
+    """The most that is in one core's L1 meanwhile, older tensors included."""
+    fits: bool | None = None
+    why_not: str | None = None
+    """For a runner-up: 'slower', 'tie', 'does not fit', or 'neighbours', who would lose more."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TiledOp:
+    """An op, with those that are fused onto it."""
+
+    name: str
+    type: str
+    kind: str
+    module: str | None
+    shape: tuple[int, ...] | None
+    output: str | None
+    fused: tuple[str, ...]
+    verdict: str
+    """'changed', 'pinned', 'tie' or 'default'."""
+    chosen: Alternative
+    default: Alternative
+    runners_up: tuple[Alternative, ...] = ()
+    saved_ms: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Tiling:
+    """A layout for each tensor and a tiling for each op, beside the recorded or default ones."""
+
+    model: str
+    hardware: str
+    structure: str
+    baseline: str
+    """What `default` means: 'recorded', 'saved' or 'default'."""
+    fits: bool | None
+    default_fits: bool | None
+    latency_ms: float | None
+    interval_ms: tuple[float, float] | None
+    basis: str
+    default_ms: float | None
+    saved_ms: float | None
+    tie_fraction: float | None
+    memory: tuple[MemoryUse, ...]
+    failures: tuple[Failure, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    ops: tuple[TiledOp, ...]
+    tensors: tuple[StoredTensor, ...]
+    plan: Graph | None = field(compare=False)
+    """The graph with these choices, for `simulate` and `save`."""
+
+    def __repr__(self) -> str:
+        changed = words.count(sum(op.verdict in ("changed", "pinned") for op in self.ops), "op")
+        return f"<Tiling of '{self.model}' on {self.hardware}: {changed} changed>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `placesim tile --json` prints."""
+        return {
+            key: each for key, each in asdict(replace(self, plan=None)).items() if key != "plan"
+        }

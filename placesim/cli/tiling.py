@@ -1,0 +1,52 @@
+"""The `tile` command."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Group
+
+import placesim
+from placesim import files
+from placesim.cli import options
+from placesim.cli.output import show
+from placesim.report import layout, tiling
+
+
+def tile(
+    file: options.File,
+    hw: options.Hardware,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="PLAN", help="Save a plan that `simulate` replays."),
+    ] = None,
+    pin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=CHOICE",
+            help="Keep a choice, such as 'conv=height_sharded' or 'matmul=l1 LoFi', for ops by a "
+            "glob of their name, type, kind or module. Repeatable.",
+        ),
+    ] = None,
+    top: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many ops to show, repeats counting once.")
+    ] = tiling.TOP,
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    model: options.Model = None,
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Choose each tensor's layout and each op's tiling, and check that they fit."""
+    if output is not None:
+        files.check_writable(output)
+    result = placesim.tile(
+        options.loaded(file, graph, dim, model),
+        hw,
+        pins=options.pairs("--pin", pin),
+        overrides=options.values("--set", overrides),
+    )
+    page = tiling.page(result, top)
+    if output is not None and result.plan:
+        placesim.save(result.plan, output)
+        page = Group(page, layout.text(""), layout.text(f"Wrote {output}"))
+    show(result.to_dict() if as_json else page)

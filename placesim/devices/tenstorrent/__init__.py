@@ -1,0 +1,184 @@
+"""Tenstorrent's Wormhole and Blackhole under TT-NN: a grid of Tensix cores, and their host."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from placesim.devices import rates
+from placesim.devices.costing import cost
+from placesim.devices.family import Lowered, Terms, Why, Work, not_apple
+from placesim.devices.tenstorrent import audit, conversion, load, lowering, picks, remedies
+from placesim.devices.tenstorrent.compilation import Compilation
+from placesim.devices.tenstorrent.jobs import FREE, TRACED
+from placesim.devices.tenstorrent.recipe import Call
+from placesim.devices.tenstorrent.rules import HOST, TENSIX, Chip, Rules, chip_of, grid_text
+from placesim.devices.tenstorrent.space import Space
+from placesim.devices.tenstorrent.storage import TILE, Stored
+from placesim.errors import PlacesimError
+from placesim.graph import Choice, Graph, Op, Tensor
+from placesim.hardware import Figure, Profile
+from placesim.hardware.loader import changed_profile
+from placesim.validation import validating
+
+_PEAK = f"devices.{TENSIX}.matrix_tflops"
+
+
+class Tenstorrent:
+    """The `Family` of Tenstorrent's boards. One chip of a board is simulated."""
+
+    def __init__(self, profile: Profile) -> None:
+        if profile.devices.keys() != {TENSIX, HOST} or profile.estimator or profile.links:
+            raise PlacesimError(
+                f"devices: a Tenstorrent profile has {TENSIX} and {HOST}, and no links or estimator"
+            )
+        with validating("rules"):
+            self.rules = Rules.model_validate(profile.rules)
+        self.chip = chip_of(profile, self.rules)
+        self.profile = self._with_peak(profile)
+        self._times_ms: dict[Work, float] = {}
+
+    def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
+        """The cores, and then the host."""
+        if compute_units is not None:
+            raise not_apple(self.profile)
+        return TENSIX, HOST
+
+    def convert(self, graph: Graph) -> Graph:
+        """The graph in the dtypes that the chip has."""
+        return conversion.convert(graph, self.rules)
+
+    def weight_bytes(self, tensor: Tensor, device: str) -> int:
+        """Matrices are tiled. A conv's weights are one matrix, with a column for each output."""
+        if device == HOST or tensor.layout or not tensor.elements:
+            return tensor.stored_bytes
+        is_conv = len(tensor.shape) > 2 and tensor.shape[-1] < TILE and tensor.shape[0] > 1
+        shape = (tensor.elements // tensor.shape[0], tensor.shape[0]) if is_conv else tensor.shape
+        is_cast = len(shape) > 1 and tensor.dtype == self.rules.activation_dtype
+        return Stored(shape, self.rules.weight_dtype if is_cast else tensor.dtype).size_bytes
+
+    def refusal(self, op: Op, device: str) -> Why | None:
+        """TT-NN lacks the operators and kinds that the profile lists, and complex numbers."""
+        lacking, tensors = self.rules.unsupported_ops, (*op.inputs, *op.outputs)
+        if device == HOST or any(each.layout for each in tensors):
+            return None
+        rewrite = "Move it to the start or the end of the model, or build it from other ops."
+        if op.kind == "unknown":
+            return Why(f"placesim knows no TT-NN op for {op.type}", rewrite)
+        if op.operator in lacking or op.kind in lacking:
+            return Why(f"TT-NN has no {op.operator}", rewrite)
+        if dtype := next(
+            (t.dtype for t in tensors if t.dtype.startswith(("complex", "obj"))), None
+        ):
+            return Why(f"the cores have no {dtype}", rewrite)
+        return None
+
+    def recorded_refusal(self, op: Op, device: str) -> Why:
+        """A file gives no reason."""
+        return Why(f"the file says that the {device} does not support it")
+
+    def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
+        """The cores, wherever they can."""
+        return [devices[0] for devices in candidates]
+
+    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
+        """Only a file puts an op elsewhere."""
+        return Why("the file says so")
+
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+        """TT-NN's kernels, and the allocator's verdict on them."""
+        compilation = Compilation(self._as_compiled_for(graph), self.rules, graph, choices)
+        recipes = compilation.recipes(compilation.picks)
+        replay = compilation.replay(recipes)
+        # A kernel that was traced did fit, whatever is guessed here of its shards.
+        replay.failures = [
+            each for each in replay.failures if compilation.tasks[each[0]].job.mode != TRACED
+        ]
+        done = lowering.lowered(compilation, recipes, replay)
+        notes, warnings = audit.remarks(graph, compilation.chip)
+        notes += [*self._notes(compilation), *audit.padding_notes(recipes)]
+        done = replace(done, notes=tuple(notes), warnings=(*done.warnings, *warnings))
+        if not replay.failures:
+            return done
+        space = Space(compilation, {}, self._time_ms)
+        return replace(done, failures=tuple(remedies.explained(space, recipes, replay)))
+
+    def choice_of(self, text: str) -> Choice:
+        """From words such as 'height_sharded:56 act_block_h:2'."""
+        choice = picks.choice_of(picks.parse(text))
+        picks.pick_of(choice, self.chip._replace(grid=(1, self.rules.most_cores)))
+        return choice
+
+    def space(
+        self, graph: Graph, choices: Mapping[str, Choice], pins: Mapping[str, Choice]
+    ) -> Space:
+        """Each tensor's place, and each op's program, blocks and slices."""
+        return Space(
+            Compilation(self._as_compiled_for(graph), self.rules, graph, choices),
+            pins,
+            self._time_ms,
+        )
+
+    def terms(self, device: str, work: Work) -> Terms:
+        """Lanes for a kernel on the cores, PCIe for a copy, and a roofline for the host."""
+        if isinstance(work, load.Load):
+            return load.terms(self.rules, self.profile.devices[TENSIX].bandwidth_gb_per_s, work)
+        if isinstance(work, load.Transfer):
+            return load.transfer_terms(self.rules, work)
+        return rates.terms(self.profile, device, work)
+
+    def _time_ms(self, call: Call) -> float:
+        if call.work not in self._times_ms:
+            device = HOST if call.is_on_host else TENSIX
+            found = cost(self.profile, device, call.work, self.terms(device, call.work))
+            self._times_ms[call.work] = found.duration_ms
+        return self._times_ms[call.work]
+
+    def _as_compiled_for(self, graph: Graph) -> Chip:
+        """A file's own grid and reserved L1 count, if this board can have them and none is set."""
+        chip, recording = self.chip, graph.recording
+        if not (recording and recording.chip and self.profile.is_of(recording.chip)):
+            return chip
+        setup, figures = recording.setup, self.profile.figures
+        grid = setup.get("grid_y", 0), setup.get("grid_x", 0)
+        is_possible = min(grid) > 0 and grid[0] * grid[1] <= self.rules.most_cores
+        if is_possible and figures["rules.grid"].source != "override":
+            chip = chip._replace(grid=grid)
+        # A compiler that has seen no board writes a token figure.
+        reserved = setup.get("l1_reserved_bytes", 0)
+        is_real = (
+            0.5 * chip.l1_reserved_bytes < reserved < chip.l1_reserved_bytes + chip.l1_bank_bytes
+        )
+        if is_real and figures["rules.l1_reserved_bytes"].source != "override":
+            chip = chip._replace(l1_reserved_bytes=reserved)
+        return chip
+
+    def _notes(self, compilation: Compilation) -> Iterator[str]:
+        chip, modes = compilation.chip, {task.job.mode for task in compilation.tasks}
+        if chip != self.chip:
+            yield (
+                f"As the file describes its chip, the grid is {grid_text(chip.grid)} and "
+                f"{chip.l1_reserved_bytes:,} B of L1 are reserved."
+            )
+        if modes == {TRACED}:
+            yield "The gaps between kernels depend on the host's code, and are left out."
+            return
+        if FREE in modes and not any(pick.is_set for pick in compilation.picks):
+            yield (
+                "Tensors are tiled and interleaved in DRAM, with TT-NN's default configs. "
+                "`placesim tile` looks for better ones."
+            )
+        yield (
+            f"Dispatch is {self.rules.dispatch}, at {self.rules.launch_ms * 1e3:.3g} us a kernel "
+            "(rules.dispatch)."
+        )
+
+    def _with_peak(self, profile: Profile) -> Profile:
+        """The peak follows from the grid and the clock."""
+        if (figure := profile.figures[_PEAK]).source == "override":
+            raise PlacesimError(
+                f"{_PEAK}: it follows from rules.grid and rules.clock_ghz. Set those"
+            )
+        flops = 2 * TILE**3 / self.rules.cycles.tile_product
+        peak = round(self.chip.cores * flops * self.rules.clock_ghz / 1e3, 9)
+        if peak == figure.value:
+            return profile
+        return changed_profile(profile, {_PEAK: Figure(peak, figure.source, figure.note)})

@@ -1,0 +1,39 @@
+"""What Tenstorrent's compilers do to a framework's graph before they lay it out."""
+
+from dataclasses import replace
+
+from placesim.devices.tenstorrent.rules import TENSIX, Rules
+from placesim.devices.tenstorrent.storage import BLOCK_FLOATS
+from placesim.graph import Graph, Op, Recorded, Tensor
+from placesim.graph.rewriting import rewritten, without_idle_cast
+
+# tt-mlir's element type normalisation: the chip has no booleans and nothing of 64 bits.
+_NARROWED = {"bool": "bf16", "int64": "int32", "uint64": "uint32", "int16": "uint16"}
+
+
+def convert(graph: Graph, rules: Rules) -> Graph:
+    """A graph that is laid out stays as it is. Any other gets the profile's dtypes."""
+    if graph.recording:
+        recorded = Recorded(backend=TENSIX)
+        ops = tuple(op if op.recorded else replace(op, recorded=recorded) for op in graph.ops)
+        return replace(graph, ops=ops)
+    if graph.is_laid_out:
+        return graph
+    floats: set[str] = set()
+
+    def converted(tensor: Tensor, _: Op | None) -> Tensor:
+        dtype = _NARROWED.get(tensor.dtype, tensor.dtype)
+        if tensor.dtype.startswith(("fp", "bf")) and dtype not in BLOCK_FLOATS:
+            floats.add("compressed weights" if tensor.compression else dtype)
+            dtype = rules.activation_dtype
+        is_same = dtype == tensor.dtype and not tensor.compression
+        return tensor if is_same else replace(tensor, dtype=dtype, compression=None)
+
+    graph = rewritten(graph, converted, without_idle_cast)
+    if not (floats - {rules.activation_dtype} or rules.weight_dtype != rules.activation_dtype):
+        return graph
+    note = (
+        f"The model has {', '.join(sorted(floats)) or 'floats'}. It runs in {rules.activation_dtype}, "
+        f"with weights in {rules.weight_dtype} (rules.activation_dtype, rules.weight_dtype)."
+    )
+    return replace(graph, notes=(*graph.notes, note))

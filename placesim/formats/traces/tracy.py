@@ -1,0 +1,146 @@
+"""Tracy's ops_perf_results CSV: a row for each kernel that TT-NN ran on each device."""
+
+import csv
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+
+from placesim import words
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formats.source import Source
+from placesim.formats.traces import Fault, Row, Trace, first_of, skipped, tracy_ops, values
+from placesim.graph import Graph, Op, Recorded, Recording
+
+Cells = Mapping[str, str]
+
+_TIME = "DEVICE KERNEL DURATION [NS]"
+_HEADER = re.compile(r"(?im)^.*?\bOP CODE\b\W*?([,;\t]).*$")
+# Where the cores' clocks are not in step, Tracy reports hours for a kernel.
+_LONGEST_MS = 60_000
+# Wormhole runs at 1 GHz and Blackhole at up to 1.35. A Blackhole that is slowed down is not told.
+_CLOCKS_GHZ = {"wormhole": (0.97, 1.03), "blackhole": (1.1, 1.4)}
+_MOST_PASSES = 16
+_LEAST_PASS = 8
+
+
+def read(source: Source) -> Trace:
+    """Every timed kernel as a row, and one device's kernels as the run."""
+    kernels, others = list[tuple[int, Cells]](), Counter[str]()
+    for number, cells in _records(source.text):
+        kind = cells.get("OP TYPE", "").lower()
+        if kind in ("tt_dnn_device", ""):
+            kernels.append((number, cells))
+        else:
+            others[kind] += 1
+    if not kernels:
+        raise PlacesimError("no row is a kernel on the device, of OP TYPE tt_dnn_device")
+    chip = _architecture([cells for _, cells in kernels])
+    rows, bad, untimed = list[Row](), list[Fault](), list[Fault]()
+    runs: dict[str, list[Op]] = defaultdict(list)
+    for number, cells in kernels:
+        try:
+            op, time_ms = tracy_ops.op_of(number, cells), _time_ms(cells)
+        except PlacesimError as error:
+            bad.append((number, str(error)))
+            continue
+        recorded = Recorded(backend="tensix", measured_ms=time_ms)
+        runs[cells.get("DEVICE ID", "0").removesuffix(".0")].append(replace(op, recorded=recorded))
+        if time_ms is None:
+            untimed.append((number, "it has no DEVICE KERNEL DURATION"))
+        else:
+            rows.append(Row(number, op.name, time_ms, op, chip=chip))
+    if not runs:
+        raise PlacesimError(first_of(bad))
+    notes = [f"{words.count(n, f'{kind} row')}: no device time." for kind, n in others.items()]
+    notes = [f"Left out, {note}" for note in notes]
+    run = _run(source, runs, chip, notes, list(skipped(bad)))
+    return Trace(source.name, "tracy", tuple(rows), tuple(bad), tuple(untimed), tuple(notes), run)
+
+
+def _records(text: str) -> Iterator[tuple[int, Cells]]:
+    if not (header := _HEADER.search(text)):
+        raise PlacesimError("its header is not separated by commas, semicolons or tabs")
+    table = csv.reader(text[header.start() :].split("\n"), delimiter=header[1])
+    number = 0
+    try:
+        columns = [" ".join(cell.upper().split()) for cell in next(table)]
+        for number, row in enumerate((row for row in table if any(map(str.strip, row))), 1):
+            cells = {key: cell.strip() for key, cell in zip(columns, row, strict=False)}
+            if len(row) < len(columns) and any(key.startswith("OUTPUT_") for key in columns):
+                cells["CUT OFF"] = "yes" * (not cells.get("OUTPUT_0_MEMORY"))
+            if header[1] == ";" and _TIME in cells:
+                cells[_TIME] = cells[_TIME].replace(",", ".")
+            yield number, {key: cell for key, cell in cells.items() if cell not in ("", "-", "nan")}
+    except csv.Error as error:
+        raise PlacesimError(f"row {number + 1}: not valid CSV ({error})") from None
+
+
+def _time_ms(cells: Cells) -> float | None:
+    if _TIME not in cells:
+        return None
+    if (time_ms := values.time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
+        raise PlacesimError(
+            f"its kernel took {time_ms / 1e3:,.0f} s, so the cores' clocks were not in step"
+        )
+    return time_ms
+
+
+def _architecture(kernels: Sequence[Cells]) -> str | None:
+    """As the file names it. Older files do not, but their cycles and times give the clock."""
+    if named := next((cells["DEVICE ARCH"] for cells in kernels if "DEVICE ARCH" in cells), None):
+        return named.lower().removesuffix("_b0")
+    clocks = []
+    for cells in kernels:
+        try:
+            start, end = (float(cells[f"DEVICE FW {edge} CYCLE"]) for edge in ("START", "END"))
+            clocks.append((end - start) / float(cells["DEVICE FW DURATION [NS]"]))
+        except (KeyError, ValueError, ZeroDivisionError):
+            continue
+    clock = median(clocks) if clocks else 0.0
+    return next((name for name, (low, high) in _CLOCKS_GHZ.items() if low < clock < high), None)
+
+
+def _run(
+    source: Source,
+    runs: Mapping[str, list[Op]],
+    chip: str | None,
+    notes: Sequence[str],
+    warnings: Sequence[str],
+) -> Graph:
+    """Devices work side by side, so their times are never added: the busiest stands for all."""
+    totals = {device: sum(map(_measured_ms, ops)) for device, ops in runs.items()}
+    device = source.model or max(runs, key=lambda each: (totals[each], len(runs[each])))
+    if device not in runs:
+        raise PlacesimError(f"--model: {unknown_name('device', device, sorted(runs))}")
+    notes = ["This trace lists kernels as they ran, with no edges between them.", *notes]
+    if len(runs) > 1:
+        least, most = (words.milliseconds(end(totals.values())) for end in (min, max))
+        notes.append(
+            f"The trace has {len(runs)} devices, busy for {least} to {most}. Only device {device} "
+            "is simulated; --model takes another's number."
+        )
+    if (passes := _passes(runs[device])) > 1:
+        repeats = f"The same kernels come {passes} times over, and all of them count."
+        warnings = [*warnings, f"{repeats} If these are passes of one model, divide by {passes}."]
+    return Graph(
+        source.name,
+        tuple(runs[device]),
+        structure="bag",
+        needs_conversion=True,
+        recording=Recording(family="tenstorrent", chip=chip),
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+        format="tracy",
+    )
+
+
+def _measured_ms(op: Op) -> float:
+    return (op.recorded and op.recorded.measured_ms) or 0.0
+
+
+def _passes(ops: Sequence[Op]) -> int:
+    calls = [(op.type, [(each.shape, each.dtype, each.layout) for each in op.inputs]) for op in ops]
+    counts = range(min(_MOST_PASSES, len(calls) // _LEAST_PASS), 1, -1)
+    return next((n for n in counts if calls == calls[: len(calls) // n] * n), 1)

@@ -1,0 +1,1 @@
+"""Searches that yield choices. They know no vendor."""

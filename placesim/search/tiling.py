@@ -1,0 +1,138 @@
+"""A beam search for layouts and tilings over a whole graph.
+
+It goes through the nodes in order. Two partial plans that leave the same tensors in the same states
+have the same future, so only the faster is kept: on a chain with few states, the search is exact.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from heapq import nsmallest
+from typing import NamedTuple
+
+from placesim.devices.space import Option, Space, State
+
+BEAM_WIDTH = 12
+# Sums of sizes do not see fragmentation. Where the allocator then fails, the next round has less.
+_ROUNDS = 5
+_TIGHTER = 0.85
+_OVERFLOW_MS = 1e9
+
+_Live = tuple[tuple[str, State, int], ...]
+"""The name, state and on-chip bytes of each tensor that is still needed and has a state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One node of a plan."""
+
+    option: Option
+    states: tuple[State, ...]
+    """Those of its inputs."""
+    held_bytes: int
+    """What is on chip when it starts."""
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that is on chip while it runs."""
+        return self.held_bytes + self.option.peak_bytes
+
+
+class _Path(NamedTuple):
+    score_ms: float
+    option: Option | None
+    before: "_Path | None"
+
+
+def defaults(space: Space) -> list[Step]:
+    """The plan that changes nothing."""
+    return _followed(space, space.default)
+
+
+def best(space: Space, tie: float, least_ms: float = 0.0, width: int = BEAM_WIDTH) -> list[Step]:
+    """The fastest plan that was found, of those that overflow at the fewest nodes.
+
+    An option other than the default must save more than `tie` times its own time, and with its
+    repeats `least_ms` beyond that.
+    """
+    capacities = [float(space.capacity_bytes)] * len(space.nodes)
+    found = []
+    for _ in range(_ROUNDS):
+        chosen = _searched(space, (tie, least_ms), width, capacities)
+        plan = _followed(space, lambda at, _, chosen=chosen: chosen[at])  # type: ignore[misc]
+        overflows = space.overflows(chosen)
+        found.append((len(overflows), plan))
+        hidden = [at for at in overflows if plan[at].peak_bytes <= capacities[at]]
+        for at in hidden:
+            capacities[at] = _TIGHTER * plan[at].peak_bytes
+        if not hidden:
+            break
+    if found[-1][0] and not any(node.is_pinned for node in space.nodes):
+        plan = defaults(space)
+        found.append((len(space.overflows([step.option for step in plan])), plan))
+    return min(found, key=lambda each: each[0])[1]
+
+
+def _searched(
+    space: Space, bar: tuple[float, float], width: int, capacities: Sequence[float]
+) -> list[Option]:
+    ends = _last_reads(space)
+    beam: dict[_Live, _Path] = {(): _Path(0.0, None, None)}
+    usual: _Live = ()
+    for at, node in enumerate(space.nodes):
+        reached: dict[_Live, _Path] = {}
+        tie, least_ms = bar[0], bar[1] / node.repeats
+        for live, path in beam.items():
+            room = capacities[at] - sum(size for *_, size in live)
+            for option in space.options(at, _states(node.reads, live)):
+                score_ms = path.score_ms + option.time_ms
+                if not option.is_default:
+                    score_ms += tie * option.time_ms + least_ms
+                if option.peak_bytes > room:
+                    score_ms += _OVERFLOW_MS * option.peak_bytes / max(room, 1)
+                after = _after(at, node.writes, option, live, ends)
+                if after not in reached or score_ms < reached[after].score_ms:
+                    reached[after] = _Path(score_ms, option, path)
+        # The default's state is never lost, so no result is worse. The emptiest is a way out.
+        usual = _after(at, node.writes, space.default(at, _states(node.reads, usual)), usual, ends)
+        emptiest = min(reached, key=lambda live: sum(size for *_, size in live))
+        kept = (
+            *nsmallest(width, reached, key=lambda live: reached[live].score_ms),
+            emptiest,
+            usual,
+        )
+        beam = {live: reached[live] for live in kept if live in reached}
+    return list(_options_of(min(beam.values(), key=lambda path: path.score_ms)))[::-1]
+
+
+def _followed(space: Space, choose: Callable[[int, tuple[State, ...]], Option]) -> list[Step]:
+    ends, steps = _last_reads(space), []
+    live: _Live = ()
+    for at, node in enumerate(space.nodes):
+        states = _states(node.reads, live)
+        steps.append(Step(choose(at, states), states, sum(size for *_, size in live)))
+        live = _after(at, node.writes, steps[-1].option, live, ends)
+    return steps
+
+
+def _last_reads(space: Space) -> dict[str, int]:
+    return {name: at for at, node in enumerate(space.nodes) for name in node.reads}
+
+
+def _states(names: Sequence[str], live: _Live) -> tuple[State, ...]:
+    known = {name: state for name, state, _ in live}
+    return tuple(map(known.get, names))
+
+
+def _after(
+    at: int, writes: Sequence[str], option: Option, live: _Live, ends: dict[str, int]
+) -> _Live:
+    made = zip(writes, option.states, option.held_bytes, strict=True)
+    return tuple(
+        each for each in (*live, *made) if each[1] is not None and ends.get(each[0], 0) > at
+    )
+
+
+def _options_of(path: _Path | None) -> Iterator[Option]:
+    while path and path.option:
+        yield path.option
+        path = path.before

@@ -1,0 +1,99 @@
+"""One fit of Wormhole and Blackhole, in which each borrows from the other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from placesim.analysis import refining, sampling
+from placesim.devices import Family, family_of
+from placesim.fitting import holdout
+from placesim.fitting.holdout import Outcome
+from placesim.fitting.samples import Chip, Sample
+from placesim.formats.traces import Row
+from placesim.hardware import Profile
+from placesim.hardware.fitted import DataSource
+from placesim.hardware.loader import published_profile
+from placesim.tables import by_name
+from refit import origin, tenstorrent_data
+
+BOARDS = {"wormhole": ("tt-n150", "tt-n300"), "blackhole": ("tt-p150", "tt-p100a")}
+"""A trace names only its architecture. The first board stands for it, and the others share its
+factors."""
+BENCHMARKS = "benchmarks"
+# An assumption: the two architectures run the same kernels, on cores that differ.
+_UNLIKENESS = 0.3
+_HARDWARE_TERMS = by_name(
+    {
+        "matrix_compute noc_traffic dram_traffic dram_latency dram_write_latency l1_latency": True,
+        """unpacking noc_requests row_addressing dram_pages dram_writing read_congestion
+        write_congestion""": False,
+    }
+)
+"""With whether the profile cites its rate. The other terms depend on how a kernel is written."""
+
+
+@cache
+def published(board: str) -> Family:
+    """A board at its published rates."""
+    return family_of(published_profile(board))
+
+
+def chips() -> dict[str, Chip]:
+    """What the fit starts from."""
+    return {
+        board: Chip(published(board).profile, ("tenstorrent",), _UNLIKENESS, _HARDWARE_TERMS)
+        for board, *_ in BOARDS.values()
+    }
+
+
+def sampled(rows: Sequence[Row], workload: str) -> list[Sample]:
+    """The samples of some rows, each with its place among them as its `row`."""
+    own = [replace(row, workload=workload) for row in tenstorrent_data.renamed(rows)]
+    return [
+        sample
+        for chip, (board, *_) in BOARDS.items()
+        if (some := [row for row in own if row.chip == chip])
+        for sample in sampling.of_ops(published(board), some)
+    ]
+
+
+@cache
+def traces() -> dict[str, list[Sample]]:
+    """The samples of each model's file."""
+    return {
+        file: sampled(tenstorrent_data.trace(file), model)
+        for model, files in tenstorrent_data.MODELS.items()
+        for file in files
+    }
+
+
+@cache
+def benchmarks() -> dict[str, list[Sample]]:
+    """They are easier to predict than models, so they set neither intervals nor errors."""
+    return {
+        path: [replace(each, is_scored=False) for each in sampled(rows, BENCHMARKS)]
+        for path, rows in tenstorrent_data.benchmarks().items()
+    }
+
+
+def samples() -> list[Sample]:
+    """All that is fitted."""
+    return [each for some in (*traces().values(), *benchmarks().values()) for each in some]
+
+
+@cache
+def outcome() -> Outcome:
+    """The fit, with its held-out cases."""
+    return holdout.fit(chips(), samples())
+
+
+@cache
+def profile(board: str) -> Profile:
+    """A board's profile as it is shipped."""
+    [first] = (boards[0] for boards in BOARDS.values() if board in boards)
+    fitted = published(board).profile.model_copy(update={"fit": outcome().profiles[first].fit})
+    files = {f"traces/{file}.csv.gz": some for file, some in traces().items()} | benchmarks()
+    sources = [
+        DataSource(**origin(f"tenstorrent/{path}"), rows=len(some)) for path, some in files.items()
+    ]
+    return refining.with_sources(fitted, sources, None)

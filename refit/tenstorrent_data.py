@@ -1,0 +1,193 @@
+"""The public timings of Tenstorrent's chips, as rows of a trace."""
+
+import csv
+import gzip
+import io
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from math import prod
+from typing import TypeVar
+
+from placesim import formats
+from placesim.formats.mlir.dialect import Node
+from placesim.formats.source import Source
+from placesim.formats.traces import Row, Trace, tracy
+from placesim.graph import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
+from refit import DATA
+
+FOLDER = DATA / "tenstorrent"
+MODELS = {
+    "OFT": (
+        "bh20_oft",
+        "bh20_oft_integral_image_trace",
+        "ops_perf_results_2025_09_18_11_39_20",
+    ),
+    "CLIP": ("bh_64_clip_encoder_1",),
+    "DeepSeek-V3": ("bh_8xp150_deepseek_v3_d_p",),
+    "SegFormer": ("segformer_encoder_2025_02_16",),
+    "MNIST": ("forge_fe_device_perf",),
+}
+OLD_MODELS = {
+    "SegFormer": ("segformer_encoder_2024_10_04",),
+    "DistilBERT": ("distilbert_2024_09_13",),
+}
+"""Never fitted: most of their time is in kernels that have since been rewritten."""
+GEMM = "micro/gemm_flops.csv"
+DRAM_SHARDED = tuple(
+    f"sweeps/dram_sharded_{name}.csv"
+    for name in ("ds_config_sweep", "core_count_sweep", "dtype_w_cores_matrix", "fidelity_sweep")
+)
+_SWEEPS = (
+    *("add_interleaved_train.csv.gz", "add_mixed_moving_rectangle.csv.gz"),
+    *("add_sharded_train.csv.gz", "reduce_interleaved.csv.gz", "reduce_sharded.csv.gz"),
+    *("relu_interleaved_train.zip", "relu_sharded_train.zip"),
+)
+# A sweep has thousands of rows of one kernel, and must not outvote the models.
+_ROWS_OF_A_SWEEP = 40
+_DTYPES = {"bfloat16": "bf16", "bfloat8_b": "bfp8_b", "bfloat4_b": "bfp4_b", "float32": "fp32"}
+_BOARDS = {"n150": ("wormhole", 1.0), "p150": ("blackhole", 1.35)}
+_PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
+
+Item = TypeVar("Item")
+Cells = Mapping[str, str]
+
+
+@cache
+def trace(name: str) -> tuple[Row, ...]:
+    """The rows of a model's trace."""
+    found = formats.read_timed(FOLDER / "traces" / f"{name}.csv.gz", {}, None)
+    assert isinstance(found, Trace)
+    return found.rows
+
+
+@cache
+def benchmarks() -> dict[str, list[Row]]:
+    """The rows of each sweep and microbenchmark, by its file."""
+    found = {f"sweeps/{name}": _thinned(_sweep(name)) for name in _SWEEPS}
+    found["micro/conv2d_ci_targets.csv"] = list(_convs())
+    found[GEMM] = list(map(gemm, table(GEMM)))
+    for path in DRAM_SHARDED:
+        found[path] = [row for cells in table(path) for row in decode_matmuls(cells)]
+    return found
+
+
+def table(path: str) -> list[dict[str, str]]:
+    """The records of a CSV file."""
+    data = (FOLDER / path).read_bytes()
+    text = (gzip.decompress(data) if path.endswith(".gz") else data).decode()
+    return list(csv.DictReader(io.StringIO(text), skipinitialspace=True))
+
+
+def gemm(cells: Cells) -> Row:
+    """The report gives the host's time, and the device's as a part of the ideal."""
+    m, k, n = (int(cells[key]) for key in "mkn")
+    (chip, clock_ghz), (x, y) = _BOARDS[cells["board"]], map(int, re.findall(r"\d+", cells["grid"]))
+    dtype, fidelity = _DTYPES[cells["dtype"][9:].lower()], cells["math_fidelity"][13:]
+    ideal_ms = m * k * n / 32**3 * 16 * _PASSES[fidelity] / (x * y) / (clock_ghz * 1e6)
+    place = ("l1", "block_sharded", (y, x)) if cells["in0_sharded"] == "True" else ("dram",)
+    attrs: dict[str, Attribute] = {"math_fidelity": fidelity, "core_count": x * y}
+    if cells["config"] == "tuned":
+        attrs |= {"program": "mcast_2d", "core_grid": (x, y)}
+    operands = (
+        _tensor((m, k), dtype, *place),
+        _tensor((k, n), dtype),
+        _tensor((m, n), dtype, *place),
+    )
+    op = _kernel("matmul", operands, attrs, MatmulDims(batch=1, m=m, k=k, n=n))
+    time_ms = ideal_ms / float(cells["device_util_pct"]) * 100
+    return Row(0, f"{m}x{k}x{n}", time_ms, op, chip=chip)
+
+
+def decode_matmuls(cells: Cells) -> Iterator[Row]:
+    """32 rows times a weight matrix. What a sweep does not state is as in its sister sweeps."""
+    k, n = int(cells.get("K", 23040)), int(cells.get("N", 3072))
+    cores = int(cells.get("in0_cores") or cells.get("cores") or 8)
+    dtype, is_sharded = cells.get("dtype", "bfp8") + "_b", cells.get("kernel", "ds").lower() == "ds"
+    columns = {"us": "LoFi" if "pcc" in cells else "HiFi2", "lofi_us": "LoFi", "hifi2_us": "HiFi2"}
+    for column, fidelity in columns.items():
+        if cells.get(column):
+            place = ("l1", "width_sharded", (1, cores))
+            attrs: dict[str, Attribute] = {
+                "math_fidelity": fidelity,
+                "program": "dram_sharded" if is_sharded else "mcast_in0",
+                "in0_block_w": int(cells["in0_block_w"]),
+            }
+            a = _tensor((32, k), "bf16", *place) if is_sharded else _tensor((32, k), "bf16", "l1")
+            operands = a, _tensor((k, n), dtype), _tensor((32, n), "bf16", *place)
+            op = _kernel("matmul", operands, attrs, MatmulDims(batch=1, m=32, k=k, n=n))
+            yield Row(0, f"32x{k}x{n}", float(cells[column]) / 1e3, op, chip="blackhole")
+
+
+def _sweep(name: str) -> Sequence[Row]:
+    path = FOLDER / "sweeps" / name
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            return tracy.read(Source(name, io.BytesIO(archive.read(archive.namelist()[0])))).rows
+    return tracy.read(Source(name, io.BytesIO(gzip.decompress(path.read_bytes())))).rows
+
+
+def _convs() -> Iterator[Row]:
+    """The targets of tt-metal's own tests, each the time of the conv kernel on the whole grid."""
+    for cells in table("micro/conv2d_ci_targets.csv"):
+        n = {key: int(value) for key, value in cells.items() if value.isdecimal()}
+        size, kernel = (n["input_height"], n["input_width"]), (n["kernel_h"], n["kernel_w"])
+        out = tuple(
+            (side + 2 * n[f"pad_{way}"] - taps) // n[f"stride_{way}"] + 1
+            for side, taps, way in zip(size, kernel, "hw", strict=True)
+        )
+        given, made = n["input_channels"], n["output_channels"]
+        dims = ConvDims(
+            batch=1, in_channels=given, out_channels=made, in_size=size, out_size=out, kernel=kernel
+        )
+        place = "l1", cells["shard_layout"].lower()
+        operands = (
+            _tensor((prod(size), given), "bf16", *place),
+            _tensor((prod(kernel) * given, made), _DTYPES[cells["weights_dtype"]]),
+            _tensor((prod(out), made), _DTYPES[cells["output_dtype"]], *place),
+        )
+        attrs: dict[str, Attribute] = {
+            "math_fidelity": cells["math_fidelity"],
+            "enable_act_double_buffer": cells["enable_act_double_buffer"] == "True",
+        }
+        op = _kernel("conv", operands, attrs, dims)
+        for chip, column in (("wormhole", "wormhole_us"), ("blackhole", "blackhole_p150_us")):
+            yield Row(0, cells["test_name"], n[column] / 1e3, op, chip=chip)
+
+
+def _tensor(
+    shape: tuple[int, ...],
+    dtype: str,
+    memory: str = "dram",
+    sharding: str = "interleaved",
+    grid: tuple[int, ...] = (),
+) -> Tensor:
+    layout = Layout(block=(32, 32), memory=memory, sharding=sharding, shard_grid=grid)
+    return Tensor("", shape, dtype, layout=layout)
+
+
+def _kernel(
+    operator: str, tensors: Sequence[Tensor], attrs: dict[str, Attribute], dims: Dims | None = None
+) -> Op:
+    """The last tensor is its output."""
+    *inputs, output = tensors
+    attrs = attrs | {"kernel_name": operator}
+    return Node("", operator, inputs, [output], attrs, operator=operator, dims=dims).op()
+
+
+def renamed(rows: Sequence[Row]) -> Iterator[Row]:
+    """Rows of several files, each with names of its own."""
+    for at, row in enumerate(rows):
+        op = row.subject
+        assert isinstance(op, Op)
+        tensors = [replace(each, name=f"{at}:{i}") for i, each in enumerate(op.inputs + op.outputs)]
+        inputs, outputs = tuple(tensors[: len(op.inputs)]), tuple(tensors[len(op.inputs) :])
+        yield replace(
+            row, number=at, subject=replace(op, name=str(at), inputs=inputs, outputs=outputs)
+        )
+
+
+def _thinned(rows: Sequence[Item]) -> list[Item]:
+    return [rows[at * len(rows) // _ROWS_OF_A_SWEEP] for at in range(_ROWS_OF_A_SWEEP)]
