@@ -121,6 +121,20 @@ def decode_matmuls(cells: Cells) -> Iterator[Row]:
             yield Row(0, f"32x{k}x{n}", float(cells[column]) / 1e3, op, chip="blackhole")
 
 
+def reported_matmuls(issue: str) -> Iterator[Row]:
+    """The bf16 products of a report in tt-metal's tracker, which are never fitted."""
+    for cells in table("memory/reported_matmul_timings.csv"):
+        if cells["url"].endswith(issue):
+            m, k, n = (int(cells[key]) for key in "mkn")
+            words = dict(each.split("=") for each in cells["choice"].lower().split()[:3])
+            attrs: dict[str, Attribute] = {"math_fidelity": "HiFi2"}
+            attrs |= {} if words["core_grid"] == "none" else {"program": "mcast_2d"}
+            a, out = _tensor((m, k), "bf16", words["in0"]), _tensor((m, n), "bf16", words["out"])
+            dims = MatmulDims(batch=1, m=m, k=k, n=n)
+            op = _kernel("matmul", (a, _tensor((k, n), "bf16"), out), attrs, dims)
+            yield Row(0, cells["choice"], float(cells["time_us"]) / 1e3, op, chip="blackhole")
+
+
 def _sweep(name: str) -> Sequence[Row]:
     path = FOLDER / "sweeps" / name
     if path.suffix == ".zip":

@@ -44,6 +44,7 @@ class Setting:
     choice: str
     """As `--pin` takes it."""
     kernels: tuple[str, ...] = ()
+    program: str | None = None
     cores: int | None = None
     tiling: Mapping[str, int] = field(default_factory=dict)
     config: str | None = None

@@ -139,6 +139,8 @@ def _described(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
 
 def _row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     choice = text(way.choice, style)
+    if way.program and way.program not in way.choice:
+        choice.append(f", which is {way.program} on {words.count(way.cores or 1, 'core')}")
     if way.why_not:
         choice.append(f"  ({_WHY_NOT[way.why_not]})")
     elif way.fits is False:
@@ -156,7 +158,9 @@ def _saving(saved_ms: float) -> str:
 def _rest(folded: Sequence[Repeats], shown: Sequence[Repeats]) -> Iterator[RenderableType]:
     if rest := [op for ops in folded if not any(ops is each for each in shown) for op in ops]:
         time = words.milliseconds(sum(op.chosen.duration_ms or 0.0 for op in rest))
-        saving = _saving(sum(op.saved_ms for op in rest)).replace("s ", " ", 1)
+        saving = (
+            _saving(sum(op.saved_ms for op in rest)).replace("s ", " ", 1).replace(",", " and", 1)
+        )
         yield Text()
         yield text(
             f"{words.count(len(rest), 'other op')} take {time}{saving}. --top N shows more.", "dim"

@@ -37,6 +37,21 @@ class Step:
         return self.held_bytes + self.option.peak_bytes
 
 
+class Bar(NamedTuple):
+    """What an option must save to be preferred to the default."""
+
+    tie: float = 0.0
+    """As a part of its own time."""
+    least_ms: float = 0.0
+    """Beyond that, in all of a node's repeats together."""
+
+    def score_ms(self, option: Option, repeats: int = 1) -> float:
+        """The option's time, with its handicap."""
+        if option.is_default:
+            return option.time_ms
+        return option.time_ms * (1 + self.tie) + self.least_ms / repeats
+
+
 class _Path(NamedTuple):
     score_ms: float
     option: Option | None
@@ -48,16 +63,12 @@ def defaults(space: Space) -> list[Step]:
     return _followed(space, space.default)
 
 
-def best(space: Space, tie: float, least_ms: float = 0.0, width: int = BEAM_WIDTH) -> list[Step]:
-    """The fastest plan that was found, of those that overflow at the fewest nodes.
-
-    An option other than the default must save more than `tie` times its own time, and with its
-    repeats `least_ms` beyond that.
-    """
+def best(space: Space, bar: Bar, width: int = BEAM_WIDTH) -> list[Step]:
+    """The fastest plan that was found, of those that overflow at the fewest nodes."""
     capacities = [float(space.capacity_bytes)] * len(space.nodes)
     found = []
     for _ in range(_ROUNDS):
-        chosen = _searched(space, (tie, least_ms), width, capacities)
+        chosen = _searched(space, bar, width, capacities)
         plan = _followed(space, lambda at, _, chosen=chosen: chosen[at])  # type: ignore[misc]
         overflows = space.overflows(chosen)
         found.append((len(overflows), plan))
@@ -72,21 +83,16 @@ def best(space: Space, tie: float, least_ms: float = 0.0, width: int = BEAM_WIDT
     return min(found, key=lambda each: each[0])[1]
 
 
-def _searched(
-    space: Space, bar: tuple[float, float], width: int, capacities: Sequence[float]
-) -> list[Option]:
+def _searched(space: Space, bar: Bar, width: int, capacities: Sequence[float]) -> list[Option]:
     ends = _last_reads(space)
     beam: dict[_Live, _Path] = {(): _Path(0.0, None, None)}
     usual: _Live = ()
     for at, node in enumerate(space.nodes):
         reached: dict[_Live, _Path] = {}
-        tie, least_ms = bar[0], bar[1] / node.repeats
         for live, path in beam.items():
             room = capacities[at] - sum(size for *_, size in live)
             for option in space.options(at, _states(node.reads, live)):
-                score_ms = path.score_ms + option.time_ms
-                if not option.is_default:
-                    score_ms += tie * option.time_ms + least_ms
+                score_ms = path.score_ms + bar.score_ms(option, node.repeats)
                 if option.peak_bytes > room:
                     score_ms += _OVERFLOW_MS * option.peak_bytes / max(room, 1)
                 after = _after(at, node.writes, option, live, ends)

@@ -33,7 +33,7 @@ def convert(graph: Graph, rules: Rules) -> Graph:
     if not (floats - {rules.activation_dtype} or rules.weight_dtype != rules.activation_dtype):
         return graph
     note = (
-        f"The model has {', '.join(sorted(floats)) or 'floats'}. It runs in {rules.activation_dtype}, "
-        f"with weights in {rules.weight_dtype} (rules.activation_dtype, rules.weight_dtype)."
+        f"The model's types ({', '.join(sorted(floats))}) become {rules.activation_dtype}, and "
+        f"its weights {rules.weight_dtype} (rules.activation_dtype, rules.weight_dtype)."
     )
     return replace(graph, notes=(*graph.notes, note))

@@ -37,7 +37,7 @@ def _of_conv(op: Op, dims: ConvDims) -> Window:
     axes = _axes(op, dims.in_size, dims.out_size, dims.kernel)
     if dims.transposed:  # A plain conv over an input with zeros put in between.
         axes = [Axis(a.out + a.reach - 1, a.out, a.kernel, 1, a.dilation) for a in axes]
-    *depths, height, width = (*axes, *[Axis(1, 1)] * (len(axes) == 1))
+    *depths, height, width = axes if len(axes) > 1 else [*axes, Axis(1, 1)]
     batch = dims.batch * prod(each.out for each in depths)
     channels = dims.in_channels * prod(each.kernel for each in depths)
     return Window(batch, height, width, channels, dims.out_channels)

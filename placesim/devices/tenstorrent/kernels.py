@@ -63,7 +63,7 @@ def _pattern(job: Job, inputs: Sequence[Stored], outputs: Sequence[Stored]) -> P
     edge = outputs[0].shape[-2:]
     spread = (prod(each.shape) > 1 and each.shape[-2:] != edge for each in inputs[:2])
     if any(spread):
-        return pattern._replace(cost_class="elementwise-broadcast", reorders=1)
+        return pattern._replace(cost_class="elementwise-broadcast", reorders=1, pads=True)
     if job.operator not in _ON_THE_MATRIX_ENGINE:
         return pattern._replace(cost_class="elementwise-vector", vector=max(pattern.vector, 1))
     return pattern

@@ -31,6 +31,8 @@ class Moves(NamedTuple):
     noc_bytes: float = 0
     reorders: float = 0
     """Tiles that it puts together from pieces of rows."""
+    paddings: float = 0
+    """Tiles' worth of padding that it fills in."""
     rows: float = 0
     """Pages of a row-major tensor, whose addresses take longer to work out."""
     gathers: float = 0
@@ -118,6 +120,7 @@ def terms(rules: Rules, dram_gb_per_s: float, load: Load) -> Terms:
             "row_addressing": moves.rows * cycles.request * cycle_ms,
             "noc_traffic": moves.noc_bytes / width * cycle_ms,
             "reordering": moves.reorders * cycles.reorder * cycle_ms,
+            "padding_fill": moves.paddings * cycles.reorder * cycle_ms,
             "window_gathering": moves.gathers * cycles.request * cycle_ms,
             "handshakes": moves.handshakes * cycles.l1_trip * cycle_ms,
         }
@@ -155,7 +158,7 @@ def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
     gb_per_s = pcie.read_gb_per_s if transfer.to_host else pcie.write_gb_per_s
     link_ms = transfer.bytes / (gb_per_s * 1e6)
     lanes = ({"pcie": link_ms}, {"pcie": transfer.pages * pcie.page_ms})
-    return Terms(lanes, limit_ms=link_ms)
+    return Terms(lanes, {"pcie_latency": pcie.latency_ms}, link_ms)
 
 
 def traffic(reads: Iterable[Visit], writes: Iterable[Visit] = ()) -> dict[str, Any]:

@@ -39,8 +39,7 @@ def _how(recipe: Recipe) -> str:
     pick, work = recipe.pick, recipe.main_call
     if work is None or not isinstance(work.work, Load):
         return ""
-    config = recipe.config
-    program = getattr(config, "kind", pick.program) or work.kernel
+    program = recipe.program or work.kernel
     fidelity = f" at {pick.fidelity}" if pick.fidelity else ""
     slices = f" in {pick.count('slices')} slices" if recipe.slicing else ""
     place = f", into {picks.place_text(pick.place)}" if pick.place else ""

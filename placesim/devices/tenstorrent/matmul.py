@@ -18,6 +18,7 @@ from placesim.devices.tenstorrent.storage import (
     Stored,
     ceil_div,
     divisors,
+    round_up,
     tile_bytes,
     used_grid,
 )
@@ -127,6 +128,11 @@ def program(
     """The program with the largest output block that fits. Only then does `block_k` give way."""
     grid = used_grid((mm.rows(kind), mm.n), grid) if kind != MULTI_CORE else grid
     per_m, per_n = ceil_div(mm.rows(kind), grid[0]), ceil_div(mm.n, grid[1])
+    if kind == REUSE:  # A core has whole products, or an equal part of one.
+        per_m = (
+            round_up(per_m, mm.m) if per_m > mm.m else min(d for d in divisors(mm.m) if d >= per_m)
+        )
+        grid = ceil_div(mm.rows(kind), per_m), 1
     if kind == MULTI_CORE:
         return Program(kind, grid, 1, ceil_div(mm.rows(kind) * mm.n, grid[0]), 1, 1, 1)
     blocks = [(min(per_m, mm.m), per_n)]

@@ -140,7 +140,7 @@ def _as_picked(
     sharding = matmul.SHARDING_OF[kind]
     if kind == DRAM_SHARDED:
         mm = _beside_the_banks(recipe, job, slots, mm, pick)
-    elif wanted.sharding == sharding and kind != matmul.MULTI_CORE:
+    elif wanted.sharding == sharding and _shares_out(mm, kind, wanted):
         grid = wanted.grid
     elif wanted.is_local:
         mm = mm._replace(out=wanted.at(Place(), chip))
@@ -155,11 +155,19 @@ def _as_picked(
     return mm, matmul.program(chip, mm, kind, grid, pinned or min(block_k, mm.k), bool(pinned))
 
 
+def _shares_out(mm: Product, kind: str, tensor: Stored) -> bool:
+    """Whether a program can deal the rows out as a tensor's shards do."""
+    rows = max(tensor.shard[0], 1)
+    if kind == matmul.REUSE:
+        return not (rows % mm.m and mm.m % rows)
+    return kind != matmul.MULTI_CORE and mm.batch == 1 and tensor.tiles[0] == mm.m
+
+
 def _takes(mm: Product, kind: str, grid: Grid) -> bool:
     """A core must hold the very rows that it works on."""
     rows = ceil_div(mm.batch * mm.m, grid[0])
     is_even = mm.a.tiles[1] == mm.k and mm.k % mm.a.shard[1] == 0
-    is_able = kind != matmul.MULTI_CORE and (mm.batch == 1 or kind == matmul.REUSE)
+    is_able = _shares_out(mm, kind, mm.a)
     return (
         is_able and is_even and (mm.a.sharding, mm.a.shard[0]) == (matmul.SHARDING_OF[kind], rows)
     )

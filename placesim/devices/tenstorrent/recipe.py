@@ -78,6 +78,11 @@ class Recipe:
         named = (call for call in own if call.kernel in ("matmul", "conv2d", "pool2d"))
         return next(named, own[0] if own else None)
 
+    @property
+    def program(self) -> str | None:
+        """The one that runs, where the pick leaves it to TT-NN too."""
+        return self.config.kind if isinstance(self.config, Program) else self.pick.program
+
     def root(self, slot: int) -> int:
         """The slot that owns a slot's bytes."""
         return self.roots.get(slot, slot)

@@ -44,6 +44,7 @@ class Pcie(Record):
     write_gb_per_s: Rate
     read_gb_per_s: Rate
     page_ms: Milliseconds
+    latency_ms: Milliseconds
 
 
 class Rules(Record):

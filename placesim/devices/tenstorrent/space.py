@@ -119,6 +119,7 @@ class Space:
         self._settings[option] = Setting(
             choice="cpu" if is_on_host else picks.text_of(recipe.pick),
             kernels=tuple(call.kernel for call in recipe.calls),
+            program=recipe.program,
             cores=work.cores if isinstance(work, Load) else None,
             tiling=dict(recipe.pick.tiling),
             config=configs.text(recipe),

@@ -87,7 +87,7 @@ def rearranging(given: Stored, made: Stored) -> Pattern:
         return Pattern("transpose-heads", 4, by_rows=True)
     if given.tiled and (height, width) == (new_width, new_height):
         return Pattern("transpose", passes=1)
-    return Pattern("transpose-rows", rows_at_once=TILE, reorders=1)
+    return Pattern("transpose-rows", rows_at_once=TILE, reorders=1, pads=True)
 
 
 def load(
@@ -185,6 +185,6 @@ def _reader(
         dram_reads = max((each.dram_reads for each in moves), default=0)
         l1_trips = max((each.l1_trips - dram_reads for each in moves), default=0)
         total = total._replace(dram_reads=dram_reads, l1_trips=max(l1_trips, 0))
-    built = (prod(each.shape) / TILE**2 if pattern.reshapes else each.pages for each in tiled)
-    padding = sum(each.pages - prod(each.shape) / TILE**2 for each in tiled) * pattern.pads
-    return total._replace(reorders=(pattern.reorders * sum(built) + padding) * part)
+    values = sum(prod(each.shape) / TILE**2 for each in tiled) * part
+    padding = sum(each.pages for each in tiled) * part - values
+    return total._replace(reorders=pattern.reorders * values, paddings=pattern.pads * padding)

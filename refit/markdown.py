@@ -1,0 +1,51 @@
+"""Held-out predictions as Markdown tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+
+from placesim import words
+from refit.experiments import Pair
+
+_ERRORS = ("Timings", "placesim", "Plain roofline", "In 90% interval")
+_TIMES = ("Measured", "placesim", "90% interval", "Plain roofline")
+
+
+def error(pair: Pair) -> float:
+    """As a fraction of the measured time."""
+    return pair.estimate.error(pair.sample.measured_ms)
+
+
+def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
+    """A row of median errors for each group."""
+
+    def cells(pairs: Sequence[Pair]) -> Iterable[str]:
+        plain = median(abs((each.plain_ms or 0) / each.sample.measured_ms - 1) for each in pairs)
+        covered = sum(each.estimate.covers(each.sample.measured_ms) for each in pairs) / len(pairs)
+        return f"{len(pairs):,}", *map(words.fraction, (median(map(error, pairs)), plain, covered))
+
+    rows = ((name, *cells(pairs)) for name, pairs in groups.items())
+    return table((*labels, *_ERRORS), len(labels), rows)
+
+
+def times(labels: Sequence[str], pairs: Mapping[str, Pair]) -> str:
+    """A row for each timing."""
+
+    def cells(pair: Pair) -> Iterable[str]:
+        measured_ms = pair.sample.measured_ms
+        ours, plain = (
+            f"{words.figure(ms)} ({ms / measured_ms:.2f}x)" if ms else ""
+            for ms in (pair.estimate.time_ms, pair.plain_ms)
+        )
+        interval = " to ".join(words.figure(end, 2) for end in pair.estimate.interval_ms)
+        interval = interval if pair.estimate.covers(measured_ms) else f"**{interval}**"
+        return words.figure(measured_ms), ours, interval, *filter(None, [plain])
+
+    columns = _TIMES if any(each.plain_ms for each in pairs.values()) else (*_TIMES[:2], "Interval")
+    rows = ((name, *cells(pair)) for name, pair in pairs.items())
+    return table((*labels, *columns), len(labels), rows)
+
+
+def table(header: Sequence[str], labels: int, rows: Iterable[Sequence[str]]) -> str:
+    """The first `labels` columns are set left."""
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))

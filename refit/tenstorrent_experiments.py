@@ -1,0 +1,192 @@
+"""Held-out predictions of Tenstorrent's kernels, and the planner's picks among timed choices."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from placesim.analysis import choosing, sampling
+from placesim.devices import Terms, Work, classes, family_of
+from placesim.devices.space import Option
+from placesim.devices.tenstorrent.load import Load
+from placesim.fitting import holdout
+from placesim.fitting.factors import Fitted
+from placesim.fitting.intervals import Misses
+from placesim.fitting.samples import Chip, Chips, Part, Sample, distinct, predict
+from placesim.formats.traces import Row
+from placesim.graph import Op
+from placesim.hardware import Figure, Profile
+from placesim.hardware.loader import changed_profile
+from placesim.search.tiling import Bar
+from refit import tenstorrent
+from refit import tenstorrent_data as data
+from refit.experiments import Pair
+
+_GEMM_FOLDS = 5
+# Where the plain roofline's fit starts from.
+_PLAIN_MS_PER_FLOP, _PLAIN_MS_PER_BYTE = 1e-9, 1e-7
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    """The sum over some rows."""
+
+    seen_ratio: float
+    """Predicted over measured, for the classes of kernel that the fit had."""
+    excluded_share: float
+    ratio: float
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """The timed choices of one product."""
+
+    choices: int
+    picked_ms: float
+    fastest_ms: float
+    slowest_ms: float
+
+
+def fitted_without(is_left_out: Callable[[Sample], bool]) -> dict[str, Profile]:
+    """Profiles by board. A repeat of what is left out goes with it."""
+    out = {_key(each) for each in tenstorrent.samples() if is_left_out(each)}
+    kept = (each for each in tenstorrent.samples() if _key(each) not in out)
+    return _profiles(tenstorrent.chips(), distinct(kept))
+
+
+@cache
+def without(model: str) -> dict[str, Profile]:
+    """The profiles that have seen none of a model's files."""
+    return fitted_without(lambda sample: sample.workload == model)
+
+
+@cache
+def ops(model: str) -> list[Pair]:
+    """A model's distinct kernels, with its files left out."""
+    intervals = {_key(sample): each for sample, each in tenstorrent.outcome().cases}
+    chips = {
+        name: Chip(chip.profile, chip.groups, 1.0) for name, chip in tenstorrent.chips().items()
+    }
+    others = (each for each in tenstorrent.outcome().samples if each.workload != model)
+    plain, pairs = _profiles(chips, [_plain(each) for each in others if each.is_scored]), []
+    for sample in distinct(
+        each for file in data.MODELS[model] for each in tenstorrent.traces()[file]
+    ):
+        estimate, theirs = predict(without(model)[sample.chip], sample), intervals[_key(sample)]
+        low, high = (end / theirs.time_ms * estimate.time_ms for end in theirs.interval_ms)
+        plain_ms = predict(plain[sample.chip], _plain(sample)).time_ms
+        pairs.append(Pair(sample, replace(estimate, interval_ms=(low, high)), plain_ms))
+    return pairs
+
+
+def rows(model: str, files: Iterable[str]) -> list[Pair]:
+    """Every row of some of a model's files, as `validate` counts them, with the model left out."""
+    own = (each for file in files for each in tenstorrent.traces()[file])
+    return [Pair(each, predict(without(model)[each.chip], each)) for each in own]
+
+
+def total(model: str, files: Iterable[str]) -> Total:
+    """The sum over some of a model's files, with the model left out."""
+    seen = {
+        each.parts[0].work.cost_class for each in tenstorrent.samples() if each.workload != model
+    }
+    every = rows(model, files)
+    known = [each for each in every if each.sample.parts[0].work.cost_class in seen]
+    measured_ms, known_ms = (
+        sum(each.sample.measured_ms for each in some) for some in (every, known)
+    )
+    predicted_ms, seen_ms = (sum(each.estimate.time_ms for each in some) for some in (every, known))
+    return Total(seen_ms / known_ms, 1 - known_ms / measured_ms, predicted_ms / measured_ms)
+
+
+def old_rows(model: str) -> list[Pair]:
+    """A trace of 2024, by profiles that have seen no file of its model."""
+    found = (each for file in data.OLD_MODELS[model] for each in data.trace(file))
+    samples = tenstorrent.sampled(list(found), model)
+    return [Pair(each, predict(without(model)[each.chip], each)) for each in samples]
+
+
+def halves(model: str, file: str) -> list[Pair]:
+    """Each half of a trace's distinct kernels, after `fit` on the other half.
+
+    The fit starts from profiles that have not seen the model, as a user's would.
+    """
+    samples = distinct(tenstorrent.traces()[file])
+    chips, pairs = {samples[0].chip: Chip(without(model)[samples[0].chip])}, []
+    for half in (0, 1):
+        [profile] = _profiles(chips, samples[half::2]).values()
+        pairs += [Pair(each, predict(profile, each)) for each in samples[1 - half :: 2]]
+    return pairs
+
+
+def gemms() -> list[Pair]:
+    """Each row of the GEMM report, with its shape left out in every dtype and config."""
+    samples = tenstorrent.benchmarks()[data.GEMM]
+    folds, pairs = holdout.folds_by(samples, lambda each: each.name, _GEMM_FOLDS), []
+    for fold in range(_GEMM_FOLDS):
+        own = [each for each, its in zip(samples, folds, strict=True) if its == fold]
+        profiles = fitted_without(lambda each, names={s.name for s in own}: each.name in names)  # type: ignore[misc]
+        pairs += [Pair(each, predict(profiles[each.chip], each)) for each in own]
+    return pairs
+
+
+def picks() -> dict[str, Pick]:
+    """By the product, whose rows are left out of the fit."""
+    cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
+    for path in data.DRAM_SHARDED[:3]:
+        for cells in data.table(path):
+            for row in data.decode_matmuls(cells):
+                assert isinstance(row.subject, Op)
+                sweep = path.removeprefix("sweeps/dram_sharded_").rpartition("_")[0]
+                name = f"{sweep} | {row.name} {row.subject.inputs[1].dtype}"
+                cases[name].append((row, cells.get("is_compiler_choice") == "True"))
+    found = {name: _pick(_without_shape(timed[0][0].name), timed) for name, timed in cases.items()}
+    reported = [
+        (row, "DRAM out=DRAM core_grid=none" in row.name) for row in data.reported_matmuls("56976")
+    ]
+    profile = changed_profile(tenstorrent.profile("tt-p150"), {"rules.grid": Figure("12x10")})
+    return found | {"tt-metal#56976 | 1024x5376x5376 bf16": _pick(profile, reported)}
+
+
+@cache
+def _without_shape(shape: str) -> Profile:
+    return fitted_without(lambda sample: sample.name == shape)["tt-p150"]
+
+
+def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> Pick:
+    """As the search scores them: the default, where one is marked, wins a tie."""
+    bar = Bar(choosing.tie_of(tenstorrent.profile("tt-p150")))
+    samples = sampling.of_ops(family_of(profile), list(data.renamed([row for row, _ in timed])))
+    scores = [
+        (
+            bar.score_ms(Option(predict(profile, each).time_ms, 0, (), (), is_default)),
+            each.measured_ms,
+        )
+        for each, (_, is_default) in zip(samples, timed, strict=True)
+    ]
+    times_ms = [row.time_ms for row, _ in timed]
+    # Of equal scores the slowest counts, so that no measurement helps.
+    _, picked_ms = min(scores, key=lambda each: (each[0], -each[1]))
+    return Pick(len(timed), picked_ms, min(times_ms), max(times_ms))
+
+
+def _profiles(chips: Chips, samples: Sequence[Sample]) -> dict[str, Profile]:
+    fitted = Fitted(chips, samples)
+    return {name: fitted.profile(name, Misses(), Misses()) for name in chips}
+
+
+def _key(sample: Sample) -> tuple[object, ...]:
+    return sample.chip, *(part.work for part in sample.parts)
+
+
+def _plain(sample: Sample) -> Sample:
+    """A roofline with one set of constants, which knows the cores in use and what is in DRAM."""
+    [work] = (part.work for part in sample.parts)
+    assert isinstance(work, Load)
+    lanes = (
+        {"compute": work.matrix_flops / work.cores * _PLAIN_MS_PER_FLOP},
+        {"core_traffic": work.bytes / work.cores * _PLAIN_MS_PER_BYTE},
+        {"dram_traffic": work.dram_bytes * _PLAIN_MS_PER_BYTE / 10},
+    )
+    plain = Work(work.matrix_flops, activation_bytes=work.bytes, cost_class=classes.ANY)
+    return replace(sample, parts=(Part(sample.device, plain, Terms(lanes, {"dispatch": 1e-3})),))
