@@ -36,15 +36,15 @@ def with_weights(text: str) -> str:
     return re.sub(r"#stream\.parameter\.named<[^>]*>", lambda _: blob, text, count=20)
 
 
-def measure(path: Path) -> tuple[float, float, int]:
-    """Seconds, peak megabytes and ops."""
-    command = [sys.executable, "-m", "placesim", "inspect", str(path), "--json"]
+def measure(*arguments: str) -> tuple[float, float, bytes]:
+    """The seconds, peak megabytes and JSON of one command."""
+    command = [sys.executable, "-m", "placesim", *arguments, "--json"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
         _, _, usage = os.wait4(process.pid, 0)
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - start, peak_bytes / 1e6, json.loads(output)["op_count"]
+    return time.perf_counter() - start, peak_bytes / 1e6, output
 
 
 def write_inputs(source: Path, folder: Path) -> None:
@@ -63,7 +63,8 @@ def main(source: str) -> None:
         subprocess.run([sys.executable, __file__, source, folder], check=True)
         print("| Input | Text | Ops | Time | Peak memory |\n|---|--:|--:|--:|--:|")
         for path in sorted(Path(folder).iterdir()):
-            seconds, peak_mb, ops = min(measure(path) for _ in range(RUNS))
+            seconds, peak_mb, output = min(measure("inspect", str(path)) for _ in range(RUNS))
+            ops = json.loads(output)["op_count"]
             size = f"{path.stat().st_size / 1e6:.1f} MB"
             print(f"| {path.name[2:]} | {size} | {ops:,} | {seconds:.2f} s | {peak_mb:.0f} MB |")
 

@@ -106,6 +106,7 @@ def old_rows(model: str) -> list[Pair]:
     return [Pair(each, predict(without(model)[each.chip], each)) for each in samples]
 
 
+@cache
 def halves(model: str, file: str) -> list[Pair]:
     """Each half of a trace's distinct kernels, after `fit` on the other half.
 
@@ -119,6 +120,7 @@ def halves(model: str, file: str) -> list[Pair]:
     return pairs
 
 
+@cache
 def gemms() -> list[Pair]:
     """Each row of the GEMM report, with its shape left out in every dtype and config."""
     samples = tenstorrent.benchmarks()[data.GEMM]
@@ -130,6 +132,7 @@ def gemms() -> list[Pair]:
     return pairs
 
 
+@cache
 def picks() -> dict[str, Pick]:
     """By the product, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)

@@ -39,6 +39,10 @@ class Bank:
         holes = zip(self._starts, self._ends, strict=True)
         return max(int(max(min(end, self.capacity_bytes) - start, 0)) for start, end in holes)
 
+    def outside(self) -> list[Hashable]:
+        """The blocks that reach beyond the end."""
+        return [name for name, block in self.blocks.items() if sum(block) > self.capacity_bytes]
+
     def allocate(self, name: Hashable, size_bytes: int) -> bool:
         """Take the first hole that is large enough. Gives whether it lies within the bank."""
         if not size_bytes:

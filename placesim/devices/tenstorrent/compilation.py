@@ -157,7 +157,8 @@ class Compilation:
             for memory, bank in allocator.banks.items():
                 buffer_bytes = call.buffer_bytes if call and memory == L1 else 0
                 replay.held_bytes[memory].append(bank.held_bytes + buffer_bytes)
-            for name in done:
+            # A tensor that found no room in L1 must not make later ops fail as well.
+            for name in (*done, *allocator.banks[L1].outside()):
                 allocator.free(name)
 
     def _buffers(

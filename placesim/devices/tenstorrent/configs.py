@@ -126,6 +126,6 @@ def _conv(recipe: Recipe, conv: Conv) -> Iterator[str]:
     )
     slicing = "ttnn.Conv2dL1FullSliceConfig"
     if recipe.slicing:
-        kind, count = f"ttnn.Conv2dDRAMSlice{recipe.slicing.title()}", recipe.pick.count("slices")
+        kind, count = f"ttnn.Conv2dDRAMSlice{recipe.slicing[0].title()}", recipe.slicing[1]
         slicing = f"ttnn.Conv2dSliceConfig(slice_type={kind}, num_slices={count})"
     yield f"slice_config={slicing},"

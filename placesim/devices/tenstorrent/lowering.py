@@ -41,7 +41,7 @@ def _how(recipe: Recipe) -> str:
         return ""
     program = recipe.program or work.kernel
     fidelity = f" at {pick.fidelity}" if pick.fidelity else ""
-    slices = f" in {pick.count('slices')} slices" if recipe.slicing else ""
+    slices = f" in {recipe.slicing[1]} slices" if recipe.slicing else ""
     place = f", into {picks.place_text(pick.place)}" if pick.place else ""
     return f"{program} on {words.count(work.work.cores, 'core')}{fidelity}{slices}{place}"
 

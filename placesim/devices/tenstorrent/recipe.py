@@ -63,8 +63,8 @@ class Recipe:
     config: Program | Conv | None = None
     product: Product | None = None
     is_conv: bool = False
-    slicing: str | None = None
-    """The axis along which a conv is cut."""
+    slicing: tuple[str, int] | None = None
+    """The axis along which a conv is cut, and into how many."""
 
     @property
     def is_view(self) -> bool:

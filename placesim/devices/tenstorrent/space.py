@@ -103,7 +103,7 @@ class Space:
     def overflows(self, chosen: Sequence[Option]) -> list[int]:
         """By a replay of the allocator."""
         failures = self.compilation.replay([each.plan for each in chosen]).failures
-        return [at for at, failure in failures if failure.memory == L1]
+        return [at for at, failure in failures if failure.memory.startswith(L1)]
 
     def choice(self, option: Option) -> Choice:
         """With nothing left open."""

@@ -1,8 +1,8 @@
 """The recipe of a conv or a pool: shard, halo, move and the kernel, in slices if need be."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from placesim.devices.tenstorrent import conv, picks
@@ -116,23 +116,31 @@ class _Planner(NamedTuple):
         )
 
     def slicing(self, window: Window) -> tuple[str, int]:
-        """The fewest slices of which each fits, along TT-NN's preferred axis or else the other."""
-        asked = self.pick.count("slices") or (
-            0 if self.pick.is_set else self.job.count("num_slices")
-        )
+        """The axis and the count: as asked, or else the fewest slices of which each fits."""
+        axes, (axis, asked) = self._axes(window), self._asked_slices()
         is_able = self.x.memory == self.out.memory == DRAM and not self.x.is_sharded
         if not is_able and asked > 1:
             raise PlacesimError("slices need the input and the output in DRAM")
-        axes = list(self._axes(window))
-        is_whole = self.job.setting("slice_type") == "l1_full" and not self.pick.is_set
-        if asked or is_whole or not is_able:
-            return next(((axis, asked or 1) for axis, most in axes if asked <= most), axes[0])
-        for axis, most in axes:
-            counts = range(1, most + 1)
-            at = bisect_left(counts, True, key=lambda n, axis=axis: self._fits(window, axis, n))  # type: ignore[misc]
-            if self._fits(window, axis, 1) or at < most:
-                return axis, 1 if self._fits(window, axis, 1) else counts[at]
-        return axes[0]
+        if asked or not is_able:
+            axis = axis or next(
+                (each for each in axes if asked <= axes[each]), max(axes, key=axes.__getitem__)
+            )
+            return axis, min(asked or 1, axes[axis])
+        for axis, most in axes.items():
+            fits = partial(self._fits, window, axis)
+            count = 1 if fits(1) else 1 + bisect_left(range(1, most + 1), True, key=fits)
+            if count <= most:
+                return axis, count
+        return next(iter(axes.items()))
+
+    def _asked_slices(self) -> tuple[str | None, int]:
+        for key, count in reversed(self.pick.tiling):
+            if key.endswith("slices"):
+                return key.removesuffix("slices")[:-1] or None, count
+        recorded = str(None if self.pick.is_set else self.job.setting("slice_type"))
+        if recorded in ("dram_height", "dram_width"):
+            return recorded.removeprefix("dram_"), self.job.count("num_slices")
+        return None, int(recorded == "l1_full")
 
     def cut(self, window: Window, axis: str, count: int) -> Window:
         """The largest slice."""
@@ -145,16 +153,15 @@ class _Planner(NamedTuple):
         launch = self.launch(self.cut(window, axis, count) if count > 1 else window, count > 1)
         return launch.peak_bytes(self.chip) <= self.chip.l1_bank_bytes
 
-    def _axes(self, window: Window) -> Iterator[tuple[str, int]]:
+    def _axes(self, window: Window) -> dict[str, int]:
+        """The most slices along each, with TT-NN's preferred axis first."""
         height, width = window.height.size, window.width.size
         by_height = height > _ROW_MAJOR_ASPECT * width
         if self.out.tiled:
             by_height = width < _LEAST_WIDTH_TO_SLICE or height > width
-        if (recorded := self.job.setting("slice_type")) in ("dram_height", "dram_width"):
-            by_height = recorded == "dram_height"
         columns = ceil_div(window.width.out, TILE if self.out.tiled else 1)
         axes = [("height", window.height.out), ("width", columns)]
-        return iter(axes if by_height else axes[::-1])
+        return dict(axes if by_height else axes[::-1])
 
     def _shardings(self) -> tuple[str, ...]:
         asked = (
@@ -193,10 +200,11 @@ def arrange(
     recipe.is_inserting, x = False, recipe.slots[slots[0]]
     planner = _Planner(recipe.chip, job, x, out, pick)
     axis, count = planner.slicing(window)
+    # Slices are whole tiles wide, so fewer may cover the image.
+    count = ceil_div(window.output_shape[2], planner.cut(window, axis, count).output_shape[2])
     part = planner.cut(window, axis, count) if count > 1 else window
-    count = ceil_div(window.output_shape[2], part.output_shape[2])
     launch = planner.launch(part, count > 1)
-    tiling = {"cores": pick.count("cores"), "slices": count * (count > 1)}
+    tiling = {"cores": pick.count("cores"), f"{axis}_slices": count * (count > 1)}
     if launch.conv:
         tiling |= {"act_block_h": launch.conv.block_h, "double_buffer": int(launch.conv.is_doubled)}
     overruled = "double_buffer" * job.count("enable_act_double_buffer")
@@ -206,7 +214,7 @@ def arrange(
     recipe.config, first = launch.conv, len(recipe.calls)
     if count == 1:
         return _whole(recipe, job, launch, slots)
-    recipe.slicing = axis
+    recipe.slicing = axis, count
     given = x._replace(shape=part.input_shape)
     slicing = moving_load(recipe.chip, "padded_slice", given, launch.shard)
     slots[0] = recipe.add("padded_slice", slicing, (slots[0],), launch.shard)
