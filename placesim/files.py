@@ -16,6 +16,7 @@ from placesim.errors import PlacesimError
 
 MAX_FILE_BYTES = 512 * 2**20
 STANDARD_STREAM = "-"
+ZIP_MAGIC = b"PK\x03\x04"
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
@@ -42,6 +43,7 @@ def opened(path: str | Path) -> Iterator[BinaryIO]:
                 stream = io.BytesIO(_within_limit(stream.read(MAX_FILE_BYTES + 1)))
             if stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
                 stream = io.BytesIO(_unzip(read_all(stream)))
+            stream = _lone_table(stream) or stream
             stream.seek(0)
             yield stream
     except OSError as error:
@@ -139,6 +141,24 @@ def _unzip(data: bytes) -> bytes:
         raise PlacesimError("the gzip data is cut off") from None
     except (OSError, zlib.error) as error:
         raise PlacesimError(f"the gzip data is damaged ({error})") from None
+
+
+def _lone_table(stream: BinaryIO) -> BinaryIO | None:
+    """What a zip archive holds, if that is one CSV file. Other archives are a format's own."""
+    stream.seek(0)
+    if stream.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+        return None
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            names = [n for n in archive.namelist() if n[-1:] != "/" and "__MACOSX" not in n]
+            if len(names) != 1 or not names[0].lower().endswith(".csv"):
+                return None
+            with archive.open(names[0]) as member:
+                return io.BytesIO(_within_limit(member.read(MAX_FILE_BYTES + 1)))
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        return None
 
 
 def _within_limit(data: bytes, limit_bytes: int | None = None) -> bytes:

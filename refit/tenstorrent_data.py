@@ -1,20 +1,15 @@
 """The public timings of Tenstorrent's chips, as rows of a trace."""
 
 import csv
-import gzip
-import io
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from math import prod
-from typing import TypeVar
 
 from placesim import formats
 from placesim.formats.mlir.dialect import Node
-from placesim.formats.source import Source
-from placesim.formats.traces import Row, Trace, tracy
+from placesim.formats.traces import Row, Trace
 from placesim.graph import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
 from refit import DATA
 
@@ -47,26 +42,23 @@ _SWEEPS = (
 )
 # A sweep has thousands of rows of one kernel, and must not outvote the models.
 _ROWS_OF_A_SWEEP = 40
-_DTYPES = {"bfloat16": "bf16", "bfloat8_b": "bfp8_b", "bfloat4_b": "bfp4_b", "float32": "fp32"}
+_DTYPES = {"bfloat16": "bf16", "bfloat8_b": "bfp8_b", "bfloat4_b": "bfp4_b"}
 _BOARDS = {"n150": ("wormhole", 1.0), "p150": ("blackhole", 1.35)}
 _PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 
-Item = TypeVar("Item")
 Cells = Mapping[str, str]
 
 
 @cache
 def trace(name: str) -> tuple[Row, ...]:
     """The rows of a model's trace."""
-    found = formats.read_timed(FOLDER / "traces" / f"{name}.csv.gz", {}, None)
-    assert isinstance(found, Trace)
-    return found.rows
+    return _rows(f"traces/{name}.csv.gz")
 
 
 @cache
 def benchmarks() -> dict[str, list[Row]]:
     """The rows of each sweep and microbenchmark, by its file."""
-    found = {f"sweeps/{name}": _thinned(_sweep(name)) for name in _SWEEPS}
+    found = {f"sweeps/{name}": _thinned(_rows(f"sweeps/{name}")) for name in _SWEEPS}
     found["micro/conv2d_ci_targets.csv"] = list(_convs())
     found[GEMM] = list(map(gemm, table(GEMM)))
     for path in DRAM_SHARDED:
@@ -76,9 +68,7 @@ def benchmarks() -> dict[str, list[Row]]:
 
 def table(path: str) -> list[dict[str, str]]:
     """The records of a CSV file."""
-    data = (FOLDER / path).read_bytes()
-    text = (gzip.decompress(data) if path.endswith(".gz") else data).decode()
-    return list(csv.DictReader(io.StringIO(text), skipinitialspace=True))
+    return list(csv.DictReader((FOLDER / path).read_text().splitlines()))
 
 
 def gemm(cells: Cells) -> Row:
@@ -135,12 +125,10 @@ def reported_matmuls(issue: str) -> Iterator[Row]:
             yield Row(0, cells["choice"], float(cells["time_us"]) / 1e3, op, chip="blackhole")
 
 
-def _sweep(name: str) -> Sequence[Row]:
-    path = FOLDER / "sweeps" / name
-    if path.suffix == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            return tracy.read(Source(name, io.BytesIO(archive.read(archive.namelist()[0])))).rows
-    return tracy.read(Source(name, io.BytesIO(gzip.decompress(path.read_bytes())))).rows
+def _rows(path: str) -> tuple[Row, ...]:
+    found = formats.read_timed(FOLDER / path, {}, None)
+    assert isinstance(found, Trace)
+    return found.rows
 
 
 def _convs() -> Iterator[Row]:
@@ -203,5 +191,5 @@ def renamed(rows: Sequence[Row]) -> Iterator[Row]:
         )
 
 
-def _thinned(rows: Sequence[Item]) -> list[Item]:
+def _thinned(rows: Sequence[Row]) -> list[Row]:
     return [rows[at * len(rows) // _ROWS_OF_A_SWEEP] for at in range(_ROWS_OF_A_SWEEP)]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import placesim
-from helpers import ROOT
+from helpers import ROOT, by_name
 from placesim.devices.space import Node, Option
 from placesim.search import tiling as search
 from tt import Net, layout, one_matmul
@@ -169,3 +169,16 @@ def test_a_runtime_that_takes_no_choices_shows_its_own(hw):
     assert (result.fits, result.saved_ms, result.plan) == (True, 0, graph)
     assert result.latency_ms == placesim.simulate(graph, hw).latency_ms
     assert {op.verdict for op in result.ops} == {"default"}
+
+
+def test_released_plans_and_profiles_keep_their_meaning():
+    folder = ROOT / "tests/released"
+    hw = folder / "profile-v1-tenstorrent.toml"
+    ops = by_name(placesim.simulate(placesim.load(folder / "plan-v1-tiled.json"), hw))
+    assert (ops["wide"].tiles, ops["head"].basis) == (4, "fitted")
+    assert ("mcast_2d" in ops["head"].reason, "at LoFi, into l1" in ops["head"].reason) == (
+        True,
+        True,
+    )
+    traced = placesim.simulate(placesim.load(folder / "plan-v1-traced.json"), hw)
+    assert (traced.basis, traced.latency_ms) == ("measured", pytest.approx(0.071))

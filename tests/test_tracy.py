@@ -1,6 +1,7 @@
 """Tracy's ops_perf_results CSV."""
 
 import json
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -132,7 +133,7 @@ def test_a_fit_learns_a_board_that_is_twice_as_slow(write, tmp_path):
         ({"DEVICE KERNEL DURATION [ns]": 10583 * 10**9}, "clocks were not in step"),
         ({"DEVICE KERNEL DURATION [ns]": -4}, "above zero"),
         ({"INPUT_0_Y": "many"}, "INPUT_0 is not four sizes"),
-        ({"OUTPUT_0_DATATYPE": "FLOAT7"}, "'FLOAT7' is not one of"),
+        ({"OUTPUT_0_DATATYPE": "FLOAT7"}, "OUTPUT_0: unknown DATATYPE 'FLOAT7'"),
         ({"OP CODE": "Conv2d"}, "no sliding_window_config"),
     ],
 )
@@ -148,6 +149,18 @@ def test_a_row_that_is_cut_off_is_no_kernel(load):
 def test_repeated_passes_are_pointed_out(load):
     one = [("Unary", 1000, [(32, 32 * n)] * 2) for n in range(1, 10)]
     assert "3 times over" in load(tracy(*one * 3)).warnings[0]
+
+
+@pytest.mark.parametrize(("delimiter", "mark"), [(",", ","), (";", "."), ("\t", " ")])
+def test_thousands_separators(load, delimiter, mark):
+    cells = {"DEVICE KERNEL DURATION [ns]": f"3{mark}000", "OUTPUT_0_X": f"3{mark}072"}
+    assert load(tracy((*ADD[:3], ADD[3] | cells), delimiter=delimiter)).ops == load(tracy(ADD)).ops
+
+
+def test_a_zipped_trace(load, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "input.zip", "w") as archive:
+        archive.writestr("reports/ops_perf_results.csv", TRACE)
+    assert placesim.load(path) == load(TRACE)
 
 
 def test_a_plan_keeps_the_times(load, tmp_path):

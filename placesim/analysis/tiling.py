@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from placesim.analysis import basis, choosing, porting
+from placesim.analysis import basis, porting
 from placesim.analysis.placement import pinned, place
 from placesim.analysis.result import Result
 from placesim.analysis.simulation import simulate
@@ -35,6 +35,8 @@ def tile(
     Raises:
         PlacesimError: For any bad input.
     """
+    from placesim.analysis import choosing
+
     family, pins = load_family(hw, overrides), pins or {}
     if not graph.has_shapes or not graph.ops:
         cause = "it has no ops" if graph.has_shapes else "it has no shapes. Add --graph model.mil"

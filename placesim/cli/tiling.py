@@ -9,7 +9,7 @@ import placesim
 from placesim import files
 from placesim.cli import options
 from placesim.cli.output import show
-from placesim.report import layout, tiling
+from placesim.report import layout
 
 
 def tile(
@@ -29,7 +29,7 @@ def tile(
     ] = None,
     top: Annotated[
         int, typer.Option(metavar="N", min=1, help="How many ops to show, repeats counting once.")
-    ] = tiling.TOP,
+    ] = 14,
     graph: options.GraphFile = None,
     dim: options.Dims = None,
     model: options.Model = None,
@@ -37,6 +37,8 @@ def tile(
     as_json: options.Json = False,
 ) -> None:
     """Choose each tensor's layout and each op's tiling, and check that they fit."""
+    from placesim.report import tiling
+
     if output is not None:
         files.check_writable(output)
     result = placesim.tile(

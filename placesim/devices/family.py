@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Protocol
 
-from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
 from placesim.schedule import Buffer
@@ -132,13 +131,6 @@ class Terms:
         duration_ms = max(sum(longest.values()), self.limit_ms * floor) + sum(serial.values())
         counted = longest | serial
         return duration_ms, max(counted, key=counted.__getitem__) if duration_ms else None
-
-
-def not_apple(profile: Profile) -> PlacesimError:
-    """The error for a setting of Core ML's on another family."""
-    return PlacesimError(
-        f"--compute-units is Core ML's setting, and {profile.name} is no Apple chip"
-    )
 
 
 class Family(Protocol):

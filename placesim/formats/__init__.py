@@ -54,14 +54,16 @@ _TIMINGS_HEADER = (
 FORMATS: dict[str, Format] = {
     "ONNX": onnx,
     ".mlpackage": mlpackage,
-    "PyTorch's .pt2": _Lazy("aten.pt2", magic=b"PK\x03\x04"),
+    "PyTorch's .pt2": _Lazy("aten.pt2", magic=files.ZIP_MAGIC),
     "its own plans": plan,
     "Core ML's model.mil and analytics.mil": mil,
     "MLIR text": _Lazy(
         "mlir.reader",
         (r'^[| \t]*+"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',),
     ),
-    "Tracy's ops_perf_results CSV": _Lazy("traces.tracy", (r"(?i)\bOP CODE\b.*\bOP TYPE\b",)),
+    "Tracy's ops_perf_results CSV": _Lazy(
+        "traces.tracy", (r"(?i)\bOP.CODE\b", r"(?i)\bOP.TYPE\b", r"(?i)\bINPUT.0.W")
+    ),
     "tt-torch op tables": _Lazy("tt_table", (r"\bttnn\.\w", r"tensor<\[|(?i:input.shapes)")),
     "aten op tables and logs": _Lazy(
         "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")
@@ -78,7 +80,7 @@ _BUNDLES = {
     ".mlperf": "report.json",
 }
 _ENDINGS = re.compile(
-    r"(\.(gz|txt|json|csv|md|mil|mlcomputeplan|mlmodelc?|mlpackage|mlperf|model|analytics|mlir|onnx"
+    r"(\.(gz|zip|txt|json|csv|md|mil|mlcomputeplan|mlmodelc?|mlpackage|mlperf|model|analytics|mlir|onnx"
     r"|pt2))+$",
     re.IGNORECASE,
 )

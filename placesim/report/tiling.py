@@ -13,7 +13,6 @@ from placesim.devices.space import StoredTensor
 from placesim.report.layout import Cell, clipped, remarks, section, table, text
 from placesim.report.memory import failures, memory_line, verdict
 
-TOP = 14
 _MOST_CONFIGS = 3
 _MOST_PADDED = 6
 _STYLES = {"changed": "green", "pinned": "cyan"}
@@ -28,7 +27,7 @@ Repeats = Sequence[TiledOp]
 """Ops that are alike in all but their names, as in each layer of a transformer."""
 
 
-def page(tiling: Tiling, top: int = TOP) -> RenderableType:
+def page(tiling: Tiling, top: int) -> RenderableType:
     """The whole screen, with the `top` ops that save or cost most."""
     title = text(f"{tiling.model} on {tiling.hardware}", "bold")
     changed = sum(op.verdict in _STYLES for op in tiling.ops)

@@ -1,10 +1,11 @@
 """Any chip that its rates describe: a CPU, or a make that placesim has no family for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from placesim.devices import rates
-from placesim.devices.family import Lowered, Terms, Why, Work, not_apple
+from placesim.devices.fallback import FirstAble
+from placesim.devices.family import Lowered, Terms, Why, Work
 from placesim.devices.roofline import lowering
 from placesim.devices.roofline.rules import Rules
 from placesim.errors import PlacesimError
@@ -14,7 +15,7 @@ from placesim.hardware import Profile
 from placesim.validation import validating
 
 
-class Roofline:
+class Roofline(FirstAble):
     """The `Family` whose runtime puts each op on the first device that supports it."""
 
     def __init__(self, profile: Profile) -> None:
@@ -23,12 +24,6 @@ class Roofline:
         self.profile = profile
         with validating("rules"):
             self.rules = Rules.model_validate(profile.rules)
-
-    def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
-        """The accelerator, and then the others."""
-        if compute_units is not None:
-            raise not_apple(self.profile)
-        return tuple(dict.fromkeys((self.profile.runtime.accelerator, *self.profile.devices)))
 
     def convert(self, graph: Graph) -> Graph:
         """The graph in the profile's float type, if it names one."""
@@ -57,18 +52,6 @@ class Roofline:
         ):
             return Why(f"the profile says that the {device} has no {op.operator}")
         return None
-
-    def recorded_refusal(self, op: Op, device: str) -> Why:
-        """A file gives no reason."""
-        return Why(f"the file says that the {device} does not support it")
-
-    def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
-        """Each op's best candidate."""
-        return [devices[0] for devices in candidates]
-
-    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
-        """Only a file puts an op elsewhere."""
-        return Why("the file says so")
 
     def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
         """Fused kernels, with reorders around those that work on blocks of channels."""

@@ -1,11 +1,12 @@
 """Tenstorrent's Wormhole and Blackhole under TT-NN: a grid of Tensix cores, and their host."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from placesim.devices import rates
 from placesim.devices.costing import cost
-from placesim.devices.family import Lowered, Terms, Why, Work, not_apple
+from placesim.devices.fallback import FirstAble
+from placesim.devices.family import Lowered, Terms, Why, Work
 from placesim.devices.tenstorrent import audit, conversion, load, lowering, picks, remedies
 from placesim.devices.tenstorrent.compilation import Compilation
 from placesim.devices.tenstorrent.jobs import FREE, TRACED
@@ -22,7 +23,7 @@ from placesim.validation import validating
 _PEAK = f"devices.{TENSIX}.matrix_tflops"
 
 
-class Tenstorrent:
+class Tenstorrent(FirstAble):
     """The `Family` of Tenstorrent's boards. One chip of a board is simulated."""
 
     def __init__(self, profile: Profile) -> None:
@@ -35,12 +36,6 @@ class Tenstorrent:
         self.chip = chip_of(profile, self.rules)
         self.profile = self._with_peak(profile)
         self._times_ms: dict[Work, float] = {}
-
-    def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
-        """The cores, and then the host."""
-        if compute_units is not None:
-            raise not_apple(self.profile)
-        return TENSIX, HOST
 
     def convert(self, graph: Graph) -> Graph:
         """The graph in the dtypes that the chip has."""
@@ -70,18 +65,6 @@ class Tenstorrent:
         ):
             return Why(f"the cores have no {dtype}", rewrite)
         return None
-
-    def recorded_refusal(self, op: Op, device: str) -> Why:
-        """A file gives no reason."""
-        return Why(f"the file says that the {device} does not support it")
-
-    def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
-        """The cores, wherever they can."""
-        return [devices[0] for devices in candidates]
-
-    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
-        """Only a file puts an op elsewhere."""
-        return Why("the file says so")
 
     def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
         """TT-NN's kernels, and the allocator's verdict on them."""

@@ -8,9 +8,19 @@ from placesim import words
 from placesim.devices.space import StoredTensor
 from placesim.devices.tenstorrent import storage
 from placesim.devices.tenstorrent.compilation import Compilation
+from placesim.devices.tenstorrent.matmul import DRAM_SHARDED
 from placesim.devices.tenstorrent.recipe import Recipe
 from placesim.devices.tenstorrent.rules import Chip
-from placesim.devices.tenstorrent.storage import L1, TILE, Shape, Stored, ceil_div
+from placesim.devices.tenstorrent.storage import (
+    DRAM,
+    L1,
+    TILE,
+    WIDTH,
+    Place,
+    Shape,
+    Stored,
+    ceil_div,
+)
 from placesim.graph import Graph, Tensor
 from placesim.graph.dtypes import DTYPES
 
@@ -94,6 +104,9 @@ def tensors(compilation: Compilation, recipes: Sequence[Recipe]) -> Iterator[Sto
     for task, recipe in zip(compilation.tasks, recipes, strict=True):
         for name, stored in zip(task.reads, recipe.slots, strict=False):
             found.setdefault(name, stored)
+        if recipe.program == DRAM_SHARDED:
+            banks = Place(DRAM, WIDTH, (1, recipe.chip.dram_banks))
+            found[task.reads[1]] = recipe.slots[1].at(banks, recipe.chip)
         found.update(zip(task.writes, (recipe.slots[slot] for slot in recipe.results), strict=True))
     chip, named = compilation.chip, compilation.graph.tensors
     checked = verdicts(compilation.graph, chip)

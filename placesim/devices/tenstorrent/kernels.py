@@ -27,8 +27,9 @@ def load(
     cores = job.count("core_count") or None
     if isinstance(job.dims, AttentionDims) and len(inputs) > 1 and outputs:
         return _attention(job, job.dims, inputs, outputs[0], cores or chip.cores, fidelity)
-    if job.kind == "update":
-        inputs, outputs = inputs[1:2], [inputs[0]._replace(shape=inputs[:2][-1].shape)]
+    if job.kind == "update" and inputs:
+        # It writes its second operand into its first.
+        inputs, outputs = inputs[:2][-1:], [inputs[0]._replace(shape=inputs[:2][-1].shape)]
     if job.setting("kernel_name") in streaming.PATTERNS:  # A further operand is its destination.
         inputs = inputs[:1]
     pattern = _pattern(job, inputs, outputs)
@@ -38,6 +39,8 @@ def load(
     work = streaming.load(chip, pattern, inputs, outputs, cores)
     if job.operator in ("group_norm", "instance_norm") and outputs:
         return _in_groups(work, job.count("num_groups") or _GROUPS, outputs[0])
+    if job.kind == "collective":
+        return replace(work, linked_bytes=max(each.size_bytes for each in (*inputs, *outputs)))
     if job.operator in _SAMPLING and inputs and outputs:
         return _sampled(work, inputs[0].in_rows(), outputs[0])
     return work

@@ -84,6 +84,8 @@ class Load(Work):
     gathered_bytes: float = 0
     scattered_bytes: float = 0
     """What all cores together read from, and write to, tensors that are interleaved in L1."""
+    linked_bytes: float = 0
+    """What goes to or comes from other chips."""
     edge_bytes: float = 0
     """The first block in and the last block out, which nothing overlaps."""
     restarts: int = 0
@@ -141,6 +143,7 @@ def terms(rules: Rules, dram_gb_per_s: float, load: Load) -> Terms:
         "write_congestion": load.scattered_bytes / bisection * cycle_ms,
     }
     unpacker = {"unpacking": load.unpacked_bytes / (_NOCS * width) * cycle_ms}
+    links = {"ethernet": load.linked_bytes * load.repeats / (rules.ethernet_gb_per_s * 1e6)}
     # The first tile passes through the reader, the engine and the writer one after another.
     stages = sum(any(lane.values()) for lane in (engine, reader, writer))
     serial = {
@@ -149,7 +152,7 @@ def terms(rules: Rules, dram_gb_per_s: float, load: Load) -> Terms:
         "pipeline_restarts": load.restarts * (cycles.dram_read + cycles.dram_write) * cycle_ms,
     }
     limit_ms = max(engine["matrix_compute"], dram["dram_traffic"])
-    return Terms((*core, unpacker, dram, shared), serial, limit_ms)
+    return Terms((*core, unpacker, dram, shared, links), serial, limit_ms)
 
 
 def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:

@@ -60,6 +60,7 @@ class Rules(Record):
     l1_small_bytes: Bytes
     l1_alignment_bytes: Alignment
     noc_bytes_per_cycle: Rate
+    ethernet_gb_per_s: Rate
     cycles: Cycles
     pcie: Pcie
     dispatch: Literal["traced", "untraced"]

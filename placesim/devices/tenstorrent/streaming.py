@@ -98,8 +98,8 @@ def load(
     cores: int | None = None,
 ) -> Load:
     """The load of a kernel, on `cores` if a trace says how many it ran on."""
-    if pattern.writes_part:
-        outputs = [each._replace(shape=inputs[0].shape) for each in outputs[: len(inputs)]]
+    if pattern.writes_part and inputs:
+        outputs = [each._replace(shape=inputs[0].shape) for each in outputs]
     made = sum(prod(each.shape) for each in outputs)
     reads = [(each, each.pages * _share(pattern, each, outputs, made)) for each in inputs]
     writes = [(each, each.pages) for each in outputs]

@@ -15,8 +15,9 @@ from placesim.graph import Graph, Op, Recorded, Recording
 
 Cells = Mapping[str, str]
 
-_TIME = "DEVICE KERNEL DURATION [NS]"
-_HEADER = re.compile(r"(?im)^.*?\bOP CODE\b\W*?([,;\t]).*$")
+_TIME = "DEVICE KERNEL DURATION NS"
+_HEADER = re.compile(r"(?im)^(?=.*\bOP.CODE\b)(?=.*\bOP.TYPE\b).*$")
+_SETTINGS = ("ATTRIBUTES", "CORE COUNT")
 # Where the cores' clocks are not in step, Tracy reports hours for a kernel.
 _LONGEST_MS = 60_000
 # Wormhole runs at 1 GHz and Blackhole at up to 1.35. A Blackhole that is slowed down is not told.
@@ -53,26 +54,35 @@ def read(source: Source) -> Trace:
             rows.append(Row(number, op.name, time_ms, op, chip=chip))
     if not runs:
         raise PlacesimError(first_of(bad))
-    notes = [f"{words.count(n, f'{kind} row')}: no device time." for kind, n in others.items()]
-    notes = [f"Left out, {note}" for note in notes]
+    notes = [
+        f"No device time, so left out: {words.count(n, f'{k} row')}." for k, n in others.items()
+    ]
+    if lacking := [key for key in _SETTINGS if not any(key in cells for _, cells in kernels)]:
+        notes.append(f"There is no {' or '.join(lacking)}, so TT-NN's defaults are taken.")
     run = _run(source, runs, chip, notes, list(skipped(bad)))
     return Trace(source.name, "tracy", tuple(rows), tuple(bad), tuple(untimed), tuple(notes), run)
 
 
 def _records(text: str) -> Iterator[tuple[int, Cells]]:
-    if not (header := _HEADER.search(text)):
-        raise PlacesimError("its header is not separated by commas, semicolons or tabs")
-    table = csv.reader(text[header.start() :].split("\n"), delimiter=header[1])
+    """By column names in capitals, with a space for anything but letters and digits."""
+    header = _HEADER.search(text)
+    if not header:
+        raise PlacesimError("no line is a header with the columns OP CODE and OP TYPE")
+    delimiter = max(",;\t", key=header[0].count)
+    # Every number that is read is whole, so a spreadsheet's separators are unambiguous.
+    grouped = re.compile(rf"\d{{1,3}}(?:[ '{'.' if delimiter == ';' else ','}]\d{{3}})+")
+    table = csv.reader(text[header.start() :].split("\n"), delimiter=delimiter)
     number = 0
     try:
-        columns = [" ".join(cell.upper().split()) for cell in next(table)]
+        columns = [" ".join(re.findall("[A-Z0-9]+", cell.upper())) for cell in next(table)]
+        needed = max(
+            (at for at, key in enumerate(columns) if key.startswith("OUTPUT 0")), default=0
+        )
         for number, row in enumerate((row for row in table if any(map(str.strip, row))), 1):
-            cells = {key: cell.strip() for key, cell in zip(columns, row, strict=False)}
-            if len(row) < len(columns) and any(key.startswith("OUTPUT_") for key in columns):
-                cells["CUT OFF"] = "yes" * (not cells.get("OUTPUT_0_MEMORY"))
-            if header[1] == ";" and _TIME in cells:
-                cells[_TIME] = cells[_TIME].replace(",", ".")
-            yield number, {key: cell for key, cell in cells.items() if cell not in ("", "-", "nan")}
+            given = ((key, cell.strip()) for key, cell in zip(columns, row, strict=False))
+            cells = {key: cell for key, cell in given if cell not in ("", "-", "nan")}
+            cells |= {k: re.sub(r"\D", "", v) for k, v in cells.items() if grouped.fullmatch(v)}
+            yield number, cells | ({"CUT OFF": "yes"} if len(row) <= needed else {})
     except csv.Error as error:
         raise PlacesimError(f"row {number + 1}: not valid CSV ({error})") from None
 
@@ -80,7 +90,7 @@ def _records(text: str) -> Iterator[tuple[int, Cells]]:
 def _time_ms(cells: Cells) -> float | None:
     if _TIME not in cells:
         return None
-    if (time_ms := values.time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
+    if (time_ms := values.time_ms(cells[_TIME].replace(",", "."), "ns")) > _LONGEST_MS:
         raise PlacesimError(
             f"its kernel took {time_ms / 1e3:,.0f} s, so the cores' clocks were not in step"
         )
@@ -95,7 +105,7 @@ def _architecture(kernels: Sequence[Cells]) -> str | None:
     for cells in kernels:
         try:
             start, end = (float(cells[f"DEVICE FW {edge} CYCLE"]) for edge in ("START", "END"))
-            clocks.append((end - start) / float(cells["DEVICE FW DURATION [NS]"]))
+            clocks.append((end - start) / float(cells["DEVICE FW DURATION NS"]))
         except (KeyError, ValueError, ZeroDivisionError):
             continue
     clock = median(clocks) if clocks else 0.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
-from placesim.errors import PlacesimError
+from placesim.errors import PlacesimError, unknown_name
 from placesim.formats.mlir import tenstorrent
 from placesim.formats.mlir.dialect import Node
 from placesim.graph import AttentionDims, Attribute, Layout, MatmulDims, Op, Tensor
@@ -135,26 +135,26 @@ def _settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, Attrib
 
 def _tensors(cells: Mapping[str, str], side: str, name: str) -> Iterator[Tensor]:
     for at in range(_MOST_TENSORS):
-        key = f"{side}_{at}"
-        given = [cells.get(f"{key}_{a}_PAD[LOGICAL]") or cells.get(f"{key}_{a}") for a in "WZYX"]
+        key = f"{side} {at}"
+        given = [cells.get(f"{key} {a} PAD LOGICAL") or cells.get(f"{key} {a}") for a in "WZYX"]
         if not any(given):
             return
         sizes = [_SIZE.fullmatch(each or "") for each in given]
-        dtype = cells.get(f"{key}_DATATYPE", "").upper()
+        dtype = cells.get(f"{key} DATATYPE", "").upper()
         if None in sizes:
-            raise PlacesimError(f"{key} is not four sizes, such as 64 or 64[50]")
+            raise PlacesimError(f"{side}_{at} is not four sizes, such as 64 or 64[50]")
         if dtype not in _DTYPES:
-            raise PlacesimError(f"{key}_DATATYPE '{dtype}' is not one of {', '.join(_DTYPES)}")
-        place = cells.get(f"{key}_MEMORY", "").lower()
+            raise PlacesimError(f"{side}_{at}: {unknown_name('DATATYPE', dtype, _DTYPES)}")
+        place = cells.get(f"{key} MEMORY", "").lower()
         memory, sharding = (
             re.search(each, place) for each in ("dram|l1", "(?:height|width|block)_sharded")
         )
         layout = Layout(
-            block=() if cells.get(f"{key}_LAYOUT", "").upper() == "ROW_MAJOR" else (32, 32),
+            block=() if cells.get(f"{key} LAYOUT", "").upper() == "ROW_MAJOR" else (32, 32),
             memory=memory[0] if memory else "system_memory",
             sharding=sharding[0] if sharding else "interleaved",
         )
-        label = name if key == "OUTPUT_0" else f"{name}:{side.lower()}{at}"
+        label = name if key == "OUTPUT 0" else f"{name}:{side.lower()}{at}"
         shape = tuple(int(size[1]) for size in sizes if size)
         yield Tensor(label, shape, _DTYPES[dtype], layout=layout)
 
