@@ -5,6 +5,7 @@ Usage: python -m refit.tables
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from placesim import files, words
 from refit import ROOT, experiments, markdown, run, tenstorrent_tables
@@ -63,6 +64,7 @@ def tables() -> dict[str, str]:
     }
 
 
+@cache
 def page() -> str:
     """The page with its tables renewed."""
     new = tables() | tenstorrent_tables.tables()

@@ -29,7 +29,7 @@ OLD_MODELS = {
     "SegFormer": ("segformer_encoder_2024_10_04",),
     "DistilBERT": ("distilbert_2024_09_13",),
 }
-"""Never fitted: most of their time is in kernels that have since been rewritten."""
+"""Never fitted: most of their time is in the slow tilize and untilize of 2024."""
 GEMM = "micro/gemm_flops.csv"
 DRAM_SHARDED = tuple(
     f"sweeps/dram_sharded_{name}.csv"

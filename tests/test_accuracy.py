@@ -61,8 +61,9 @@ def test_the_built_in_profiles_are_current(write):
             )
 
 
-def test_the_summary_table_is_current():
+@pytest.mark.parametrize("name", ["summary", "tt-ops"])
+def test_the_summary_tables_are_current(name):
     pages = tables.PAGE.read_text(), tables.page()
-    summaries = (re.search(r"table: summary.*?<!-- end", page, re.DOTALL)[0] for page in pages)
+    summaries = (re.search(f"table: {name}.*?<!-- end", page, re.DOTALL)[0] for page in pages)
     old, new = ([float(n) for n in re.findall(r"([\d.]+)%", each)] for each in summaries)
     assert old == pytest.approx(new, abs=1, rel=0.05)

@@ -3,6 +3,7 @@
 import doctest
 import json
 import re
+import shlex
 
 import pytest
 
@@ -18,6 +19,17 @@ def block(page, language):
 
 def test_the_readmes_screen(cli):
     assert cli("simulate", EXAMPLE, "--hw", "ane")[1] == block("README.md", "text")
+
+
+def test_the_manuals_tiling(cli):
+    page = cli(*block("docs/tiling.md", "sh").split()[1:])[1]
+    assert page.startswith(block("docs/tiling.md", "text"))
+
+
+def test_the_readmes_commands_for_tenstorrent(cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"^placesim (.*--hw tt-.*?) *(?:#.*)?$", README, re.MULTILINE)
+    assert [cli(*shlex.split(line))[0] for line in lines] == [0] * 4
 
 
 def test_the_python_examples(monkeypatch, capsys):

@@ -221,3 +221,14 @@ def test_bad_settings(cli, tmp_path, arguments, message):
     for command in ("simulate", "tile")[: 1 if "all" in arguments else 2]:
         status, out, err = cli(command, plan, "--hw", "tt-n150", *arguments)
         assert (status, out, message in err) == (2, "", True), err
+
+
+def test_only_a_matmul_without_a_config_makes_do_with_a_crowded_l1():
+    net = Net(4096, 4096)
+    held = net.op("relu", net.op("concat", net.x, net.x, shape=(8192, 4096)), name="held")
+    net.op("concat", net.matmul(net.x, 4096, name="mm"), held, shape=(12288, 4096))
+    # What is held takes 1 MiB of each core.
+    assert net.simulate(pins={"held": "l1"}).failures == ()
+    pins = {"held": "l1", "mm": "mcast_2d in0_block_w:8"}
+    [failure] = net.simulate(pins=pins).failures
+    assert (failure.error, "out_block_h:4" in failure.change) == ("cb_clash", True)

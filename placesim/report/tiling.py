@@ -35,7 +35,7 @@ def page(tiling: Tiling, top: int) -> RenderableType:
         text(f"  {changed:,} of {words.count(len(tiling.ops), 'op')} changed", "not bold dim")
     )
     folded = _folded(tiling.ops)
-    shown = sorted(folded, key=_weight, reverse=True)[:top]
+    shown = _most_telling(folded, top)
     return Group(
         title,
         Text(),
@@ -74,26 +74,30 @@ def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
 def _folded(ops: Sequence[TiledOp]) -> list[Repeats]:
     groups: dict[Hashable, list[TiledOp]] = defaultdict(list)
     for op in ops:
-        if op.default.duration_ms or op.chosen.duration_ms or op.verdict in _STYLES:
-            time = f"{op.default.duration_ms or 0:.1e}"
-            groups[_block(op), op.type, op.shape, op.chosen.choice, op.default.choice, time].append(
-                op
-            )
+        if op.default.duration_ms or op.chosen.duration_ms or op.verdict == "pinned":
+            ways = ((way.choice, f"{way.duration_ms or 0:.1e}") for way in (op.chosen, op.default))
+            groups[_block(op), op.type, op.shape, *ways].append(op)
     return list(groups.values())
 
 
 def _block(op: TiledOp) -> str:
-    """'layers.*' for 'layers.3.mlp.up'."""
-    parts = re.sub(r"(?<=[._])\d+(?=\.|$)", "*", op.module or "").split(".")
-    starred = next((at for at, part in enumerate(parts) if "*" in part), 0)
-    return ".".join(parts[: starred + 1])
+    """'layers.*' for 'layers.3.mlp.up', and the outermost module where none is numbered."""
+    numbered = re.match(r"(.*?[._])\d+(?:[._]|$)", op.module or "")
+    return f"{numbered[1]}*" if numbered else (op.module or "").partition(".")[0]
 
 
-def _weight(ops: Repeats) -> tuple[bool, float]:
-    is_urgent = ops[0].verdict == "pinned" or False in (ops[0].chosen.fits, ops[0].default.fits)
-    return is_urgent, sum(
-        max(op.default.duration_ms or 0, op.chosen.duration_ms or 0) for op in ops
-    )
+def _most_telling(folded: Sequence[Repeats], top: int) -> list[Repeats]:
+    """What is pinned or does not fit, what saves most, and for a quarter what costs most."""
+    urgent = [
+        ops
+        for ops in folded
+        if ops[0].verdict == "pinned" or False in (ops[0].chosen.fits, ops[0].default.fits)
+    ]
+    saving = [ops for ops in folded if ops[0].saved_ms > 0 or ops[0].verdict == "changed"]
+    saving.sort(key=lambda ops: -sum(op.saved_ms for op in ops))
+    costly = sorted(folded, key=lambda ops: -sum(op.chosen.duration_ms or 0.0 for op in ops))
+    ranked = {ops[0].name: ops for ops in (*urgent, *saving[: top - top // 4], *costly)}
+    return list(ranked.values())[:top]
 
 
 def _blocks(tiling: Tiling, shown: Sequence[Repeats]) -> Iterator[RenderableType]:
@@ -138,7 +142,9 @@ def _described(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
 
 def _row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     choice = text(way.choice, style)
-    if way.program and way.program not in way.choice:
+    if not way.kernels and not way.duration_ms:
+        choice.append(", with nothing left to do")
+    elif way.program and way.program not in way.choice:
         choice.append(f", which is {way.program} on {words.count(way.cores or 1, 'core')}")
     if way.why_not:
         choice.append(f"  ({_WHY_NOT[way.why_not]})")

@@ -108,6 +108,13 @@ class Allocator:
         for bank in self.banks.values():
             bank.free(name)
 
+    def granted(self, wanted_bytes: int, spare_bytes: int) -> int:
+        """The circular buffers of a kernel that can do without some of them."""
+        bank = self.banks[L1]
+        return min(
+            wanted_bytes, max(wanted_bytes - spare_bytes, bank.capacity_bytes - bank.extent_bytes)
+        )
+
     def buffers(self, op: str, size_bytes: int) -> Failure | None:
         """Check a kernel's circular buffers against L1 and against its lowest tensor."""
         chip, bank = self.chip, self.banks[L1]

@@ -23,6 +23,7 @@ from placesim.devices.tenstorrent.storage import (
 )
 
 _DEPTHS = (2, 8, 32)
+_LOW_BLOCK = 4
 _HEIGHTS = (1, 4, 16)
 
 
@@ -84,6 +85,10 @@ def _products(
         depth = a.shard[1] if a.sharding == sharding and a.tiled else mm.k
         for place, block in product(places, _up_to(depth, _DEPTHS)):
             yield Pick(place, kind, (("in0_block_w", block),))
+        # A low block leaves room for other tensors in L1.
+        if kind != REUSE and ceil_div(mm.m, matmul.whole_grid(chip, kind)[0]) > _LOW_BLOCK:
+            tiling = ("in0_block_w", _up_to(depth, (2,))[0]), ("out_block_h", _LOW_BLOCK)
+            yield from (Pick(place, kind, tiling) for place in places)
     if mm.batch * mm.m == 1 and job.inputs[1].is_fixed and mm.n >= chip.dram_banks:
         for cores in {products.in0_cores(chip, mm), *_up_to(mm.k, (32, chip.cores))}:
             own = Place(L1, WIDTH, used_grid(out.tiles, (1, cores)))

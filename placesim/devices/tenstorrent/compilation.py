@@ -148,15 +148,16 @@ class Compilation:
         for index, call in enumerate((*recipe.calls, *[None] * recipe.is_view)):
             used = [names[slot] for slot in (*call.reads, *call.writes)] if call else []
             done = [name for name in used if ends.get(name) == (at, index)]
+            buffer_bytes = 0
             if call:
                 if call.kernel == "move":  # It frees its input first, and may overlap it.
                     allocator.free(used[0])
                 yield from (allocator.tensor(op, names[s], recipe.slots[s]) for s in call.writes)
                 yield allocator.small(op, call.work, call.small_bytes) if call.small_bytes else None
-                yield allocator.buffers(op, call.buffer_bytes)
+                buffer_bytes = allocator.granted(call.buffer_bytes, call.spare_bytes)
+                yield allocator.buffers(op, buffer_bytes)
             for memory, bank in allocator.banks.items():
-                buffer_bytes = call.buffer_bytes if call and memory == L1 else 0
-                replay.held_bytes[memory].append(bank.held_bytes + buffer_bytes)
+                replay.held_bytes[memory].append(bank.held_bytes + buffer_bytes * (memory == L1))
             # A tensor that found no room in L1 must not make later ops fail as well.
             for name in (*done, *allocator.banks[L1].outside()):
                 allocator.free(name)

@@ -123,7 +123,13 @@ def unaided(chip: Chip, mm: Product) -> tuple[str, Grid, int]:
 
 @lru_cache(maxsize=16384)
 def program(
-    chip: Chip, mm: Product, kind: str, grid: Grid, block_k: int, keeps_k: bool = False
+    chip: Chip,
+    mm: Product,
+    kind: str,
+    grid: Grid,
+    block_k: int,
+    keeps_k: bool = False,
+    most_m: int = 0,
 ) -> Program:
     """The program with the largest output block that fits. Only then does `block_k` give way."""
     grid = used_grid((mm.rows(kind), mm.n), grid) if kind != MULTI_CORE else grid
@@ -137,7 +143,8 @@ def program(
         return Program(kind, grid, 1, ceil_div(mm.rows(kind) * mm.n, grid[0]), 1, 1, 1)
     blocks = [(min(per_m, mm.m), per_n)]
     if kind not in (REUSE, DRAM_SHARDED):
-        blocks = list(product(divisors(per_m), divisors(per_n)))
+        heights = (each for each in divisors(per_m) if each <= (most_m or per_m))
+        blocks = list(product(heights, divisors(per_n)))
         blocks.sort(key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
     depths, room = (block_k,) if keeps_k else divisors(block_k), _room(chip, mm)
     tries = (Program(kind, grid, per_m, per_n, *each, k) for k in depths for each in blocks)

@@ -22,7 +22,7 @@ from placesim.graph import Choice, Layout
 AUTO = "auto"
 """The program that TT-NN takes when it is given no config."""
 WINDOW_PROGRAMS = {"by_height": HEIGHT, "by_block": BLOCK, "by_width": WIDTH}
-_MATMUL_WORDS = (AUTO, *matmul.SHARDING_OF, "cores", "in0_block_w", "in0_cores")
+_MATMUL_WORDS = (AUTO, *matmul.SHARDING_OF, "cores", "in0_block_w", "in0_cores", "out_block_h")
 _POOL_WORDS = (AUTO, *WINDOW_PROGRAMS, "cores", "slices", "height_slices", "width_slices")
 _CONV_WORDS = (*_POOL_WORDS, "act_block_h", "double_buffer")
 _PROGRAMS = (AUTO, *matmul.SHARDING_OF, *WINDOW_PROGRAMS)

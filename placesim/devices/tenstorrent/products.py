@@ -69,6 +69,8 @@ def arrange(recipe: Recipe, job: Job, slots: list[int], out: Stored, pick: Pick)
         mm, program = _as_picked(recipe, job, slots, mm, pick)
     recipe.is_inserting, recipe.config, recipe.product = False, program, mm
     tiling = {"in0_block_w": program.block_k}
+    if pick.count("out_block_h"):
+        tiling["out_block_h"] = program.block_m
     if program.kind == DRAM_SHARDED:
         tiling["in0_cores"] = prod(mm.a.grid)
     elif program.kind != MCAST_2D and not out.is_local and (cores := pick.count("cores")):
@@ -80,7 +82,11 @@ def arrange(recipe: Recipe, job: Job, slots: list[int], out: Stored, pick: Pick)
     work = matmul.load(mm, program)
     if job.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
         work = replace(work, cost_class="matmul-minimal")
-    return recipe.add("matmul", work, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
+    made = recipe.add("matmul", work, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
+    if recipe.pick.program == AUTO:
+        least_bytes = matmul.buffer_bytes(mm, program._replace(block_m=1, block_n=1))
+        recipe.calls[-1] = recipe.calls[-1]._replace(spare_bytes=buffer_bytes - least_bytes)
+    return made
 
 
 def _as_recorded(chip: Chip, job: Job, mm: Product) -> Program:
@@ -152,7 +158,8 @@ def _as_picked(
         have = "each shard's" if mm.a.is_local else "the sum's"
         raise PlacesimError(f"in0_block_w:{pinned} does not divide {have} {limit} tiles")
     block_k = limit if mm.a.is_local else block_k if mm.k % block_k == 0 else 1
-    return mm, matmul.program(chip, mm, kind, grid, pinned or min(block_k, mm.k), bool(pinned))
+    block_k, most_m = pinned or min(block_k, mm.k), pick.count("out_block_h")
+    return mm, matmul.program(chip, mm, kind, grid, block_k, bool(pinned), most_m)
 
 
 def _shares_out(mm: Product, kind: str, tensor: Stored) -> bool:

@@ -34,6 +34,8 @@ class Call(NamedTuple):
     small_bytes: int = 0
     is_inserted: bool = False
     """It comes between two ops, and belongs to neither."""
+    spare_bytes: int = 0
+    """What TT-NN takes off the buffers by itself, in smaller blocks, where L1 is crowded."""
 
     @property
     def is_on_host(self) -> bool:

@@ -76,17 +76,11 @@ def _changes(
 ) -> Iterator[tuple[int, Pick]]:
     """The op's own settings, the fewest first; then the smallest neighbour that would make room."""
     before, most_bytes = set(picks.text_of(recipe.pick).split()), recipe.peak_bytes() - lacking
-    own = [
-        (
-            len(before ^ set(picks.text_of(option.plan.pick).split())),
-            option.time_ms,
-            index,
-            option.plan.pick,
-        )
-        for index, option in enumerate(space.tried(at, tuple(recipe.slots[: recipe.input_count])))
-        if option.peak_bytes <= most_bytes
-    ]
-    yield from ((at, pick) for *_, pick in sorted(own)[: _MOST_TRIES // 2])
+    tried = space.tried(at, tuple(recipe.slots[: recipe.input_count]))
+    own = sorted((each for each in tried if each.peak_bytes <= most_bytes), key=lambda o: o.time_ms)
+    own.sort(key=lambda option: len(before ^ set(picks.text_of(option.plan.pick).split())))
+    smallest = sorted(own, key=lambda option: option.peak_bytes)[:1]
+    yield from ((at, option.plan.pick) for option in (*own[:3], *smallest))
     yield at, Pick(Place(), fidelity=space.compilation.picks[at].fidelity)
     crowding = sorted(replay.crowding[at], key=lambda each: (each[0] < lacking, each[0]))
     yield from ((writer, Pick(Place())) for _, writer in crowding)
