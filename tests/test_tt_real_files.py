@@ -212,3 +212,12 @@ def test_gemm_shapes_that_were_left_out(folder):
 def test_the_planner_picks_near_the_fastest(folder):
     close = [each.picked_ms <= 1.1 * each.fastest_ms for each in experiments.picks().values()]
     assert (len(close), sum(close) >= 0.8 * len(close)) == (11, True)
+
+
+@pytest.mark.parametrize("pins", [{}, {"conv": "LoFi"}, {"elementwise": "l1"}])
+def test_a_plan_of_a_compiled_model_replays_as_it_was_costed(folder, pins):
+    result = placesim.tile(
+        placesim.load(folder / "ttnn/resnet50_bs8.mlir.gz"), "tt-n150", pins=pins
+    )
+    assert sum(op.chosen.duration_ms for op in result.ops) == pytest.approx(result.latency_ms)
+    assert result.fits

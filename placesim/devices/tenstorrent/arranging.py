@@ -21,30 +21,18 @@ _NAMES = {
 
 def arrange(chip: Chip, job: Job, inputs: Sequence[Stored], pick: Pick) -> Recipe:
     """The recipe. A pick that TT-NN would refuse raises."""
-    recipe = Recipe(chip, list(inputs), len(inputs), is_inserting=True, is_conv=job.kind == "conv")
+    recipe = Recipe(chip, list(inputs), len(inputs), asked=pick, is_conv=job.kind == "conv")
     slots = [recipe.turn(at, operand.turns) for at, operand in enumerate(job.inputs)]
     wanted = [each.at(pick.place, chip) if pick.place else each for each in job.outputs]
-    is_moving = job.operator == "relayout" and job.mode != TRACED
-    if job.mode == RECORDED and not (
-        pick._replace(fidelity=None).is_set or is_moving or job.host_work
-    ):
-        slots = [
-            recipe.convert(slot, each.home) for slot, each in zip(slots, job.inputs, strict=True)
-        ]
     if job.host_work:
         made, wanted = _on_host(recipe, job, slots), list(job.outputs)
-    elif (
-        slots
-        and len(wanted) == 1
-        and job.mode != TRACED
-        and (job.is_free or is_moving or job.kind == "view")
-    ):
-        made = [_renamed(recipe, job, slots[0], wanted[0])]
+    elif _only_renames(job):
+        made = [_renamed(recipe, job, _as_recorded(recipe, job, slots)[0], wanted[0])]
         if job.mode == FREE and not pick.place and not job.turns:
             wanted = [recipe.slots[made[0]]]
     else:
-        made = _on_device(recipe, job, slots, wanted, pick)
-    if (job.mode != TRACED or pick.is_set) and job.kind != "update":
+        made = _on_device(recipe, job, _as_recorded(recipe, job, slots), wanted, pick)
+    if (job.mode != TRACED or pick.lays_out) and job.kind != "update":
         made = [recipe.convert(slot, each) for slot, each in zip(made, wanted, strict=True)]
     recipe.is_inserting = True
     recipe.results = (*(recipe.turn(slot, job.turns) for slot in made[:1]), *made[1:])
@@ -55,12 +43,23 @@ def arrange(chip: Chip, job: Job, inputs: Sequence[Stored], pick: Pick) -> Recip
 
 def is_product(job: Job) -> bool:
     """Whether TT-NN runs it as a matmul."""
-    is_pointwise = job.window and job.window.is_pointwise and job.mode != TRACED
-    return (
-        len(job.inputs) > 1
-        and bool(job.dims and job.dims.macs)
-        and (job.kind == "matmul" or (job.kind == "conv" and bool(is_pointwise)))
-    )
+    if len(job.inputs) < 2 or not (job.dims and job.dims.macs):
+        return False
+    is_pointwise = bool(job.window and job.window.is_pointwise) and job.mode != TRACED
+    return job.kind == "matmul" or is_pointwise
+
+
+def _only_renames(job: Job) -> bool:
+    """Whether all its work is to bring one tensor into another shape or layout."""
+    is_one_to_one = bool(job.inputs) and len(job.outputs) == 1 and job.mode != TRACED
+    return is_one_to_one and (job.is_free or job.operator == "relayout" or job.kind == "view")
+
+
+def _as_recorded(recipe: Recipe, job: Job, slots: list[int]) -> list[int]:
+    """A call that keeps its file's config needs its inputs as the file has them."""
+    if job.mode != RECORDED or recipe.asked.lays_out or job.operator == "relayout":
+        return slots
+    return [recipe.convert(slot, each.home) for slot, each in zip(slots, job.inputs, strict=True)]
 
 
 def _on_host(recipe: Recipe, job: Job, slots: list[int]) -> list[int]:

@@ -94,6 +94,13 @@ def whole_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
     return (1, cores or chip.cores) if kind == MCAST_IN0 else (cores or chip.cores, 1)
 
 
+def narrow(mm: Product) -> str | None:
+    """The program for an output that is far wider than high, or the reverse."""
+    if max(mm.m, mm.n) // min(mm.m, mm.n) <= _NARROW:
+        return None
+    return MCAST_IN0 if mm.n > mm.m else MCAST_IN1
+
+
 def unaided(chip: Chip, mm: Product) -> tuple[str, Grid, int]:
     """The program, grid and in0_block_w that TT-NN takes when it is given no config.
 
@@ -102,11 +109,11 @@ def unaided(chip: Chip, mm: Product) -> tuple[str, Grid, int]:
     """
     pair = 2 - mm.k % 2
     if mm.a.is_local:
-        return kind_for(mm.a.sharding, mm.batch), mm.a.grid, mm.a.shard[1]
+        return kind_for(mm.a.sharding, mm.batch), mm.a.grid, max(mm.a.shard[1], 1)
     if mm.out.is_local:
         return kind_for(mm.out.sharding, mm.batch), mm.out.grid, pair
     in_dram = mm.a.memory == mm.b.memory == mm.out.memory == DRAM
-    if max(mm.m, mm.n) // min(mm.m, mm.n) > _NARROW or (in_dram and min(mm.m, mm.n) == 1):
+    if narrow(mm) or (in_dram and min(mm.m, mm.n) == 1):
         kind = MCAST_IN0 if mm.n > mm.m else MCAST_IN1
         return kind, whole_grid(chip, kind), pair
     squares = (Program(MCAST_2D, (1, 1), n, n, n, n, 2) for n in _SQUARE_BLOCKS)

@@ -46,6 +46,11 @@ class Pick(NamedTuple):
         """Whether it says anything."""
         return any(self)
 
+    @property
+    def lays_out(self) -> bool:
+        """Whether it says more than a fidelity, and so takes the place of a file's config."""
+        return bool(self.place or self.program or self.tiling)
+
     def count(self, key: str) -> int:
         """A value of the tiling, or 0."""
         return next((value for name, value in self.tiling if name == key), 0)

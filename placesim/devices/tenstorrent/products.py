@@ -57,7 +57,7 @@ def product_of(chip: Chip, job: Job, a: Stored, b: Stored, out: Stored, pick: Pi
 
 def arrange(recipe: Recipe, job: Job, slots: list[int], out: Stored, pick: Pick) -> int:
     """Add the kernel and what its program needs before it. Gives the slot of its result."""
-    chip, is_as_recorded = recipe.chip, job.mode != FREE and not pick._replace(fidelity=None).is_set
+    chip, is_as_recorded = recipe.chip, job.mode != FREE and not pick.lays_out
     if not is_as_recorded or job.kind == "conv":
         slots[0] = recipe.tilize(slots[0])
         slots[1] = recipe.interleave(recipe.tilize(slots[1]))
@@ -93,11 +93,11 @@ def _as_recorded(chip: Chip, job: Job, mm: Product) -> Program:
     """The file's config, with TT-NN's own choice for what it does not say."""
     kind, grid, block_k = matmul.unaided(chip, mm)
     cores, named, given = job.count("core_count"), job.setting("program"), job.setting("core_grid")
-    is_aided = isinstance(given, tuple) and len(given) == 2
     if named in matmul.SHARDING_OF:
         kind = str(named)
-    elif is_aided and not (mm.a.is_local or mm.out.is_local) and job.setting("in0_block_w"):
-        kind = MCAST_2D
+    elif given and not (mm.a.is_local or mm.out.is_local):  # It was told which cores to use.
+        unblocked = matmul.REUSE if mm.batch > 1 else matmul.narrow(mm) or MCAST_2D
+        kind = MCAST_2D if job.setting("in0_block_w") else unblocked
     if mm.out.is_local and mm.out.sharding == matmul.SHARDING_OF[kind] and kind != DRAM_SHARDED:
         grid = mm.out.grid
     elif named or cores:

@@ -59,7 +59,8 @@ class Recipe:
     """For a view, the slot whose bytes it shows."""
     calls: list[Call] = field(default_factory=list)
     results: tuple[int, ...] = ()
-    is_inserting: bool = False
+    is_inserting: bool = True
+    asked: Pick = field(default_factory=Pick)
     pick: Pick = field(default_factory=Pick)
     """What it comes to, with nothing left open."""
     config: Program | Conv | None = None

@@ -92,7 +92,7 @@ class Space:
         errors = []
         for pick in found:
             try:
-                # A pin that only says how precise to be leaves the rest as it is.
+                # Under a pin, the default is the usual pick with no more changed than it says.
                 is_usual = pin.is_set and pick == saved.under(pin)
                 yield self._option(at, compilation.recipe(at, inputs, pick), is_usual)
             except PlacesimError as error:
@@ -106,8 +106,8 @@ class Space:
         return [at for at, failure in failures if failure.memory.startswith(L1)]
 
     def choice(self, option: Option) -> Choice:
-        """With nothing left open."""
-        return picks.choice_of(option.plan.pick)
+        """With nothing left open, unless it follows a config that only the file can state."""
+        return picks.choice_of(option.plan.asked if option.is_default else option.plan.pick)
 
     def setting(self, at: int, option: Option) -> Setting:
         """The words of a pin, and the arguments of the call."""

@@ -96,7 +96,7 @@ class _Planner(NamedTuple):
         asked = asked or job.count("act_block_h_override") // TILE
         # Left to shard by itself, TT-NN takes the least block. Otherwise it takes the whole shard.
         asked = asked or (
-            rows if job.mode != FREE and len(self._shardings()) == 1 and not pick.is_set else 1
+            rows if job.mode != FREE and len(self._shardings()) == 1 and not pick.lays_out else 1
         )
         is_doubled = dict(pick.tiling).get("double_buffer", job.count("enable_act_double_buffer"))
         recorded = picks.fidelity_of(job.setting("math_fidelity"))
@@ -137,7 +137,7 @@ class _Planner(NamedTuple):
         for key, count in reversed(self.pick.tiling):
             if key.endswith("slices"):
                 return key.removesuffix("slices")[:-1] or None, count
-        recorded = str(None if self.pick.is_set else self.job.setting("slice_type"))
+        recorded = str(None if self.pick.lays_out else self.job.setting("slice_type"))
         if recorded in ("dram_height", "dram_width"):
             return recorded.removeprefix("dram_"), self.job.count("num_slices")
         return None, int(recorded == "l1_full")
