@@ -114,6 +114,13 @@ def test_a_pin_is_kept_and_shows_its_cost():
     assert (aided.chosen.choice[:11], aided.chosen.duration_ms < 0.4) == ("l1 mcast_2d", True)
 
 
+def test_a_pinned_sharding_is_the_one_that_the_op_runs_in():
+    net = Net(1, 512, 7, 7)
+    net.op("gelu", net.op("add", y := net.conv(net.x, 512, name="conv"), y))
+    [conv, *_] = placesim.tile(net.graph(), "tt-n150", pins={"conv": "height_sharded"}).ops
+    assert conv.chosen.choice.startswith("height_sharded:2 by_height")
+
+
 def test_a_pin_says_what_it_could_not_apply():
     result = placesim.tile(one_matmul(64, 64, 64).graph(), "tt-n150", pins={"mm": "l1 slices:2"})
     assert "means nothing for 1 op" in result.warnings[0]

@@ -232,3 +232,11 @@ def test_only_a_matmul_without_a_config_makes_do_with_a_crowded_l1():
     pins = {"held": "l1", "mm": "mcast_2d in0_block_w:8"}
     [failure] = net.simulate(pins=pins).failures
     assert (failure.error, "out_block_h:4" in failure.change) == ("cb_clash", True)
+
+
+def test_a_copy_between_shards_is_not_free():
+    shards = layout("l1", "height_sharded", (64, 1))
+    net = Net(2**17, 32, layout=shards)
+    net.op("concat", net.x, net.x, shape=(2**17, 64), layout=shards)
+    # Each core writes 128 tiles, at no more than 32 B a cycle.
+    assert net.simulate(overrides=PEAK_RATES).ops[0].duration_ms > 128 * 2048 / 32 / 1e6

@@ -90,7 +90,7 @@ def in_sample(evidence: Evidence) -> Iterator[str]:
     fit = evidence.family.profile.fit
     fitted_to = {Path(source.path).name for source in fit.data} if fit and fit.enabled else set()
     for name in (Path(file).name for file in (*evidence.samples, *evidence.plans)):
-        if name in fitted_to:
+        if {name, name.removesuffix(".gz")} & fitted_to:
             yield f"The profile was fitted to a file called {name}, so these errors are in sample."
 
 

@@ -56,11 +56,13 @@ class Pick(NamedTuple):
         return next((value for name, value in self.tiling if name == key), 0)
 
     def under(self, pin: "Pick") -> "Pick":
-        """This pick, with whatever the pin settles."""
+        """This pick, with whatever the pin settles. A pinned sharding is the op's own, too."""
+        own = (matmul.SHARDING_OF | WINDOW_PROGRAMS).get(self.program or "")
+        is_other = pin.place and pin.place.sharding not in (storage.INTERLEAVED, own)
         tiling = {} if pin.program == AUTO else dict(self.tiling)
         return Pick(
             pin.place or self.place,
-            pin.program or self.program,
+            pin.program or (None if is_other else self.program),
             tuple((tiling | dict(pin.tiling)).items()),
             pin.fidelity or self.fidelity,
         )

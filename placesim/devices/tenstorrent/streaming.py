@@ -33,8 +33,8 @@ class Pattern(NamedTuple):
     writes_part: bool = False
     reshapes: bool = False
     pads: bool = False
-    copies: bool = False
-    """It copies even a shard that stays on its core."""
+    in_one_piece: bool = False
+    """It copies a shard that stays on its core at once, and not page by page."""
 
 
 _SHARD = Pattern("copy-shard", inf, inf, reads_part=True)
@@ -47,9 +47,9 @@ PATTERNS = by_name(
         "untilize_with_unpadding": Pattern("copy-untilize-padded", by_rows=True, passes=1),
         "interleaved_to_sharded interleaved_to_sharded_partial": _SHARD,
         "sharded_to_interleaved sharded_to_interleaved_partial": _UNSHARD,
-        "reshard": Pattern("copy-shard-across", inf, inf, copies=True),
-        "move": Pattern("copy-move", copies=True),
-        "halo untilize_with_halo_v2": Pattern("copy-move-halo", copies=True),
+        "reshard": Pattern("copy-shard-across", inf, inf),
+        "move": Pattern("copy-move", in_one_piece=True),
+        "halo untilize_with_halo_v2": Pattern("copy-move-halo", in_one_piece=True),
         "padded_slice": Pattern("slice-padded", TILE, TILE, reads_part=True),
         "slice_write": Pattern("slice-write", TILE, TILE, writes_part=True),
         "copy clone": Pattern("copy"),
@@ -107,7 +107,7 @@ def load(
     lead = max(whole or inputs, key=lambda each: (each.is_local, each.tiled, each.size_bytes))
     cores, part = _split(chip, pattern, lead, cores)
     tiles = _tiles(lead) * part
-    untilizes = pattern.copies and any(a.tiled > b.tiled for a in inputs for b in outputs)
+    untilizes = pattern.in_one_piece and any(a.tiled > b.tiled for a in inputs for b in outputs)
     written = (
         store(t, n * part, _trips(pattern, t, n * part)) for t, n in writes if not t.is_local
     )
@@ -170,10 +170,10 @@ def _trips(pattern: Pattern, tensor: Stored, pages: float) -> float:
 def _reader(
     pattern: Pattern, reads: Sequence[Visit], outputs: Sequence[Stored], part: float
 ) -> Moves:
-    if pattern.copies and outputs and outputs[0].is_local and all(t.is_local for t, _ in reads):
-        # A shard goes in one piece, or in a reshard page by page.
+    is_local = outputs and outputs[0].is_local and all(each.is_local for each, _ in reads)
+    if is_local and not pattern.passes:
         pages = outputs[0].shard_pages
-        requests = pages if pattern.tiles_at_once > 1 else 1
+        requests = 1 if pattern.in_one_piece else pages
         return Moves(requests=requests, noc_bytes=pages * outputs[0].page_bytes)
     tiled = [each for each in outputs if each.tiled]
     least = max((each.pages * part for each in tiled), default=0) * bool(pattern.passes)
