@@ -8,6 +8,7 @@ from functools import cache
 from math import prod
 
 from placesim import formats
+from placesim.devices.tenstorrent.rules import passes_of
 from placesim.formats.mlir.dialect import Node
 from placesim.formats.traces import Row, Trace
 from placesim.graph import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
@@ -44,7 +45,6 @@ _SWEEPS = (
 _ROWS_OF_A_SWEEP = 40
 _DTYPES = {"bfloat16": "bf16", "bfloat8_b": "bfp8_b", "bfloat4_b": "bfp4_b"}
 _BOARDS = {"n150": ("wormhole", 1.0), "p150": ("blackhole", 1.35)}
-_PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 
 Cells = Mapping[str, str]
 
@@ -76,7 +76,7 @@ def gemm(cells: Cells) -> Row:
     m, k, n = (int(cells[key]) for key in "mkn")
     (chip, clock_ghz), (x, y) = _BOARDS[cells["board"]], map(int, re.findall(r"\d+", cells["grid"]))
     dtype, fidelity = _DTYPES[cells["dtype"][9:].lower()], cells["math_fidelity"][13:]
-    ideal_ms = m * k * n / 32**3 * 16 * _PASSES[fidelity] / (x * y) / (clock_ghz * 1e6)
+    ideal_ms = m * k * n / 32**3 * 16 * passes_of(fidelity) / (x * y) / (clock_ghz * 1e6)
     place = ("l1", "block_sharded", (y, x)) if cells["in0_sharded"] == "True" else ("dram",)
     attrs: dict[str, Attribute] = {"math_fidelity": fidelity, "core_count": x * y}
     if cells["config"] == "tuned":
@@ -171,7 +171,7 @@ def _tensor(
 
 
 def _kernel(
-    operator: str, tensors: Sequence[Tensor], attrs: dict[str, Attribute], dims: Dims | None = None
+    operator: str, tensors: Sequence[Tensor], attrs: dict[str, Attribute], dims: Dims
 ) -> Op:
     """The last tensor is its output."""
     *inputs, output = tensors

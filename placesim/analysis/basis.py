@@ -43,14 +43,14 @@ def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
     done = (family.lower if graph.has_shapes else timing.one_kernel_each)(graph, choices)
     if graph.structure != "bag":
         return done
+    if done.memory:  # Its family has kept the layouts that the file gives, and the kernels' order.
+        note = "The latency is the sum of the ops' times, and memory is that of the largest op."
+        return replace(done, notes=(note, *done.notes))
     kernels = sorted(done.kernels, key=lambda each: (each.device != placement.target, each.device))
     note = (
         "The latency is the sum of the ops' times, with one launch for each device. Nothing is "
         "fused or kept on chip, and memory is that of the largest op."
     )
-    if done.memory:  # Its family has kept the layouts that the file gives, and the kernels' order.
-        note = "The latency is the sum of the ops' times, and memory is that of the largest op."
-        kernels = list(done.kernels)
     return replace(done, kernels=tuple(kernels), notes=(note, *done.notes))
 
 

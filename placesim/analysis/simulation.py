@@ -52,7 +52,8 @@ def simulate(
             timed = basis.anchored(graph, family, as_shipped, placement, lowered, measured)
         elif total_ms is None and anchoring.measured_ms(graph):
             is_changed = overrides or pins or graph.choices or placement.policy != "recorded"
-            timed = anchoring.timed(graph, family, load_family(hw) if is_changed else None, lowered)
+            as_shipped = load_family(hw) if overrides else family
+            timed = anchoring.timed(graph, family, as_shipped if is_changed else None, lowered)
         else:
             timed = basis.timed(graph, family, placement, lowered, total_ms)
     notes = [*graph.notes, *lowered.notes, *timed.notes]

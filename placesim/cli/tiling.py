@@ -47,8 +47,8 @@ def tile(
         pins=options.pairs("--pin", pin),
         overrides=options.values("--set", overrides),
     )
-    page = tiling.page(result, top)
+    wrote = []
     if output is not None and result.plan:
         placesim.save(result.plan, output)
-        page = Group(page, layout.text(""), layout.text(f"Wrote {output}"))
-    show(result.to_dict() if as_json else page)
+        wrote = [layout.text(""), layout.text(f"Wrote {output}")]
+    show(result.to_dict() if as_json else Group(tiling.page(result, top), *wrote))

@@ -58,7 +58,7 @@ def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     yield "Planned", line
     if latency_ms != default_ms:
         line = text(words.milliseconds(default_ms))
-        line.append(f"; the plan{_saving(default_ms - latency_ms)[1:]}")
+        line.append("; the plan" + _saving(default_ms - latency_ms, " saves", " adds"))
         line.append(f", or {abs(latency_ms / default_ms - 1):.0%}" if default_ms else "")
         if tiling.default_fits is False:
             line.append("; as it is, it ").append_text(verdict(False))
@@ -155,17 +155,15 @@ def _row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     return text(f"  {label:8}", style), text(time, style), text(size, style), choice
 
 
-def _saving(saved_ms: float) -> str:
-    verb = "saves" if saved_ms > 0 else "adds"
-    return f", {verb} {words.milliseconds(abs(saved_ms))}" if abs(saved_ms) > 1e-7 else ""
+def _saving(saved_ms: float, gain: str = ", saves", loss: str = ", adds") -> str:
+    verb = gain if saved_ms > 0 else loss
+    return f"{verb} {words.milliseconds(abs(saved_ms))}" if abs(saved_ms) > 1e-7 else ""
 
 
 def _rest(folded: Sequence[Repeats], shown: Sequence[Repeats]) -> Iterator[RenderableType]:
     if rest := [op for ops in folded if not any(ops is each for each in shown) for op in ops]:
         time = words.milliseconds(sum(op.chosen.duration_ms or 0.0 for op in rest))
-        saving = (
-            _saving(sum(op.saved_ms for op in rest)).replace("s ", " ", 1).replace(",", " and", 1)
-        )
+        saving = _saving(sum(op.saved_ms for op in rest), " and save", " and add")
         yield Text()
         yield text(
             f"{words.count(len(rest), 'other op')} take {time}{saving}. --top N shows more.", "dim"

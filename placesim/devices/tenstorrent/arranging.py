@@ -26,7 +26,7 @@ def arrange(chip: Chip, job: Job, inputs: Sequence[Stored], pick: Pick) -> Recip
     wanted = [each.at(pick.place, chip) if pick.place else each for each in job.outputs]
     if job.host_work:
         made, wanted = _on_host(recipe, job, slots), list(job.outputs)
-    elif _only_renames(job):
+    elif only_renames(job):
         made = [_renamed(recipe, job, _as_recorded(recipe, job, slots)[0], wanted[0])]
         if job.mode == FREE and not pick.place and not job.turns:
             wanted = [recipe.slots[made[0]]]
@@ -49,7 +49,7 @@ def is_product(job: Job) -> bool:
     return job.kind == "matmul" or is_pointwise
 
 
-def _only_renames(job: Job) -> bool:
+def only_renames(job: Job) -> bool:
     """Whether all its work is to bring one tensor into another shape or layout."""
     is_one_to_one = bool(job.inputs) and len(job.outputs) == 1 and job.mode != TRACED
     return is_one_to_one and (job.is_free or job.operator == "relayout" or job.kind == "view")

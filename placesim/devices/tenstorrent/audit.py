@@ -107,7 +107,7 @@ def tensors(compilation: Compilation, recipes: Sequence[Recipe]) -> Iterator[Sto
         if recipe.program == DRAM_SHARDED:
             banks = Place(DRAM, WIDTH, (1, recipe.chip.dram_banks))
             found[task.reads[1]] = recipe.slots[1].at(banks, recipe.chip)
-        found.update(zip(task.writes, (recipe.slots[slot] for slot in recipe.results), strict=True))
+        found.update(zip(task.writes, recipe.made, strict=True))
     chip, named = compilation.chip, compilation.graph.tensors
     checked = verdicts(compilation.graph, chip)
     written = {name for task in compilation.tasks for name in task.writes}

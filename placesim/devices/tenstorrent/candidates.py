@@ -11,14 +11,14 @@ from placesim.devices.tenstorrent.picks import WINDOW_PROGRAMS, Pick
 from placesim.devices.tenstorrent.rules import Chip, Grid
 from placesim.devices.tenstorrent.storage import (
     BLOCK,
-    HEIGHT,
     L1,
     SYSTEM,
     WIDTH,
     Place,
     Stored,
     ceil_div,
-    divisors,
+    largest_divisor,
+    line_of,
     used_grid,
 )
 
@@ -41,7 +41,7 @@ def of(chip: Chip, job: Job, inputs: Sequence[Stored], is_movable: bool) -> list
         found = _windows(chip, job, job.window, inputs[0], interleaved)
     elif not is_movable:
         return []
-    elif job.operator == "relayout" or job.kind == "view" or job.is_free:
+    elif arranging.only_renames(job):
         return [Pick(each) for each in (inputs[0].place, Place()) if each.memory != SYSTEM]
     else:
         places = list(interleaved)
@@ -53,10 +53,8 @@ def of(chip: Chip, job: Job, inputs: Sequence[Stored], is_movable: bool) -> list
 
 def _sharded(chip: Chip, tiles: Grid, sharding: str, given: Stored) -> Iterator[Place]:
     """On the most cores; on the most that leave no shard partly empty; and like the input."""
-    most = {HEIGHT: (chip.cores, 1), WIDTH: (1, chip.cores), BLOCK: chip.grid}[sharding]
-    down, across = (
-        next(d for d in divisors(n) if d <= g) for n, g in zip(tiles, most, strict=True)
-    )
+    most = line_of(sharding, chip.cores) or chip.grid
+    down, across = map(largest_divisor, tiles, most)
     grids = [used_grid(tiles, most), (down, across)]
     if given.sharding == sharding and given.tiles[0] == tiles[0]:
         grids.append(used_grid(tiles, (given.grid[0], most[1])))
@@ -67,7 +65,7 @@ def _sharded(chip: Chip, tiles: Grid, sharding: str, given: Stored) -> Iterator[
 
 
 def _up_to(number: int, limits: Sequence[int]) -> list[int]:
-    return list({next(each for each in divisors(number) if each <= limit) for limit in limits})
+    return list({largest_divisor(number, limit) for limit in limits})
 
 
 def _products(
@@ -87,7 +85,7 @@ def _products(
             yield Pick(place, kind, (("in0_block_w", block),))
         # A low block leaves room for other tensors in L1.
         if kind != REUSE and ceil_div(mm.m, matmul.whole_grid(chip, kind)[0]) > _LOW_BLOCK:
-            tiling = ("in0_block_w", _up_to(depth, (2,))[0]), ("out_block_h", _LOW_BLOCK)
+            tiling = ("in0_block_w", largest_divisor(depth, 2)), ("out_block_h", _LOW_BLOCK)
             yield from (Pick(place, kind, tiling) for place in places)
     if mm.batch * mm.m == 1 and job.inputs[1].is_fixed and mm.n >= chip.dram_banks:
         for cores in {products.in0_cores(chip, mm), *_up_to(mm.k, (32, chip.cores))}:

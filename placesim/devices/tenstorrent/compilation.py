@@ -97,18 +97,14 @@ class Compilation:
         recipes = []
         for at, (task, pick) in enumerate(zip(self.tasks, chosen, strict=True)):
             recipes.append(recipe := self.recipe(at, self.inputs(at, made), pick))
-            made.update(
-                zip(task.writes, (recipe.slots[slot] for slot in recipe.results), strict=True)
-            )
+            made.update(zip(task.writes, recipe.made, strict=True))
         return recipes
 
     def replay(self, recipes: Sequence[Recipe]) -> Replay:
         """A tensor is freed after its last reader. In a bag, each op has the chip to itself."""
-        replay = Replay()
-        if self.graph.structure != "bag":
-            self._replay(replay, list(enumerate(recipes)))
-        for at, recipe in enumerate(recipes if self.graph.structure == "bag" else ()):
-            self._replay(replay, [(at, recipe)])
+        replay, every = Replay(), list(enumerate(recipes))
+        for run in [[each] for each in every] if self.graph.structure == "bag" else [every]:
+            self._replay(replay, run)
         return replay
 
     def _replay(self, replay: Replay, run: Sequence[tuple[int, Recipe]]) -> None:

@@ -16,7 +16,7 @@ from placesim.devices.tenstorrent.storage import (
     TILE,
     Stored,
     ceil_div,
-    divisors,
+    largest_divisor,
 )
 
 _CLASSES = {
@@ -42,7 +42,7 @@ def _lines(recipe: Recipe) -> Iterator[str]:
     chip, main = recipe.chip, recipe.main_call
     if main is None or main.is_on_host or not recipe.results:
         return
-    made = result = recipe.slots[recipe.results[0]]
+    made = result = recipe.made[0]
     if recipe.product and isinstance(recipe.config, Program):
         made = recipe.product.out
         yield from _matmul(recipe, recipe.product, recipe.config)
@@ -93,15 +93,14 @@ def _matmul(recipe: Recipe, mm: Product, p: Program) -> Iterator[str]:
         arguments["per_core_N"] = ceil_div(mm.n, mm.out.grid[1])
     else:
         most = _SUBBLOCK_TILES // (1 + mm.in_fp32)
-        width = next(each for each in divisors(p.block_n) if each <= most)
+        width = largest_divisor(p.block_n, most)
         # A sharded output is written in whole rows of its shard, or one row at a time.
         most = 1 if mm.out.is_local and width < p.per_n else most // width
+        rows, columns = p.grid if p.kind == matmul.MCAST_2D else chip.grid
         arguments |= {
             "per_core_N": p.per_n,
-            "compute_with_storage_grid_size": (p.grid if p.kind == matmul.MCAST_2D else chip.grid)[
-                ::-1
-            ],
-            "out_subblock_h": next(each for each in divisors(p.block_m) if each <= most),
+            "compute_with_storage_grid_size": (columns, rows),
+            "out_subblock_h": largest_divisor(p.block_m, most),
             "out_subblock_w": width,
         }
     if p.kind not in (DRAM_SHARDED, matmul.REUSE):

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from placesim.devices.tenstorrent.load import Load, Moves, fetch, traffic
-from placesim.devices.tenstorrent.rules import FIDELITIES, Grid
+from placesim.devices.tenstorrent.rules import Grid, passes_of
 from placesim.devices.tenstorrent.storage import (
     BLOCK,
     HEIGHT,
@@ -196,7 +196,7 @@ def load(conv: Conv) -> Load:
         dtype=conv.weights.dtype,
         cores=conv.grid[0] * conv.grid[1],
         products=per_m * per_n * k,
-        fidelity_passes=FIDELITIES.index(conv.fidelity) + 1,
+        fidelity_passes=passes_of(conv.fidelity),
         unpacked_bytes=per_m * per_n * k * tile_bytes(conv.weights.dtype),
         tile_passes=gathered + per_m * per_n * (conv.depths + conv.has_bias + (not conv.out.tiled)),
         vector_passes=per_m * per_n * conv.vector,

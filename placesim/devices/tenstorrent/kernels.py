@@ -7,7 +7,7 @@ from math import prod
 from placesim.devices.tenstorrent import jobs, streaming
 from placesim.devices.tenstorrent.jobs import Job
 from placesim.devices.tenstorrent.load import Load, Moves, fetch, store, traffic
-from placesim.devices.tenstorrent.rules import FIDELITIES, Chip
+from placesim.devices.tenstorrent.rules import Chip, passes_of
 from placesim.devices.tenstorrent.storage import INTERLEAVED, TILE, Stored, ceil_div, tile_bytes
 from placesim.devices.tenstorrent.streaming import Pattern
 from placesim.graph import AttentionDims
@@ -131,7 +131,7 @@ def _attention(
         dtype=query.dtype,
         cores=cores,
         products=scores * depth,
-        fidelity_passes=FIDELITIES.index(fidelity) + 1,
+        fidelity_passes=passes_of(fidelity),
         unpacked_bytes=scores * depth * tile_bytes(cache[0].dtype),
         tile_passes=streaming.BY_KIND["softmax"].passes * scores,
         vector_passes=scores,

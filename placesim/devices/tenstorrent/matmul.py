@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from placesim.devices.tenstorrent.load import Load, Moves, fetch, store, traffic
-from placesim.devices.tenstorrent.rules import FIDELITIES, Chip, Grid
+from placesim.devices.tenstorrent.rules import Chip, Grid, passes_of
 from placesim.devices.tenstorrent.storage import (
     BLOCK,
     DRAM,
@@ -211,7 +211,7 @@ def load(mm: Product, p: Program) -> Load:
         dtype=mm.b.dtype,
         cores=cores,
         products=results * mm.k,
-        fidelity_passes=FIDELITIES.index(mm.fidelity) + 1,
+        fidelity_passes=passes_of(mm.fidelity),
         unpacked_bytes=results * mm.k * (b_tile if p.block_m <= p.block_n else a_tile),
         tile_passes=results * (depths + mm.has_bias),
         vector_passes=results * mm.vector,

@@ -160,11 +160,10 @@ def place_text(place: Place) -> str:
     return f"{place.sharding}:{cores}"
 
 
-def _grid(sharding: str, value: str) -> tuple[int, int]:
+def _grid(sharding: str, value: str) -> tuple[int, int] | None:
     if sharding == BLOCK:
         return grid_of(value)
-    cores = max(_count(sharding, value), 1)
-    return (cores, 1) if sharding == HEIGHT else (1, cores)
+    return storage.line_of(sharding, max(_count(sharding, value), 1))
 
 
 def _count(word: str, value: str) -> int:

@@ -19,7 +19,7 @@ from placesim.devices.tenstorrent.storage import (
     Stored,
     block_grid,
     ceil_div,
-    divisors,
+    largest_divisor,
 )
 from placesim.errors import PlacesimError
 from placesim.graph import MatmulDims
@@ -184,7 +184,7 @@ def in0_cores(chip: Chip, mm: Product) -> int:
     """The cores that hold the first operand of a DRAM-sharded matmul, unless they are given."""
     if mm.a.sharding == WIDTH and mm.k % mm.a.grid[1] == 0:
         return mm.a.grid[1]
-    return next(each for each in divisors(mm.k) if each <= min(_IN0_CORES, chip.cores))
+    return largest_divisor(mm.k, min(_IN0_CORES, chip.cores))
 
 
 def _beside_the_banks(

@@ -70,6 +70,11 @@ class Recipe:
     """The axis along which a conv is cut, and into how many."""
 
     @property
+    def made(self) -> list[Stored]:
+        """The job's outputs, as it leaves them."""
+        return [self.slots[slot] for slot in self.results]
+
+    @property
     def is_view(self) -> bool:
         """Whether the op has no kernel of its own."""
         return all(call.is_inserted for call in self.calls)

@@ -138,6 +138,11 @@ def chip_of(profile: Profile, rules: Rules) -> Chip:
     return chip
 
 
+def passes_of(fidelity: str) -> int:
+    """How often a product goes through the matrix engine."""
+    return FIDELITIES.index(fidelity) + 1
+
+
 def grid_of(text: str) -> Grid:
     """(7, 8) for '8x7'."""
     sides = [int(each) if each.isdecimal() and len(each) < 9 else 0 for each in text.split("x")]

@@ -153,7 +153,7 @@ class Space:
         )
 
     def _option(self, at: int, recipe: Recipe, is_default: bool) -> Option:
-        made, states = [recipe.slots[slot] for slot in recipe.results], list[State]()
+        made, states = recipe.made, list[State]()
         for tensor, usual in zip(made, self.compilation.tasks[at].job.outputs, strict=True):
             if tensor not in self.stored:
                 self.stored[tensor] = len(self.states)

@@ -47,6 +47,16 @@ def divisors(number: int) -> tuple[int, ...]:
     return tuple(sorted({1, *small, *(number // each for each in small)}, reverse=True))
 
 
+def largest_divisor(number: int, most: int) -> int:
+    """The largest that is at most `most`."""
+    return next(each for each in divisors(number) if each <= most)
+
+
+def line_of(sharding: str, cores: int) -> Grid | None:
+    """The grid of so many cores, for the shardings that cut along one axis only."""
+    return (cores, 1) if sharding == HEIGHT else (1, cores) if sharding == WIDTH else None
+
+
 def used_grid(units: Grid, grid: Grid) -> Grid:
     """The cores of a grid that get anything, when each takes an equal share."""
     down, across = (
@@ -162,7 +172,7 @@ class Stored(NamedTuple):
         """The same values elsewhere."""
         grid = (1, 1)
         if place.sharding != INTERLEAVED:
-            most = {HEIGHT: (chip.cores, 1), WIDTH: (1, chip.cores)}.get(place.sharding, chip.grid)
+            most = line_of(place.sharding, chip.cores) or chip.grid
             grid = place.grid or used_grid(self.tiles, most)
         return Stored(self.shape, self.dtype, self.tiled, place.memory, place.sharding, grid)
 
@@ -184,8 +194,8 @@ def place_of(layout: Layout) -> Place:
         return Place(memory)
     down, across = (1, 1, *layout.shard_grid)[-2:]
     # MLIR prints some lines of cores as rectangles.
-    grid = {HEIGHT: (down * across, 1), WIDTH: (1, down * across)}.get(layout.sharding)
-    return Place(memory, layout.sharding, (grid or (down, across)) if layout.shard_grid else None)
+    grid = line_of(layout.sharding, down * across) or (down, across)
+    return Place(memory, layout.sharding, grid if layout.shard_grid else None)
 
 
 def recorded(tensor: Tensor, chip: Chip, cores: int | None = None) -> Stored:
@@ -195,6 +205,6 @@ def recorded(tensor: Tensor, chip: Chip, cores: int | None = None) -> Stored:
     stored = Stored(tensor.shape, tensor.dtype, tiled=bool(tensor.layout.block))
     place = place_of(tensor.layout)
     if cores and place.sharding != INTERLEAVED and place.grid is None:
-        lines = {HEIGHT: (cores, 1), WIDTH: (1, cores)}
-        place = place._replace(grid=lines.get(place.sharding) or block_grid(stored.tiles, cores))
+        grid = line_of(place.sharding, cores) or block_grid(stored.tiles, cores)
+        place = place._replace(grid=grid)
     return stored.at(place, chip)

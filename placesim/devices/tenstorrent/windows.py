@@ -20,11 +20,11 @@ from placesim.devices.tenstorrent.storage import (
     SHARDINGS,
     SYSTEM,
     TILE,
-    WIDTH,
     Place,
     Stored,
     ceil_div,
-    divisors,
+    largest_divisor,
+    line_of,
     round_up,
     used_grid,
 )
@@ -104,7 +104,7 @@ class _Planner(NamedTuple):
             window,
             out.sharding if out.is_sharded else HEIGHT,
             out.grid,
-            next(each for each in divisors(rows) if each <= asked),
+            largest_divisor(rows, asked),
             job.inputs[1].home,
             dtype,
             out,
@@ -175,7 +175,7 @@ class _Planner(NamedTuple):
         if self.out.is_local and self.out.sharding == sharding:
             return self.out.grid
         cores = self.pick.count("cores") or self.chip.cores
-        most = {HEIGHT: (cores, 1), WIDTH: (1, cores)}.get(sharding, self.chip.grid)
+        most = line_of(sharding, cores) or self.chip.grid
         if self.x.is_local and self.x.sharding == sharding and not self.pick.program:
             most = self.x.grid
         return used_grid(Stored(window.output_shape, "bf16").tiles, most)
