@@ -189,3 +189,9 @@ def test_released_plans_and_profiles_keep_their_meaning():
     )
     traced = placesim.simulate(placesim.load(folder / "plan-v1-traced.json"), hw)
     assert (traced.basis, traced.latency_ms) == ("measured", pytest.approx(0.071))
+
+
+def test_the_default_has_a_basis_of_its_own():
+    graph = placesim.load(ROOT / "tests/released/plan-v1-traced.json")
+    result = placesim.tile(graph, "tt-n150", pins={"matmul": "cores:1 mcast_in0"})
+    assert (result.default_basis, result.basis) == ("measured", "fitted")

@@ -56,6 +56,7 @@ class Tiling:
     interval_ms: tuple[float, float] | None
     basis: str
     default_ms: float | None
+    default_basis: str
     saved_ms: float | None
     tie_fraction: float | None
     memory: tuple[MemoryUse, ...]

@@ -77,6 +77,7 @@ def tile(
         interval_ms=after.interval_ms,
         basis=after.basis,
         default_ms=before.latency_ms,
+        default_basis=before.basis,
         saved_ms=(before.latency_ms or 0.0) - (after.latency_ms or 0.0),
         tie_fraction=found.tie,
         memory=after.memory,

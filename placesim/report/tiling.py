@@ -57,7 +57,7 @@ def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
         line.append(f"  (interval {low} to {high} ms, basis {tiling.basis})", "not bold")
     yield "Planned", line
     if latency_ms != default_ms:
-        line = text(words.milliseconds(default_ms))
+        line = text(f"{words.milliseconds(default_ms)}  (basis {tiling.default_basis})")
         line.append("; the plan" + _saving(default_ms - latency_ms, " saves", " adds"))
         line.append(f", or {abs(latency_ms / default_ms - 1):.0%}" if default_ms else "")
         if tiling.default_fits is False:
