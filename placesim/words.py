@@ -1,8 +1,23 @@
 """Counts, sizes and times as a reader wants them in a sentence."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
+
+# Control characters, and the marks that reorder or break lines in Unicode.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """The text with each character that could steer a terminal spelled out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clipped(text: str, width: int) -> str:
+    """A long name with its middle left out, since both ends of a name tell something."""
+    keep = (width - 3) // 2
+    return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
 
 
 def count(number: int, noun: str) -> str:

@@ -105,8 +105,8 @@ def test_dynamic_dimensions(load):
     assert "outside the range" in load(DYNAMIC, dims={"s1": 9, "batch": 5}).warnings[0]
     with pytest.raises(PlacesimError, match=r"s1 \(2 to 3\), arg1.0. Give --dim s1=N --dim arg1.0"):
         load(DYNAMIC)
-    with pytest.raises(PlacesimError, match="unknown dynamic dimension 'seq'"):
-        load(DYNAMIC, dims={"seq": 2})
+    with pytest.raises(PlacesimError, match="unknown dynamic dimension 'length'"):
+        load(DYNAMIC, dims={"length": 2})
 
 
 def test_another_entry_point(load):

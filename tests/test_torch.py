@@ -93,8 +93,8 @@ def test_a_module_and_its_archive_agree(torch, tied, archive):
 def test_an_archives_dynamic_sizes(archive):
     for name in ("batch", "ids.0"):
         assert placesim.load(archive, dims={name: 7}).outputs[0].shape == (35, 50)
-    with pytest.raises(PlacesimError, match="unknown dynamic dimension 'seq'"):
-        placesim.load(archive, dims={"seq": 7})
+    with pytest.raises(PlacesimError, match="unknown dynamic dimension 'length'"):
+        placesim.load(archive, dims={"length": 7})
 
 
 def test_a_size_that_is_a_multiple_of_a_symbol(torch, tmp_path):

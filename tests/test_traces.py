@@ -113,7 +113,9 @@ def test_a_profile_gives_each_nodes_least_time():
 
 @pytest.mark.parametrize("text", [TABLE, json.dumps(EVENTS)])
 def test_no_trace_takes_dimensions(load, text):
-    with pytest.raises(PlacesimError, match="--dim batch: a trace's shapes are fixed"):
+    with pytest.raises(PlacesimError, match="--dim size: a trace's shapes are fixed"):
+        load(text, dims={"size": 2})
+    with pytest.raises(PlacesimError, match=r"--dim batch=2: op '\w+' .* has no edges"):
         load(text, dims={"batch": 2})
 
 

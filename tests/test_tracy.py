@@ -75,7 +75,7 @@ def test_a_what_if_scales_only_what_it_changes(load):
 
 def test_times_hold_only_for_their_own_architecture(load, write):
     result = placesim.simulate(load(TRACE), "tt-p150")
-    assert (result.basis, "of a wormhole chip" in result.warnings[0]) == ("fitted", True)
+    assert (result.basis, "another chip, wormhole" in result.warnings[0]) == ("fitted", True)
     assert "ignored" in placesim.simulate(load(TRACE), "ane").warnings[0]
     with pytest.raises(placesim.PlacesimError, match="timed on another chip: 'wormhole'"):
         placesim.validate(write(TRACE), "tt-p150")

@@ -53,7 +53,7 @@ def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
     return _attached(plan, graph, ops, note, warnings)
 
 
-def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
+def recognise(plan: Graph) -> Graph | None:
     """The plan with the shapes of the zoo model that matches it op for op and share for share."""
     matches = []
     for name, model in zoo.MODELS.items():
@@ -67,18 +67,12 @@ def recognise(plan: Graph, dims: dict[str, int]) -> Graph | None:
     if not matches:
         return None
     difference_pct, name, graph, ops = min(matches, key=itemgetter(0))
-    warnings = []
-    if dims and (resized := zoo.build(name, dims)) != graph:
-        graph, ops = resized, _paired(plan, resized)
-        if plan.recording and plan.recording.measured:
-            plan = replace(plan, recording=replace(plan.recording, measured=None))
-            warnings.append("The measured time is not used, since --dim changes the model.")
     note = (
         f"Recognised as the {zoo.MODELS[name].title} ({zoo.PREFIX}{name}): all {len(plan.ops)} ops "
         f"match in order, and its shapes reproduce the plan's shares to {difference_pct:.2f}%. "
         "Shapes and edges come from that built-in graph."
     )
-    return _attached(plan, graph, ops, note, warnings)
+    return _attached(plan, graph, ops, note, [])
 
 
 @cache

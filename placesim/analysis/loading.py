@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from placesim import files, formats, zoo
 from placesim.analysis import joining, modules
 from placesim.errors import PlacesimError, located
 from placesim.formats import plan as plan_format
 from placesim.formats.traces import Trace
-from placesim.graph import Graph
+from placesim.graph import Graph, Op
+from placesim.graph.sizes import CARRIED, Sizes, no_such_size, offer
 
 # The formats whose readers pick a function or a device themselves.
 _WITH_FUNCTIONS = (
@@ -37,19 +38,76 @@ def load(
 
     A compute plan has no shapes. It gets them from `graph`, else from a `model.mil` beside it,
     else from a zoo model that matches it, and otherwise stays a chain. `dims` sets flexible
-    dimensions by name. `model` picks one model of an op table, or one function of a program.
+    dimensions by name, and any graph's 'batch' and 'seq'. `model` picks one model of an op table,
+    or one function of a program.
     """
-    dims = _checked(dims)
-    return _shaped(_read(path, dims, model), path, graph, dims)
+    sizes = _checked(dims)
+    found = _sized(_read(path, sizes, model), path, graph, sizes)
+    if sizes.offered and files.STANDARD_STREAM not in (path, graph):
+        # Nothing else holds the graph yet, and a copy would be checked all over again.
+        origin = _Origin(_anywhere(path), graph and _anywhere(graph), sizes, model, found.ops)
+        object.__setattr__(found, "origin", origin)
+    return found
+
+
+class _Origin(NamedTuple):
+    path: str | Path
+    graph: str | Path | None
+    sizes: Sizes
+    model: str | None
+    ops: tuple[Op, ...]
+    """Those that were read. A graph that has others has been edited since."""
+
+
+def at_sizes(graph: Graph, dims: Mapping[str, int]) -> Graph:
+    """The graph as `load` would have given it with these `dims`."""
+    sizes, origin = _checked(dims), graph.origin
+    if sizes.keys() <= set(CARRIED) - set(flexible_dims(graph)) or not flexible_dims(graph):
+        with located(graph.name):
+            return _carried(graph, sizes)
+    again = load(origin.path, graph=origin.graph, dims=origin.sizes | sizes, model=origin.model)
+    return replace(again, name=graph.name, choices=graph.choices)
+
+
+def flexible_dims(graph: Graph) -> tuple[str, ...]:
+    """The dimensions that the graph's source sets, if it can be read again."""
+    return graph.origin.sizes.offered if graph.origin and graph.origin.ops is graph.ops else ()
+
+
+def _anywhere(path: str | Path) -> str | Path:
+    return path if is_zoo(path) else Path(path).absolute()
+
+
+def _sized(model: Graph, path: str | Path, graph: str | Path | None, sizes: Sizes) -> Graph:
+    shaped = _shaped(model, path, graph, sizes)
+    with located(formats.describe(path)):
+        return _carried(shaped, {key: n for key, n in sizes.items() if key not in sizes.offered})
+
+
+def _carried(graph: Graph, dims: Mapping[str, int]) -> Graph:
+    for name, size in dims.items():
+        from placesim.graph.resizing import resized
+
+        if name not in CARRIED and graph.has_shapes:
+            raise no_such_size(name, "this graph's shapes are fixed")
+        if not graph.has_shapes:
+            raise PlacesimError(f"--dim needs shapes. {graph.shapes_from}")
+        with located(f"--dim {name}={size}"):
+            graph = resized(graph, name, size)
+    return graph
 
 
 def load_timed(
     path: str | Path, graph: str | Path | None, dims: Mapping[str, int] | None
 ) -> Graph | Trace:
     """Like `load`, but a trace keeps its times."""
-    dims = _checked(dims)
-    found = _read(path, dims) if is_zoo(path) else formats.read_timed(path, dims, None)
-    return found if isinstance(found, Trace) else _shaped(found, path, graph, dims)
+    sizes = _checked(dims)
+    found = _read(path, sizes) if is_zoo(path) else formats.read_timed(path, sizes, None)
+    if isinstance(found, Trace) and sizes:
+        raise PlacesimError(
+            f"{formats.describe(path)}: --dim {min(sizes)}: a trace's shapes are fixed"
+        )
+    return found if isinstance(found, Trace) else _sized(found, path, graph, sizes)
 
 
 def is_zoo(path: str | Path) -> bool:
@@ -57,12 +115,12 @@ def is_zoo(path: str | Path) -> bool:
     return isinstance(path, str) and path.startswith(zoo.PREFIX)
 
 
-def _checked(dims: Mapping[str, int] | None) -> dict[str, int]:
+def _checked(dims: Mapping[str, int] | None) -> Sizes:
     for name, size in (dims or {}).items():
         least = 0 if "past" in name else 1  # A decoder's first step has an empty cache.
         if type(size) is not int or not least <= size <= 2**40:
             raise PlacesimError(f"--dim {name}: must be a whole number from {least} to 2^40")
-    return dict(dims or {})
+    return Sizes(dims or {})
 
 
 def from_torch(
@@ -81,9 +139,7 @@ def from_torch(
     return fx.read(module, example_inputs, example_kwargs or {})
 
 
-def _shaped(
-    model: Graph, path: str | Path, graph: str | Path | None, dims: dict[str, int]
-) -> Graph:
+def _shaped(model: Graph, path: str | Path, graph: str | Path | None, dims: Sizes) -> Graph:
     if graph is not None:
         if model.has_shapes:
             raise PlacesimError(f"{formats.describe(path)}: it has its own shapes; drop --graph")
@@ -95,12 +151,9 @@ def _shaped(
             return _join(model, sibling, dims)
         except PlacesimError as error:
             model = replace(model, warnings=(*model.warnings, f"Not joined: {error}."))
+    offer(dims, ())
     with located(formats.describe(path)):
-        if recognised := joining.recognise(model, dims):
-            return recognised
-    if dims:
-        raise PlacesimError(f"{formats.describe(path)}: --dim needs shapes. Add --graph model.mil")
-    return model
+        return joining.recognise(model) or model
 
 
 def save(graph: Graph, path: str | Path) -> None:
@@ -108,7 +161,7 @@ def save(graph: Graph, path: str | Path) -> None:
     files.write_text(path, plan_format.write(graph))
 
 
-def _read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -> Graph:
+def _read(path: str | Path, dims: Sizes, model: str | None = None) -> Graph:
     if is_zoo(path):
         with located(str(path)):
             graph = zoo.build(str(path).removeprefix(zoo.PREFIX), dims)
@@ -120,7 +173,7 @@ def _read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -
         return modules.only_model(graph, model)
 
 
-def _join(plan: Graph, path: str | Path, dims: Mapping[str, int]) -> Graph:
+def _join(plan: Graph, path: str | Path, dims: Sizes) -> Graph:
     graph = _read(path, dims)
     if not graph.has_shapes:
         raise PlacesimError(f"{formats.describe(path)}: it has no shapes either. Give a model.mil")

@@ -17,6 +17,7 @@ from placesim.formats.mil import reader as mil
 from placesim.formats.source import Source
 from placesim.formats.traces import Trace
 from placesim.graph import Graph
+from placesim.graph.sizes import offer
 
 
 class Format(Protocol):
@@ -139,8 +140,8 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
         for file_format in FORMATS.values():
             if file_format.recognises(source):
                 found = file_format.read(source)
-                if dims and isinstance(found, Trace):
-                    raise PlacesimError(f"--dim {min(dims)}: a trace's shapes are fixed")
+                if isinstance(found, Trace) and (asked := offer(dims, ())):
+                    raise PlacesimError(f"--dim {min(asked)}: a trace's shapes are fixed")
                 return found
         raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
 

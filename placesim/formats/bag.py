@@ -10,6 +10,7 @@ from placesim.errors import PlacesimError
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op
 from placesim.graph.graph import MAX_OPS
+from placesim.graph.sizes import offer
 
 _MOST_PLACES = 10
 
@@ -46,8 +47,8 @@ class Bag:
 
     def graph(self, source: Source, format_name: str, **fields: Any) -> Graph:
         """The bag. `fields` are further fields of `Graph`."""
-        if source.dims:
-            raise PlacesimError(f"--dim {min(source.dims)}: an op table's shapes are fixed")
+        if asked := offer(source.dims, ()):
+            raise PlacesimError(f"--dim {min(asked)}: an op table's shapes are fixed")
         if not self.ops:
             raise PlacesimError(": ".join(self._skipped[0]) if self._skipped else "it has no rows")
         calls = f" for {len(self.ops):,} calls" if len(self.ops) > self._rows else ""

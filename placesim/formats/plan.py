@@ -23,6 +23,7 @@ from placesim.graph import (
     Recording,
     Tensor,
 )
+from placesim.graph.sizes import no_such_size, offer
 from placesim.validation import Record, check_version, validating
 
 FORMAT = "placesim-plan"
@@ -87,8 +88,8 @@ def read(source: Source) -> Graph:
     check_version(data.get("version"), VERSION, "version")
     with validating():
         plan = _Plan.model_validate_json(json.dumps(data))
-    if source.dims and plan.structure != "chain":
-        raise PlacesimError(f"--dim {min(source.dims)}: a plan's shapes are fixed")
+    if plan.structure != "chain" and (asked := offer(source.dims, ())):
+        raise no_such_size(min(asked), "a plan's shapes are fixed")
     tensors = _tensors("tensors", plan.tensors)
     ops = []
     for index, op in enumerate(plan.ops):
@@ -116,7 +117,7 @@ def read(source: Source) -> Graph:
 
 def write(graph: Graph) -> str:
     """The plan of a graph, with a line for each tensor and op so that plans diff well."""
-    apart = ("ops", "format", "catalog", "parameters")
+    apart = ("ops", "format", "catalog", "parameters", "anchor", "origin")
     head = {"format": FORMAT, "version": VERSION, **_fields(graph, *apart)}
     parts = [
         *(f"{_json(key)}: {_json(value)}" for key, value in head.items()),

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.frames import Rows, Table
 from placesim.graph.catalog import Catalog
 from placesim.graph.choices import Choices
 from placesim.graph.op import Op
@@ -23,7 +24,7 @@ MAX_OPS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Graph:
+class Graph(Table):
     """Ops joined by the tensors that they share.
 
     A graph is checked when it is made, and `ops` is put in an order that can run: the given
@@ -53,6 +54,10 @@ class Graph:
     """The format of the file that it was read from."""
     catalog: Catalog = field(default=(), compare=False)
     """Where that file lists compiled kernels, those kernels. Each has an op here."""
+    anchor: Graph | None = field(default=None, compare=False)
+    """The graph that was timed, where this one is that at another size."""
+    origin: Any = field(default=None, compare=False)
+    """How to read it again at other sizes, where its source has flexible ones."""
 
     def __post_init__(self) -> None:
         self._check_names()
@@ -80,6 +85,12 @@ class Graph:
     def is_laid_out(self) -> bool:
         """Whether a compiler or a profiler has said how its ops' results are stored."""
         return any(tensor.layout for op in self.ops for tensor in op.outputs)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it has a measured time, of its ops or of the whole."""
+        is_whole = self.recording and self.recording.measured
+        return bool(is_whole or any(op.recorded and op.recorded.measured_ms for op in self.ops))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -122,6 +133,18 @@ class Graph:
             names, size = (*known["tensors"], tensor.name), known["bytes"] + tensor.stored_bytes
             graph.add_edge(source, target, tensors=names, bytes=size)
         return graph
+
+    def _tables(self) -> dict[str, Rows]:
+        keys = ("name", "shape", "dtype", "constant", "logical_bytes", "stored_bytes")
+        tensors = ({key: getattr(each, key) for key in keys} for each in self.tensors.values())
+        return {"ops": map(self._row, self.ops), "tensors": tensors}
+
+    def _row(self, op: Op) -> dict[str, Any]:
+        out = next(iter(op.outputs), None)
+        work = {key: getattr(op, key) for key in ("flops", "read_bytes", "written_bytes")}
+        names = {key: getattr(op, key) for key in ("name", "type", "kind", "module")}
+        sizes = {"shape": out and out.shape, "dtype": out and out.dtype}
+        return names | sizes | (work if self.has_shapes else dict.fromkeys(work))
 
     def _mentions(self) -> Iterator[Tensor]:
         yield from self.inputs

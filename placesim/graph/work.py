@@ -88,7 +88,7 @@ def contraction(equation: str, shapes: Sequence[Shape]) -> MatmulDims:
     terms = given.split(",")
     if len(terms) != 2 or len(shapes) != 2:
         raise PlacesimError(f"'{equation}' is not a product of two operands")
-    left, right = (_lettered(term, shape) for term, shape in zip(terms, shapes, strict=True))
+    left, right = (lettered(term, shape) for term, shape in zip(terms, shapes, strict=True))
     sizes = {axis: max(left.get(axis, 0), right.get(axis, 0)) for axis in left | right}
     shared = left.keys() & right.keys()
     summed = {axis for axis in shared if axis.isalpha() and not (arrow and axis in result)}
@@ -97,7 +97,7 @@ def contraction(equation: str, shapes: Sequence[Shape]) -> MatmulDims:
     return MatmulDims(batch=batch, m=m, k=k, n=n)
 
 
-def _lettered(term: str, shape: Shape) -> dict[str, int]:
+def lettered(term: str, shape: Shape) -> dict[str, int]:
     """Sizes by letter. The axes of an ellipsis are numbered from the right."""
     before, ellipsis, after = term.partition("...")
     hidden = len(shape) - len(before + after)

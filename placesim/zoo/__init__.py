@@ -7,6 +7,7 @@ from functools import partial
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph import Graph
+from placesim.graph.sizes import offer
 from placesim.zoo import bert, llama, vision, whisper
 
 PREFIX = "zoo:"
@@ -57,6 +58,7 @@ def build(name: str, dims: Mapping[str, int]) -> Graph:
     """The graph of a built-in model, with `dims` in place of its defaults."""
     name = _full_name(name)
     model = MODELS[name]
+    offer(dims, model.dims)
     for key, size in dims.items():
         if key not in model.dims:
             raise unknown_name("dimension", key, model.dims)

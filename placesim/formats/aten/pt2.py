@@ -16,6 +16,7 @@ from placesim.formats import arithmetic
 from placesim.formats.aten.program import SCOPES, Program, tensor_of
 from placesim.formats.source import Source
 from placesim.graph import Graph, Tensor
+from placesim.graph.sizes import offer
 
 _MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
@@ -79,7 +80,7 @@ class _Reader:
                     self._solve(expression["expr_str"], expression["hint"]["as_int"])
         leading = [expression for key, expression in open_axes.items() if key.endswith(".0")]
         keys = open_axes | ({"batch": leading[0]} if leading else {})
-        for key, size in dims.items():
+        for key, size in offer(dims, keys).items():
             if key not in keys:
                 raise unknown_name("dynamic dimension", key, keys)
             with located(f"--dim {key}"):

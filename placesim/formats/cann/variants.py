@@ -20,6 +20,7 @@ from placesim.graph import (
 )
 from placesim.graph.catalog import Catalog, KernelConfig, Slot
 from placesim.graph.operators import KIND_OF
+from placesim.graph.sizes import offer
 
 FORMAT = "cann-kernel-config"
 
@@ -37,6 +38,7 @@ def graph_of(
     warnings: Sequence[str] = (),
 ) -> Graph:
     """`model` picks an op, a chip, or both as 'ascend950/Quantize'."""
+    offer(dims, ["elements"])
     if strangers := dims.keys() - {"elements"}:
         raise PlacesimError(f"--dim: {unknown_name('dimension', min(strangers), ['elements'])}")
     if model is not None:

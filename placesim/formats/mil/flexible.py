@@ -6,12 +6,13 @@ from typing import Any
 from placesim import words
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formats.mil.syntax import Function, plain
+from placesim.graph.sizes import no_such_size, offer
 
 
 def input_shapes(
-    function: Function, dims: Mapping[str, int]
+    function: Function, asked: Mapping[str, int]
 ) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-    """Each input's shape, and a note on each flexible one. `dims` is keyed 'input.axis'."""
+    """Each input's shape, and a note on each flexible one. A size is keyed 'input.axis'."""
     defaults = dict(_default_shapes(plain(function.attrs.get("FlexibleShapeInformation"))))
     open_axes = [
         f"{name}.{axis}"
@@ -19,9 +20,13 @@ def input_shapes(
         for axis, size in enumerate(declared.shape)
         if size is None
     ]
+    leading = [key for key in open_axes if key.endswith(".0")]
+    dims = offer(asked, [*open_axes, *["batch"] * bool(leading)])
+    if "batch" in dims:
+        dims = dict.fromkeys(leading, dims.pop("batch")) | dims
     for key in dims.keys() - open_axes:
         if not open_axes:
-            raise PlacesimError(f"--dim {key}: this model has no flexible dimension")
+            raise no_such_size(key, "this model has no flexible dimension")
         raise unknown_name("flexible dimension", key, open_axes)
     shapes, notes = {}, []
     for declared, name in function.inputs:

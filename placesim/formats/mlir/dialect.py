@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from math import prod
+from string import ascii_lowercase, ascii_uppercase
 
 from placesim import words
 from placesim.errors import PlacesimError
@@ -122,9 +123,22 @@ def named_orders(node: Node) -> list[list[int]]:
     ]
 
 
-def dot_dims(node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int]) -> MatmulDims:
-    """A general product, from the axes of its left operand."""
+def dot_dims(
+    node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int], paired: Sequence[int] = ()
+) -> MatmulDims:
+    """A general product, from the axes of its left operand.
+
+    `paired` are those axes in the right operand. With them, the node gets its equation.
+    """
     left, right, out = node.shapes(2)
+    axes = (*batch_axes, *summed_axes)
+    shared = "".join(ascii_lowercase[at] for at in _picked(tuple(range(len(left))), axes))
+    if paired and len(paired) == len(shared):
+        letters = dict(zip(paired, shared, strict=True))
+        x, y = ascii_lowercase[: len(left)], ascii_uppercase[: len(right)]
+        y = "".join(letters.get(axis, own) for axis, own in enumerate(y))
+        free = "".join(each for each in x + y if each not in shared)
+        node.attrs["equation"] = f"{x},{y}->{shared[: len(batch_axes)]}{free}"
     batch, k = prod(_picked(left, batch_axes)), prod(_picked(left, summed_axes))
     m, n = (prod(shape) // max(batch * k, 1) for shape in (left, right))
     if k and batch * m * n != prod(out):

@@ -1,7 +1,7 @@
 """Sizes for the `?` in a function's types: from `--dim`, the file's bindings, or its operands."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -12,6 +12,7 @@ from placesim.formats.mlir.functions import Argument
 from placesim.formats.mlir.syntax import QUOTED, Function, Module, Statement
 from placesim.graph import Tensor
 from placesim.graph.operators import KIND_OF
+from placesim.graph.sizes import no_such_size, offer
 
 Shape = tuple[int, ...]
 Open = tuple[int | None, ...]
@@ -72,16 +73,19 @@ class Bindings:
             for axis, size in enumerate(declared)
         )
 
-    def check(self, arguments: Sequence[Argument], known: Iterable[str]) -> list[str]:
+    def check(self, arguments: Sequence[Argument], known: set[str]) -> list[str]:
         """Raise for a dimension that is unbound, or that nothing has. Gives the ones in use."""
         needed: dict[str, None] = {}
+        leading = []
         for argument in arguments:
             declared = (argument.type and argument.type.shape) or ()
             keys = [self._key(argument, at) for at, size in enumerate(declared) if size is None]
             needed |= dict.fromkeys(keys and (self.symbols(argument.value) or keys))
-        for name in sorted(self.dims.keys() - needed.keys() - set(known)):
+            leading += ["batch"] * (declared[:1] == (None,) and not self.symbols(argument.value))
+        asked = offer(self.dims, dict.fromkeys((*needed, *leading, *sorted(known))))
+        for name in sorted(asked.keys() - needed.keys() - known):
             if not needed:
-                raise PlacesimError(f"--dim {name}: this function has no dynamic dimension")
+                raise no_such_size(name, "this function has no dynamic dimension")
             raise unknown_name("dynamic dimension", name, needed)
         if unbound := [name for name in needed if name not in self.dims]:
             raise PlacesimError(

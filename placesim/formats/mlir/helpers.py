@@ -69,5 +69,5 @@ def _contraction(node: Node) -> None:
             )
             for each in maps
         )
-        node.operator = "matmul"
-        node.dims = work.contraction(f"{left},{right}->{out}", node.shapes(2)[:2])
+        node.operator, node.attrs["equation"] = "matmul", (equation := f"{left},{right}->{out}")
+        node.dims = work.contraction(equation, node.shapes(2)[:2])

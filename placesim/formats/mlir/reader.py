@@ -46,7 +46,8 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
     frame = Frame(program, entry)
     with located(f"line {entry.line}: @{entry.name}"):
         arguments = functions.arguments(entry, program.types)
-        used = frame.bindings.check(arguments, dynamic.symbols_of(program.module))
+        symbols = dynamic.symbols_of(program.module)
+        used = frame.bindings.check(arguments, symbols)
         names: set[str] = set()
         for argument in arguments:
             tensor = None
@@ -63,7 +64,7 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
             program.warnings.append(
                 f"--dim {name}={size} is outside the range that the model was exported for."
             )
-    if idle := sorted(program.dims.keys() - set(used)):
+    if idle := sorted(program.dims.keys() & symbols - set(used)):
         program.warnings.append(f"No input of '{entry.name}' depends on --dim {', '.join(idle)}.")
     try:
         return frame.run()

@@ -100,9 +100,10 @@ def describe(node: Node) -> None:
     elif name == "dot_general":
         batch = first_of(attrs, "batching_dims", "lhs_batching_dimensions")
         summed = first_of(attrs, "contracting_dims", "lhs_contracting_dimensions")
-        node.dims = dot_dims(node, integers(batch), integers(summed))
+        node.dims = dot_dims(node, integers(batch), integers(summed), _right_axes(node))
     elif name == "einsum":
         equation = str(first_of(attrs, "config", "einsum_config"))
+        attrs["equation"] = equation
         node.dims = work.contraction(equation, node.shapes(2)[:2])
     elif name in ("reduce", "reduce_window"):
         _reduction(node)
@@ -124,6 +125,16 @@ def _orders(layout: re.Match[str]) -> list[list[int]]:
             raise PlacesimError(f"[{axes[:40]}] does not name each axis once")
         orders.append([labels.index(label) for label in wanted])
     return orders
+
+
+def _right_axes(node: Node) -> list[int]:
+    """A dot_general's batch axes, and then its summed ones, in its second operand."""
+    patterns = (
+        rf"(?:rhs_{role}_dimensions\s*=|{role}_dims\s*=\s*\[[\d, ]*\]\s*x)\s*\[([\d, ]{{0,99}})\]"
+        for role in ("batching", "contracting")
+    )
+    found = (re.search(pattern, node.text) for pattern in patterns)
+    return [int(axis) for each in found if each for axis in re.findall(r"\d+", each[1])]
 
 
 def _reduction(node: Node) -> None:

@@ -198,7 +198,8 @@ def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> Con
 
 def _dot_general(node: Node) -> None:
     axes = (integers(node.attrs.get(f"{role}_dims_lhs")) for role in ("batch", "contract"))
-    node.dims = dot_dims(node, *axes)
+    right = (integers(node.attrs.get(f"{role}_dims_rhs")) for role in ("batch", "contract"))
+    node.dims = dot_dims(node, next(axes), next(axes), [at for each in right for at in each])
 
 
 def _attention(node: Node) -> None:

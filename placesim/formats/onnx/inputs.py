@@ -7,19 +7,21 @@ from typing import Any
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formats.onnx.values import Value, dtype_of, text
 from placesim.graph import Tensor
+from placesim.graph.sizes import no_such_size, offer
 
 _BATCH = "batch"
 
 
-def bind(declared: Sequence[Any], dims: Mapping[str, int]) -> dict[str, int]:
+def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> dict[str, int]:
     """A size for each dynamic dimension of these ValueInfoProtos, by its name."""
     shapes = [_axes(info) for info in declared]
     names = list(dict.fromkeys(axis for shape in shapes for axis in shape if isinstance(axis, str)))
     leading = [] if _BATCH in names else [s[0] for s in shapes if s and isinstance(s[0], str)]
     accepted = [*names, _BATCH] if leading else names
+    dims = offer(asked, accepted)
     for name in sorted(dims.keys() - accepted):
         if not accepted:
-            raise PlacesimError(f"--dim {name}: this model has no dynamic dimension")
+            raise no_such_size(name, "this model has no dynamic dimension")
         raise unknown_name("dynamic dimension", name, accepted)
     sizes = {**dict.fromkeys(leading if _BATCH in dims else (), dims.get(_BATCH, 0)), **dims}
     if unbound := [name for name in names if name not in sizes]:
