@@ -8,12 +8,16 @@
 The names in `__all__` are the public API. Everything else may change between releases.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from placesim.analysis.accuracy import FitReport, Validation
 from placesim.analysis.inspection import Summary, inspect
 from placesim.analysis.loading import from_torch, load, save
 from placesim.analysis.measuring import calibrate, fit, validate
 from placesim.analysis.profiles import describe_hardware, list_hardware
 from placesim.analysis.result import Result
+from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import simulate
 from placesim.analysis.tiles import Tiling
 from placesim.analysis.tiling import tile
@@ -21,28 +25,66 @@ from placesim.errors import PlacesimError
 from placesim.graph import Graph, Op, Tensor
 from placesim.report.simulation import render
 
+if TYPE_CHECKING:
+    from placesim import plots
+    from placesim.analysis.comparing import compare
+    from placesim.analysis.comparison import Comparison
+    from placesim.analysis.grid import Sweep
+    from placesim.analysis.sweeping import sweep
+    from placesim.report.review import Review, review
+
+# These are imported when they are first used, so that `simulate` starts quickly.
+_LAZY = {
+    "compare": "analysis.comparing",
+    "Comparison": "analysis.comparison",
+    "sweep": "analysis.sweeping",
+    "Sweep": "analysis.grid",
+    "review": "report.review",
+    "Review": "report.review",
+}
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "FitReport",
     "Graph",
     "Op",
     "PlacesimError",
     "Result",
+    "Review",
+    "Scenario",
     "Summary",
+    "Sweep",
     "Tensor",
     "Tiling",
     "Validation",
     "calibrate",
+    "compare",
     "describe_hardware",
     "fit",
     "from_torch",
     "inspect",
     "list_hardware",
     "load",
+    "plots",
     "render",
+    "review",
     "save",
     "simulate",
+    "sweep",
     "tile",
     "validate",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("placesim.plots")
+    if name in _LAZY:
+        return getattr(import_module(f"placesim.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'placesim' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

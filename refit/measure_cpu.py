@@ -13,8 +13,8 @@ import onnxruntime
 
 from placesim import files
 from placesim.calibration import session
-from placesim.cli.output import progress_bar
 from placesim.formats.traces import table
+from placesim.progress import progress_bar
 from refit import DATA, TIMINGS, run
 
 _ROUNDS, _RUNS_A_ROUND = 15, 3

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from placesim import schedule
-from placesim.analysis import basis, timing, trust
-from placesim.analysis.basis import Timed
-from placesim.analysis.placement import place
+from placesim.analysis import timing, trust
+from placesim.analysis.basis import Before, Timed
 from placesim.analysis.timing import Timing
 from placesim.devices import Family, Lowered
 from placesim.errors import PlacesimError
@@ -29,26 +28,18 @@ def measured_ms(graph: Graph) -> dict[str, float]:
     return {name: record.measured_ms for name, record in records if record.measured_ms}
 
 
-def timed(graph: Graph, family: Family, as_shipped: Family | None, kernels: Lowered) -> Timed:
-    """An op keeps its measured time, times its prediction now over its prediction as recorded.
-
-    `as_shipped` is the family without the user's changes, or None if nothing is changed.
-    """
+def timed(graph: Graph, family: Family, before: Before, kernels: Lowered) -> Timed:
+    """An op keeps its measured time, times its prediction now over its prediction as recorded."""
     now, chip = timing.modelled(family, kernels), graph.recording.chip if graph.recording else None
     if not family.profile.is_of(chip):
-        unused = f"The trace's times are not used. They are of a {chip} chip, and this is not one."
+        unused = f"The trace's times are not used. They are of another chip, {chip}."
         return Timed(now, trust.basis(now), warnings=(unused,))
-    if as_shipped and not graph.has_shapes:
+    if before.is_edited and not graph.has_shapes:
         raise PlacesimError(
             f"without shapes it can only be replayed as it ran. {graph.shapes_from}"
         )
-    before = now
-    if as_shipped:
-        as_recorded = basis.lowered(
-            graph, as_shipped, place(graph, as_shipped, "recorded", None, {})
-        )
-        before = timing.modelled(as_shipped, as_recorded)
-    times_ms, old_ms, new_ms = measured_ms(graph), _by_op(before), _by_op(now)
+    times_ms, new_ms = measured_ms(before.graph), _by_op(now)
+    old_ms = _by_op(before.modelled()) if before.is_edited else new_ms
     tasks, costs = list(now.problem.tasks), list(now.costs)
     as_measured = _MEASURED if graph.has_shapes else {**_MEASURED, "bound": None}
     for at, (kernel, cost) in enumerate(zip(now.kernels, now.costs, strict=True)):
@@ -61,7 +52,9 @@ def timed(graph: Graph, family: Family, as_shipped: Family | None, kernels: Lowe
     warnings = () if chip else ("The trace does not say which chip it is from. Check --hw.",)
     if any(cost and cost.duration_ms and cost.basis != "measured" for cost in costs):
         note = "Ops keep their measured times, scaled by the predicted change where there is one."
-        return Timed(scaled, trust.basis(scaled), notes=(note,), warnings=warnings)
+        return Timed(
+            scaled, trust.basis(scaled), notes=(note,), warnings=warnings, is_anchored=True
+        )
     done = schedule.run(scaled.problem)
     note = "Each time is the profiler's. `placesim validate` compares them with the predictions."
     if not graph.has_shapes:

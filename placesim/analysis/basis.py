@@ -1,6 +1,7 @@
 """The best timing that an input allows, and what it rests on."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from placesim import schedule, words
 from placesim.analysis import timing, trust
@@ -30,6 +31,22 @@ class Timed:
     warnings: tuple[str, ...] = ()
     done: Schedule | None = None
     """The timing's schedule, if it has been run already."""
+    is_anchored: bool = False
+    """Its modelled times are scaled to measured ones."""
+
+
+class Before(NamedTuple):
+    """A graph and a chip as they were measured."""
+
+    graph: Graph
+    family: Family
+    is_edited: bool
+    """Whether what is simulated now differs from them."""
+
+    def modelled(self) -> Timing:
+        """What the cost model makes of them."""
+        placement = place(self.graph, self.family, "recorded", None, {})
+        return timing.modelled(self.family, lowered(self.graph, self.family, placement))
 
 
 def check_total(total_ms: float | None) -> None:
@@ -76,24 +93,23 @@ def timed(
 def anchored(
     graph: Graph,
     family: Family,
-    as_shipped: Family,
+    before: Before,
     placement: Placement,
     kernels: Lowered,
     measured: Measured,
 ) -> Timed:
-    """Like `timed`, but from the file's measured latency where that applies.
-
-    `as_shipped` is the family without the user's changes to its profile.
-    """
+    """Like `timed`, but from the file's measured latency where that applies."""
     chip, profile = graph.recording.chip if graph.recording else None, family.profile
     fact = f"{words.milliseconds(measured.median_ms)} on {measured.machine}"
-    is_changed = family is not as_shipped or _has_moved(graph, placement)
+    is_changed = before.is_edited or _has_moved(graph, placement)
     if not profile.is_of(chip) or (is_changed and not graph.has_shapes):
         where = f" on {chip}" if chip else ""
         unused = f"The measured {fact} is not used. It holds for the recorded placement{where}."
         return replace(timed(graph, family, placement, kernels, None), warnings=(unused,))
     if is_changed:
-        result = _scaled(graph, family, as_shipped, kernels, measured, fact)
+        before_ms = schedule.run(before.modelled().problem).latency_ms
+        now = timing.modelled(family, kernels)
+        result = rescaled(now, measured.median_ms, before_ms, f"the measured {fact}")
     else:
         result = _as_measured(graph, family, placement, kernels, measured, fact)
     if chip is None:
@@ -128,23 +144,14 @@ def _as_measured(
     )
 
 
-def _scaled(
-    graph: Graph,
-    family: Family,
-    as_shipped: Family,
-    kernels: Lowered,
-    measured: Measured,
-    fact: str,
-) -> Timed:
-    before = lowered(graph, as_shipped, place(graph, as_shipped, "recorded", None, {}))
-    before_ms = schedule.run(timing.modelled(as_shipped, before).problem).latency_ms
-    factor = measured.median_ms / (before_ms or measured.median_ms)
+def rescaled(now: Timing, measured_ms: float, before_ms: float, fact: str) -> Timed:
+    """Modelled times, scaled as a measured time is to what the model gives for it."""
+    factor = measured_ms / (before_ms or measured_ms)
     note = (
-        f"Anchored on the measured {fact}, for which the model gives "
-        f"{words.milliseconds(before_ms)}: every time is scaled by {words.figure(factor)}."
+        f"Anchored on {fact}, for which the model gives {words.milliseconds(before_ms)}: every "
+        f"time is scaled by {words.figure(factor)}."
     )
-    modelled = timing.modelled(family, kernels)
-    return Timed(timing.scaled(modelled, factor), trust.basis(modelled), notes=(note,))
+    return Timed(timing.scaled(now, factor), trust.basis(now), notes=(note,), is_anchored=True)
 
 
 def _dealt_out(

@@ -11,6 +11,9 @@ from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Graph, Op
 
+REWRITTEN = "rewritten"
+"""The pin of ops that stand for others, of the same work, that the target supports."""
+
 
 @dataclass(frozen=True, slots=True)
 class Placed:
@@ -30,6 +33,8 @@ class Placement:
     target: str
     ops: Mapping[str, Placed]
     warnings: tuple[str, ...]
+    usable: tuple[str, ...] = ()
+    """The devices that the runtime was allowed."""
 
 
 def place(
@@ -41,22 +46,31 @@ def place(
 ) -> Placement:
     """Apply a policy, then pins. Any records and choices in the graph must be this family's."""
     placer = _Placer(graph, family, policy, compute_units)
+    for pattern in (each for each in pins if pins[each] == REWRITTEN):
+        placer.rewritten.update(matching(graph, pattern))
     if policy is None and graph.choices:
         placer.pin(graph.choices.ops, "the plan's saved choice")
     for pattern, text in pins.items():
-        placer.pin(pinned(graph, family, pattern, text), f"--pin {pattern}={text}")
+        if text != REWRITTEN:
+            placer.pin(pinned(graph, family, pattern, text), f"--pin {pattern}={text}")
     return placer.placement()
 
 
 def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, Choice]:
     """The choice of each op that a pin matches: a device, or a layout and a tiling."""
-    names = [op.name for op in graph.ops if _matches(op, pattern)]
-    if not names:
-        raise PlacesimError(f"--pin {pattern}: no op has such a name, type, kind or module")
+    names = matching(graph, pattern)
     if text in family.profile.devices or not isinstance(family, Tunable):
         return dict.fromkeys(names, Choice(device=text))
     with located(f"--pin {pattern}={text}"):
         return dict.fromkeys(names, family.choice_of(text))
+
+
+def matching(graph: Graph, pattern: str) -> list[str]:
+    """The names of the ops that a pin is for."""
+    names = [op.name for op in graph.ops if _matches(op, pattern)]
+    if not names:
+        raise PlacesimError(f"--pin {pattern}: no op has such a name, type, kind or module")
+    return names
 
 
 def _matches(op: Op, pattern: str) -> bool:
@@ -89,6 +103,7 @@ class _Placer:
             self.target = self._allowed(policy, f"--policy {policy}")
         self.home = family.profile.runtime.with_partners(self.target)
         self.pinned: dict[str, Placed] = {}
+        self.rewritten: set[str] = set()
         self.warnings: list[str] = []
 
     def pin(self, choices: Mapping[str, Choice], source: str) -> None:
@@ -117,7 +132,8 @@ class _Placer:
                 )
             devices = self.family.vendor_placement(self.graph, candidates)
         placed = {op.name: each for op, each in zip(ops, self._explained(devices), strict=True)}
-        return Placement(self.policy, self.target, placed, (*self.warnings, *self._doubts(devices)))
+        warnings = (*self.warnings, *self._doubts(devices))
+        return Placement(self.policy, self.target, placed, warnings, self.usable)
 
     def _on_its_unit(self, op: Op, choice: Choice) -> Choice:
         """A layout or a tiling is meant for whichever of the accelerator's devices takes the op."""
@@ -141,6 +157,9 @@ class _Placer:
     def _refusal(self, op: Op, device: str) -> Why | None:
         """What the vendor's tool recorded outranks the profile's rules."""
         record = op.recorded
+        # Of an accelerator's devices, the first multiplies matrices and the last does the rest.
+        if op.name in self.rewritten and device == self.home[0 if op.dims else -1]:
+            return None
         if record and device == record.device:
             return None
         if record and record.supported is not None and device in self.asked:
@@ -150,7 +169,9 @@ class _Placer:
     def _candidates(self, op: Op) -> Sequence[str]:
         if op.name in self.pinned:
             return [self.pinned[op.name].choice.device]
-        if op.recorded and self.policy == "recorded":
+        # A rewrite may win its neighbours over too, so all off the target are weighed anew.
+        is_open = self.rewritten and op.recorded and op.recorded.device not in self.home
+        if op.recorded and self.policy == "recorded" and not is_open:
             return [self._allowed(op.recorded.device, "the recorded placement")]
         if self.policy == self.target and len(self.home) == 1:
             return [self.fallback if self._refusal(op, self.target) else self.target]
@@ -184,9 +205,12 @@ class _Placer:
                 return None
             why = replace(why, reason=f"unsupported: {why.reason}")
             return Placed(Choice(device=device), why, "unsupported")
-        if self.policy == device:
+        is_as_recorded = op.recorded and op.recorded.device == device
+        if op.name in self.rewritten:
+            reason = "as if rewritten into supported ops that do the same work"
+        elif self.policy == device:
             reason = f"asked for with --policy {device}"
-        elif op.recorded and (self.policy == "recorded" or not self.graph.has_shapes):
+        elif is_as_recorded and (self.policy == "recorded" or not self.graph.has_shapes):
             reason = "recorded in the file"
         elif not self.family.profile.estimator:
             reason = "supported"
@@ -202,7 +226,8 @@ class _Placer:
         doubted = [
             why.reason
             for op, device in zip(self.graph.ops, devices, strict=True)
-            if op.recorded and op.kind != "unknown" and (why := self.family.refusal(op, device))
+            if op.recorded and op.kind != "unknown" and op.name not in self.rewritten
+            if (why := self.family.refusal(op, device))
         ]
         if doubted:
             yield (

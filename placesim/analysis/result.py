@@ -1,12 +1,19 @@
 """What a simulation returns. docs/commands.md describes each field, as a JSON key."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from placesim import words
 from placesim.analysis.plain import as_dict
 from placesim.devices.family import Failure
+from placesim.errors import PlacesimError
+from placesim.frames import Rows, Table
 from placesim.graph import Activity
+
+if TYPE_CHECKING:
+    from placesim.analysis.running import Run
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,8 +108,23 @@ class Weights:
     """The least time to read them once. A run that uses them all cannot be faster."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
-class Result:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Advice:
+    """A change that was simulated, and what came of it."""
+
+    change: str
+    flags: str | None
+    """What to add to the command to see it. None for layouts, which `tile` gives."""
+    latency_ms: float
+    saved_ms: float
+    saved_pct: float
+    fits: bool | None
+    basis: str
+    caveat: str | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result(Table):
     """Where each op runs and why, how long the model takes, and whether it fits."""
 
     model: str
@@ -137,6 +159,11 @@ class Result:
     """The kernels that only change a tensor's dtype, layout or place, by their name."""
     activity: Activity | None = None
     """What a profiler saw beside the kernels. None of it is in `latency_ms` but the compute."""
+    fits: bool | None = None
+    fallback_pct: float | None = None
+    """The share of the time that kernels take off the target."""
+    advice: tuple[Advice, ...] | None = None
+    """The changes that would save most. None where they were not looked for."""
 
     def __repr__(self) -> str:
         time = "shares only" if self.latency_ms is None else words.milliseconds(self.latency_ms)
@@ -146,3 +173,28 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """What `placesim simulate --json` prints."""
         return as_dict(self)
+
+    def _of(self, run: Run) -> Self:
+        """Itself, with the stages behind it at hand for plots and advice. They are no field."""
+        object.__setattr__(self, "_run", run)
+        return self
+
+    def _tables(self) -> dict[str, Rows]:
+        names = ("ops", "memory", "islands", "segments", "by_device", "by_kind", "by_module")
+        return {name: getattr(self, name) or () for name in (*names, "by_bound", "advice")}
+
+    def _columns(self) -> tuple[str, ...]:
+        return ("name", "type", "shape", "device", "duration_ms", "share_pct", "bound", "reason")
+
+
+def run_behind(result: Result) -> Run:
+    """The stages that gave a result."""
+    run: Run | None = getattr(result, "_run", None)
+    if run is None:
+        raise PlacesimError("this needs a result just as `simulate` gave it")
+    return run
+
+
+def whereabouts(op: OpResult) -> str:
+    """The most telling name of an op. A numbered value of MLIR's says less than its module."""
+    return op.module if op.module and "%" in op.name else op.label or op.name

@@ -1,18 +1,18 @@
-"""`simulate`: place, lower, cost, schedule and roll up."""
+"""`simulate`: run a scenario, and roll its schedule up to ops."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from placesim import schedule
-from placesim.analysis import anchoring, basis, memory, porting, trust, weights
+from placesim.analysis import trust, weights
 from placesim.analysis.inspection import warnings_of
-from placesim.analysis.kernels import with_kernels
-from placesim.analysis.placement import Placement, place
+from placesim.analysis.placement import Placement
 from placesim.analysis.result import Result
 from placesim.analysis.rollup import Rollup
-from placesim.devices import Family, load_family
-from placesim.errors import located
+from placesim.analysis.running import Run, fitting, run_of, setup_of
+from placesim.analysis.scenario import Scenario
+from placesim.analysis.setups import Setup
 from placesim.graph import Graph
 
 
@@ -26,6 +26,7 @@ def simulate(
     pins: Mapping[str, str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     kernels: str | Path | None = None,
+    advise: bool | None = False,
 ) -> Result:
     """Simulate one run of a graph.
 
@@ -38,60 +39,63 @@ def simulate(
         total_ms: Your own timing of the whole model, to be dealt out by share.
         pins: Devices by a pattern of op names, types, kinds or modules, such as {'softmax': 'gpu'}.
             On Tenstorrent and Ascend also layouts and tilings, such as {'conv': 'height_sharded'}.
-        overrides: Values of the profile by dotted key, such as {'devices.ane.matrix_tflops': 30}.
+        overrides: Values of the profile by dotted key, such as {'devices.ane.matrix_tflops': 30},
+            and 'weights', 'activations' and 'fidelity', such as {'weights': 'int8'}.
         kernels: CANN's kernel configs, a file or a folder. They decide for the ops that they cover.
+        advise: Whether to simulate the changes that might save time too, for `advice`. None, as on
+            the command line, does so unless the graph is large.
 
     Raises:
         PlacesimError: For any bad input.
     """
-    basis.check_total(total_ms)
-    family = with_kernels(load_family(hw, overrides), kernels)
-    return on_family(graph, family, hw, overrides, pins, policy, compute_units, total_ms)
+    scenario = Scenario(
+        graph,
+        hw,
+        overrides=overrides or {},
+        pins=pins or {},
+        policy=policy,
+        compute_units=compute_units,
+        kernels=kernels,
+        total_ms=total_ms,
+    )
+    return simulated(scenario, advise)
 
 
-def on_family(
-    graph: Graph,
-    family: Family,
-    hw: str | Path,
-    overrides: Mapping[str, Any] | None,
-    pins: Mapping[str, str] | None = None,
-    policy: str | None = None,
-    compute_units: str | None = None,
-    total_ms: float | None = None,
-) -> Result:
-    """Like `simulate`, with the family that was already loaded from `hw` and `overrides`."""
-    with located(graph.name):
-        graph = porting.for_family(graph, family)
-        placement = place(graph, family, policy, compute_units, pins or {})
-        lowered = basis.lowered(graph, family, placement)
-        if total_ms is None and graph.recording and (measured := graph.recording.measured):
-            as_shipped = load_family(hw) if overrides else family
-            timed = basis.anchored(graph, family, as_shipped, placement, lowered, measured)
-        elif total_ms is None and anchoring.measured_ms(graph):
-            is_changed = overrides or pins or graph.choices or placement.policy != "recorded"
-            as_shipped = load_family(hw) if overrides else family
-            timed = anchoring.timed(graph, family, as_shipped if is_changed else None, lowered)
-        else:
-            timed = basis.timed(graph, family, placement, lowered, total_ms)
-    notes = [*graph.notes, *lowered.notes, *timed.notes]
-    if overrides:
-        changes = ", ".join(f"{key} = {value}" for key, value in overrides.items())
-        notes.append(f"The profile is changed: {changes}.")
-    done = timed.done or schedule.run(timed.timing.problem)
-    is_modelled = timed.basis in ("spec", "fitted")
-    interval_ms = timed.interval_ms
-    if is_modelled:
-        interval_ms = trust.interval_ms(family.profile, timed.timing, done.latency_ms)
+def simulated(scenario: Scenario, advise: bool | None = False) -> Result:
+    """The result of a scenario."""
+    setup = setup_of(scenario)
+    run = run_of(scenario, setup)
+    result = result_of(run, setup)
+    if advise is False:
+        return result
+    from placesim.analysis import advising
+
+    return advising.advised(result, setup, is_bounded=advise is None)
+
+
+def result_of(run: Run, setup: Setup) -> Result:
+    """A run, op by op and in sums."""
+    graph, placement, lowered, timed, done = (
+        run.graph,
+        run.placement,
+        run.lowered,
+        run.timed,
+        run.done,
+    )
+    family = setup.family
+    notes = [*graph.notes, *lowered.notes, *timed.notes, *setup.notes()]
+    if run.is_modelled:
         notes += trust.notes(family.profile, timed.timing)
-    rollup = Rollup(graph, placement, timed.timing, done, is_modelled or timed.total_ms is not None)
+    warnings = (*warnings_of(graph), *placement.warnings, *lowered.warnings, *timed.warnings)
+    rollup = Rollup(graph, placement, timed.timing, done, run.latency_ms is not None)
     result = Result(
         model=graph.name,
         hardware=family.profile.name,
         structure=graph.structure,
         policy=placement.policy,
         target=placement.target,
-        latency_ms=done.latency_ms if is_modelled else timed.total_ms,
-        interval_ms=interval_ms,
+        latency_ms=run.latency_ms,
+        interval_ms=run.interval_ms,
         basis=timed.basis,
         vendor_estimate_ms=_vendor_estimate_ms(graph, placement) if graph.ops else None,
         longest_chain_ms=done.longest_chain_ms if graph.structure == "dag" else None,
@@ -102,17 +106,23 @@ def on_family(
         islands=tuple(rollup.islands()),
         segments=tuple(rollup.segments()),
         notes=tuple(notes),
-        warnings=(*warnings_of(graph), *placement.warnings, *lowered.warnings, *timed.warnings),
+        warnings=(*warnings, *setup.warnings()),
         ops=tuple(rollup.ops()),
         critical_path=rollup.critical_path(),
-        memory=memory.uses(family.profile, lowered, timed.timing, done, graph.has_shapes),
+        memory=run.memory,
+        fits=run.fits,
+        fallback_pct=run.fallback_pct,
         failures=lowered.failures,
         target_label=family.profile.runtime.label_of(placement.target),
         conversions=rollup.conversions(),
         activity=graph.recording.activity if graph.recording else None,
         weights=tuple(weights.on_each_device(graph, family)),
     )
-    return weights.bounded(result, family) if graph.cut_off and is_modelled else result
+    if graph.cut_off and run.is_modelled:
+        result = weights.bounded(result, family)
+        # What is cut off may need more room, so only a refusal is certain.
+        result = replace(result, fits=fitting(result.memory, bool(result.failures)) and None)
+    return result._of(run)
 
 
 def _vendor_estimate_ms(graph: Graph, placement: Placement) -> float | None:

@@ -8,6 +8,7 @@ from placesim.analysis.plain import as_dict
 from placesim.analysis.result import MemoryUse, Part
 from placesim.devices.family import Failure
 from placesim.devices.space import Setting, StoredTensor
+from placesim.frames import Rows, Table
 from placesim.graph import Graph
 
 
@@ -43,7 +44,7 @@ class TiledOp:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
-class Tiling:
+class Tiling(Table):
     """A layout for each tensor and a tiling for each op, beside the recorded or default ones."""
 
     model: str
@@ -71,6 +72,10 @@ class Tiling:
     config_api: str | None = None
     """What each choice's `config` is."""
     conversions: tuple[Part, ...] = ()
+    core_grid: tuple[int, int] | None = None
+    """The rows and columns of the cores that shards go to."""
+    default_tensors: tuple[StoredTensor, ...] = ()
+    """The tensors without the plan."""
 
     def __repr__(self) -> str:
         changed = words.count(sum(op.verdict in ("changed", "pinned") for op in self.ops), "op")
@@ -78,6 +83,18 @@ class Tiling:
 
     def to_dict(self) -> dict[str, Any]:
         """What `placesim tile --json` prints."""
-        return {
-            key: each for key, each in as_dict(replace(self, plan=None)).items() if key != "plan"
-        }
+        apart = as_dict(replace(self, plan=None, default_tensors=()))
+        return {key: each for key, each in apart.items() if key not in ("plan", "default_tensors")}
+
+    def _tables(self) -> dict[str, Rows]:
+        ops = (
+            {"name": op.name, "type": op.type, "shape": op.shape, "verdict": op.verdict}
+            | {"choice": op.chosen.choice, "duration_ms": op.chosen.duration_ms}
+            | {"default": op.default.choice, "default_ms": op.default.duration_ms}
+            | {"saved_ms": op.saved_ms, "config": op.chosen.config}
+            for op in self.ops
+        )
+        return {"ops": ops, "tensors": self.tensors, "memory": self.memory}
+
+    def _columns(self) -> tuple[str, ...]:
+        return ("name", "type", "shape", "verdict", "choice", "duration_ms", "default_ms")

@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from placesim.analysis import basis, porting
-from placesim.analysis.kernels import with_kernels
-from placesim.analysis.placement import pinned, place
+from placesim.analysis.placement import REWRITTEN, pinned
 from placesim.analysis.result import Result
-from placesim.analysis.simulation import on_family
+from placesim.analysis.running import Run, run_of, setup_of
+from placesim.analysis.scenario import Scenario
+from placesim.analysis.simulation import result_of
 from placesim.analysis.tiles import Tiling
-from placesim.devices import load_family
 from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located
 from placesim.graph import Choice, Choices, Graph
@@ -38,38 +37,46 @@ def tile(
     Raises:
         PlacesimError: For any bad input.
     """
+    return planned(
+        Scenario(graph, hw, overrides=overrides or {}, pins=pins or {}, kernels=kernels)
+    )[0]
+
+
+def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result]:
+    """The search's outcome, and the simulation of its plan. `like` is as for `run_of`."""
     from placesim.analysis import choosing
 
-    family, pins = with_kernels(load_family(hw, overrides), kernels), pins or {}
+    setup, pins, graph = setup_of(scenario), scenario.pins, scenario.graph
+    family = setup.family
     if not graph.has_shapes or not graph.ops:
         cause = "it has no ops" if graph.has_shapes else f"it has no shapes. {graph.shapes_from}"
         raise PlacesimError(f"{graph.name}: there is nothing to lay out, as {cause}")
+    rewrites = {pattern: text for pattern, text in pins.items() if text == REWRITTEN}
     is_tunable = isinstance(family, Tunable)
     moves = {k: v for k, v in pins.items() if v in family.profile.devices or not is_tunable}
-    before = on_family(graph, family, hw, overrides, moves)
+    unpinned = replace(scenario, pins=moves | rewrites)
+    run = like if like and like.scenario == unpinned else run_of(unpinned, setup, like)
+    graph, ported, before = run.sized, run.graph, result_of(run, setup)
+    choices = {name: placed.choice for name, placed in run.placement.ops.items()}
     with located(graph.name):
-        ported = porting.for_family(graph, family)
-        placement = place(ported, family, None, None, moves)
-        choices = {name: placed.choice for name, placed in placement.ops.items()}
         if isinstance(family, Tunable):
             fixed: dict[str, Choice] = {}
-            for pattern in (each for each in pins if each not in moves):
+            for pattern in (each for each in pins if each not in unpinned.pins):
                 fixed |= pinned(ported, family, pattern, pins[pattern])
             found = choosing.searched(family, family.space(ported, choices, fixed), ported, before)
         else:
-            found = choosing.as_the_runtime_does(
-                family, ported, before, basis.lowered(ported, family, placement).buffers
-            )
-        kept = ported.choices.ops if ported.choices else {}
-        moved = {
-            name: choices[name] for each in moves.items() for name in pinned(ported, family, *each)
-        }
+            found = choosing.as_the_runtime_does(family, ported, before, run.lowered.buffers)
+        moving = (each for each in moves.items() if each[1] != REWRITTEN)
+        moved = {name: choices[name] for each in moving for name in pinned(ported, family, *each)}
     plan, after = graph, before
     if found.choices or moved:
-        saved = Choices(family=family.profile.family, ops={**kept, **moved, **found.choices})
-        plan = replace(graph, choices=saved)
-        after = on_family(plan, family, hw, overrides)
-    return Tiling(
+        # A precision may add ops, which the user's graph does not have.
+        names, kept = {op.name for op in graph.ops}, ported.choices.ops if ported.choices else {}
+        chosen = {k: v for k, v in {**kept, **moved, **found.choices}.items() if k in names}
+        plan = replace(graph, choices=Choices(family=family.profile.family, ops=chosen))
+        replay = replace(scenario.set(), graph=plan, dims={}, pins=rewrites, policy=None)
+        after = result_of(run_of(replay, setup), setup)
+    tiling = Tiling(
         model=graph.name,
         hardware=family.profile.name,
         structure=graph.structure,
@@ -92,7 +99,10 @@ def tile(
         plan=plan,
         config_api=found.api,
         conversions=after.conversions,
+        core_grid=found.core_grid,
+        default_tensors=found.default_tensors or found.tensors,
     )
+    return tiling, after
 
 
 def _fits(graph: Graph, result: Result) -> bool | None:

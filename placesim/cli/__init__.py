@@ -10,7 +10,7 @@ import typer
 
 from placesim.cli.commands import app
 from placesim.errors import PlacesimError
-from placesim.report.layout import printable
+from placesim.words import printable
 
 _BAD_INPUT = 2
 # A command keeps most of what it makes, so searching for garbage often, or at exit, only slows it.

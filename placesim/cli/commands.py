@@ -7,9 +7,10 @@ from rich.console import Group
 
 import placesim
 from placesim import files, words
+from placesim.analysis.checks import checks_of
 from placesim.analysis.inspection import warnings_of
-from placesim.cli import measuring, options, tiling
-from placesim.cli.output import show
+from placesim.cli import measuring, options, tiling, whatifs
+from placesim.cli.output import exit_if_failed, show
 from placesim.report import hardware, inspection, layout, simulation
 from placesim.report import kernels as kernel_configs
 
@@ -40,52 +41,35 @@ def _root(
 def simulate(
     file: options.File,
     hw: options.Hardware,
-    policy: Annotated[
-        str | None,
-        typer.Option(
-            metavar="recorded|vendor|DEVICE",
-            help="Place ops as the file says (the default, where it does), as the vendor's "
-            "runtime would, or on one device with fallback.",
-        ),
-    ] = None,
+    policy: options.Policy = None,
     graph: options.GraphFile = None,
-    total_ms: Annotated[
-        float | None,
-        typer.Option(metavar="T", help="Your own timing of the model, to be dealt out by share."),
-    ] = None,
-    compute_units: Annotated[
-        str | None,
-        typer.Option(
-            metavar="UNITS",
-            help="all, cpu-and-ne, cpu-and-gpu or cpu-only. By default the file's, or cpu-and-ne.",
-        ),
-    ] = None,
+    total_ms: options.TotalMs = None,
+    compute_units: options.ComputeUnits = None,
     dim: options.Dims = None,
     model: options.Model = None,
     overrides: options.Overrides = None,
-    pin: Annotated[
-        list[str] | None,
+    pin: options.Pins = None,
+    kernels: options.Kernels = None,
+    advice: Annotated[
+        bool | None,
         typer.Option(
-            metavar="PATTERN=CHOICE",
-            help="Put ops on a device, or give them a layout as `tile` writes it, by a glob of "
-            "their name, type, kind or module. Repeatable.",
+            "--advice/--no-advice",
+            help="Simulate the changes that might save time. The default, but for large models.",
         ),
     ] = None,
-    kernels: options.Kernels = None,
+    max_ms: options.MaxMs = None,
+    require_fit: options.RequireFit = False,
+    require_device: options.RequireDevice = None,
     as_json: options.Json = False,
 ) -> None:
-    """Predict a model's placement, latency and memory on a chip."""
-    result = placesim.simulate(
-        options.loaded(file, graph, dim, model),
-        hw,
-        policy=policy,
-        compute_units=compute_units,
-        total_ms=total_ms,
-        pins=options.pairs("--pin", pin),
-        overrides=options.values("--set", overrides),
-        kernels=kernels,
-    )
+    """Predict a model's placement, latency and memory on a chip, and say what to change."""
+    settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
+    loaded = options.loaded(file, graph, dim, model)
+    scenario = options.scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
+    result = scenario.simulate(advise=advice)
+    checks = list(checks_of(result, max_ms, require_fit, require_device))
     show(result.to_dict() if as_json else simulation.page(result))
+    exit_if_failed(checks)
 
 
 @app.command()
@@ -154,5 +138,13 @@ def hw(
         show({**profile, "warnings": []} if as_json else hardware.page(profile))
 
 
-for _command in (tiling.tile, measuring.validate, measuring.fit, measuring.calibrate):
+for _command in (
+    tiling.tile,
+    whatifs.compare,
+    whatifs.sweep,
+    whatifs.report,
+    measuring.validate,
+    measuring.fit,
+    measuring.calibrate,
+):
     app.command()(_command)

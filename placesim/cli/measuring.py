@@ -7,11 +7,10 @@ import typer
 
 import placesim
 from placesim.cli import options
-from placesim.cli.output import progress_bar, show
+from placesim.cli.output import CHECK_FAILED, show
 from placesim.errors import PlacesimError
+from placesim.progress import progress_bar
 from placesim.report import accuracy, scatter
-
-_CHECK_FAILED = 1
 
 _Traces = Annotated[
     list[str],
@@ -36,9 +35,7 @@ def validate(
     graph: options.GraphFile = None,
     dim: options.Dims = None,
     overrides: options.Overrides = None,
-    plot: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Save the plot as .png, .svg or .pdf.")
-    ] = None,
+    plot: options.Plot = None,
     max_error: Annotated[
         float | None,
         typer.Option(metavar="F", help="Exit with 1 if the median error is above F, such as 0.2."),
@@ -62,7 +59,7 @@ def validate(
     error = max(result.median_error or 0, result.estimator.median_error if result.estimator else 0)
     if max_error is not None and error > max_error:
         print(f"placesim: the median error of {error:.3f} is above {max_error}", file=sys.stderr)
-        raise typer.Exit(_CHECK_FAILED)
+        raise typer.Exit(CHECK_FAILED)
 
 
 def fit(

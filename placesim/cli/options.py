@@ -1,5 +1,6 @@
 """The options that commands share, and the reading of their KEY=VALUE pairs."""
 
+import re
 import tomllib
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ import typer
 
 import placesim
 from placesim.errors import PlacesimError
+from placesim.graph.sizes import CARRIED
 
 File = Annotated[
     str,
@@ -31,7 +33,9 @@ GraphFile = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="Set a flexible dimension. Repeatable."),
+    typer.Option(
+        "--dim", metavar="NAME=N", help="Set batch, seq or a flexible dimension. Repeatable."
+    ),
 ]
 Model = Annotated[
     str | None,
@@ -47,7 +51,8 @@ Overrides = Annotated[
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Change a figure of the profile; `placesim hw NAME` lists the keys. Repeatable.",
+        help="Change weights, activations or fidelity, as in weights=int8, or a figure that "
+        "`placesim hw NAME` lists. Repeatable.",
     ),
 ]
 Kernels = Annotated[
@@ -58,6 +63,54 @@ Kernels = Annotated[
         help="CANN's kernel configs, a file or a folder. They decide for the ops that they cover.",
     ),
 ]
+Chips = Annotated[
+    list[str], typer.Option("--hw", metavar="HW", help="A profile's name or path. Repeatable.")
+]
+Policy = Annotated[
+    str | None,
+    typer.Option(
+        metavar="recorded|vendor|DEVICE",
+        help="Place ops as the file says (the default, where it does), as the vendor's "
+        "runtime would, or on one device with fallback.",
+    ),
+]
+TotalMs = Annotated[
+    float | None,
+    typer.Option(metavar="T", help="Your own timing of the model, to be dealt out by share."),
+]
+ComputeUnits = Annotated[
+    str | None,
+    typer.Option(
+        metavar="UNITS",
+        help="all, cpu-and-ne, cpu-and-gpu or cpu-only. By default the file's, or cpu-and-ne.",
+    ),
+]
+Pins = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN=CHOICE",
+        help="Put ops on a device, give them a layout as `tile` writes it, or take them as "
+        "'rewritten', by a glob of their name, type, kind or module. Repeatable.",
+    ),
+]
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=V1,V2",
+        help="Try each value of a key of --dim or --set, of compute-units or policy, or of "
+        "pin:PATTERN. Repeatable.",
+    ),
+]
+Plot = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Save the plot as .png, .svg or .pdf.")
+]
+MaxMs = Annotated[
+    float | None, typer.Option(metavar="T", help="Exit with 1 unless the latency is within T.")
+]
+RequireFit = Annotated[bool, typer.Option("--require-fit", help="Exit with 1 unless it fits.")]
+RequireDevice = Annotated[
+    str | None, typer.Option(metavar="DEVICE", help="Exit with 1 unless every op runs on it.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")]
 
 
@@ -66,6 +119,16 @@ def loaded(
 ) -> placesim.Graph:
     """The model that a command's options name."""
     return placesim.load(file, graph=graph, dims=values("--dim", dim), model=model)
+
+
+def scenario(
+    graph: placesim.Graph, hw: str, overrides: list[str] | None, pin: list[str] | None, **more: Any
+) -> placesim.Scenario:
+    """The what-if that a command's options name."""
+    given = values("--set", overrides)
+    if carried := sorted(given.keys() & set(CARRIED)):
+        raise PlacesimError(f"--set {carried[0]}: it is a dimension, so give it with --dim")
+    return placesim.Scenario(graph, hw, overrides=given, pins=pairs("--pin", pin), **more)
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
@@ -83,6 +146,17 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
 def values(flag: str, given: list[str] | None) -> dict[str, Any]:
     """Pairs whose values are read as in TOML, with a bare word as a string."""
     return {key: _value(text) for key, text in pairs(flag, given).items()}
+
+
+def lists(flag: str, given: list[str] | None) -> dict[str, list[Any]]:
+    """KEY=V1,V2 pairs. A key that is given again has the values of both."""
+    found: dict[str, list[Any]] = {}
+    for key, text in (each for pair in given or [] for each in pairs(flag, [pair]).items()):
+        parts = [part.strip() for part in re.split(r",(?![^\[]*\])", text)]
+        if not all(parts):
+            raise PlacesimError(f"{flag} {key}={text}: a value is empty")
+        found.setdefault(key, []).extend(map(_value, parts))
+    return found
 
 
 def _value(text: str) -> Any:

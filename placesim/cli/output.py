@@ -2,33 +2,47 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import typer
 from rich.console import Console, RenderableType
 
+from placesim.analysis.checks import Check
 from placesim.report import layout
+from placesim.words import printable
 
+CHECK_FAILED = 1
 _PAGE_WIDTH = 100
 _compact = json.JSONEncoder(allow_nan=False).encode
 
 
 def show(output: Mapping[str, Any] | RenderableType) -> None:
-    """Print JSON or a page."""
+    """Print JSON, a page, or text as it is."""
     if isinstance(output, Mapping):
         entries = (f"  {_compact(key)}: {_indented(value)}" for key, value in output.items())
         print("{", ",\n".join(entries), "}", sep="\n")
         return
+    page, encoding = output if isinstance(output, str) else _laid_out(output), sys.stdout.encoding
+    print(page.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8"))
+
+
+def exit_if_failed(checks: Iterable[Check]) -> None:
+    """Name each check that failed on standard error, and then exit with 1."""
+    failed = [check for check in checks if not check.passed]
+    for check in failed:
+        print(f"placesim: --{check.name} failed: {printable(check.message)}", file=sys.stderr)
+    if failed:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _laid_out(page: RenderableType) -> str:
     console = Console()
-    if console.is_terminal:
-        with console.capture() as capture:
-            console.print(output, width=min(console.width, _PAGE_WIDTH + 20))
-        page = capture.get().removesuffix("\n")
-    else:
-        page = layout.as_string(output, _PAGE_WIDTH)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(page.encode(encoding, "backslashreplace").decode(encoding))
+    if not console.is_terminal:
+        return layout.as_string(page, _PAGE_WIDTH)
+    with console.capture() as capture:
+        console.print(page, width=min(console.width, _PAGE_WIDTH + 20))
+    return capture.get().removesuffix("\n")
 
 
 def _indented(value: Any) -> str:
@@ -36,29 +50,3 @@ def _indented(value: Any) -> str:
     if value and isinstance(value, list | tuple):
         return "[\n    " + ",\n    ".join(map(_compact, value)) + "\n  ]"
     return json.dumps(value, indent=2, allow_nan=False).replace("\n", "\n  ")
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """A bar on standard error. A log gets a line for each quarter instead."""
-    from rich import progress
-
-    console = Console(stderr=True)
-    columns = (
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-    )
-    # A thread that redraws the bar would disturb the timings.
-    bar = progress.Progress(*columns, console=console, transient=True, auto_refresh=False)
-    task, logged = bar.add_task("", total=1.0), set()
-
-    def update(doing: str, done: float) -> None:
-        bar.update(task, description=doing, completed=done, refresh=console.is_terminal)
-        if not console.is_terminal and int(done * 4) not in logged:
-            logged.add(int(done * 4))
-            print(f"{done:.0%} {doing}", file=sys.stderr)
-
-    with bar if console.is_terminal else nullcontext():
-        yield update

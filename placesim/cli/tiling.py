@@ -49,8 +49,6 @@ def tile(
         overrides=options.values("--set", overrides),
         kernels=kernels,
     )
-    wrote = []
     if output is not None and result.plan:
         placesim.save(result.plan, output)
-        wrote = [layout.text(""), layout.text(f"Wrote {output}")]
-    show(result.to_dict() if as_json else Group(tiling.page(result, top), *wrote))
+    show(result.to_dict() if as_json else Group(tiling.page(result, top), *layout.wrote(output)))

@@ -7,6 +7,7 @@ from typing import Any
 from placesim.devices.apple import Apple
 from placesim.devices.family import Family, Kernel, Lowered, Terms, Why, Work
 from placesim.devices.roofline import Roofline
+from placesim.devices.whatifs import WhatIfs
 from placesim.errors import located, unknown_name
 from placesim.hardware import Profile, load_profile
 
@@ -38,6 +39,12 @@ def load_family(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> F
     profile = load_profile(hw, overrides)
     with located(f"{hw} with --set" if overrides else str(hw)):
         return family_of(profile)
+
+
+def whatifs_of(family: Family) -> WhatIfs:
+    """What a user of the family's runtime can change."""
+    kind: type[WhatIfs] = getattr(family, "whatifs", WhatIfs)
+    return kind(family.profile)
 
 
 def family_of(profile: Profile) -> Family:

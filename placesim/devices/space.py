@@ -93,6 +93,8 @@ class Space(Protocol):
     warnings: Sequence[str]
     api: str
     """What a setting's code is."""
+    grid: tuple[int, int] | None
+    """The rows and columns of the cores, where tensors can be sharded over them."""
 
     def options(self, at: int, states: tuple[State, ...]) -> Sequence[Option]:
         """Those worth weighing for a node whose inputs are in these states. At least one."""

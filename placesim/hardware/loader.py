@@ -41,17 +41,25 @@ def profile_names() -> list[str]:
 def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
     """A profile by name, alias or path, with `overrides` by dotted key laid over it."""
     path = _find(hw, Path())
-    figures = _built_in(path) if path.parent == _FOLDER else _layers(path, ())
+    figures = None if path.parent == _FOLDER else _layers(path, ())
     with located(str(hw)):
-        profile = _validated(figures)
-    if not overrides:
-        return profile
+        profile = _validated(figures) if figures else _shipped(path)
+    return overridden(profile, overrides) if overrides else profile
+
+
+def overridden(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
+    """The profile with a user's values by dotted key."""
     with located("--set"):
-        for key in overrides.keys() - profile.figures.keys():
-            if key not in (known := [*profile.figures, *_optional_keys(profile)]):
+        for key in sorted(overrides.keys() - profile.figures.keys()):
+            if key not in (known := keys_of(profile)):
                 raise unknown_name("key", key, known)
         changed = {key: Figure(_whole(value), "override") for key, value in overrides.items()}
-        return _validated(figures | changed)
+        return changed_profile(profile, changed)
+
+
+def keys_of(profile: Profile) -> list[str]:
+    """What a user can set."""
+    return [*profile.figures, *_optional_keys(profile)]
 
 
 def published_profile(name: str) -> Profile:
@@ -61,8 +69,12 @@ def published_profile(name: str) -> Profile:
 
 def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
     """The profile with other figures by dotted key, checked as a file's would be."""
-    identity = profile.model_dump(include=set(_IDENTITY), exclude_none=True)
-    return _validated(dict(_flattened(identity, "")) | profile.figures | dict(figures))
+    # The fit is most of a profile, and one that stays as it is needs no second check.
+    is_refit = any(key.startswith("fit.") for key in figures)
+    keys = set(_IDENTITY) - (set() if is_refit else {"fit"})
+    identity = dict(_flattened(profile.model_dump(include=keys, exclude_none=True), ""))
+    fit = {} if is_refit else {"fit": Figure(profile.fit)}
+    return _validated(identity | fit | profile.figures | dict(figures))
 
 
 def with_derived(profile: Profile, values: Mapping[str, tuple[float, str]]) -> Profile:
@@ -89,6 +101,11 @@ def _find(hw: str | Path, beside: Path) -> Path:
         if not (Path(hw).suffix in (".toml", ".ini") or "/" in hw or files.is_file(beside / hw)):
             raise unknown_name("hardware", hw, [*ALIASES, *profile_names()])
     return beside / hw
+
+
+@cache
+def _shipped(path: Path) -> Profile:
+    return _validated(_built_in(path))
 
 
 @cache
@@ -165,7 +182,7 @@ def _validated(figures: _Figures) -> Profile:
             raise PlacesimError(f"{key}: its source '{figure.source}' is not under [sources]")
     if "figures" in nested:
         raise PlacesimError("figures: unknown key")
-    shown = {key: each for key, each in figures.items() if key.split(".")[0] not in _IDENTITY}
+    shown = {key: each for key, each in figures.items() if key.partition(".")[0] not in _IDENTITY}
     with validating():
         return Profile.model_validate(nested | {"figures": shown})
 

@@ -9,7 +9,8 @@ from rich.text import Text
 from placesim import words
 from placesim.analysis.accuracy import FitReport, Prediction, ShareError, Validation
 from placesim.report import scatter
-from placesim.report.layout import Cell, clipped, remarks, section, table, text
+from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.words import clipped
 
 _MOST_OPS = 5
 

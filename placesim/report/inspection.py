@@ -7,7 +7,8 @@ from rich.text import Text
 
 from placesim import words
 from placesim.analysis.inspection import Parameters, Summary
-from placesim.report.layout import clipped, remarks, section, table, text
+from placesim.report.layout import remarks, section, table, text
+from placesim.words import clipped
 
 _MOST_PORTS = 6
 _MOST_PARAMETER_ROWS = 10

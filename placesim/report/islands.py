@@ -7,8 +7,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.result import Island, OpResult, Result
-from placesim.report.layout import clipped, section, table, text
+from placesim.analysis.result import Island, OpResult, Result, whereabouts
+from placesim.report.layout import section, table, text
+from placesim.words import clipped
 
 _MOST_GROUPS = 6
 _STYLES = {"unsupported": "red", "not_chosen": "yellow"}
@@ -19,10 +20,7 @@ def off_target(result: Result) -> RenderableType:
     target = result.target_label
     if not result.islands:
         return Group(Text(), text(f"Every op runs on the {target}.", "green"))
-    groups: dict[tuple[str, str], list[Island]] = defaultdict(list)
-    for island in result.islands:
-        groups[island.device, island.reason].append(island)
-    ranked = sorted(groups.values(), key=lambda group: -_share(group))
+    ranked = _ranked(result)
     # Unsupported ops come first, as they are why their neighbours are not chosen.
     shown = sorted(ranked[:_MOST_GROUPS], key=lambda group: group[0].cause != "unsupported")
     advised: set[str] = set()
@@ -44,23 +42,36 @@ def off_target(result: Result) -> RenderableType:
     return section(f"Off the {target}: {total} ({', '.join(causes)})", table("rw", rows))
 
 
-def whereabouts(op: OpResult) -> str:
-    """The most telling name of an op. A numbered value of MLIR's says less than its module."""
-    return op.module if op.module and "%" in op.name else op.label or op.name
+def described(result: Result) -> list[tuple[str, str, str, str | None]]:
+    """The cost, the ops, the reason and any rewrite of each cause, the costliest first."""
+    ops = {op.name: op for op in result.ops}
+    return [
+        (_cost(group), "".join(_heading(group, ops)), group[0].reason, group[0].rewrite)
+        for group in _ranked(result)
+    ]
+
+
+def _ranked(result: Result) -> list[list[Island]]:
+    groups: dict[tuple[str, str], list[Island]] = defaultdict(list)
+    for island in result.islands:
+        groups[island.device, island.reason].append(island)
+    return sorted(groups.values(), key=lambda group: -_share(group))
+
+
+def _heading(group: list[Island], ops: Mapping[str, OpResult]) -> tuple[str, str]:
+    members = [ops[name] for island in group for name in island.ops]
+    where = f"{'at' if len(members) == 1 else 'from'} {clipped(whereabouts(members[0]), 36)}"
+    if len(group) > 1:
+        where = f"in {len(group)} places {where}"
+    types = words.tally((op.type for op in members), 3)
+    return f"{types} on the {group[0].device.upper()}", f", {where}"
 
 
 def _rows(
     group: list[Island], ops: Mapping[str, OpResult], advised: set[str]
 ) -> Iterator[tuple[Text, Text]]:
-    first = group[0]
-    members = [ops[name] for island in group for name in island.ops]
-    where = clipped(whereabouts(members[0]), 36)
-    where = f"{'at' if len(members) == 1 else 'from'} {where}"
-    if len(group) > 1:
-        where = f"in {len(group)} places {where}"
-    head = text(f"{words.tally((op.type for op in members), 3)} on the {first.device.upper()}")
-    head.append_text(text(f", {where}", "dim"))
-    yield text(_cost(group)), head
+    first, (what, where) = group[0], _heading(group, ops)
+    yield text(_cost(group)), text(what).append_text(text(where, "dim"))
     overhead_ms = sum(island.overhead_ms or 0.0 for island in group)
     if overhead_ms >= 0.1 * sum(island.duration_ms or 0.0 for island in group) and overhead_ms:
         yield Text(), text(f"of which launches and switches: {words.milliseconds(overhead_ms)}")

@@ -9,7 +9,8 @@ from rich.text import Text
 from placesim import words
 from placesim.analysis.inspection import Summary
 from placesim.analysis.kernels import Binary, KernelTable, Lookup
-from placesim.report.layout import Cell, clipped, remarks, section, table, text
+from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.words import clipped
 
 _MOST_ROWS = 60
 _MOST_SERVING = 6

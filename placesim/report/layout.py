@@ -1,7 +1,6 @@
 """The pieces that terminal pages are made of. Text from a user's file never becomes markup."""
 
 import io
-import re
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, Group, RenderableType
@@ -9,26 +8,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-# Control characters, and the marks that reorder or break lines in Unicode.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from placesim.words import printable
 
 Cell = str | Text
-
-
-def printable(words: str) -> str:
-    """The text with each character that could steer a terminal spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], words)
 
 
 def text(words: str, style: str = "") -> Text:
     """Literal text."""
     return Text(printable(words), style=style)
-
-
-def clipped(words: str, width: int) -> str:
-    """A long name with its middle left out, since both ends of a name tell something."""
-    keep = (width - 3) // 2
-    return words if len(words) <= width else f"{words[: width - 3 - keep]}...{words[-keep:]}"
 
 
 def table(aligns: str, rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> Table:
@@ -58,6 +45,11 @@ def remarks(notes: Iterable[str], warnings: Iterable[str]) -> list[RenderableTyp
     rows = [(text("Note", "dim"), note) for note in notes]
     rows += [(text("Warning", "yellow"), warning) for warning in warnings]
     return [Text(), table("lw", rows)] if rows else []
+
+
+def wrote(*paths: str | None) -> list[RenderableType]:
+    """The files that a command made, after a blank line. Nothing if there are none."""
+    return [Text(), text(f"Wrote {', '.join(filter(None, paths))}")] if any(paths) else []
 
 
 def as_string(page: RenderableType, width: int) -> str:

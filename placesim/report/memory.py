@@ -19,6 +19,11 @@ def verdict(fits: bool | None) -> Text:
     return text("fits", "green") if fits else text("DOES NOT FIT", "bold red")
 
 
+def brief(fits: bool | None) -> Text:
+    """The same for a narrow column."""
+    return text("?") if fits is None else verdict(True) if fits else text("NO", "bold red")
+
+
 def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
     """Each memory that is used, with its peak against its size. A core's many buffers share one."""
     used = [use for use in uses if use.peak_bytes]

@@ -1,21 +1,20 @@
 """Predicted against measured times on logarithmic axes, for the terminal and as a picture."""
 
-import io
 from collections.abc import Sequence
+from functools import partial
 from math import ceil, floor, log10
-from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import files, words
+from placesim import words
 from placesim.analysis.accuracy import Prediction, Validation
 from placesim.errors import PlacesimError
-from placesim.report.layout import printable, text
+from placesim.report.layout import text
+from placesim.words import printable
 
 _HEIGHT, _WIDTH = 13, 61
-_PICTURES = (".png", ".svg", ".pdf")
 _MOST_KINDS = 9
 _MOST_BARS = 400
 
@@ -82,17 +81,12 @@ def draw(result: Validation, axes: Any) -> Any:
 
 def save(result: Validation, path: str) -> None:
     """Write the picture, in the format that the path ends in."""
-    suffix = Path(path).suffix.lower()
-    if suffix not in _PICTURES:
-        raise PlacesimError(f"--plot {path}: the name must end in {', '.join(_PICTURES)}")
+    from placesim.plots import style
+
+    style.check_picture(path)
     if not result.ops:
         raise PlacesimError(f"--plot {path}: there are shares, but no timings to plot")
-    from matplotlib.figure import Figure
-
-    figure, picture = Figure(figsize=(6, 6), dpi=150, layout="constrained"), io.BytesIO()
-    draw(result, figure.subplots())
-    figure.savefig(picture, format=suffix[1:])
-    files.write_bytes(path, picture.getvalue())
+    style.save(partial(draw, result), path, (6, 6))
 
 
 def _decades(ops: Sequence[Prediction]) -> tuple[int, int]:

@@ -7,11 +7,13 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.result import OpResult, Part, Result
+from placesim.analysis.result import OpResult, Part, Result, whereabouts
 from placesim.graph import Activity
-from placesim.report.islands import off_target, whereabouts
-from placesim.report.layout import Cell, as_string, clipped, remarks, section, table, text
+from placesim.report.advice import what_to_change
+from placesim.report.islands import off_target
+from placesim.report.layout import Cell, as_string, remarks, section, table, text
 from placesim.report.memory import conversions, failures, memory_lines, verdict
+from placesim.words import clipped
 
 _MOST_PARTS = 5
 _MOST_OPS = 5
@@ -42,16 +44,17 @@ def page(result: Result) -> RenderableType:
         *([_weights(result)] if result.lower_bound_ms is not None and result.weights else []),
         *([_breakdown(result), *_costliest(result), off_target(result)] if result.ops else []),
         *remarks(result.notes, result.warnings),
+        *what_to_change(result),
     )
 
 
 def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
-    yield "Latency", _latency(result)
-    meaning = _BASES.get(result.basis, "shares only; no op's time is predicted or measured")
-    judged = (
-        "; the interval is a judgement" if result.basis == "spec" and result.interval_ms else ""
-    )
-    yield "Basis", f"{result.basis}: {meaning}{judged}"
+    time, remark = latency(result)
+    if result.latency_ms is None:
+        yield "Latency", text(f"{time}: {remark}", "bold")
+    else:
+        yield "Latency", text(time, "bold").append(f"  ({remark})", "not bold")
+    yield "Basis", f"{result.basis}: {basis_in_words(result)}"
     if result.vendor_estimate_ms is not None:
         estimate = words.milliseconds(result.vendor_estimate_ms)
         yield "Vendor", f"{estimate} by its own static estimate, without launches (vendor-estimate)"
@@ -84,9 +87,17 @@ def _activity(seen: Activity) -> str:
     return f"{elapsed}{listed}, as measured{hidden or ''}"
 
 
-def _latency(result: Result) -> Text:
+def basis_in_words(result: Result) -> str:
+    """What its basis means."""
+    meaning = _BASES.get(result.basis, "shares only; no op's time is predicted or measured")
+    is_judged = result.basis == "spec" and result.interval_ms is not None
+    return meaning + "; the interval is a judgement" * is_judged
+
+
+def latency(result: Result) -> tuple[str, str]:
+    """The time, and how sure it is."""
     if result.latency_ms is None:
-        return text("unknown: this plan gives shares, not times", "bold")
+        return "unknown", "this plan gives shares, not times"
     time, remark = words.milliseconds(result.latency_ms), "your own timing"
     if result.lower_bound_ms is not None:
         time, remark = f"at least {time}", "a lower bound: the file is cut off"
@@ -96,7 +107,7 @@ def _latency(result: Result) -> Text:
         remark = f"interval {low} to {high} ms"
     if result.structure == "bag":
         remark += "; a sum over ops with no edges"
-    return text(time, "bold").append(f"  ({remark})", "not bold")
+    return time, remark
 
 
 def _weights(result: Result) -> RenderableType:
@@ -157,18 +168,22 @@ def _part(part: Part) -> tuple[Cell, ...]:
 
 
 def _costliest(result: Result) -> Iterator[RenderableType]:
+    rows: list[Sequence[Cell]] = [[*row[:-1], text(row[-1], "dim")] for row in costliest(result)]
+    if rows:
+        yield section("Costliest ops", table("rwllw", rows))
+
+
+def costliest(result: Result) -> Iterator[tuple[str, ...]]:
     """Repeats of one op, as in each layer of a transformer, share a row."""
     groups: dict[Hashable, list[OpResult]] = defaultdict(list)
     for op in result.ops:
         if op.share_pct:
             groups[op.type, op.shape, op.device, f"{op.share_pct:.1e}"].append(op)
     ranked = sorted(groups.values(), key=lambda ops: -sum(op.share_pct or 0.0 for op in ops))
-    rows = [_ops_row(ops) for ops in ranked[:_MOST_OPS]]
-    if rows:
-        yield section("Costliest ops", table("rwllw", rows))
+    return map(_ops_row, ranked[:_MOST_OPS])
 
 
-def _ops_row(ops: list[OpResult]) -> tuple[Cell, ...]:
+def _ops_row(ops: list[OpResult]) -> tuple[str, ...]:
     op = ops[0]
     if op.duration_ms is None:
         cost = words.percent(sum(each.share_pct or 0.0 for each in ops))
@@ -178,4 +193,4 @@ def _ops_row(ops: list[OpResult]) -> tuple[Cell, ...]:
         f" {words.shape(op.shape)}" if op.shape else ""
     )
     what += f" x{len(ops)}" if len(ops) > 1 else ""
-    return cost, what, op.device, op.bound or "", text(clipped(whereabouts(op), 28), "dim")
+    return cost, what, op.device, op.bound or "", clipped(whereabouts(op), 28)

@@ -10,8 +10,9 @@ from rich.text import Text
 from placesim import words
 from placesim.analysis.tiles import Alternative, TiledOp, Tiling
 from placesim.devices.space import StoredTensor
-from placesim.report.layout import Cell, clipped, remarks, section, table, text
+from placesim.report.layout import Cell, remarks, section, table, text
 from placesim.report.memory import conversions, failures, memory_lines, verdict
+from placesim.words import clipped
 
 _MOST_CONFIGS = 3
 _MOST_PADDED = 6

@@ -5,22 +5,18 @@ from collections.abc import Mapping, Sequence
 from placesim.devices import rates
 from placesim.devices.apple import conversion, lowering, planner, storage, support
 from placesim.devices.apple.estimator import Estimator
+from placesim.devices.apple.whatifs import COMPUTE_UNITS, CoreML
 from placesim.devices.family import Lowered, Terms, Why, Work
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
 from placesim.validation import validating
 
-COMPUTE_UNITS = {
-    "all": ("ane", "gpu", "cpu"),
-    "cpu-and-ne": ("ane", "cpu"),
-    "cpu-and-gpu": ("gpu", "cpu"),
-    "cpu-only": ("cpu",),
-}
-
 
 class Apple:
     """The `Family` of Apple's chips."""
+
+    whatifs = CoreML
 
     def __init__(self, profile: Profile) -> None:
         if profile.devices.keys() != set(COMPUTE_UNITS["all"]):

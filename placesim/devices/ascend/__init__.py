@@ -14,6 +14,7 @@ from placesim.devices.ascend.lowering import Lowering
 from placesim.devices.ascend.recipe import Call, Recipe
 from placesim.devices.ascend.rules import AICPU, CUBE, DEVICES, HOST, Rules, chip_of
 from placesim.devices.ascend.space import Space
+from placesim.devices.ascend.whatifs import Cann
 from placesim.devices.costing import cost
 from placesim.devices.fallback import FirstAble
 from placesim.devices.family import Lowered, Terms, Why, Work
@@ -27,6 +28,8 @@ from placesim.validation import validating
 
 class Ascend(FirstAble):
     """The `Family` of Ascend's chips. One chip is simulated."""
+
+    whatifs = Cann
 
     def __init__(
         self, profile: Profile, catalog: Catalog = (), warnings: Sequence[str] = ()

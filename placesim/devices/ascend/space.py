@@ -32,6 +32,7 @@ class Space:
     """States are forms. Nothing stays in a core's buffers from one kernel to the next."""
 
     api = "Ascend C tilings"
+    grid: tuple[int, int] | None = None
 
     def __init__(
         self, compilation: Compilation, pins: Mapping[str, Choice], time_ms: Callable[[Call], float]

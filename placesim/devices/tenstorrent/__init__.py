@@ -14,6 +14,7 @@ from placesim.devices.tenstorrent.recipe import Call
 from placesim.devices.tenstorrent.rules import HOST, TENSIX, Chip, Rules, chip_of, grid_text
 from placesim.devices.tenstorrent.space import Space
 from placesim.devices.tenstorrent.storage import TILE, Stored
+from placesim.devices.tenstorrent.whatifs import Ttnn
 from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
@@ -25,6 +26,8 @@ _PEAK = f"devices.{TENSIX}.matrix_tflops"
 
 class Tenstorrent(FirstAble):
     """The `Family` of Tenstorrent's boards. One chip of a board is simulated."""
+
+    whatifs = Ttnn
 
     def __init__(self, profile: Profile) -> None:
         if profile.devices.keys() != {TENSIX, HOST} or profile.estimator or profile.links:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from placesim.devices.space import Node, Option, Setting, State, StoredTensor
 from placesim.devices.tenstorrent import audit, candidates, configs, picks
@@ -25,6 +26,7 @@ class Space:
     def __init__(
         self, compilation: Compilation, pins: Mapping[str, Choice], time_ms: Callable[[Call], float]
     ) -> None:
+        self.grid: tuple[int, int] | None = compilation.chip.grid
         self.compilation, self.time_ms = compilation, time_ms
         self.capacity_bytes = compilation.chip.l1_bank_bytes
         tasks, counts = compilation.tasks, Counter(compilation.numbers)
@@ -69,7 +71,10 @@ class Space:
             for option in self.tried(at, self._inputs(at, states)):
                 groups[option.states].append(option)
             kept = [each for group in groups.values() for each in self._thinned(group)]
-            self._options[key] = kept if self.pins[at].is_set else [self.default(at, states), *kept]
+            # A saved choice holds for the inputs that it was made for, and perhaps for no others.
+            with suppress(PlacesimError):
+                kept = kept if self.pins[at].is_set else [self.default(at, states), *kept]
+            self._options[key] = kept or [self.default(at, states)]
         return self._options[key]
 
     def default(self, at: int, states: tuple[State, ...]) -> Option:

@@ -1,0 +1,66 @@
+"""The limits that a build can hold a model to. What is not known does not pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from placesim import words
+from placesim.analysis.result import Result, run_behind
+from placesim.errors import PlacesimError, unknown_name
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One limit, and whether the result keeps it."""
+
+    name: str
+    passed: bool
+    message: str
+
+
+def checks_of(
+    result: Result, max_ms: float | None, require_fit: bool, require_device: str | None
+) -> Iterator[Check]:
+    """Those that are asked for."""
+    if max_ms is not None:
+        if not 0 < max_ms < 1e300:
+            raise PlacesimError(f"--max-ms must be a positive number of milliseconds, not {max_ms}")
+        yield Check("max-ms", *_within(result, max_ms))
+    if require_fit:
+        yield Check("require-fit", bool(result.fits), fit_in_words(result))
+    if require_device is not None:
+        yield Check("require-device", *_all_on(result, require_device.lower()))
+
+
+def fit_in_words(result: Result) -> str:
+    """'It fits.', or where it first does not."""
+    if result.fits is None:
+        return "Whether it fits is not known, as the file has no shapes or is cut off."
+    if result.failures:
+        return f"It does not fit: at {result.failures[0].op}, {result.failures[0].message}."
+    for use in (each for each in result.memory if each.fits is False):
+        need, room = words.size(use.peak_bytes or 0), words.size(use.capacity_bytes)
+        return f"It does not fit: it needs {need} of {use.level}, which has {room}."
+    return "It fits."
+
+
+def _within(result: Result, max_ms: float) -> tuple[bool, str]:
+    limit = f"the limit of {max_ms:g} ms"
+    if result.latency_ms is None or (result.lower_bound_ms or max_ms + 1) <= max_ms:
+        return False, f"The latency is not known, so it cannot be held to {limit}."
+    passed, (low, high) = result.latency_ms <= max_ms, result.interval_ms or (0.0, 0.0)
+    doubt = ", which lies inside its interval" * (low < max_ms < high)
+    way = "is within" if passed else "is over"
+    return passed, f"{words.milliseconds(result.latency_ms)} {way} {limit}{doubt}."
+
+
+def _all_on(result: Result, device: str) -> tuple[bool, str]:
+    profile = run_behind(result).profile
+    if device not in profile.devices:
+        raise PlacesimError(f"--require-device: {unknown_name('device', device, profile.devices)}")
+    home, label = profile.runtime.with_partners(device), profile.runtime.label_of(device)
+    if away := [op for op in result.ops if op.device not in home and not op.inserted]:
+        count = words.count(len(away), "op") + (" is" if len(away) == 1 else " are")
+        return False, f"{count} off the {label}: {words.tally(op.name for op in away)}."
+    if result.lower_bound_ms is not None:
+        return False, f"The file is cut off, so not all of its ops are known to be on the {label}."
+    return True, f"Every op runs on the {label}."

@@ -1,0 +1,94 @@
+"""A chip as a scenario sets it up: its family, with the user's figures, configs and precision."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from placesim.analysis import porting
+from placesim.analysis.kernels import with_kernels
+from placesim.devices import Family, family_of, whatifs_of
+from placesim.devices.precision import Precision
+from placesim.errors import PlacesimError, located, unknown_name
+from placesim.graph import Graph
+from placesim.hardware import Profile, load_profile
+from placesim.hardware.loader import keys_of, overridden
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`overrides` are as the user gave them, and `precision` is in the chip's own types."""
+
+    family: Family
+    shipped: Profile
+    overrides: Mapping[str, Any]
+    precision: Precision
+
+    @cached_property
+    def as_shipped(self) -> Family:
+        """The family without the user's changes."""
+        return family_of(self.shipped) if self.overrides else self.family
+
+    def ported(self, graph: Graph) -> Graph:
+        """The graph as this chip is to run it."""
+        graph = porting.for_family(graph, self.family)
+        if not any(self.precision):
+            return graph
+        if not graph.has_shapes:
+            raise PlacesimError(f"another precision needs shapes. {graph.shapes_from}")
+        return whatifs_of(self.family).at_precision(graph, self.precision)
+
+    def notes(self) -> list[str]:
+        """What was changed."""
+        asked, notes = Precision.of(self.overrides), []
+        if figures := [f"{k} = {v}" for k, v in self.overrides.items() if k not in asked._fields]:
+            notes.append(f"The profile is changed: {', '.join(figures)}.")
+        if any(self.precision):
+            changes = ", ".join(
+                f"{key} {own}"
+                + f" (its type for {given})" * (str(given or own).lower() != own.lower())
+                for key, given, own in zip(asked._fields, asked, self.precision, strict=True)
+                if own
+            )
+            remarks = whatifs_of(self.family).remarks(self.precision)
+            notes.append(" ".join((f"The precision is changed: {changes}.", *remarks)))
+        return notes
+
+    def warnings(self) -> list[str]:
+        """What was asked for in vain."""
+        if "fidelity" in self.overrides and not self.precision.fidelity:
+            return [
+                f"--set fidelity is ignored, as {self.family.profile.name} has no such setting."
+            ]
+        return []
+
+
+def set_up(hw: str | Path, overrides: Mapping[str, Any], kernels: str | Path | None) -> Setup:
+    """Load and check everything but the model."""
+    shipped = load_profile(hw)
+    check_keys(shipped, overrides)
+    figures = {key: value for key, value in overrides.items() if key not in Precision._fields}
+    family = changed(hw, shipped, figures)
+    whatifs = whatifs_of(family)
+    precision = whatifs.own(Precision.of(overrides))
+    if implied := whatifs.figures(precision):
+        family = changed(hw, shipped, {**figures, **implied})
+    setup = Setup(family, shipped, overrides, precision)
+    return replace(setup, family=with_kernels(family, kernels))
+
+
+def changed(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Family:
+    """The family of a profile with other figures."""
+    profile = overridden(profile, figures) if figures else profile
+    with located(f"{hw} with --set" if figures else str(hw)):
+        return family_of(profile)
+
+
+def check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:
+    """Refuse a key that is neither a figure nor a precision."""
+    for key in overrides:
+        if key not in profile.figures and key not in (
+            known := [*Precision._fields, *keys_of(profile)]
+        ):
+            raise PlacesimError(f"--set: {unknown_name('key', key, known)}")

@@ -1,0 +1,229 @@
+"""The `compare`, `sweep` and `report` commands."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice, product
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Group
+
+import placesim
+from placesim import files
+from placesim.cli import options
+from placesim.cli.output import exit_if_failed, show
+from placesim.errors import PlacesimError
+from placesim.report import layout
+
+_MOST_COMPARED = 200
+_MOST_LOADS = 8
+
+
+def compare(
+    plans: Annotated[list[str], typer.Argument(metavar="FILE...", help="What `simulate` takes.")],
+    hw: options.Chips,
+    vary: options.Vary = None,
+    by: Annotated[
+        str, typer.Option(metavar="kind|module|device|bound", help="What the diffs group ops by.")
+    ] = "kind",
+    plan: Annotated[
+        bool, typer.Option(help="Rank by the layouts that `tile` finds, or by the defaults.")
+    ] = True,
+    plot: options.Plot = None,
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    model: options.Model = None,
+    overrides: options.Overrides = None,
+    pin: options.Pins = None,
+    policy: options.Policy = None,
+    as_json: options.Json = False,
+) -> None:
+    """Rank plans or scenarios across chips, and show where their times differ.
+
+    Example: placesim compare zoo:resnet50 --hw ane --hw tt-n150 --vary batch=1,8
+    """
+    from placesim.analysis.sweeping import points_of
+    from placesim.report import comparison
+
+    varied, scenarios = options.lists("--vary", vary), list[placesim.Scenario]()
+    _check_plot(plot)
+    if "hw" in varied:
+        raise PlacesimError("--vary hw: give --hw for each chip")
+    for file in plans:
+        loaded = _loaded(file, graph, options.values("--dim", dim), model, varied)
+        base = options.scenario(loaded, hw[0], overrides, pin, policy=policy)
+        scenarios += (base.set(point) for point in points_of(base, {**varied, "hw": hw}))
+    if len(scenarios) > _MOST_COMPARED:
+        raise PlacesimError(
+            f"{len(scenarios):,} rows are over {_MOST_COMPARED}. Use `placesim sweep`"
+        )
+    result = placesim.compare(scenarios, by=by, plan=plan)
+    _save_plot("latencies", result, plot, 1.4 + 0.35 * len(scenarios))
+    show(result.to_dict() if as_json else comparison.page(result))
+
+
+def sweep(
+    file: options.File,
+    hw: options.Chips,
+    vary: options.Vary = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="CSV", help="Keep the rows here, and resume from those in it."
+        ),
+    ] = None,
+    plot: options.Plot = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, max=1024, help="Processes to use.")] = 1,
+    dask: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="A Dask scheduler, or 'local' for --jobs workers."),
+    ] = None,
+    graph: options.GraphFile = None,
+    dim: options.Dims = None,
+    model: options.Model = None,
+    overrides: options.Overrides = None,
+    pin: options.Pins = None,
+    policy: options.Policy = None,
+    compute_units: options.ComputeUnits = None,
+    total_ms: Annotated[
+        float | None,
+        typer.Option(metavar="T", help="Your own timing without --vary, to scale the rows by."),
+    ] = None,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Simulate every combination of some settings.
+
+    Example: placesim sweep zoo:bert --hw ane --vary seq=64,256 --vary weights=fp16,int4 -o out.csv
+    """
+    from placesim.report.sweep import page
+
+    varied = ({"hw": hw} if len(hw) > 1 else {}) | options.lists("--vary", vary)
+    _check_plot(plot)
+    _check_outputs([output, plot], [file, graph, *hw])
+    loaded = _loaded(file, graph, options.values("--dim", dim), model, varied)
+    settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
+    base = options.scenario(loaded, hw[0], overrides, pin, total_ms=total_ms, **settings)
+    with _resumable(output):
+        result = placesim.sweep(
+            base, varied, output=output, jobs=jobs, dask=dask, progress=sys.stderr.isatty()
+        )
+    _save_plot("pareto", result, plot, 4.4)
+    show(result.to_dict() if as_json else Group(page(result), *layout.wrote(output, plot)))
+
+
+def report(
+    file: options.File,
+    hw: options.Hardware,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="An .html page, a .md summary, or a .json timeline for Perfetto. Repeatable. "
+            "Without it, the summary is printed.",
+        ),
+    ] = None,
+    max_ms: options.MaxMs = None,
+    require_fit: options.RequireFit = False,
+    require_device: options.RequireDevice = None,
+    policy: options.Policy = None,
+    graph: options.GraphFile = None,
+    total_ms: options.TotalMs = None,
+    compute_units: options.ComputeUnits = None,
+    dim: options.Dims = None,
+    model: options.Model = None,
+    overrides: options.Overrides = None,
+    pin: options.Pins = None,
+    kernels: options.Kernels = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a review of a model on a chip: the verdict, advice, plots, tables and sources.
+
+    Example: placesim report zoo:resnet50 --hw tt-n150 -o review.html --require-fit
+    """
+    from placesim.report import advice
+
+    paths = [each for each in output or [] if each != files.STANDARD_STREAM]
+    _check_outputs([*paths], [file, graph, hw])
+    settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
+    loaded = options.loaded(file, graph, dim, model)
+    scenario = options.scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
+    review = placesim.review(
+        scenario, max_ms=max_ms, require_fit=require_fit, require_device=require_device
+    )
+    for path in paths:
+        review.save(path)
+    if as_json:
+        show({"outputs": paths, **review.to_dict()})
+    elif paths == output:
+        lines = (*layout.remarks((), review.result.warnings), *advice.what_to_change(review.result))
+        show(Group(layout.text(review.verdict, "bold"), *lines, *layout.wrote(*paths)))
+    else:
+        show(review.to_markdown().rstrip())
+    exit_if_failed(review.checks)
+
+
+def _loaded(
+    file: str,
+    graph: str | None,
+    dims: Mapping[str, Any],
+    model: str | None,
+    varied: Mapping[str, list[Any]],
+) -> placesim.Graph:
+    """A model with open dimensions loads only with sizes, and those may be among the varied."""
+    try:
+        return placesim.load(file, graph=graph, dims=dims, model=model)
+    except PlacesimError as error:
+        needed = [key for key in varied if key == "batch" or f"{key}=N" in str(error)]
+        choices = product(*(varied[key] for key in needed)) if "=N" in str(error) else ()
+        for sizes in islice(choices, _MOST_LOADS * (file != files.STANDARD_STREAM)):
+            try:
+                first = {**dims, **dict(zip(needed, sizes, strict=True))}
+                return placesim.load(file, graph=graph, dims=first, model=model)
+            except PlacesimError:
+                continue
+        raise
+
+
+def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
+    written = [each for each in outputs if each is not None]
+    for at, path in enumerate(written):
+        files.check_writable(path, filter(None, (*inputs, *written[:at])))
+
+
+def _check_plot(path: str | None) -> None:
+    if path is not None:
+        from placesim.plots import style
+
+        style.check_picture(path)
+        files.check_writable(path)
+
+
+def _save_plot(name: str, result: object, path: str | None, height: float) -> None:
+    if path is not None:
+        from placesim import plots
+
+        plots.style.save(partial(getattr(plots, name), result), path, (8, height))
+
+
+@contextmanager
+def _resumable(output: str | None) -> Iterator[None]:
+    """Takes a request to end as it takes Ctrl-C, and says how to go on."""
+    is_main = threading.current_thread() is threading.main_thread()
+    old = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        if output is not None and files.is_file(Path(output)):
+            print(f"placesim: stopped. The same command resumes from {output}", file=sys.stderr)
+        raise
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, old)

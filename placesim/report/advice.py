@@ -1,0 +1,47 @@
+"""The changes that would save most, as the end of a page."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from placesim import words
+from placesim.analysis.result import Advice, Result
+from placesim.report.layout import Cell, section, table, text
+
+NOTHING = "None of the changes that this runtime allows would save 2% or more."
+
+
+def what_to_change(result: Result) -> Iterator[RenderableType]:
+    """Nothing where no advice was looked for."""
+    if result.advice:
+        rows = [row for each in result.advice for row in _rows(each, result)]
+        yield section("What to change, each simulated alone", table("rw", rows))
+    elif result.advice is not None:
+        yield Group(Text(), text(NOTHING))
+
+
+def saving(advice: Advice) -> str:
+    """'-12%', or '+3%' for a change that is only there to make the model fit."""
+    return f"{-advice.saved_pct:+.0f}%"
+
+
+def outcome(advice: Advice, result: Result) -> str:
+    """'saves 1.20 ms, to 3.40 ms'."""
+    verb = "saves" if advice.saved_ms >= 0 else "costs"
+    fit = (
+        ""
+        if result.fits is not False
+        else ", and fits"
+        if advice.fits
+        else ", and still does not fit"
+    )
+    time, after = words.milliseconds(abs(advice.saved_ms)), words.milliseconds(advice.latency_ms)
+    return f"{verb} {time}, to {after}{fit}" + f" ({advice.caveat})" * bool(advice.caveat)
+
+
+def _rows(advice: Advice, result: Result) -> Iterator[tuple[Cell, Cell]]:
+    yield text(saving(advice), "bold green"), advice.change
+    yield "", outcome(advice, result)
+    if advice.flags:
+        yield "", text(words.clipped(advice.flags, 180), "cyan")

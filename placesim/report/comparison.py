@@ -1,0 +1,93 @@
+"""A comparison on one screen: the verdict, the rows by rank, and where they differ."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from placesim import words
+from placesim.analysis.comparison import Change, Comparison, Diff, Row
+from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.report.memory import brief
+
+_MOST_DIFFS = 2
+_MOST_GROUPS = 5
+
+
+def page(comparison: Comparison) -> RenderableType:
+    """The whole screen. Each row has a line of figures, and below it what they hold for."""
+    rows = sorted(comparison.rows, key=lambda row: (row.rank is None, row.rank or 0))
+    ranks = {row.name: row.rank for row in rows}
+    header = ("", "", "planned", "interval", "default", "fit", "fallback", "basis", "ties with")
+    setups = ("", "", "precision", "batch", "dispatch", "plan")
+    best_first = sorted(comparison.diffs, key=lambda diff: ranks[diff.after] or len(rows))
+    return Group(
+        text(comparison.verdict, "bold"),
+        Text(),
+        table("rwrrrlrlw", (_figures(row, ranks) for row in rows), header),
+        Text(),
+        table("rwwrlw", (_setup(row) for row in rows), setups),
+        *map(_diff, best_first[:_MOST_DIFFS]),
+        *remarks((*_unranked(rows), *comparison.notes), comparison.warnings),
+    )
+
+
+def _figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
+    planned, default = (
+        "" if ms is None else words.milliseconds(ms) for ms in (row.planned_ms, row.default_ms)
+    )
+    digits = 3 if row.basis == "measured" else 2
+    return (
+        str(row.rank or "-"),
+        text(row.name, "bold"),
+        planned,
+        " to ".join(words.figure(end, digits) for end in row.interval_ms or ()),
+        "no fit" if row.fits and row.default_fits is False else default,
+        "" if row.error else brief(row.fits),
+        words.percent(row.fallback_pct),
+        row.basis or "",
+        ", ".join(str(ranks[name]) for name in row.ties),
+    )
+
+
+def _setup(row: Row) -> tuple[Cell, ...]:
+    plan = row.plan or "as it is" * (not row.error)
+    return (
+        str(row.rank or "-"),
+        row.name,
+        row.precision or "",
+        str(row.batch or ""),
+        row.dispatch or "",
+        plan,
+    )
+
+
+def _unranked(rows: list[Row]) -> Iterator[str]:
+    return (f"{row.name} is not ranked, as {row.unranked}." for row in rows if row.unranked)
+
+
+def _diff(diff: Diff) -> RenderableType:
+    moved = [group for group in diff.groups if abs(group.change_ms) > 1e-9 * group.before_ms]
+    shown, rest = moved[:_MOST_GROUPS], moved[_MOST_GROUPS:]
+    if rest:
+        before_ms, after_ms = sum(g.before_ms for g in rest), sum(g.after_ms for g in rest)
+        name, change_ms = f"{len(rest)} more", after_ms - before_ms
+        shown.append(Change(name=name, before_ms=before_ms, after_ms=after_ms, change_ms=change_ms))
+    rows = (
+        (
+            _signed(each.change_ms),
+            words.clipped(each.name, 40),
+            words.figure(each.before_ms),
+            "->",
+            words.figure(each.after_ms),
+        )
+        for each in shown
+    )
+    title = f"From {diff.before} to {diff.after}: {_signed(diff.change_ms).plain}, by {diff.by}"
+    return section(title, table("rlrlr", rows))
+
+
+def _signed(change_ms: float) -> Text:
+    return text(
+        "+" * (change_ms > 0) + words.milliseconds(change_ms), "red" if change_ms > 0 else "green"
+    )

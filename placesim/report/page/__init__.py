@@ -1,0 +1,106 @@
+"""A review as one HTML page. Its style, script, data and pictures are all inside it."""
+
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from hashlib import sha256
+from importlib import metadata, resources
+from typing import Any, NamedTuple
+
+from placesim import plots, words
+from placesim.analysis.checks import Check
+from placesim.analysis.result import Result, run_behind
+from placesim.analysis.scenario import flags
+from placesim.analysis.tiles import Tiling
+from placesim.plots import style
+from placesim.plots.structure import MOST_ROWS
+from placesim.plots.tensors import sharded
+from placesim.report import advice, islands, summary
+from placesim.report.page import tables
+
+_WIDE, _HALF = 10.5, 6.2
+
+
+class _Picture(NamedTuple):
+    name: str
+    address: str
+    is_wide: bool
+
+
+def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
+    """The whole page."""
+    import jinja2
+    from markupsafe import Markup
+
+    def part(name: str) -> str:
+        return (resources.files(__name__) / name).read_text(encoding="utf-8")
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: words.printable(value) if type(value) is str else value,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    run, script = run_behind(result), part("tables.js")
+    return environment.from_string(part("page.html")).render(
+        result=result,
+        checks=checks,
+        verdict=summary.verdict(result),
+        decision=summary.decision(result),
+        facts=list(summary.facts(result)),
+        settings=flags(run.scenario),
+        islands=islands.described(result),
+        pictures=list(_pictures(result, tiling)),
+        ops=tables.ops(result, tiling),
+        tensors=tables.tensors(tiling) if tiling else None,
+        figures=tables.figures(run.profile),
+        configs=tables.configs(tiling) if tiling else [],
+        tiling=tiling,
+        profile=run.profile,
+        sources=tables.sources(run.profile),
+        advice=advice,
+        words=words,
+        version=metadata.version("placesim"),
+        css=Markup(part("page.css")),
+        script=Markup(script),
+        script_digest=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
+    """Those that have something to show."""
+    run, ops = run_behind(result), sum(bool(op.share_pct) for op in result.ops)
+    if ops:
+        lanes = sum(bool(part.op_count) for part in result.by_device)
+        yield _drawn(
+            "Timeline by device", partial(plots.timeline, result), _WIDE, 1.9 + 0.4 * lanes
+        )
+    if result.ops:
+        height = 1 + 0.24 * min(ops + len(result.islands), MOST_ROWS)
+        yield _drawn("The graph by device", partial(plots.dag, result), _WIDE, height)
+    if run.graph.has_shapes and ops:
+        yield _drawn("Roofline", partial(plots.roofline, result), _WIDE, 4.4)
+    used = sorted(
+        (use for use in result.memory if use.timeline),
+        key=lambda use: (
+            use.level != run.main_level,
+            bool(use.fits),
+            use.level not in ("l1", "sram"),
+        ),
+    )
+    for use in used[:2]:
+        draw = partial(plots.memory, result, level=use.level)
+        yield _drawn(f"Memory over time: {use.level}", draw, _HALF, 2.9)
+    if tiling and any(each.padding_pct for each in tiling.default_tensors):
+        yield _drawn("Padding", partial(plots.padding, tiling, planned=False), _HALF, 4.2)
+    if tiling and sharded((*tiling.default_tensors, *tiling.tensors)):
+        draw = partial(plots.shards, tiling, planned=not sharded(tiling.default_tensors))
+        yield _drawn("Shards on the cores", draw, _HALF, 4.2)
+
+
+def _drawn(name: str, draw: Callable[[Any], Any], width: float, height: float) -> _Picture:
+    """An SVG that is shown as an image can run no script."""
+    data = b64encode(style.picture(draw, "svg", (width, height))).decode()
+    return _Picture(name, f"data:image/svg+xml;base64,{data}", width == _WIDE)

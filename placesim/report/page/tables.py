@@ -1,0 +1,151 @@
+"""The page's tables, column by column. Each distinct cell is worded once, which keeps it small."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import Any, TypedDict
+
+from placesim import words
+from placesim.analysis.result import OpResult, Result, whereabouts
+from placesim.analysis.tiles import TiledOp, Tiling
+from placesim.devices.space import StoredTensor
+from placesim.hardware import Profile
+
+_MOST_CONFIGS = 5
+_LONGEST_CELL = 400
+
+
+class Column(TypedDict):
+    """Row i shows `texts[rows[i]]`. It sorts by `keys[rows[i]]` if there are keys, else by that."""
+
+    title: str
+    texts: list[str]
+    keys: list[float | None] | None
+    rows: list[int]
+
+
+def ops(result: Result, tiling: Tiling | None) -> list[Column]:
+    """Every op, in order, with what `tile` would make of it."""
+    rows = result.ops
+    tiled = {op.name: op for op in tiling.ops} if tiling and tiling.config_api else {}
+    plans = [tiled.get(op.name) for op in rows]
+    changed = [each if each and each.verdict in ("changed", "pinned") else None for each in plans]
+    return _filled(
+        _numbers("#", range(1, len(rows) + 1), str),
+        _texts("Op", (op.name for op in rows)),
+        _texts("Where", (None if (w := whereabouts(op)) == op.name else w for op in rows)),
+        _texts("Type", (op.kind if op.inserted else op.type for op in rows)),
+        _shapes(op.shape for op in rows),
+        _texts("Device", (op.device for op in rows)),
+        _numbers("ms", (op.duration_ms for op in rows), words.figure),
+        _numbers("Share", (op.share_pct for op in rows), words.percent),
+        _texts("Bound by", (None if op.fused_into else op.bound for op in rows)),
+        _numbers("Saves ms", (each.saved_ms if each else None for each in changed), words.figure),
+        _texts("If planned as", (each.chosen.choice if each else None for each in changed)),
+        _texts("Why", map(_why, rows)),
+    )
+
+
+def tensors(tiling: Tiling) -> list[Column]:
+    """Every tensor as it is stored, and as it is planned where that differs."""
+    rows, planned = tiling.default_tensors, {each.name: _place(each) for each in tiling.tensors}
+    return _filled(
+        _texts("Tensor", (each.name for each in rows)),
+        _shapes(each.shape for each in rows),
+        _texts("Type", (each.dtype + " constant" * each.constant for each in rows)),
+        _texts("Layout", map(_place, rows)),
+        _numbers("Values", (each.logical_bytes for each in rows), words.size),
+        _numbers("Stored", (each.stored_bytes for each in rows), words.size),
+        _numbers("Padding", (each.padding_pct or None for each in rows), words.percent),
+        _numbers("A bank", (each.bank_bytes for each in rows), words.size),
+        _texts(
+            "Planned", (new if (new := planned.get(e.name)) != _place(e) else None for e in rows)
+        ),
+    )
+
+
+def figures(profile: Profile) -> list[Column]:
+    """The profile's figures that have a source, with the changed and the assumed ones first."""
+    cited = [(key, each) for key, each in profile.figures.items() if each.source]
+    cited.sort(key=lambda pair: (pair[1].source != "override", pair[1].source != "assumption"))
+    return _filled(
+        _texts("Figure", (key for key, _ in cited)),
+        _texts("Value", (_value(each.value) for _, each in cited)),
+        _texts("Source", (each.source for _, each in cited)),
+        _texts("Note", (each.note for _, each in cited)),
+    )
+
+
+def sources(profile: Profile) -> dict[str, str]:
+    """Those that some figure cites, and then the measurements of the fit."""
+    cited = {figure.source for figure in profile.figures.values()}
+    found = {key: text for key, text in profile.sources.items() if key in cited}
+    data = profile.fit.data if profile.fit and profile.fit.enabled else []
+    timings = "; ".join(dict.fromkeys(each.repository or each.path for each in data))
+    return found | ({"the fit's timings": timings} if timings else {})
+
+
+def configs(tiling: Tiling) -> list[tuple[TiledOp, int, float]]:
+    """The changed configs that save most, each with how many ops take it and what they save."""
+    groups: dict[str, list[TiledOp]] = {}
+    for op in tiling.ops:
+        if op.verdict in ("changed", "pinned") and op.chosen.config:
+            groups.setdefault(op.chosen.config, []).append(op)
+    found = [(ops[0], len(ops), sum(op.saved_ms for op in ops)) for ops in groups.values()]
+    return sorted(found, key=lambda each: -each[2])[:_MOST_CONFIGS]
+
+
+def _why(op: OpResult) -> str:
+    return f"fused into {op.fused_into}" if op.fused_into else op.reason.removeprefix("supported; ")
+
+
+def _place(tensor: StoredTensor) -> str:
+    grid = f" {'x'.join(map(str, tensor.shard_grid))}" if tensor.shard_grid else ""
+    sharding = f", {tensor.sharding}{grid}" if tensor.sharding else ""
+    return f"{tensor.layout} in {tensor.memory}{sharding}"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return (
+        f"{value:,}"
+        if type(value) is int
+        else str(value).lower()
+        if type(value) is bool
+        else str(value)
+    )
+
+
+def _filled(*columns: Column) -> list[Column]:
+    return [column for column in columns if any(column["texts"])]
+
+
+def _texts(title: str, values: Iterable[str | None]) -> Column:
+    return _column(
+        title, values, lambda text: words.clipped(words.printable(text), _LONGEST_CELL), None
+    )
+
+
+def _numbers(title: str, values: Iterable[float | None], worded: Callable[[Any], str]) -> Column:
+    rounded = (float(f"{each:.6g}") if isinstance(each, float) else each for each in values)
+    return _column(title, rounded, worded, lambda number: number)
+
+
+def _shapes(values: Iterable[Sequence[int] | None]) -> Column:
+    return _column("Shape", values, words.shape, prod)
+
+
+def _column(
+    title: str,
+    values: Iterable[Any],
+    worded: Callable[[Any], str],
+    key: Callable[[Any], float] | None,
+) -> Column:
+    distinct: dict[Any, int] = {}
+    rows = [distinct.setdefault(each, len(distinct)) for each in values]
+    return Column(
+        title=title,
+        texts=["" if each is None else worded(each) for each in distinct],
+        keys=[None if each is None else key(each) for each in distinct] if key else None,
+        rows=rows,
+    )

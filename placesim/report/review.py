@@ -1,0 +1,88 @@
+"""`review`: all that is known of one scenario, as a page, as Markdown, or as a timeline."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from placesim import files
+from placesim.analysis import advising
+from placesim.analysis.checks import Check, checks_of
+from placesim.analysis.plain import as_dict
+from placesim.analysis.result import Result
+from placesim.analysis.running import run_of, setup_of
+from placesim.analysis.scenario import Scenario
+from placesim.analysis.simulation import result_of
+from placesim.analysis.tiles import Tiling
+from placesim.analysis.tiling import planned
+from placesim.report import markdown, page, perfetto, summary
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Review:
+    """A simulation with its advice, its layouts, and any checks."""
+
+    result: Result
+    tiling: Tiling | None
+    """None where there are no shapes or no ops."""
+    checks: tuple[Check, ...]
+
+    def __repr__(self) -> str:
+        return f"<Review: {self.verdict}>"
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in a few sentences."""
+        return summary.verdict(self.result)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every check that was asked for holds."""
+        return all(check.passed for check in self.checks)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        return page.html(self.result, self.tiling, self.checks)
+
+    def to_markdown(self) -> str:
+        """A short form, for a pull request."""
+        return markdown.text(self.result, self.checks)
+
+    def to_trace(self) -> str:
+        """The timeline as JSON, which Perfetto and chrome://tracing open."""
+        return perfetto.text(self.result)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `placesim report --json` prints: the result's keys, with the verdict and checks."""
+        checks = tuple(map(as_dict, self.checks))
+        return {"verdict": self.verdict, **self.result.to_dict(), "checks": checks}
+
+    def save(self, path: str | Path) -> None:
+        """Write Markdown to a .md file, the timeline to a .json file, and the page to any other."""
+        forms = {".md": self.to_markdown, ".markdown": self.to_markdown, ".json": self.to_trace}
+        files.write_text(path, forms.get(Path(path).suffix.lower(), self.to_html)())
+
+
+def review(
+    scenario: Scenario,
+    *,
+    max_ms: float | None = None,
+    require_fit: bool = False,
+    require_device: str | None = None,
+) -> Review:
+    """Simulate a scenario, plan its layouts, look for advice, and hold it to any limits.
+
+    Args:
+        scenario: The model, the chip and the settings.
+        max_ms: The most that the latency may be.
+        require_fit: Whether the model must fit.
+        require_device: A device that every op must run on.
+
+    Raises:
+        PlacesimError: For any bad input.
+    """
+    setup = setup_of(scenario)
+    run = run_of(scenario, setup)
+    result = result_of(run, setup)
+    checks = tuple(checks_of(result, max_ms, require_fit, require_device))
+    plan = planned(scenario, run) if run.graph.has_shapes and run.graph.ops else None
+    return Review(advising.advised(result, setup, plan=plan), plan[0] if plan else None, checks)

@@ -1,0 +1,62 @@
+"""A result in sentences, for the pages that are not a terminal's."""
+
+from collections.abc import Iterator
+
+from placesim import words
+from placesim.analysis.checks import fit_in_words
+from placesim.analysis.result import Result, run_behind
+from placesim.devices import family_of, whatifs_of
+from placesim.graph.resizing import batch_of
+from placesim.report.simulation import basis_in_words, latency
+
+
+def verdict(result: Result) -> str:
+    """How long it takes, whether it fits, and where it runs."""
+    subject = f"{result.model} on {result.hardware}"
+    if result.latency_ms is None:
+        time = f"The plan of {subject} gives shares, and no time."
+    else:
+        how = (
+            "at least "
+            if result.lower_bound_ms is not None
+            else "about " * (result.basis != "measured")
+        )
+        time = f"{subject} takes {how}{words.milliseconds(result.latency_ms)}."
+    return " ".join((time, fit_in_words(result), *[_where(result)] * bool(result.ops)))
+
+
+def decision(result: Result) -> str | None:
+    """The first thing to try."""
+    if not result.advice:
+        return None
+    best = result.advice[0]
+    gain = "make it fit" if best.fits and result.fits is False else f"save {best.saved_pct:.0f}%"
+    return f"To {gain}: {best.change[:1].lower()}{best.change[1:]}."
+
+
+def facts(result: Result) -> Iterator[tuple[str, str, str]]:
+    """The name, the value and a remark of each headline."""
+    run = run_behind(result)
+    whatifs = whatifs_of(family_of(run.profile))
+    yield "Latency", *latency(result)
+    yield "Basis", result.basis, basis_in_words(result)
+    for use in (each for each in result.memory if each.level == run.main_level and each.peak_bytes):
+        yield (
+            "Memory",
+            words.size(use.peak_bytes or 0),
+            f"of {words.size(use.capacity_bytes)} of {use.level}",
+        )
+    for part in result.by_bound[:1]:
+        yield "Bound by", part.name, f"{words.percent(part.share_pct)} of the time"
+    dispatch, batch = whatifs.dispatch_of(run.graph, run.placement.usable), batch_of(run.sized)
+    setting = f"batch {batch}, " * bool(batch) + f"dispatch {dispatch}, policy {result.policy}"
+    yield "Precision", whatifs.precision_of(run.graph) or "unknown", setting
+
+
+def _where(result: Result) -> str:
+    away = sum(len(island.ops) for island in result.islands)
+    if not away:
+        return f"Every op runs on the {result.target_label}."
+    share = f", for {words.percent(result.fallback_pct)} of the time" * bool(result.fallback_pct)
+    verb = "runs" if away == 1 else "run"
+    return f"{words.count(away, 'op')} {verb} off the {result.target_label}{share}."
