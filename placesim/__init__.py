@@ -11,37 +11,43 @@ The names in `__all__` are the public API. Everything else may change between re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from placesim.analysis.accuracy import FitReport, Validation
 from placesim.analysis.inspection import Summary, inspect
 from placesim.analysis.loading import from_torch, load, save
-from placesim.analysis.measuring import calibrate, fit, validate
 from placesim.analysis.profiles import describe_hardware, list_hardware
 from placesim.analysis.result import Result
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import simulate
-from placesim.analysis.tiles import Tiling
-from placesim.analysis.tiling import tile
 from placesim.errors import PlacesimError
 from placesim.graph import Graph, Op, Tensor
 from placesim.report.simulation import render
+from placesim.tables import by_name
 
 if TYPE_CHECKING:
     from placesim import plots
+    from placesim.analysis.accuracy import FitReport, Validation
     from placesim.analysis.comparing import compare
     from placesim.analysis.comparison import Comparison
     from placesim.analysis.grid import Sweep
+    from placesim.analysis.measuring import calibrate, fit, validate
     from placesim.analysis.sweeping import sweep
+    from placesim.analysis.tiles import Tiling
+    from placesim.analysis.tiling import tile
     from placesim.report.review import Review, review
 
 # These are imported when they are first used, so that `simulate` starts quickly.
-_LAZY = {
-    "compare": "analysis.comparing",
-    "Comparison": "analysis.comparison",
-    "sweep": "analysis.sweeping",
-    "Sweep": "analysis.grid",
-    "review": "report.review",
-    "Review": "report.review",
-}
+_LAZY = by_name(
+    {
+        "FitReport Validation": "analysis.accuracy",
+        "compare": "analysis.comparing",
+        "Comparison": "analysis.comparison",
+        "Sweep": "analysis.grid",
+        "calibrate fit validate": "analysis.measuring",
+        "sweep": "analysis.sweeping",
+        "Tiling": "analysis.tiles",
+        "tile": "analysis.tiling",
+        "Review review": "report.review",
+    }
+)
 
 __version__ = "0.1.0"
 

@@ -1,8 +1,11 @@
 """Advice: the changes that a user can make, each simulated, and the best few kept."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from placesim import words
 from placesim.analysis.placement import REWRITTEN, matching
@@ -10,11 +13,13 @@ from placesim.analysis.result import Advice, Island, Result, run_behind
 from placesim.analysis.running import Run, run_of
 from placesim.analysis.scenario import PIN, flags
 from placesim.analysis.setups import Setup
-from placesim.analysis.tiles import Tiling
 from placesim.devices import whatifs_of
 from placesim.devices.space import Tunable
 from placesim.devices.whatifs import Lever
 from placesim.errors import PlacesimError
+
+if TYPE_CHECKING:
+    from placesim.analysis.tiles import Tiling
 
 MOST_OPS = 3000
 """Each change costs another simulation, so a larger graph gets advice only on request."""
@@ -59,9 +64,11 @@ def _tried(run: Run, levers: Sequence[Lever]) -> Iterator[tuple[Lever, Run]]:
         if is_plain and lever.least_ms >= run.done.latency_ms:
             continue
         try:
-            yield lever, run_of(run.scenario.set(lever.settings), like=run)
+            after = run_of(run.scenario.set(lever.settings), like=run)
         except PlacesimError:
             continue
+        if after.lowered is not run.lowered:
+            yield lever, after
 
 
 def _advice(run: Run, lever: Lever, after: Run) -> Advice:

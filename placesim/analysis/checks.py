@@ -40,7 +40,7 @@ def fit_in_words(result: Result) -> str:
     for use in (each for each in result.memory if each.fits is False):
         need, room = words.size(use.peak_bytes or 0), words.size(use.capacity_bytes)
         return f"It does not fit: it needs {need} of {use.level}, which has {room}."
-    return "It fits."
+    return "Each op fits by itself." if result.structure == "bag" else "It fits."
 
 
 def _within(result: Result, max_ms: float) -> tuple[bool, str]:

@@ -38,7 +38,11 @@ class Journal:
         files.check_writable(path)
         self.path, self.points = path, points
         timed = (base.total_ms, base._timed and (base._timed.total_ms, settings_of(base._timed)))
-        model = _digest(plan.write(base.graph), timed, version("placesim"))
+        model = _digest(
+            [*map(plan.write, filter(None, (base.graph, base.graph.anchor)))],
+            timed,
+            version("placesim"),
+        )
         chips: dict[str, str] = {}
         self.ids = []
         for point in points:

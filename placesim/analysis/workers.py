@@ -1,7 +1,10 @@
 """A sweep's scenarios, a batch at a time: here, on local processes, or on a Dask cluster."""
 
+import multiprocessing
+import os
 import pickle
 import signal
+import threading
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
@@ -29,7 +32,7 @@ def on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> G
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
     packed = pickle.dumps(evaluator.base)
-    pool = ProcessPoolExecutor(min(jobs, len(batches)), initializer=_leave_interrupts_to_the_parent)
+    pool = ProcessPoolExecutor(min(jobs, len(batches)), initializer=_follow_the_parent)
     try:
         for future in as_completed([pool.submit(_run, packed, batch) for batch in batches]):
             yield future.result()
@@ -80,6 +83,14 @@ def _evaluator(packed: bytes) -> Evaluator:
     return Evaluator(pickle.loads(packed))
 
 
-def _leave_interrupts_to_the_parent() -> None:
+def _follow_the_parent() -> None:
+    """The parent sees to Ctrl-C, and a worker ends with it even if it is killed."""
+
+    def end_with_it() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=end_with_it, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

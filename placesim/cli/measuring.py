@@ -10,7 +10,6 @@ from placesim.cli import options
 from placesim.cli.output import CHECK_FAILED, show
 from placesim.errors import PlacesimError
 from placesim.progress import progress_bar
-from placesim.report import accuracy, scatter
 
 _Traces = Annotated[
     list[str],
@@ -43,6 +42,8 @@ def validate(
     as_json: options.Json = False,
 ) -> None:
     """Compare a profile's predictions with your timings."""
+    from placesim.report import accuracy, scatter
+
     if max_error is not None and not max_error >= 0:
         raise PlacesimError(f"--max-error {max_error}: must be a fraction, such as 0.2")
     result = placesim.validate(
@@ -76,6 +77,8 @@ def fit(
     as_json: options.Json = False,
 ) -> None:
     """Refine a profile from your timings."""
+    from placesim.report import accuracy
+
     report = placesim.fit(
         traces,
         hw,
@@ -101,6 +104,8 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Measure this machine's CPU, and write its profile."""
+    from placesim.report import accuracy
+
     with progress_bar() as progress:
         report = placesim.calibrate(
             output, quick=quick, threads=threads, trace=trace, progress=progress

@@ -110,9 +110,7 @@ def sweep(
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
     base = options.scenario(loaded, hw[0], overrides, pin, total_ms=total_ms, **settings)
     with _resumable(output):
-        result = placesim.sweep(
-            base, varied, output=output, jobs=jobs, dask=dask, progress=sys.stderr.isatty()
-        )
+        result = placesim.sweep(base, varied, output=output, jobs=jobs, dask=dask, progress=True)
     _save_plot("pareto", result, plot, 4.4)
     show(result.to_dict() if as_json else Group(page(result), *layout.wrote(output, plot)))
 

@@ -124,12 +124,14 @@ class Terms:
 
         The lanes take at least `floor` times the limit.
         """
-        *lanes, serial = (
-            {name: ms * factors.get(name, 1.0) for name, ms in terms.items()}
-            for terms in (*self.lanes, self.serial)
-        )
-        longest = max(lanes, key=lambda lane: sum(lane.values()), default={})
-        duration_ms = max(sum(longest.values()), self.limit_ms * floor) + sum(serial.values())
+        longest: dict[str, float] = {}
+        longest_ms = -1.0
+        for lane in self.lanes:
+            scaled = {name: ms * factors.get(name, 1.0) for name, ms in lane.items()}
+            if (lane_ms := sum(scaled.values())) > longest_ms:
+                longest, longest_ms = scaled, lane_ms
+        serial = {name: ms * factors.get(name, 1.0) for name, ms in self.serial.items()}
+        duration_ms = max(longest_ms, self.limit_ms * floor) + sum(serial.values())
         counted = longest | serial
         return duration_ms, max(counted, key=counted.__getitem__) if duration_ms else None
 

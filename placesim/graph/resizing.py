@@ -44,6 +44,8 @@ def resized(graph: Graph, name: str, size: int) -> Graph:
     )
     if any(op.recorded for op in ops):
         note += " Ops stay where the file has them; --policy vendor places them anew."
+    if graph.is_timed:
+        note += " The measured times are of the old size, and a saved plan does not keep them."
     return replace(
         graph,
         ops=ops,

@@ -1,12 +1,14 @@
 """Several options at once: a comparison's intervals, and a sweep's trade of time for memory."""
 
+from collections.abc import Sequence
+
 from placesim import words
 from placesim.analysis.comparison import Comparison
-from placesim.analysis.grid import Sweep
+from placesim.analysis.grid import Row, Sweep
 from placesim.plots import style
 from placesim.plots.style import LITERAL, Axes
 
-_MOST_NAMED = 8
+_MOST_NAMED = 24
 _LOGARITHMIC_FROM = 20
 
 
@@ -46,7 +48,7 @@ def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
     if not rows:
         return style.blank(ax, "Latency against memory", "No scenario has both.")
     unit, scale = style.unit_of(max(row["peak_bytes"] for row in rows))
-    front = {(row["peak_bytes"] / scale, row["latency_ms"]): row for row in rows if row["pareto"]}
+    front = {(row["peak_bytes"] / scale, row["latency_ms"]) for row in rows if row["pareto"]}
     keys = []
     for name, members, look in (
         ("beaten", [r for r in rows if r["fits"] and not r["pareto"]], {"color": style.GREY}),
@@ -67,18 +69,24 @@ def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
             set_scale("log")
             style.plain_ticks(axis)
     ax.margins(0.12)
-    for point in sorted(front)[:: -(-len(front) // _MOST_NAMED) or 1]:
-        name = style.label(sweep.label(front[point]), 60)
-        ax.annotate(
-            name,
-            point,
-            (4, -11),
-            textcoords="offset points",
-            size=7.5,
-            annotation_clip=True,
-            **LITERAL,
-        ).set_in_layout(False)
+    _name(ax, sweep, [(row["peak_bytes"] / scale, row) for row in rows])
     ax.grid(alpha=0.2)
     style.legend(ax, {}, keys)
     title = f"{style.label(sweep.model)}: {words.count(len(rows), 'scenario')}"
     return style.titled(ax, title, f"peak memory ({unit})", "latency (ms)")
+
+
+def _name(ax: Axes, sweep: Sweep, points: Sequence[tuple[float, Row]]) -> None:
+    """The front first, and then others, wherever a name has room."""
+    ax.autoscale_view()
+    placed = (ax.transScale + ax.transLimits).transform
+    taken: list[tuple[float, float]] = []
+    for memory, row in sorted(points, key=lambda point: not point[1]["pareto"]):
+        x, y = placed((memory, row["latency_ms"]))
+        is_wanted = row["pareto"] or len(points) <= _MOST_NAMED
+        if is_wanted and all(abs(x - near) > 0.45 or abs(y - high) > 0.045 for near, high in taken):
+            taken.append((x, y))
+            side, ink = "left" if x < 0.6 else "right", style.INK if row["pareto"] else style.GREY
+            look = {"textcoords": "offset points", "size": 7.5, "ha": side, "color": ink, **LITERAL}
+            name = style.label(sweep.label(row), 60)
+            ax.annotate(name, (memory, row["latency_ms"]), (0, -12), **look).set_in_layout(False)

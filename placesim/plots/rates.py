@@ -56,7 +56,7 @@ def roofline(result: Result, ax: Axes | None = None) -> Axes:
         peak, slope = rates.matrix_tflops, rates.bandwidth_gb_per_s
         said = f"{style.label(name, 12)}: {peak:,.3g} TFLOP/s,\n{slope:,.0f} GB/s"
         line = ([least, ridges[name], most], [least * slope / 1e3, peak, peak])
-        roofs += ax.plot(*line, dashes, color=style.INK, linewidth=1, label=f" {said}")
+        roofs += ax.plot(*line, dashes, color=style.INK, linewidth=1, label=said.lstrip("_"))
     ax.set(xscale="log", yscale="log", xlim=(least, most))
     ax.set_ylim(bottom=min(dot.tflops for dot in dots) / 3)
     _name(ax, dots, total_ms)

@@ -16,7 +16,7 @@ from placesim.plots.style import LITERAL, OTHER, Axes
 _MOST_DRAWN = 800
 _SLICES = 120
 _LANE = 0.7
-_CHARACTERS_ACROSS = 125
+_CHARACTERS_ACROSS = 115
 
 
 def timeline(result: Result, ax: Axes | None = None) -> Axes:
@@ -27,8 +27,8 @@ def timeline(result: Result, ax: Axes | None = None) -> Axes:
     spans = [each for each in spans_of(result) if each.duration_ms]
     busy_ms = dict.fromkeys(run_behind(result).profile.devices, 0.0)
     for span in spans:
-        busy_ms[span.device] += span.duration_ms
-    devices = [name for name in busy_ms if busy_ms[name]]
+        busy_ms[span.device] += span.duration_ms * bool(span.name)
+    devices = [name for name in busy_ms if any(each.device == name for each in spans)]
     ax = style.axes_of(ax, height=1.9 + 0.4 * len(devices))
     if not spans:
         return style.blank(ax, "Timeline", "No op has a time or a share.")

@@ -41,7 +41,7 @@ def _work(
     step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int, capacity_bytes: int | None
 ) -> Work:
     op = step.head
-    again = {tensor.name for tensor in tiling.refetched(step)}
+    again = {tensor.name for tensor in tiling.refetched(step)} if tiles > 1 else ()
     traffic = {True: 0.0, False: 0.0}  # by whether the tensor is a constant
     refetched_bytes = 0
     for tensor in step.inputs:

@@ -5,6 +5,7 @@ file recorded Core ML's estimates and tolls, they are used in place of the model
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 
 from placesim import words
@@ -24,6 +25,7 @@ class Planner:
         self.estimator = estimator
         self.graph = graph
         self.recording = graph.recording or Recording(family="apple")
+        self._toll_ms = cache(self._charge_ms)
 
     def place(self, candidates: Sequence[Sequence[str]]) -> list[str]:
         """The device of each op on the cheapest path."""
@@ -95,7 +97,7 @@ class Planner:
     def _tolls_ms(self, path: Sequence[str | None]) -> float:
         return sum(self._toll_ms(before, after) for before, after in pairwise(path))
 
-    def _toll_ms(self, before: str | None, after: str | None) -> float:
+    def _charge_ms(self, before: str | None, after: str | None) -> float:
         """The charge between two steps. None is the model's start or end."""
         if after is None:
             return self.estimator.backend(device_of(before or "cpu")).exit_ms

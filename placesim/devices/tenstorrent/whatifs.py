@@ -43,6 +43,9 @@ class Ttnn(WhatIfs):
         """What a file recorded gives way. Only tiled tensors can be block floats."""
         if wanted.fidelity:
             graph = replace(graph, ops=tuple(map(_without_fidelity, graph.ops)))
+        if wanted.fidelity and graph.choices:
+            saved = {name: replace(each, fidelity=None) for name, each in graph.choices.ops.items()}
+            graph = replace(graph, choices=replace(graph.choices, ops=saved))
         if not graph.is_laid_out:
             return graph
         if wanted.activations:
