@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -105,3 +106,24 @@ def survives(path):
     for hw in ("ane", "tt-n150", "ascend") if graph.has_shapes else ("ane",):
         json.dumps(placesim.simulate(graph, hw).to_dict(), allow_nan=False)
     return plan.read(source(plan.write(graph))) == graph
+
+
+TRICKY = (
+    "</script><script>document.title='run'</script>",
+    "<img src=x onerror=alert(1)>",
+    "=1+1",
+    "$x$",
+    "$\\nope{$",
+    "[red]",
+    "a|b `c` @team",
+    "\x1b[31m",
+)
+
+
+def tricky_graph():
+    """The example, with names that HTML, a spreadsheet, a formula or a terminal could act on."""
+    graph = placesim.load(EXAMPLE)
+    costly = [op.name for op in graph.ops if op.kind in ("conv", "reduce")]
+    names = dict(zip(costly, TRICKY, strict=True))
+    ops = (replace(op, name=names.get(op.name, op.name), label=None) for op in graph.ops)
+    return replace(graph, name="<b>$y$ [bold]", ops=tuple(ops))

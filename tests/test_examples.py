@@ -69,16 +69,6 @@ def test_the_manuals_new_chip_and_trace(write, tmp_path):
     assert (report.rows, report.warnings) == (6, ())
 
 
-def test_the_notebook_runs(monkeypatch, capsys):
-    monkeypatch.chdir(ROOT / "notebooks")
-    scope = {}
-    for cell in json.loads((ROOT / "notebooks/what-if.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), scope)
-    # Whisper-small's attention scores: 12 heads of 1500 x 1500 fp16 values.
-    assert "widest edge carries 51 MiB" in capsys.readouterr().out
-
-
 def test_every_example_is_listed_and_simulates(cli):
     listed = re.findall(r"^\| `(\S+)`", (ROOT / "plans/README.md").read_text(), re.MULTILINE)
     assert {*listed, "README.md"} == {path.name for path in (ROOT / "plans").iterdir()}

@@ -5,6 +5,7 @@ import pytest
 
 import placesim
 from placesim import PlacesimError
+from placesim.graph.resizing import resized
 
 
 @pytest.fixture(scope="module")
@@ -144,3 +145,22 @@ def test_without_pytorch_the_message_has_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(PlacesimError, match=r"pip install '.\[torch\]'"):
         placesim.from_torch(object())
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_carried_batch_gives_the_shapes_that_pytorch_exports(torch, batch_first):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=batch_first)
+
+        def forward(self, x):
+            return self.layer(x if batch_first else x.transpose(0, 1))
+
+    graphs = {n: placesim.from_torch(Layer().eval(), torch.ones(n, 7, 32)) for n in (1, 2, 5)}
+    for start in (1, 2):
+        carried = resized(graphs[start], "batch", 5)
+        assert [op.dims for op in carried.ops if op.dims] == [
+            op.dims for op in graphs[5].ops if op.dims
+        ]
+        assert carried.outputs[0].shape == graphs[5].outputs[0].shape

@@ -44,10 +44,10 @@ def advised(
         note = f"With over {MOST_OPS:,} ops, advice takes a while. Add --advice to get it."
         return replace(result, notes=(*result.notes, note))._of(run)
     levers = [*whatifs_of(setup.family).levers(run.graph, run.placement.usable)]
-    if any("activations" in lever.settings for lever in levers) and result.fallback_pct == 100:
-        rewrites = []  # The model's float type keeps it off the target, and no single op.
-    else:
-        rewrites = list(_rewrites(run, result))
+    # Where the model's float type keeps all of it off the target, no single op is to blame.
+    is_all_off = all(placed.cause for placed in run.placement.ops.values())
+    is_its_type = is_all_off and any("activations" in lever.settings for lever in levers)
+    rewrites = [] if is_its_type else list(_rewrites(run, result))
     found = [_advice(run, lever, after) for lever, after in _tried(run, levers)]
     found += _worth_joining([_advice(run, lever, after) for lever, after in _tried(run, rewrites)])
     if isinstance(setup.family, Tunable):
@@ -73,7 +73,8 @@ def _tried(run: Run, levers: Sequence[Lever]) -> Iterator[tuple[Lever, Run]]:
 
 def _advice(run: Run, lever: Lever, after: Run) -> Advice:
     before_ms, after_ms = run.latency_ms or 0.0, after.latency_ms or 0.0
-    is_unfitted = after.timed.basis == "spec" != run.timed.basis
+    is_new = run.timed.basis != "spec" or after.placement.usable != run.placement.usable
+    is_unfitted = is_new and after.timed.basis == "spec"
     return Advice(
         change=lever.change,
         flags=flags(after.scenario, run.scenario) or None,
