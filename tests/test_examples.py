@@ -9,6 +9,7 @@ import pytest
 
 import placesim
 from helpers import EXAMPLE, PEAK_RATES, ROOT
+from placesim.analysis import scenario
 
 README = (ROOT / "README.md").read_text()
 
@@ -21,13 +22,16 @@ def test_the_readmes_screen(cli):
     assert cli("simulate", EXAMPLE, "--hw", "ane")[1] == block("README.md", "text")
 
 
-@pytest.mark.parametrize("page", ["docs/tiling.md", "docs/kernel-configs.md"])
+@pytest.mark.parametrize("page", ["docs/tiling.md", "docs/kernel-configs.md", "docs/what-if.md"])
 def test_the_manuals_screens(cli, monkeypatch, page):
     monkeypatch.chdir(ROOT)
     assert cli(*shlex.split(block(page, "sh"))[1:])[1].startswith(block(page, "text"))
 
 
-@pytest.mark.parametrize(("mark", "count"), [("--hw tt-", 4), ("(?:--hw ascend|--signature)", 5)])
+@pytest.mark.parametrize(
+    ("mark", "count"),
+    [("--hw tt-", 4), ("(?:--hw ascend|--signature)", 5), ("(?:--hw tenstorrent|weights=)", 4)],
+)
 def test_the_readmes_commands_for_a_family(cli, monkeypatch, tmp_path, mark, count):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "plans").symlink_to(ROOT / "plans")
@@ -39,7 +43,9 @@ def test_the_python_examples(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec(block("README.md", "python"), {})
     assert capsys.readouterr().out.endswith(" fitted\n")
-    assert doctest.testmod(placesim) == (0, 3)
+    exec(block("docs/what-if.md", "python"), {})
+    assert "fastest" in capsys.readouterr().out
+    assert [doctest.testmod(each) for each in (placesim, scenario)] == [(0, 3)] * 2
 
 
 def test_the_example_plan_is_the_zoos():

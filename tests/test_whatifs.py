@@ -184,3 +184,17 @@ def test_a_rewritten_op_runs_on_the_target(hw, device):
 def test_a_scenario_needs_a_graph():
     with pytest.raises(PlacesimError, match=r"placesim\.load"):
         Scenario("zoo:resnet18", "ane")
+
+
+def test_the_manuals_gains_from_compression_beside_aneforges(data):
+    file = data / "data/apple/measurements/aneforge/compress_speedup_bench.json"
+    rows, gains = json.loads(file.read_text())["results"], []
+    for row in rows:
+        m, k, n = row["batch"], row["in"], row["out"]
+        layer = model(f"{t(m, k)} x", f"{t(m, n)} out = linear(x = x, weight = {blob(n, k)})")
+        base = Scenario(layer, "apple-m5-pro", policy="ane")
+        whole, *packed = (
+            base.set(weights=w).simulate().latency_ms for w in (None, "palette4", "int8")
+        )
+        gains.append((row["int4_speedup"], row["int8_speedup"], *(whole / ms for ms in packed)))
+    assert [round(max(each), 1) for each in zip(*gains, strict=True)] == [1.7, 1.0, 2.6, 1.7]
