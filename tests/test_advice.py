@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
 import placesim
-from helpers import EXAMPLE, blob, compute_plan, model, t
+from helpers import EXAMPLE, blob, compute_plan, conv_chain, model, t
 from placesim.analysis import advising
+from placesim.graph import Recorded, Recording
 
 CASES = [
     (EXAMPLE, "--hw ane"),
@@ -96,3 +98,11 @@ def test_when_there_is_none(cli, load, monkeypatch):
     monkeypatch.setattr(advising, "MOST_OPS", 10)
     assert "Add --advice" in cli("simulate", EXAMPLE, "--hw", "ane")[1]
     assert "What to change" in cli("simulate", EXAMPLE, "--hw", "ane", "--advice")[1]
+
+
+def test_an_idle_gpu_gets_no_credit_for_what_the_planner_would_do_anew():
+    graph = conv_chain(2, (1, 256, 128, 128))
+    ops = tuple(replace(op, recorded=Recorded(backend="cpu")) for op in graph.ops)
+    graph = replace(graph, ops=ops, recording=Recording(family="apple", devices=("ane", "cpu")))
+    assert placesim.simulate(graph, "ane", compute_units="all").by_device[0].name == "ane"
+    assert "--compute-units all" not in [each.flags for each in advice(graph, "ane")]

@@ -181,3 +181,10 @@ def test_the_front_is_what_nothing_beats(points):
 def test_bad_usage(cli, flags, message):
     status, output, error = cli("sweep", EXAMPLE, "--hw", "ane", *flags)
     assert (status, output, error.count("\n"), message in error) == (2, "", 1, True)
+
+
+def test_a_rows_warning_is_kept_and_resumed(tmp_path):
+    vary, out = {"hw": ["ane", "tt-n150"], "fidelity": ["LoFi"]}, tmp_path / "rows.csv"
+    first, again = (placesim.sweep(BASE, vary, output=out) for _ in range(2))
+    assert first.warnings[0].startswith("In 1 scenario: --set fidelity is ignored")
+    assert (again.resumed, again.rows, again.warnings) == (2, first.rows, first.warnings)

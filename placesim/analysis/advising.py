@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -67,8 +68,14 @@ def _tried(run: Run, levers: Sequence[Lever]) -> Iterator[tuple[Lever, Run]]:
             after = run_of(run.scenario.set(lever.settings), like=run)
         except PlacesimError:
             continue
-        if after.lowered is not run.lowered:
+        if after.lowered is not run.lowered and not _is_only_replanned(run, after):
             yield lever, after
+
+
+def _is_only_replanned(before: Run, after: Run) -> bool:
+    """A further device that stays idle saves nothing, whatever a model of the planner does anew."""
+    added = set(after.placement.usable) - set(before.placement.usable)
+    return bool(added) and not any(kernel.device in added for kernel in after.lowered.kernels)
 
 
 def _advice(run: Run, lever: Lever, after: Run) -> Advice:
@@ -141,8 +148,8 @@ def _patterns(run: Run, names: Sequence[str]) -> Iterator[str]:
     for op in (each for each in run.graph.ops if each.name in wanted):
         by_type[op.type].append(op.name)
     for op_type, members in by_type.items():
-        is_exact = set(matching(run.graph, op_type)) <= wanted
-        yield from [op_type] if is_exact else members
+        is_exact = set(matching(run.graph, glob.escape(op_type))) <= wanted
+        yield from map(glob.escape, [op_type] if is_exact else members)
 
 
 def _is_useful(advice: Advice, result: Result) -> bool:

@@ -32,10 +32,6 @@ class Sweep(Table):
         """What `placesim sweep --json` prints."""
         return as_dict(self)
 
-    def label(self, row: Row) -> str:
-        """'batch=4 weights=int8'."""
-        return " ".join(f"{key}={row[key]}" for key in self.keys)
-
     def _tables(self) -> dict[str, Rows]:
         return {"rows": self.rows}
 

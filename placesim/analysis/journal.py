@@ -26,6 +26,7 @@ _READERS: dict[str, Any] = {
     "basis": {name: name for name in ("measured", "fitted", "spec", "relative")}.__getitem__,
     "fits": {"true": True, "false": False}.__getitem__,
     "peak_bytes": int,
+    "warning": lambda text: text[1:] if _cell(text[1:]) == text else text,
 }
 
 

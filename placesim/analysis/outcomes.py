@@ -9,11 +9,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from placesim import words
 from placesim.analysis.running import Run, fallback_pct, run_of, setup_of
 from placesim.analysis.scenario import Scenario, settings_of
 from placesim.analysis.setups import changed
-from placesim.analysis.simulation import result_of
-from placesim.devices import Work, costing, whatifs_of
+from placesim.analysis.simulation import result_of, warnings_in
+from placesim.devices import Work, costing, load_family, whatifs_of
 from placesim.devices.whatifs import WhatIfs
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile
@@ -32,6 +33,7 @@ class Outcome:
     fits: bool | None = None
     peak_bytes: int | None = None
     fallback_pct: float | None = None
+    warning: str | None = None
     error: str | None = None
 
 
@@ -97,13 +99,9 @@ class Evaluator:
 
     def _split(self, scenario: Scenario) -> tuple[dict[str, Any], Scenario]:
         """The figures that are only rates, and the scenario without them."""
-        mode = scenario.overrides.get("rules.mode")
-        if (key := (scenario.hw, repr(mode))) not in self._whatifs:
-            plain = Scenario(
-                scenario.graph, scenario.hw, overrides={"rules.mode": mode} if mode else {}
-            )
-            self._whatifs[key] = whatifs_of(setup_of(plain).family)
-        is_rate = self._whatifs[key].is_rate
+        if scenario.hw not in self._whatifs:
+            self._whatifs[scenario.hw] = whatifs_of(load_family(scenario.hw))
+        is_rate = self._whatifs[scenario.hw].is_rate
         rates = {name: value for name, value in scenario.overrides.items() if is_rate(name)}
         return rates, scenario.set(dict.fromkeys(rates))
 
@@ -111,7 +109,9 @@ class Evaluator:
         if (key := _key(scenario)) not in self._tallies:
             if len(self._tallies) >= _MOST_KEPT:
                 del self._tallies[next(iter(self._tallies))]
-            self._tallies[key] = _tally_of(*_in_full(scenario))
+            outcome, run = _in_full(scenario)
+            has_fixed_gaps = type(self._whatifs[scenario.hw])(run.profile).has_fixed_gaps
+            self._tallies[key] = _tally_of(outcome, run) if has_fixed_gaps else None
         return self._tallies[key]
 
 
@@ -122,11 +122,15 @@ def _key(scenario: Scenario) -> str:
 def _in_full(scenario: Scenario) -> tuple[Outcome, Run]:
     setup = setup_of(scenario)
     run = run_of(scenario, setup)
+    outcome = Outcome(warning=words.printable(" ".join(warnings_in(run, setup))) or None)
     if run.graph.cut_off:
         bound = result_of(run, setup)
-        return Outcome(latency_ms=bound.latency_ms, basis=bound.basis, fits=bound.fits), run
+        return replace(
+            outcome, latency_ms=bound.latency_ms, basis=bound.basis, fits=bound.fits
+        ), run
     low_ms, high_ms = run.interval_ms or (None, None)
-    outcome = Outcome(
+    return replace(
+        outcome,
         latency_ms=run.latency_ms,
         low_ms=low_ms,
         high_ms=high_ms,
@@ -134,8 +138,7 @@ def _in_full(scenario: Scenario) -> tuple[Outcome, Run]:
         fits=run.fits,
         peak_bytes=run.peak_bytes,
         fallback_pct=run.fallback_pct,
-    )
-    return outcome, run
+    ), run
 
 
 def _tally_of(outcome: Outcome, run: Run) -> _Tally | None:

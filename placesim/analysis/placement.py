@@ -1,5 +1,6 @@
 """Policies and pins: a device for every op, with the reason."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Graph, Op
 
+_GLOB = re.compile(r"[*?[]")
 REWRITTEN = "rewritten"
 """The pin of ops that stand for others, of the same work, that the target supports."""
 
@@ -46,8 +48,7 @@ def place(
 ) -> Placement:
     """Apply a policy, then pins. Any records and choices in the graph must be this family's."""
     placer = _Placer(graph, family, policy, compute_units)
-    for pattern in (each for each in pins if pins[each] == REWRITTEN):
-        placer.rewritten.update(matching(graph, pattern))
+    placer.rewritten.update(matching(graph, *(each for each in pins if pins[each] == REWRITTEN)))
     if policy is None and graph.choices:
         placer.pin(graph.choices.ops, "the plan's saved choice")
     for pattern, text in pins.items():
@@ -65,17 +66,20 @@ def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, C
         return dict.fromkeys(names, family.choice_of(text))
 
 
-def matching(graph: Graph, pattern: str) -> list[str]:
-    """The names of the ops that a pin is for."""
-    names = [op.name for op in graph.ops if _matches(op, pattern)]
-    if not names:
-        raise PlacesimError(f"--pin {pattern}: no op has such a name, type, kind or module")
-    return names
-
-
-def _matches(op: Op, pattern: str) -> bool:
-    names = (op.name, op.label or op.name, op.type, op.operator, op.kind, op.module or op.name)
-    return pattern in names or any(fnmatchcase(name, pattern) for name in names)
+def matching(graph: Graph, *patterns: str) -> list[str]:
+    """The names of the ops that any of some pins is for. Each pin must be for some."""
+    wanted, globs = set(patterns), [each for each in patterns if _GLOB.search(each)]
+    found, used = [], set[str]()
+    for op in graph.ops if patterns else ():
+        names = (op.name, op.label or op.name, op.type, op.operator, op.kind, op.module or op.name)
+        hits = wanted.intersection(names)
+        hits.update(each for each in globs if any(fnmatchcase(name, each) for name in names))
+        if hits:
+            found.append(op.name)
+            used |= hits
+    if idle := [each for each in patterns if each not in used]:
+        raise PlacesimError(f"--pin {idle[0]}: no op has such a name, type, kind or module")
+    return found
 
 
 class _Placer:

@@ -49,6 +49,8 @@ class Scenario:
     def __post_init__(self) -> None:
         if not isinstance(self.graph, Graph):
             raise PlacesimError("a scenario needs a graph, as placesim.load gives it")
+        if not isinstance(self.hw, str | Path):
+            raise PlacesimError("a scenario needs a chip: a profile's name or path")
         for key in ("dims", "overrides", "pins"):
             object.__setattr__(self, key, dict(getattr(self, key) or {}))
 

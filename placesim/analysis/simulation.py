@@ -86,7 +86,6 @@ def result_of(run: Run, setup: Setup) -> Result:
     notes = [*graph.notes, *lowered.notes, *timed.notes, *setup.notes()]
     if run.is_modelled:
         notes += trust.notes(family.profile, timed.timing)
-    warnings = (*warnings_of(graph), *placement.warnings, *lowered.warnings, *timed.warnings)
     rollup = Rollup(graph, placement, timed.timing, done, run.latency_ms is not None)
     result = Result(
         model=graph.name,
@@ -106,7 +105,7 @@ def result_of(run: Run, setup: Setup) -> Result:
         islands=tuple(rollup.islands()),
         segments=tuple(rollup.segments()),
         notes=tuple(notes),
-        warnings=(*warnings, *setup.warnings()),
+        warnings=warnings_in(run, setup),
         ops=tuple(rollup.ops()),
         critical_path=rollup.critical_path(),
         memory=run.memory,
@@ -123,6 +122,12 @@ def result_of(run: Run, setup: Setup) -> Result:
         # What is cut off may need more room, so only a refusal is certain.
         result = replace(result, fits=fitting(result.memory, bool(result.failures)) and None)
     return result._of(run)
+
+
+def warnings_in(run: Run, setup: Setup) -> tuple[str, ...]:
+    """Those of every stage."""
+    stages = (run.placement.warnings, run.lowered.warnings, run.timed.warnings, setup.warnings())
+    return (*warnings_of(run.graph), *(each for stage in stages for each in stage))
 
 
 def _vendor_estimate_ms(graph: Graph, placement: Placement) -> float | None:

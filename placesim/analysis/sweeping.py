@@ -1,6 +1,6 @@
 """`sweep`: every combination of some settings."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import product
@@ -11,7 +11,6 @@ from typing import Any
 from placesim import words
 from placesim.analysis import workers
 from placesim.analysis.grid import Sweep, on_the_front
-from placesim.analysis.inspection import warnings_of
 from placesim.analysis.journal import Journal
 from placesim.analysis.loading import flexible_dims
 from placesim.analysis.outcomes import Evaluator, Outcome
@@ -27,6 +26,7 @@ MAX_SCENARIOS = 100_000
 # A batch holds this many ops in all, so that little is lost when a sweep is stopped.
 _OPS_PER_BATCH = 30_000
 _MOST_PER_BATCH = 64
+_MOST_WARNINGS = 5
 
 
 def sweep(
@@ -80,25 +80,25 @@ def sweep(
         keys=tuple(vary),
         rows=tuple(row | {"pareto": each} for row, each in zip(rows, front, strict=True)),
         resumed=resumed,
-        warnings=(*warnings_of(scenario.graph), *_warnings(rows, journal)),
+        warnings=tuple(_warnings(rows, journal)),
     )
 
 
 def _listed(key: str, values: Iterable[Any]) -> list[Any]:
-    """As plain values, which numpy's and paths are not."""
     is_one = isinstance(values, str | Path) or not isinstance(values, Iterable)
-    listed = [
-        getattr(each, "item", lambda each=each: each)() for each in ([values] if is_one else values)
-    ]
+    listed = [_plain(each) for each in ([values] if is_one else values)]
     if not listed:
         raise PlacesimError(f"--vary {key}: it has no values")
-    plain = (bool, int, str, list, type(None))
-    return [
-        each
-        if isinstance(each, plain) or (isinstance(each, float) and isfinite(each))
-        else str(each)
-        for each in listed
-    ]
+    return listed
+
+
+def _plain(value: Any) -> Any:
+    """As JSON and CSV can hold it, which a number of numpy's, a path or a NaN is not."""
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    is_number = isinstance(value, float) and isfinite(value)
+    return value if is_number or isinstance(value, int | str | None) else str(value)
 
 
 def points_of(base: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -159,6 +159,11 @@ def _collect(
 def _warnings(rows: Sequence[Mapping[str, Any]], journal: Journal | None) -> Iterator[str]:
     if errors := [row["error"] for row in rows if row["error"]]:
         yield f"{len(errors):,} of {words.count(len(rows), 'scenario')} failed. First: {errors[0]}"
+    warned = Counter(row["warning"] for row in rows if row["warning"])
+    for warning, count in warned.most_common(_MOST_WARNINGS):
+        yield warning if count == len(rows) else f"In {words.count(count, 'scenario')}: {warning}"
+    if len(warned) > _MOST_WARNINGS:
+        yield f"The rows have {len(warned) - _MOST_WARNINGS:,} more, under `warning`."
     if journal and journal.strangers:
         yield (
             f"{journal.path} had {words.count(journal.strangers, 'row')} of another model, chip or "

@@ -45,6 +45,11 @@ class WhatIfs:
         """Whether kernels need only be costed again when this figure changes."""
         return _matches(key, self.rates)
 
+    @property
+    def has_fixed_gaps(self) -> bool:
+        """Whether the wait before a kernel is the same however long the others take."""
+        return True
+
     def own(self, asked: Precision) -> Precision:
         """The same in the chip's own types."""
         return Precision(

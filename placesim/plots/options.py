@@ -88,5 +88,5 @@ def _name(ax: Axes, sweep: Sweep, points: Sequence[tuple[float, Row]]) -> None:
             taken.append((x, y))
             side, ink = "left" if x < 0.6 else "right", style.INK if row["pareto"] else style.GREY
             look = {"textcoords": "offset points", "size": 7.5, "ha": side, "color": ink, **LITERAL}
-            name = style.label(sweep.label(row), 60)
+            name = style.label(" ".join(f"{key}={row[key]}" for key in sweep.keys), 60)
             ax.annotate(name, (memory, row["latency_ms"]), (0, -12), **look).set_in_layout(False)

@@ -28,7 +28,9 @@ def _blocks(result: Result, checks: Sequence[Check]) -> Iterator[str]:
             f"- **{'Passed' if each.passed else 'FAILED'}** `--{each.name}`: {_plain(each.message)}"
             for each in checks
         )
-    yield _table(("", "", ""), (map(_plain, fact) for fact in summary.facts(result)))
+    yield _table(
+        ("Figure", "Value", "Remark"), (map(_plain, fact) for fact in summary.facts(result))
+    )
     if result.advice:
         rows = (
             (

@@ -20,9 +20,10 @@ class Cann(WhatIfs):
     activations = ("fp16", "bf16", "fp32", "int8")
     rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.pcie.*")
 
-    def is_rate(self, key: str) -> bool:
-        """Run eagerly, the gap before a kernel depends on the times of those before it."""
-        return self.profile.rules["mode"] == "graph" and super().is_rate(key)
+    @property
+    def has_fixed_gaps(self) -> bool:
+        """Run eagerly, a long kernel hides the launch of the next."""
+        return bool(self.profile.rules["mode"] == "graph")
 
     def own(self, asked: Precision) -> Precision:
         """An older chip has no bf16."""
