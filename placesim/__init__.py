@@ -21,6 +21,7 @@ from placesim.errors import PlacesimError
 from placesim.graph import Graph, Op, Tensor
 from placesim.report.simulation import render
 from placesim.tables import by_name
+from placesim.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from placesim import plots
@@ -48,8 +49,6 @@ _LAZY = by_name(
         "Review review": "report.review",
     }
 )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",

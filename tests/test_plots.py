@@ -100,13 +100,14 @@ def test_folding_keeps_every_op_once_within_the_rows(runs, most):
 
 
 def test_padding_and_shards_of_a_tensor_of_ten_by_two_tiles():
-    tiling = placesim.tile(
-        one_matmul(300, 64, 64).graph(), "tt-n150", pins={"matmul": "height_sharded:4"}
-    )
+    graph = one_matmul(300, 64, 64).graph()
+    tiling = placesim.tile(graph, "tt-n150", pins={"matmul": "height_sharded:4"})
     assert "6.2%" in texts(drawn(plots.padding, tiling))  # 300 rows in 320.
     ax = drawn(plots.shards, tiling)
     assert (texts(ax), "4 of 64 cores" in ax.get_xlabel()) == (["6", "6", "6", "2"], True)
-    assert "No tensor is sharded" in texts(drawn(plots.shards, tiling, planned=False))[0]
+    assert texts(drawn(plots.shards, tiling, planned=False)) == texts(ax)
+    unpinned = placesim.tile(graph, "tt-n150")
+    assert "No tensor is sharded" in texts(drawn(plots.shards, unpinned, planned=False))[0]
 
 
 def test_without_axes_a_plot_makes_its_own():

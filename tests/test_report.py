@@ -93,3 +93,12 @@ def test_the_sdxl_unets_page_is_under_five_megabytes(cli, data, tmp_path):
     assert cli("report", unet, "--hw", "ane", "-o", page)[0] == 0
     assert page.stat().st_size < 5_000_000
     assert "of 9,242 ops" in page.read_text()
+
+
+def test_where_no_change_makes_it_fit_the_page_leads_with_the_way_past_the_failure():
+    scenario = placesim.Scenario(placesim.load("zoo:resnet18"), "tt-n150").set(
+        weights="bfp4_b", batch=64
+    )
+    review = placesim.review(scenario.pin("conv", "height_sharded"))
+    assert "would take" in review.verdict
+    assert "To get past that, try: --pin" in review.to_html()

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 import placesim
 from helpers import EXAMPLE, ROOT, blob, ints, mil, t
-from placesim import PlacesimError
+from placesim import Graph, Op, PlacesimError, Tensor
+from placesim.graph.kinds import KINDS
+from placesim.graph.operators import KIND_OF
 from placesim.graph.resizing import batch_of, resized
 
 SMALL = {"bert": {"layers": 1}, "llama": {"layers": 1}, "llama-decode": {"layers": 1}}
@@ -130,3 +132,28 @@ def test_a_scenario_reads_a_flexible_source_again_unless_the_graph_was_edited():
     assert longer == placesim.simulate(built("llama-decode", context=4096), "ane")
     edited = replace(graph, ops=graph.ops[:-1], outputs=())
     assert len(placesim.Scenario(edited, "ane").set(batch=2).simulate().ops) == len(edited.ops)
+
+
+SHAPES = st.lists(st.sampled_from([0, 1, 2, 2, 4]), max_size=4).map(tuple)
+SETTINGS = st.dictionaries(
+    st.sampled_from(["axis", "axes", "perm", "first", "dim1"]),
+    st.sampled_from([0, 1, -1, 9, (), (0, 0), (1, 0), "x"]),
+    max_size=2,
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([name for name, kind in KIND_OF.items() if not KINDS[kind].dims]),
+    st.lists(SHAPES, min_size=2, max_size=4),
+    SETTINGS,
+)
+def test_any_op_follows_or_is_refused(operator, shapes, attrs):
+    out, *inputs = (Tensor(f"t{at}", shape, "fp16") for at, shape in enumerate(shapes))
+    op = Op("odd", KIND_OF[operator], operator, tuple(inputs), (out,), attrs=attrs)
+    graph, refusal = Graph("g", (op,), tuple(inputs), (out,)), ""
+    try:
+        graph = resized(graph, "batch", 8)
+    except PlacesimError as error:
+        refusal = str(error)
+    assert refusal.startswith("op 'odd'") or batch_of(graph) == 8

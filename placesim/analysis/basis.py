@@ -59,8 +59,7 @@ def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
     """The graph's kernels. A bag has no order, so each device gets its kernels in one run."""
     if not graph.ops:
         return Lowered((), {})
-    choices = {name: placed.choice for name, placed in placement.ops.items()}
-    done = (family.lower if graph.has_shapes else timing.one_kernel_each)(graph, choices)
+    done = (family.lower if graph.has_shapes else timing.one_kernel_each)(graph, placement.choices)
     if graph.structure != "bag":
         return done
     if done.memory:  # Its family has kept the layouts that the file gives, and the kernels' order.

@@ -33,7 +33,6 @@ class Found:
     warnings: tuple[str, ...] = ()
     api: str | None = None
     core_grid: tuple[int, int] | None = None
-    default_tensors: tuple[StoredTensor, ...] = ()
 
 
 def tie_of(profile: Profile) -> float:
@@ -68,9 +67,12 @@ def searched(family: Family, space: Space, graph: Graph, before: Result) -> Foun
         ops.append(replace(row, verdict=verdict, runners_up=others, saved_ms=saved_ms))
     tensors, notes = space.tensors([step.option for step in plan]), _notes(graph, bar.tie)
     remarks = tuple(notes), tuple(space.warnings)
-    found = Found(choices, tuple(ops), tuple(tensors), bar.tie, *remarks, space.api, space.grid)
-    unplanned = space.tensors([step.option for step in usual]) if choices else ()
-    return replace(found, default_tensors=tuple(unplanned))
+    return Found(choices, tuple(ops), tuple(tensors), bar.tie, *remarks, space.api, space.grid)
+
+
+def unplanned(space: Space) -> tuple[StoredTensor, ...]:
+    """The tensors where nothing is changed."""
+    return tuple(space.tensors([step.option for step in search.defaults(space)]))
 
 
 def _notes(graph: Graph, tie: float) -> Iterator[str]:

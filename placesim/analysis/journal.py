@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from hashlib import sha256
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from placesim.analysis.running import setup_of
 from placesim.analysis.scenario import Scenario, settings_of
 from placesim.errors import PlacesimError
 from placesim.formats import plan
+from placesim.version import __version__
 
 _LEAST_PAUSE_S = 0.5
 # A spreadsheet takes a cell that starts with one of these for a formula.
@@ -42,7 +42,7 @@ class Journal:
         model = _digest(
             [*map(plan.write, filter(None, (base.graph, base.graph.anchor)))],
             timed,
-            version("placesim"),
+            __version__,
         )
         chips: dict[str, str] = {}
         self.ids = []

@@ -38,6 +38,11 @@ class Placement:
     usable: tuple[str, ...] = ()
     """The devices that the runtime was allowed."""
 
+    @property
+    def choices(self) -> dict[str, Choice]:
+        """By op."""
+        return {name: placed.choice for name, placed in self.ops.items()}
+
 
 def place(
     graph: Graph,

@@ -108,15 +108,11 @@ def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = No
     with located(sized.name):
         graph = like.graph if like and is_alike else setup.ported(sized)
         placement = place(graph, family, scenario.policy, scenario.compute_units, scenario.pins)
-        is_unmoved = like and is_alike and _choices(like.placement) == _choices(placement)
+        is_unmoved = like and is_alike and like.placement.choices == placement.choices
         lowered = like.lowered if like and is_unmoved else basis.lowered(graph, family, placement)
         timed = _timed(scenario, setup, sized, graph, placement, lowered)
     done = timed.done or schedule.run(timed.timing.problem)
     return Run(scenario, family.profile, sized, graph, placement, lowered, timed, done)
-
-
-def _choices(placement: Placement) -> list[object]:
-    return [placed.choice for placed in placement.ops.values()]
 
 
 def _timed(

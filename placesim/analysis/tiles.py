@@ -75,7 +75,7 @@ class Tiling(Table):
     core_grid: tuple[int, int] | None = None
     """The rows and columns of the cores that shards go to."""
     default_tensors: tuple[StoredTensor, ...] = ()
-    """The tensors without the plan."""
+    """The tensors without the plan, but with any pins."""
 
     def __repr__(self) -> str:
         changed = words.count(sum(op.verdict in ("changed", "pinned") for op in self.ops), "op")

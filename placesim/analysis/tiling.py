@@ -57,15 +57,20 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
     unpinned = replace(scenario, pins=moves | rewrites)
     run = like if like and like.scenario == unpinned else run_of(unpinned, setup, like)
     graph, ported, before = run.sized, run.graph, result_of(run, setup)
-    choices = {name: placed.choice for name, placed in run.placement.ops.items()}
+    choices = run.placement.choices
     with located(graph.name):
         if isinstance(family, Tunable):
             fixed: dict[str, Choice] = {}
             for pattern in (each for each in pins if each not in unpinned.pins):
                 fixed |= pinned(ported, family, pattern, pins[pattern])
-            found = choosing.searched(family, family.space(ported, choices, fixed), ported, before)
+            space = family.space(ported, choices, fixed)
+            found = choosing.searched(family, space, ported, before)
+            if fixed:
+                space = family.space(ported, run_of(scenario, setup, run).placement.choices, {})
+            as_it_is = choosing.unplanned(space) if found.choices else found.tensors
         else:
             found = choosing.as_the_runtime_does(family, ported, before, run.lowered.buffers)
+            as_it_is = found.tensors
         moving = (each for each in moves.items() if each[1] != REWRITTEN)
         moved = {name: choices[name] for each in moving for name in pinned(ported, family, *each)}
     plan, after = graph, before
@@ -100,7 +105,7 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
         config_api=found.api,
         conversions=after.conversions,
         core_grid=found.core_grid,
-        default_tensors=found.default_tensors or found.tensors,
+        default_tensors=as_it_is,
     )
     return tiling, after
 

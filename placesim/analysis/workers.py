@@ -5,9 +5,10 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from logging import ERROR
 from typing import Any
 
 from placesim.analysis.outcomes import Evaluator, Outcome
@@ -52,9 +53,10 @@ def on_dask(
         raise missing_extra("a sweep on Dask", "dask") from None
     with ExitStack() as stack:
         if dask == LOCAL:
-            cluster = distributed.LocalCluster(
-                n_workers=jobs, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-            )
+            # Its workers inherit this, and so leave Ctrl-C to their parent.
+            with handling(signal.SIGINT, signal.SIG_IGN):
+                loopback = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": ERROR}
+                cluster = distributed.LocalCluster(n_workers=jobs, threads_per_worker=1, **loopback)
             dask = stack.enter_context(cluster)
         try:
             if not isinstance(dask, distributed.Client):
@@ -70,6 +72,18 @@ def on_dask(
                 yield future.result()
         except distributed.KilledWorker:
             raise PlacesimError("a Dask worker was killed, perhaps for its memory") from None
+
+
+@contextmanager
+def handling(number: int, handler: Any) -> Iterator[None]:
+    """Another handler of a signal for a while. Only the main thread can set one."""
+    is_main = threading.current_thread() is threading.main_thread()
+    old = signal.signal(number, handler) if is_main else None
+    try:
+        yield
+    finally:
+        if old is not None:
+            signal.signal(number, old)
 
 
 def _run(packed: bytes, batch: Batch) -> Done:

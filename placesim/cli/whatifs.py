@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -214,14 +213,12 @@ def _save_plot(name: str, result: object, path: str | None, height: float) -> No
 @contextmanager
 def _resumable(output: str | None) -> Iterator[None]:
     """Takes a request to end as it takes Ctrl-C, and says how to go on."""
-    is_main = threading.current_thread() is threading.main_thread()
-    old = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    from placesim.analysis.workers import handling
+
     try:
-        yield
+        with handling(signal.SIGTERM, signal.default_int_handler):
+            yield
     except KeyboardInterrupt:
         if output is not None and files.is_file(Path(output)):
             print(f"placesim: stopped. The same command resumes from {output}", file=sys.stderr)
         raise
-    finally:
-        if is_main:
-            signal.signal(signal.SIGTERM, old)

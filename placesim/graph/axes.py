@@ -30,8 +30,10 @@ def links_of(op: Op, is_batch: bool) -> list[Link]:
     if not op.inputs or not op.outputs or op.operator == "shape":
         return [Link([(at, axis)]) for at, shape in enumerate(shapes) for axis in range(len(shape))]
     if is_batch and rule is _slice and len(shapes[0]) == len(shapes[-1]):
-        return list(_mapped(op, range(len(shapes[0]))))  # Such as one half of a doubled batch.
-    links = list(rule(op, shapes))
+        found = _mapped(op, range(len(shapes[0])))  # Such as one half of a doubled batch.
+    else:
+        found = rule(op, shapes)
+    links = [link for link in found if all(0 <= axis < len(shapes[at]) for at, axis in link.ends)]
     if op.kind == "slice" and not is_batch:
         linked = {end for link in links for end in link.ends}
         picked = shapes[-1] if len(shapes[-1]) == len(shapes[0]) else (1,) * len(shapes[0])
@@ -116,7 +118,7 @@ def _slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         yield from (link for link in _mapped(op, places or ()) if len(link.ends) > 1)
         return
     for link in _mapped(op, range(len(x))):
-        sizes = [shapes[at][axis] for at, axis in link.ends]
+        sizes = [size for at, axis in link.ends for size in shapes[at][axis : axis + 1]]
         # Equal parts grow with the whole.
         if all(size == sizes[0] or (size and size * len(op.outputs) == sizes[0]) for size in sizes):
             yield link
@@ -242,7 +244,7 @@ def _attention(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     if not isinstance(op.dims, AttentionDims) or len(op.inputs) < 3:
         return
     out, masks = len(op.inputs), range(3, len(op.inputs))
-    if len({len(shapes[at]) for at in (0, 1, 2, out)}) > 1:
+    if len({len(shapes[at]) for at in (0, 1, 2, out)}) > 1 or len(shapes[0]) < 2:
         return
     rank = len(shapes[0])
     is_usual = (shapes[0][-2], shapes[1][-2]) == (op.dims.queries, op.dims.keys)
@@ -265,7 +267,7 @@ def _recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     states = [at for at, t in enumerate(tensors) if at not in (0, out) and not t.constant]
     ends = [(at, len(shapes[at]) - 2) for at in states if shapes[at][-2:][:1] == (op.dims.m,)]
     yield Link([(0, batch), (out, len(shapes[out]) - 2 if batch else 0), *ends], "m")
-    if shapes[out][1 - batch] == x[1 - batch]:
+    if shapes[out][:2] == x[:2]:
         yield Link([(0, 1 - batch), (out, 1 - batch)], "batch")
 
 

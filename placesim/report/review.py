@@ -48,7 +48,7 @@ class Review:
         return markdown.text(self.result, self.checks)
 
     def to_trace(self) -> str:
-        """The timeline as JSON, which Perfetto and chrome://tracing open."""
+        """The timeline as JSON, which Perfetto opens."""
         return perfetto.text(self.result)
 
     def to_dict(self) -> dict[str, Any]:

@@ -21,16 +21,18 @@ def verdict(result: Result) -> str:
             if result.lower_bound_ms is not None
             else "about " * (result.basis != "measured")
         )
-        time = f"{subject} takes {how}{words.milliseconds(result.latency_ms)}."
+        verb = "would take" if result.fits is False else "takes"
+        time = f"{subject} {verb} {how}{words.milliseconds(result.latency_ms)}."
     return " ".join((time, fit_in_words(result), *[_where(result)] * bool(result.ops)))
 
 
 def decision(result: Result) -> str | None:
     """The first thing to try."""
-    if not result.advice:
-        return None
-    best = result.advice[0]
-    gain = "make it fit" if best.fits and result.fits is False else f"save {best.saved_pct:.0f}%"
+    best, is_stuck = next(iter(result.advice or ()), None), result.fits is False
+    if best is None or (is_stuck and not best.fits):
+        way_out = result.failures[0].change if result.failures else None
+        return way_out and f"To get past that, try: {way_out}"
+    gain = "make it fit" if is_stuck else f"save {best.saved_pct:.0f}%"
     return f"To {gain}: {best.change[:1].lower()}{best.change[1:]}."
 
 

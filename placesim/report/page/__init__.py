@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from hashlib import sha256
-from importlib import metadata, resources
+from importlib import resources
 from typing import Any, NamedTuple
 
 from placesim import plots, words
@@ -17,6 +17,7 @@ from placesim.plots.structure import MOST_ROWS
 from placesim.plots.tensors import sharded
 from placesim.report import advice, islands, summary
 from placesim.report.page import tables
+from placesim.version import __version__
 
 _WIDE, _HALF = 10.5, 6.2
 
@@ -62,7 +63,7 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         sources=tables.sources(run.profile),
         advice=advice,
         words=words,
-        version=metadata.version("placesim"),
+        version=__version__,
         css=Markup(part("page.css")),
         script=Markup(script),
         script_digest=b64encode(sha256(script.encode()).digest()).decode(),

@@ -28,7 +28,7 @@ def ops(result: Result, tiling: Tiling | None) -> list[Column]:
     rows = result.ops
     tiled = {op.name: op for op in tiling.ops} if tiling and tiling.config_api else {}
     plans = [tiled.get(op.name) for op in rows]
-    changed = [each if each and each.verdict in ("changed", "pinned") else None for each in plans]
+    changed = [each if each and each.verdict == "changed" else None for each in plans]
     return _filled(
         _numbers("#", range(1, len(rows) + 1), str),
         _texts("Op", (op.name for op in rows)),
@@ -88,7 +88,7 @@ def configs(tiling: Tiling) -> list[tuple[TiledOp, int, float]]:
     """The changed configs that save most, each with how many ops take it and what they save."""
     groups: dict[str, list[TiledOp]] = {}
     for op in tiling.ops:
-        if op.verdict in ("changed", "pinned") and op.chosen.config:
+        if op.verdict == "changed" and op.chosen.config:
             groups.setdefault(op.chosen.config, []).append(op)
     found = [(ops[0], len(ops), sum(op.saved_ms for op in ops)) for ops in groups.values()]
     return sorted(found, key=lambda each: -each[2])[:_MOST_CONFIGS]
