@@ -44,7 +44,7 @@ def seconds(plan: str, hw: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         output, start = Path(folder, "rows.csv"), time.perf_counter()
         command = [program, "sweep", plan, "--hw", hw, *grid, "-o", str(output)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, capture_output=True)
         taken = time.perf_counter() - start
         rows = list(csv.DictReader(output.read_text().splitlines()))
     if len(rows) != 1000 or any(row["error"] for row in rows):

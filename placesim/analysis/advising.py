@@ -27,7 +27,7 @@ MOST_OPS = 3000
 _MOST_ADVICE = 4
 _MOST_REWRITES = 3
 _LEAST_PCT = 2.0
-_AS_MUCH_WORK = "at best: the rewritten ops are taken to do no more work"
+_AS_MUCH_WORK = "if the new ops do no more work"
 _UNFITTED = "that time is from peak rates, and less sure"
 
 

@@ -12,7 +12,7 @@ from placesim.graph import Graph
 from placesim.hardware import Profile
 
 CHECK_ACCURACY = "check the model's accuracy"
-UNPACKED_FREE = f"at best, as unpacking is taken as free; {CHECK_ACCURACY}"
+UNPACKED_FREE = f"if unpacking is free; {CHECK_ACCURACY}"
 
 
 class Lever(NamedTuple):

@@ -43,7 +43,7 @@ def resized(graph: Graph, name: str, size: int) -> Graph:
         f"and changes {changed:,} of {words.count(len(ops), 'op')}{constants}."
     )
     if any(op.recorded for op in ops):
-        note += " Ops stay where the file has them; --policy vendor places them anew."
+        note += " A recorded placement is kept, unless you give --policy vendor."
     if graph.is_timed:
         note += " The measured times are of the old size, and a saved plan does not keep them."
     return replace(

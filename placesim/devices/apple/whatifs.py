@@ -59,5 +59,5 @@ class CoreML(WhatIfs):
             yield Lever(change, {"activations": "fp16"}, CHECK_ACCURACY)
         if weights and precision.BITS.get(weights, 0) > 4:
             change = "Palettise the weights to 4 bits, with coremltools.optimize"
-            caveat = f"at best, as single layers have gained up to 1.7x; {CHECK_ACCURACY}"
+            caveat = f"measured layers gained 1.7x at most; {CHECK_ACCURACY}"
             yield Lever(change, {"weights": "palette4"}, caveat)
