@@ -157,3 +157,12 @@ def test_any_op_follows_or_is_refused(operator, shapes, attrs):
     except PlacesimError as error:
         refusal = str(error)
     assert refusal.startswith("op 'odd'") or batch_of(graph) == 8
+
+
+def test_a_later_batch_outranks_the_size_that_its_axis_was_loaded_with(load):
+    text = """func.func @main(%x: tensor<?x8xf32>) -> tensor<?x8xf32> {
+      %0 = stablehlo.tanh %x : tensor<?x8xf32>
+      return %0 : tensor<?x8xf32>
+    }"""
+    scenario = placesim.Scenario(load(text, dims={"x.0": 2}), "cpu")
+    assert scenario.set(batch=6).simulate().ops[0].shape == (6, 8)

@@ -66,6 +66,13 @@ def at_sizes(graph: Graph, dims: Mapping[str, int]) -> Graph:
         with located(graph.name):
             return _carried(graph, sizes)
     again = load(origin.path, graph=origin.graph, dims=origin.sizes | sizes, model=origin.model)
+    if "batch" in sizes.keys() - origin.sizes.keys():
+        from placesim.graph.resizing import batch_of
+
+        # The size that the same axis was given under its own name has outranked it.
+        if batch_of(again) == batch_of(graph) is not None:
+            with located(graph.name):
+                again = _carried(again, {"batch": sizes["batch"]})
     return replace(again, name=graph.name, choices=graph.choices)
 
 
