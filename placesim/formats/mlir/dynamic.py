@@ -81,7 +81,8 @@ class Bindings:
             declared = (argument.type and argument.type.shape) or ()
             keys = [self._key(argument, at) for at, size in enumerate(declared) if size is None]
             needed |= dict.fromkeys(keys and (self.symbols(argument.value) or keys))
-            leading += ["batch"] * (declared[:1] == (None,) and not self.symbols(argument.value))
+            is_open = declared[:1] == (None,) and f"{argument.value[1:]}.0" not in self.dims
+            leading += ["batch"] * (is_open and not self.symbols(argument.value))
         asked = offer(self.dims, dict.fromkeys((*needed, *leading, *sorted(known))))
         for name in sorted(asked.keys() - needed.keys() - known):
             if not needed:
