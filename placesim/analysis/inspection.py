@@ -113,7 +113,7 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
 def warnings_of(graph: Graph) -> list[str]:
     """The graph's own warnings, and one for any ops whose work is not known."""
     unknown = [op.type for op in graph.ops if op.kind == "unknown"]
-    if not unknown:
+    if not unknown or graph.costs:
         return list(graph.warnings)
     counted = ", so only their inputs and outputs are counted" if graph.has_shapes else ""
     return [*graph.warnings, f"The work of these ops is unknown{counted}: {words.tally(unknown)}."]

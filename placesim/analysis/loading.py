@@ -148,10 +148,11 @@ def from_torch(
 
 def _shaped(model: Graph, path: str | Path, graph: str | Path | None, dims: Sizes) -> Graph:
     if graph is not None:
-        if model.has_shapes:
-            raise PlacesimError(f"{formats.describe(path)}: it has its own shapes; drop --graph")
+        if model.has_shapes or model.costs:
+            own = "costs" if model.costs else "shapes"
+            raise PlacesimError(f"{formats.describe(path)}: it has its own {own}; drop --graph")
         return _join(model, graph, dims)
-    if model.has_shapes or (model.recording and model.recording.activity):
+    if model.has_shapes or model.costs or (model.recording and model.recording.activity):
         return model
     for sibling in _siblings(path):
         try:

@@ -81,6 +81,8 @@ FORMATS: dict[str, Format] = {
         "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")
     ),
     "CANN's kernel configs (*_binary.json)": _Lazy("cann.config", (r'"(?:op_list|binList)"\s*:',)),
+    "task graphs": _Lazy("task_graph", (r'"tasks"\s*:', r'"(?:devices|cost_ms)"\s*:')),
+    "dnn-partitioning's graphs": _Lazy("partitioning", (r'"(?:maxFPGAs|fpgaLatency)"\s*:',)),
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
     "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),

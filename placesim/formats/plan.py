@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -23,6 +23,8 @@ from placesim.graph import (
     Recording,
     Tensor,
 )
+from placesim.graph.costs import Costs
+from placesim.graph.graph import Structure
 from placesim.graph.sizes import no_such_size, offer
 from placesim.validation import Record, check_version, validating
 
@@ -63,13 +65,14 @@ class _Plan(Record):
     format: str
     version: int
     name: str | None = None
-    structure: Literal["dag", "chain", "bag"] = "dag"
+    structure: Structure = "dag"
     needs_conversion: bool = False
     cut_off: bool = False
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     recording: Recording | None = None
     choices: Choices | None = None
+    costs: Costs | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     parameters: dict[str, _Tensor] = Field(default_factory=dict)
@@ -106,6 +109,7 @@ def read(source: Source) -> Graph:
         cut_off=plan.cut_off,
         recording=plan.recording,
         choices=plan.choices,
+        costs=plan.costs,
         notes=plan.notes,
         warnings=plan.warnings,
         format=FORMAT,

@@ -30,3 +30,5 @@ class Choices:
 
     family: str
     ops: Mapping[str, Choice]
+    order: tuple[str, ...] = ()
+    """Where devices run at once, every op in the order that its device is to take it."""

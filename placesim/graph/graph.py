@@ -12,6 +12,7 @@ from placesim.errors import PlacesimError
 from placesim.frames import Rows, Table
 from placesim.graph.catalog import Catalog
 from placesim.graph.choices import Choices
+from placesim.graph.costs import Costs
 from placesim.graph.op import Op
 from placesim.graph.recording import SHAPES_FROM, Recording
 from placesim.graph.tensor import Tensor
@@ -19,7 +20,7 @@ from placesim.graph.tensor import Tensor
 if TYPE_CHECKING:
     import networkx
 
-Structure = Literal["dag", "chain", "bag"]
+Structure = Literal["dag", "chain", "bag", "tasks"]
 MAX_OPS = 1_000_000
 
 
@@ -38,7 +39,7 @@ class Graph(Table):
     _: KW_ONLY
     structure: Structure = "dag"
     """'chain' where the source gives an order of ops but no tensors. 'bag' where it gives each
-    op's tensors, but no order and no edges."""
+    op's tensors, but no order and no edges. 'tasks' where it gives `costs` and no tensors."""
     parameters: tuple[Tensor, ...] = ()
     """The weights as the source declares them, where ops read folded forms of them or none."""
     needs_conversion: bool = False
@@ -47,6 +48,7 @@ class Graph(Table):
     """The source ends early, so this is only the start of the model."""
     recording: Recording | None = None
     choices: Choices | None = None
+    costs: Costs | None = None
     notes: tuple[str, ...] = ()
     """How the graph came about, where a reader of results should know."""
     warnings: tuple[str, ...] = ()
@@ -63,7 +65,11 @@ class Graph(Table):
         self._check_names()
         self._check_tensors()
         place = {op.name: index for index, op in enumerate(self.ops)}
-        if any(place[source] >= place[target] for source, target, _ in self._edges()):
+        if (self.structure == "tasks") != (self.costs is not None):
+            raise PlacesimError("a graph has costs if, and only if, its structure is 'tasks'")
+        if self.costs:
+            self.costs.check(place)
+        if any(place[source] >= place[target] for source, target in self._pairs()):
             object.__setattr__(self, "ops", self._sorted(place))
 
     def __repr__(self) -> str:
@@ -72,11 +78,13 @@ class Graph(Table):
     @property
     def has_shapes(self) -> bool:
         """Whether tensors are known, and so FLOPs, bytes and times can be."""
-        return self.structure != "chain"
+        return self.structure not in ("chain", "tasks")
 
     @property
     def shapes_from(self) -> str:
         """What a user can do to get them, where they are not."""
+        if self.costs:
+            return "A task graph has its own devices and costs, for `simulate` and `place`"
         return SHAPES_FROM.get(
             self.recording.family if self.recording else "", SHAPES_FROM["apple"]
         )
@@ -117,7 +125,7 @@ class Graph(Table):
         """A node for each op, and an edge wherever one op reads another's output.
 
         Nodes have `op`, `kind` and `flops`. Edges have `tensors` (names) and `bytes`. In a chain,
-        edges only give the order, and `flops` and `bytes` are None.
+        edges only give the order. There and in a task graph, `flops` and `bytes` are None.
         """
         import networkx
 
@@ -127,7 +135,8 @@ class Graph(Table):
                 op.name, op=op, kind=op.kind, flops=op.flops if self.has_shapes else None
             )
         if not self.has_shapes:
-            graph.add_edges_from(pairwise(op.name for op in self.ops), tensors=(), bytes=None)
+            pairs = self._pairs() if self.costs else pairwise(op.name for op in self.ops)
+            graph.add_edges_from(pairs, tensors=(), bytes=None)
         for source, target, tensor in self._edges():
             known = graph.get_edge_data(source, target) or {"tensors": (), "bytes": 0}
             names, size = (*known["tensors"], tensor.name), known["bytes"] + tensor.stored_bytes
@@ -153,6 +162,11 @@ class Graph(Table):
             yield from op.outputs
         yield from self.outputs
 
+    def _pairs(self) -> Iterator[tuple[str, str]]:
+        if self.costs:
+            return ((edge.source, edge.target) for edge in self.costs.edges)
+        return ((source, target) for source, target, _ in self._edges())
+
     def _edges(self) -> Iterator[tuple[str, str, Tensor]]:
         producer = {tensor.name: op.name for op in self.ops for tensor in op.outputs}
         for op in self.ops:
@@ -169,12 +183,15 @@ class Graph(Table):
                 raise PlacesimError(f"two ops are named '{op.name}'")
             if self.has_shapes != bool(op.inputs or op.outputs):
                 have = "no tensors" if self.has_shapes else "tensors"
-                raise PlacesimError(f"op '{op.name}' has {have}, but this is a {self.structure}")
+                what = "task graph" if self.costs else self.structure
+                raise PlacesimError(f"op '{op.name}' has {have}, but this is a {what}")
             if op.recorded and not self.recording:
                 raise PlacesimError(f"op '{op.name}' has a record, but no recording says whose")
             names.add(op.name)
         if self.choices and (strangers := self.choices.ops.keys() - names):
             raise PlacesimError(f"a choice is made for '{min(strangers)}', which is not an op")
+        if self.choices and self.choices.order and sorted(self.choices.order) != sorted(names):
+            raise PlacesimError("the order of the choices must name each op once")
 
     def _check_tensors(self) -> None:
         tensors = self.tensors

@@ -94,13 +94,17 @@ def _edges(graph: Graph, places: Mapping[str, int]) -> Iterator[tuple[int, int]]
     """Between the places of the ops that are drawn, through any that are not."""
     if graph.structure == "chain":
         yield from pairwise(places.values())
+    needs = defaultdict(list)
+    for edge in graph.costs.edges if graph.costs else ():
+        needs[edge.target].append(edge.source)
     sources: dict[str, set[int]] = {}
     for op in graph.ops:
-        read = {at for tensor in op.inputs for at in sources.get(tensor.name, ())}
+        names = needs.get(op.name) or [tensor.name for tensor in op.inputs]
+        read = {at for name in names for at in sources.get(name, ())}
         if op.name in places:
             yield from ((at, places[op.name]) for at in read)
             read = {places[op.name]}
-        sources.update(dict.fromkeys((tensor.name for tensor in op.outputs), read))
+        sources.update(dict.fromkeys([op.name] if needs else [t.name for t in op.outputs], read))
 
 
 def _cuts(edges: set[tuple[int, int]], count: int) -> list[int]:

@@ -30,7 +30,7 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     types = (name for name, n in summary.op_types.items() for _ in range(n))
     yield "Format", summary.format or "built in Python"
     yield "Ops", f"{summary.op_count:,}: {words.tally(types, 12)}" if summary.op_count else "none"
-    if summary.structure == "chain":
+    if summary.structure in ("chain", "tasks"):
         return
     if summary.models:
         listed = [f"{name} ({n:,})" for name, n in summary.models.items()]

@@ -12,7 +12,7 @@ def violations(problem: Problem, schedule: Schedule) -> list[str]:
     """Every rule that the schedule breaks. A valid schedule gives an empty list."""
     if len(schedule.slots) != len(problem.tasks):
         return [f"{len(problem.tasks)} tasks have {len(schedule.slots)} slots"]
-    checks = (_lengths, _dependencies, _overheads, _overlaps)
+    checks = (_lengths, _dependencies, _overheads, _overlaps, _order)
     return [message for check in checks for message in check(problem, schedule)]
 
 
@@ -31,8 +31,9 @@ def _lengths(problem: Problem, schedule: Schedule) -> Iterator[str]:
         if _earlier(slot.start_ms, slot.launch_ms + slot.switch_ms):
             yield f"{task.name} begins before time 0"
     for copy in schedule.transfers:
-        link = problem.links[copy.source, copy.target]
-        copy_ms = link.latency_ms + problem.buffers[copy.buffer].size_bytes / link.bytes_per_ms
+        if (copy_ms := problem.transit_ms.get((copy.buffer, copy.target))) is None:
+            link = problem.links[copy.source, copy.target]
+            copy_ms = link.latency_ms + problem.buffers[copy.buffer].size_bytes / link.bytes_per_ms
         if _differ(copy.start_ms + copy_ms, copy.end_ms):
             yield f"the copy of {copy.buffer} does not last as its link says"
     if _differ(schedule.latency_ms, max((slot.end_ms for slot in schedule.slots), default=0.0)):
@@ -46,7 +47,7 @@ def _dependencies(problem: Problem, schedule: Schedule) -> Iterator[str]:
     for task, slot in placed:
         for name in written.keys() & task.reads:
             source, ready_ms = written[name]
-            if (source, task.device) in problem.links:
+            if (source, task.device) in problem.links or (name, task.device) in problem.transit_ms:
                 copy = copies.get((name, source, task.device))
                 if copy is None or _earlier(copy.start_ms, ready_ms):
                     yield f"{name} is not copied to {task.device} after it is written"
@@ -82,6 +83,8 @@ def _overlaps(problem: Problem, schedule: Schedule) -> Iterator[str]:
         begin_ms = slot.start_ms - slot.launch_ms - slot.switch_ms
         busy[problem.concurrent and task.device].append((begin_ms, slot.end_ms, task.name))
     for copy in schedule.transfers:
+        if (copy.buffer, copy.target) in problem.transit_ms:
+            continue
         link = problem.concurrent and (copy.source, copy.target)
         busy[link].append((copy.start_ms, copy.end_ms, f"the copy of {copy.buffer}"))
     for spans in busy.values():
@@ -89,3 +92,11 @@ def _overlaps(problem: Problem, schedule: Schedule) -> Iterator[str]:
         for (_, end_ms, first), (begin_ms, _, second) in pairwise(spans):
             if _earlier(begin_ms, end_ms):
                 yield f"{first} and {second} overlap"
+
+
+def _order(problem: Problem, schedule: Schedule) -> Iterator[str]:
+    free_ms: dict[str, float] = {}
+    for task, slot in zip(problem.tasks, schedule.slots, strict=True):
+        if problem.in_order and _earlier(slot.start_ms, free_ms.get(task.device, 0.0)):
+            yield f"{task.name} runs out of its turn"
+        free_ms[task.device] = slot.end_ms

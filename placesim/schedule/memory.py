@@ -52,6 +52,8 @@ def _lifetimes(problem: Problem, schedule: Schedule) -> Iterator[tuple[str, int,
         spans.update({(name, None): (slot.start_ms, slot.end_ms) for name in task.writes})
     uses: list[tuple[tuple[str, str | None], float]] = []
     for copy in schedule.transfers:
+        if (copy.buffer, copy.target) in problem.transit_ms:
+            continue
         spans[copy.buffer, copy.target] = (copy.start_ms, copy.end_ms)
         copy_memory[copy.buffer, copy.target] = problem.links[copy.source, copy.target].memory
         uses.append(((copy.buffer, None), copy.end_ms))

@@ -54,6 +54,11 @@ class Problem:
     switch_ms: float = 0.0
     links: Mapping[tuple[str, str], Link] = field(default_factory=dict)
     """By source and target device. Devices without a link share their memory."""
+    in_order: bool = False
+    """Each device takes its tasks as they are listed, and waits rather than pass one over."""
+    transit_ms: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    """By buffer and reading device: the time of a copy that occupies nothing, in place of a link's.
+    It takes no room either."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +79,7 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """One copy of a buffer over a link."""
+    """One copy of a buffer from one device to another."""
 
     buffer: str
     source: str

@@ -1,0 +1,52 @@
+"""A task graph as a workload."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from math import inf
+
+from placesim.graph import Graph
+from placesim.graph.costs import Costs, Processor
+from placesim.schedule.workload import Flow, Route, Workload
+
+
+def of_tasks(graph: Graph, costs: Costs) -> Workload:
+    """A flow's size is its time."""
+    place = {op.name: at for at, op in enumerate(graph.ops)}
+    tasks, firsts = [costs.tasks[name] for name in place], dict[str, int]()
+    return Workload(
+        tasks=list(place),
+        devices=[device.name for device in costs.devices],
+        costs_ms=[[task.cost_ms.get(each.name, inf) for each in costs.devices] for task in tasks],
+        flows=list(_flows(costs, place)),
+        routes=[[_route(costs, a, b) for b in costs.devices] for a in costs.devices],
+        sizes=[task.bytes for task in tasks],
+        room=[inf if each.memory_bytes is None else each.memory_bytes for each in costs.devices],
+        groups=[
+            at if task.group is None else firsts.setdefault(task.group, at)
+            for at, task in enumerate(tasks)
+        ],
+        backward=frozenset(at for at, task in enumerate(tasks) if task.backward),
+    )
+
+
+def _flows(costs: Costs, place: Mapping[str, int]) -> Iterator[Flow]:
+    if costs.rule == "edges":
+        for edge in costs.edges:
+            yield Flow(place[edge.source], (place[edge.target],), edge.transfer_ms)
+        return
+    by_source = defaultdict(list)
+    for edge in costs.edges:
+        by_source[edge.source].append(edge)
+    for source, edges in by_source.items():
+        targets = tuple(dict.fromkeys(place[edge.target] for edge in edges))
+        yield Flow(place[source], targets, max(edge.transfer_ms for edge in edges))
+
+
+def _route(costs: Costs, source: Processor, target: Processor) -> Route:
+    if source is target:
+        return Route()
+    if costs.rule == "edges":
+        return Route(0.0, 1.0)
+    # Between two accelerators a result goes through the host's memory, as two copies.
+    copies = source.copies + target.copies
+    return Route(0.0, copies, source.copies / copies, target.copies / copies) if copies else Route()

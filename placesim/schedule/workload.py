@@ -1,0 +1,161 @@
+"""Tasks that are still to be placed, with what each choice would cost. All go by index."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+from placesim.schedule.problem import Buffer, Problem, Task
+
+Assignment = Sequence[int]
+"""The device of each task."""
+
+
+class Flow(NamedTuple):
+    """A result of one task that others need. It goes to each of their devices once."""
+
+    source: int
+    targets: tuple[int, ...]
+    size: float
+
+
+class Route(NamedTuple):
+    """The way from one device to another, which any number of flows share with no loss."""
+
+    latency_ms: float = 0.0
+    ms_per_size: float = 0.0
+    sender: float = 0.0
+    receiver: float = 0.0
+    """The parts of a copy's time that count towards the loads of its two ends."""
+
+    def time_ms(self, size: float) -> float:
+        """The time of one copy."""
+        return self.latency_ms + size * self.ms_per_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A flow's source is listed before its targets. A device holds its tasks' bytes throughout."""
+
+    tasks: Sequence[str]
+    devices: Sequence[str]
+    costs_ms: Sequence[Sequence[float]]
+    """By task and device. Infinite where it cannot run."""
+    flows: Sequence[Flow]
+    routes: Sequence[Sequence[Route]]
+    """By source and target device. A device's route to itself is free."""
+    sizes: Sequence[int]
+    room: Sequence[float]
+    """By device. Infinite where there is no limit."""
+    groups: Sequence[int]
+    """By task, the first of the tasks that must share its device."""
+    backward: frozenset[int] = frozenset()
+    """The tasks that go through a pipeline in reverse."""
+
+    @cached_property
+    def inputs(self) -> list[list[tuple[int, float]]]:
+        """By task, each task that it needs, with the size of what it gets."""
+        inputs: list[list[tuple[int, float]]] = [[] for _ in self.tasks]
+        for source, targets, size in self.flows:
+            for target in targets:
+                inputs[target].append((source, size))
+        return inputs
+
+    @cached_property
+    def outputs(self) -> list[list[tuple[int, float]]]:
+        """By task, each task that needs it, likewise."""
+        outputs: list[list[tuple[int, float]]] = [[] for _ in self.tasks]
+        for source, targets, size in self.flows:
+            outputs[source] += [(target, size) for target in targets]
+        return outputs
+
+    @cached_property
+    def members(self) -> dict[int, list[int]]:
+        """The tasks of each group."""
+        members = defaultdict(list)
+        for task, group in enumerate(self.groups):
+            members[group].append(task)
+        return dict(members)
+
+    @cached_property
+    def group_sizes(self) -> dict[int, int]:
+        """The bytes of each group."""
+        return {group: sum(self.sizes[n] for n in tasks) for group, tasks in self.members.items()}
+
+    @cached_property
+    def options(self) -> list[list[int]]:
+        """By task, the devices on which its whole group can run."""
+        able = [[d for d, ms in enumerate(costs) if ms < inf] for costs in self.costs_ms]
+        for task, group in enumerate(self.groups):
+            if task != group:
+                able[group] = [device for device in able[group] if device in able[task]]
+        return [able[group] for group in self.groups]
+
+    def held_bytes(self, assignment: Assignment) -> list[int]:
+        """By device."""
+        held = [0] * len(self.devices)
+        for device, size in zip(assignment, self.sizes, strict=True):
+            held[device] += size
+        return held
+
+    def allows(self, assignment: Assignment) -> bool:
+        """Whether each task is with its group, where it can run, and every memory suffices."""
+        return all(
+            device == assignment[group] and costs[device] < inf
+            for device, group, costs in zip(assignment, self.groups, self.costs_ms, strict=True)
+        ) and all(a <= b for a, b in zip(self.held_bytes(assignment), self.room, strict=True))
+
+    def loads_ms(self, assignment: Assignment) -> list[float]:
+        """What each device spends on one input. In a pipeline the largest is the period.
+
+        A sender pays once for a flow, at the dearest of its routes.
+        """
+        loads = [0.0] * len(self.devices)
+        for device, costs in zip(assignment, self.costs_ms, strict=True):
+            loads[device] += costs[device]
+        for flow in self.flows:
+            source, sent_ms = assignment[flow.source], 0.0
+            for target in {assignment[task] for task in flow.targets} - {source}:
+                route = self.routes[source][target]
+                loads[target] += route.receiver * route.time_ms(flow.size)
+                sent_ms = max(sent_ms, route.sender * route.time_ms(flow.size))
+            loads[source] += sent_ms
+        return loads
+
+    def problem(self, assignment: Assignment, order: Sequence[int]) -> Problem:
+        """What the simulator is to run, with the tasks in `order`."""
+        reads: list[list[str]] = [[] for _ in self.tasks]
+        writes: list[list[str]] = [[] for _ in self.tasks]
+        buffers = {}
+        for number, flow in enumerate(self.flows):
+            name = str(number)
+            buffers[name] = Buffer(name, 0, "")
+            writes[flow.source].append(name)
+            for target in flow.targets:
+                reads[target].append(name)
+        tasks = (
+            Task(
+                self.tasks[at],
+                self.devices[assignment[at]],
+                self.costs_ms[at][assignment[at]],
+                tuple(reads[at]),
+                tuple(writes[at]),
+            )
+            for at in order
+        )
+        return Problem(
+            tasks=tuple(tasks),
+            buffers=buffers,
+            concurrent=True,
+            in_order=True,
+            transit_ms=dict(self._transits(assignment)),
+        )
+
+    def _transits(self, assignment: Assignment) -> Iterator[tuple[tuple[str, str], float]]:
+        for number, flow in enumerate(self.flows):
+            routes = self.routes[assignment[flow.source]]
+            for device in (assignment[task] for task in flow.targets):
+                if time_ms := routes[device].time_ms(flow.size):
+                    yield (str(number), self.devices[device]), time_ms

@@ -1,0 +1,69 @@
+"""What a search can treat as one: the tasks of a group, and devices that are alike."""
+
+from collections.abc import Sequence
+from math import inf
+
+from placesim.schedule.workload import Assignment, Flow, Workload
+
+
+def contracted(work: Workload) -> tuple[Workload, list[int]]:
+    """A workload with a task for each group, and each task's place in it.
+
+    Loads and bytes are the same as in `work`. Its flows may form cycles, so it has no schedule.
+    """
+    place = {group: at for at, group in enumerate(work.members)}
+    unit_of = [place[group] for group in work.groups]
+    flows = []
+    for source, targets, size in work.flows:
+        if others := sorted({unit_of[task] for task in targets} - {unit_of[source]}):
+            flows.append(Flow(unit_of[source], tuple(others), size))
+    units = Workload(
+        tasks=[work.tasks[group] for group in place],
+        devices=work.devices,
+        costs_ms=[
+            [sum(column) for column in zip(*(work.costs_ms[task] for task in tasks), strict=True)]
+            for tasks in work.members.values()
+        ],
+        flows=flows,
+        routes=work.routes,
+        sizes=list(work.group_sizes.values()),
+        room=work.room,
+        groups=range(len(place)),
+    )
+    return units, unit_of
+
+
+def expanded(assignment: Assignment, unit_of: Sequence[int]) -> list[int]:
+    """From the devices of groups to those of their tasks."""
+    return [assignment[unit] for unit in unit_of]
+
+
+def kinds(work: Workload) -> list[int]:
+    """By device, the first that has the same costs and room."""
+    first: dict[tuple[float, ...], int] = {}
+    columns = zip(*work.costs_ms, work.room, strict=True)
+    return [first.setdefault(column, device) for device, column in enumerate(columns)]
+
+
+def twins(work: Workload) -> list[int | None]:
+    """By device, the last one before it that could stand in for it in every way, if any."""
+    kind, routes = kinds(work), work.routes
+
+    def are_twins(a: int, b: int) -> bool:
+        others = (each for each in range(len(kind)) if each not in (a, b))
+        return (kind[a], routes[a][b]) == (kind[b], routes[b][a]) and all(
+            (routes[a][each], routes[each][a]) == (routes[b][each], routes[each][b])
+            for each in others
+        )
+
+    return [
+        next((a for a in reversed(range(b)) if are_twins(a, b)), None) for b in range(len(kind))
+    ]
+
+
+def least_ms(work: Workload, prices: Sequence[float]) -> list[float]:
+    """By task, the least that it adds to the loads, each at its device's price."""
+    return [
+        min((prices[device] * costs[device] for device in options), default=inf)
+        for costs, options in zip(work.costs_ms, work.options, strict=True)
+    ]

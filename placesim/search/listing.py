@@ -1,0 +1,146 @@
+"""List scheduling: each task in turn goes where it ends first, in an idle gap if one is free.
+
+With tasks in the order of their upward rank, that is HEFT (Topcuoglu, Hariri and Wu, 2002).
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from placesim.schedule.workload import Assignment, Workload
+
+Penalties = Sequence[Sequence[float] | None]
+"""By task, what is added to its end on each device to choose one. None leaves it where it is."""
+
+
+class Listed(NamedTuple):
+    """A schedule. If it `is_reversed`, time runs from the last task to the first."""
+
+    devices: list[int]
+    starts_ms: list[float]
+    ends_ms: list[float]
+    makespan_ms: float
+    is_reversed: bool = False
+
+    def by_start(self) -> list[int]:
+        """An order that keeps both the flows and each device's sequence."""
+        tasks = range(len(self.devices))
+        spans = list(zip(self.starts_ms, self.ends_ms, strict=True))
+        return sorted(reversed(tasks) if self.is_reversed else tasks, key=spans.__getitem__)
+
+
+class Lister:
+    """Schedules one workload, or its mirror image in time, again and again."""
+
+    def __init__(self, work: Workload, is_reversed: bool = False) -> None:
+        self.work, self.is_reversed = work, is_reversed
+        self.inputs = work.outputs if is_reversed else work.inputs
+        routes = list(zip(*work.routes, strict=True)) if is_reversed else work.routes
+        self.latency_ms = [[route.latency_ms for route in row] for row in routes]
+        self.rates = [[route.ms_per_size for route in row] for row in routes]
+        self._shortest_ms = [min(column) for column in zip(*work.costs_ms, strict=True)]
+
+    def ready_ms(self, task: int, device: int, devices: Assignment, ends_ms: list[float]) -> float:
+        """When all that a task needs would have reached a device."""
+        ready_ms = 0.0
+        for source, size in self.inputs[task]:
+            at = devices[source]
+            time_ms = ends_ms[source] + (
+                self.latency_ms[at][device] + size * self.rates[at][device]
+            )
+            if time_ms > ready_ms:
+                ready_ms = time_ms
+        return ready_ms
+
+    def run(
+        self, order: Iterable[int], penalties: Penalties, given: Assignment | None = None
+    ) -> Listed | None:
+        """None if memory runs out. That cannot happen from a `given` assignment that fits."""
+        work, count = self.work, len(self.work.tasks)
+        devices, starts_ms, ends_ms = [0] * count, [0.0] * count, [0.0] * count
+        held = work.held_bytes(given) if given else [0] * len(work.devices)
+        gaps = [([0.0], [inf]) for _ in work.devices]
+        settled: dict[int, int] = {}
+        for task in order:
+            group, penalty, costs = work.groups[task], penalties[task], work.costs_ms[task]
+            size, is_first = work.group_sizes[group], group not in settled
+            if not is_first:
+                options = [settled[group]]
+            elif given and penalty is None:
+                options, size = [given[task]], 0
+            elif size:
+                if given:
+                    held[given[task]] -= size
+                options = [d for d in work.options[task] if held[d] + size <= work.room[d]]
+            else:
+                options = work.options[task]
+            best = (inf, -1, 0, 0.0)
+            for device in options:
+                ready_ms = self.ready_ms(task, device, devices, ends_ms)
+                at, start_ms = _gap(*gaps[device], ready_ms, costs[device])
+                score = start_ms + costs[device] + (penalty[device] if penalty else 0.0)
+                if score < best[0]:
+                    best = (score, device, at, start_ms)
+            _, device, at, start_ms = best
+            if device < 0:
+                return None
+            settled[group] = devices[task] = device
+            held[device] += size * is_first
+            starts_ms[task], ends_ms[task] = start_ms, start_ms + costs[device]
+            _fill(*gaps[device], at, start_ms, ends_ms[task], self._shortest_ms[device])
+        return Listed(devices, starts_ms, ends_ms, max(ends_ms), self.is_reversed)
+
+    def by_rank(self) -> list[int]:
+        """The tasks by their longest way to the end, at mean costs and mean transfer times."""
+        work, count = self.work, len(self.work.devices)
+        pairs = max(count * (count - 1), 1)
+        latency_ms, rate = (sum(map(sum, each)) / pairs for each in (self.latency_ms, self.rates))
+        tasks = range(len(work.tasks))[:: -1 if self.is_reversed else 1]
+        ranks = [0.0] * len(tasks)
+        for task in reversed(tasks):
+            costs = [work.costs_ms[task][device] for device in work.options[task]]
+            ranks[task] += sum(costs) / len(costs)
+            for source, size in self.inputs[task]:
+                ranks[source] = max(ranks[source], ranks[task] + latency_ms + size * rate)
+        # Rounding lets ranks that are equal on paper keep the order of the tasks.
+        return sorted(tasks, key=lambda task: -float(f"{ranks[task]:.12g}"))
+
+    def heft(self, given: Assignment | None = None) -> Listed | None:
+        """Plain HEFT. With `given`, a task takes only the room that those after it can spare."""
+        return self.run(self.by_rank(), [()] * len(self.work.tasks), given)
+
+    def fixed(self, given: Assignment, order: Iterable[int] | None = None) -> Listed:
+        """A schedule in which every task keeps its device."""
+        listed = self.run(self.by_rank() if order is None else order, [None] * len(given), given)
+        assert listed is not None
+        return listed
+
+
+def _gap(
+    starts_ms: list[float], ends_ms: list[float], ready_ms: float, cost_ms: float
+) -> tuple[int, float]:
+    """The first gap that can hold a task, and when it would start there."""
+    at = bisect_left(ends_ms, ready_ms + cost_ms)
+    while starts_ms[at] + cost_ms > ends_ms[at]:
+        at += 1
+    return at, max(starts_ms[at], ready_ms)
+
+
+def _fill(
+    starts_ms: list[float],
+    ends_ms: list[float],
+    at: int,
+    start_ms: float,
+    end_ms: float,
+    shortest_ms: float,
+) -> None:
+    """Take a span out of a gap. What is too short for any task is forgotten."""
+    before_ms = starts_ms[at]
+    if end_ms + shortest_ms <= ends_ms[at]:
+        starts_ms[at] = end_ms
+    else:
+        del starts_ms[at], ends_ms[at]
+    if before_ms + shortest_ms <= start_ms:
+        starts_ms.insert(at, before_ms)
+        ends_ms.insert(at, start_ms)

@@ -1,0 +1,161 @@
+"""The best placement where one task runs at a time, in a fixed order.
+
+The latency is then a sum: each task's cost, a toll wherever the device changes, and each copy.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import inf
+
+from placesim.schedule.workload import Assignment, Workload
+from placesim.search import solver
+from placesim.search.budget import Budget
+from placesim.search.cuts import Cut
+from placesim.search.found import Found
+
+# HiGHS has absolute tolerances, so the least that all tasks take is scaled to this.
+_SCALED_TOTAL = 1e5
+
+
+@dataclass(frozen=True)
+class Serial:
+    """A workload without groups, on a runtime that takes turns."""
+
+    work: Workload
+    launch_ms: Sequence[float]
+    switch_ms: float
+    pools: Sequence[int]
+    """By device, the first that shares its memory."""
+
+    def toll_ms(self, before: int | None, device: int) -> float:
+        """What it costs to go on to a device. None is the start."""
+        if before == device:
+            return 0.0
+        return self.launch_ms[device] + self.switch_ms * (before is not None)
+
+    def latency_ms(self, assignment: Assignment) -> float:
+        """The sum."""
+        work, before = self.work, (None, *assignment)
+        total_ms = sum(costs[d] for costs, d in zip(work.costs_ms, assignment, strict=True))
+        total_ms += sum(map(self.toll_ms, before, assignment))
+        for source, targets, size in work.flows:
+            routes = work.routes[assignment[source]]
+            total_ms += sum(routes[d].time_ms(size) for d in {assignment[n] for n in targets})
+        return total_ms
+
+    def fits(self, assignment: Assignment) -> bool:
+        """Whether every memory holds its tasks' bytes."""
+        held: dict[int, int] = defaultdict(int)
+        for pool, size in zip(self.pools, self.work.held_bytes(assignment), strict=True):
+            held[pool] += size
+        return all(size <= self.work.room[pool] for pool, size in held.items())
+
+    def rests_ms(self) -> list[list[float]]:
+        """By task and its device, the least time of it and all after it, without copies."""
+        devices = range(len(self.work.devices))
+        entry_ms = [self.launch_ms[device] + self.switch_ms for device in devices]
+        rests = [[0.0] * len(devices)]
+        for costs in reversed(self.work.costs_ms):
+            after = rests[-1]
+            away_ms = min([toll + ms for toll, ms in zip(entry_ms, after, strict=True)])
+            rests.append([cost + min(ms, away_ms) for cost, ms in zip(costs, after, strict=True)])
+        return rests[:0:-1]
+
+
+def quickest(serial: Serial, budget: Budget) -> Found | None:
+    """The optimum, by the cheapest method that gives it. None if nothing fits.
+
+    If the solver has to stop, it is the optimum without copies and memories, which may not fit.
+    """
+    found = _shortest_path(serial)
+    used = sorted({device for options in serial.work.options for device in options})
+    budget.spend(4 * len(serial.work.tasks) * len(used) + 3 * len(serial.work.flows))
+    has_copies = found.value_ms > found.bound_ms * (1 + 1e-12)
+    if has_copies and len(used) == 2:
+        found, has_copies = _minimum_cut(serial, used, found.value_ms), False
+        budget.spend(40 * len(serial.work.tasks))
+    if not has_copies and serial.fits(found.assignment):
+        return found
+    solved, bound_ms = programmed(serial, budget)
+    if solved is None:
+        return None if bound_ms == inf else found
+    return Found(solved, serial.latency_ms(solved), max(bound_ms, found.bound_ms), "HiGHS")
+
+
+def _shortest_path(serial: Serial) -> Found:
+    path: list[int] = []
+    bound_ms = 0.0
+    for rests in serial.rests_ms():
+        before = path[-1] if path else None
+        ways = [serial.toll_ms(before, device) + ms for device, ms in enumerate(rests)]
+        bound_ms = bound_ms if path else min(ways)
+        path.append(ways.index(min(ways)))
+    return Found(path, serial.latency_ms(path), bound_ms, "dynamic programming")
+
+
+def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Found:
+    work, (inner, outer) = serial.work, used
+    costs_ms = [(costs[inner], costs[outer]) for costs in work.costs_ms]
+    first = costs_ms[0]
+    costs_ms[0] = (first[0] + serial.launch_ms[inner], first[1] + serial.launch_ms[outer])
+    cut = Cut(costs_ms)
+    for before, after in pairwise(range(len(costs_ms))):
+        cut.add(before, after, serial.toll_ms(inner, outer))
+        cut.add(after, before, serial.toll_ms(outer, inner))
+    for flow in work.flows:
+        routes = (work.routes[inner][outer], work.routes[outer][inner])
+        cut.add_flow(flow, *(route.time_ms(flow.size) for route in routes))
+    bound_ms, inside = cut.solve(None, most_ms)
+    assignment = [inner if each else outer for each in inside]
+    return Found(assignment, serial.latency_ms(assignment), bound_ms, "a minimum cut")
+
+
+def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float]:
+    """HiGHS's placement if it has one, and its bound, which is infinite if there can be none."""
+    work, program = serial.work, solver.Program()
+    scale = _SCALED_TOTAL / (sum(map(min, work.costs_ms)) + max(serial.launch_ms) or 1.0)
+    chosen = [
+        {d: program.variable(scale * work.costs_ms[task][d], whole=True) for d in options}
+        for task, options in enumerate(work.options)
+    ]
+    for task, variables in enumerate(chosen):
+        program.require(((each, 1) for each in variables.values()), 1, 1)
+        for device, variable in variables.items():
+            if toll_ms := serial.launch_ms[device] + serial.switch_ms * bool(task):
+                stays = (
+                    [(chosen[task - 1][device], 1)] if task and device in chosen[task - 1] else []
+                )
+                toll = program.variable(scale * toll_ms)
+                program.require([(toll, 1), (variable, -1), *stays], 0, inf)
+    _add_copies(program, work, chosen, scale)
+    for pool in (each for each in set(serial.pools) if work.room[each] < inf):
+        held = (
+            (variable, size / max(work.room[pool], 1))
+            for size, variables in zip(work.sizes, chosen, strict=True)
+            for device, variable in variables.items()
+            if serial.pools[device] == pool
+        )
+        program.require(held, 0, min(work.room[pool], 1))
+    solution = solver.solve(program, budget.spend)
+    budget.spend(30 * len(program.costs))
+    if solution is None or (values := solution.values) is None:
+        return None, solution.bound if solution else 0.0
+    assignment = [max(each, key=lambda device: values[each[device]]) for each in chosen]
+    return assignment if serial.fits(assignment) else None, solution.bound / scale
+
+
+def _add_copies(
+    program: solver.Program, work: Workload, chosen: Sequence[dict[int, int]], scale: float
+) -> None:
+    """A copy to a device is due if a target is there, and the source on one of some others."""
+    for source, targets, size in work.flows:
+        for device in sorted({each for task in targets for each in chosen[task]}):
+            by_time = defaultdict(list)
+            for origin, variable in chosen[source].items():
+                by_time[work.routes[origin][device].time_ms(size)].append((variable, -1))
+            for time_ms in filter(None, by_time):
+                copy = program.variable(scale * time_ms)
+                for there in (chosen[task][device] for task in targets if device in chosen[task]):
+                    program.require([(copy, 1), (there, -1), *by_time[time_ms]], -1, inf)
