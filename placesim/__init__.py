@@ -11,6 +11,7 @@ The names in `__all__` are the public API. Everything else may change between re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from placesim.analysis.best import BestPlacement
 from placesim.analysis.inspection import Summary, inspect
 from placesim.analysis.loading import from_torch, load, save
 from placesim.analysis.profiles import describe_hardware, list_hardware
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from placesim.analysis.comparison import Comparison
     from placesim.analysis.grid import Sweep
     from placesim.analysis.measuring import calibrate, fit, validate
+    from placesim.analysis.placing import place
     from placesim.analysis.sweeping import sweep
     from placesim.analysis.tiles import Tiling
     from placesim.analysis.tiling import tile
@@ -43,6 +45,7 @@ _LAZY = by_name(
         "Comparison": "analysis.comparison",
         "Sweep": "analysis.grid",
         "calibrate fit validate": "analysis.measuring",
+        "place": "analysis.placing",
         "sweep": "analysis.sweeping",
         "Tiling": "analysis.tiles",
         "tile": "analysis.tiling",
@@ -51,6 +54,7 @@ _LAZY = by_name(
 )
 
 __all__ = [
+    "BestPlacement",
     "Comparison",
     "FitReport",
     "Graph",
@@ -72,6 +76,7 @@ __all__ = [
     "inspect",
     "list_hardware",
     "load",
+    "place",
     "plots",
     "render",
     "review",

@@ -39,7 +39,7 @@ def advised(
 ) -> Result:
     """The result with its advice, or with a note on why it has none. `plan` spares a search."""
     run = run_behind(result)
-    if not run.graph.has_shapes or run.graph.catalog or result.lower_bound_ms is not None:
+    if not run.graph.has_shapes or run.graph.catalog or result.cut_off:
         return result
     if is_bounded and len(run.graph.ops) > MOST_OPS:
         note = f"With over {MOST_OPS:,} ops, advice takes a while. Add --advice to get it."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placesim import words
-from placesim.analysis.result import Result, run_behind
+from placesim.analysis.result import PEERS, Result, run_behind
 from placesim.errors import PlacesimError, unknown_name
 
 
@@ -28,7 +28,7 @@ def checks_of(
     if require_fit:
         yield Check("require-fit", bool(result.fits), fit_in_words(result))
     if require_device is not None:
-        yield Check("require-device", *_all_on(result, require_device.lower()))
+        yield Check("require-device", *_all_on(result, require_device))
 
 
 def fit_in_words(result: Result) -> str:
@@ -45,7 +45,7 @@ def fit_in_words(result: Result) -> str:
 
 def _within(result: Result, max_ms: float) -> tuple[bool, str]:
     limit = f"the limit of {max_ms:g} ms"
-    if result.latency_ms is None or (result.lower_bound_ms or max_ms + 1) <= max_ms:
+    if result.latency_ms is None or (result.cut_off and result.latency_ms <= max_ms):
         return False, f"The latency is not known, so it cannot be held to {limit}."
     passed, (low, high) = result.latency_ms <= max_ms, result.interval_ms or (0.0, 0.0)
     doubt = ", which lies inside its interval" * (low < max_ms < high)
@@ -55,12 +55,15 @@ def _within(result: Result, max_ms: float) -> tuple[bool, str]:
 
 def _all_on(result: Result, device: str) -> tuple[bool, str]:
     profile = run_behind(result).profile
+    device = device if device in profile.devices else device.lower()
     if device not in profile.devices:
         raise PlacesimError(f"--require-device: {unknown_name('device', device, profile.devices)}")
     home, label = profile.runtime.with_partners(device), profile.runtime.label_of(device)
+    if result.target_label == PEERS:
+        home, label = (device,), device
     if away := [op for op in result.ops if op.device not in home and not op.inserted]:
         count = words.count(len(away), "op") + (" is" if len(away) == 1 else " are")
         return False, f"{count} off the {label}: {words.tally(op.name for op in away)}."
-    if result.lower_bound_ms is not None:
+    if result.cut_off:
         return False, f"The file is cut off, so not all of its ops are known to be on the {label}."
     return True, f"Every op runs on the {label}."

@@ -45,7 +45,7 @@ def compare(
     if by not in GROUPINGS:
         raise unknown_name("grouping", by, GROUPINGS)
     scenarios = _scenarios(subjects, [hw] if isinstance(hw, str | Path) else list(hw))
-    chips = [load_profile(each.hw).name for each in scenarios]
+    chips = [load_profile(each._chip).name for each in scenarios]
     rows, results, changes = [], {}, defaultdict[str, list[str]](list)
     for scenario, name, chip in zip(scenarios, _names(scenarios, chips), chips, strict=True):
         row = Row(name=name, model=scenario.graph.name, hardware=chip)
@@ -136,7 +136,7 @@ def _measured(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
         planned_ms=after.latency_ms,
         interval_ms=after.interval_ms,
         plan=how,
-        peak_bytes=run.peak_bytes if after.lower_bound_ms is None else None,
+        peak_bytes=None if after.cut_off else run.peak_bytes,
     ), after
 
 
@@ -154,7 +154,7 @@ def _bar(run: Run, result: Result) -> str | None:
         return "its kernels were fused and laid out for another make of chip"
     if graph.catalog:
         return "it lists kernels, and is no model"
-    if result.lower_bound_ms is not None:
+    if result.cut_off:
         return "the file is cut off, so its time is a lower bound"
     return "it gives shares, and no time" if result.latency_ms is None else None
 

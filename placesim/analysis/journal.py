@@ -48,7 +48,7 @@ class Journal:
         self.ids = []
         for point in points:
             scenario = base.set(point)
-            if (chip := repr((scenario.hw, scenario.kernels))) not in chips:
+            if (chip := repr((scenario._chip, scenario.kernels))) not in chips:
                 chips[chip] = _chip_digest(scenario)
             self.ids.append(_digest(model, chips[chip], settings_of(scenario)))
         self.strangers = 0
@@ -94,7 +94,7 @@ def _digest(*parts: object) -> str:
 
 def _chip_digest(scenario: Scenario) -> str:
     try:
-        family = setup_of(Scenario(scenario.graph, scenario.hw, kernels=scenario.kernels)).family
+        family = setup_of(Scenario(scenario.graph, scenario._chip, kernels=scenario.kernels)).family
     except PlacesimError:
         return ""
     return _digest(family.profile.model_dump_json(), getattr(family, "catalog", None))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from placesim import words
+from placesim.analysis.placement import OPTIMAL
 from placesim.analysis.running import Run, fallback_pct, run_of, setup_of
 from placesim.analysis.scenario import Scenario, settings_of
 from placesim.analysis.setups import changed
@@ -84,7 +85,7 @@ class Evaluator:
             scenario = self.base.set(settings)
             rates, rest = self._split(scenario)
             tally = self._tally(rest) if rates else None
-            return tally.at(scenario.hw, rates) if tally else _in_full(scenario)[0]
+            return tally.at(scenario._chip, rates) if tally else _in_full(scenario)[0]
         except PlacesimError as error:
             return Outcome(error=str(error))
         except (ArithmeticError, MemoryError) as error:
@@ -99,9 +100,9 @@ class Evaluator:
 
     def _split(self, scenario: Scenario) -> tuple[dict[str, Any], Scenario]:
         """The figures that are only rates, and the scenario without them."""
-        if scenario.hw not in self._whatifs:
-            self._whatifs[scenario.hw] = whatifs_of(load_family(scenario.hw))
-        is_rate = self._whatifs[scenario.hw].is_rate
+        if scenario._chip not in self._whatifs:
+            self._whatifs[scenario._chip] = whatifs_of(load_family(scenario._chip))
+        is_rate = self._whatifs[scenario._chip].is_rate
         rates = {name: value for name, value in scenario.overrides.items() if is_rate(name)}
         return rates, scenario.set(dict.fromkeys(rates))
 
@@ -110,7 +111,7 @@ class Evaluator:
             if len(self._tallies) >= _MOST_KEPT:
                 del self._tallies[next(iter(self._tallies))]
             outcome, run = _in_full(scenario)
-            has_fixed_gaps = type(self._whatifs[scenario.hw])(run.profile).has_fixed_gaps
+            has_fixed_gaps = type(self._whatifs[scenario._chip])(run.profile).has_fixed_gaps
             self._tallies[key] = _tally_of(outcome, run) if has_fixed_gaps else None
         return self._tallies[key]
 
@@ -142,9 +143,11 @@ def _in_full(scenario: Scenario) -> tuple[Outcome, Run]:
 
 
 def _tally_of(outcome: Outcome, run: Run) -> _Tally | None:
-    """None where measurements or concurrency have a part in the time."""
+    """None where measurements, concurrency or a search have a part in the time."""
     problem, kernels = run.timed.timing.problem, run.lowered.kernels
     is_sum = run.is_modelled and not (problem.concurrent or problem.links)
+    if run.placement.policy == OPTIMAL:
+        return None
     if not is_sum or run.timed.is_anchored or run.graph.cut_off:
         return None
     slots = zip(kernels, run.done.slots, strict=True)

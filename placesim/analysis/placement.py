@@ -13,6 +13,7 @@ from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Graph, Op
 
 _GLOB = re.compile(r"[*?[]")
+OPTIMAL = "optimal"
 REWRITTEN = "rewritten"
 """The pin of ops that stand for others, of the same work, that the target supports."""
 
@@ -52,14 +53,25 @@ def place(
     pins: Mapping[str, str],
 ) -> Placement:
     """Apply a policy, then pins. Any records and choices in the graph must be this family's."""
-    placer = _Placer(graph, family, policy, compute_units)
+    return placer_of(graph, family, policy, compute_units, pins).placement()
+
+
+def placer_of(
+    graph: Graph,
+    family: Family,
+    policy: str | None,
+    compute_units: str | None,
+    pins: Mapping[str, str],
+) -> "Placer":
+    """All that `place` knows before it decides."""
+    placer = Placer(graph, family, policy, compute_units)
     placer.rewritten.update(matching(graph, *(each for each in pins if pins[each] == REWRITTEN)))
     if policy is None and graph.choices:
         placer.pin(graph.choices.ops, "the plan's saved choice")
     for pattern, text in pins.items():
         if text != REWRITTEN:
             placer.pin(pinned(graph, family, pattern, text), f"--pin {pattern}={text}")
-    return placer.placement()
+    return placer
 
 
 def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, Choice]:
@@ -71,7 +83,7 @@ def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, C
         return dict.fromkeys(names, family.choice_of(text))
 
 
-def matching(graph: Graph, *patterns: str) -> list[str]:
+def matching(graph: Graph, *patterns: str, flag: str = "--pin") -> list[str]:
     """The names of the ops that any of some pins is for. Each pin must be for some."""
     wanted, globs = set(patterns), [each for each in patterns if _GLOB.search(each)]
     found, used = [], set[str]()
@@ -83,11 +95,13 @@ def matching(graph: Graph, *patterns: str) -> list[str]:
             found.append(op.name)
             used |= hits
     if idle := [each for each in patterns if each not in used]:
-        raise PlacesimError(f"--pin {idle[0]}: no op has such a name, type, kind or module")
+        raise PlacesimError(f"{flag} {idle[0]}: no op has such a name, type, kind or module")
     return found
 
 
-class _Placer:
+class Placer:
+    """One policy on one graph, with the ops that are pinned."""
+
     def __init__(
         self, graph: Graph, family: Family, policy: str | None, compute_units: str | None
     ) -> None:
@@ -103,7 +117,7 @@ class _Placer:
             as_recorded = compute_units is None or self.asked == set(self.usable)
             policy = "recorded" if recorded and as_recorded else "vendor"
         if policy not in (policies := ["recorded", "vendor", *family.profile.devices]):
-            raise unknown_name("policy", policy, policies)
+            raise unknown_name("policy", policy, [*policies, OPTIMAL])
         if policy == "recorded" and not recorded:
             raise PlacesimError("--policy recorded: the file does not say where ops ran here")
         self.policy = policy
@@ -120,7 +134,7 @@ class _Placer:
         for op in self.graph.ops:
             if choice := choices.get(op.name):
                 choice = self._on_its_unit(op, choice)
-                if why := self._refusal(op, self._allowed(choice.device, source)):
+                if why := self.refusal(op, self._allowed(choice.device, source)):
                     refused.append(why.reason)
                 else:
                     cause = None if choice.device in self.home else "pinned"
@@ -149,7 +163,7 @@ class _Placer:
         if not choice.is_tuned:
             return choice
         units = self.family.profile.runtime.with_partners(choice.device)
-        able = (each for each in units if len(units) > 1 and not self._refusal(op, each))
+        able = (each for each in units if len(units) > 1 and not self.refusal(op, each))
         return replace(choice, device=next(able, choice.device))
 
     def _allowed(self, device: str, source: str) -> str:
@@ -163,7 +177,7 @@ class _Placer:
             )
         return device
 
-    def _refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Why | None:
         """What the vendor's tool recorded outranks the profile's rules."""
         record = op.recorded
         # Of an accelerator's devices, the first multiplies matrices and the last does the rest.
@@ -183,11 +197,11 @@ class _Placer:
         if op.recorded and self.policy == "recorded" and not is_open:
             return [self._allowed(op.recorded.device, "the recorded placement")]
         if self.policy == self.target and len(self.home) == 1:
-            return [self.fallback if self._refusal(op, self.target) else self.target]
+            return [self.fallback if self.refusal(op, self.target) else self.target]
         # Without shapes, the best guess at what the vendor would do is what it did.
         if op.recorded and not self.graph.has_shapes and self.asked <= set(self.usable):
             return [self._allowed(op.recorded.device, "the recorded placement")]
-        able = [each for each in self.usable if not self._refusal(op, each)] or [self.fallback]
+        able = [each for each in self.usable if not self.refusal(op, each)] or [self.fallback]
         # A planner weighs an op against its neighbours, and in a bag it has none.
         return able[:1] if self.graph.structure == "bag" else able
 
@@ -210,7 +224,7 @@ class _Placer:
         if op.name in self.pinned:
             return self.pinned[op.name]
         if device not in self.home:
-            if not (why := self._refusal(op, self.target)):
+            if not (why := self.refusal(op, self.target)):
                 return None
             why = replace(why, reason=f"unsupported: {why.reason}")
             return Placed(Choice(device=device), why, "unsupported")

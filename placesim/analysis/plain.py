@@ -6,9 +6,10 @@ from typing import Any
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
-def as_dict(record: Any) -> dict[str, Any]:
+def as_dict(record: Any, *left_out: str) -> dict[str, Any]:
     """Like `dataclasses.asdict`, which copies every number and takes five times as long."""
-    return {name: _plain(getattr(record, name)) for name in record.__dataclass_fields__}
+    names = record.__dataclass_fields__
+    return {name: _plain(getattr(record, name)) for name in names if name not in left_out}
 
 
 def _plain(value: Any) -> Any:

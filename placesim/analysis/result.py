@@ -15,6 +15,9 @@ from placesim.graph import Activity
 if TYPE_CHECKING:
     from placesim.analysis.running import Run
 
+PEERS = "devices"
+"""The `target_label` where all devices are of equal rank, as in a task graph or a system."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OpResult:
@@ -109,6 +112,17 @@ class Weights:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """The time that one device spends on one input."""
+
+    device: str
+    op_count: int
+    load_ms: float
+    copies_ms: float
+    """The part that goes to copies, launches and switches."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Advice:
     """A change that was simulated, and what came of it."""
 
@@ -151,7 +165,7 @@ class Result(Table):
     by_module: tuple[Part, ...] = ()
     weights: tuple[Weights, ...] = ()
     lower_bound_ms: float | None = None
-    """Set where the file is cut off. `latency_ms` is then this bound, and no prediction."""
+    """What no placement can beat, after a search. Also set where the file is `cut_off`."""
     failures: tuple[Failure, ...] = ()
     target_label: str = ""
     """What reports call the target, with any devices that are one accelerator with it."""
@@ -164,10 +178,16 @@ class Result(Table):
     """The share of the time that kernels take off the target."""
     advice: tuple[Advice, ...] | None = None
     """The changes that would save most. None where they were not looked for."""
+    cut_off: bool = False
+    """The file ends early. `latency_ms` is then a lower bound, and no prediction."""
+    period_ms: float | None = None
+    """The time between inputs, if they pass through the devices as through a pipeline."""
+    loads: tuple[Load, ...] = ()
+    """Where that is known, what each device spends on one input."""
 
     def __repr__(self) -> str:
         time = "shares only" if self.latency_ms is None else words.milliseconds(self.latency_ms)
-        time = time if self.lower_bound_ms is None else f"at least {time}"
+        time = f"at least {time}" if self.cut_off else time
         return f"<Result of '{self.model}' on {self.hardware}: {time}, basis {self.basis}>"
 
     def to_dict(self) -> dict[str, Any]:
@@ -181,7 +201,7 @@ class Result(Table):
 
     def _tables(self) -> dict[str, Rows]:
         names = ("ops", "memory", "islands", "segments", "by_device", "by_kind", "by_module")
-        return {name: getattr(self, name) or () for name in (*names, "by_bound", "advice")}
+        return {name: getattr(self, name) or () for name in (*names, "by_bound", "advice", "loads")}
 
     def _columns(self) -> tuple[str, ...]:
         return ("name", "type", "shape", "device", "duration_ms", "share_pct", "bound", "reason")

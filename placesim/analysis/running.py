@@ -8,7 +8,7 @@ from placesim import schedule, words
 from placesim.analysis import anchoring, basis, memory, porting, timing, trust
 from placesim.analysis.basis import Before, Timed
 from placesim.analysis.loading import at_sizes
-from placesim.analysis.placement import Placement, place
+from placesim.analysis.placement import OPTIMAL, Placement, place
 from placesim.analysis.result import MemoryUse
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup, set_up
@@ -47,6 +47,8 @@ class Run:
     @property
     def interval_ms(self) -> tuple[float, float] | None:
         """Around the latency."""
+        if self.graph.costs:
+            return None
         if self.is_modelled:
             return trust.interval_ms(self.profile, self.timed.timing, self.done.latency_ms)
         return self.timed.interval_ms
@@ -54,7 +56,7 @@ class Run:
     @cached_property
     def memory(self) -> tuple[MemoryUse, ...]:
         """How full each memory gets."""
-        known = self.graph.has_shapes
+        known = self.graph.has_shapes or self.graph.costs is not None
         return memory.uses(self.profile, self.lowered, self.timed.timing, self.done, known)
 
     @property
@@ -96,13 +98,17 @@ def fallback_pct(
 
 def setup_of(scenario: Scenario) -> Setup:
     """Its chip."""
-    return set_up(scenario.hw, scenario.overrides, scenario.kernels)
+    return set_up(scenario._chip, scenario.overrides, scenario.kernels)
 
 
 def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = None) -> Run:
     """`like` is a run of the same graph at the same sizes, whose work may be of use again."""
     basis.check_total(scenario.total_ms)
     setup = setup or setup_of(scenario)
+    if scenario.policy == OPTIMAL:
+        from placesim.analysis.optimising import optimal_run
+
+        return optimal_run(scenario, setup)
     family, sized = setup.family, like.sized if like else at_sizes(scenario.graph, scenario.dims)
     is_alike = like is not None and like.scenario.overrides == scenario.overrides
     with located(sized.name):
@@ -113,6 +119,14 @@ def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = No
         timed = _timed(scenario, setup, sized, graph, placement, lowered)
     done = timed.done or schedule.run(timed.timing.problem)
     return Run(scenario, family.profile, sized, graph, placement, lowered, timed, done)
+
+
+def moved(run: Run, setup: Setup, placement: Placement) -> Run:
+    """The same scenario with another placement."""
+    lowered = basis.lowered(run.graph, setup.family, placement)
+    timed = _timed(run.scenario, setup, run.sized, run.graph, placement, lowered)
+    done = timed.done or schedule.run(timed.timing.problem)
+    return replace(run, placement=placement, lowered=lowered, timed=timed, done=done)
 
 
 def _timed(

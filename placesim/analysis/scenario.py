@@ -32,7 +32,8 @@ class Scenario:
     """
 
     graph: Graph
-    hw: str | Path
+    hw: str | Path | None = None
+    """A task graph needs none."""
     _: KW_ONLY
     dims: Mapping[str, int] = field(default_factory=dict)
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -49,13 +50,16 @@ class Scenario:
     def __post_init__(self) -> None:
         if not isinstance(self.graph, Graph):
             raise PlacesimError("a scenario needs a graph, as placesim.load gives it")
-        if not isinstance(self.hw, str | Path):
-            raise PlacesimError("a scenario needs a chip: a profile's name or path")
+        if not (isinstance(self.hw, str | Path) or (self.hw is None and self.graph.costs)):
+            raise PlacesimError(
+                f"{self.graph.name}: a model needs a chip: a profile's name or path, as --hw"
+            )
         for key in ("dims", "overrides", "pins"):
             object.__setattr__(self, key, dict(getattr(self, key) or {}))
 
     def __repr__(self) -> str:
-        return f"<Scenario of '{self.graph.name}' on {self.hw}: {flags(self) or 'as it is'}>"
+        chip = f" on {self.hw}" if self.hw else ""
+        return f"<Scenario of '{self.graph.name}'{chip}: {flags(self) or 'as it is'}>"
 
     def set(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Scenario:
         """A scenario like this one, with some settings changed. None takes one back.
@@ -94,6 +98,13 @@ class Scenario:
         from placesim.analysis.tiling import planned
 
         return planned(self)[0]
+
+    @property
+    def _chip(self) -> str | Path:
+        """Its profile, for the verbs that have no use for a task graph."""
+        if self.hw is None or self.graph.costs:
+            raise PlacesimError(f"{self.graph.name}: it has no shapes. {self.graph.shapes_from}")
+        return self.hw
 
     def _is_dim(self, key: str) -> bool:
         return key in CARRIED or key in self.dims or key in flexible_dims(self.graph)

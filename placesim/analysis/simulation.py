@@ -7,18 +7,19 @@ from typing import Any
 
 from placesim.analysis import trust, weights
 from placesim.analysis.inspection import warnings_of
-from placesim.analysis.placement import Placement
+from placesim.analysis.placement import OPTIMAL, Placement
 from placesim.analysis.result import Result
 from placesim.analysis.rollup import Rollup
 from placesim.analysis.running import Run, fitting, run_of, setup_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup
 from placesim.graph import Graph
+from placesim.hardware.loader import is_system
 
 
 def simulate(
     graph: Graph,
-    hw: str | Path,
+    hw: str | Path | None = None,
     *,
     policy: str | None = None,
     compute_units: str | None = None,
@@ -32,9 +33,9 @@ def simulate(
 
     Args:
         graph: What `load` returns.
-        hw: A profile's name or path.
-        policy: 'recorded', 'vendor' or a device. By default 'recorded' where the file says where
-            ops ran, else 'vendor'.
+        hw: The name or path of a chip's or a system's profile. A task graph needs none.
+        policy: 'recorded', 'vendor', 'optimal' or a device. By default 'recorded' where the file
+            says where ops ran, else 'vendor'. A task graph or a system takes 'heft' and 'fill'.
         compute_units: Core ML's setting: 'all', 'cpu-and-ne', 'cpu-and-gpu' or 'cpu-only'.
         total_ms: Your own timing of the whole model, to be dealt out by share.
         pins: Devices by a pattern of op names, types, kinds or modules, such as {'softmax': 'gpu'}.
@@ -63,6 +64,14 @@ def simulate(
 
 def simulated(scenario: Scenario, advise: bool | None = False) -> Result:
     """The result of a scenario."""
+    if scenario.policy == OPTIMAL:
+        from placesim.analysis.placing import as_simulated
+
+        return as_simulated(scenario)
+    if has_peers(scenario):
+        from placesim.analysis import peers
+
+        return peers.simulated(scenario)
     setup = setup_of(scenario)
     run = run_of(scenario, setup)
     result = result_of(run, setup)
@@ -73,8 +82,13 @@ def simulated(scenario: Scenario, advise: bool | None = False) -> Result:
     return advising.advised(result, setup, is_bounded=advise is None)
 
 
-def result_of(run: Run, setup: Setup) -> Result:
-    """A run, op by op and in sums."""
+def has_peers(scenario: Scenario) -> bool:
+    """Whether it is of a task graph or on a system, and not on one chip."""
+    return bool(scenario.graph.costs) or is_system(scenario._chip)
+
+
+def result_of(run: Run, setup: Setup | None) -> Result:
+    """A run, op by op and in sums. Only a run on one chip has a setup."""
     graph, placement, lowered, timed, done = (
         run.graph,
         run.placement,
@@ -82,14 +96,13 @@ def result_of(run: Run, setup: Setup) -> Result:
         run.timed,
         run.done,
     )
-    family = setup.family
-    notes = [*graph.notes, *lowered.notes, *timed.notes, *setup.notes()]
+    notes = [*graph.notes, *lowered.notes, *timed.notes, *(setup.notes() if setup else ())]
     if run.is_modelled:
-        notes += trust.notes(family.profile, timed.timing)
+        notes += trust.notes(run.profile, timed.timing)
     rollup = Rollup(graph, placement, timed.timing, done, run.latency_ms is not None)
     result = Result(
         model=graph.name,
-        hardware=family.profile.name,
+        hardware=run.profile.name,
         structure=graph.structure,
         policy=placement.policy,
         target=placement.target,
@@ -97,7 +110,7 @@ def result_of(run: Run, setup: Setup) -> Result:
         interval_ms=run.interval_ms,
         basis=timed.basis,
         vendor_estimate_ms=_vendor_estimate_ms(graph, placement) if graph.ops else None,
-        longest_chain_ms=done.longest_chain_ms if graph.structure == "dag" else None,
+        longest_chain_ms=done.longest_chain_ms if graph.structure in ("dag", "tasks") else None,
         by_device=rollup.by_device(),
         by_kind=rollup.by_kind(),
         by_module=rollup.by_module(),
@@ -112,22 +125,23 @@ def result_of(run: Run, setup: Setup) -> Result:
         fits=run.fits,
         fallback_pct=run.fallback_pct,
         failures=lowered.failures,
-        target_label=family.profile.runtime.label_of(placement.target),
+        target_label=run.profile.runtime.label_of(placement.target),
         conversions=rollup.conversions(),
         activity=graph.recording.activity if graph.recording else None,
-        weights=tuple(weights.on_each_device(graph, family)),
+        weights=tuple(weights.on_each_device(graph, setup.family)) if setup else (),
     )
-    if graph.cut_off and run.is_modelled:
-        result = weights.bounded(result, family)
+    if setup and graph.cut_off and run.is_modelled:
+        result = weights.bounded(result, setup.family)
         # What is cut off may need more room, so only a refusal is certain.
         result = replace(result, fits=fitting(result.memory, bool(result.failures)) and None)
     return result._of(run)
 
 
-def warnings_in(run: Run, setup: Setup) -> tuple[str, ...]:
+def warnings_in(run: Run, setup: Setup | None) -> tuple[str, ...]:
     """Those of every stage."""
-    stages = (run.placement.warnings, run.lowered.warnings, run.timed.warnings, setup.warnings())
-    return (*warnings_of(run.graph), *(each for stage in stages for each in stage))
+    stages = (run.placement.warnings, run.lowered.warnings, run.timed.warnings)
+    asked = setup.warnings() if setup else ()
+    return (*warnings_of(run.graph), *(each for stage in stages for each in stage), *asked)
 
 
 def _vendor_estimate_ms(graph: Graph, placement: Placement) -> float | None:

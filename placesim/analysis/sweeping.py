@@ -107,7 +107,7 @@ def points_of(base: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[st
         raise PlacesimError("there is nothing to vary. Give --vary KEY=V1,V2")
     if (count := prod(map(len, vary.values()))) > MAX_SCENARIOS:
         raise PlacesimError(f"the grid has {count:,} scenarios; the limit is {MAX_SCENARIOS:,}")
-    chips = [load_profile(str(each)) for each in vary.get("hw", [base.hw])]
+    chips = [load_profile(str(each)) for each in vary.get("hw", [base._chip])]
     known = [*CARRIED, *flexible_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
     known += (key for profile in chips for key in keys_of(profile))
     for key in (*vary, *base.overrides):

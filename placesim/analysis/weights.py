@@ -44,6 +44,7 @@ def bounded(result: Result, family: Family) -> Result:
         result,
         latency_ms=bound_ms,
         lower_bound_ms=bound_ms,
+        cut_off=True,
         basis="spec",
         interval_ms=None,
         memory=tuple(memory),

@@ -1,10 +1,11 @@
-"""A task graph as a workload."""
+"""Graphs as workloads: a task graph's own costs, and a model's costs as a run has shown them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from math import inf
 
-from placesim.graph import Graph
+from placesim.analysis.timing import Timing
+from placesim.graph import Graph, Tensor
 from placesim.graph.costs import Costs, Processor
 from placesim.schedule.workload import Flow, Route, Workload
 
@@ -50,3 +51,33 @@ def _route(costs: Costs, source: Processor, target: Processor) -> Route:
     # Between two accelerators a result goes through the host's memory, as two copies.
     copies = source.copies + target.copies
     return Route(0.0, copies, source.copies / copies, target.copies / copies) if copies else Route()
+
+
+def tensor_flows(graph: Graph, stored: Mapping[str, Tensor]) -> list[Flow]:
+    """One for each result that an op reads. Its size is in bytes, as `stored` has them."""
+    readers: dict[str, dict[int, None]] = defaultdict(dict)
+    for at, op in enumerate(graph.ops):
+        for tensor in op.inputs:
+            readers[tensor.name][at] = None
+    return [
+        Flow(at, tuple(readers[tensor.name]), stored.get(tensor.name, tensor).stored_bytes)
+        for at, op in enumerate(graph.ops)
+        for tensor in op.outputs
+        if tensor.name in readers
+    ]
+
+
+def op_times_ms(timing: Timing, names: Collection[str]) -> dict[str, float]:
+    """The time of each op's kernels with their launches, but for copies to and from a host.
+
+    A fused op has none. An inserted kernel counts with the next op, or at the end with the last.
+    """
+    times_ms, waiting_ms, last = dict.fromkeys(names, 0.0), 0.0, next(iter(names))
+    for kernel, task in zip(timing.kernels, timing.problem.tasks, strict=True):
+        if not kernel.work.crosses_bus:
+            waiting_ms += task.duration_ms + task.launch_ms
+        if kernel.ops and kernel.ops[0] in times_ms:
+            times_ms[last := kernel.ops[0]] += waiting_ms
+            waiting_ms = 0.0
+    times_ms[last] += waiting_ms
+    return times_ms

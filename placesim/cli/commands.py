@@ -9,8 +9,9 @@ import placesim
 from placesim import files, words
 from placesim.analysis.checks import checks_of
 from placesim.analysis.inspection import warnings_of
-from placesim.cli import measuring, options, tiling, whatifs
+from placesim.cli import measuring, options, placing, tiling, whatifs
 from placesim.cli.output import exit_if_failed, show
+from placesim.hardware.loader import system_names
 from placesim.report import hardware, inspection, layout, simulation
 from placesim.report import kernels as kernel_configs
 
@@ -40,7 +41,7 @@ def _root(
 @app.command()
 def simulate(
     file: options.File,
-    hw: options.Hardware,
+    hw: options.AnyHardware = None,
     policy: options.Policy = None,
     graph: options.GraphFile = None,
     total_ms: options.TotalMs = None,
@@ -132,13 +133,16 @@ def hw(
     """List the hardware profiles, or show one with its sources."""
     if name is None:
         profiles = placesim.list_hardware()
-        show({"profiles": profiles, "warnings": []} if as_json else hardware.listing(profiles))
+        systems = [placesim.describe_hardware(each) for each in system_names()]
+        data = {"profiles": profiles, "systems": systems, "warnings": []}
+        show(data if as_json else hardware.listing(profiles, systems))
     else:
         profile = placesim.describe_hardware(name)
         show({**profile, "warnings": []} if as_json else hardware.page(profile))
 
 
 for _command in (
+    placing.place,
     tiling.tile,
     whatifs.compare,
     whatifs.sweep,

@@ -15,7 +15,7 @@ File = Annotated[
     typer.Argument(
         metavar="FILE",
         help="A Core ML model, plan or report; an ONNX, .pt2 or MLIR model; an op table; a "
-        "trace; a CANN kernel config or a folder of them; a placesim plan; "
+        "trace; a CANN kernel config or a folder of them; a task graph; a placesim plan; "
         "'-' for standard input; or zoo:NAME.",
     ),
 ]
@@ -23,6 +23,15 @@ Hardware = Annotated[
     str,
     typer.Option(
         "--hw", metavar="HW", help="A profile's name (see `placesim hw`) or path, or a CANN .ini."
+    ),
+]
+AnyHardware = Annotated[
+    str | None,
+    typer.Option(
+        "--hw",
+        metavar="HW",
+        help="The name (see `placesim hw`) or path of a chip's or a system's profile, or a CANN "
+        ".ini. A task graph needs none.",
     ),
 ]
 GraphFile = Annotated[
@@ -69,9 +78,10 @@ Chips = Annotated[
 Policy = Annotated[
     str | None,
     typer.Option(
-        metavar="recorded|vendor|DEVICE",
+        metavar="recorded|vendor|optimal|DEVICE",
         help="Place ops as the file says (the default, where it does), as the vendor's "
-        "runtime would, or on one device with fallback.",
+        "runtime would, as `place` does, or on one device with fallback. A task graph or a system "
+        "also takes heft and fill.",
     ),
 ]
 TotalMs = Annotated[
@@ -122,7 +132,11 @@ def loaded(
 
 
 def scenario(
-    graph: placesim.Graph, hw: str, overrides: list[str] | None, pin: list[str] | None, **more: Any
+    graph: placesim.Graph,
+    hw: str | None,
+    overrides: list[str] | None,
+    pin: list[str] | None,
+    **more: Any,
 ) -> placesim.Scenario:
     """The what-if that a command's options name."""
     given = values("--set", overrides)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.graph.catalog import Catalog
 from placesim.hardware import Profile
-from placesim.schedule import Buffer
+from placesim.schedule import Buffer, Link
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,8 @@ class Work:
     """What the matrix units spend on partly filled blocks."""
     refetched_bytes: int = 0
     """Traffic beyond one pass over each operand."""
+    crosses_bus: ClassVar[bool] = False
+    """It is a copy between a card and its host."""
 
     @property
     def flops(self) -> int:
@@ -175,3 +177,11 @@ class Precompiled(Protocol):
 
     def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> Family:
         """The same chip, on which these tables decide. `warnings` come from reading them."""
+
+
+@runtime_checkable
+class Hosted(Protocol):
+    """A family of cards, which insert their own copies to and from the host."""
+
+    def bus(self, to_host: bool) -> Link:
+        """What such a copy takes at the least."""

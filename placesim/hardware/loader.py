@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -25,6 +25,7 @@ _IDENTITY = (
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the profiles inside the package, and a checkout has them beside it.
 _FOLDER = (_PACKAGE if (_PACKAGE / "hw_profiles").is_dir() else _PACKAGE.parent) / "hw_profiles"
+_SYSTEMS = _FOLDER / "systems"
 
 
 class _Cited(Record):
@@ -38,11 +39,31 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
+def system_names() -> list[str]:
+    """The names of the built-in systems of several chips."""
+    return sorted(path.stem for path in _SYSTEMS.glob("*.toml"))
+
+
+def is_system(hw: str | Path) -> bool:
+    """Whether it describes several chips."""
+    path = _find(hw, Path())
+    return path.parent != _FOLDER and _is_system(_layers(path, ()))
+
+
+def figures_of(hw: str | Path) -> _Figures:
+    """All that a file and those that it extends say, unchecked."""
+    return _layers(_find(hw, Path()), ())
+
+
 def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
     """A profile by name, alias or path, with `overrides` by dotted key laid over it."""
     path = _find(hw, Path())
     figures = None if path.parent == _FOLDER else _layers(path, ())
     with located(str(hw)):
+        if figures and _is_system(figures):
+            raise PlacesimError(
+                "this is a system of several chips, for `simulate` and `place`. Name one chip here"
+            )
         profile = _validated(figures) if figures else _shipped(path)
     return overridden(profile, overrides) if overrides else profile
 
@@ -50,11 +71,16 @@ def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> 
 def overridden(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
     """The profile with a user's values by dotted key."""
     with located("--set"):
-        for key in sorted(overrides.keys() - profile.figures.keys()):
-            if key not in (known := keys_of(profile)):
-                raise unknown_name("key", key, known)
-        changed = {key: Figure(_whole(value), "override") for key, value in overrides.items()}
-        return changed_profile(profile, changed)
+        is_plain = overrides.keys() <= profile.figures.keys()
+        known = profile.figures if is_plain else keys_of(profile)
+        return changed_profile(profile, as_figures(overrides, known))
+
+
+def as_figures(overrides: Mapping[str, Any], known: Collection[str]) -> _Figures:
+    """A user's values, each of which must have a known key."""
+    for key in sorted(key for key in overrides if key not in known):
+        raise unknown_name("key", key, known)
+    return {key: Figure(_whole(value), "override") for key, value in overrides.items()}
 
 
 def keys_of(profile: Profile) -> list[str]:
@@ -93,13 +119,19 @@ def profile_of(table: Mapping[str, Any]) -> Profile:
     return _validated(dict(_flattened(table, "")))
 
 
+def _is_system(figures: _Figures) -> bool:
+    return figures.get("family") == Figure("system")
+
+
 def _find(hw: str | Path, beside: Path) -> Path:
     if isinstance(hw, str):
         name = ALIASES.get(hw.lower(), hw.lower())
         if name in profile_names():
             return _FOLDER / f"{name}.toml"
+        if name in system_names():
+            return _SYSTEMS / f"{name}.toml"
         if not (Path(hw).suffix in (".toml", ".ini") or "/" in hw or files.is_file(beside / hw)):
-            raise unknown_name("hardware", hw, [*ALIASES, *profile_names()])
+            raise unknown_name("hardware", hw, [*ALIASES, *profile_names(), *system_names()])
     return beside / hw
 
 
@@ -133,6 +165,11 @@ def _layers(path: Path, children: tuple[Path, ...]) -> _Figures:
             raise PlacesimError("extends: must be a profile's name or path")
         with located("extends"):
             above = _inherited(parent, path, children) if parent else {}
+    for key in (key for key in own if re.fullmatch(r"members\.[^.]+\.profile", key)):
+        if isinstance(name := own[key].value, str):
+            with located(f"{path}: {key}"):
+                found = _find(name, path.parent)
+            own[key] = replace(own[key], value=name if found.parent == _FOLDER else str(found))
     chip = {"chip": Figure(path.stem)} if path.parent == _FOLDER else {}
     return above | {"name": Figure(path.stem), "description": Figure("")} | chip | own
 
@@ -168,10 +205,16 @@ def _whole(value: Any) -> Any:
 
 
 def _validated(figures: _Figures) -> Profile:
-    nested: dict[str, Any] = {}
+    with validating():
+        return Profile.model_validate(nested(figures))
+
+
+def nested(figures: Mapping[str, Figure]) -> dict[str, Any]:
+    """The values as tables, and under 'figures' those that a user may see and set."""
+    tables: dict[str, Any] = {}
     for key, figure in figures.items():
         *sections, name = key.split(".")
-        table = nested
+        table = tables
         for section in sections:
             table = table.setdefault(section, {})
             if not isinstance(table, dict):
@@ -180,11 +223,10 @@ def _validated(figures: _Figures) -> Profile:
         cites = figure.source not in (None, "assumption", "override")
         if cites and f"sources.{figure.source}" not in figures:
             raise PlacesimError(f"{key}: its source '{figure.source}' is not under [sources]")
-    if "figures" in nested:
+    if "figures" in tables:
         raise PlacesimError("figures: unknown key")
     shown = {key: each for key, each in figures.items() if key.partition(".")[0] not in _IDENTITY}
-    with validating():
-        return Profile.model_validate(nested | {"figures": shown})
+    return tables | {"figures": shown}
 
 
 def _optional_keys(profile: Profile) -> Iterator[str]:

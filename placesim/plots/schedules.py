@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from placesim import words
-from placesim.analysis.result import MemoryUse, Result, run_behind
+from placesim.analysis.result import PEERS, MemoryUse, Result, run_behind
 from placesim.analysis.spans import Span, spans_of
 from placesim.errors import unknown_name
 from placesim.plots import style
@@ -120,8 +120,10 @@ def _slices(
 
 def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) -> Axes:
     """One memory's use against its capacity: that of `level`, such as 'l1', or else the first that
-    is too small, or else the main one."""
+    is too small, or else the main one. In a system or a task graph, `level` names a device."""
     ax, run = style.axes_of(ax, height=2.8), run_behind(result)
+    if not result.memory:
+        return style.blank(ax, "Memory", "No device has a limit.")
     use = _chosen(result, level)
     if not use.timeline:
         reason = "Without shapes it is not known." if use.peak_bytes is None else "No op uses it."
@@ -140,15 +142,19 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     place = (end_ms, (capacity if is_in_sight else top / 1.08) / scale)
     ax.annotate(said, place, (0, 3), textcoords="offset points", ha="right", size=8.5)
     ax.set(xlim=(0, end_ms), ylim=(0, top / scale))
-    share = f"{words.percent(100 * peak / capacity)} full" + ", and does not fit" * (not use.fits)
-    title = (
-        f"Memory: {use.level}{' of one core' * use.per_core} peaks at {words.size(peak)}, {share}"
+    name = style.label(use.device, 24) if result.target_label == PEERS else use.level
+    share = f"{words.percent(100 * peak / max(capacity, 1))} full" + ", and does not fit" * (
+        not use.fits
     )
+    title = f"Memory: {name}{' of one core' * use.per_core} peaks at {words.size(peak)}, {share}"
     return style.titled(ax, title, _time_label(result), unit)
 
 
 def _chosen(result: Result, level: str | None) -> MemoryUse:
     by_level = {use.level: use for use in reversed(result.memory)}
+    if result.target_label == PEERS:
+        by_level = {use.device: use for use in reversed(result.memory)}
+        level = level or max(result.memory, key=lambda use: (not use.fits, use.peak_bytes)).device
     if level is not None and level not in by_level:
         raise unknown_name("memory level", level, reversed(by_level))
     failing = next((use.level for use in result.memory if use.fits is False), None)

@@ -77,7 +77,7 @@ def device_colours(profile: Profile) -> dict[str, str]:
     home = profile.runtime.with_partners(profile.runtime.accelerator)
     others = [name for name in profile.devices if name not in (*home, profile.runtime.fallback)]
     cool, warm = (BLUE, SKY, GREEN), (ORANGE, PINK, YELLOW)
-    colours = {name: cool[at % 3] for at, name in enumerate(home)}
+    colours = {name: (*cool, *warm)[at % 6] for at, name in enumerate(home)}
     colours |= {name: warm[at % 3] for at, name in enumerate(others)}
     return colours | {profile.runtime.fallback: colours.get(profile.runtime.fallback, RED)}
 

@@ -13,6 +13,7 @@ from placesim.report.layout import Cell, section, table, text
 _HEADINGS = {
     "devices": "Hardware",
     "memories": "Hardware",
+    "members": "Hardware",
     "links": "Hardware",
     "runtime": "Runtime",
     "uncertainty": "Interval where nothing is fitted, as multiples of the prediction",
@@ -21,7 +22,9 @@ _HEADINGS = {
 }
 
 
-def listing(profiles: Sequence[Mapping[str, Any]]) -> RenderableType:
+def listing(
+    profiles: Sequence[Mapping[str, Any]], systems: Sequence[Mapping[str, Any]]
+) -> RenderableType:
     """What `placesim hw` prints."""
     header = ("name", "TFLOP/s", "GB/s", "memory", "error", "chip")
     rows = []
@@ -37,6 +40,7 @@ def listing(profiles: Sequence[Mapping[str, Any]]) -> RenderableType:
                 profile["description"],
             )
         )
+    rows += [(each["name"], "", "", "", "", each["description"]) for each in systems]
     hint = (
         "Figures are the accelerator's, and the error is the held-out median on single ops. "
         "`placesim hw NAME` shows each figure with its source."

@@ -12,6 +12,7 @@ from placesim.report.layout import Cell, section, table, text
 
 _MOST_FAILURES = 3
 _MOST_BUFFERS = 2
+_MOST_LINES = 8
 
 
 def verdict(fits: bool | None) -> Text:
@@ -35,6 +36,9 @@ def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
         lines.append(
             text(f"a core's buffers: peak {', '.join(parts)}, ").append_text(verdict(True))
         )
+    if len(lines) > _MOST_LINES:
+        fullest = sorted(used, key=lambda use: -(use.peak_bytes or 0) / max(use.capacity_bytes, 1))
+        lines = [*map(_memory_line, fullest[:2]), text(f"and {len(used) - 2} that are no fuller")]
     return (("" if index else "Memory", line) for index, line in enumerate(lines))
 
 

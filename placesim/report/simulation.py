@@ -7,8 +7,10 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
+from placesim.analysis.best import BestPlacement
 from placesim.analysis.result import OpResult, Part, Result, whereabouts
 from placesim.graph import Activity
+from placesim.report import placing
 from placesim.report.advice import what_to_change
 from placesim.report.islands import off_target
 from placesim.report.layout import Cell, as_string, remarks, section, table, text
@@ -33,16 +35,28 @@ def render(result: Result, *, width: int = 100) -> str:
 
 def page(result: Result) -> RenderableType:
     """The whole screen."""
+    if isinstance(result, BestPlacement):
+        return Group(_title(result), *placing.page(result, list(_headlines(result))))
+    return Group(_title(result), *_body(result))
+
+
+def _title(result: Result) -> Text:
     title = text(f"{result.model} on {result.hardware}", "bold")
     ops = words.count(sum(not op.inserted for op in result.ops), "op")
     title.append_text(text(f"  {ops}, policy {result.policy}", "not bold dim"))
-    return Group(
-        title,
+    return title
+
+
+def _body(result: Result) -> tuple[RenderableType, ...]:
+    parts = [_breakdown(result), *_costliest(result)] if result.ops else []
+    if result.ops:
+        parts.append(placing.loads(result) if result.loads else off_target(result))
+    return (
         Text(),
         table("lw", _headlines(result)),
         *failures(result.failures),
-        *([_weights(result)] if result.lower_bound_ms is not None and result.weights else []),
-        *([_breakdown(result), *_costliest(result), off_target(result)] if result.ops else []),
+        *([_weights(result)] if result.cut_off and result.weights else []),
+        *parts,
         *remarks(result.notes, result.warnings),
         *what_to_change(result),
     )
@@ -54,6 +68,8 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         yield "Latency", text(f"{time}: {remark}", "bold")
     else:
         yield "Latency", text(time, "bold").append(f"  ({remark})", "not bold")
+    if result.period_ms is not None:
+        yield "Period", placing.period(result.period_ms)
     yield "Basis", f"{result.basis}: {basis_in_words(result)}"
     if result.vendor_estimate_ms is not None:
         estimate = words.milliseconds(result.vendor_estimate_ms)
@@ -71,7 +87,7 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         shown += ["..."] * (len(result.segments) > _MOST_SEGMENTS)
         yield "Segments", f"{len(result.segments):,}: {' > '.join(shown)}"
     yield from memory_lines(result.memory)
-    if all(use.peak_bytes is None for use in result.memory):
+    if result.memory and all(use.peak_bytes is None for use in result.memory):
         yield "Memory", "unknown without shapes"
 
 
@@ -89,6 +105,8 @@ def _activity(seen: Activity) -> str:
 
 def basis_in_words(result: Result) -> str:
     """What its basis means."""
+    if result.structure == "tasks":
+        return "the file's own costs, whose error is not known"
     meaning = _BASES.get(result.basis, "shares only; no op's time is predicted or measured")
     is_judged = result.basis == "spec" and result.interval_ms is not None
     return meaning + "; the interval is a judgement" * is_judged
@@ -99,7 +117,9 @@ def latency(result: Result) -> tuple[str, str]:
     if result.latency_ms is None:
         return "unknown", "this plan gives shares, not times"
     time, remark = words.milliseconds(result.latency_ms), "your own timing"
-    if result.lower_bound_ms is not None:
+    if result.structure == "tasks":
+        remark = "from the first task's start to the last one's end"
+    if result.cut_off:
         time, remark = f"at least {time}", "a lower bound: the file is cut off"
     elif result.interval_ms:
         digits = 3 if result.basis == "measured" else 2
@@ -128,8 +148,8 @@ def _breakdown(result: Result) -> RenderableType:
     noun = "model" if result.structure == "bag" else "module"
     modules = _largest(result.by_module, noun)
     groups = {
-        "By device": result.by_device,
-        "By kind": _largest(result.by_kind, "kind"),
+        "By device": [] if result.loads else result.by_device,
+        "By kind": [] if result.structure == "tasks" else _largest(result.by_kind, "kind"),
         f"By {noun}": modules if len(modules) > 1 else [],
     }
     rows = [
@@ -137,7 +157,7 @@ def _breakdown(result: Result) -> RenderableType:
         for title, parts in groups.items()
         for index, part in enumerate(parts)
     ]
-    return Group(Text(), table("llrrrc", rows))
+    return Group(Text(), table("llrrrc", rows)) if rows else Group()
 
 
 def _largest(parts: Sequence[Part], noun: str) -> Sequence[Part]:

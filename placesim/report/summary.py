@@ -16,11 +16,7 @@ def verdict(result: Result) -> str:
     if result.latency_ms is None:
         time = f"The plan of {subject} gives shares, and no time."
     else:
-        how = (
-            "at least "
-            if result.lower_bound_ms is not None
-            else "about " * (result.basis != "measured")
-        )
+        how = "at least " if result.cut_off else "about " * (result.basis != "measured")
         verb = "would take" if result.fits is False else "takes"
         time = f"{subject} {verb} {how}{words.milliseconds(result.latency_ms)}."
     return " ".join((time, fit_in_words(result), *[_where(result)] * bool(result.ops)))

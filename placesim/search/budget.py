@@ -13,6 +13,7 @@ from dataclasses import dataclass
 # still gets through them all.
 _STEPS_PER_S = 400_000
 _CLOCK_SHARE = 0.9
+DEFAULT_S = 10.0
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Apple silicon under Core ML: the Neural Engine, the GPU and the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from placesim.devices import rates
 from placesim.devices.apple import conversion, lowering, planner, storage, support
@@ -61,6 +61,10 @@ class Apple:
     def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
         """Fused kernels, with the ANE's intermediates on chip where they fit or tile."""
         return lowering.lower(self.profile, self.rules, graph, choices)
+
+    def least_work(self, graph: Graph, device: str) -> Iterator[Work | None]:
+        """What each op does at least, wherever its neighbours run."""
+        return lowering.least_work(self.profile, graph, device)
 
     def terms(self, device: str, work: Work) -> Terms:
         """A roofline at the profile's rates."""

@@ -8,13 +8,14 @@ from placesim.graph import Choice, Graph, Op
 
 def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[Step]:
     """Fuse bias and activation onto convs and matmuls, and run the ANE's chains back to back."""
-    steps = fused(graph, choices, _fuses)
+    steps = fused(graph, choices, lambda _, op: fuses(op))
     for step in steps:
         step.keeps_last_axis = step.device == "ane"
     return _chains_together(steps, readers_of(graph))
 
 
-def _fuses(_: Step, op: Op) -> bool:
+def fuses(op: Op) -> bool:
+    """Whether it can join the product before it."""
     return (op.kind == "activation" and len(flowing(op)) == 1) or is_scale_or_bias(op)
 
 

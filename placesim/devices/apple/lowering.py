@@ -1,16 +1,17 @@
 """A placed graph as kernels and buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from placesim.devices import floors
 from placesim.devices.apple import fusion, notes, storage, tiling
 from placesim.devices.apple.support import Rules
 from placesim.devices.apple.tiling import Tiling
 from placesim.devices.blocks import Block, blocks_of, buffers_of, kernel_of
 from placesim.devices.family import Lowered, Work
 from placesim.devices.steps import Step, work_of
-from placesim.graph import Choice, Graph, Op
+from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.graph.op import touched_fraction
 from placesim.hardware import Profile
 from placesim.schedule import Buffer
@@ -65,8 +66,31 @@ def _work(
         launches=tiles,
         padding_flops=round(work.matrix_flops * _padding(op, blocks)),
         refetched_bytes=refetched_bytes,
-        cost_class=f"{op.kind}-last_axis" if tiling.works_along_last_axis(op) else work.cost_class,
+        cost_class=_class_on_ane(op, work),
     )
+
+
+def least_work(profile: Profile, graph: Graph, device: str) -> Iterator[Work | None]:
+    """The ANE may keep any result on chip that fits, or that can pass on in tiles."""
+    if device != "ane":
+        yield from floors.least_work(graph, fusion.fuses)
+        return
+    on_chip = profile.devices[device].on_chip
+    capacity_bytes = profile.memories[on_chip].capacity_bytes if on_chip else 0
+
+    def stays(tensor: Tensor, writer: Op, readers: Sequence[Op]) -> bool:
+        real = [op for op in readers if op.kind != "view"]
+        # The ops that are fused into one kernel read a tensor as one.
+        is_link = sum(not fusion.fuses(op) for op in real) <= 1
+        is_link = is_link and all(map(tiling.works_in_tiles, (writer, *real)))
+        return is_link or tensor.stored_bytes <= capacity_bytes
+
+    for op, work in zip(graph.ops, floors.least_work(graph, fusion.fuses, stays), strict=True):
+        yield work and replace(work, cost_class=_class_on_ane(op, work))
+
+
+def _class_on_ane(op: Op, work: Work) -> str:
+    return f"{op.kind}-last_axis" if tiling.works_along_last_axis(op) else work.cost_class
 
 
 def _padding(op: Op, blocks: Mapping[str, Block]) -> float:

@@ -143,10 +143,11 @@ def _is_link(steps: Sequence[Step], block: Block) -> bool:
     return (
         len(steps[first].outputs) == 1
         and all(steps[index].is_view for index in range(first + 1, last))
-        and _tiles(steps[first].head)
-        and _tiles(steps[last].head)
+        and works_in_tiles(steps[first].head)
+        and works_in_tiles(steps[last].head)
     )
 
 
-def _tiles(op: Op) -> bool:
+def works_in_tiles(op: Op) -> bool:
+    """Whether it can be part of a chain."""
     return op.kind not in _NEED_EVERY_ROW and not works_along_last_axis(op)

@@ -23,6 +23,7 @@ from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.graph.catalog import Catalog
 from placesim.hardware import Profile
 from placesim.hardware.loader import with_derived
+from placesim.schedule import Link
 from placesim.validation import validating
 
 
@@ -99,6 +100,10 @@ class Ascend(FirstAble):
         if isinstance(work, load.Transfer):
             return load.transfer_terms(self.rules, work)
         return rates.terms(self.profile, device, work)
+
+    def bus(self, to_host: bool) -> Link:
+        """PCIe, alike in both directions."""
+        return Link(self.rules.pcie.latency_ms, self.rules.pcie.gb_per_s * 1e6, "")
 
     def _time_ms(self, call: Call) -> float:
         key = call.device, call.work

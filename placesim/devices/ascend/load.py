@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from placesim.devices.ascend.jobs import Job, Operand
 from placesim.devices.ascend.rules import Chip, Rules
@@ -67,6 +67,8 @@ class Load(Work):
 @dataclass(frozen=True, slots=True)
 class Transfer(Work):
     """A copy over PCIe."""
+
+    crosses_bus: ClassVar[bool] = True
 
 
 def load_of(

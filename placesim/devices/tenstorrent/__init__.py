@@ -19,6 +19,7 @@ from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.hardware import Profile
 from placesim.hardware.loader import with_derived
+from placesim.schedule import Link
 from placesim.validation import validating
 
 _PEAK = f"devices.{TENSIX}.matrix_tflops"
@@ -110,6 +111,12 @@ class Tenstorrent(FirstAble):
         if isinstance(work, load.Transfer):
             return load.transfer_terms(self.rules, work)
         return rates.terms(self.profile, device, work)
+
+    def bus(self, to_host: bool) -> Link:
+        """PCIe, with large pages."""
+        pcie = self.rules.pcie
+        gb_per_s = pcie.read_gb_per_s if to_host else pcie.write_gb_per_s
+        return Link(pcie.latency_ms, gb_per_s * 1e6, "")
 
     def _time_ms(self, call: Call) -> float:
         if call.work not in self._times_ms:

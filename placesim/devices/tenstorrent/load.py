@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from placesim.devices.family import Terms, Work
 from placesim.devices.tenstorrent.rules import Rules
@@ -101,6 +101,7 @@ class Transfer(Work):
 
     pages: int
     to_host: bool
+    crosses_bus: ClassVar[bool] = True
 
 
 def terms(rules: Rules, dram_gb_per_s: float, load: Load) -> Terms:

@@ -1,0 +1,105 @@
+"""A profile of several chips and their links. docs/placement.md describes each key."""
+
+from collections.abc import Iterator, Mapping
+from itertools import permutations, product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from placesim.errors import located, unknown_name
+from placesim.graph.costs import MOST_DEVICES
+from placesim.hardware import loader
+from placesim.hardware.quantities import Count, Milliseconds, Rate
+from placesim.hardware.schema import Figure
+from placesim.validation import Record, validating
+
+
+class Member(Record):
+    """One or more equal chips."""
+
+    profile: str
+    count: Annotated[int, Field(ge=1, le=MOST_DEVICES)] = 1
+    memory_bytes: Count | None = None
+    """Of each, in place of its profile's main memory."""
+
+
+class Wire(Record):
+    """Links from each device of `source` to each of `target`. Either is a member or a device."""
+
+    source: str
+    target: str
+    latency_ms: Milliseconds
+    bandwidth_gb_per_s: Rate
+    both_ways: bool = False
+    topology: Literal["all", "ring"] = "all"
+    """Among a member's own devices, 'ring' joins each to the next."""
+
+
+class System(Record):
+    """Each chip is one device, which runs one op at a time."""
+
+    format_version: int
+    name: str
+    description: str = ""
+    family: Literal["system"]
+    sources: dict[str, str] = Field(default_factory=dict)
+    members: Annotated[dict[str, Member], Field(min_length=1)]
+    links: dict[str, Wire] = Field(default_factory=dict)
+    figures: dict[str, Figure] = Field(default_factory=dict, repr=False)
+
+    @property
+    def devices(self) -> dict[str, str]:
+        """The member of each device: 'card0', 'card1', or the member's own name if it is one."""
+        return {
+            f"{name}{at}" if member.count > 1 else name: name
+            for name, member in self.members.items()
+            for at in range(member.count)
+        }
+
+    def wires(self) -> Iterator[tuple[str, str, Wire]]:
+        """Each direct link, after its source and target device."""
+        for wire in self.links.values():
+            sources, targets = self._named(wire.source), self._named(wire.target)
+            pairs = product(sources, targets) if sources != targets else permutations(sources, 2)
+            ring = zip(sources, [*sources[1:], sources[0]], strict=True)
+            for source, target in ring if wire.topology == "ring" else pairs:
+                if source != target:
+                    yield source, target, wire
+                    yield from [(target, source, wire)] * wire.both_ways
+
+    def _named(self, name: str) -> list[str]:
+        return [device for device, member in self.devices.items() if name in (device, member)]
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        count = sum(member.count for member in self.members.values())
+        if count > MOST_DEVICES:
+            raise ValueError(f"members: {count} devices pass the limit of {MOST_DEVICES}")
+        if len(self.devices) < count:
+            raise ValueError("members: one is named as a device of another is")
+        for name, wire in self.links.items():
+            for end in (each for each in (wire.source, wire.target) if not self._named(each)):
+                known = dict.fromkeys((*self.members, *self.devices))
+                raise ValueError(f"links.{name}: {unknown_name('member', end, known)}")
+            if wire.topology == "ring" and wire.source != wire.target:
+                raise ValueError(f"links.{name}: a ring has one member as source and target")
+        return self
+
+
+def load_system(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> System:
+    """A system by name or path, with `overrides` by dotted key laid over it."""
+    figures = loader.figures_of(hw)
+    with located(str(hw)):
+        system = _validated(figures)
+    if not overrides:
+        return system
+    with located("--set"):
+        known = [*system.figures, *(f"members.{name}.memory_bytes" for name in system.members)]
+        known += [f"members.{name}.count" for name in system.members]
+        return _validated(figures | loader.as_figures(overrides, known))
+
+
+def _validated(figures: Mapping[str, Figure]) -> System:
+    with validating():
+        return System.model_validate(loader.nested(figures))

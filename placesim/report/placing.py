@@ -1,0 +1,114 @@
+"""The best placement on one screen: its gain, its bound, its moves and each device's load."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from placesim import words
+from placesim.analysis.best import BestPlacement, Move
+from placesim.analysis.result import Result, whereabouts
+from placesim.report.islands import off_target
+from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.report.memory import failures
+
+_MOST_MOVES = 6
+_MOST_LOADS = 16
+_BAR_WIDTH = 20
+_BASELINES = {
+    "vendor": "the vendor's policy",
+    "recorded": "the recorded placement",
+    "saved": "the plan's saved choices",
+    "heft": "HEFT",
+    "fill": "filling the devices in turn",
+}
+_KEPT = ("Latency", "Period", "Basis", "Segments", "Memory", "")
+
+
+def page(best: BestPlacement, headlines: Sequence[tuple[Cell, Cell]]) -> Iterator[RenderableType]:
+    """All below the title. `headlines` are those of its simulation."""
+    lines = [line for line in headlines if line[0] in _KEPT]
+    first = "Latency" if best.objective == "latency" else "Period"
+    lead = [line for line in lines if line[0] == first]
+    yield Text()
+    yield table("lw", [*lead, *_verdict(best), *(line for line in lines if line not in lead)])
+    yield from failures(best.failures)
+    if best.moves:
+        yield _moves(best)
+    yield loads(best) if best.loads else off_target(best)
+    yield from remarks(best.notes, best.warnings)
+
+
+def period(period_ms: float) -> Text:
+    """The time between inputs, and their rate."""
+    rate = f"{words.figure(1e3 / period_ms)} inputs a second" if period_ms else "no work"
+    return text(words.milliseconds(period_ms), "bold").append(
+        f"  ({rate}, as a pipeline)", "not bold"
+    )
+
+
+def loads(result: Result) -> RenderableType:
+    """What each device spends on one input."""
+    shown = result.loads
+    if len(shown) > _MOST_LOADS:
+        shown = tuple(sorted(shown, key=lambda load: -load.load_ms)[:_MOST_LOADS])
+    rows = [
+        (
+            words.clipped(load.device, 24),
+            words.count(load.op_count, "op"),
+            words.milliseconds(load.load_ms),
+            text("#" * round(load.load_ms / (result.period_ms or 1.0) * _BAR_WIDTH), "blue"),
+            text(
+                f"{words.milliseconds(load.copies_ms)} of it on hand-overs" * bool(load.copies_ms),
+                "dim",
+            ),
+        )
+        for load in shown
+    ]
+    title = "Load of each device" if shown is result.loads else f"The {_MOST_LOADS} busiest devices"
+    return section(title, table("lrrlw", rows))
+
+
+def _verdict(best: BestPlacement) -> Iterator[tuple[Cell, Cell]]:
+    usual = _BASELINES.get(best.baseline, best.baseline)
+    usual += f" ({words.milliseconds(best.baseline_ms)}"
+    usual += ", which does not fit)" if best.baseline_fits is False else ")"
+    if abs(best.saved_pct) < 1e-6:
+        yield "Gain", f"none over {usual}"
+    else:
+        change = text(
+            words.percent(abs(best.saved_pct)), "bold green" if best.saved_ms > 0 else "bold"
+        )
+        way = "less" if best.saved_ms > 0 else "more"
+        yield "Gain", change.append_text(text(f" {way} time than {usual}", "not bold default"))
+    least, gap = words.milliseconds(best.lower_bound_ms or 0.0), words.percent(best.gap_pct)
+    proven = text("optimal: no placement is better", "green")
+    yield "Bound", proven if best.optimal else f"no placement beats {least}, a gap of {gap}"
+    yield "Search", best.method
+    if (staged_ms := best.contiguous_period_ms) and staged_ms > best.value_ms * (1 + 1e-6):
+        saving = words.percent(100 * (1 - best.value_ms / staged_ms))
+        yield (
+            "Split",
+            f"{saving} less than the {words.milliseconds(staged_ms)} of --contiguous",
+        )
+
+
+def _moves(best: BestPlacement) -> RenderableType:
+    ranked = sorted(best.moves, key=lambda move: -max(move.before_ms, move.after_ms))
+    rows: list[Sequence[Cell]] = [_move(best, move) for move in ranked[:_MOST_MOVES]]
+    if rest := sum(len(move.ops) for move in ranked[_MOST_MOVES:]):
+        rows.append(("", "", "", text(f"and {words.count(rest, 'more op')}: see --json", "dim")))
+    count = words.count(sum(len(move.ops) for move in best.moves), "op")
+    return section(f"Moves: {count}", table("lrrw", rows, ("", "before", "after", "")))
+
+
+def _move(best: BestPlacement, move: Move) -> Sequence[Cell]:
+    names = set(move.ops)
+    ops = sorted((op for op in best.ops if op.name in names), key=lambda op: -(op.duration_ms or 0))
+    if best.structure == "tasks":
+        what = text(words.tally((words.clipped(whereabouts(op), 24) for op in ops), 3))
+    else:
+        what = text(words.tally((op.type for op in ops), 3))
+        what.append_text(text(f", such as {words.clipped(whereabouts(ops[0]), 28)}", "dim"))
+    route = " > ".join(words.clipped(device, 16) for device in (move.source, move.target))
+    return route, words.milliseconds(move.before_ms), words.milliseconds(move.after_ms), what

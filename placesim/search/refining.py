@@ -1,0 +1,167 @@
+"""Placement where the true cost is dear to compute, and only nearly a sum over tasks.
+
+An exact search of a model that is such a sum proposes placements. The true cost judges each, and
+corrects the model. A second model, which never overstates, says what need not be tried.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import groupby, islice
+from math import inf
+from typing import NamedTuple
+
+from placesim.schedule.workload import Assignment
+from placesim.search.budget import Budget
+from placesim.search.found import Found, is_better
+from placesim.search.serial import Serial
+
+_MOST_PROPOSALS = 12
+_MOST_NEIGHBOURS = 24
+_MOST_SHIFT = 3
+_FEW_TRIALS = 6
+_MOST_ENUMERATED_TASKS = 200
+
+
+class Trial(NamedTuple):
+    """What the true cost makes of a placement."""
+
+    overflows: bool
+    value_ms: float
+    times_ms: Sequence[float] = ()
+    """Of each task."""
+
+
+class Goal(NamedTuple):
+    """An objective, as the models see it."""
+
+    value_ms: Callable[[Serial, Assignment], float]
+    """For the model that never overstates, this does not either."""
+    best: Callable[[Serial, Assignment, Budget], Found | None]
+    """The best placement for a model, given the best so far."""
+    is_sum: bool
+
+
+class Refiner:
+    """`floor` is the model that never overstates. A trial takes `steps` of the budget."""
+
+    def __init__(
+        self, floor: Serial, goal: Goal, trial: Callable[[Assignment], Trial], steps: float
+    ) -> None:
+        self.goal, self.trial, self.steps = goal, trial, steps
+        # A bound holds whatever becomes of copies and memories.
+        free = replace(floor.work, flows=(), room=[inf] * len(floor.work.room))
+        self.floor, self.model = replace(floor, work=free), floor
+        self.costs_ms = [list(costs) for costs in floor.work.costs_ms]
+        self.tried: set[tuple[int, ...]] = set()
+        self.best: Assignment = ()
+        self.record = Trial(True, inf)
+
+    def found(self, starts: Sequence[Assignment], budget: Budget) -> Found:
+        """The best placement that the budget finds. Every start is weighed, whatever is left."""
+        for start in starts:
+            self._try(start, budget)
+        bound = self.goal.best(self.floor, self.best, budget.part(0.1))
+        bound_ms, method = bound.bound_ms if bound else 0.0, "the policies"
+        for _ in range(_MOST_PROPOSALS):
+            if not (self._may_gain(bound_ms) and self._affords(budget)):
+                break
+            proposal = self.goal.best(self._corrected(), self.best, budget.part(0.25))
+            method = proposal.method if proposal else method
+            if proposal is None or tuple(proposal.assignment) in self.tried:
+                break
+            if self._try(proposal.assignment, budget) is None:
+                break
+        while self._may_gain(bound_ms) and any(self._tries(self._neighbours(budget), budget)):
+            method = f"{method.removesuffix(' and local search')} and local search"
+        if self._may_gain(bound_ms) and self._exhausted(budget):
+            bound_ms, method = self.record.value_ms, "simulating all that could be better"
+        return Found(self.best, self.record.value_ms, bound_ms, method)
+
+    def _may_gain(self, least_ms: float) -> bool:
+        return self.record.overflows or is_better(least_ms, self.record.value_ms)
+
+    def _affords(self, budget: Budget) -> bool:
+        return budget.spend() and budget.steps > self.steps
+
+    def _try(self, assignment: Assignment, budget: Budget) -> bool | None:
+        """Whether it is the best so far. None if it needed no trial."""
+        key = tuple(assignment)
+        if key in self.tried or not self._may_gain(self.goal.value_ms(self.floor, key)):
+            return None
+        self.tried.add(key)
+        budget.spend(self.steps)
+        trial, old = self.trial(key), self.record
+        for costs, device, time_ms in zip(self.costs_ms, key, trial.times_ms, strict=False):
+            costs[device] = time_ms
+        is_best = trial.overflows < old.overflows or (
+            trial.overflows == old.overflows and is_better(trial.value_ms, old.value_ms)
+        )
+        if is_best:
+            self.best, self.record = key, trial
+        return is_best
+
+    def _tries(self, assignments: Sequence[Assignment], budget: Budget) -> Iterator[bool | None]:
+        for assignment in assignments:
+            if self._affords(budget):
+                yield self._try(assignment, budget)
+
+    def _corrected(self) -> Serial:
+        """The model with each cost as it was last seen, or as the best placement has it."""
+        for costs, device, ms in zip(self.costs_ms, self.best, self.record.times_ms, strict=False):
+            costs[device] = ms
+        return replace(self.model, work=replace(self.model.work, costs_ms=self.costs_ms))
+
+    def _neighbours(self, budget: Budget) -> list[Assignment]:
+        """The likeliest of those that move one segment, or a few tasks at one of its ends."""
+        model, best, scored = self._corrected(), list(self.best), []
+        now_ms, options = self.goal.value_ms(model, best), model.work.options
+        for span, device in _changes(best, len(model.work.devices)):
+            if not budget.spend(2 * len(best) + 2 * len(model.work.flows)):
+                break
+            moved = list(best)
+            for task in (each for each in span if device in options[each]):
+                moved[task] = device
+            own_ms = sum(self.costs_ms[task][best[task]] for task in span)
+            value_ms = self.goal.value_ms(model, moved)
+            # The model may be wrong by about the time of the tasks that move.
+            if tuple(moved) not in self.tried and value_ms < now_ms + own_ms:
+                scored.append((value_ms, span.start, span.stop, moved))
+                scored = sorted(scored)[:_MOST_NEIGHBOURS]
+        return [each[-1] for each in scored]
+
+    def _exhausted(self, budget: Budget) -> bool:
+        """Whether it has tried every placement whose floor is below the best."""
+        if sum(len(each) > 1 for each in self.floor.work.options) > _MOST_ENUMERATED_TASKS:
+            return False
+        most = int(0.7 * budget.steps / self.steps)
+        listing = budget.part(0.25)
+        rivals = list(islice(self._by_floor(listing), max(most, 0) + 1))
+        is_all = listing.spend() and len(rivals) <= most
+        done = list(self._tries(rivals if is_all else rivals[:_FEW_TRIALS], budget))
+        return is_all and len(done) == len(rivals)
+
+    def _by_floor(self, budget: Budget) -> Iterator[Assignment]:
+        """The placements that may still gain, lowest floor first where that is a sum."""
+        floor, weight = self.floor, float(self.goal.is_sum)
+        rests_ms, costs_ms = floor.rests_ms(), floor.work.costs_ms
+        heap: list[tuple[float, int, float, tuple[int, ...]]] = [(0.0, 0, 0.0, ())]
+        while heap and budget.spend(8 + len(heap[0][3]) / 20):
+            _, _, so_far_ms, start = heappop(heap)
+            if (task := len(start)) == len(costs_ms):
+                yield from [start] * self._may_gain(self.goal.value_ms(floor, start))
+                continue
+            for device in floor.work.options[task]:
+                at_ms = so_far_ms + floor.toll_ms(start[-1] if start else None, device)
+                if self._may_gain(least_ms := weight * (at_ms + rests_ms[task][device])):
+                    entry = (least_ms, -task, at_ms + costs_ms[task][device], (*start, device))
+                    heappush(heap, entry)
+
+
+def _changes(assignment: Assignment, devices: int) -> Iterator[tuple[range, int]]:
+    for own, run in groupby(range(len(assignment)), key=assignment.__getitem__):
+        tasks = list(run)
+        whole = range(tasks[0], tasks[-1] + 1)
+        ends = (part for n in range(1, _MOST_SHIFT + 1) for part in (whole[:n], whole[-n:]))
+        for span in dict.fromkeys((whole, *ends)):
+            yield from ((span, device) for device in range(devices) if device != own)
