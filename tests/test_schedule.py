@@ -73,7 +73,7 @@ def test_memory_timeline():
 def test_the_checker_finds_a_spoiled_schedule(problem, index, change, message):
     schedule = run(problem)
     slots = list(schedule.slots)
-    slots[index] = replace(slots[index], **change)
+    slots[index] = slots[index]._replace(**change)
     assert message in violations(problem, replace(schedule, slots=tuple(slots)))
 
 

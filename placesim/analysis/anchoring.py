@@ -46,8 +46,8 @@ def timed(graph: Graph, family: Family, before: Before, kernels: Lowered) -> Tim
         if cost and kernel.ops and (name := kernel.ops[0]) in times_ms:
             share = cost.duration_ms / old_ms[name] if old_ms[name] else 1.0
             known = as_measured if new_ms[name] == old_ms[name] else {}
-            cost = replace(cost, duration_ms=times_ms[name] * share, **known)
-            tasks[at], costs[at] = replace(tasks[at], duration_ms=cost.duration_ms), cost
+            cost = cost._replace(duration_ms=times_ms[name] * share, **known)
+            tasks[at], costs[at] = tasks[at]._replace(duration_ms=cost.duration_ms), cost
     scaled = replace(now, problem=replace(now.problem, tasks=tuple(tasks)), costs=tuple(costs))
     warnings = () if chip else ("The trace does not say which chip it is from. Check --hw.",)
     if any(cost and cost.duration_ms and cost.basis != "measured" for cost in costs):

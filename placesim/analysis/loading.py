@@ -10,6 +10,7 @@ from placesim.analysis import joining, modules
 from placesim.errors import PlacesimError, located
 from placesim.formats import plan as plan_format
 from placesim.formats.traces import Trace
+from placesim.garbage import uncollected
 from placesim.graph import Graph, Op
 from placesim.graph.sizes import CARRIED, Sizes, no_such_size, offer
 
@@ -27,6 +28,7 @@ _WITH_FUNCTIONS = (
 )
 
 
+@uncollected()
 def load(
     path: str | Path,
     *,

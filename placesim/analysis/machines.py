@@ -75,8 +75,7 @@ class Machine:
     def _run(self, policy: str, why: str, assignment: Assignment, order: Sequence[int]) -> Run:
         work, ops = self.work, self.graph.ops
         buffers = self._held(assignment)
-        problem = work.problem(assignment, order)
-        problem = replace(problem, buffers={**problem.buffers, **buffers})
+        problem = replace(work.problem(assignment, order), buffers=buffers)
         kernels, costs, nothing = [], [], Work()
         for at, task in zip(order, problem.tasks, strict=True):
             name, unit = task.name, self.units[assignment[at]]
@@ -85,9 +84,11 @@ class Machine:
             )
             low, high, basis = unit.trust.low, unit.trust.high, unit.trust.basis
             costs.append(Cost(task.duration_ms, unit.bounds.get(name), low, high, basis))
-        choices = [Choice(device=name) for name in work.devices]
+        usual = [Placed(Choice(device=name), Why(why)) for name in work.devices]
         placed = {
-            op.name: Placed(choices[device], Why(self.reasons.get(at, why)))
+            op.name: Placed(usual[device].choice, Why(self.reasons[at]))
+            if at in self.reasons
+            else usual[device]
             for at, (op, device) in enumerate(zip(ops, assignment, strict=True))
         }
         failures = tuple(

@@ -1,9 +1,10 @@
 """Policies and pins: a device for every op, with the reason."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import groupby
 
 from placesim import words
@@ -11,6 +12,7 @@ from placesim.devices import Family, Why
 from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Graph, Op
+from placesim.graph.op import form_of
 
 _GLOB = re.compile(r"[*?[]")
 OPTIMAL = "optimal"
@@ -43,6 +45,11 @@ class Placement:
     def choices(self) -> dict[str, Choice]:
         """By op."""
         return {name: placed.choice for name, placed in self.ops.items()}
+
+
+@lru_cache
+def _on_target(device: str, reason: str) -> Placed:
+    return Placed(Choice(device=device), Why(reason))
 
 
 def place(
@@ -128,6 +135,7 @@ class Placer:
         self.pinned: dict[str, Placed] = {}
         self.rewritten: set[str] = set()
         self.warnings: list[str] = []
+        self._able_by_form: dict[Hashable, list[str]] = {}
 
     def pin(self, choices: Mapping[str, Choice], source: str) -> None:
         refused = []
@@ -201,9 +209,16 @@ class Placer:
         # Without shapes, the best guess at what the vendor would do is what it did.
         if op.recorded and not self.graph.has_shapes and self.asked <= set(self.usable):
             return [self._allowed(op.recorded.device, "the recorded placement")]
-        able = [each for each in self.usable if not self.refusal(op, each)] or [self.fallback]
+        able = self._able(op)
         # A planner weighs an op against its neighbours, and in a bag it has none.
         return able[:1] if self.graph.structure == "bag" else able
+
+    def _able(self, op: Op) -> list[str]:
+        key = op.name if op.recorded or op.name in self.rewritten else form_of(op)
+        if (able := self._able_by_form.get(key)) is None:
+            able = [each for each in self.usable if not self.refusal(op, each)] or [self.fallback]
+            self._able_by_form[key] = able
+        return able
 
     def _explained(self, devices: Sequence[str]) -> Iterator[Placed]:
         settled = [
@@ -243,7 +258,7 @@ class Placer:
             reason = "on the vendor planner's cheapest path"
         if len(self.usable) == 1 and self.policy == "vendor":
             reason = "the only device allowed"
-        return Placed(Choice(device=device), Why(reason))
+        return _on_target(device, reason)
 
     def _doubts(self, devices: Sequence[str]) -> Iterator[str]:
         doubted = [

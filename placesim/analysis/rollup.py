@@ -25,9 +25,9 @@ class _Spent:
     kernel: Kernel
     cost: Cost | None
     start: float
-    time: float = 0.0
-    longest: float = 0.0
-    kernels: list[str] = field(default_factory=list)
+    time: float
+    longest: float
+    kernels: tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -154,17 +154,19 @@ class Rollup:
             start = slot.start_ms
             for index, name in enumerate(kernel.ops or (kernel.name,)):
                 time = self.timing.op_times.get(name, 0.0 if index else task.duration_ms)
-                own = spent.setdefault(name, _Spent(kernel, cost, start))
-                own.start, own.time = min(own.start, start), own.time + time
-                own.kernels.append(kernel.kind)
-                if time > own.longest:
-                    own.kernel, own.cost, own.longest = kernel, cost, time
+                if (own := spent.get(name)) is None:
+                    spent[name] = _Spent(kernel, cost, start, time, time, (kernel.kind,))
+                else:
+                    own.start, own.time = min(own.start, start), own.time + time
+                    own.kernels += (kernel.kind,)
+                    if time > own.longest:
+                        own.kernel, own.cost, own.longest = kernel, cost, time
                 start += time
         return spent
 
     def _row(self, op: Op, reason: str) -> OpResult:
         spent = self.spent[op.name]
-        main, cost = _main_name(spent.kernel), spent.cost
+        main, cost, how = _main_name(spent.kernel), spent.cost, spent.kernel.reason
         return OpResult(
             name=op.name,
             label=op.label,
@@ -172,7 +174,7 @@ class Rollup:
             type=op.type,
             shape=op.outputs[0].shape if op.outputs else None,
             device=spent.kernel.device,
-            reason="; ".join(dict.fromkeys(filter(None, (reason, spent.kernel.reason)))),
+            reason=f"{reason}; {how}" if reason and how and how != reason else reason or how,
             share_pct=_percent(spent.time, self.op_time),
             recorded_share_pct=op.recorded.share_pct if op.recorded else None,
             start_ms=self._ms(spent.start),
@@ -183,7 +185,7 @@ class Rollup:
             fused_into=None if main == op.name else main,
             module=op.module,
             tiles=spent.kernel.tiles if self.graph.has_shapes else None,
-            kernels=tuple(spent.kernels),
+            kernels=spent.kernels,
             inserted=not spent.kernel.ops,
         )
 

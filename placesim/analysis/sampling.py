@@ -34,7 +34,7 @@ def of_ops(family: Family, rows: Sequence[Row]) -> Iterator[Sample]:
         device = choices[op.name].device
         own = kernels[op.name]
         if row.host:  # The launch of a lone kernel cannot be told from the call, which has it.
-            own = [replace(each, work=replace(each.work, launches=0)) for each in own]
+            own = [each._replace(work=replace(each.work, launches=0)) for each in own]
         parts = (*_parts(family, own), *_host(family, device, op, row.host))
         yield _sample(family, row, device, op.kind, parts, 0.0)
 

@@ -13,6 +13,7 @@ from placesim.analysis.rollup import Rollup
 from placesim.analysis.running import Run, fitting, run_of, setup_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup
+from placesim.garbage import uncollected
 from placesim.graph import Graph
 from placesim.hardware.loader import is_system
 
@@ -68,13 +69,13 @@ def simulated(scenario: Scenario, advise: bool | None = False) -> Result:
         from placesim.analysis.placing import as_simulated
 
         return as_simulated(scenario)
-    if has_peers(scenario):
-        from placesim.analysis import peers
+    with uncollected():
+        if has_peers(scenario):
+            from placesim.analysis import peers
 
-        return peers.simulated(scenario)
-    setup = setup_of(scenario)
-    run = run_of(scenario, setup)
-    result = result_of(run, setup)
+            return peers.simulated(scenario)
+        setup = setup_of(scenario)
+        result = result_of(run_of(scenario, setup), setup)
     if advise is False:
         return result
     from placesim.analysis import advising
@@ -97,7 +98,7 @@ def result_of(run: Run, setup: Setup | None) -> Result:
         run.done,
     )
     notes = [*graph.notes, *lowered.notes, *timed.notes, *(setup.notes() if setup else ())]
-    if run.is_modelled:
+    if run.is_modelled and not graph.costs:
         notes += trust.notes(run.profile, timed.timing)
     rollup = Rollup(graph, placement, timed.timing, done, run.latency_ms is not None)
     result = Result(

@@ -26,11 +26,9 @@ class Timing:
 
 def one_kernel_each(graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
     """The lowering of a graph without shapes, of which nothing can be known to fuse."""
+    nothing = Work()
     kernels = (
-        Kernel(
-            name=op.name, kind=op.kind, device=choices[op.name].device, ops=(op.name,), work=Work()
-        )
-        for op in graph.ops
+        Kernel(op.name, op.kind, choices[op.name].device, (op.name,), nothing) for op in graph.ops
     )
     return Lowered(tuple(kernels), {})
 
@@ -80,7 +78,7 @@ def scaled(timing: Timing, factor: float) -> Timing:
     problem = replace(
         old,
         tasks=tuple(
-            replace(task, duration_ms=task.duration_ms * factor, launch_ms=task.launch_ms * factor)
+            task._replace(duration_ms=task.duration_ms * factor, launch_ms=task.launch_ms * factor)
             for task in old.tasks
         ),
         launch_ms={device: ms * factor for device, ms in old.launch_ms.items()},

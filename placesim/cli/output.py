@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import typer
+from pydantic_core import to_json
 from rich.console import Console, RenderableType
 
 from placesim.analysis.checks import Check
@@ -14,6 +15,7 @@ from placesim.words import printable
 
 CHECK_FAILED = 1
 _PAGE_WIDTH = 100
+_LONG_LIST = 2000
 _compact = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -48,5 +50,15 @@ def _laid_out(page: RenderableType) -> str:
 def _indented(value: Any) -> str:
     """A list has a line for each item. Python indents far more slowly than it encodes."""
     if value and isinstance(value, list | tuple):
-        return "[\n    " + ",\n    ".join(map(_compact, value)) + "\n  ]"
+        items = map(_quickly if len(value) > _LONG_LIST else _compact, value)
+        return "[\n    " + ",\n    ".join(items) + "\n  ]"
     return json.dumps(value, indent=2, allow_nan=False).replace("\n", "\n  ")
+
+
+def _quickly(item: Any) -> str:
+    """pydantic's encoder is three times as fast, but leaves out spaces and escapes less."""
+    try:
+        text = to_json(item, inf_nan_mode="null").decode()
+    except ValueError:
+        return _compact(item)
+    return text if text.isascii() and "\x7f" not in text else _compact(item)

@@ -44,16 +44,17 @@ def blocks_of(
 
     def hand_over(tensor: Tensor, reader: Step | None) -> Block:
         block = blocks[tensor.name]
-        ends = (made_by.get(tensor.name), reader)
-        if has_edges and len({step and step.segment for step in ends}) > 1:
+        maker = made_by.get(tensor.name)
+        if has_edges and (maker and maker.segment) != (reader and reader.segment):
             block.private = False
-            if any(step and step.device == accelerator for step in ends):
+            if (maker and maker.device == accelerator) or (reader and reader.device == accelerator):
                 block.size_bytes = max(block.size_bytes, edge_bytes(tensor))
         return block
 
     for index, step in enumerate(steps):
         read = [hand_over(tensor, step) for tensor in step.inputs]
-        made_by.update({tensor.name: step for tensor in step.outputs})
+        for tensor in step.outputs:
+            made_by[tensor.name] = step
         if read and (step.is_view or step.head.kind == "update"):
             blocks.update(dict.fromkeys((tensor.name for tensor in step.outputs), read.pop(0)))
         else:
@@ -89,9 +90,9 @@ def kernel_of(step: Step, blocks: Mapping[str, Block], work: Work, tiles: int = 
         name=step.head.name,
         kind=step.head.kind,
         device=step.device,
-        ops=tuple(op.name for op in step.ops),
+        ops=tuple([op.name for op in step.ops]),
         work=work,
-        reads=tuple(dict.fromkeys(names + roots)),
-        writes=tuple(tensor.name for tensor in step.outputs),
+        reads=tuple(names if roots == names else dict.fromkeys(names + roots)),
+        writes=tuple([tensor.name for tensor in step.outputs]),
         tiles=tiles,
     )

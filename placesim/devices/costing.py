@@ -4,8 +4,8 @@ Simulation, validation and a fit's held-out errors all come through `cost`.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from math import log2
+from typing import NamedTuple
 
 from placesim.devices import classes
 from placesim.devices.family import Terms, Work
@@ -22,8 +22,7 @@ _UNMEASURED = 3.0
 Factors = tuple[float, float]
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
+class Cost(NamedTuple):
     """What one kernel is expected to take."""
 
     duration_ms: float

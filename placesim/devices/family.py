@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from placesim.graph import Choice, Graph, Op, Tensor
 from placesim.graph.catalog import Catalog
@@ -51,8 +51,7 @@ class Work:
         return self.weight_bytes + self.activation_bytes
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Kernel:
+class Kernel(NamedTuple):
     """What a device really runs."""
 
     name: str

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from placesim.devices import classes
 from placesim.devices.family import Work
@@ -10,6 +11,7 @@ from placesim.graph import AttentionDims, Choice, Graph, Op, Tensor
 from placesim.graph.kinds import KINDS
 
 _BIAS_TYPES = ("add", "batch_norm", "maximum", "minimum", "mul", "sub")
+Readers = Mapping[str, set[str | None]]
 
 
 @dataclass(slots=True, eq=False)
@@ -23,25 +25,24 @@ class Step:
     """False in a bag of ops, where nothing reads what a step leaves behind."""
     keeps_last_axis: bool = False
     """Its device has to copy a tensor to change the last axis."""
+    head: Op = field(init=False)
+    """The op that does the main work."""
+    inputs: list[Tensor] = field(init=False)
+    """What it reads from outside itself, each tensor once."""
+    outputs: tuple[Tensor, ...] = field(init=False)
+    """What it leaves behind."""
 
-    @property
-    def head(self) -> Op:
-        """The op that does the main work."""
-        return self.ops[0]
+    def __post_init__(self) -> None:
+        [self.head] = self.ops
+        self.inputs = list({tensor.name: tensor for tensor in self.head.inputs}.values())
+        self.outputs = self.head.outputs
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        """What it reads from outside itself, each tensor once."""
-        if len(self.ops) == 1:
-            return list({tensor.name: tensor for tensor in self.ops[0].inputs}.values())
-        inner = {tensor.name for op in self.ops[:-1] for tensor in op.outputs}
-        read = (tensor for op in self.ops for tensor in op.inputs if tensor.name not in inner)
-        return list({tensor.name: tensor for tensor in read}.values())
-
-    @property
-    def outputs(self) -> tuple[Tensor, ...]:
-        """What it leaves behind."""
-        return self.ops[-1].outputs
+    def add(self, op: Op) -> None:
+        """Fuse an op onto its end."""
+        known = {tensor.name for each in self.ops for tensor in (*each.inputs, *each.outputs)}
+        self.inputs += {each.name: each for each in op.inputs if each.name not in known}.values()
+        self.outputs = op.outputs
+        self.ops.append(op)
 
     @property
     def is_view(self) -> bool:
@@ -75,24 +76,28 @@ def readers_of(graph: Graph) -> dict[str, set[str | None]]:
 
 
 def fused(
-    graph: Graph, choices: Mapping[str, Choice], fuses: Callable[[Step, Op], bool]
+    graph: Graph,
+    choices: Mapping[str, Choice],
+    fuses: Callable[[Step, Op], bool],
+    readers: Readers | None = None,
 ) -> list[Step]:
     """An op may join the step that writes its latest operand, if nothing else reads that."""
-    readers = readers_of(graph)
+    readers = readers or readers_of(graph)
     steps: list[Step] = []
     writer: dict[str, int] = {}
     segment, previous = 0, None
     for op in graph.ops:
         device = choices[op.name].device
         segment, previous = segment + (device != previous), device
-        at, name = max(((writer.get(t.name, -1), t.name) for t in op.inputs), default=(-1, ""))
+        at, name = max([(-1, ""), *[(writer.get(t.name, -1), t.name) for t in op.inputs]])
         may_join = at >= 0 and len(readers[name]) == 1 and steps[at].segment == segment
         if may_join and steps[at].takes(op) and fuses(steps[at], op):
-            steps[at].ops.append(op)
+            steps[at].add(op)
         else:
             at = len(steps)
             steps.append(Step([op], device, segment, graph.structure != "bag"))
-        writer.update({tensor.name: at for tensor in op.outputs})
+        for tensor in op.outputs:
+            writer[tensor.name] = at
     return steps
 
 
@@ -111,12 +116,12 @@ def is_scale_or_bias(op: Op) -> bool:
     )
 
 
-def work_of(op: Op, weight_bytes: float, activation_bytes: float) -> Work:
-    """The arithmetic of the kernel that an op leads, with the traffic that a family counted."""
+def work_of(op: Op, weight_bytes: float, activation_bytes: float, **more: Any) -> Work:
+    """The arithmetic of the kernel that an op leads, with what else a family has counted."""
     # An op that only moves data still passes each element through the vector units, as a product
     # does with its results.
     moved = op.inputs[1:2] if op.kind == "update" else op.outputs
-    vector_flops = (0 if op.dims else op.flops) or sum(each.elements for each in moved)
+    vector_flops = (0 if op.dims else op.flops) or sum([each.elements for each in moved])
     if isinstance(op.dims, AttentionDims):
         vector_flops = op.dims.scores * KINDS["softmax"].flops_per_element
     typed = op.inputs if op.dims else op.outputs or op.inputs
@@ -125,6 +130,7 @@ def work_of(op: Op, weight_bytes: float, activation_bytes: float) -> Work:
         vector_flops,
         round(weight_bytes),
         round(activation_bytes),
-        cost_class=classes.of(op),
+        cost_class=more.pop("cost_class", None) or classes.of(op),
         dtype=typed[0].dtype,
+        **more,
     )

@@ -55,6 +55,7 @@ _HEADER_CHARACTERS = 2**18
 _TIMINGS_HEADER = (
     r'(?i)(?:^|[,;\t|])[ "]*+(?:op(?:[_ ]?type)?|operator|plan|time_[mun]?s)[ "]*+(?:[,;\t|]|$)'
 )
+# A pattern that starts with plain letters is found many times faster.
 # Binary formats come first, and text whose braces are not JSON's before the JSON formats.
 FORMATS: dict[str, Format] = {
     "ONNX": onnx,
@@ -62,6 +63,8 @@ FORMATS: dict[str, Format] = {
     "PyTorch's .pt2": _Lazy("aten.pt2", magic=files.ZIP_MAGIC),
     "its own plans": plan,
     "Core ML's model.mil and analytics.mil": mil,
+    "task graphs": _Lazy("task_graph", (r'"tasks"\s*:', r'"(?:devices|cost_ms)"\s*:')),
+    "dnn-partitioning's graphs": _Lazy("partitioning", (r'"(?:maxFPGAs|fpgaLatency)"\s*:',)),
     "Tracy's ops_perf_results CSV": _Lazy(
         "traces.tracy",
         (r"(?i)\bOP.CODE\b", r"(?i)\bOP.TYPE\b", r"(?i)\bINPUT.0.W"),
@@ -74,15 +77,18 @@ FORMATS: dict[str, Format] = {
     ),
     "MLIR text": _Lazy(
         "mlir.reader",
-        (r'^[| \t]*+"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',),
+        (
+            r"module|func\.func|util\.",
+            r'^[| \t]*+"?(?:(?:builtin\.)?module\b.*\{|(?:func\.func|util\.(?:func|global))"?[ (])',
+        ),
     ),
-    "tt-torch op tables": _Lazy("tt_table", (r"\bttnn\.\w", r"tensor<\[|(?i:input.shapes)")),
+    "tt-torch op tables": _Lazy(
+        "tt_table", (r"ttnn(?<!\wttnn)\.\w", r"tensor<\[|(?i:input.shapes)")
+    ),
     "aten op tables and logs": _Lazy(
-        "aten.table", (r"\baten(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")
+        "aten.table", (r"aten(?<!\waten)(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")
     ),
     "CANN's kernel configs (*_binary.json)": _Lazy("cann.config", (r'"(?:op_list|binList)"\s*:',)),
-    "task graphs": _Lazy("task_graph", (r'"tasks"\s*:', r'"(?:devices|cost_ms)"\s*:')),
-    "dnn-partitioning's graphs": _Lazy("partitioning", (r'"(?:maxFPGAs|fpgaLatency)"\s*:',)),
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
     "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),

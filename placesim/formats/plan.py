@@ -136,7 +136,7 @@ def _tensors(key: str, listed: Mapping[str, _Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for name, tensor in listed.items():
         with located(f"{key}.{name}"):
-            tensors[name] = Tensor(name, **dict(tensor))
+            tensors[name] = Tensor(name, **vars(tensor))
     return tensors
 
 
@@ -182,7 +182,8 @@ def _fields(record: Any, *left_out: str) -> dict[str, Any]:
     return {
         field.name: value
         for field in dataclasses.fields(record)
-        if field.name not in left_out
+        if field.init
+        and field.name not in left_out
         and (value := getattr(record, field.name)) != field.default
         and (value != {} or field.default_factory is dataclasses.MISSING)
     }

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from placesim.integers import ceil_div
-
 
 @dataclass(frozen=True, slots=True)
 class DType:
@@ -15,8 +13,8 @@ class DType:
 
     def size_bytes(self, elements: int) -> int:
         """The packed size of `elements` values, rounded up to whole blocks and bytes."""
-        blocks = ceil_div(elements, self.block)
-        return ceil_div(blocks * (self.block * self.bits + self.shared_bits), 8)
+        blocks = (elements + self.block - 1) // self.block
+        return (blocks * (self.block * self.bits + self.shared_bits) + 7) // 8
 
 
 DTYPES: dict[str, DType] = {

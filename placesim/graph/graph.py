@@ -69,7 +69,7 @@ class Graph(Table):
             raise PlacesimError("a graph has costs if, and only if, its structure is 'tasks'")
         if self.costs:
             self.costs.check(place)
-        if any(place[source] >= place[target] for source, target in self._pairs()):
+        if not self._is_in_order(place):
             object.__setattr__(self, "ops", self._sorted(place))
 
     def __repr__(self) -> str:
@@ -135,7 +135,8 @@ class Graph(Table):
                 op.name, op=op, kind=op.kind, flops=op.flops if self.has_shapes else None
             )
         if not self.has_shapes:
-            pairs = self._pairs() if self.costs else pairwise(op.name for op in self.ops)
+            edges = [(edge.source, edge.target) for edge in self.costs.edges] if self.costs else ()
+            pairs = edges if self.costs else pairwise(op.name for op in self.ops)
             graph.add_edges_from(pairs, tensors=(), bytes=None)
         for source, target, tensor in self._edges():
             known = graph.get_edge_data(source, target) or {"tensors": (), "bytes": 0}
@@ -155,17 +156,18 @@ class Graph(Table):
         sizes = {"shape": out and out.shape, "dtype": out and out.dtype}
         return names | sizes | (work if self.has_shapes else dict.fromkeys(work))
 
-    def _mentions(self) -> Iterator[Tensor]:
-        yield from self.inputs
+    def _mentions(self) -> list[Tensor]:
+        mentions = list(self.inputs)
         for op in self.ops:
-            yield from op.inputs
-            yield from op.outputs
-        yield from self.outputs
+            mentions += op.inputs
+            mentions += op.outputs
+        return [*mentions, *self.outputs]
 
-    def _pairs(self) -> Iterator[tuple[str, str]]:
+    def _is_in_order(self, place: dict[str, int]) -> bool:
         if self.costs:
-            return ((edge.source, edge.target) for edge in self.costs.edges)
-        return ((source, target) for source, target, _ in self._edges())
+            return all(place[edge.source] < place[edge.target] for edge in self.costs.edges)
+        made = {tensor.name: at for at, op in enumerate(self.ops) for tensor in op.outputs}
+        return all(made.get(t.name, -1) < at for at, op in enumerate(self.ops) for t in op.inputs)
 
     def _edges(self) -> Iterator[tuple[str, str, Tensor]]:
         producer = {tensor.name: op.name for op in self.ops for tensor in op.outputs}
@@ -194,13 +196,14 @@ class Graph(Table):
             raise PlacesimError("the order of the choices must name each op once")
 
     def _check_tensors(self) -> None:
-        tensors = self.tensors
+        mentions = self._mentions()
+        tensors = {tensor.name: tensor for tensor in mentions}
         defined = {name for name, tensor in tensors.items() if tensor.constant}
         for tensor in (*self.given, *(tensor for op in self.ops for tensor in op.outputs)):
             if tensor.name in defined:
                 raise PlacesimError(f"tensor '{tensor.name}' is defined twice")
             defined.add(tensor.name)
-        for tensor in self._mentions():
+        for tensor in mentions:
             if tensor.name not in defined:
                 raise PlacesimError(
                     f"tensor '{tensor.name}' is used, but is no input, constant or op's output"

@@ -1,8 +1,9 @@
 """One operation, and the work that it stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from math import prod
+from operator import attrgetter
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph.dims import Dims
@@ -12,6 +13,7 @@ from placesim.graph.tensor import Tensor
 
 Scalar = bool | int | float | str
 Attribute = Scalar | tuple[Scalar, ...]
+_UNNAMED = attrgetter("shape", "dtype", "constant", "strides", "layout", "compression", "dynamic")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,7 @@ class Op:
         """Twice the MACs; for other arithmetic, a small count for each element."""
         if self.dims:
             return 2 * self.dims.macs
-        largest = max((tensor.elements for tensor in (*self.inputs, *self.outputs)), default=0)
+        largest = max([0, *[tensor.elements for tensor in (*self.inputs, *self.outputs)]])
         return KINDS[self.kind].flops_per_element * largest * self._halvings()
 
     def _halvings(self) -> int:
@@ -89,6 +91,12 @@ class Op:
         """Bytes written if nothing is fused."""
         written = self.inputs[1:2] if self.kind == "update" else self.outputs
         return sum(tensor.stored_bytes for tensor in written)
+
+
+def form_of(op: Op) -> Hashable:
+    """All of an op but its names and its record. The layers of a model repeat a few forms."""
+    what = (op.kind, op.type, op.same_as, op.dims, op.roles, len(op.inputs), *op.attrs.items())
+    return what, *map(_UNNAMED, op.inputs), *map(_UNNAMED, op.outputs)
 
 
 def touched_fraction(op: Op, operand: Tensor) -> float:

@@ -1,6 +1,7 @@
 """The same graph with other tensors."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 from placesim.graph.graph import Graph
@@ -20,22 +21,34 @@ def rewritten(
     done: dict[str, Tensor] = {}
 
     def changed(tensors: tuple[Tensor, ...], op: Op | None = None) -> tuple[Tensor, ...]:
+        new, is_same = [], True
         for tensor in tensors:
-            if tensor.name not in done:
-                done[tensor.name] = tensor_of(tensor, op)
-        return tuple(done[tensor.name] for tensor in tensors)
+            if (other := done.get(tensor.name)) is None:
+                other = done[tensor.name] = tensor_of(tensor, op)
+            new.append(other)
+            is_same &= other is tensor
+        return tensors if is_same else tuple(new)
 
-    ops = tuple(
-        op_of(replace(op, inputs=changed(op.inputs, op), outputs=changed(op.outputs, op)))
-        for op in graph.ops
-    )
-    return replace(
-        graph,
-        ops=ops,
-        inputs=changed(graph.inputs),
-        outputs=changed(graph.outputs),
-        parameters=tuple(tensor_of(tensor, None) for tensor in graph.parameters),
-    )
+    def rewired(op: Op) -> Op:
+        inputs, outputs = changed(op.inputs, op), changed(op.outputs, op)
+        is_same = inputs is op.inputs and outputs is op.outputs
+        return op if is_same else replace(op, inputs=inputs, outputs=outputs)
+
+    ops = tuple(op_of(rewired(op)) for op in graph.ops)
+    ends = changed(graph.inputs), changed(graph.outputs)
+    parameters = tuple(tensor_of(tensor, None) for tensor in graph.parameters)
+    if (ops, ends, parameters) == (graph.ops, (graph.inputs, graph.outputs), graph.parameters):
+        return graph
+    return replace(graph, ops=ops, inputs=ends[0], outputs=ends[1], parameters=parameters)
+
+
+def noted(graph: Graph, *notes: str, needs_conversion: bool | None = None) -> Graph:
+    """The graph with more notes. Unlike `replace`, this does not check it all over again."""
+    new = copy(graph)
+    object.__setattr__(new, "notes", (*graph.notes, *notes))
+    if needs_conversion is not None:
+        object.__setattr__(new, "needs_conversion", needs_conversion)
+    return new
 
 
 def as_view(op: Op) -> Op:

@@ -1,7 +1,7 @@
 """Tensors: a logical shape and dtype, and what is known of how they are stored."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph.dtypes import DTYPES
@@ -74,35 +74,34 @@ class Tensor:
     compression: Compression | None = None
     dynamic: bool = False
     """The true shape is known only at run time, and `shape` stands in for it."""
+    elements: int = field(init=False, repr=False, compare=False)
+    """How many values the tensor holds."""
+    stored_bytes: int = field(init=False, repr=False, compare=False)
+    """The size as kept: compressed, padded by its layout, or less its broadcast axes."""
 
     def __post_init__(self) -> None:
-        rank = len(self.shape)
+        rank, elements = len(self.shape), math.prod(self.shape)
         if self.dtype not in DTYPES:
             raise unknown_name("dtype", self.dtype, DTYPES)
         if rank > MAX_RANK:
             raise PlacesimError(f"tensor '{self.name}' has rank {rank}; the limit is {MAX_RANK}")
-        if min(self.shape, default=0) < 0:
+        if rank and min(self.shape) < 0:
             raise PlacesimError(f"tensor '{self.name}' has a negative dimension")
-        if math.prod(filter(None, self.shape)) > MAX_ELEMENTS:
+        if (elements or math.prod(filter(None, self.shape))) > MAX_ELEMENTS:
             raise PlacesimError(f"tensor '{self.name}' has more than 2^60 elements")
         if self.strides is not None and len(self.strides) != rank:
             raise PlacesimError(f"tensor '{self.name}' needs one stride for each axis")
         if self.layout and len(self.layout.order) not in (0, rank):
             raise PlacesimError(f"tensor '{self.name}' has a layout of another rank")
-
-    @property
-    def elements(self) -> int:
-        """How many values the tensor holds."""
-        return math.prod(self.shape)
+        object.__setattr__(self, "elements", elements)
+        object.__setattr__(self, "stored_bytes", self._stored_bytes())
 
     @property
     def logical_bytes(self) -> int:
         """The size when dense and unpadded."""
         return DTYPES[self.dtype].size_bytes(self.elements)
 
-    @property
-    def stored_bytes(self) -> int:
-        """The size as kept: compressed, padded by its layout, or less its broadcast axes."""
+    def _stored_bytes(self) -> int:
         if self.compression:
             return self.compression.stored_bytes
         shape, layout = self.held_shape, self.layout

@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
-from placesim.schedule.problem import Problem, Schedule
+from placesim.schedule.problem import Problem, Schedule, Transfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,46 +26,52 @@ def memory_usage(problem: Problem, schedule: Schedule) -> dict[str, Usage]:
     """Usage by memory. A buffer is held from its writer's start to its last reader's end."""
     changes: dict[str, dict[float, int]] = defaultdict(lambda: defaultdict(int))
     for memory, size_bytes, start_ms, end_ms in _lifetimes(problem, schedule):
-        changes[memory][start_ms] += size_bytes
-        changes[memory][end_ms] -= size_bytes
+        change_at = changes[memory]
+        change_at[start_ms] += size_bytes
+        change_at[end_ms] -= size_bytes
     usage = {}
     for memory, change_at in changes.items():
-        held, timeline = 0, []
-        for time_ms in sorted(change_at):
-            held += change_at[time_ms]
-            if change_at[time_ms] and time_ms != math.inf:
-                timeline.append((time_ms, held))
-        usage[memory] = Usage(tuple(timeline))
+        times_ms = sorted(ms for ms, change in change_at.items() if change and ms != math.inf)
+        levels = accumulate(map(change_at.__getitem__, times_ms))
+        usage[memory] = Usage(tuple(zip(times_ms, levels, strict=True)))
     return usage
 
 
 def _lifetimes(problem: Problem, schedule: Schedule) -> Iterator[tuple[str, int, float, float]]:
-    # A buffer's original is keyed (name, None), and its copy on a device (name, device).
-    spans: dict[tuple[str, str | None], tuple[float, float]] = {
-        (name, None): (0.0, 0.0) for name in problem.buffers
+    copies = {
+        (copy.buffer, copy.target): copy
+        for copy in (schedule.transfers if problem.links else ())
+        if (copy.buffer, copy.target) not in problem.transit_ms
     }
-    copy_memory: dict[tuple[str, str | None], str] = {}
-    timed = list(zip(problem.tasks, schedule.slots, strict=True))
-    for task, slot in sorted(timed, key=lambda pair: -pair[1].start_ms):
-        fetched = (name for name in task.reads if not problem.buffers[name].kept)
-        spans.update({(name, None): (slot.start_ms, slot.start_ms) for name in fetched})
-    for task, slot in timed:
-        spans.update({(name, None): (slot.start_ms, slot.end_ms) for name in task.writes})
-    uses: list[tuple[tuple[str, str | None], float]] = []
-    for copy in schedule.transfers:
-        if (copy.buffer, copy.target) in problem.transit_ms:
-            continue
-        spans[copy.buffer, copy.target] = (copy.start_ms, copy.end_ms)
-        copy_memory[copy.buffer, copy.target] = problem.links[copy.source, copy.target].memory
-        uses.append(((copy.buffer, None), copy.end_ms))
-    for task, slot in timed:
+    spans, held_until_ms = _spans(problem, schedule, copies)
+    for copy in copies.values():
+        spans[copy.buffer][1] = max(spans[copy.buffer][1], copy.end_ms)
+    for name, size_bytes, memory, kept in problem.buffers.values():
+        start_ms, end_ms = spans.get(name, (0.0, 0.0))
+        yield memory, size_bytes, start_ms, math.inf if kept else end_ms
+    for key, copy in copies.items():
+        memory = problem.links[copy.source, copy.target].memory
+        yield memory, problem.buffers[copy.buffer].size_bytes, copy.start_ms, held_until_ms[key]
+
+
+def _spans(
+    problem: Problem, schedule: Schedule, copies: dict[tuple[str, str], Transfer]
+) -> tuple[dict[str, list[float]], dict[tuple[str, str], float]]:
+    """The first and the last time that tasks use each buffer, and the last for each copy."""
+    buffers, timed = problem.buffers, list(zip(problem.tasks, schedule.slots, strict=True))
+    spans = {
+        name: [slot.start_ms, slot.end_ms]
+        for task, slot in timed
+        for name in task.writes
+        if name in buffers
+    }
+    until_ms = {key: copy.end_ms for key, copy in copies.items()}
+    for task, slot in sorted(timed, key=lambda pair: pair[1].start_ms):
         for name in task.reads:
-            place = task.device if (name, task.device) in copy_memory else None
-            uses.append(((name, place), slot.end_ms))
-    for key, until_ms in uses:
-        spans[key] = (spans[key][0], max(spans[key][1], until_ms))
-    for key, (start_ms, end_ms) in spans.items():
-        buffer = problem.buffers[key[0]]
-        kept = buffer.kept and key not in copy_memory
-        memory = copy_memory.get(key, buffer.memory)
-        yield memory, buffer.size_bytes, start_ms, math.inf if kept else end_ms
+            if copies and (key := (name, task.device)) in copies:
+                until_ms[key] = max(until_ms[key], slot.end_ms)
+            elif span := spans.get(name):
+                span[1] = max(span[1], slot.end_ms)
+            elif name in buffers and not buffers[name].kept:
+                spans[name] = [slot.start_ms, slot.end_ms]
+    return spans, until_ms

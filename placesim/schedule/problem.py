@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Buffer:
+class Buffer(NamedTuple):
     """Bytes in one memory. If no task writes it, it is there when its first reader starts."""
 
     name: str
@@ -15,8 +15,7 @@ class Buffer:
     """It stays to the end, and unless a task writes it, is there from the start."""
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(NamedTuple):
     """Work of a known length on one device. It waits for the writers of what it reads."""
 
     name: str
@@ -49,6 +48,7 @@ class Problem:
 
     tasks: tuple[Task, ...]
     buffers: Mapping[str, Buffer] = field(default_factory=dict)
+    """What takes room, or a link's time. Any other name only makes its readers wait."""
     concurrent: bool = False
     launch_ms: Mapping[str, float] = field(default_factory=dict)
     switch_ms: float = 0.0
@@ -58,11 +58,10 @@ class Problem:
     """Each device takes its tasks as they are listed, and waits rather than pass one over."""
     transit_ms: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """By buffer and reading device: the time of a copy that occupies nothing, in place of a link's.
-    It takes no room either."""
+    It takes no room either. Only for a problem that is `in_order`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
+class Slot(NamedTuple):
     """When a task ran. Its device spent the switch and the launch just before `start_ms`."""
 
     start_ms: float
@@ -77,8 +76,7 @@ class Slot:
         return self.launch_ms + self.switch_ms
 
 
-@dataclass(frozen=True, slots=True)
-class Transfer:
+class Transfer(NamedTuple):
     """One copy of a buffer from one device to another."""
 
     buffer: str

@@ -17,19 +17,23 @@ class _Job(NamedTuple):
     resource: Hashable
     device: str
     duration_ms: float
-    needs: list[int]
+    needs: list[tuple[int, float]]
+    """Each job that it waits for, with the time that its result is in transit."""
     source: str
     """For a task, a device that it waits for, if any. For a transfer, where it comes from."""
     task: int | None
     """The index of its task, or None for a transfer."""
-    buffer: str = ""
+
+
+_Copies = dict[tuple[str, str], tuple[int, float]]
+"""By buffer and target device: the job that copies it, or its writer and the time in transit."""
 
 
 def run(problem: Problem) -> Schedule:
     """Simulate a problem."""
-    jobs = _jobs(problem)
+    jobs, copies = _jobs(problem)
     machine = _Machine(problem, jobs)
-    if problem.in_order or not (problem.concurrent or problem.transit_ms):
+    if problem.in_order or not problem.concurrent:
         for index in range(len(jobs)):
             machine.start(index)
     else:
@@ -37,11 +41,12 @@ def run(problem: Problem) -> Schedule:
     slots, ends_ms = machine.slots, machine.ends_ms
     last = max(reversed(range(len(jobs))), key=ends_ms.__getitem__, default=None)
     return Schedule(
-        slots=tuple(slots[index] for index, job in enumerate(jobs) if job.task is not None),
+        slots=tuple([slots[index] for index, job in enumerate(jobs) if job.task is not None]),
         transfers=tuple(
-            Transfer(job.buffer, job.source, job.device, slots[index].start_ms, ends_ms[index])
-            for index, job in enumerate(jobs)
-            if job.task is None
+            Transfer(name, jobs[at].source, target, slots[at].start_ms, ends_ms[at])
+            if jobs[at].task is None
+            else Transfer(name, jobs[at].device, target, ends_ms[at], ends_ms[at] + transit_ms)
+            for (name, target), (at, transit_ms) in copies.items()
         ),
         latency_ms=0.0 if last is None else ends_ms[last],
         critical_path=machine.path_to(last),
@@ -49,40 +54,33 @@ def run(problem: Problem) -> Schedule:
     )
 
 
-def _jobs(problem: Problem) -> list[_Job]:
+def _jobs(problem: Problem) -> tuple[list[_Job], _Copies]:
     """The tasks in order, each after the transfers that it is the first to need."""
     jobs: list[_Job] = []
     writer: dict[str, int] = {}
-    copies: dict[tuple[str, str], int] = {}
+    copies: _Copies = {}
     for index, task in enumerate(problem.tasks):
         device, needs, waits_for = task.device, [], ""
         for name in task.reads:
             if (needed := writer.get(name)) is None:
                 continue
-            if (source := jobs[needed].device) != device:
-                waits_for = source
-                if (name, device) not in copies and (
-                    copy := _copy(problem, name, source, device, needed)
-                ):
-                    copies[name, device] = len(jobs)
-                    jobs.append(copy)
-                needed = copies.get((name, device), needed)
-            needs.append(needed)
+            if (source := jobs[needed].device) == device:
+                needs.append((needed, 0.0))
+                continue
+            waits_for, key = source, (name, device)
+            if (transit_ms := problem.transit_ms.get(key)) is not None:
+                copies[key] = (needed, transit_ms)
+            elif key not in copies and (link := problem.links.get((source, device))):
+                copy_ms = link.latency_ms + problem.buffers[name].size_bytes / link.bytes_per_ms
+                resource = problem.concurrent and (source, device)
+                copies[key] = (len(jobs), 0.0)
+                jobs.append(_Job(resource, device, copy_ms, [(needed, 0.0)], source, None))
+            needs.append(copies.get(key) or (needed, 0.0))
         for name in task.writes:
             writer[name] = len(jobs)
-        resource = problem.concurrent and device
-        jobs.append(_Job(resource, device, task.duration_ms, needs, waits_for, index))
-    return jobs
-
-
-def _copy(problem: Problem, name: str, source: str, target: str, writer: int) -> _Job | None:
-    if (transit_ms := problem.transit_ms.get((name, target))) is not None:
-        return _Job((name, source, target), target, transit_ms, [writer], source, None, name)
-    if (link := problem.links.get((source, target))) is None:
-        return None
-    copy_ms = link.latency_ms + problem.buffers[name].size_bytes / link.bytes_per_ms
-    resource = problem.concurrent and (source, target)
-    return _Job(resource, target, copy_ms, [writer], source, None, name)
+        own = problem.concurrent and device
+        jobs.append(_Job(own, device, task.duration_ms, needs, waits_for, index))
+    return jobs, copies
 
 
 class _Machine:
@@ -99,10 +97,11 @@ class _Machine:
         """Run a job as soon as its resource and all that it needs are done."""
         job, ends_ms = self.jobs[index], self.ends_ms
         before = self.last_job.get(job.resource)
-        for needed in job.needs:
-            if before is None or ends_ms[needed] > ends_ms[before]:
-                before = needed
-        slot = self.slots[index] = self._slot(job, 0.0 if before is None else ends_ms[before])
+        ready_ms = 0.0 if before is None else ends_ms[before]
+        for needed, transit_ms in job.needs:
+            if before is None or ends_ms[needed] + transit_ms > ready_ms:
+                before, ready_ms = needed, ends_ms[needed] + transit_ms
+        slot = self.slots[index] = self._slot(job, ready_ms)
         ends_ms[index], self.held_up_by[index] = slot.end_ms, before
         self.last_job[job.resource] = index
 
@@ -135,7 +134,7 @@ def _by_events(machine: _Machine, jobs: list[_Job]) -> None:
     unlocks = defaultdict(list)
     ready: dict[Hashable, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
-        for needed in job.needs:
+        for needed, _ in job.needs:
             unlocks[needed].append(index)
         if not job.needs:
             ready[job.resource].append(index)
@@ -160,6 +159,9 @@ def _by_events(machine: _Machine, jobs: list[_Job]) -> None:
 def _longest_chain_ms(jobs: list[_Job]) -> float:
     ends_ms: list[float] = []
     for job in jobs:
-        ready_ms = max(map(ends_ms.__getitem__, job.needs)) if job.needs else 0.0
+        ready_ms = 0.0
+        for needed, _ in job.needs:
+            if ends_ms[needed] > ready_ms:
+                ready_ms = ends_ms[needed]
         ends_ms.append(ready_ms if job.task is None else ready_ms + job.duration_ms)
     return max(ends_ms, default=0.0)

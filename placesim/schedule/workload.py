@@ -1,13 +1,13 @@
 """Tasks that are still to be placed, with what each choice would cost. All go by index."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
-from placesim.schedule.problem import Buffer, Problem, Task
+from placesim.schedule.problem import Problem, Task
 
 Assignment = Sequence[int]
 """The device of each task."""
@@ -128,13 +128,14 @@ class Workload:
         """What the simulator is to run, with the tasks in `order`."""
         reads: list[list[str]] = [[] for _ in self.tasks]
         writes: list[list[str]] = [[] for _ in self.tasks]
-        buffers = {}
-        for number, flow in enumerate(self.flows):
-            name = str(number)
-            buffers[name] = Buffer(name, 0, "")
-            writes[flow.source].append(name)
-            for target in flow.targets:
+        transit_ms = {}
+        for number, (source, targets, size) in enumerate(self.flows):
+            writes[source].append(name := str(number))
+            routes = self.routes[assignment[source]]
+            for target in targets:
                 reads[target].append(name)
+                if time_ms := routes[device := assignment[target]].time_ms(size):
+                    transit_ms[name, self.devices[device]] = time_ms
         tasks = (
             Task(
                 self.tasks[at],
@@ -145,17 +146,4 @@ class Workload:
             )
             for at in order
         )
-        return Problem(
-            tasks=tuple(tasks),
-            buffers=buffers,
-            concurrent=True,
-            in_order=True,
-            transit_ms=dict(self._transits(assignment)),
-        )
-
-    def _transits(self, assignment: Assignment) -> Iterator[tuple[tuple[str, str], float]]:
-        for number, flow in enumerate(self.flows):
-            routes = self.routes[assignment[flow.source]]
-            for device in (assignment[task] for task in flow.targets):
-                if time_ms := routes[device].time_ms(flow.size):
-                    yield (str(number), self.devices[device]), time_ms
+        return Problem(tasks=tuple(tasks), concurrent=True, in_order=True, transit_ms=transit_ms)

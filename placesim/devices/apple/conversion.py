@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from placesim.graph import Graph, Op, Tensor
-from placesim.graph.rewriting import rewritten, without_idle_cast
+from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 
 
 def convert(graph: Graph, float_dtype: str) -> Graph:
@@ -26,8 +26,7 @@ def convert(graph: Graph, float_dtype: str) -> Graph:
         return replace(tensor, dtype=str(dtype))
 
     graph = rewritten(graph, converted, without_idle_cast)
-    notes = (*graph.notes, *_notes(graph, changes))
-    return replace(graph, notes=notes, needs_conversion=False)
+    return noted(graph, *_notes(graph, changes), needs_conversion=False)
 
 
 def _integer_sums(graph: Graph) -> set[str]:

@@ -28,9 +28,9 @@ def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Ch
         tiled = tiling.tile(steps, blocks, capacity_bytes)
         for block, size_bytes in tiled.on_chip_bytes.items():
             buffers[block.tensor.name] = Buffer(block.tensor.name, size_bytes, on_chip)
-    kernels = []
+    kernels, view = [], Work(launches=0, cost_class="view")
     for at, step in enumerate(steps):
-        tiles, work = 1, Work(launches=0, cost_class="view")
+        tiles, work = 1, view
         if not step.is_view:
             tiles = tiled.tiles.get(at, 1)
             work = _work(step, blocks, tiled, tiles, capacity_bytes)
@@ -56,17 +56,19 @@ def _work(
     for tensor in step.outputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
             traffic[False] += op.written_bytes if op.kind == "update" else block.size_bytes
-    work = work_of(op, traffic[True], traffic[False])
     if step.device != "ane":
-        return work
+        return work_of(op, traffic[True], traffic[False])
     if tiles == 1 and capacity_bytes:
         refetched_bytes = tiling.blocked_refetch_bytes(step, capacity_bytes)
-    return replace(
-        work,
+    padding = _padding(op, blocks)
+    return work_of(
+        op,
+        traffic[True],
+        traffic[False],
         launches=tiles,
-        padding_flops=round(work.matrix_flops * _padding(op, blocks)),
+        padding_flops=round(2 * op.macs * padding) if padding else 0,
         refetched_bytes=refetched_bytes,
-        cost_class=_class_on_ane(op, work),
+        cost_class=_class_on_ane(op),
     )
 
 
@@ -86,15 +88,15 @@ def least_work(profile: Profile, graph: Graph, device: str) -> Iterator[Work | N
         return is_link or tensor.stored_bytes <= capacity_bytes
 
     for op, work in zip(graph.ops, floors.least_work(graph, fusion.fuses, stays), strict=True):
-        yield work and replace(work, cost_class=_class_on_ane(op, work))
+        yield work and replace(work, cost_class=_class_on_ane(op) or work.cost_class)
 
 
-def _class_on_ane(op: Op, work: Work) -> str:
-    return f"{op.kind}-last_axis" if tiling.works_along_last_axis(op) else work.cost_class
+def _class_on_ane(op: Op) -> str | None:
+    return f"{op.kind}-last_axis" if tiling.works_along_last_axis(op) else None
 
 
 def _padding(op: Op, blocks: Mapping[str, Block]) -> float:
     """A conv also works through the padding in the rows of an image that enters the ANE."""
-    if op.kind != "conv" or (block := blocks[op.inputs[0].name]).tensor != op.inputs[0]:
+    if op.kind != "conv" or (block := blocks[op.inputs[0].name]).tensor.name != op.inputs[0].name:
         return 0.0
     return block.size_bytes / block.tensor.stored_bytes - 1 if block.tensor.stored_bytes else 0.0

@@ -4,14 +4,16 @@ A step costs the op's estimate on a backend, and a toll wherever the backend cha
 file recorded Core ML's estimates and tolls, they are used in place of the model's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import pairwise
+from math import inf
 
 from placesim import words
 from placesim.devices.apple.estimator import Estimator
 from placesim.devices.family import Why
 from placesim.graph import Graph, Op, Recording
+from placesim.graph.op import form_of
 from placesim.graph.recording import device_of
 
 _TIE_MS = 1e-9
@@ -31,13 +33,17 @@ class Planner:
         """The device of each op on the cheapest path."""
         totals: dict[str | None, float] = {None: 0.0}
         came_from: list[dict[str | None, str | None]] = []
+        known: dict[Hashable, list[tuple[str, float]]] = {}
         for op, devices in zip(self.graph.ops, candidates, strict=True):
+            key = op.name if op.recorded else (form_of(op), *devices)
+            if (estimates := known.get(key)) is None:
+                estimates = [each for at in devices for each in self._estimates(op, at).items()]
+                known[key] = estimates
             reached: dict[str | None, float] = {}
-            came_from.append({})
-            for device in devices:
-                for backend, estimate_ms in self._estimates(op, device).items():
-                    before, total_ms = self._cheapest_way(totals, backend)
-                    reached[backend], came_from[-1][backend] = total_ms + estimate_ms, before
+            came_from.append(ways := {})
+            for backend, estimate_ms in estimates:
+                ways[backend], total_ms = self._cheapest_way(totals, backend)
+                reached[backend] = total_ms + estimate_ms
             totals = reached
         path = [self._cheapest_way(totals, None)[0]]
         for step in reversed(came_from[1:]):
@@ -88,11 +94,13 @@ class Planner:
     def _cheapest_way(
         self, totals: dict[str | None, float], backend: str | None
     ) -> tuple[str | None, float]:
-        ways = {before: ms + self._toll_ms(before, backend) for before, ms in totals.items()}
-        least_ms = min(ways.values())
-        # Many ops cost the same everywhere. Real plans keep those on the ANE, listed first.
-        best = next(before for before, ms in ways.items() if ms <= least_ms + _TIE_MS)
-        return best, ways[best]
+        best, least_ms = None, inf
+        for before, total_ms in totals.items():
+            way_ms = total_ms + self._toll_ms(before, backend)
+            # Many ops cost the same everywhere. Real plans keep those on the ANE, listed first.
+            if way_ms + _TIE_MS < least_ms:
+                best, least_ms = before, way_ms
+        return best, least_ms
 
     def _tolls_ms(self, path: Sequence[str | None]) -> float:
         return sum(self._toll_ms(before, after) for before, after in pairwise(path))

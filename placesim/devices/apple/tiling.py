@@ -7,6 +7,7 @@ Other intermediates stay on chip whole if there is room, the shortest-lived firs
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from placesim.devices.blocks import Block
 from placesim.devices.steps import Step
@@ -37,8 +38,7 @@ class Tiling:
     """By step, for those in a chain."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Chain:
+class _Chain(NamedTuple):
     last_bytes: int = 0
     widest_bytes: int = 0
     """The most that one step has on chip: its input and its output."""
@@ -57,20 +57,21 @@ def tile(steps: Sequence[Step], blocks: Mapping[str, Block], capacity_bytes: int
     """Decide what stays in an on-chip memory of the given size."""
     tiling = Tiling()
     held = [0] * len(steps)
-    private = [block for block in dict.fromkeys(blocks.values()) if block.private]
+    lives = {block: _lifetime(block) for block in blocks.values() if block.private}
 
     def keep(block: Block, size_bytes: int) -> None:
         tiling.on_chip_bytes[block] = size_bytes
-        for index in _lifetime(block):
+        for index in lives[block]:
             held[index] += size_bytes
 
-    for links, tiles in _chains(steps, private, capacity_bytes):
+    for links, tiles in _chains(steps, list(lives), capacity_bytes):
         for block in links:
             keep(block, ceil_div(block.size_bytes, tiles))
-            tiling.tiles.update(dict.fromkeys(_lifetime(block), tiles))
-    for block in sorted(private, key=lambda block: len(_lifetime(block))):
+            tiling.tiles.update(dict.fromkeys(lives[block], tiles))
+    others = [block for block in lives if block not in tiling.on_chip_bytes]
+    for block in sorted(others, key=lambda block: len(lives[block])):
         room = capacity_bytes - block.size_bytes
-        if block not in tiling.on_chip_bytes and all(held[at] <= room for at in _lifetime(block)):
+        if room >= 0 and all(held[at] <= room for at in lives[block]):
             keep(block, block.size_bytes)
     return tiling
 
@@ -105,7 +106,7 @@ def works_along_last_axis(op: Op) -> bool:
 
 def _lifetime(block: Block) -> range:
     start = block.writer or 0
-    return range(start, max(block.readers, default=start) + 1)
+    return range(start, (block.readers[-1] if block.readers else start) + 1)
 
 
 def _chains(
@@ -113,7 +114,7 @@ def _chains(
 ) -> Iterator[tuple[list[Block], int]]:
     chain, links = _Chain(), list[Block]()
     for block in filter(lambda block: _is_link(steps, block), private):
-        writer, reader = (steps[_lifetime(block)[end]] for end in (0, -1))
+        writer, reader = steps[block.writer or 0], steps[block.readers[0]]
         if links and links[-1].readers != [block.writer]:
             yield links, chain.tiles(capacity_bytes)
             chain, links = _Chain(), []
@@ -142,7 +143,7 @@ def _is_link(steps: Sequence[Step], block: Block) -> bool:
     first, last = block.writer or 0, block.readers[0]
     return (
         len(steps[first].outputs) == 1
-        and all(steps[index].is_view for index in range(first + 1, last))
+        and (last == first + 1 or all(steps[at].is_view for at in range(first + 1, last)))
         and works_in_tiles(steps[first].head)
         and works_in_tiles(steps[last].head)
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from placesim.devices.ascend.rules import Chip
 from placesim.graph import Graph, Op, Tensor
-from placesim.graph.rewriting import rewritten, without_idle_cast
+from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 
 # Tenstorrent's block floats stand for bf16.
 _FOREIGN = ("bfp8_b", "bfp4_b")
@@ -33,7 +33,7 @@ def convert(graph: Graph, chip: Chip) -> Graph:
     if not changes:
         return new
     listed = ", ".join(f"{old} as {dtype}" for old, dtype in changes.items())
-    return replace(new, notes=(*new.notes, f"On {chip.name} it is simulated with {listed}."))
+    return noted(new, f"On {chip.name} it is simulated with {listed}.")
 
 
 def _checked(graph: Graph, chip: Chip) -> Graph:

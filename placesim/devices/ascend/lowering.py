@@ -1,7 +1,6 @@
 """Recipes as kernels with names, the buffers that they pass on, and the gaps between them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from placesim import words
 from placesim.devices.ascend import overflow, picks
@@ -42,7 +41,7 @@ class Lowering:
         gaps = self._gaps(time_ms)
         return Lowered(
             tuple(
-                replace(k, launch_ms=ms) if ms else k
+                k._replace(launch_ms=ms) if ms else k
                 for k, ms in zip(self.kernels, gaps, strict=True)
             ),
             self.buffers,
@@ -60,7 +59,7 @@ class Lowering:
             self._buffer(name, made, name in self.returned and not calls, bool(is_in_place))
             self.held[name] = (name, read[0][-1]) if is_in_place else (name,)
             if is_in_place and name in self.returned and not calls:
-                self.buffers[read[0][-1]] = replace(self.buffers[read[0][-1]], kept=True)
+                self.buffers[read[0][-1]] = self.buffers[read[0][-1]]._replace(kept=True)
         reads = tuple(dict.fromkeys(name for held in read for name in held))
         if (key := id(recipe)) not in self.reasons:
             self.reasons[key] = _how(task, recipe)

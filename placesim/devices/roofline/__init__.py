@@ -10,7 +10,7 @@ from placesim.devices.roofline import lowering
 from placesim.devices.roofline.rules import Rules
 from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
-from placesim.graph.rewriting import rewritten, without_idle_cast
+from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 from placesim.hardware import Profile
 from placesim.validation import validating
 
@@ -38,7 +38,7 @@ class Roofline(FirstAble):
             without_idle_cast,
         )
         note = f"{', '.join(sorted(others))} is simulated as {target} (rules.converted_float)."
-        return replace(graph, notes=(*graph.notes, note))
+        return noted(graph, note)
 
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
         """Weights stay as they are stored."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from placesim.devices.tenstorrent.rules import TENSIX, Rules
 from placesim.devices.tenstorrent.storage import BLOCK_FLOATS
 from placesim.graph import Graph, Op, Recorded, Tensor
-from placesim.graph.rewriting import rewritten, without_idle_cast
+from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 
 # tt-mlir's element type normalisation: the chip has no booleans and nothing of 64 bits.
 _NARROWED = {"bool": "bf16", "int64": "int32", "uint64": "uint32", "int16": "uint16"}
@@ -36,4 +36,4 @@ def convert(graph: Graph, rules: Rules) -> Graph:
         f"The model's types ({', '.join(sorted(floats))}) become {rules.activation_dtype}, and "
         f"its weights {rules.weight_dtype} (rules.activation_dtype, rules.weight_dtype)."
     )
-    return replace(graph, notes=(*graph.notes, note))
+    return noted(graph, note)

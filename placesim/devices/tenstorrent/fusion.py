@@ -14,7 +14,7 @@ def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[Step]:
     if graph.is_laid_out:
         return steps.fused(graph, choices, lambda *_: False)
     readers, found = steps.readers_of(graph), list[Step]()
-    for step in steps.fused(graph, choices, _fuses):
+    for step in steps.fused(graph, choices, _fuses, readers):
         last = found[-1] if found else None
         is_alone = last and all(readers[each.name] == {step.head.name} for each in last.outputs)
         if (
@@ -23,7 +23,7 @@ def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[Step]:
             and last.device == step.device != HOST
             and _joins_heads(last, step.head)
         ):
-            last.ops.append(step.head)
+            last.add(step.head)
         else:
             found.append(step)
     return found

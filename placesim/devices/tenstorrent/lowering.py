@@ -1,7 +1,6 @@
 """A compilation as kernels, with its memories and its failures."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from placesim import words
 from placesim.devices.family import Kernel, Lowered, Occupancy, Work
@@ -67,7 +66,7 @@ def _kernels(task: Task, recipe: Recipe, launch_ms: float) -> Iterator[Kernel]:
         reads = writes
     if main is None:
         view = Kernel(name=ops[0], kind="view", device=task.step.device, ops=ops, work=_NO_WORK)
-        yield replace(view, reads=reads, writes=task.writes)
+        yield view._replace(reads=reads, writes=task.writes)
 
 
 def _why(recipe: Recipe, call: Call, op: str) -> str:
