@@ -240,4 +240,4 @@ def test_the_policy_serves_the_other_verbs():
     each = [placesim.place(scenario.graph, "ane", overrides={key: n}).latency_ms for n in (1, 1e4)]
     assert list(rows["latency_ms"]) == each
     assert replace(scenario, total_ms=5).simulate().latency_ms == 5
-    assert scenario.simulate(advise=True).advice
+    assert "placesim place" in scenario.simulate(advise=True).notes[-1]

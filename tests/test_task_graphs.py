@@ -16,6 +16,7 @@ from placesim import PlacesimError
 from placesim.analysis import workloads
 from placesim.formats import plan, task_graph
 from placesim.search import bounds, budget, makespan
+from placesim.search.gaps import Gaps
 from tasks import HEFT_PAPER, PEFT_PAPER, assert_valid, graph_of, textbook
 
 PAIR = {
@@ -261,3 +262,19 @@ def test_tricky_names_stay_text_and_the_plots_draw():
 def test_a_released_plan_of_tasks_replays():
     result = placesim.simulate(placesim.load(ROOT / "tests/released/plan-v1-tasks.json"))
     assert (result.policy, result.latency_ms) == ("saved", 3.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_task_takes_the_first_gap_that_holds_it(seed):
+    draws, gaps, busy = random.Random(seed), Gaps(0), []
+    for turn in range(900):
+        # Many narrow gaps come first, and then tasks that must pass over most of them.
+        ready = 10 * turn if turn < 600 else draws.randrange(3000)
+        cost = draws.randint(1, 8) if turn >= 600 or turn % 90 == 0 else draws.randint(7, 9)
+        expected = ready
+        for start, end in sorted(busy):
+            expected = end if start < expected + cost and end > expected else expected
+        at, start = gaps.first(ready, cost)
+        assert start == expected
+        gaps.fill(at, start, start + cost)
+        busy.append((start, start + cost))

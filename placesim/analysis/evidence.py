@@ -97,7 +97,7 @@ class Evidence:
             total_ms, chip = recording.measured.median_ms, recording.chip
             chip = chip or recording.measured.machine
         has_shares = bool(shares.priced(graph))
-        if not has_shares and total_ms is None:
+        if not has_shares and total_ms is None and not graph.costs:
             raise PlacesimError("it holds no times. Add --total-ms with your timing of this model")
         if not graph.has_shapes:
             raise PlacesimError(f"it can only be used with its shapes. {graph.shapes_from}")

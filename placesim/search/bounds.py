@@ -24,7 +24,10 @@ def prices(work: Workload) -> list[float]:
     firsts = sorted(set(kind))
     counts = numpy.array([kind.count(first) for first in firsts])
     costs = numpy.array(work.costs_ms)[:, firsts]
-    weights = best = counts / counts.sum()
+    # Where devices differ only in speed, weights in proportion to it are the best already.
+    totals_ms = costs[(costs < inf).all(axis=1)].sum(axis=0)
+    speeds = counts / totals_ms if totals_ms.min() > 1e-100 else counts
+    weights = best = speeds / speeds.sum()
     most_ms, rows = 0.0, numpy.arange(len(costs))
     for turn in range(min(_PRICE_ROUNDS, int(_PRICED_COSTS / costs.size) + 1)):
         priced = costs * (weights / counts)

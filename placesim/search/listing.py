@@ -3,12 +3,12 @@
 With tasks in the order of their upward rank, that is HEFT (Topcuoglu, Hariri and Wu, 2002).
 """
 
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
 from placesim.schedule.workload import Assignment, Workload
+from placesim.search.gaps import Gaps
 
 Penalties = Sequence[Sequence[float] | None]
 """By task, what is added to its end on each device to choose one. None leaves it where it is."""
@@ -60,7 +60,7 @@ class Lister:
         work, count = self.work, len(self.work.tasks)
         devices, starts_ms, ends_ms = [0] * count, [0.0] * count, [0.0] * count
         held = work.held_bytes(given) if given else [0] * len(work.devices)
-        gaps = [([0.0], [inf]) for _ in work.devices]
+        gaps = [Gaps(ms) for ms in self._shortest_ms]
         settled: dict[int, int] = {}
         for task in order:
             group, penalty, costs = work.groups[task], penalties[task], work.costs_ms[task]
@@ -78,7 +78,7 @@ class Lister:
             best = (inf, -1, 0, 0.0)
             for device in options:
                 ready_ms = self.ready_ms(task, device, devices, ends_ms)
-                at, start_ms = _gap(*gaps[device], ready_ms, costs[device])
+                at, start_ms = gaps[device].first(ready_ms, costs[device])
                 score = start_ms + costs[device] + (penalty[device] if penalty else 0.0)
                 if score < best[0]:
                     best = (score, device, at, start_ms)
@@ -88,7 +88,7 @@ class Lister:
             settled[group] = devices[task] = device
             held[device] += size * is_first
             starts_ms[task], ends_ms[task] = start_ms, start_ms + costs[device]
-            _fill(*gaps[device], at, start_ms, ends_ms[task], self._shortest_ms[device])
+            gaps[device].fill(at, start_ms, ends_ms[task])
         return Listed(devices, starts_ms, ends_ms, max(ends_ms), self.is_reversed)
 
     def by_rank(self) -> list[int]:
@@ -115,32 +115,3 @@ class Lister:
         listed = self.run(self.by_rank() if order is None else order, [None] * len(given), given)
         assert listed is not None
         return listed
-
-
-def _gap(
-    starts_ms: list[float], ends_ms: list[float], ready_ms: float, cost_ms: float
-) -> tuple[int, float]:
-    """The first gap that can hold a task, and when it would start there."""
-    at = bisect_left(ends_ms, ready_ms + cost_ms)
-    while starts_ms[at] + cost_ms > ends_ms[at]:
-        at += 1
-    return at, max(starts_ms[at], ready_ms)
-
-
-def _fill(
-    starts_ms: list[float],
-    ends_ms: list[float],
-    at: int,
-    start_ms: float,
-    end_ms: float,
-    shortest_ms: float,
-) -> None:
-    """Take a span out of a gap. What is too short for any task is forgotten."""
-    before_ms = starts_ms[at]
-    if end_ms + shortest_ms <= ends_ms[at]:
-        starts_ms[at] = end_ms
-    else:
-        del starts_ms[at], ends_ms[at]
-    if before_ms + shortest_ms <= start_ms:
-        starts_ms.insert(at, before_ms)
-        ends_ms.insert(at, start_ms)
