@@ -1,7 +1,9 @@
 """What a search can treat as one: the tasks of a group, and devices that are alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
+from random import Random
 
 from placesim.schedule.workload import Assignment, Flow, Workload
 
@@ -31,6 +33,29 @@ def contracted(work: Workload) -> tuple[Workload, list[int]]:
         groups=range(len(place)),
     )
     return units, unit_of
+
+
+def coarsened(
+    work: Workload, assignment: Assignment, most_ms: float, random: Random
+) -> tuple[Workload, list[int]]:
+    """As `contracted`, with groups that the largest flows within each device tie together."""
+    firsts = list(range(len(work.tasks)))
+    own_ms = [min(costs) for costs in work.costs_ms]
+
+    def first_of(task: int) -> int:
+        while firsts[task] != task:
+            firsts[task] = firsts[firsts[task]]
+            task = firsts[task]
+        return task
+
+    for source, targets, _ in sorted(work.flows, key=lambda flow: (-flow.size, random.random())):
+        ends = sorted({first_of(task) for task in (source, *targets)})
+        is_local = all(assignment[end] == assignment[source] for end in ends)
+        if is_local and (total_ms := sum(own_ms[end] for end in ends)) <= most_ms:
+            own_ms[ends[0]] = total_ms
+            for end in ends:
+                firsts[end] = ends[0]
+    return contracted(replace(work, groups=[first_of(task) for task in range(len(firsts))]))
 
 
 def expanded(assignment: Assignment, unit_of: Sequence[int]) -> list[int]:

@@ -10,7 +10,7 @@ from placesim.search.annealing import Annealer
 from placesim.search.branching import Splits
 from placesim.search.budget import Budget
 from placesim.search.found import Found, is_better
-from placesim.search.groups import contracted, expanded
+from placesim.search.groups import coarsened, contracted, expanded
 from placesim.search.orders import Orders
 from placesim.search.stages import Stages
 
@@ -18,6 +18,9 @@ MOST_BRANCHED = 48
 _SURELY_BRANCHED = 12
 _HEATS = (0.003, 0.02, 0.001, 0.0003)
 _ORDERS_PER_BLOCK = 4
+_CLUSTER_PARTS = (0.5, 0.3, 0.2, 0.1)
+"""The most that a cluster may take, as parts of the period."""
+_CLUSTER_HEAT = 0.1
 
 
 def fastest(
@@ -47,6 +50,8 @@ def fastest(
     count, annealer = len(units.tasks), Annealer(units, random)
     share = 0.01 if count <= _SURELY_BRANCHED else 0.7 if count <= MOST_BRANCHED else 1
     annealing = budget.part(share)
+    if count > MOST_BRANCHED:
+        best = _in_clusters(units, best, bound_ms, annealing.part(0.5), random)
     for turn, heat in enumerate(_HEATS):
         after = annealer.annealed(best, heat, bound_ms, annealing.part(1 / (len(_HEATS) - turn)))
         best = after if is_better(period_ms(after), period_ms(best)) else best
@@ -59,6 +64,23 @@ def fastest(
     if best is staged and method == "annealing":
         method = "dynamic programming"
     return contiguous, found(best, method)
+
+
+def _in_clusters(
+    units: Workload, best: Assignment, bound_ms: float, budget: Budget, random: Random
+) -> Assignment:
+    """Anneals clusters of tasks, among which a far better split is only a few moves away."""
+    best_ms = max(units.loads_ms(best))
+    for turn, part in enumerate(_CLUSTER_PARTS):
+        if not (budget.spend(30 * (len(best) + len(units.flows))) and is_better(bound_ms, best_ms)):
+            break
+        clusters, cluster_of = coarsened(units, best, part * best_ms, random)
+        start = [device for _, device in sorted(set(zip(cluster_of, best, strict=True)))]
+        share = budget.part(1 / (len(_CLUSTER_PARTS) - turn))
+        after = Annealer(clusters, random).annealed(start, _CLUSTER_HEAT, bound_ms, share)
+        if is_better(after_ms := max(clusters.loads_ms(after)), best_ms):
+            best, best_ms = expanded(after, cluster_of), after_ms
+    return best
 
 
 def _staged(
