@@ -22,15 +22,16 @@ def test_the_readmes_screen(cli):
     assert cli("simulate", EXAMPLE, "--hw", "ane")[1] == block("README.md", "text")
 
 
-@pytest.mark.parametrize("page", ["docs/tiling.md", "docs/kernel-configs.md", "docs/what-if.md"])
+@pytest.mark.parametrize("page", ["tiling", "kernel-configs", "what-if", "placement"])
 def test_the_manuals_screens(cli, monkeypatch, page):
     monkeypatch.chdir(ROOT)
+    page = f"docs/{page}.md"
     assert cli(*shlex.split(block(page, "sh"))[1:])[1].startswith(block(page, "text"))
 
 
 @pytest.mark.parametrize(
     ("mark", "count"),
-    [("--hw tt-", 4), ("(?:--hw ascend|--signature)", 5), ("(?:--hw tenstorrent|weights=)", 4)],
+    [("--hw tt-", 5), ("(?:--hw ascend|--signature)", 5), ("(?:--hw tenstorrent|weights=)", 4)],
 )
 def test_the_readmes_commands_for_a_family(cli, monkeypatch, tmp_path, mark, count):
     monkeypatch.chdir(tmp_path)
@@ -61,6 +62,13 @@ def test_the_manuals_plan_and_profile(load, write):
     assert result.ops[0].duration_ms == pytest.approx(2 * 512 * 1024 * 4096 / 19e9, rel=1e-3)
 
 
+def test_the_manuals_task_graph_and_system(load, write):
+    assert placesim.place(load(block("docs/placement.md", "json"))).latency_ms == 1 + 0.5 + 2
+    system = write(block("docs/placement.md", "toml"), "two.toml")
+    result = placesim.simulate(placesim.load("zoo:resnet18"), system)
+    assert [each.device for each in result.loads] == ["card0", "card1", "host"]
+
+
 def test_the_readmes_commands_for_timings(cli, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "plans").symlink_to(ROOT / "plans")
@@ -79,6 +87,6 @@ def test_every_example_is_listed_and_simulates(cli):
     listed = re.findall(r"^\| `(\S+)`", (ROOT / "plans/README.md").read_text(), re.MULTILINE)
     assert {*listed, "README.md"} == {path.name for path in (ROOT / "plans").iterdir()}
     for name in listed:
-        hw = "ascend" if name.endswith("_binary.json") else "ane"
-        status, output, _ = cli("simulate", ROOT / "plans" / name, "--hw", hw, "--json")
+        hw = ["--hw", "ascend" if name.endswith("_binary.json") else "ane"] * ("camera" not in name)
+        status, output, _ = cli("simulate", ROOT / "plans" / name, *hw, "--json")
         assert (status, json.loads(output)["warnings"]) == (0, [])

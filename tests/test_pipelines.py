@@ -153,6 +153,14 @@ def test_a_split_that_is_not_contiguous(data):
     assert (again.latency_ms, again.period_ms) == (found.latency_ms, found.period_ms)
 
 
+def test_clusters_find_what_single_moves_miss(data):
+    path = data / "data/placement/operator_graphs/bert_l-12_inference.json"
+    found = placesim.place(graph := placesim.load(path))
+    period_ms = period_by_the_paper(json.loads(path.read_text()), devices_of(graph, found))
+    assert found.period_ms == pytest.approx(period_ms)
+    assert period_ms < 0.9 * 147.478
+
+
 NODES = [
     {"id": n, "supportedOnFpga": 1, "cpuLatency": 50, "fpgaLatency": 4, "size": 1} for n in range(3)
 ]

@@ -79,9 +79,8 @@ class Machine:
         kernels, costs, nothing = [], [], Work()
         for at, task in zip(order, problem.tasks, strict=True):
             name, unit = task.name, self.units[assignment[at]]
-            kernels.append(
-                Kernel(name=name, kind=ops[at].kind, device=task.device, ops=(name,), work=nothing)
-            )
+            kind = "task" if self.graph.costs and ops[at].kind == "unknown" else ops[at].kind
+            kernels.append(Kernel(name, kind, task.device, (name,), nothing))
             low, high, basis = unit.trust.low, unit.trust.high, unit.trust.basis
             costs.append(Cost(task.duration_ms, unit.bounds.get(name), low, high, basis))
         usual = [Placed(Choice(device=name), Why(why)) for name in work.devices]

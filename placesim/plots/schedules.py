@@ -87,6 +87,7 @@ def _bars(
             facecolors=colours[kind],
             edgecolors="white",
             linewidths=edges,
+            zorder=1 if spans[0].name else 0.5,  # A copy may arrive while a task runs.
         )
         ink = "white" if colours[kind] in (style.BLUE, style.GREEN) else style.INK
         for span in spans:

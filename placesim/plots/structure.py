@@ -87,7 +87,8 @@ def _named(ops: Sequence[OpResult]) -> str:
         name = style.label(ops[0].type.removesuffix(".default"), 24)
         return f"{name} {words.shape(ops[0].shape)}" if ops[0].shape else name
     shares = _shares((op.kind, op) for op in ops)
-    return words.tally(sorted((op.kind for op in ops), key=lambda kind: -shares[kind]), 2)
+    by_share = sorted(ops, key=lambda op: -shares[op.kind])
+    return words.tally((op.type if op.kind == "unknown" else op.kind for op in by_share), 2)
 
 
 def _edges(graph: Graph, places: Mapping[str, int]) -> Iterator[tuple[int, int]]:
