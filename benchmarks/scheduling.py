@@ -21,7 +21,7 @@ from saga.schedulers import HeftScheduler
 from workloads import task_graph
 
 import placesim
-from placesim.analysis.workloads import of_tasks
+from placesim.analysis.placing.workloads import of_tasks
 from placesim.search.listing import Lister
 
 TASKS, GRAPHS, LEAST_RATIO = 5000, 20, 100

@@ -11,9 +11,9 @@ The names in `__all__` are the public API. Everything else may change between re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from placesim.analysis.best import BestPlacement
 from placesim.analysis.inspection import Summary, inspect
 from placesim.analysis.loading import from_torch, load, save
+from placesim.analysis.placing.best import BestPlacement
 from placesim.analysis.profiles import describe_hardware, list_hardware
 from placesim.analysis.result import Result
 from placesim.analysis.scenario import Scenario
@@ -26,29 +26,29 @@ from placesim.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from placesim import plots
-    from placesim.analysis.accuracy import FitReport, Validation
-    from placesim.analysis.comparing import compare
-    from placesim.analysis.comparison import Comparison
-    from placesim.analysis.grid import Sweep
-    from placesim.analysis.measuring import calibrate, fit, validate
-    from placesim.analysis.placing import place
-    from placesim.analysis.sweeping import sweep
-    from placesim.analysis.tiles import Tiling
-    from placesim.analysis.tiling import tile
+    from placesim.analysis.layouts.tiles import Tiling
+    from placesim.analysis.layouts.tiling import tile
+    from placesim.analysis.placing.finding import place
+    from placesim.analysis.timings.accuracy import FitReport, Validation
+    from placesim.analysis.timings.measuring import calibrate, fit, validate
+    from placesim.analysis.whatifs.comparing import compare
+    from placesim.analysis.whatifs.comparison import Comparison
+    from placesim.analysis.whatifs.grid import Sweep
+    from placesim.analysis.whatifs.sweeping import sweep
     from placesim.report.review import Review, review
 
 # These are imported when they are first used, so that `simulate` starts quickly.
 _LAZY = by_name(
     {
-        "FitReport Validation": "analysis.accuracy",
-        "compare": "analysis.comparing",
-        "Comparison": "analysis.comparison",
-        "Sweep": "analysis.grid",
-        "calibrate fit validate": "analysis.measuring",
-        "place": "analysis.placing",
-        "sweep": "analysis.sweeping",
-        "Tiling": "analysis.tiles",
-        "tile": "analysis.tiling",
+        "FitReport Validation": "analysis.timings.accuracy",
+        "compare": "analysis.whatifs.comparing",
+        "Comparison": "analysis.whatifs.comparison",
+        "Sweep": "analysis.whatifs.grid",
+        "calibrate fit validate": "analysis.timings.measuring",
+        "place": "analysis.placing.finding",
+        "sweep": "analysis.whatifs.sweeping",
+        "Tiling": "analysis.layouts.tiles",
+        "tile": "analysis.layouts.tiling",
         "Review review": "report.review",
     }
 )

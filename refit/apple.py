@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from placesim import load
-from placesim.analysis import refining, sampling
+from placesim.analysis.timings import refining, sampling
 from placesim.devices import Family, family_of
 from placesim.fitting import holdout
 from placesim.fitting.holdout import Outcome

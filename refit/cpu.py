@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from placesim.analysis import refining
-from placesim.analysis.evidence import Evidence
+from placesim.analysis.timings import refining
+from placesim.analysis.timings.evidence import Evidence
 from placesim.calibration import machine
 from placesim.calibration.machine import Setup
 from placesim.devices import family_of

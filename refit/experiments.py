@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from placesim import load
-from placesim.analysis import sampling, scoring
-from placesim.analysis.accuracy import ShareError
-from placesim.analysis.evidence import Evidence
+from placesim.analysis.timings import sampling, scoring
+from placesim.analysis.timings.accuracy import ShareError
+from placesim.analysis.timings.evidence import Evidence
 from placesim.devices import family_of
 from placesim.fitting import holdout
 from placesim.fitting.factors import Fitted

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from placesim.analysis import sampling
+from placesim.analysis.timings import sampling
 from placesim.devices import Family, family_of
 from placesim.fitting import holdout
 from placesim.fitting.holdout import Outcome

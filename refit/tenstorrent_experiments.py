@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from placesim.analysis import choosing, sampling
+from placesim.analysis.layouts import choosing
+from placesim.analysis.timings import sampling
 from placesim.devices import Terms, Work, classes, family_of
 from placesim.devices.space import Option
 from placesim.devices.tenstorrent.load import Load

@@ -8,7 +8,7 @@ import pytest
 
 import placesim
 from helpers import EXAMPLE, blob, compute_plan, conv_chain, model, t
-from placesim.analysis import advising
+from placesim.analysis.whatifs import advising
 from placesim.graph import Recorded, Recording
 
 CASES = [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import placesim
 from helpers import EXAMPLE, ROOT, conv_chain, damaged, source
 from placesim import PlacesimError
-from placesim.analysis import workloads
+from placesim.analysis.placing import workloads
 from placesim.formats import partitioning
 from placesim.search import annealing, bounds, budget, groups
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import placesim
 from helpers import EXAMPLE, blob, by_name, conv_chain, model, t
 from placesim import PlacesimError
-from placesim.analysis import surrogate
-from placesim.analysis.allowing import Allowed
+from placesim.analysis.placing import surrogate
+from placesim.analysis.placing.allowing import Allowed
 from placesim.analysis.running import moved, run_of, setup_of
 from placesim.schedule.workload import Flow, Route, Workload
 from placesim.search import budget, serial, solver

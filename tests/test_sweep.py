@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import placesim
 from helpers import EXAMPLE, ROOT
 from placesim import PlacesimError, Scenario
-from placesim.analysis import grid, outcomes
+from placesim.analysis.whatifs import grid, outcomes
 from placesim.devices import load_family, whatifs_of
 
 BASE = Scenario(placesim.load(EXAMPLE), "ane")

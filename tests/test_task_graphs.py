@@ -13,7 +13,7 @@ import placesim
 import tasks
 from helpers import ROOT, TRICKY, by_name, damaged, source
 from placesim import PlacesimError
-from placesim.analysis import workloads
+from placesim.analysis.placing import workloads
 from placesim.formats import plan, task_graph
 from placesim.search import bounds, budget, makespan
 from placesim.search.gaps import Gaps

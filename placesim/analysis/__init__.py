@@ -1,1 +1,1 @@
-"""The public verbs, which join the stages: load, inspect and simulate."""
+"""The public verbs, which join the stages. `load`, `inspect` and `simulate` are at this level."""

@@ -19,7 +19,7 @@ def describe_hardware(
 ) -> dict[str, Any]:
     """A checked profile as plain data, with the source of each figure."""
     if is_system(hw):
-        from placesim.analysis.systems import checked_system
+        from placesim.analysis.placing.systems import checked_system
 
         system = checked_system(hw, overrides or {})
         names = {"name": system.name, "aliases": [], "description": system.description}

@@ -106,7 +106,7 @@ def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = No
     basis.check_total(scenario.total_ms)
     setup = setup or setup_of(scenario)
     if scenario.policy == OPTIMAL:
-        from placesim.analysis.optimising import optimal_run
+        from placesim.analysis.placing.optimising import optimal_run
 
         return optimal_run(scenario, setup)
     family, sized = setup.family, like.sized if like else at_sizes(scenario.graph, scenario.dims)

@@ -14,8 +14,8 @@ from placesim.graph import Graph
 from placesim.graph.sizes import CARRIED
 
 if TYPE_CHECKING:
+    from placesim.analysis.layouts.tiles import Tiling
     from placesim.analysis.result import Result
-    from placesim.analysis.tiles import Tiling
 
 PIN = "pin:"
 OPTIONS = ("hw", "policy", "compute_units", "kernels")
@@ -95,7 +95,7 @@ class Scenario:
 
     def tile(self) -> Tiling:
         """Like `placesim.tile`."""
-        from placesim.analysis.tiling import planned
+        from placesim.analysis.layouts.tiling import planned
 
         return planned(self)[0]
 

@@ -66,19 +66,19 @@ def simulate(
 def simulated(scenario: Scenario, advise: bool | None = False) -> Result:
     """The result of a scenario."""
     if scenario.policy == OPTIMAL:
-        from placesim.analysis.placing import as_simulated
+        from placesim.analysis.placing.finding import as_simulated
 
         return as_simulated(scenario)
     with uncollected():
         if has_peers(scenario):
-            from placesim.analysis import peers
+            from placesim.analysis.placing import peers
 
             return peers.simulated(scenario)
         setup = setup_of(scenario)
         result = result_of(run_of(scenario, setup), setup)
     if advise is False:
         return result
-    from placesim.analysis import advising
+    from placesim.analysis.whatifs import advising
 
     return advising.advised(result, setup, is_bounded=advise is None)
 

@@ -46,7 +46,7 @@ def compare(
 
     Example: placesim compare zoo:resnet50 --hw ane --hw tt-n150 --vary batch=1,8
     """
-    from placesim.analysis.sweeping import points_of
+    from placesim.analysis.whatifs.sweeping import points_of
     from placesim.report import comparison
 
     varied, scenarios = options.lists("--vary", vary), list[placesim.Scenario]()
@@ -213,7 +213,7 @@ def _save_plot(name: str, result: object, path: str | None, height: float) -> No
 @contextmanager
 def _resumable(output: str | None) -> Iterator[None]:
     """Takes a request to end as it takes Ctrl-C, and says how to go on."""
-    from placesim.analysis.workers import handling
+    from placesim.analysis.whatifs.workers import handling
 
     try:
         with handling(signal.SIGTERM, signal.default_int_handler):

@@ -16,6 +16,7 @@ from placesim.formats import coreml_plan, mlpackage, mlperf, onnx, plan
 from placesim.formats.mil import reader as mil
 from placesim.formats.source import Source
 from placesim.formats.traces import Trace
+from placesim.garbage import uncollected
 from placesim.graph import Graph
 from placesim.graph.sizes import offer
 
@@ -139,7 +140,7 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
         if configs := not trace and _configs_in(Path(path), dims, model):
             return configs
         path = trace or _file_in(Path(path))
-    with located(describe(path)), files.opened(path) as stream, _without_collection():
+    with located(describe(path)), files.opened(path) as stream, uncollected():
         source = Source(model_name(path), stream, dims, model, Path(path))
         opening = source.head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
         for pattern, cause in _LOOKALIKES.items():
@@ -152,18 +153,6 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
                     raise PlacesimError(f"--dim {min(asked)}: a trace's shapes are fixed")
                 return found
         raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A reader makes many objects and no cycles, so searching for those only slows it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def describe(path: str | Path) -> str:
@@ -199,7 +188,7 @@ def _configs_in(folder: Path, dims: Mapping[str, int], model: str | None) -> Gra
         return None
     from placesim.formats.cann import config
 
-    with located(str(folder)), _without_collection():
+    with located(str(folder)), uncollected():
         return config.read_folder(folder, dims, model)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from placesim import words
-from placesim.analysis.comparison import Comparison
-from placesim.analysis.grid import Row, Sweep
+from placesim.analysis.whatifs.comparison import Comparison
+from placesim.analysis.whatifs.grid import Row, Sweep
 from placesim.plots import style
 from placesim.plots.style import LITERAL, Axes
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from placesim import words
-from placesim.analysis.tiles import Tiling
+from placesim.analysis.layouts.tiles import Tiling
 from placesim.devices.space import StoredTensor
 from placesim.errors import PlacesimError
 from placesim.plots import style

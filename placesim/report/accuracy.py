@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.accuracy import FitReport, Prediction, ShareError, Validation
+from placesim.analysis.timings.accuracy import FitReport, Prediction, ShareError, Validation
 from placesim.report import scatter
 from placesim.report.layout import Cell, remarks, section, table, text
 from placesim.words import clipped

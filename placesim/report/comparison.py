@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.comparison import Change, Comparison, Diff, Row
+from placesim.analysis.whatifs.comparison import Change, Comparison, Diff, Row
 from placesim.report.layout import Cell, remarks, section, table, text
 from placesim.report.memory import brief
 

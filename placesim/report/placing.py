@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.best import BestPlacement, Move
+from placesim.analysis.placing.best import BestPlacement, Move
 from placesim.analysis.result import Result, whereabouts
 from placesim.report.islands import off_target
 from placesim.report.layout import Cell, remarks, section, table, text

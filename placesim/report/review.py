@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from placesim import files
-from placesim.analysis import advising
 from placesim.analysis.checks import Check, checks_of
+from placesim.analysis.layouts.tiles import Tiling
+from placesim.analysis.layouts.tiling import planned
 from placesim.analysis.plain import as_dict
 from placesim.analysis.result import Result
 from placesim.analysis.running import run_of, setup_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import result_of
-from placesim.analysis.tiles import Tiling
-from placesim.analysis.tiling import planned
+from placesim.analysis.whatifs import advising
 from placesim.report import markdown, page, perfetto, summary
 
 

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.accuracy import Prediction, Validation
+from placesim.analysis.timings.accuracy import Prediction, Validation
 from placesim.errors import PlacesimError
 from placesim.report.layout import text
 from placesim.words import printable

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.best import BestPlacement
+from placesim.analysis.placing.best import BestPlacement
 from placesim.analysis.result import OpResult, Part, Result, whereabouts
 from placesim.graph import Activity
 from placesim.report import placing

@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.grid import Row, Sweep
+from placesim.analysis.whatifs.grid import Row, Sweep
 from placesim.report.layout import Cell, remarks, table, text
 from placesim.report.memory import brief
 

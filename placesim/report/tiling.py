@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
-from placesim.analysis.tiles import Alternative, TiledOp, Tiling
+from placesim.analysis.layouts.tiles import Alternative, TiledOp, Tiling
 from placesim.devices.space import StoredTensor
 from placesim.report.layout import Cell, remarks, section, table, text
 from placesim.report.memory import conversions, failures, memory_lines, verdict

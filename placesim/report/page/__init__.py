@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from placesim import plots, words
 from placesim.analysis.checks import Check
+from placesim.analysis.layouts.tiles import Tiling
 from placesim.analysis.result import Result, run_behind
 from placesim.analysis.scenario import flags
-from placesim.analysis.tiles import Tiling
 from placesim.plots import style
 from placesim.plots.structure import MOST_ROWS
 from placesim.plots.tensors import sharded

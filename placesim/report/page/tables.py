@@ -5,8 +5,8 @@ from math import prod
 from typing import Any, TypedDict
 
 from placesim import words
+from placesim.analysis.layouts.tiles import TiledOp, Tiling
 from placesim.analysis.result import OpResult, Result, whereabouts
-from placesim.analysis.tiles import TiledOp, Tiling
 from placesim.devices.space import StoredTensor
 from placesim.hardware import Profile
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from placesim.analysis.layouts.tiles import Tiling
 from placesim.analysis.placement import REWRITTEN, pinned
 from placesim.analysis.result import Result
 from placesim.analysis.running import Run, run_of, setup_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import result_of
-from placesim.analysis.tiles import Tiling
 from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located
 from placesim.graph import Choice, Choices, Graph
@@ -44,7 +44,7 @@ def tile(
 
 def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result]:
     """The search's outcome, and the simulation of its plan. `like` is as for `run_of`."""
-    from placesim.analysis import choosing
+    from placesim.analysis.layouts import choosing
 
     setup, pins, graph = setup_of(scenario), scenario.pins, scenario.graph
     family = setup.family

@@ -20,7 +20,7 @@ from placesim.devices.whatifs import Lever
 from placesim.errors import PlacesimError
 
 if TYPE_CHECKING:
-    from placesim.analysis.tiles import Tiling
+    from placesim.analysis.layouts.tiles import Tiling
 
 MOST_OPS = 3000
 """Each change costs another simulation, so a larger graph gets advice only on request."""
@@ -95,7 +95,7 @@ def _advice(run: Run, lever: Lever, after: Run) -> Advice:
 
 
 def _layouts(run: Run, plan: tuple[Tiling, Result] | None) -> Iterator[Advice]:
-    from placesim.analysis.tiling import planned
+    from placesim.analysis.layouts.tiling import planned
 
     try:
         tiling, after = plan or planned(run.scenario, run)

@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import median
 
 from placesim import words
-from placesim.analysis.accuracy import KindError, Prediction, ShareError, Validation
-from placesim.analysis.evidence import Evidence
+from placesim.analysis.timings.accuracy import KindError, Prediction, ShareError, Validation
+from placesim.analysis.timings.evidence import Evidence
 from placesim.fitting import shares
 from placesim.fitting.holdout import Case, coverage, median_error
 from placesim.fitting.samples import predict

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from placesim import files
-from placesim.analysis.accuracy import FitReport, Validation
+from placesim.analysis.timings.accuracy import FitReport, Validation
 from placesim.devices import family_of, load_family
 from placesim.errors import PlacesimError
 
@@ -32,8 +32,8 @@ def validate(
     Raises:
         PlacesimError: For any bad input.
     """
-    from placesim.analysis import scoring
-    from placesim.analysis.evidence import Evidence
+    from placesim.analysis.timings import scoring
+    from placesim.analysis.timings.evidence import Evidence
 
     evidence = Evidence(load_family(hw, overrides), strict=False)
     evidence.read(traces, total_ms, graph, dims)
@@ -57,8 +57,8 @@ def fit(
         PlacesimError: For any bad input, and for a bad row unless `skip_bad_rows` is set. Nothing
             is written then.
     """
-    from placesim.analysis import refining
-    from placesim.analysis.evidence import Evidence
+    from placesim.analysis.timings import refining
+    from placesim.analysis.timings.evidence import Evidence
 
     files.check_writable(output, [traces] if isinstance(traces, str | Path) else traces)
     evidence = Evidence(load_family(hw, overrides), strict=not skip_bad_rows)
@@ -83,8 +83,8 @@ def calibrate(
         trace: Where to keep the timings, as a table that `fit` reads.
         progress: Called with what is being done, and the fraction that is done.
     """
-    from placesim.analysis import refining
-    from placesim.analysis.evidence import Evidence
+    from placesim.analysis.timings import refining
+    from placesim.analysis.timings.evidence import Evidence
     from placesim.calibration import machine, session
     from placesim.formats.traces import table
 

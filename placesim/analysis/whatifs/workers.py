@@ -11,7 +11,7 @@ from functools import lru_cache
 from logging import ERROR
 from typing import Any
 
-from placesim.analysis.outcomes import Evaluator, Outcome
+from placesim.analysis.whatifs.outcomes import Evaluator, Outcome
 from placesim.errors import PlacesimError, missing_extra
 
 Batch = Sequence[tuple[int, Mapping[str, Any]]]

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from placesim.analysis import limits
-from placesim.analysis.limits import Forbidden
 from placesim.analysis.placement import (
     OPTIMAL,
     REWRITTEN,
@@ -15,6 +13,8 @@ from placesim.analysis.placement import (
     place,
     placer_of,
 )
+from placesim.analysis.placing import limits
+from placesim.analysis.placing.limits import Forbidden
 from placesim.analysis.running import Run
 from placesim.devices import Family, Why, whatifs_of
 from placesim.errors import PlacesimError

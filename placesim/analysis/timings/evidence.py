@@ -7,7 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from placesim import formats, words
-from placesim.analysis import basis, loading, sampling
+from placesim.analysis import basis, loading
+from placesim.analysis.timings import sampling
 from placesim.devices import Family
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.fitting import shares

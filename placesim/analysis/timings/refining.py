@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from placesim import files, words
-from placesim.analysis import scoring
-from placesim.analysis.accuracy import FitReport
-from placesim.analysis.evidence import Evidence
+from placesim.analysis.timings import scoring
+from placesim.analysis.timings.accuracy import FitReport
+from placesim.analysis.timings.evidence import Evidence
 from placesim.devices import classes
 from placesim.errors import PlacesimError
 from placesim.fitting import holdout, shares

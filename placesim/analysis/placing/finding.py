@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from placesim import words
-from placesim.analysis import optimising, peers
-from placesim.analysis.best import BestPlacement, Move, Searched
-from placesim.analysis.limits import Forbidden
+from placesim.analysis.placing import optimising, peers
+from placesim.analysis.placing.best import BestPlacement, Move, Searched
+from placesim.analysis.placing.limits import Forbidden
 from placesim.analysis.result import OpResult, Result, run_behind
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import has_peers
-from placesim.analysis.workers import handling
+from placesim.analysis.whatifs.workers import handling
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph import Graph
 from placesim.search.budget import DEFAULT_S, Budget

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from placesim import files, words
-from placesim.analysis.outcomes import Outcome
 from placesim.analysis.plain import as_dict
 from placesim.analysis.running import setup_of
 from placesim.analysis.scenario import Scenario, settings_of
+from placesim.analysis.whatifs.outcomes import Outcome
 from placesim.errors import PlacesimError
 from placesim.formats import plan
 from placesim.version import __version__

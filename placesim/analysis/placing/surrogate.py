@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from functools import cache, partial
 from math import inf
 
-from placesim.analysis import timing, workloads
+from placesim.analysis import timing
+from placesim.analysis.placing import workloads
 from placesim.analysis.running import Run
 from placesim.devices import Family, Work, floors
 from placesim.devices.costing import cost

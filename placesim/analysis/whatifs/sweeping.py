@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from placesim import words
-from placesim.analysis import workers
-from placesim.analysis.grid import Sweep, on_the_front
-from placesim.analysis.journal import Journal
 from placesim.analysis.loading import flexible_dims
-from placesim.analysis.outcomes import Evaluator, Outcome
 from placesim.analysis.plain import as_dict
 from placesim.analysis.scenario import OPTIONS, Scenario
+from placesim.analysis.whatifs import workers
+from placesim.analysis.whatifs.grid import Sweep, on_the_front
+from placesim.analysis.whatifs.journal import Journal
+from placesim.analysis.whatifs.outcomes import Evaluator, Outcome
 from placesim.devices.precision import Precision
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph.sizes import CARRIED

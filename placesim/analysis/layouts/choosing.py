@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 from placesim.analysis import anchoring
+from placesim.analysis.layouts.tiles import Alternative, TiledOp
 from placesim.analysis.result import Result
-from placesim.analysis.tiles import Alternative, TiledOp
 from placesim.devices import Family
 from placesim.devices.space import Space, StoredTensor
 from placesim.graph import Choice, Graph, Op

@@ -6,11 +6,12 @@ from dataclasses import replace
 from math import inf
 
 from placesim import schedule, words
-from placesim.analysis import surrogate, timing, workloads
-from placesim.analysis.allowing import Allowed
-from placesim.analysis.best import Searched
+from placesim.analysis import timing
 from placesim.analysis.checks import fit_in_words
-from placesim.analysis.limits import Forbidden
+from placesim.analysis.placing import surrogate, workloads
+from placesim.analysis.placing.allowing import Allowed
+from placesim.analysis.placing.best import Searched
+from placesim.analysis.placing.limits import Forbidden
 from placesim.analysis.result import Load, Result
 from placesim.analysis.running import Run, moved, run_of, setup_of
 from placesim.analysis.scenario import Scenario

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from placesim.analysis import limits, workloads
-from placesim.analysis.best import Searched
-from placesim.analysis.limits import Forbidden
 from placesim.analysis.loading import at_sizes
-from placesim.analysis.machines import Machine, Unit
 from placesim.analysis.placement import OPTIMAL
+from placesim.analysis.placing import limits, workloads
+from placesim.analysis.placing.best import Searched
+from placesim.analysis.placing.limits import Forbidden
+from placesim.analysis.placing.machines import Machine, Unit
 from placesim.analysis.result import Result
 from placesim.analysis.scenario import Scenario
 from placesim.errors import PlacesimError, located, unknown_name
@@ -95,7 +95,7 @@ def _machine_of(scenario: Scenario) -> Machine:
         what = "a task graph" if graph.costs else "a system"
         raise PlacesimError(f"{graph.name}: {flag} is for one chip, and has no meaning for {what}")
     if graph.costs is None:
-        from placesim.analysis import systems
+        from placesim.analysis.placing import systems
 
         return systems.machine_of(scenario)
     ignored = f"--hw {scenario.hw} is ignored, as a task graph has its own devices and costs."

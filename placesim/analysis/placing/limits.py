@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from math import inf
 
 from placesim import words
-from placesim.analysis.machines import Machine
 from placesim.analysis.placement import matching
+from placesim.analysis.placing.machines import Machine
 from placesim.errors import PlacesimError, unknown_name
 
 Forbidden = Mapping[str, Sequence[str]]

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from placesim import words
-from placesim.analysis.comparison import Change, Comparison, Diff, Row
+from placesim.analysis.layouts.tiling import planned
 from placesim.analysis.result import Result, run_behind
 from placesim.analysis.running import Run, run_of, setup_of
 from placesim.analysis.scenario import Scenario, settings_of
 from placesim.analysis.simulation import result_of
-from placesim.analysis.tiling import planned
+from placesim.analysis.whatifs.comparison import Change, Comparison, Diff, Row
 from placesim.devices import whatifs_of
 from placesim.devices.precision import mainly
 from placesim.devices.space import Tunable

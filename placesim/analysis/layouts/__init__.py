@@ -1,0 +1,1 @@
+"""`tile`: layouts and tilings."""

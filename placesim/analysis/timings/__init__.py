@@ -1,0 +1,1 @@
+"""`validate`, `fit` and `calibrate`, which hold the model to measurements."""

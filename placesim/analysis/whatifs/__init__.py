@@ -1,0 +1,1 @@
+"""Advice, `compare` and `sweep`, which edit scenarios and run them."""
