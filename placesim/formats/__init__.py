@@ -1,10 +1,8 @@
 """File formats, told apart by content. Knows no device."""
 
 import codecs
-import gc
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
