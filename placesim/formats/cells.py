@@ -2,11 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from placesim.errors import PlacesimError
+from placesim.graph.graph import MAX_OPS
 
 DELIMITERS = "|\t;,"
+_MOST_LINES_OF_A_ROW = 50
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -20,25 +22,48 @@ def split(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
+def heading(cell: str) -> str:
+    """A column's name, whatever its case and spacing: 'Time (µs)' is 'time_us'."""
+    return "_".join(re.findall("[a-z0-9]+", re.sub("[\xb5\u03bc]", "u", cell.lower())))
+
+
+def records(lines: Sequence[str], delimiter: str, header: Sequence[str]) -> Iterator[list[str]]:
+    """The cells of each row below a header. Blank rows, rules and the header again are no rows.
+
+    A quoted cell may go on over several lines, but a stray quote takes no other row with it.
+    """
+    at = 0
+    while at < len(lines):
+        row, at = split(line := lines[at], delimiter), at + 1
+        if line.count('"') % 2 and delimiter != "|":
+            ahead = range(at, min(at + _MOST_LINES_OF_A_ROW, len(lines)))
+            last = next((each for each in ahead if lines[each].count('"') % 2), at)
+            if len(whole := split("\n".join(lines[at - 1 : last + 1]), delimiter)) == len(header):
+                row, at = whole, last + 1
+        if row != header and any(cell.strip(" \t,;|-:`") for cell in row):
+            yield row
+
+
 class Export:
     """A profiler's CSV from its header on. Columns are in capitals, with a space between words."""
 
     def __init__(self, text: str, header: re.Match[str]) -> None:
-        self.delimiter = max(",;\t", key=header[0].count)
-        self.columns = [
-            " ".join(re.findall("[A-Z0-9]+", cell.upper()))
-            for cell in split(header[0], self.delimiter)
-        ]
+        self.delimiter = max(",;\t|", key=header[0].count)
+        self._header = split(header[0], self.delimiter)
+        self.columns = [heading(cell).upper().replace("_", " ") for cell in self._header]
         self._lines = text[header.end() :].split("\n")
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, with its number from 1."""
-        table, number = csv.reader(self._lines, delimiter=self.delimiter), 0
-        try:
-            for number, row in enumerate((row for row in table if any(map(str.strip, row))), 1):
-                yield number, row
-        except csv.Error as error:
-            raise PlacesimError(f"row {number + 1}: not valid CSV ({error})") from None
+        """Each row, with its number from 1."""
+        return numbered(records(self._lines, self.delimiter, self._header))
+
+
+def numbered(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
+    """Rows from 1, up to the limit."""
+    for number, row in enumerate(rows, 1):
+        if number > MAX_OPS:
+            raise PlacesimError(f"it has more than the limit of {MAX_OPS:,} rows")
+        yield number, row
 
 
 def unwrapped(line: str) -> str | None:

@@ -24,7 +24,7 @@ _LONGEST_TYPE_WORDS = 5
 
 _Device = Annotated[
     Literal["ane", "gpu", "cpu"],
-    BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
+    BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name),
 ]
 
 

@@ -58,20 +58,17 @@ def _rows(text: str) -> Iterator[tuple[str, Cells]]:
             " ".join(re.sub(r"<br ?/?>", " ", cell).split())
             for cell in table_cells.split(line, found[0] if found else "|")
         ]
-        names = [_column(cell) for cell in cells]
+        names = [table_cells.heading(cell) for cell in cells]
         if "input_shapes" in names:
             columns = names
         elif "tensor<" in line or (len(cells) > 1 and _OP.fullmatch(cells[0])):
             yield f"line {number}", dict(zip(columns, cells, strict=False))
 
 
-def _column(heading: str) -> str:
-    return heading.lower().replace(" ", "_")
-
-
 def _json_rows(records: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Cells]]:
     for number, record in enumerate(records, 1):
-        yield f"record {number}", {_column(key): _as_cell(value) for key, value in record.items()}
+        cells = {table_cells.heading(key): _as_cell(value) for key, value in record.items()}
+        yield f"record {number}", cells
 
 
 def _as_cell(value: Any, separator: str = " ") -> str:

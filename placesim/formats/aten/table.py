@@ -5,24 +5,27 @@ from dataclasses import replace
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats import numbers
 from placesim.formats.aten import arguments, inference, rows
 from placesim.formats.aten.calls import Call
 from placesim.formats.bag import Bag
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op
 
-# Three digits after a mark could be thousands or decimals, so those need an exponent.
-_COUNT = re.compile(r"\d{1,18}(?:[.,]00?|(?:[.,]\d{1,18})?[eE]\+?\d{1,2})?")
+_COUNT = re.compile(r"\d{1,18}(?:\.\d{0,18})?(?:[eE]\+?\d{1,2})?")
 
 
 def read(source: Source) -> Graph:
     """One op for each call, so a row with a count of 12 gives 12."""
     bag, guessed, unused = Bag(), [], dict[str, None]()
-    for row in rows.rows_of(source):
+    found = list(rows.rows_of(source))
+    counts = [(row.place, {"count": row.count.strip()}) for row in found]
+    numbers.make_plain(counts, None, whole=["count"])
+    for row, (_, cells) in zip(found, counts, strict=True):
         unused |= dict.fromkeys(row.unused)
         with bag.row(row.place) as number:
             op, is_inferred = _op(row, number)
-            bag.add(op, _count(row.count.strip()))
+            bag.add(op, _count(cells["count"]))
             guessed += [] if is_inferred else [op.type]
     if unused:
         bag.warnings.append(
@@ -43,7 +46,7 @@ def read(source: Source) -> Graph:
 
 
 def _count(text: str) -> int:
-    if _COUNT.fullmatch(text) and (count := float(text.replace(",", "."))).is_integer():
+    if _COUNT.fullmatch(text) and (count := float(text)).is_integer():
         return int(count)
     raise PlacesimError("its count is not a whole number")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats import numbers
 from placesim.formats.cells import Export
 from placesim.formats.source import Source
 from placesim.formats.traces import (
@@ -23,7 +24,6 @@ from placesim.formats.traces import (
 from placesim.formats.traces.msprof_ops import Cells, Reuse, count
 from placesim.formats.traces.msprof_run import Span
 from placesim.graph import Attribute, Graph, Op, Recorded, Recording, Tensor
-from placesim.graph.graph import MAX_OPS
 from placesim.graph.kinds import KINDS
 from placesim.graph.recording import SHAPES_FROM
 
@@ -57,6 +57,8 @@ _COLUMNS = {
 }
 _KEY_OF = {column: key for key, columns in _COLUMNS.items() for column in columns.split("|")}
 _DURATION = re.compile(r"(TASK |AVERAGE )?DURATION (US|NS|MS|S)")
+_DECIMAL = ("duration", "start", "aic_time", "aiv_time")
+_WHOLE = ("blocks", "aic_cycles", "aiv_cycles", "batch", "keys")
 _SIGNATURE = ("hf32", "blocks", "batch", "keys", "quant", *_TENSORS)
 _COMMUNICATION = re.compile(r"(?i)hccl|hcom|communication|MoeDistribute|\w+AicpuKernel")
 _TOTAL = re.compile(r"(?i)(?:(?:grand )?total|sum)?:?")
@@ -120,7 +122,6 @@ class _Reader:
         if not table or not (time := next(filter(None, times), None)):
             raise PlacesimError("no line is a header with the columns Duration(us) and Task Type")
         self.unit, self.is_sweep = time[2].lower(), time[1] == "AVERAGE "
-        self.has_decimal_commas = table.delimiter != ","
         self.records = list(_records(table, _KEY_OF | {time[0]: "duration"}))
         every = [cells for _, cells in self.records]
         self.has_shapes = any("input_shapes" in c or "output_shapes" in c for c in every)
@@ -146,7 +147,6 @@ class _Reader:
             self.unusable.append((number, "it times a whole layer of experts, and no one kernel"))
             return
         time = cells.get("duration", "")
-        time = time.replace(",", ".") if self.has_decimal_commas and "." not in time else time
         if re.fullmatch(r"0+(\.0*)?", time):
             self.unusable.append((number, "the profiler gave it no time"))
             return
@@ -246,9 +246,12 @@ def _records(table: Export, key_of: dict[str, str]) -> Iterator[tuple[int, Cells
         if times > 1:
             raise PlacesimError(f"the header has two columns for the {key.replace('_', ' ')}")
     needed = max(at for at, key in columns if key == "duration" or key in _TENSORS)
+    records = []
     for number, row in table.rows():
-        if number > MAX_OPS:
-            raise PlacesimError(f"it has more than the limit of {MAX_OPS:,} rows")
-        given = ((key, row[at].strip()) for at, key in columns if at < len(row))
+        given = ((key, row[at]) for at, key in columns if at < len(row))
         cells = {key: cell for key, cell in given if cell not in ("", "N/A", "NULL", "nan")}
-        yield number, cells | ({"cut_off": "yes"} if len(row) <= needed else {})
+        records.append(
+            (f"row {number}", cells | ({"cut_off": "yes"} if len(row) <= needed else {}))
+        )
+    numbers.make_plain(records, table.delimiter, _DECIMAL, _WHOLE)
+    return enumerate((cells for _, cells in records), 1)

@@ -55,7 +55,7 @@ class Counted(NamedTuple):
 
 def start_us(cells: Cells) -> Decimal | None:
     """A float would lose the nanoseconds. A spreadsheet's 1.7E+15 has lost all that matters."""
-    text = cells.get("start", "").replace(",", ".")
+    text = cells.get("start", "")
     try:
         return Decimal(text) if text.replace(".", "").isdecimal() and len(text) < 30 else None
     except InvalidOperation:
@@ -91,7 +91,7 @@ def counted(rows: Iterable[Cells]) -> Counted | None:
         unit = "aic" if count(cells, "aic_cycles") else "aiv"
         blocks, cycles = count(cells, "blocks"), count(cells, f"{unit}_cycles")
         try:
-            clock = cycles / blocks / float(cells[f"{unit}_time"].replace(",", "."))
+            clock = cycles / blocks / float(cells[f"{unit}_time"])
         except (KeyError, ValueError, ZeroDivisionError):
             continue
         if "aiv_cycles" in cells and 1000 < clock < 3000:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from placesim.errors import PlacesimError, unknown_name
-from placesim.formats.cells import DELIMITERS, split
+from placesim.formats import cells, numbers
 from placesim.formats.source import Source
 from placesim.formats.traces import HOST_SHARES, Fault, Row, Trace, ops, values
 from placesim.graph import Op, Tensor
@@ -34,6 +34,7 @@ _TIME_COLUMNS = {
 @dataclass(frozen=True, slots=True)
 class _Header:
     delimiter: str
+    given: list[str]
     columns: tuple[str, ...]
     """With placesim's names for those that it reads, and 'time' for the times."""
     unit: str
@@ -47,12 +48,19 @@ def read(source: Source) -> Trace:
 
 def trace_of(name: str, text: str) -> Trace:
     """A row that cannot be read is set aside with the cause."""
-    remaining = (line for line in text.split("\n") if line.strip(" \t,;|-:`") and line[0] != "#")
-    header = _header(remaining)
+    lines = iter([line for line in text.split("\n") if not line.startswith("#")])
+    header = _header(lines)
+    table = list(cells.numbered(cells.records(list(lines), header.delimiter, header.given)))
+    records = [(f"row {number}", _record(header, given)) for number, given in table]
+    numbers.make_plain(records, header.delimiter, decimal=["time"], whole=["stride"])
     rows, bad, taken = list[Row](), list[Fault](), set[str]()
-    for number, line in enumerate(remaining, 1):
+    for (number, given), (_, record) in zip(table, records, strict=True):
         try:
-            rows.append(_row(number, _record(header, line), header.unit, taken))
+            if any(given[len(header.columns) :]):
+                raise PlacesimError(
+                    "it has more cells than the header. Quote a cell that holds commas"
+                )
+            rows.append(_row(number, record, header.unit, taken))
         except PlacesimError as error:
             bad.append((number, str(error)))
     if not rows and not bad:
@@ -84,17 +92,27 @@ def _shapes(tensors: Iterable[Tensor]) -> str:
 
 
 def _header(remaining: Iterator[str]) -> _Header:
+    faults = [
+        PlacesimError("no line is a header with the columns op, input_shapes, dtype and time_ms")
+    ]
     for line in remaining:
-        for delimiter in DELIMITERS:
-            given = split(line, delimiter)
-            spelt = (cell.lower().replace("\xb5", "u").replace("\u03bc", "u") for cell in given)
-            names = ["_".join(re.findall(r"[a-z0-9]+", cell)) for cell in spelt]
-            if len(names) > 1 and {"op", "plan"} & {_COLUMN_OF.get(name) for name in names}:
-                return _checked(delimiter, names)
-    raise PlacesimError("no line is a header with the columns op, input_shapes, dtype and time_ms")
+        for delimiter in cells.DELIMITERS:
+            given = cells.split(line, delimiter)
+            if len(given) > 1 and {"op", "plan"} & {_COLUMN_OF.get(_name(c)) for c in given}:
+                try:
+                    return _checked(delimiter, given)
+                except PlacesimError as error:  # It may be a title, with the header still to come.
+                    faults.append(error)
+    raise faults[min(1, len(faults) - 1)]
 
 
-def _checked(delimiter: str, names: list[str]) -> _Header:
+def _name(cell: str) -> str:
+    """As `heading`, with 'InputShapes' and 'timeMs' as two words too."""
+    return cells.heading(re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", cell))
+
+
+def _checked(delimiter: str, given: list[str]) -> _Header:
+    names = list(map(_name, given))
     time = next((name for name in _TIME_COLUMNS if name in names), None)
     if time is None:
         raise PlacesimError(
@@ -107,19 +125,13 @@ def _checked(delimiter: str, names: list[str]) -> _Header:
     if "op" in columns and "input_shapes" not in columns:
         raise PlacesimError("the header has no column input_shapes")
     unread = (name for name, column in zip(names, columns, strict=True) if name and not column)
-    return _Header(delimiter, columns, _TIME_COLUMNS[time], tuple(unread))
+    return _Header(delimiter, given, columns, _TIME_COLUMNS[time], tuple(unread))
 
 
-def _record(header: _Header, line: str) -> dict[str, str]:
-    given = split(line, header.delimiter)
-    if any(given[len(header.columns) :]):
-        raise PlacesimError("it has more cells than the header. Quote a cell that holds commas")
-    record = dict(zip(header.columns, given, strict=False))
-    if "dtype" not in header.columns:
-        record["dtype"] = _DTYPE
-    if header.delimiter == ";" and "." not in record.get("time", "."):
-        record["time"] = record["time"].replace(",", ".")
-    return {column: cell for column, cell in record.items() if cell}
+def _record(header: _Header, given: list[str]) -> dict[str, str]:
+    pairs = zip(header.columns, given, strict=False)
+    usual = {} if "dtype" in header.columns else {"dtype": _DTYPE}
+    return usual | {column: cell for column, cell in pairs if cell}
 
 
 def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> Row:
@@ -148,7 +160,7 @@ def _op(name: str, record: Mapping[str, str]) -> Op:
     for column in ("input_shapes", "dtype"):
         if column not in record:
             raise PlacesimError(f"its {column} is missing")
-    dtype, stride = values.dtype(record["dtype"]), record.get("stride", "1")
+    dtype, stride = values.dtype(record["dtype"]), re.sub(r"\.0*$", "", record.get("stride", "1"))
     if not re.fullmatch(r"[1-9][0-9]{0,8}", stride):
         raise PlacesimError(f"its stride '{stride}' is not a whole number from 1")
     inputs, outputs = (

@@ -8,6 +8,7 @@ from statistics import median
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats import numbers
 from placesim.formats.cells import Export
 from placesim.formats.source import Source
 from placesim.formats.traces import Fault, Row, Trace, busiest, first_of, skipped, tracy_ops, values
@@ -17,6 +18,10 @@ Cells = Mapping[str, str]
 
 _TIME = "DEVICE KERNEL DURATION NS"
 _HEADER = re.compile(r"(?im)^(?=.*\bOP.CODE\b)(?=.*\bOP.TYPE\b).*$")
+_WHOLE = re.compile(
+    rf"{_TIME}|CORE COUNT|DEVICE (ID|FW (\w+ CYCLE|DURATION NS))"
+    r"|(IN|OUT)PUT \d+ [WZYX]( PAD LOGICAL)?"
+)
 _SETTINGS = ("ATTRIBUTES", "CORE COUNT")
 # Where the cores' clocks are not in step, Tracy reports hours for a kernel.
 _LONGEST_MS = 60_000
@@ -68,21 +73,29 @@ def _records(text: str) -> Iterator[tuple[int, Cells]]:
     if not header:
         raise PlacesimError("no line is a header with the columns OP CODE and OP TYPE")
     table = Export(text, header)
-    # Every number that is read is whole, so a spreadsheet's separators are unambiguous.
-    grouped = re.compile(rf"\d{{1,3}}(?:[ '{'.' if table.delimiter == ';' else ','}]\d{{3}})+")
     outputs = (at for at, key in enumerate(table.columns) if key.startswith("OUTPUT 0"))
-    needed = max(outputs, default=0)
+    needed, records = (
+        max([table.columns.index(_TIME) if _TIME in table.columns else 0, *outputs]),
+        [],
+    )
+    if table.columns.count(_TIME) > 1:
+        raise PlacesimError("the header has two columns for DEVICE KERNEL DURATION")
     for number, row in table.rows():
-        given = ((key, cell.strip()) for key, cell in zip(table.columns, row, strict=False))
+        given = zip(table.columns, row, strict=False)
         cells = {key: cell for key, cell in given if cell not in ("", "-", "nan")}
-        cells |= {k: re.sub(r"\D", "", v) for k, v in cells.items() if grouped.fullmatch(v)}
-        yield number, cells | ({"CUT OFF": "yes"} if len(row) <= needed else {})
+        records.append(
+            (f"row {number}", cells | ({"CUT OFF": "yes"} if len(row) <= needed else {}))
+        )
+    numbers.make_plain(
+        records, table.delimiter, whole=list(filter(_WHOLE.fullmatch, table.columns))
+    )
+    return enumerate((cells for _, cells in records), 1)
 
 
 def _time_ms(cells: Cells) -> float | None:
     if _TIME not in cells:
         return None
-    if (time_ms := values.time_ms(cells[_TIME].replace(",", "."), "ns")) > _LONGEST_MS:
+    if (time_ms := values.time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
         raise PlacesimError(
             f"its kernel took {time_ms / 1e3:,.0f} s, so the cores' clocks were not in step"
         )
