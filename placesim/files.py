@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from placesim.errors import PlacesimError
 
@@ -18,6 +18,7 @@ MAX_FILE_BYTES = 512 * 2**20
 STANDARD_STREAM = "-"
 ZIP_MAGIC = b"PK\x03\x04"
 
+_CHUNK_BYTES = 2**22
 _GZIP_MAGIC = b"\x1f\x8b"
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
@@ -40,7 +41,7 @@ def opened(path: str | Path) -> Iterator[BinaryIO]:
             if path != STANDARD_STREAM:
                 stream = stack.enter_context(Path(path).open("rb"))
             if path == STANDARD_STREAM or not stream.seekable():
-                stream = io.BytesIO(_within_limit(stream.read(MAX_FILE_BYTES + 1)))
+                stream = io.BytesIO(_within_limit(stream))
             if stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
                 stream = io.BytesIO(_unzip(read_all(stream)))
             stream = _lone_table(stream) or stream
@@ -52,8 +53,10 @@ def opened(path: str | Path) -> Iterator[BinaryIO]:
 
 def read_all(stream: BinaryIO, limit_bytes: int | None = None) -> bytes:
     """The bytes of an opened file."""
+    limit_bytes = limit_bytes or MAX_FILE_BYTES
+    _check_size(stream.seek(0, os.SEEK_END), limit_bytes)
     stream.seek(0)
-    return _within_limit(stream.read((limit_bytes or MAX_FILE_BYTES) + 1), limit_bytes)
+    return _within_limit(stream, limit_bytes)
 
 
 def text_of(stream: BinaryIO) -> str:
@@ -136,7 +139,7 @@ def _replace(target: Path, data: bytes) -> None:
 def _unzip(data: bytes) -> bytes:
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
-            return _within_limit(stream.read(MAX_FILE_BYTES + 1))
+            return _within_limit(stream)
     except EOFError:
         raise PlacesimError("the gzip data is cut off") from None
     except (OSError, zlib.error) as error:
@@ -156,16 +159,23 @@ def _lone_table(stream: BinaryIO) -> BinaryIO | None:
             if len(names) != 1 or not names[0].lower().endswith(".csv"):
                 return None
             with archive.open(names[0]) as member:
-                return io.BytesIO(_within_limit(member.read(MAX_FILE_BYTES + 1)))
+                return io.BytesIO(_within_limit(member))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
         return None
 
 
-def _within_limit(data: bytes, limit_bytes: int | None = None) -> bytes:
-    limit_bytes = limit_bytes or MAX_FILE_BYTES
-    if len(data) > limit_bytes:
-        raise PlacesimError(f"larger than the limit of {limit_bytes // 2**20} MiB")
-    return data
+def _within_limit(stream: IO[bytes] | gzip.GzipFile, limit_bytes: int | None = None) -> bytes:
+    """One large read would claim room for the whole limit, however small the file."""
+    data = io.BytesIO()
+    while chunk := stream.read(_CHUNK_BYTES):
+        _check_size(data.tell() + len(chunk), limit_bytes or MAX_FILE_BYTES)
+        data.write(chunk)
+    return data.getvalue()
+
+
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise PlacesimError(f"larger than the limit of {limit_bytes // 2**20:,} MiB")
 
 
 def _decode(data: bytes) -> str:

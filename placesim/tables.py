@@ -1,11 +1,31 @@
-"""Tables in which several names share an entry."""
+"""Tables in which several names share an entry, and names as people type them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 Entry = TypeVar("Entry")
+# As Xcode, coremltools and Swift write them.
+_OTHER_NAMES = {
+    "neuralengine": "ane",
+    "appleneuralengine": "ane",
+    "cpuandneuralengine": "cpuandne",
+}
 
 
 def by_name(table: Mapping[str, Entry]) -> dict[str, Entry]:
     """{'a': entry, 'b': entry} for {'a b': entry}."""
     return {name: entry for names, entry in table.items() for name in names.split()}
+
+
+def as_known(name: str, known: Collection[str]) -> str:
+    """The one known name that differs from it in case and spacing alone, or else the name."""
+    if name in known:
+        return name
+    spellings = (bare := _bare(name), _OTHER_NAMES.get(bare))
+    alike = [each for each in known if _bare(each) in spellings]
+    return alike[0] if len(alike) == 1 else name
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.casefold())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from placesim import words
 from placesim.analysis.result import PEERS, Result, run_behind
 from placesim.errors import PlacesimError, unknown_name
+from placesim.tables import as_known
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ def _within(result: Result, max_ms: float) -> tuple[bool, str]:
 
 def _all_on(result: Result, device: str) -> tuple[bool, str]:
     profile = run_behind(result).profile
-    device = device if device in profile.devices else device.lower()
+    device = as_known(device, profile.devices)
     if device not in profile.devices:
         raise PlacesimError(f"--require-device: {unknown_name('device', device, profile.devices)}")
     home, label = profile.runtime.with_partners(device), profile.runtime.label_of(device)

@@ -13,6 +13,7 @@ from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Graph, Op
 from placesim.graph.op import form_of
+from placesim.tables import as_known
 
 _GLOB = re.compile(r"[*?[]")
 OPTIMAL = "optimal"
@@ -83,7 +84,7 @@ def placer_of(
 
 def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, Choice]:
     """The choice of each op that a pin matches: a device, or a layout and a tiling."""
-    names = matching(graph, pattern)
+    names, text = matching(graph, pattern), as_known(text, family.profile.devices)
     if text in family.profile.devices or not isinstance(family, Tunable):
         return dict.fromkeys(names, Choice(device=text))
     with located(f"--pin {pattern}={text}"):
@@ -123,7 +124,8 @@ class Placer:
         if policy is None:
             as_recorded = compute_units is None or self.asked == set(self.usable)
             policy = "recorded" if recorded and as_recorded else "vendor"
-        if policy not in (policies := ["recorded", "vendor", *family.profile.devices]):
+        policies = ["recorded", "vendor", *family.profile.devices]
+        if (policy := as_known(policy, policies)) not in policies:
             raise unknown_name("policy", policy, [*policies, OPTIMAL])
         if policy == "recorded" and not recorded:
             raise PlacesimError("--policy recorded: the file does not say where ops ran here")

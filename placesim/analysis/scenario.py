@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from placesim.analysis.loading import flexible_dims
+from placesim.devices.apple.whatifs import COMPUTE_UNITS
 from placesim.errors import PlacesimError
 from placesim.graph import Graph
 from placesim.graph.sizes import CARRIED
+from placesim.tables import as_known
 
 if TYPE_CHECKING:
     from placesim.analysis.layouts.tiles import Tiling
@@ -56,6 +58,9 @@ class Scenario:
             )
         for key in ("dims", "overrides", "pins"):
             object.__setattr__(self, key, dict(getattr(self, key) or {}))
+        for key, known in (("policy", ["optimal"]), ("compute_units", COMPUTE_UNITS)):
+            if isinstance(given := getattr(self, key), str):
+                object.__setattr__(self, key, as_known(given, known))
 
     def __repr__(self) -> str:
         chip = f" on {self.hw}" if self.hw else ""

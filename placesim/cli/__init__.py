@@ -10,9 +10,10 @@ import typer
 
 from placesim.cli.commands import app
 from placesim.errors import PlacesimError
-from placesim.words import printable
+from placesim.words import clipped, printable
 
 _BAD_INPUT = 2
+_LONGEST_MESSAGE = 3000
 # A command keeps most of what it makes, so searching for garbage often, or at exit, only slows it.
 _OBJECTS_PER_COLLECTION = 100_000
 
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except PlacesimError as error:
         return _fail(str(error))
+    except MemoryError:
+        return _fail("there is not enough memory for this model")
     except typer.Abort:
         return 130
     except BrokenPipeError:
@@ -45,5 +48,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    print(f"placesim: error: {printable(message)}", file=sys.stderr)
+    print(f"placesim: error: {printable(clipped(message, _LONGEST_MESSAGE))}", file=sys.stderr)
     return _BAD_INPUT

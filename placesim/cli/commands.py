@@ -35,7 +35,10 @@ def _root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Where each op of a neural network runs and why, how long it takes, and whether it fits."""
+    """Where each op of a neural network runs and why, how long it takes, and whether it fits.
+
+    Example: placesim simulate zoo:resnet50 --hw ane
+    """
 
 
 @app.command()
@@ -63,7 +66,10 @@ def simulate(
     require_device: options.RequireDevice = None,
     as_json: options.Json = False,
 ) -> None:
-    """Predict a model's placement, latency and memory on a chip, and say what to change."""
+    """Predict a model's placement, latency and memory on a chip, and say what to change.
+
+    Example: placesim simulate zoo:resnet18 --hw ane --dim batch=8
+    """
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
     loaded = options.loaded(file, graph, dim, model)
     scenario = options.scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
@@ -89,7 +95,10 @@ def inspect(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Count a model's ops, FLOPs and parameters, or list the kernels of a kernel config."""
+    """Count a model's ops, FLOPs and parameters, or list the kernels of a kernel config.
+
+    Example: placesim inspect zoo:bert --dim seq=256
+    """
     summary = placesim.inspect(options.loaded(file, graph, dim, model), signature=signature)
     page = kernel_configs.page if summary.kernels else inspection.page
     show(summary.to_dict() if as_json else page(summary))
@@ -107,7 +116,10 @@ def convert(
     model: options.Model = None,
     as_json: options.Json = False,
 ) -> None:
-    """Save a model as a placesim plan."""
+    """Save a model as a placesim plan.
+
+    Example: placesim convert zoo:resnet18 -o plan.json
+    """
     loaded = options.loaded(file, graph, dim, model)
     placesim.save(loaded, output)
     if output == files.STANDARD_STREAM:
@@ -130,7 +142,10 @@ def hw(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the hardware profiles, or show one with its sources."""
+    """List the hardware profiles, or show one with its sources.
+
+    Example: placesim hw tt-n150
+    """
     if name is None:
         profiles = placesim.list_hardware()
         systems = [placesim.describe_hardware(each) for each in system_names()]

@@ -15,8 +15,8 @@ _Traces = Annotated[
     list[str],
     typer.Argument(
         metavar="TRACE...",
-        help="A CSV of op, input_shapes, dtype and time_ms; an ONNX Runtime profile; a compute "
-        "plan with shapes; or one model with --total-ms.",
+        help="A CSV of op, input_shapes, dtype and time_ms; a trace of Tracy, CANN or ONNX "
+        "Runtime; a compute plan with shapes; or one model with --total-ms.",
     ),
 ]
 _Total = Annotated[
@@ -41,7 +41,10 @@ def validate(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare a profile's predictions with your timings."""
+    """Compare a profile's predictions with your timings.
+
+    Example: placesim validate plans/squeezenet-timings.csv --hw cpu
+    """
     from placesim.report import accuracy, scatter
 
     if max_error is not None and not max_error >= 0:
@@ -76,7 +79,10 @@ def fit(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Refine a profile from your timings."""
+    """Refine a profile from your timings.
+
+    Example: placesim fit plans/squeezenet-timings.csv --hw cpu -o my.toml
+    """
     from placesim.report import accuracy
 
     report = placesim.fit(
@@ -103,7 +109,10 @@ def calibrate(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure this machine's CPU, and write its profile."""
+    """Measure this machine's CPU, and write its profile.
+
+    Example: placesim calibrate -o my-cpu.toml --quick
+    """
     from placesim.report import accuracy
 
     with progress_bar() as progress:

@@ -37,7 +37,10 @@ def tile(
     kernels: options.Kernels = None,
     as_json: options.Json = False,
 ) -> None:
-    """Choose each tensor's layout and each op's tiling, and check that they fit."""
+    """Choose each tensor's layout and each op's tiling, and check that they fit.
+
+    Example: placesim tile zoo:resnet18 --hw tt-n150 -o tuned.json
+    """
     from placesim.report import tiling
 
     if output is not None:

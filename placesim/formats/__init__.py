@@ -144,13 +144,22 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
         for pattern, cause in _LOOKALIKES.items():
             if re.match(pattern, opening):
                 raise PlacesimError(cause)
+        found = _by_its_format(source)
+        if isinstance(found, Trace) and (asked := offer(dims, ())):
+            raise PlacesimError(f"--dim {min(asked)}: a trace's shapes are fixed")
+        return found
+
+
+def _by_its_format(source: Source) -> Graph | Trace:
+    try:
         for file_format in FORMATS.values():
             if file_format.recognises(source):
-                found = file_format.read(source)
-                if isinstance(found, Trace) and (asked := offer(dims, ())):
-                    raise PlacesimError(f"--dim {min(asked)}: a trace's shapes are fixed")
-                return found
-        raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
+                return file_format.read(source)
+    except RecursionError:
+        raise PlacesimError("it is nested too deeply") from None
+    except MemoryError:
+        raise PlacesimError("there is not enough memory to read it") from None
+    raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
 
 
 def describe(path: str | Path) -> str:

@@ -11,12 +11,12 @@ DELIMITERS = "|\t;,"
 _MOST_LINES_OF_A_ROW = 50
 
 
-def split(line: str, delimiter: str) -> list[str]:
-    """A line's cells, stripped."""
+def split(line: str, delimiter: str, strict: bool = False) -> list[str]:
+    """A line's cells, stripped. One that is no valid CSV is a single cell."""
     if delimiter == "|":
         return [cell.strip(" \t`") for cell in line.strip().strip("|").split("|")]
     try:
-        rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=strict)
         return [cell.strip() for cell in next(rows)]
     except csv.Error:
         return [line]
@@ -38,7 +38,8 @@ def records(lines: Sequence[str], delimiter: str, header: Sequence[str]) -> Iter
         if line.count('"') % 2 and delimiter != "|":
             ahead = range(at, min(at + _MOST_LINES_OF_A_ROW, len(lines)))
             last = next((each for each in ahead if lines[each].count('"') % 2), at)
-            if len(whole := split("\n".join(lines[at - 1 : last + 1]), delimiter)) == len(header):
+            whole = split("\n".join(lines[at - 1 : last + 1]), delimiter, strict=True)
+            if len(whole) == len(header):
                 row, at = whole, last + 1
         if row != header and any(cell.strip(" \t,;|-:`") for cell in row):
             yield row

@@ -5,6 +5,7 @@ It has no shapes and no edges, so it is read as a chain.
 """
 
 import re
+from functools import lru_cache, partial
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -15,6 +16,7 @@ from placesim.formats.mil.vocabulary import COMPRESSION_OF
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op, Recorded, Recording
 from placesim.graph.operators import KIND_OF
+from placesim.tables import as_known
 from placesim.validation import Record, validating
 
 # position_[opset.]operator_parameter_parameter...
@@ -22,9 +24,11 @@ _KEY = re.compile(r"(\d{1,9})_(?:\w+\.)?(.+)", re.DOTALL)
 _KNOWN_TYPES = {*KIND_OF, *COMPRESSION_OF, "const"}
 _LONGEST_TYPE_WORDS = 5
 
+_DEVICES = ("ane", "gpu", "cpu")
+_device_of = lru_cache(partial(as_known, known=_DEVICES))
 _Device = Annotated[
     Literal["ane", "gpu", "cpu"],
-    BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name),
+    BeforeValidator(lambda name: _device_of(name) if isinstance(name, str) else name),
 ]
 
 

@@ -13,6 +13,7 @@ _OTHER = {".": ",", ",": "."}
 # Spreadsheets put semicolons between cells where the comma is the decimal mark.
 _USUAL: dict[str | None, str] = {";": ",", ",": ".", "\t": ".", "|": "."}
 _MANY = 4
+_LONGEST = 64
 _SPACED = re.compile(r"[-+]?\d{1,3}(?:[ '\u2009\u2019\u202f]\d{3})+(?:[.,]\d*)?", re.ASCII)
 # By decimal mark. India puts the other mark after each two digits above the thousands.
 _WITH = {
@@ -55,7 +56,7 @@ class _Column:
                 self.bare += 1
             elif _EITHER.fullmatch(text) and (text.endswith("000") or not is_whole):
                 self.unsettled.append(record)
-            elif text:
+            elif 0 < len(text) <= _LONGEST:
                 self._read(record[1], text)
 
     def settle(self, shown: Collection[str], delimiter: str | None) -> None:

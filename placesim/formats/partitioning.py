@@ -44,8 +44,8 @@ class _File(_Part):
     room: _Amount = Field(alias="maxSizePerFPGA")
     accelerators: int = Field(alias="maxFPGAs", ge=0, le=MOST_DEVICES)
     cpus: int = Field(alias="maxCPUs", ge=0, le=MOST_DEVICES)
-    nodes: list[_Node]
-    edges: list[_Edge]
+    nodes: list[_Node] = Field(fail_fast=True)
+    edges: list[_Edge] = Field(fail_fast=True)
 
 
 def read(source: Source) -> Graph:

@@ -61,7 +61,9 @@ class _Op(Record):
     module: str | None = None
 
 
-class _Plan(Record):
+class Plan(Record):
+    """A model as a graph of ops. docs/plan-format.md describes each key."""
+
     format: str
     version: int
     name: str | None = None
@@ -77,7 +79,7 @@ class _Plan(Record):
     warnings: tuple[str, ...] = ()
     parameters: dict[str, _Tensor] = Field(default_factory=dict)
     tensors: dict[str, _Tensor] = Field(default_factory=dict)
-    ops: tuple[_Op, ...]
+    ops: tuple[_Op, ...] = Field(fail_fast=True)
 
 
 def recognises(source: Source) -> bool:
@@ -90,7 +92,7 @@ def read(source: Source) -> Graph:
     data = source.json or {}
     check_version(data.get("version"), VERSION, "version")
     with validating():
-        plan = _Plan.model_validate_json(json.dumps(data))
+        plan = Plan.model_validate_json(json.dumps(data))
     if plan.structure != "chain" and (asked := offer(source.dims, ())):
         raise no_such_size(min(asked), "a plan's shapes are fixed")
     tensors = _tensors("tensors", plan.tensors)

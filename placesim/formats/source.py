@@ -12,12 +12,14 @@ from typing import Any, BinaryIO
 
 from placesim import files
 from placesim.errors import PlacesimError
+from placesim.graph.graph import MAX_OPS
 
 # Data saved from a web page has the page's text around it, but begins on a line of its own.
 _OBJECT_START = re.compile(r'^[ \t]*(?=\{\s*(?:"|\}|\Z))', re.MULTILINE)
 _RECORDS_START = re.compile(r'^[ \t]*(?=(?:\[\s*+)?\{\s*"|\[\s*+\[\s*")', re.MULTILINE)
 _NEXT_RECORD = re.compile(r"\s*(?=\{)")
 _HEAD_BYTES = 4096
+_LISTS_OF_OPS = ("ops", "tasks", "nodes")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class Source:
         if more := re.compile(r'\s*(?:,|[{"\]}])').match(self.text, end):
             line = self.text.count("\n", 0, more.end()) + 1
             raise PlacesimError(f"line {line}: more JSON follows the end of the first object")
+        for key in (key for key in _LISTS_OF_OPS if isinstance(data.get(key), list)):
+            if len(data[key]) > MAX_OPS:
+                raise PlacesimError(f"{key}: {len(data[key]):,} pass the limit of {MAX_OPS:,} ops")
+        if len(data) > MAX_OPS:
+            raise PlacesimError(f"its {len(data):,} keys pass the limit of {MAX_OPS:,} ops")
         return dict(data)
 
     @cached_property

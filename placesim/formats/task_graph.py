@@ -1,6 +1,8 @@
 """A user's task graph: devices, tasks with a cost on each, and edges with a transfer time."""
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 
 from pydantic import Field
 
@@ -9,6 +11,7 @@ from placesim.formats.source import Source
 from placesim.graph import Graph, Op
 from placesim.graph.costs import Costs, Edge, Processor, TaskCost
 from placesim.graph.kinds import KINDS
+from placesim.tables import as_known
 from placesim.validation import Record, validating
 
 
@@ -31,22 +34,25 @@ class _Edge(Record):
     transfer_ms: float = 0.0
 
 
-class _File(Record):
+class File(Record):
+    """Tasks with their own costs. docs/placement.md describes each key."""
+
     name: str | None = None
-    devices: list[_Device]
-    tasks: list[_Task]
-    edges: list[_Edge] = Field(default_factory=list)
+    devices: list[_Device] = Field(fail_fast=True)
+    tasks: list[_Task] = Field(fail_fast=True)
+    edges: list[_Edge] = Field(default_factory=list, fail_fast=True)
 
 
 def read(source: Source) -> Graph:
     """The tasks as ops, with their costs."""
     with validating():
-        file = _File.model_validate(source.json or {})
+        file = File.model_validate(source.json or {})
     if not file.tasks:
         raise PlacesimError("tasks: there are none")
+    device_of = cache(partial(as_known, known=[device.name for device in file.devices]))
     costs = Costs(
         devices=tuple(map(_processor, file.devices)),
-        tasks={task.name: _cost(task) for task in file.tasks},
+        tasks={task.name: _cost(task, device_of) for task in file.tasks},
         edges=tuple(
             Edge(source=edge.source, target=edge.to, transfer_ms=edge.transfer_ms)
             for edge in file.edges
@@ -61,6 +67,8 @@ def _processor(device: _Device) -> Processor:
     return Processor(name=device.name, memory_bytes=None if room is None else math.floor(room))
 
 
-def _cost(task: _Task) -> TaskCost:
-    cost_ms = {device: ms for device, ms in task.cost_ms.items() if ms is not None}
+def _cost(task: _Task, device_of: Callable[[str], str]) -> TaskCost:
+    cost_ms = {device_of(name): ms for name, ms in task.cost_ms.items() if ms is not None}
+    if len(cost_ms) < len(task.cost_ms) - [*task.cost_ms.values()].count(None):
+        raise PlacesimError(f"task '{task.name}' has two costs for one device")
     return TaskCost(cost_ms=cost_ms, bytes=math.ceil(task.bytes or 0), group=task.group)

@@ -9,6 +9,7 @@ from placesim import words
 from placesim.analysis.placement import matching
 from placesim.analysis.placing.machines import Machine
 from placesim.errors import PlacesimError, unknown_name
+from placesim.tables import as_known
 
 Forbidden = Mapping[str, Sequence[str]]
 """Devices by a pattern of ops."""
@@ -17,7 +18,7 @@ Forbidden = Mapping[str, Sequence[str]]
 def named(text: str, devices: Iterable[str], flag: str) -> set[str]:
     """One device, all that a glob matches, or 'card' for card0, card1 and so on."""
     names = list(devices)
-    if text in names:
+    if (text := as_known(text, names)) in names:
         return {text}
     found = {n for n in names if fnmatchcase(n, text) or n.rstrip("0123456789") == text}
     if not found:

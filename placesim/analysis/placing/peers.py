@@ -17,6 +17,7 @@ from placesim.schedule.workload import Assignment
 from placesim.search import packing, policies
 from placesim.search.budget import DEFAULT_S, Budget
 from placesim.search.listing import Listed, Lister
+from placesim.tables import as_known
 
 _REASONS = {
     "heft": "where it ends first, as HEFT lists the tasks",
@@ -140,7 +141,8 @@ def _by_policy(
 ) -> tuple[str, tuple[Assignment, Sequence[int]]]:
     """The policy's name, and what it makes of the machine."""
     work = machine.work
-    if policy not in (known := ["heft", "fill", "vendor", *work.devices]) and policy != "saved":
+    known = ["heft", "fill", "vendor", *work.devices]
+    if (policy := as_known(policy, known)) not in known and policy != "saved":
         raise unknown_name("policy", policy, [*known, OPTIMAL])
     is_saved = policy == "saved" and _REASONS["saved"] in machine.reasons.values()
     way = machine.default_policy if policy in ("vendor", "saved") else policy

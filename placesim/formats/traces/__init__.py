@@ -9,6 +9,7 @@ from placesim.graph import Choice, Graph, Op
 
 HOST_SHARES = ("call", "copies")
 _MOST_ROWS_NAMED = 8
+_LONGEST_CAUSE = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ def first_of(faults: Sequence[Fault]) -> str:
     (number, cause), *others = sorted(faults)
     rows = words.tally((f"{other}" for other, _ in others), _MOST_ROWS_NAMED)
     also = f" (also {'rows' if len(others) > 1 else 'row'} {rows})" if others else ""
-    return f"row {number}: {cause.rstrip('.')}{also}"
+    return f"row {number}: {words.clipped(cause.rstrip('.'), _LONGEST_CAUSE)}{also}"
 
 
 def skipped(faults: Sequence[Fault]) -> Iterator[str]:

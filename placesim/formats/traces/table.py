@@ -11,7 +11,7 @@ from placesim.formats import cells, numbers
 from placesim.formats.source import Source
 from placesim.formats.traces import HOST_SHARES, Fault, Row, Trace, ops, values
 from placesim.graph import Op, Tensor
-from placesim.tables import by_name
+from placesim.tables import as_known, by_name
 
 _COLUMN_OF = by_name(
     {
@@ -24,7 +24,9 @@ _COLUMN_OF = by_name(
     }
 )
 _DTYPE = "fp32"
+_DEVICES = ("ane", "aicpu")  # Those that people write as several words.
 # Of several columns of times, the earliest here is read.
+_LONGEST_HEADER = 2**16
 _TIMES = ("time", "duration", "latency", "measured", "min", "median", "mean", "")
 _TIME_COLUMNS = {
     f"{statistic}_{unit}".lstrip("_"): unit for statistic in _TIMES for unit in values.MS_PER_UNIT
@@ -96,7 +98,7 @@ def _header(remaining: Iterator[str]) -> _Header:
         PlacesimError("no line is a header with the columns op, input_shapes, dtype and time_ms")
     ]
     for line in remaining:
-        for delimiter in cells.DELIMITERS:
+        for delimiter in cells.DELIMITERS if len(line) <= _LONGEST_HEADER else ():
             given = cells.split(line, delimiter)
             if len(given) > 1 and {"op", "plan"} & {_COLUMN_OF.get(_name(c)) for c in given}:
                 try:
@@ -150,7 +152,7 @@ def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> 
         record.get("plan") or _op(unique, record),
         dims=values.counts(record.get("dims", "")),
         workload=record.get("workload") or record.get("plan", ""),
-        device=record.get("device", "").lower() or None,
+        device=as_known(record.get("device", "").lower(), _DEVICES) or None,
         chip=record.get("chip"),
         host=host or None,
     )

@@ -10,7 +10,7 @@ MS_PER_UNIT = {"ms": 1.0, "us": 1e-3, "ns": 1e-6, "s": 1e3}
 
 # From a picosecond to a day.
 _LEAST_MS, _MOST_MS = 1e-9, 8.64e7
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _SIZES = re.compile(r"\s*(\d{1,18}(\s*[,x\xd7]\s*\d{1,18})*\s*,?\s*)?", re.ASCII)
 _BRACKETED = re.compile(r"[\[(]([^][()]*)[\])]")
 _DTYPES = {**DTYPE_OF, **{name: name for name in DTYPES}, "mlfloat16": "fp16", "string": "object"}
@@ -32,7 +32,10 @@ def time_ms(cell: str, unit: str) -> float:
 
 def shapes(cell: str) -> list[tuple[int, ...]]:
     """From '1x8x4; 4x2' or '[[1, 8, 4], [4, 2]]'."""
-    parts, between = re.split(r"[;\s]+", re.sub(r"\s*([x\xd7,])\s*", r"\1", cell)), ""
+    parts, between = (
+        re.split(r"[;\s]+", re.sub(r" ?([x\xd7,]) ?", r"\1", " ".join(cell.split()))),
+        "",
+    )
     if _BRACKETED.search(cell):
         parts, between = _BRACKETED.findall(cell), _BRACKETED.sub("", cell).strip("[]();, ")
     else:
