@@ -25,6 +25,7 @@ _WITH = {
     for point, other in _OTHER.items()
 }
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_POWER = re.compile(r"(\d)\.(\d+)[eE]\+?(\d\d?)", re.ASCII)
 
 Record = tuple[str, dict[str, str]]
 """A row's place, and its cells by column."""
@@ -88,7 +89,11 @@ class _Column:
             points = [_OTHER[text[-4]]]
         if len(points) == 1:
             self.shown.update(points)
-            cells[self.key] = _plain(text, points[0])
+            cells[self.key] = text = _plain(text, points[0])
+        # 3.072E+03 is a whole number, but 1.28E+05 may have lost digits.
+        power = self.is_whole and _POWER.fullmatch(text)
+        if power and len(power[2]) >= int(power[3]) and not power[2][int(power[3]) :].strip("0"):
+            cells[self.key] = power[1] + power[2][: int(power[3])]
 
 
 def _plain(text: str, point: str) -> str:
