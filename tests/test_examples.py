@@ -6,10 +6,12 @@ import re
 import shlex
 
 import pytest
+import typer
 
 import placesim
 from helpers import EXAMPLE, PEAK_RATES, ROOT
 from placesim.analysis import scenario
+from placesim.cli.commands import app
 
 README = (ROOT / "README.md").read_text()
 
@@ -18,8 +20,15 @@ def block(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
+@pytest.fixture
+def in_a_checkout(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plans").symlink_to(ROOT / "plans")
+
+
 def test_the_readmes_screen(cli):
-    assert cli("simulate", EXAMPLE, "--hw", "ane")[1] == block("README.md", "text")
+    shown = ".*".join(map(re.escape, block("README.md", "text").split("...\n")))
+    assert re.fullmatch(shown, cli("simulate", EXAMPLE, "--hw", "ane")[1], re.DOTALL)
 
 
 @pytest.mark.parametrize("page", ["tiling", "kernel-configs", "what-if", "placement"])
@@ -29,19 +38,42 @@ def test_the_manuals_screens(cli, monkeypatch, page):
     assert cli(*shlex.split(block(page, "sh"))[1:])[1].startswith(block(page, "text"))
 
 
-@pytest.mark.parametrize(
-    ("mark", "count"),
-    [("--hw tt-", 5), ("(?:--hw ascend|--signature)", 5), ("(?:--hw tenstorrent|weights=)", 4)],
-)
-def test_the_readmes_commands_for_a_family(cli, monkeypatch, tmp_path, mark, count):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "plans").symlink_to(ROOT / "plans")
-    lines = re.findall(rf"^placesim (\w+ (?:zoo|plans|tuned).*{mark}.*?) *(?:#.*)?$", README, re.M)
-    assert [cli(*shlex.split(line))[0] for line in lines] == [0] * count
+@pytest.mark.usefixtures("in_a_checkout")
+def test_the_readmes_commands(cli):
+    lines = re.findall(r"^placesim (.*?) *(?:#.*)?$", README, re.MULTILINE)
+    # The others need the reader's own files, or time the machine.
+    lines = [
+        each for each in lines if not re.search(r"Model\.|model\.onnx|details|calibrate", each)
+    ]
+    assert len(lines) > 20
+    assert {line: cli(*shlex.split(line))[0] for line in lines} == dict.fromkeys(lines, 0)
 
 
-def test_the_python_examples(monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
+@pytest.mark.usefixtures("in_a_checkout")
+@pytest.mark.parametrize("command", ["", *typer.main.get_command(app).commands])
+def test_each_help_has_an_example_that_runs(cli, command):
+    shown = cli(*command.split(), "--help")[1]
+    example = re.search(r"Example: placesim (.*?)\n\n", shown, re.DOTALL)[1]
+    assert example.startswith(command)
+    assert command == "calibrate" or cli(*shlex.split(example))[0] == 0
+
+
+def test_the_manuals_links():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(target), (page.name, file, anchor)
+
+
+@pytest.mark.usefixtures("in_a_checkout")
+def test_the_python_examples(capsys):
+    exec(block("docs/python.md", "python"), {})
+    assert "resnet18 on apple-m4" in capsys.readouterr().out
     exec(block("README.md", "python"), {})
     assert capsys.readouterr().out.endswith(" fitted\n")
     exec(block("docs/what-if.md", "python"), {})
@@ -67,13 +99,6 @@ def test_the_manuals_task_graph_and_system(load, write):
     system = write(block("docs/placement.md", "toml"), "two.toml")
     result = placesim.simulate(placesim.load("zoo:resnet18"), system)
     assert [each.device for each in result.loads] == ["card0", "card1", "host"]
-
-
-def test_the_readmes_commands_for_timings(cli, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "plans").symlink_to(ROOT / "plans")
-    lines = re.findall(r"^placesim ((?:fit|validate) plans/.*?) *(?:#.*)?$", README, re.MULTILINE)
-    assert [cli(*line.split())[0] for line in lines] == [0, 0]
 
 
 def test_the_manuals_new_chip_and_trace(write, tmp_path):
