@@ -40,7 +40,7 @@ def test_the_manuals_screens(cli, monkeypatch, page):
 
 @pytest.mark.usefixtures("in_a_checkout")
 def test_the_readmes_commands(cli):
-    lines = re.findall(r"^placesim (.*?) *(?:#.*)?$", README, re.MULTILINE)
+    lines = re.findall(r"^placesim (.*?) *(?:#.*)?$", "".join(README.split("```")[1::2]), re.M)
     # The others need the reader's own files, or time the machine.
     lines = [
         each for each in lines if not re.search(r"Model\.|model\.onnx|details|calibrate", each)
@@ -53,7 +53,7 @@ def test_the_readmes_commands(cli):
 @pytest.mark.parametrize("command", ["", *typer.main.get_command(app).commands])
 def test_each_help_has_an_example_that_runs(cli, command):
     shown = cli(*command.split(), "--help")[1]
-    example = re.search(r"Example: placesim (.*?)\n\n", shown, re.DOTALL)[1]
+    example = re.search(r"Example: placesim (.*)", shown)[1]
     assert example.startswith(command)
     assert command == "calibrate" or cli(*shlex.split(example))[0] == 0
 
@@ -61,7 +61,8 @@ def test_each_help_has_an_example_that_runs(cli, command):
 def test_the_manuals_links():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+        names = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        return {*names, *(f"{name}-{n}" for name in names for n in range(1, names.count(name)))}
 
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

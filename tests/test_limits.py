@@ -1,12 +1,14 @@
 """Past a limit there is one message, from a process with little memory and time."""
 
 import gzip
+import itertools
 import json
 import subprocess
 import sys
 
 import pytest
 
+import placesim
 from helpers import EXAMPLE
 
 resource = pytest.importorskip("resource")
@@ -62,6 +64,12 @@ def test_a_huge_file_is_not_even_read(write):
     with (path := write("")).open("wb") as file:
         file.truncate(2**33)
     assert "larger than the limit of 512 MiB" in capped("inspect", path, megabytes=400).stderr
+
+
+def test_a_sweep_without_end():
+    scenario = placesim.Scenario(placesim.load(EXAMPLE), "ane")
+    with pytest.raises(placesim.PlacesimError, match="batch: its values pass the limit of 100,000"):
+        placesim.sweep(scenario, {"batch": itertools.count(1)})
 
 
 def test_a_small_job_needs_little_memory():

@@ -37,6 +37,7 @@ def _root(
 ) -> None:
     """Where each op of a neural network runs and why, how long it takes, and whether it fits.
 
+    \b
     Example: placesim simulate zoo:resnet50 --hw ane
     """
 
@@ -68,6 +69,7 @@ def simulate(
 ) -> None:
     """Predict a model's placement, latency and memory on a chip, and say what to change.
 
+    \b
     Example: placesim simulate zoo:resnet18 --hw ane --dim batch=8
     """
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
@@ -97,6 +99,7 @@ def inspect(
 ) -> None:
     """Count a model's ops, FLOPs and parameters, or list the kernels of a kernel config.
 
+    \b
     Example: placesim inspect zoo:bert --dim seq=256
     """
     summary = placesim.inspect(options.loaded(file, graph, dim, model), signature=signature)
@@ -118,6 +121,7 @@ def convert(
 ) -> None:
     """Save a model as a placesim plan.
 
+    \b
     Example: placesim convert zoo:resnet18 -o plan.json
     """
     loaded = options.loaded(file, graph, dim, model)
@@ -144,6 +148,7 @@ def hw(
 ) -> None:
     """List the hardware profiles, or show one with its sources.
 
+    \b
     Example: placesim hw tt-n150
     """
     if name is None:

@@ -43,6 +43,7 @@ def validate(
 ) -> None:
     """Compare a profile's predictions with your timings.
 
+    \b
     Example: placesim validate plans/squeezenet-timings.csv --hw cpu
     """
     from placesim.report import accuracy, scatter
@@ -81,6 +82,7 @@ def fit(
 ) -> None:
     """Refine a profile from your timings.
 
+    \b
     Example: placesim fit plans/squeezenet-timings.csv --hw cpu -o my.toml
     """
     from placesim.report import accuracy
@@ -111,6 +113,7 @@ def calibrate(
 ) -> None:
     """Measure this machine's CPU, and write its profile.
 
+    \b
     Example: placesim calibrate -o my-cpu.toml --quick
     """
     from placesim.report import accuracy

@@ -60,6 +60,7 @@ def place(
 ) -> None:
     """Find the best device for each op, and say how close to the optimum that is.
 
+    \b
     Example: placesim place zoo:resnet50 --hw tt-p150-x4 --objective throughput
     """
     if output is not None:

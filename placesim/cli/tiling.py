@@ -39,6 +39,7 @@ def tile(
 ) -> None:
     """Choose each tensor's layout and each op's tiling, and check that they fit.
 
+    \b
     Example: placesim tile zoo:resnet18 --hw tt-n150 -o tuned.json
     """
     from placesim.report import tiling

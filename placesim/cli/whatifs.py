@@ -44,6 +44,7 @@ def compare(
 ) -> None:
     """Rank plans or scenarios across chips, and show where their times differ.
 
+    \b
     Example: placesim compare zoo:resnet50 --hw ane --hw tt-n150 --vary batch=1,8
     """
     from placesim.analysis.whatifs.sweeping import points_of
@@ -98,6 +99,7 @@ def sweep(
 ) -> None:
     """Simulate every combination of some settings.
 
+    \b
     Example: placesim sweep zoo:bert --hw ane --vary seq=64,256 --vary weights=fp16,int4 -o out.csv
     """
     from placesim.report.sweep import page
@@ -143,6 +145,7 @@ def report(
 ) -> None:
     """Write a review of a model on a chip: the verdict, advice, plots, tables and sources.
 
+    \b
     Example: placesim report zoo:resnet50 --hw tt-n150 -o review.html --require-fit
     """
     from placesim.report import advice

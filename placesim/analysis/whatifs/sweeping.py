@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from itertools import product
+from itertools import islice, product
 from math import isfinite, prod
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ MAX_SCENARIOS = 100_000
 # A batch holds this many ops in all, so that little is lost when a sweep is stopped.
 _OPS_PER_BATCH = 30_000
 _MOST_PER_BATCH = 64
+_MOST_JOBS = 1024
 _MOST_WARNINGS = 5
 
 
@@ -56,8 +57,8 @@ def sweep(
 
         with progress_bar() as bar:
             return sweep(scenario, vary, output=output, jobs=jobs, dask=dask, progress=bar)
-    if jobs < 1:
-        raise PlacesimError(f"--jobs must be 1 or more, not {jobs}")
+    if not 1 <= jobs <= _MOST_JOBS:
+        raise PlacesimError(f"--jobs must be 1 or more, up to {_MOST_JOBS:,}, not {jobs}")
     points = points_of(scenario, {key: _listed(key, values) for key, values in vary.items()})
     journal = Journal(output, scenario, points) if output is not None else None
     done = journal.read() if journal else {}
@@ -86,7 +87,9 @@ def sweep(
 
 def _listed(key: str, values: Iterable[Any]) -> list[Any]:
     is_one = isinstance(values, str | Path) or not isinstance(values, Iterable)
-    listed = [_plain(each) for each in ([values] if is_one else values)]
+    listed = [_plain(each) for each in ([values] if is_one else islice(values, MAX_SCENARIOS + 1))]
+    if len(listed) > MAX_SCENARIOS:
+        raise PlacesimError(f"--vary {key}: its values pass the limit of {MAX_SCENARIOS:,}")
     if not listed:
         raise PlacesimError(f"--vary {key}: it has no values")
     return listed
