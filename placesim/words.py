@@ -54,6 +54,15 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def setting(value: object, thousands: str = "") -> str:
+    """A profile's value: 'true', '1,024', 'fp16, fp32'."""
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:{thousands}}" if isinstance(value, int) else str(value)
+
+
 def shape(sizes: Iterable[int]) -> str:
     """'[1, 80, 3000]'."""
     return f"[{', '.join(map(str, sizes))}]"

@@ -125,9 +125,11 @@ def convert(
     Example: placesim convert zoo:resnet18 -o plan.json
     """
     loaded = options.loaded(file, graph, dim, model)
-    placesim.save(loaded, output)
     if output == files.STANDARD_STREAM:
+        placesim.save(loaded, output)
         return
+    options.check_plan_output(output, loaded, file, graph)
+    placesim.save(loaded, output)
     warnings = warnings_of(loaded)
     done = layout.text(f"Wrote {words.count(len(loaded.ops), 'op')} to {output}")
     data = {

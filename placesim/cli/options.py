@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import placesim
+from placesim import files
 from placesim.errors import PlacesimError
+from placesim.formats import plan
 from placesim.graph.sizes import CARRIED
 
 File = Annotated[
@@ -129,6 +131,12 @@ def loaded(
 ) -> placesim.Graph:
     """The model that a command's options name."""
     return placesim.load(file, graph=graph, dims=values("--dim", dim), model=model)
+
+
+def check_plan_output(path: str | None, graph: placesim.Graph, *inputs: str | None) -> None:
+    """A plan may replace the plan that it was made from, but no other input."""
+    if path is not None:
+        files.check_writable(path, filter(None, inputs[graph.format == plan.FORMAT :]))
 
 
 def scenario(

@@ -6,7 +6,6 @@ import typer
 from rich.console import Group
 
 import placesim
-from placesim import files
 from placesim.cli import options
 from placesim.cli.output import show
 from placesim.report import layout, simulation
@@ -63,14 +62,14 @@ def place(
     \b
     Example: placesim place zoo:resnet50 --hw tt-p150-x4 --objective throughput
     """
-    if output is not None:
-        files.check_writable(output)
+    loaded = options.loaded(file, graph, dim, model)
+    options.check_plan_output(output, loaded, file, graph, hw)
     forbidden: dict[str, list[str]] = {}
     for pair in forbid or []:
         for pattern, devices in options.pairs("--forbid", [pair]).items():
             forbidden.setdefault(pattern, []).extend(each.strip() for each in devices.split(","))
     best = placesim.place(
-        options.loaded(file, graph, dim, model),
+        loaded,
         hw,
         objective=objective,
         time_limit=time_limit,

@@ -6,7 +6,6 @@ import typer
 from rich.console import Group
 
 import placesim
-from placesim import files
 from placesim.cli import options
 from placesim.cli.output import show
 from placesim.report import layout
@@ -44,10 +43,10 @@ def tile(
     """
     from placesim.report import tiling
 
-    if output is not None:
-        files.check_writable(output)
+    loaded = options.loaded(file, graph, dim, model)
+    options.check_plan_output(output, loaded, file, graph, hw)
     result = placesim.tile(
-        options.loaded(file, graph, dim, model),
+        loaded,
         hw,
         pins=options.pairs("--pin", pin),
         overrides=options.values("--set", overrides),

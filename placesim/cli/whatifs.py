@@ -18,6 +18,7 @@ from placesim.cli import options
 from placesim.cli.output import exit_if_failed, show
 from placesim.errors import PlacesimError
 from placesim.report import layout
+from placesim.signals import handling
 
 _MOST_COMPARED = 200
 _MOST_LOADS = 8
@@ -78,7 +79,7 @@ def sweep(
         ),
     ] = None,
     plot: options.Plot = None,
-    jobs: Annotated[int, typer.Option(metavar="N", min=1, max=1024, help="Processes to use.")] = 1,
+    jobs: Annotated[int, typer.Option(metavar="N", help="Processes to use.")] = 1,
     dask: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="A Dask scheduler, or 'local' for --jobs workers."),
@@ -216,8 +217,6 @@ def _save_plot(name: str, result: object, path: str | None, height: float) -> No
 @contextmanager
 def _resumable(output: str | None) -> Iterator[None]:
     """Takes a request to end as it takes Ctrl-C, and says how to go on."""
-    from placesim.analysis.whatifs.workers import handling
-
     try:
         with handling(signal.SIGTERM, signal.default_int_handler):
             yield

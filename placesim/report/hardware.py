@@ -53,7 +53,7 @@ def page(profile: Mapping[str, Any]) -> RenderableType:
     sections: dict[str, list[tuple[Cell, Cell]]] = defaultdict(list)
     by_table = sorted(profile["figures"].items(), key=lambda item: item[0].split(".")[:-1])
     for key, figure in by_table:
-        line = text(_shown(figure["value"]), "bold")
+        line = text(words.setting(figure["value"]), "bold")
         if source := figure["source"]:
             line.append_text(
                 text(f"  {source}", "not bold " + ("yellow" if source == "assumption" else "cyan"))
@@ -122,9 +122,3 @@ def _interval(factors: Mapping[str, float] | None) -> str:
         if factors
         else "assumed"
     )
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(str, value)) or "none"
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -14,10 +14,10 @@ from placesim.analysis.placing.limits import Forbidden
 from placesim.analysis.result import OpResult, Result, run_behind
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import has_peers
-from placesim.analysis.whatifs.workers import handling
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph import Graph
 from placesim.search.budget import DEFAULT_S, Budget
+from placesim.signals import handling
 
 OBJECTIVES = ("latency", "throughput")
 # A minimum cut and HiGHS prove their results to about this part.

@@ -5,14 +5,15 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from logging import ERROR
 from typing import Any
 
 from placesim.analysis.whatifs.outcomes import Evaluator, Outcome
 from placesim.errors import PlacesimError, missing_extra
+from placesim.signals import handling
 
 Batch = Sequence[tuple[int, Mapping[str, Any]]]
 """The settings of some scenarios, each after its place in the grid."""
@@ -72,18 +73,6 @@ def on_dask(
                 yield future.result()
         except distributed.KilledWorker:
             raise PlacesimError("a Dask worker was killed, perhaps for its memory") from None
-
-
-@contextmanager
-def handling(number: int, handler: Any) -> Iterator[None]:
-    """Another handler of a signal for a while. Only the main thread can set one."""
-    is_main = threading.current_thread() is threading.main_thread()
-    old = signal.signal(number, handler) if is_main else None
-    try:
-        yield
-    finally:
-        if old is not None:
-            signal.signal(number, old)
 
 
 def _run(packed: bytes, batch: Batch) -> Done:

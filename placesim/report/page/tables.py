@@ -69,7 +69,7 @@ def figures(profile: Profile) -> list[Column]:
     cited.sort(key=lambda pair: (pair[1].source != "override", pair[1].source != "assumption"))
     return _filled(
         _texts("Figure", (key for key, _ in cited)),
-        _texts("Value", (_value(each.value) for _, each in cited)),
+        _texts("Value", (words.setting(each.value, ",") for _, each in cited)),
         _texts("Source", (each.source for _, each in cited)),
         _texts("Note", (each.note for _, each in cited)),
     )
@@ -102,18 +102,6 @@ def _place(tensor: StoredTensor) -> str:
     grid = f" {'x'.join(map(str, tensor.shard_grid))}" if tensor.shard_grid else ""
     sharding = f", {tensor.sharding}{grid}" if tensor.sharding else ""
     return f"{tensor.layout} in {tensor.memory}{sharding}"
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return (
-        f"{value:,}"
-        if type(value) is int
-        else str(value).lower()
-        if type(value) is bool
-        else str(value)
-    )
 
 
 def _filled(*columns: Column) -> list[Column]:
