@@ -45,6 +45,22 @@ def test_extends_replaces_a_figure_and_its_source(write):
     assert profile["figures"]["devices.ane.bandwidth_gb_per_s"]["source"] == "anemll-bench"
 
 
+def test_a_chain_of_any_length_is_followed_and_a_ring_is_not(write):
+    for at in range(1, 1000):
+        last = write(f'format_version = 1\nextends = "{at - 1}.toml"', f"{at}.toml")
+    write(MINE + "runtime.switch_ms = 7", "0.toml")
+    assert load_profile(last).runtime.switch_ms == 7
+    write('format_version = 1\nextends = "2.toml"', "0.toml")
+    with pytest.raises(PlacesimError, match=r"999.toml: extends: \S+2.toml: .* extends itself"):
+        load_profile(last)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_profile_as_windows_saves_it(write, encoding):
+    text = (MINE + 'description = "Café"\n').replace("\n", "\r\n")
+    assert load_profile(write(text.encode(encoding), "mine.toml")).description == "Café"
+
+
 def test_an_override_leaves_the_built_in_profile_alone():
     key = "devices.ane.matrix_tflops"
     assert load_profile("ane", {key: 1}).devices["ane"].matrix_tflops == 1
@@ -56,6 +72,12 @@ def test_an_override_leaves_the_built_in_profile_alone():
     [
         ('extends = "apple-m4"', "format_version: must be a whole number"),
         ("format_version = 2", "version 2 is newer"),
+        ('format_version = 2\nrate = { value = 1, unit = "Hz" }', "version 2 is newer"),
+        ('format_version = 1\nextends = "a\\u0000/b"', "extends: must be a profile's name"),
+        pytest.param(MINE + "rules.max_rank = " + "9" * 5000, "too many digits", id="digits"),
+        pytest.param(MINE + "a." * 10**5 + "a = 1", "nested too deeply", id="keys"),
+        pytest.param(MINE + "a = " + "[" * 10**5, "nested too deeply", id="lists"),
+        pytest.param(MINE + "a = " + "{a.a.a=" * 40 + "1" + "}" * 40, "too deeply", id="tables"),
         ("format_version = ", "not valid TOML"),
         ('format_version = 1\nextends = "mine.toml"', "extends itself"),
         ('format_version = 1\nextends = "apple-m44"', "Did you mean 'apple-m4'"),

@@ -26,6 +26,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the profiles inside the package, and a checkout has them beside it.
 _FOLDER = (_PACKAGE if (_PACKAGE / "hw_profiles").is_dir() else _PACKAGE.parent) / "hw_profiles"
 _SYSTEMS = _FOLDER / "systems"
+_MOST_KEY_PARTS = 100
+_TOO_DEEP = "the TOML is nested too deeply"
 
 
 class _Cited(Record):
@@ -47,18 +49,18 @@ def system_names() -> list[str]:
 def is_system(hw: str | Path) -> bool:
     """Whether it describes several chips."""
     path = _find(hw, Path())
-    return path.parent != _FOLDER and _is_system(_layers(path, ()))
+    return path.parent != _FOLDER and _is_system(_layers(path))
 
 
 def figures_of(hw: str | Path) -> _Figures:
     """All that a file and those that it extends say, unchecked."""
-    return _layers(_find(hw, Path()), ())
+    return _layers(_find(hw, Path()))
 
 
 def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
     """A profile by name, alias or path, with `overrides` by dotted key laid over it."""
     path = _find(hw, Path())
-    figures = None if path.parent == _FOLDER else _layers(path, ())
+    figures = None if path.parent == _FOLDER else _layers(path)
     with located(str(hw)):
         if figures and _is_system(figures):
             raise PlacesimError(
@@ -90,7 +92,7 @@ def keys_of(profile: Profile) -> list[str]:
 
 def published_profile(name: str) -> Profile:
     """What the fit of a built-in profile starts from: the chip's published figures."""
-    return _validated(_built_in(_FOLDER / "spec" / f"{name}.toml"))
+    return _validated(_layers(_FOLDER / "spec" / f"{name}.toml"))
 
 
 def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
@@ -137,56 +139,73 @@ def _find(hw: str | Path, beside: Path) -> Path:
 
 @cache
 def _shipped(path: Path) -> Profile:
-    return _validated(_built_in(path))
+    return _validated(_layers(path))
 
 
-@cache
-def _built_in(path: Path) -> _Figures:
-    return _layers(path, ())
+def _layers(first: Path) -> _Figures:
+    """A file's figures, over those of all that it extends."""
+    layers: dict[Path, _Figures] = {}
+    path: Path | None = first
+    while path:
+        with located(f"{first}: extends: {path}" if layers else str(path)):
+            own, parent = _layer(path)
+            if (resolved := path.resolve()) in layers:
+                raise PlacesimError("the profile extends itself")
+        layers[resolved], path = own, parent
+    return {key: figure for own in reversed(layers.values()) for key, figure in own.items()}
 
 
-def _layers(path: Path, children: tuple[Path, ...]) -> _Figures:
-    with located(str(path)):
-        text = files.read_text(path)
-        if path.suffix.lower() == ".ini" or re.search(r"(?im)^\s*\[SoCInfo\]", text):
-            return _of_platform(path, text)
-        try:
-            data = tomllib.loads(text)
-            parent = data.pop("extends", None)
-            own = dict(_flattened(data, ""))
-        except tomllib.TOMLDecodeError as error:
-            raise PlacesimError(f"not valid TOML: {error}") from None
-        except RecursionError:
-            raise PlacesimError("the TOML is nested too deeply") from None
-        check_version(data.get("format_version"), FORMAT_VERSION, "format_version")
-        if path.resolve() in children:
-            raise PlacesimError("the profile extends itself")
-        if not isinstance(parent, str | None):
-            raise PlacesimError("extends: must be a profile's name or path")
-        with located("extends"):
-            above = _inherited(parent, path, children) if parent else {}
+def _layer(path: Path) -> tuple[_Figures, Path | None]:
+    """One file's figures, and the file that it extends."""
+    text = files.read_text(path)
+    if path.suffix.lower() == ".ini" or re.search(r"(?im)^[ \t]*\[SoCInfo\]", text):
+        return _of_platform(path, text)
+    data = _parsed(text)
+    check_version(data.get("format_version"), FORMAT_VERSION, "format_version")
+    with located("extends"):
+        parent = _parent(data.pop("extends", ""), path.parent)
+    own = dict(_flattened(data, ""))
     for key in (key for key in own if re.fullmatch(r"members\.[^.]+\.profile", key)):
         if isinstance(name := own[key].value, str):
-            with located(f"{path}: {key}"):
+            with located(key):
                 found = _find(name, path.parent)
             own[key] = replace(own[key], value=name if found.parent == _FOLDER else str(found))
     chip = {"chip": Figure(path.stem)} if path.parent == _FOLDER else {}
-    return above | {"name": Figure(path.stem), "description": Figure("")} | chip | own
+    return {"name": Figure(path.stem), "description": Figure("")} | chip | own, parent
 
 
-def _of_platform(path: Path, text: str) -> _Figures:
+def _parsed(text: str) -> dict[str, Any]:
+    # tomllib's time and memory grow with the square of a key's parts.
+    if re.search(rf"(?:\.[ \t]*[\w\"'-]+[ \t]*){{{_MOST_KEY_PARTS}}}", text):
+        raise PlacesimError(_TOO_DEEP)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise PlacesimError(f"not valid TOML: {error}") from None
+    except ValueError:
+        raise PlacesimError("not valid TOML: a number has too many digits") from None
+    except RecursionError:
+        raise PlacesimError(_TOO_DEEP) from None
+
+
+def _of_platform(path: Path, text: str) -> tuple[_Figures, Path]:
     from placesim.hardware import platform
 
     parent, figures = platform.read(text, path.name, profile_names())
-    return _built_in(_FOLDER / f"{parent}.toml") | {"name": Figure(path.stem)} | figures
+    return {"name": Figure(path.stem)} | figures, _FOLDER / f"{parent}.toml"
 
 
-def _inherited(parent: str, child: Path, children: tuple[Path, ...]) -> _Figures:
-    path = _FOLDER / _TEMPLATES[parent] if parent in _TEMPLATES else _find(parent, child.parent)
-    return _layers(path, (*children, child.resolve()))
+def _parent(name: object, beside: Path) -> Path | None:
+    if not isinstance(name, str) or "\0" in name:
+        raise PlacesimError("must be a profile's name or path")
+    if name in _TEMPLATES:
+        return _FOLDER / _TEMPLATES[name]
+    return _find(name, beside) if name else None
 
 
 def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Figure]]:
+    if prefix.count(".") >= _MOST_KEY_PARTS:
+        raise PlacesimError(_TOO_DEEP)
     for name, value in table.items():
         key = prefix + name
         if not isinstance(value, dict):

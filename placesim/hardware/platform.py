@@ -10,7 +10,7 @@ from placesim.hardware.schema import Figure
 
 SOURCE = "ini"
 
-_SECTION = re.compile(r"(?im)^\s*\[(?:version|SoCInfo|AICoreSpec)\]")
+_SECTION = re.compile(r"(?im)^[ \t]*\[(?:version|SoCInfo|AICoreSpec)\]")
 # By the design of the core, as AIC_version or Short_SoC_version names it.
 _PROFILES = {
     "ascend-910a": ("aic-c-100", "ascend910"),
