@@ -110,7 +110,7 @@ def test_bad_files_give_one_message(cli, write, tmp_path, content, message):
         (["--hw", "ane", "--set", "runtime.switch_ms=exit()"], "should be a valid number"),
         (["--hw", "ane", "--dim", "batch=0"], "whole number from 1"),
         (["--hw", "ane", "--policy", "recorded"], "does not say where ops ran"),
-        (["--hw", "ane", "--compute-units", "cpu_only"], "Did you mean 'cpu-only'?"),
+        (["--hw", "ane", "--compute-units", "cpu-onyl"], "Did you mean 'cpu-only'?"),
         (["--hw", "ane", "--graph", EXAMPLE], "has its own shapes"),
     ],
 )

@@ -331,7 +331,9 @@ def test_functions_cannot_recurse_or_multiply_without_bound():
         return [node(name, "a", "t", domain="mine"), node(name, "t", "b", domain="mine")]
 
     call = [node("F0", "x", domain="mine")]
-    assert "themselves" in refusal(call, {"x": [1]}, functions=[function("F0", twice("F0"))])
+    assert "function 'F0' calls itself" in refusal(
+        call, {"x": [1]}, functions=[function("F0", twice("F0"))]
+    )
     tower = [function(f"F{level}", twice(f"F{level + 1}")) for level in range(40)]
     assert "limit of 100,000 nodes" in refusal(call, {"x": [1]}, functions=tower)
 

@@ -13,6 +13,11 @@ from placesim.integers import ceil_div
 
 _MOST_CHARACTERS = 2000
 _LARGEST = 2**63
+# Python's parser raises MemoryError for what is nested too deeply.
+_FAILURES = (
+    *(ArithmeticError, LookupError, TypeError, ValueError),
+    *(MemoryError, RecursionError, SyntaxError),
+)
 _WORDS = {"floordiv": "//", "ceildiv": "/", "mod": "%"}
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -42,7 +47,7 @@ def evaluate(expression: str, symbols: Mapping[str, int]) -> list[int]:
     """The value of each comma-separated part. Only arithmetic on `symbols` is understood."""
     try:
         return [_value(part, symbols) for part in _parts(expression)]
-    except (ArithmeticError, LookupError, RecursionError, SyntaxError, TypeError, ValueError):
+    except _FAILURES:
         raise PlacesimError(f"the size '{expression[:80]}' cannot be worked out") from None
 
 

@@ -1,9 +1,13 @@
-"""Choosing one function of a program that has several."""
+"""Choosing one function of a program that has several, and the limits on inlining the others."""
 
 from collections.abc import Collection
 
 from placesim import words
 from placesim.errors import PlacesimError, unknown_name
+
+MAX_CALL_DEPTH = 50
+MOST_PREFIX_CHARACTERS = 500
+"""Of a call's name, which goes before the name of all that is inlined."""
 
 
 def choose(

@@ -57,15 +57,9 @@ def _check_is_program(fields: set[int]) -> None:
 
 def _parsed(data: bytes) -> Any:
     try:
-        model = _schema().Model()
-        from google.protobuf.message import DecodeError
+        return protobuf.parsed(_schema().Model, data, "the Core ML model is damaged or cut off")
     except ImportError:
         raise missing_extra("reading an .mlpackage", "coreml") from None
-    try:
-        model.ParseFromString(data)
-    except (DecodeError, UnicodeDecodeError):
-        raise PlacesimError("the Core ML model is damaged or cut off") from None
-    return model
 
 
 def _schema() -> Any:

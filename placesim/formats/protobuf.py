@@ -1,7 +1,9 @@
 """Telling protobuf files apart without their schemas, which come with optional packages."""
 
 import io
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from placesim.errors import PlacesimError
 
 _MOST_FIELDS = 1000
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -24,6 +26,17 @@ def top_level_fields(stream: BinaryIO) -> set[int]:
         if tag & 7 == _LENGTH_DELIMITED:
             stream.seek(min(value, 2**40), io.SEEK_CUR)
     return fields
+
+
+def parsed(message: Any, data: bytes, damaged: str) -> Any:
+    """The bytes as a class of message. `damaged` is what to say if they are not one."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return message.FromString(data)
+    except (DecodeError, UnicodeDecodeError) as error:
+        too_deep = "the model is nested too deeply: protobuf's limit is 100 messages"
+        raise PlacesimError(too_deep if "depth" in str(error).lower() else damaged) from None
 
 
 def _varint(stream: BinaryIO) -> int | None:

@@ -10,7 +10,7 @@ from placesim import words
 from placesim.errors import PlacesimError
 from placesim.graph import folding, work
 from placesim.graph.dims import Dims
-from placesim.graph.graph import MAX_OPS, Graph
+from placesim.graph.graph import Graph, check_count
 from placesim.graph.kinds import KINDS
 from placesim.graph.op import Attribute, Op
 from placesim.graph.operators import KIND_OF
@@ -18,6 +18,7 @@ from placesim.graph.tensor import Tensor
 
 Operands = Sequence[tuple[str, Tensor]]
 """Each input with its role. Roles are MIL's, such as x, weight and bias."""
+_MOST_OPERANDS = 10_000_000
 
 
 def make_op(
@@ -35,11 +36,12 @@ def make_op(
 
     Without `dims`, they are read off operands that are in MIL's axis order.
     """
+    kind = KIND_OF[operator] if operator else "unknown"
+    work.check_window(kind, attrs or {})
     attrs = {key: value for key, value in (attrs or {}).items() if _is_finite(value)}
     roles, inputs = zip(*operands, strict=True) if operands else ((), ())
     if operator == "broadcast" and inputs and len(outputs) == 1:
         outputs = [_broadcast(inputs[0], outputs[0], attrs.get("axes"))]
-    kind = KIND_OF[operator] if operator else "unknown"
     if operator and dims is None and KINDS[kind].dims:
         shapes = tuple((role, tensor.shape) for role, tensor in operands)
         out, guessed = outputs[0].shape if outputs else (), any(each.dynamic for each in inputs)
@@ -70,6 +72,7 @@ class Builder:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self._folded: list[str] = []
+        self._results = self._operands = 0
         self._modules: dict[str, str] = {}
 
     def input(self, tensor: Tensor) -> Tensor:
@@ -90,8 +93,10 @@ class Builder:
 
         An op whose module is None gets that of its operands. The outermost module is ''.
         """
-        if len(self.ops) + len(self._folded) >= MAX_OPS:
-            raise PlacesimError(f"the model has more than the limit of {MAX_OPS:,} ops")
+        self._results += len(op.outputs) or 1
+        self._operands += len(op.inputs)
+        check_count(self._results, "ops or results")
+        check_count(self._operands, "operands", _MOST_OPERANDS)
         module = self._module_of(op) if op.module is None else op.module or None
         if module:
             self._modules.update({tensor.name: module for tensor in op.outputs})

@@ -24,6 +24,12 @@ Structure = Literal["dag", "chain", "bag", "tasks"]
 MAX_OPS = 1_000_000
 
 
+def check_count(count: int, what: str = "ops", most: int = MAX_OPS) -> None:
+    """Refuse a model with too many of something. A reader calls this before it does the work."""
+    if count > most:
+        raise PlacesimError(f"the model has more than the limit of {most:,} {what}")
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Graph(Table):
     """Ops joined by the tensors that they share.

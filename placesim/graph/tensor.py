@@ -80,13 +80,14 @@ class Tensor:
     """The size as kept: compressed, padded by its layout, or less its broadcast axes."""
 
     def __post_init__(self) -> None:
-        rank, elements = len(self.shape), math.prod(self.shape)
+        rank = len(self.shape)
         if self.dtype not in DTYPES:
             raise unknown_name("dtype", self.dtype, DTYPES)
         if rank > MAX_RANK:
             raise PlacesimError(f"tensor '{self.name}' has rank {rank}; the limit is {MAX_RANK}")
         if rank and min(self.shape) < 0:
             raise PlacesimError(f"tensor '{self.name}' has a negative dimension")
+        elements = math.prod(self.shape)
         if (elements or math.prod(filter(None, self.shape))) > MAX_ELEMENTS:
             raise PlacesimError(f"tensor '{self.name}' has more than 2^60 elements")
         if self.strides is not None and len(self.strides) != rank:
@@ -146,6 +147,12 @@ class Tensor:
                 break
             run *= size
         return run
+
+
+def check_rank(rank: int) -> None:
+    """For a reader that does arithmetic on a shape before it is a tensor's."""
+    if rank > MAX_RANK:
+        raise PlacesimError(f"a tensor has rank {rank}; the limit is {MAX_RANK}")
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

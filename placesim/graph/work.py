@@ -8,8 +8,10 @@ from placesim import words
 from placesim.errors import PlacesimError
 from placesim.graph.dims import AttentionDims, ConvDims, Dims, MatmulDims
 from placesim.graph.op import Attribute
+from placesim.graph.tensor import MAX_ELEMENTS
 
 Shape = tuple[int, ...]
+_WINDOW = ("dilations", "kernel_sizes", "strides")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,15 @@ def dims_of(operator: str, call: Call) -> Dims | None:
     """The dimensions of an op whose operands have MIL's roles and axis order, if it has any."""
     rule = _RULES.get(operator)
     return rule(call) if rule else None
+
+
+def check_window(kind: str, attrs: Mapping[str, Attribute]) -> None:
+    """Refuse the settings of a conv or a pool that no window can have."""
+    for key in _WINDOW if kind in ("conv", "pool") else ():
+        given = attrs.get(key, ())
+        for size in given if isinstance(given, tuple) else (given,):
+            if not isinstance(size, int) or not 0 < size <= MAX_ELEMENTS:
+                raise PlacesimError(f"its '{key}' cannot be {str(size)[:40]}")
 
 
 def _conv(call: Call, transposed: bool = False) -> ConvDims:

@@ -7,7 +7,9 @@ a 1x1 convolution, and a layer norm's scale and shift are a batch_norm of their 
 
 from dataclasses import dataclass
 
-from placesim.graph import Attribute, ConvDims, Dims, Graph, MatmulDims, Op, Tensor
+from placesim.graph import Attribute, Graph, Op, Tensor
+from placesim.graph.builder import make_op
+from placesim.zoo.net import constant
 
 FRAMES = 3000
 """Thirty seconds of audio, at one frame each 10 ms."""
@@ -39,16 +41,12 @@ def encoder(name: str, size: Size, batch: int) -> Graph:
     mel = Tensor("mel", (batch, size.mel_bins, 1, FRAMES), "fp16")
     x = net.gelu("gelu1", net.conv("conv1", mel, size.width, kernel=3))
     x = net.gelu("gelu2", net.conv("conv2", x, size.width, kernel=3, stride=2))
-    positions = _weight("embed_positions.weight", 1, *x.shape[1:])
-    x = net.op("embed_positions", "elementwise", "add", {"x": x, "y": positions})
+    positions = constant("embed_positions.weight", 1, *x.shape[1:])
+    x = net.op("embed_positions", "add", {"x": x, "y": positions})
     for index in range(size.layers):
         x = net.layer(f"layers.{index}", x)
     output = net.norm("norm", x)
     return Graph(name, tuple(net.ops), (mel,), (output,), format="zoo")
-
-
-def _weight(name: str, *shape: int) -> Tensor:
-    return Tensor(name, shape, "fp16", constant=True)
 
 
 class _Net:
@@ -59,54 +57,41 @@ class _Net:
     def op(
         self,
         name: str,
-        kind: str,
         op_type: str,
         inputs: dict[str, Tensor],
         shape: tuple[int, ...] | None = None,
-        dims: Dims | None = None,
         **attrs: Attribute,
     ) -> Tensor:
         output = Tensor(name, shape or inputs["x"].shape, "fp16")
-        operands, roles = tuple(inputs.values()), tuple(inputs)
-        self.ops.append(
-            Op(name, kind, op_type, operands, (output,), roles=roles, attrs=attrs, dims=dims)
-        )
+        self.ops.append(make_op(name, op_type, op_type, list(inputs.items()), [output], attrs))
         return output
 
     def conv(
         self, name: str, x: Tensor, width: int, kernel: int = 1, stride: int = 1, bias: bool = True
     ) -> Tensor:
         batch, channels, _, length = x.shape
-        inputs = {"x": x, "weight": _weight(f"{name}.weight", width, channels, 1, kernel)}
+        inputs = {"x": x, "weight": constant(f"{name}.weight", width, channels, 1, kernel)}
         if bias:
-            inputs["bias"] = _weight(f"{name}.bias", width)
-        dims = ConvDims(
-            batch=batch,
-            in_channels=channels,
-            out_channels=width,
-            in_size=(1, length),
-            out_size=(1, length // stride),
-            kernel=(1, kernel),
-        )
-        shape = (batch, width, *dims.out_size)
-        return self.op(name, "conv", "conv", inputs, shape, dims, strides=(1, stride))
+            inputs["bias"] = constant(f"{name}.bias", width)
+        shape = (batch, width, 1, length // stride)
+        return self.op(name, "conv", inputs, shape, strides=(1, stride))
 
     def gelu(self, name: str, x: Tensor) -> Tensor:
-        return self.op(name, "activation", "gelu", {"x": x})
+        return self.op(name, "gelu", {"x": x})
 
     def reshape(self, name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return self.op(name, "view", "reshape", {"x": x}, shape)
+        return self.op(name, "reshape", {"x": x}, shape)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         width = self.size.width
         inputs = {
-            "x": self.op(name, "norm", "layer_norm", {"x": x}, axes=(1,)),
-            "gamma": _weight(f"{name}.gamma", width),
-            "beta": _weight(f"{name}.beta", width),
-            "mean": _weight("zeros", width),
-            "variance": _weight("ones", width),
+            "x": self.op(name, "layer_norm", {"x": x}, axes=(1,)),
+            "gamma": constant(f"{name}.gamma", width),
+            "beta": constant(f"{name}.beta", width),
+            "mean": constant("zeros", width),
+            "variance": constant("ones", width),
         }
-        return self.op(f"{name}.affine", "batch_norm", "batch_norm", inputs)
+        return self.op(f"{name}.affine", "batch_norm", inputs)
 
     def attention(self, name: str, x: Tensor) -> Tensor:
         batch, width, _, length = x.shape
@@ -116,23 +101,17 @@ class _Net:
         k = self.conv(f"{name}.k_proj", x, width, bias=False)
         v = self.conv(f"{name}.v_proj", x, width)
         q = self.reshape(f"{name}.q_heads", q, split)
-        q = self.op(f"{name}.q_scaled", "elementwise", "mul", {"x": q, "y": _weight("scale")})
+        q = self.op(f"{name}.q_scaled", "mul", {"x": q, "y": constant("scale")})
         k = self.reshape(f"{name}.k_heads", k, split)
-        dims = MatmulDims(batch=batch * heads, m=length, k=depth, n=length)
-        w = self.op(
-            f"{name}.scores", "matmul", "matmul", {"x": q, "y": k}, square, dims, transpose_x=True
-        )
-        w = self.op(f"{name}.softmax", "softmax", "softmax", {"x": w}, axis=3)
+        w = self.op(f"{name}.scores", "matmul", {"x": q, "y": k}, square, transpose_x=True)
+        w = self.op(f"{name}.softmax", "softmax", {"x": w}, axis=3)
         v = self.reshape(f"{name}.v_heads", v, split)
-        dims = MatmulDims(batch=batch * heads, m=depth, k=length, n=length)
-        mixed = self.op(
-            f"{name}.mix", "matmul", "matmul", {"x": v, "y": w}, split, dims, transpose_y=True
-        )
+        mixed = self.op(f"{name}.mix", "matmul", {"x": v, "y": w}, split, transpose_y=True)
         return self.conv(f"{name}.o_proj", self.reshape(f"{name}.merge", mixed, x.shape), width)
 
     def layer(self, name: str, x: Tensor) -> Tensor:
         y = self.attention(f"{name}.attn", self.norm(f"{name}.attn_norm", x))
-        x = self.op(f"{name}.attn_residual", "elementwise", "add", {"x": x, "y": y})
+        x = self.op(f"{name}.attn_residual", "add", {"x": x, "y": y})
         y = self.conv(f"{name}.fc1", self.norm(f"{name}.mlp_norm", x), 4 * self.size.width)
         y = self.conv(f"{name}.fc2", self.gelu(f"{name}.gelu", y), self.size.width)
-        return self.op(f"{name}.mlp_residual", "elementwise", "add", {"x": x, "y": y})
+        return self.op(f"{name}.mlp_residual", "add", {"x": x, "y": y})

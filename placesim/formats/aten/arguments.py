@@ -12,6 +12,7 @@ from placesim.graph import Tensor
 from placesim.graph.tensor import dense_strides
 
 _MOST_CHARACTERS = 200_000
+_LARGEST = 2**64
 _NUMBERS = {"inf": float("inf"), "nan": float("nan")}
 _FORM = "the arguments are not of the form ((T([2, 3], f16), ...), {...})"
 
@@ -43,12 +44,14 @@ class _Reader:
 
     def value(self, node: ast.expr | None) -> Any:
         match node:
+            case ast.Constant(int(number)) if number > _LARGEST:
+                raise PlacesimError("a whole number is over the limit of 2^64")
             case ast.Constant(bool() | int() | float() | str() | None as value):
                 return value
             case ast.UnaryOp(ast.USub(), operand) if isinstance(
-                number := self.value(operand), int | float
+                negated := self.value(operand), int | float
             ):
-                return -number
+                return -negated
             case ast.List(items) | ast.Tuple(items):
                 return [self.value(item) for item in items]
             case ast.Name(word) | ast.Attribute(ast.Name("torch"), word):

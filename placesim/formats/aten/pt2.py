@@ -7,8 +7,8 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 from placesim import files, words
 from placesim.errors import PlacesimError, located, unknown_name
@@ -16,6 +16,7 @@ from placesim.formats import arithmetic
 from placesim.formats.aten.program import SCOPES, Program, tensor_of
 from placesim.formats.source import Source
 from placesim.graph import Graph, Tensor
+from placesim.graph.graph import check_count
 from placesim.graph.sizes import offer
 
 _MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
@@ -39,9 +40,11 @@ def read(source: Source) -> Graph:
         return _Reader(data["graph"], source.dims).graph(source.name, data, weights)
     except PlacesimError:
         raise
+    except RecursionError:
+        raise PlacesimError("its JSON is nested too deeply") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise PlacesimError(f"the archive is damaged or cut off ({error})") from None
-    except (AttributeError, LookupError, StopIteration, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
         raise PlacesimError("its JSON is not a program as torch.export.save writes it") from None
 
 
@@ -62,9 +65,25 @@ def _member(members: Sequence[str], wanted: str | None) -> str:
 
 
 def _json(archive: zipfile.ZipFile, member: str) -> Any:
-    if archive.getinfo(member).file_size > files.MAX_FILE_BYTES:
+    entry = archive.getinfo(member)
+    if entry.file_size > files.MAX_FILE_BYTES:
         raise PlacesimError(f"{member} is over the limit of {words.size(files.MAX_FILE_BYTES)}")
-    return json.loads(archive.read(member))
+    # The stated size may be false. Only these methods stop unpacking at the size that is asked for.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise PlacesimError(f"{member} is compressed in a way that torch.export.save does not use")
+    with archive.open(entry) as stream:
+        return json.loads(stream.read(entry.file_size + 1))
+
+
+class _Values(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise PlacesimError(f"tensor '{name}' is used but never defined")
+
+    def define(self, names: Iterable[str], tensors: Iterable[Tensor]) -> None:
+        for name, tensor in zip(names, tensors, strict=True):
+            if name in self:
+                raise PlacesimError(f"tensor '{name}' is defined twice")
+            self[name] = tensor
 
 
 class _Reader:
@@ -96,7 +115,7 @@ class _Reader:
         ):
             [(kind, fields)] = spec.items()
             for key in _names([arg]):
-                label = fields.get(f"{kind}_name", key)
+                label = str(fields.get(f"{kind}_name", key))
                 # Tied weights are stored once, under several names.
                 stored = weights.get("config", {}).get(label, {}).get("path_name", label)
                 if stored not in shared:
@@ -106,7 +125,9 @@ class _Reader:
         return self.program.graph(name, self._run(data["graph"], given, ""), format="torch-export")
 
     def _run(self, graph: Mapping[str, Any], given: Sequence[Any], prefix: str) -> list[Tensor]:
-        values = dict(zip(_names(graph["inputs"]), given, strict=True))
+        check_count(len(graph["nodes"]), "nodes")
+        values = _Values()
+        values.define(_names(graph["inputs"]), given)
         for node in graph["nodes"]:
             names = list(_names(node["outputs"]))
             passed = [each["arg"] for each in node["inputs"]]
@@ -117,7 +138,7 @@ class _Reader:
             else:
                 outputs = [self._tensor(prefix + key, graph["tensor_values"][key]) for key in names]
                 made = list(self._call(node, values, outputs))
-            values.update(zip(names, made, strict=True))
+            values.define(names, made)
         return [values[name] for name in _names(graph["outputs"])]
 
     def _call(

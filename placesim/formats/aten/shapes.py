@@ -1,6 +1,6 @@
 """The shape rules of aten ops. `inference` says which op follows which."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from math import ceil, floor, prod
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from placesim import words
 from placesim.errors import PlacesimError
 from placesim.formats.aten.calls import Call
+from placesim.graph.tensor import check_rank
 from placesim.integers import ceil_div
 
 Shape = tuple[int, ...]
@@ -44,9 +45,17 @@ def inserted(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis:])
 
 
+def _whole(values: Sequence[Any]) -> list[int]:
+    """One size for each axis. A text or a list among them would be repeated, not multiplied."""
+    check_rank(len(values))
+    if not all(isinstance(value, int) for value in values):
+        raise TypeError
+    return list(values)
+
+
 def _each(args: Args, key: str, count: int, default: int) -> list[int]:
     given = args.get(key) or [default]
-    values = given if isinstance(given, list) else [given]
+    values = _whole(given if isinstance(given, list) else [given])
     return values * count if len(values) == 1 else values
 
 
@@ -75,7 +84,7 @@ def conv(call: Call) -> Results:
         (size - 1) * step - 2 * pad + gap * (width - 1) + extra + 1
         for size, width, step, pad, gap, extra in zip(x[-rank:], weight[2:], *settings, strict=True)
     )
-    return [(*x[: -rank - 1], weight[1] * args.get("groups", 1), *sizes)]
+    return [(*x[: -rank - 1], weight[1] * int(args.get("groups", 1)), *sizes)]
 
 
 def conv_backward(call: Call) -> Results:
@@ -139,7 +148,7 @@ def upsample(call: Call) -> Results:
     if "sizes" in call.args:
         return [(*x[:2], *call.args["sizes"])]
     scales = list(call.args.values())[-1]
-    return [(*x[:2], *(floor(size * by) for size, by in zip(x[2:], scales, strict=True)))]
+    return [(*x[:2], *(floor(size * float(by)) for size, by in zip(x[2:], scales, strict=True)))]
 
 
 def index(call: Call) -> Results:
@@ -183,12 +192,12 @@ def pad(call: Call) -> Results:
 
 
 def reshape(call: Call) -> Results:
-    sizes = call.args["sizes"]
+    sizes = _whole(call.args["sizes"])
     return [tuple(prod(x_of(call)) // -prod(sizes) if size == -1 else size for size in sizes)]
 
 
 def spread(call: Call, join: Callable[[int, int], int]) -> Results:
-    axes = zip_longest(reversed(x_of(call)), reversed(call.args["sizes"]), fillvalue=1)
+    axes = zip_longest(reversed(x_of(call)), reversed(_whole(call.args["sizes"])), fillvalue=1)
     return [tuple(join(old, new) for old, new in axes)[::-1]]
 
 
@@ -211,12 +220,12 @@ def transpose(call: Call) -> Results:
 
 
 def im2col(call: Call) -> Results:
-    x, kernel = x_of(call), call.args["kernel_sizes"]
+    x, kernel = x_of(call), _whole(call.args["kernel_sizes"])
     return [(*x[:-3], x[-3] * prod(kernel), prod(_windows(call.args, x[-2:], kernel)))]
 
 
 def col2im(call: Call) -> Results:
-    x, kernel = x_of(call), call.args.get("kernel_sizes") or call.args["arg2"]
+    x, kernel = x_of(call), _whole(call.args.get("kernel_sizes") or call.args["arg2"])
     return [(*x[:-2], x[-2] // prod(kernel), *call.args["sizes"])]
 
 

@@ -160,9 +160,13 @@ def meaning(op_type: str) -> Meaning:
         return next(products, parts[0])._replace(fused=len(parts) - 1)
     name = stem(op_type)
     if name in _MEANINGS or not name.endswith("grad"):
-        return _MEANINGS.get(name) or Meaning(ops.operator_of(name))
-    kind = KIND_OF.get(meaning(name.removesuffix("grad")).operator or "")
+        return _listed(name)
+    kind = KIND_OF.get(_listed(stem(name.removesuffix("grad"))).operator or "")
     return Meaning(f"{kind}_backward" if f"{kind}_backward" in KIND_OF else None)
+
+
+def _listed(name: str) -> Meaning:
+    return _MEANINGS.get(name) or Meaning(ops.operator_of(name))
 
 
 _MEANINGS = {

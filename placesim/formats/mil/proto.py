@@ -8,6 +8,8 @@ from typing import Any
 from placesim.errors import PlacesimError, located
 from placesim.formats.mil.syntax import Blob, Function, Literal, Operand, Statement, Type
 from placesim.formats.mil.values import MOST_SETTING_ELEMENTS
+from placesim.graph.graph import check_count
+from placesim.graph.tensor import check_rank
 
 # `struct`'s codes. Types narrower than a byte hold only weights, whose values are never needed.
 _PACKED = {"fp16": "e", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "uint32": "I"}
@@ -18,6 +20,7 @@ def function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
     if message.opset not in message.block_specializations:
         raise PlacesimError(f"function '{name}' has no body for its opset '{message.opset}'")
     block = message.block_specializations[message.opset]
+    check_count(len(block.operations), "statements")
     statements = []
     for position, operation in enumerate(block.operations):
         with located(place(position)):
@@ -63,6 +66,7 @@ def _type(message: Any) -> Type:
     match message.WhichOneof("type"):
         case "tensorType":
             sizes = message.tensorType.dimensions
+            check_rank(len(sizes))
             shape = tuple(s.constant.size if s.HasField("constant") else None for s in sizes)
             return Type("tensor", _dtype(message.tensorType), shape)
         case "stateType":

@@ -15,7 +15,8 @@ from placesim.formats.source import Source
 from placesim.graph import Attribute, Graph, Op, Tensor, work
 from placesim.graph.operators import KIND_OF
 
-_PROGRAM = re.compile(r"^[ \t]*program\s*\(\s*\d+\.\d+\s*\)", re.MULTILINE)
+_HEADER = re.compile(r"program\s*\(\s*\d+\.\d+\s*\)")
+_PROGRAM = re.compile(rf"^[ \t]*{_HEADER.pattern}", re.MULTILINE)
 _MOST_FOLLOWED_ELEMENTS = 16
 
 
@@ -29,11 +30,10 @@ def read(source: Source) -> Graph:
     header = _PROGRAM.search(source.text)
     parser = Parser(source.text, header.start() if header else 0)
     program = parser.program()
-    names = [function.name for function in program]
-    name, warnings = functions.choose(names, source.model)
-    if parser.has_second_program:
+    name, warnings = functions.choose(program, source.model)
+    if header and _HEADER.search(source.text, header.end()):
         warnings.append("The file holds more than one program. Only the first is read.")
-    return build(program[names.index(name)], source, parser.place, warnings)
+    return build(program[name], source, parser.place, warnings)
 
 
 def build(
@@ -138,6 +138,8 @@ class _Builder:
         self, statement: Statement, position: int, operands: dict[str, list[Value]]
     ) -> list[Value]:
         inputs, attrs = _data_and_settings(operands)
+        kind = KIND_OF.get(statement.op, "unknown")
+        work.check_window(kind, attrs)
         captured = (self.scope[name] for name in statement.nested_names if name in self.scope)
         inputs += [("captured", value.tensor) for value in captured if value.items is None]
         results = [
@@ -153,7 +155,7 @@ class _Builder:
         )
         op = Op(
             outputs[0].name if outputs else f"{statement.op}:{position}",
-            KIND_OF.get(statement.op, "unknown"),
+            kind,
             statement.op,
             tuple(tensor for _, tensor in inputs),
             outputs,
@@ -184,7 +186,8 @@ class _Builder:
             return Value(replace(tensor, dynamic=True))
         followed = self.is_flexible and tensor.elements <= _MOST_FOLLOWED_ELEMENTS
         if followed and "int" in tensor.dtype:
-            return Value(tensor, shapes.infer_items(statement.op, operands))
+            items = shapes.infer_items(statement.op, operands)
+            return Value(tensor, items if len(items or ()) <= _MOST_FOLLOWED_ELEMENTS else None)
         return Value(tensor)
 
 

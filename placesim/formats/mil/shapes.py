@@ -14,7 +14,7 @@ from placesim.formats.mil.values import Value
 from placesim.graph.operators import KIND_OF
 
 Sizes = Sequence[int]
-_UNKNOWABLE = (ArithmeticError, LookupError, TypeError, ValueError)
+_UNKNOWABLE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,10 @@ class Operands:
             return list(default)
         if any(value.items is None for value in self.values[role]):
             raise LookupError(role)
-        return [item for value in self.values[role] for item in value.items or ()]
+        items = [item for value in self.values[role] for item in value.items or ()]
+        if role != "pad_type" and str in map(type, items):  # A size times a text is a long text.
+            raise TypeError(role)
+        return items
 
     def one(self, role: str, default: Any = None) -> Any:
         """The value of a scalar operand."""

@@ -1,18 +1,21 @@
 """MIL text to syntax trees. Knows the grammar, and nothing of what an op means."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from placesim.errors import PlacesimError
+from placesim.graph.graph import check_count
 
 T = TypeVar("T")
 
 _TOKEN = re.compile(
     r"""[A-Za-z_][\w@]*
-      | "(?:[^"\\\n]|\\.)*"
+      | "[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?
       | ->
       | [-+]?(?:0[xX][0-9a-fA-F.]+(?:[pP][-+]?\d+)?|\d+\.?\d*(?:[eE][-+]?\d+)?|inf\b|nan\b)
       | \S""",
@@ -21,6 +24,8 @@ _TOKEN = re.compile(
 _CLOSER = {"(": ")", "[": "]", "{": "}", "<": ">"}
 _WORDS = {"true": True, "false": False}
 _END = ""
+_MOST_NESTED = 100
+_MOST_DIGITS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,29 +86,23 @@ class Parser:
     """A recursive-descent parser for the program that begins at `start` in `text`."""
 
     def __init__(self, text: str, start: int = 0) -> None:
+        check_count(text.count(";", start), "statements")
         self._text, self._start = text, start
         self._tokens = [*_TOKEN.findall(text, start), _END, _END]
-        self._at = 0
+        self._at = self._depth = 0
 
-    def program(self) -> list[Function]:
-        """The functions of the program."""
-        try:
-            self._expect("program")
-            self._data()
-            self._attrs()
-            self._expect("{")
-            functions = [self._function()]
-            while not self._accept("}"):
-                functions.append(self._function())
-        except RecursionError:
-            raise PlacesimError(f"{self.place(self._at)}: nested too deeply") from None
+    def program(self) -> dict[str, Function]:
+        """The functions of the program, by name."""
+        self._expect("program")
+        self._data()
+        self._attrs()
+        self._expect("{")
+        functions: dict[str, Function] = {}
+        while not functions or not self._accept("}"):
+            token, function = self._at, self._function()
+            if functions.setdefault(function.name, function) is not function:
+                raise self._twice(token, f"function '{function.name}' is defined")
         return functions
-
-    @property
-    def has_second_program(self) -> bool:
-        """Whether the text after the parsed program holds another."""
-        rest = self._tokens[self._at :]
-        return any(word == "program" and rest[at + 1] == "(" for at, word in enumerate(rest))
 
     def place(self, token: int) -> str:
         """'line 12'. Worked out only for messages, which keeps parsing fast."""
@@ -137,7 +136,10 @@ class Parser:
             self._expect("=")
         op = self._name()
         self._skip_opset()
-        args = dict(self._list("(", self._argument))
+        passed = self._list("(", self._argument)
+        if len(args := dict(passed)) < len(passed):
+            [(role, _)] = Counter(role for role, _ in passed).most_common(1)
+            raise self._twice(token, f"{op}: '{role}' is passed")
         attrs = self._attrs()
         nested = () if self._accept(";") else self._nested_names()
         return Statement(tuple(outputs), op, args, attrs, nested, token)
@@ -193,7 +195,9 @@ class Parser:
             return self._list(token, self._data)
         if self._accept("BLOBFILE"):
             fields = self._list("(", self._named_data)
-            return Blob(":".join(str(plain(value)) for _, value in sorted(fields, key=_key)))
+            return Blob(
+                ":".join(str(plain(value)) for _, value in sorted(fields, key=itemgetter(0)))
+            )
         if _is_name(token) and self._tokens[self._at + 1] in ("<", "("):
             return self._literal()
         return self._scalar()
@@ -203,7 +207,7 @@ class Parser:
         value: bool | int | float | str
         if token in _WORDS:
             value = _WORDS[token]
-        elif len(token) > 1 and token[0] == '"':
+        elif len(token) > 1 and token[0] == token[-1] == '"':
             value = re.sub(r'\\(["\\])', r"\1", token[1:-1])
         else:
             try:
@@ -234,7 +238,7 @@ class Parser:
 
     def _size(self) -> int | None:
         token = self._tokens[self._at]
-        if token != "?" and not (token.isascii() and token.isdigit() and len(token) < 20):
+        if token != "?" and not (token.isascii() and token.isdigit() and len(token) < _MOST_DIGITS):
             raise self._unexpected("a dimension")
         self._at += 1
         return None if token == "?" else int(token)
@@ -247,10 +251,15 @@ class Parser:
         self._expect(opener)
         closer = _CLOSER[opener]
         items: list[T] = []
+        self._depth += 1
+        if self._depth > _MOST_NESTED:
+            place = self.place(self._at - 1)
+            raise PlacesimError(f"{place}: nested too deeply: the limit is {_MOST_NESTED} brackets")
         while not self._accept(closer):
             if items and not self._accept(","):
                 raise self._unexpected(f"',' or '{closer}'")
             items.append(item())
+        self._depth -= 1
         return items
 
     def _name(self) -> str:
@@ -269,6 +278,9 @@ class Parser:
         if not self._accept(token):
             raise self._unexpected(f"'{token}'")
 
+    def _twice(self, token: int, what: str) -> PlacesimError:
+        return PlacesimError(f"{self.place(token)}: {what} twice")
+
     def _unexpected(self, wanted: str) -> PlacesimError:
         place = self.place(self._at)
         if place == self.place(len(self._tokens)) and self._tokens[-3] != "}":
@@ -284,15 +296,13 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _key(field: tuple[str, Any]) -> str:
-    return field[0]
-
-
 def _is_name(token: str) -> bool:
     return token[:1].isalpha() or token[:1] == "_"
 
 
 def _number(token: str) -> int | float:
-    if token.lstrip("+-").isdigit():
+    if (digits := token.lstrip("+-")).isdigit():
+        if len(digits) > _MOST_DIGITS:
+            raise OverflowError
         return int(token)
     return float.fromhex(token) if "x" in token.lower() else float(token)

@@ -54,7 +54,8 @@ def constant(name: str, declared: Type, data: Any) -> Value:
     if tensor.elements > MOST_SETTING_ELEMENTS:
         return Value(tensor)
     items = tuple(_flattened(plain(data)))
-    return Value(tensor, items if all(isinstance(item, Scalar) for item in items) else None)
+    is_known = len(items) <= MOST_SETTING_ELEMENTS and all(isinstance(i, Scalar) for i in items)
+    return Value(tensor, items if is_known else None)
 
 
 def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> Value:

@@ -6,7 +6,7 @@ from placesim.graph import Attribute
 
 _PAIR = re.compile(
     r"""\b(\w+)\s*=\s*(?:
-        array<\w+:?(?P<array>[^<>]*)>
+        array<\w++:?(?P<array>[^<>]*)>
       | dense<(?P<dense>[^<>]*)>
       | (?P<list>\[(?:[^\[\]]|\[[^\[\]]*\])*+\])
       | (?P<spatial>\d+(?:x\d+)+)\b

@@ -18,8 +18,8 @@ Shape = tuple[int, ...]
 Open = tuple[int | None, ...]
 
 _NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
-_MAP = re.compile(r"\[([\w\s,]*)\]\s*->\s*\((.*)\)\s*>")
-_RANGE = re.compile(r"min_val = (-?\d{1,19}).*max_val = (\d{1,19})")
+_MAP = re.compile(r"\[([\w\s,]*)\]\s*->\s*\(([^<>]*)\)\s*>")
+_RANGE = re.compile(r"min_val = (-?\d{1,19}).{0,40}max_val = (\d{1,19})")
 _RETYPING = ("torch.copy.to_vtensor", "torch_c.from_builtin_tensor")
 _KEEPING_ELEMENTS = ("reshape", "transpose", "expand_dims", "squeeze", "concat")
 _POINTWISE = ("elementwise", "activation", "transcendental", "cast")
@@ -135,7 +135,7 @@ def rearranged(statement: Statement, shapes: Sequence[Shape]) -> Shape | None:
         return None
     # The custom form writes a product's axes as 'left x right'.
     text = re.sub(
-        r"(\w+)_dims = (\[[^]]*\]) x ",
+        r"\b(\w+)_dims = (\[[^][]*\]) x ",
         r"lhs_\1_dimensions = \2, rhs_\1_dimensions = ",
         statement.head,
     )

@@ -112,7 +112,7 @@ class Frame:
 
     def _callee(self, statement: Statement) -> Function | None:
         functions = self.program.module.functions
-        function = functions.get(callee(statement).removesuffix("_decl"))
+        function = functions.get(callee(statement))
         if function is None and self.program.module.cut_line is not None:
             raise EOFError
         if function and statement.op == "ttnn.capture_or_execute_trace":
@@ -179,7 +179,7 @@ class Frame:
         for note in node.notes:
             self.program.note(note)
         if made and not types:  # It wrote into its first operand.
-            self.values[statement.operands[0]] = made[0]
+            self.values.update(zip(statement.operands[:1], made, strict=False))
             self.program.stored.append(made[0])
         return self._placed(made, types)
 

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placesim.errors import PlacesimError, unknown_name
-from placesim.formats.functions import choose
+from placesim.files import MAX_FILE_BYTES
+from placesim.formats.functions import MAX_CALL_DEPTH, choose
+from placesim.formats.mlir import plumbing
 from placesim.formats.mlir.syntax import SYMBOL, Function, Module, Statement
 from placesim.formats.mlir.text import closing
 from placesim.formats.mlir.types import TensorType, Types
+from placesim.graph.graph import MAX_OPS
 
-MAX_CALL_DEPTH = 50
-MAX_STATEMENTS = 5_000_000
+_MOST_INLINED = {"statements": 5_000_000, "ops": MAX_OPS, "characters": MAX_FILE_BYTES}
 CALLS = frozenset(
     {
         *("call", "func.call", "util.call", "stablehlo.composite", "ttcore.load_cached"),
@@ -20,6 +22,7 @@ CALLS = frozenset(
         "sdy.manual_computation",
     }
 )
+_NO_OPS = CALLS | plumbing.PASSING | plumbing.HANDLERS.keys()
 _READ = ("torch", "stablehlo", "mhlo", "chlo", "ttir", "ttnn")
 _HELPERS = ("arith", "builtin", "call", "check", "func", "return", "tensor", "torch_c", "util")
 _EXPORT = "Export torch MLIR or StableHLO, or give placesim the .onnx or .pt2 model"
@@ -74,7 +77,7 @@ def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, li
     roots = [name for name in roots if not functions[name].is_private] or roots or [*functions][:1]
     roots.sort(key=lambda name: name not in ("main", "forward"))
     name, warnings = choose(roots if wanted is None else functions, wanted, roots[0], most_named=8)
-    _check(module, functions[name], (), {})
+    _inlined(module, functions[name], (), {})
     return functions[name], warnings
 
 
@@ -82,7 +85,7 @@ def callee(statement: Statement) -> str:
     """The function that a call names."""
     if not (symbol := re.search(SYMBOL, statement.text)):
         raise PlacesimError(f"line {statement.line}: this call names no function")
-    return symbol[1].strip('"')
+    return symbol[1].strip('"').removesuffix("_decl")
 
 
 def arguments(function: Function, types: Types) -> list[Argument]:
@@ -109,27 +112,41 @@ def _calls(function: Function) -> Iterator[tuple[Statement, str]]:
     return ((each, callee(each)) for each in function.statements if each.op in CALLS)
 
 
-def _check(module: Module, function: Function, path: tuple[str, ...], sizes: dict[str, int]) -> int:
-    """Refuse loops, recursion and runaway inlining. Gives the statements once inlined."""
-    if function.name in sizes:
-        return sizes[function.name]
-    for statement in function.statements:
-        if _CONTROL_FLOW.fullmatch(statement.op):
+def _inlined(
+    module: Module, function: Function, path: tuple[str, ...], known: dict[str, Counter[str]]
+) -> Counter[str]:
+    """Refuse loops, recursion and runaway inlining. Gives the function's depth and sizes."""
+    if function.name in known:
+        return known[function.name]
+    path, size = (*path, function.name), _size(function)
+    for statement, name in _calls(function):
+        if name in path:
+            raise PlacesimError(f"line {statement.line}: the call of @{name} is recursive")
+        if len(path) + (known[name]["depth"] if name in known else 0) >= MAX_CALL_DEPTH:
             raise PlacesimError(
-                f"line {statement.line}: {statement.op} is a loop or a branch, which is not "
+                f"line {statement.line}: the call of @{name} is over {MAX_CALL_DEPTH} calls deep"
+            )
+        if name in module.functions:
+            inner = _inlined(module, module.functions[name], path, known)
+            size.update({unit: inner[unit] for unit in _MOST_INLINED})
+            size["depth"] = max(size["depth"], inner["depth"] + 1)
+    for unit, most in _MOST_INLINED.items():
+        if size[unit] > most:
+            raise PlacesimError(
+                f"line {function.line}: with its calls inlined, @{function.name} has more than the "
+                f"limit of {most:,} {unit}"
+            )
+    return known.setdefault(function.name, size)
+
+
+def _size(function: Function) -> Counter[str]:
+    ops, characters = 0, len(function.header)
+    for statement in function.statements:
+        if _CONTROL_FLOW.fullmatch(op := statement.op):
+            raise PlacesimError(
+                f"line {statement.line}: {op} is a loop or a branch, which is not "
                 "simulated. Export the model unrolled, or export one step of it"
             )
-    path, size = (*path, function.name), len(function.statements)
-    for statement, name in _calls(function):
-        if name in path or len(path) >= MAX_CALL_DEPTH:
-            fault = "is recursive" if name in path else f"is over {MAX_CALL_DEPTH} calls deep"
-            raise PlacesimError(f"line {statement.line}: the call of @{name} {fault}")
-        size += (
-            _check(module, module.functions[name], path, sizes) if name in module.functions else 0
-        )
-    if size > MAX_STATEMENTS:
-        raise PlacesimError(
-            f"line {function.line}: with its calls inlined, @{function.name} has more than the "
-            f"limit of {MAX_STATEMENTS:,} statements"
-        )
-    return sizes.setdefault(function.name, size)
+        characters += len(statement.text)
+        ops += op not in _NO_OPS and bool(statement.results) and "tensor" in statement.text
+    return Counter(statements=len(function.statements), ops=ops, characters=characters)

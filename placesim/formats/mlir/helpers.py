@@ -1,6 +1,7 @@
 """The tensor ops of helper dialects, which turn up inside any exporter's file."""
 
 import re
+from itertools import islice
 
 from placesim.formats.mlir.dialect import Node
 from placesim.graph import work
@@ -39,7 +40,7 @@ OPERATOR_OF = vocabulary(
         "send": "flow.tensor.transfer",
     }
 )
-_MAP = re.compile(r"affine_map<\([^()]*\)\s*->\s*\(([\w\s,]*)\)>")
+_MAP = re.compile(r"affine_map<\([^()]*\)\s*->\s*\(([\w\s,]{0,200})\)>")
 
 
 def describe(node: Node) -> None:
@@ -58,7 +59,10 @@ def describe(node: Node) -> None:
 def _contraction(node: Node) -> None:
     """A sum of products whose maps only pick axes is a matmul. Any other reduction is unknown."""
     head = node.text.partition("ins(")[0]
-    maps = _MAP.findall(re.sub(r"#\w+", lambda alias: node.aliases.get(alias[0], ""), head))
+    written = (
+        node.aliases.get(each, each) for each in re.findall(r"#\w+|affine_map<[^<#]*?\)>", head)
+    )
+    maps = [found[1] for found in islice(filter(None, map(_MAP.match, written)), 4)]
     node.operator = None
     if len(maps) == 3 and re.search(r"arith\.mul[fi]", node.text):
         letters: dict[str, str] = {}

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import cast
 
+from placesim import words
 from placesim.errors import PlacesimError, located
+from placesim.formats.functions import MOST_PREFIX_CHARACTERS
 from placesim.formats.mlir.syntax import SYMBOL, Module, Statement
 from placesim.formats.mlir.types import TensorType, Types
 from placesim.graph import Tensor
@@ -32,6 +34,7 @@ class Program(Builder):
         self.numbers: dict[str, tuple[int, ...]] = {}
         """The values of short integer tensors, in which StableHLO computes dynamic shapes."""
         self._calls: Counter[str] = Counter()
+        self._states: set[Tensor] = set()
         self._globals: dict[str, Tensor | None] = {}
         for statement in module.globals:
             with located(f"line {statement.line}"):
@@ -39,6 +42,7 @@ class Program(Builder):
 
     def prefix(self, function: str) -> str:
         """What keeps the values of one call apart from all others."""
+        function = words.clipped(function, MOST_PREFIX_CHARACTERS)
         self._calls[function] += 1
         count = self._calls[function]
         return f"{function}/" if count == 1 else f"{function}#{count}/"
@@ -49,7 +53,8 @@ class Program(Builder):
         if symbol not in self._globals:
             raise PlacesimError(f"the global @{symbol} is never declared")
         tensor = self._globals[symbol]
-        if tensor and not tensor.constant and tensor not in self.inputs:
+        if tensor and not tensor.constant and tensor not in self._states:
+            self._states.add(tensor)
             self.input(tensor)
         return tensor
 

@@ -26,6 +26,8 @@ def read(source: Source) -> Graph:
             f"Line {again.line:,} defines '{again.name}' again. Only the first of each function is "
             "read, so give each module a file of its own."
         )
+    if missing := words.tally(sorted(program.types.missing_layouts), 3):
+        program.warnings.append(f"Tensors have no layout where it is never defined: {missing}.")
     program.parameters = program.parameters or [*program.literals, *program.placeholders.values()]
     if module.cut_line is not None:
         program.warnings.append(_cut_off(program, module.cut_line, returned is not None))

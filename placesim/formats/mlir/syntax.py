@@ -17,11 +17,14 @@ _MODULE = re.compile(r'"?(?:builtin\.)?module\b|"?\w+\.\w+_module\b')
 _FUNCTION = re.compile(r'"?(?:func\.func|util\.func|ml_program\.func|func(?= ))\b')
 _GLOBAL = re.compile(r'"?(?:util|ml_program)\.global"?[ (]')
 _ALIAS = re.compile(r"([#!][\w$.]+)\s*=\s*(.*)", re.DOTALL)
+_OUTERMOST = re.compile(
+    r'[#!][\w$.]+\s*=|"?\w+\.(?:func|global|module)\b'
+    r"|(?:func|module) (?:private|public|attributes|@)"
+)
 _REGION = re.compile(r'\{\n(?=[%^]|"?\w+\.[\w.]++(?!"?\s*=))|\nreducer')
 _CONTINUES = re.compile(
     r"[:{(<]|->|\w+ = |(?:reducer|ins|outs)\s*\(|(?:cond|do|else|attributes)\s*\{"
 )
-_MOST_RESULTS = 100_000
 _MOST_NESTED = 8
 
 
@@ -108,7 +111,7 @@ def _take(module: Module, nesting: list[Function | None], line: int, chunk: str)
         module.aliases[alias[1]] = alias[2]
     elif _GLOBAL.match(chunk):
         module.globals.append(_statement(line, chunk))
-    elif chunk.startswith("%") or (nesting and not _HEAD.match(chunk)):
+    elif head[1] if (head := _HEAD.match(chunk)) else nesting:
         raise PlacesimError(f"{_quoted(chunk)} is no function, global or alias")
 
 
@@ -129,12 +132,12 @@ def _outlined(module: Module, line: int, chunk: str, depth: int = 0) -> Statemen
     if statement.op != "sdy.manual_computation":
         return statement
     head, *body = statement.text.split("\n")
-    if len(body) < 2 or depth > _MOST_NESTED:
-        raise PlacesimError("sdy.manual_computation has no body, or is nested too deeply")
+    if len(body) < 2 or depth >= _MOST_NESTED:
+        raise PlacesimError(f"{statement.op} has no body, or is nested over {_MOST_NESTED} deep")
     header = body.pop(0) if body[0].startswith("^") else head[head.rfind("(%") :]
     function = Function(line, f"shard@{line}", True, header)
     module.functions[function.name] = function
-    inner = _chunks(enumerate(body[:-1], line + 1))
+    inner = _chunks(enumerate(body[:-1], line + 1), level=1)
     function.statements = [_outlined(module, at, text, depth + 1) for at, text, _ in inner]
     call = f' @"{function.name}"{head.partition(")")[0]}) {body[-1][body[-1].rfind(":") :]}'
     return Statement(line, statement.results, statement.op, call)
@@ -146,25 +149,31 @@ def _statement(line: int, chunk: str) -> Statement:
     results: list[str] = []
     for group in head[1].rstrip("= \n").split(",") if head[1] else ():
         name, _, count = group.strip().partition(":")
-        if count and not (count.isdecimal() and len(count) < 8 and int(count) <= _MOST_RESULTS):
-            raise PlacesimError(f"'{count[:20]}' is not a number of results")
+        # Each result has a type, so there are fewer of them than characters.
+        is_count = count.isdecimal() and len(count) < 8 and len(results) + int(count) < len(chunk)
+        if count and not is_count:
+            raise PlacesimError(f"'{count[:20]}' is not the number of its results")
         results += [f"{name}#{at}" for at in range(int(count))] if count else [name]
     return Statement(line, results, head[2], chunk[head.end() :])
 
 
-def _chunks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]:
-    """Statements, each with its first line's number, and whether its brackets close."""
+def _chunks(lines: Iterable[tuple[int, str]], level: int = 0) -> Iterator[tuple[int, str, bool]]:
+    """Statements, each with its first line's number, and whether its brackets close.
+
+    `level` is the number of modules and functions that the first line is in.
+    """
     start, parts, depth, regions = 0, list[str](), 0, False
     for number, line in lines:
         if parts and depth == 0 and not _continues(parts[-1], line):
             yield start, "\n".join(parts), True
             parts = []
-        if not parts and line[0] == "%" and texts.depth_change(line) == 0:
+        if level and not parts and line[0] == "%" and texts.depth_change(line) == 0:
             start, parts, regions = number, [line], False  # Nearly every line is a whole op.
             continue
         if not parts:
             start, regions = number, False
-            if line.startswith("}") or not _is_code(line):
+            if line.startswith("}") or not _is_code(line, level):
+                level -= line.startswith("}")
                 yield number, line, True
                 continue
         elif not regions and (head := _HEAD.match(line)) and head[1]:
@@ -176,7 +185,7 @@ def _chunks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]
         regions |= line.endswith("{")
         if _opens_body(parts[0], line, depth):
             yield start, "\n".join(parts), True
-            parts, depth = [], 0
+            parts, depth, level = [], 0, level + 1
     if parts:
         yield start, "\n".join(parts), depth == 0
 
@@ -186,8 +195,10 @@ def _continues(previous: str, line: str) -> bool:
     return is_unfinished or (line[0] != "%" and _CONTINUES.match(line) is not None)
 
 
-def _is_code(line: str) -> bool:
-    """A web page's own text need not close its brackets."""
+def _is_code(line: str, level: int) -> bool:
+    """A web page's own text, which is outside every module, need not close its brackets."""
+    if not level and not line.endswith("{"):
+        return _OUTERMOST.match(line) is not None
     return line[0] in '%#!^"' or any(each.match(line) for each in (_HEAD, _MODULE, _FUNCTION))
 
 

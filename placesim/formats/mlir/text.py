@@ -11,13 +11,14 @@ _BRACKET = re.compile(rf"{STRING.pattern}|->|[()<>\[\]{{}}]")
 _COMMENT = re.compile(rf"({STRING.pattern})|//.*")
 _LONGEST_LITERAL = 400
 _LOCATION = re.compile(r"\s?\bloc\(")
-_QUANTISED = re.compile(r"!quant\.uniform<(\w+)(?:<[^<>]*>)?[^<>]*>")
+_OUTLINE = re.compile(r'\s*"?(?:(?:builtin\.)?module\b.*\{|(?:func|util)\.(?:func|global)\b)')
+_QUANTISED = re.compile(r"!quant\.uniform<(\w++)(?:<[^<>]*>)?[^<>]*>")
 
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """The lines that hold something, with their numbers."""
     lines = _without_weights(text).split("\n")
-    if any(line.startswith("|") and cells.unwrapped(line) for line in lines):
+    if any(line.startswith("|") and _is_wrapped_code(line) for line in lines):
         lines = [cells.unwrapped(line) or "" for line in lines]
     for number, line in enumerate(lines, 1):
         if "//" in line:
@@ -47,6 +48,11 @@ def depth_change(line: str) -> int:
         line = STRING.sub("", line)
     opened = line.count("(") + line.count("{") + line.count("[")
     return opened - line.count(")") - line.count("}") - line.count("]")
+
+
+def _is_wrapped_code(line: str) -> bool:
+    """A gist's page has each line in a table's cell. Another page's tables are only its own."""
+    return _OUTLINE.match(cells.unwrapped(line) or "") is not None
 
 
 def _without_weights(text: str) -> str:

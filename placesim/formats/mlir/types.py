@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from placesim.errors import PlacesimError
 from placesim.formats.mlir.text import closing
 from placesim.graph import Layout
+from placesim.graph.tensor import check_rank
 
 _DTYPES = {
     "i1": "bool",
@@ -30,6 +31,7 @@ _DTYPES = {
 _TYPE = re.compile(
     r"(?<![\w#%.@])(?:![\w.]+|(?:tensor|memref|tuple|complex|index|[su]?i\d+|b?f\d+\w*)\b)"
 )
+_TYPE_ALIAS = re.compile(r"!\w+")
 _TORCH = re.compile(r"!torch\.v?tensor(?:<(?:\[([\d?,\s-]*)\]|\*),\s*(.+)>)?")
 _BUILTIN = re.compile(r"tensor<\s*((?:(?:\d+|[?*])x)*)([!\w.]+(?:<[^<>]*>)?)\s*(?:,\s*(.+))?>")
 _TILE = re.compile(r"tile<(\d{1,9})x(\d{1,9}),\s*(\w+)>")
@@ -39,6 +41,7 @@ _LAYOUT = re.compile(
 _MEMORY = re.compile(r"(system_memory|dram|l1_small|l1)\b")
 _SHARDING = re.compile(r"\b(interleaved|single_bank|\w+_sharded)\b")
 _MOST_DIGITS = 19
+_MOST_CHARACTERS = 4000
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,8 @@ class Types:
     """Reads types, each distinct text once."""
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
+        self.missing_layouts: set[str] = set()
+        """The aliases of layouts that are used but never defined, as in an excerpt."""
         self._aliases = aliases
         self._known: dict[str, list[TensorType | None]] = {}
 
@@ -76,8 +81,15 @@ class Types:
             self._known[text] = [self._type(each) for each in _split(text)]
         return self._known[text]
 
+    def _resolved(self, text: str) -> str:
+        if len(text := self._aliases.get(text, text)) > _MOST_CHARACTERS:
+            raise PlacesimError(f"a type is over the limit of {_MOST_CHARACTERS:,} characters")
+        return text
+
     def _type(self, text: str) -> TensorType | None:
-        text = self._aliases.get(text, text)
+        text = self._resolved(text)
+        if _TYPE_ALIAS.fullmatch(text):
+            raise PlacesimError(f"the type {text[:60]} is used but never defined")
         if torch := _TORCH.fullmatch(text):
             shape = None if torch[1] is None else sizes(torch[1], ",")
             return TensorType(shape, None if torch[2] in (None, "unk") else dtype_of(torch[2]))
@@ -85,12 +97,14 @@ class Types:
             return None
         if not (builtin := _BUILTIN.fullmatch(text)):
             raise PlacesimError(f"'{text[:60]}' is not a tensor type, such as tensor<2x3xf32>")
-        encoding = self._aliases.get(builtin[3], builtin[3] or "")
+        encoding = self._resolved(builtin[3] or "")
         if "trace_id" in encoding:
             return None
         shape = None if "*" in builtin[1] else sizes(builtin[1], "x")
-        element = self._aliases.get(builtin[2], builtin[2])
+        element = self._resolved(builtin[2])
         if not (layout := _LAYOUT.search(encoding)):
+            if re.fullmatch(r"#\w*layout\d*", encoding):
+                self.missing_layouts.add(encoding)
             return TensorType(shape, dtype_of(element))
         # The tensor's own type can be wider than the block format that its tiles hold.
         dtype = dtype_of(layout[4] if "bfp_" in layout[4] else element)
@@ -124,6 +138,7 @@ def dtype_of(element: str) -> str:
 def sizes(text: str, separator: str) -> tuple[int | None, ...]:
     """A list of sizes, with None for an open one."""
     parts = [part for part in map(str.strip, text.split(separator)) if part]
+    check_rank(len(parts))
     for part in parts:
         if part not in ("?", "-1") and not (part.isdecimal() and len(part) <= _MOST_DIGITS):
             raise PlacesimError(f"'{part[:30]}' is not a size")

@@ -1,18 +1,19 @@
 """A ModelProto as one flat graph, with functions and decided branches inlined."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from placesim import files, words
 from placesim.errors import PlacesimError, located
+from placesim.formats import protobuf
+from placesim.formats.functions import MAX_CALL_DEPTH, MOST_PREFIX_CHARACTERS
 from placesim.formats.onnx import inference, inputs, values
 from placesim.formats.onnx.assembly import Assembly
-from placesim.formats.onnx.functions import MAX_DEPTH, Functions
+from placesim.formats.onnx.functions import Functions
 from placesim.formats.onnx.node import Node
 from placesim.formats.onnx.scope import Names, Scope, bodies, domain_of, names_read, opsets_of
 from placesim.formats.onnx.values import Value, text
@@ -30,10 +31,8 @@ _BODY_NOT_COUNTED = (
 
 def read(source: Source) -> Graph:
     """The graph of the model in a file. External data is never opened."""
-    try:
-        model = ModelProto.FromString(files.read_all(source.stream, _MAX_PROTOBUF_BYTES))
-    except (DecodeError, UnicodeDecodeError):
-        raise PlacesimError("this ONNX model is cut off or damaged") from None
+    damaged = "this ONNX model is cut off or damaged"
+    model = protobuf.parsed(ModelProto, files.read_all(source.stream, _MAX_PROTOBUF_BYTES), damaged)
     if not model.opset_import:
         raise PlacesimError("this ONNX model names no opset, so it is cut off or damaged")
     return _Reader(model, source.dims).graph(source.name)
@@ -55,7 +54,8 @@ class _Reader:
         graph, scope = self._model.graph, Scope(opsets_of(self._model))
         for info in self._inputs:
             value = inputs.value_of(info, self._sizes)
-            scope.define(self._tensor_names.unique(info.name), value)
+            scope.define(info.name, value)
+            self._tensor_names.unique(info.name)
             self._assembly.builder.input(value.tensor)
         outputs = self._run_graph(graph, scope)
         notes = self._assembly.builder.notes
@@ -75,9 +75,10 @@ class _Reader:
         with located("the graph's outputs"):
             return [scope.result(output.name) for output in graph.output]
 
-    def _run(self, nodes: Iterable[Any], infos: Iterable[Any], scope: Scope) -> None:
-        if scope.depth > MAX_DEPTH:
-            raise PlacesimError(f"functions and branches nest over {MAX_DEPTH} deep")
+    def _run(self, nodes: Sequence[Any], infos: Iterable[Any], scope: Scope) -> None:
+        if scope.depth > MAX_CALL_DEPTH:
+            raise PlacesimError(f"functions and branches nest over {MAX_CALL_DEPTH} deep")
+        self._functions.count(len(nodes))
         types = {info.name: info.type for info in infos if info.type.tensor_type.elem_type}
         for index, proto in enumerate(nodes):
             name = text(proto.name) or f"{text(proto.op_type)}_{index}"
@@ -107,6 +108,8 @@ class _Reader:
         return self._assembly.add(replace(node, outputs=outputs), declared)
 
     def _call(self, function: Any, node: Node, scope: Scope) -> list[Value]:
+        if len(set(function.input)) < len(function.input):
+            raise PlacesimError("two inputs of its function have one name")
         if len(node.inputs) > len(function.input):
             raise PlacesimError(f"its function takes {words.count(len(function.input), 'input')}")
         inner = replace(
@@ -158,7 +161,7 @@ def _inside(node: Node, scope: Scope, outputs: Iterable[str]) -> Scope:
     return replace(
         scope,
         values=scope.values.new_child(),
-        prefix=f"{node.name}/",
+        prefix=f"{words.clipped(node.name, MOST_PREFIX_CHARACTERS)}/",
         outer_names=dict(zip(outputs, node.outputs, strict=False)),
         depth=scope.depth + 1,
     )
