@@ -97,6 +97,17 @@ def damaged(draw, text):
     return text[:start] if middle is None else text[:start] + middle + text[end:]
 
 
+ODD_NUMBERS = ["0", "-1", "-7", "3", "0.5", "1e999", "NaN", "nan", 2**40, 2**64, "9" * 400]
+
+
+@st.composite
+def renumbered(draw, text):
+    """The text with an odd number in the place of one of its numbers."""
+    spans = [each.span() for each in re.finditer(r"(?<![a-wyzA-Z%#\d_])\d+", text)]
+    start, end = draw(st.sampled_from(spans))
+    return text[:start] + str(draw(st.sampled_from(ODD_NUMBERS))) + text[end:]
+
+
 def survives(path):
     """A file gives a placesim error, or a graph that simulates and comes back from its plan."""
     try:

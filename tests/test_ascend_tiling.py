@@ -11,7 +11,7 @@ from cann import one_op
 from helpers import PEAK_RATES, ROOT, by_name, peaks
 from placesim import PlacesimError
 from placesim.formats import plan
-from tt import Net, one_matmul
+from tt import Net, nets, one_matmul
 
 KIB = 1024
 A2_BUFFERS = {"l1": 512 * KIB, "l0a": 64 * KIB, "l0b": 64 * KIB, "l0c": 128 * KIB, "ub": 192 * KIB}
@@ -111,22 +111,6 @@ def test_bad_pins(pin, message):
 
 def test_a_word_that_means_nothing_to_an_op_gives_a_warning():
     assert "Ignored tile for 1 op" in pinned(LARGE, "tile:4096").warnings[0]
-
-
-@st.composite
-def nets(draw):
-    sizes = st.sampled_from([1, 3, 17, 64, 1000])
-    dtype = draw(st.sampled_from(["fp16", "bf16", "fp32", "int8"]))
-    net = Net(draw(st.integers(1, 3)), draw(sizes), 14, draw(sizes), dtype=dtype)
-    x = net.x
-    for kind in draw(st.lists(st.integers(0, 4), min_size=1, max_size=4)):
-        if kind == 0:
-            x = net.conv(x, draw(sizes), draw(st.sampled_from([1, 3])))
-        elif kind == 1:
-            x = net.matmul(x, draw(sizes))
-        else:
-            x = net.op(("add", "softmax", "relu")[kind - 2], *[x, x][: 1 + (kind == 2)])
-    return net.graph()
 
 
 @settings(max_examples=60)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import placesim
 from cann import unary
-from helpers import EXAMPLE, blob, damaged, ints, mil, survives, t
+from helpers import EXAMPLE, blob, damaged, ints, mil, renumbered, survives, t
 from placesim import PlacesimError
 from test_kernel_configs import SCALE
 from test_mlir import TORCH, vt
@@ -252,29 +252,6 @@ SAVED = {
 @pytest.mark.parametrize("name", TEXTS)
 def test_a_file_saved_in_another_way_is_the_same_graph(load, name, way):
     assert load(SAVED[way](TEXTS[name])) == load(TEXTS[name])
-
-
-_ODD_NUMBERS = (
-    "0",
-    "-1",
-    "-7",
-    "3",
-    "0.5",
-    "1e999",
-    "NaN",
-    "nan",
-    str(2**40),
-    str(2**64),
-    "9" * 400,
-)
-
-
-@st.composite
-def renumbered(draw, text):
-    """The text with an odd number in the place of one of its numbers."""
-    spans = [each.span() for each in re.finditer(r"(?<![a-wyzA-Z%#\d_])\d+", text)]
-    start, end = draw(st.sampled_from(spans))
-    return text[:start] + draw(st.sampled_from(_ODD_NUMBERS)) + text[end:]
 
 
 CONV = mil(

@@ -3,6 +3,8 @@
 import csv
 import io
 
+from hypothesis import strategies as st
+
 import placesim
 from placesim.devices import load_family
 from placesim.graph import ConvDims, Graph, Layout, Recording, Tensor
@@ -64,6 +66,22 @@ def one_matmul(m, k, n):
     net = Net(m, k)
     net.matmul(net.x, n, name="mm")
     return net
+
+
+@st.composite
+def nets(draw):
+    sizes = st.sampled_from([1, 3, 17, 64, 1000])
+    dtype = draw(st.sampled_from(["fp16", "bf16", "fp32", "int8"]))
+    net = Net(draw(st.integers(1, 3)), draw(sizes), 14, draw(sizes), dtype=dtype)
+    x = net.x
+    for kind in draw(st.lists(st.integers(0, 4), min_size=1, max_size=4)):
+        if kind == 0:
+            x = net.conv(x, draw(sizes), draw(st.sampled_from([1, 3])))
+        elif kind == 1:
+            x = net.matmul(x, draw(sizes))
+        else:
+            x = net.op(("add", "softmax", "relu")[kind - 2], *[x, x][: 1 + (kind == 2)])
+    return net.graph()
 
 
 def kernels(result):

@@ -139,7 +139,7 @@ class Profile(Record):
             if name not in self.devices:
                 raise ValueError(f"{key}: there is no device '{name}'")
         for name, device in self.devices.items():
-            for memory in {device.memory, device.on_chip or device.memory} - self.memories.keys():
+            for memory in {device.memory, device.on_chip} - {None, *self.memories}:
                 raise ValueError(f"devices.{name}: there is no memory '{memory}'")
             if name not in self.uncertainty:
                 raise ValueError(f"uncertainty.{name}: this key is required")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from placesim.devices.ascend.jobs import Job
 from placesim.devices.ascend.load import Load, Pipes, load_of, moved_bytes
 from placesim.devices.ascend.products import Product, Side
-from placesim.devices.ascend.rules import L0A, L0B, L0C, L1, Chip
+from placesim.devices.ascend.rules import L0A, L0B, L0C, L1, Chip, Rules
 from placesim.formats.cann.layouts import FRACTAL_ROWS
 from placesim.graph.dtypes import DTYPES
 from placesim.integers import ceil_div, round_up
@@ -95,7 +95,7 @@ def load(chip: Chip, job: Job, product: Product, blocks: Blocks) -> Load:
     )
     width = DTYPES[job.outputs[0].form.dtype if job.outputs else job.dtype].bits / 8
     written = rounds * m * n * (width if blocks.split_k == 1 else ACCUMULATOR_BYTES)
-    l0_loads = rounds * _l0_loads(chip, product, m, n, k)
+    l0_loads = rounds * _l0_loads(rules, product, m, n, k)
     reads = fetched / rates.gm_to_l1
     writes = written / rates.l0c_to_gm
     results = product.batch * product.m * product.n
@@ -166,17 +166,17 @@ def _excess(chip: Chip, product: Product, blocks: Blocks) -> float:
 
 def _rough(chip: Chip, product: Product, blocks: Blocks) -> float:
     """Cycles of arithmetic and loads together, which is all that the usual choice goes by."""
-    m, n, k, rules = blocks.base_m, blocks.base_n, product.k / blocks.split_k, chip.rules
+    m, n, k, rules = blocks.base_m, blocks.base_n, product.k / blocks.split_k, chip.tuned
     sides = ((product.a, m, blocks.step_ka), (product.b, n, blocks.step_kb))
     fetched = sum(size * k * side.element_bytes * side.fetched for side, size, _ in sides)
     bursts = sum(_bursts(side, size, k, step * blocks.base_k) for side, size, step in sides)
     loads = max(fetched / rules.bytes_per_cycle.gm_to_l1, bursts * rules.cycles.burst)
-    inner = max(m * n * k / (FRACTAL_ROWS**2 * product.depth), _l0_loads(chip, product, m, n, k))
+    inner = max(m * n * k / (FRACTAL_ROWS**2 * product.depth), _l0_loads(rules, product, m, n, k))
     return _rounds(chip, product, blocks) * (inner + loads)
 
 
-def _l0_loads(chip: Chip, product: Product, m: float, n: float, k: float) -> float:
-    rates, a, b = chip.rules.bytes_per_cycle, product.a, product.b
+def _l0_loads(rules: Rules, product: Product, m: float, n: float, k: float) -> float:
+    rates, a, b = rules.bytes_per_cycle, product.a, product.b
     return k * (m * a.element_bytes / rates.l1_to_l0a + n * b.element_bytes / rates.l1_to_l0b)
 
 

@@ -1,6 +1,7 @@
 """The `[rules]` section of an Ascend profile, and the chip that it describes."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -9,6 +10,7 @@ from placesim.errors import PlacesimError, unknown_name
 from placesim.graph.dtypes import DTYPES
 from placesim.graph.operators import checked_names
 from placesim.hardware import Profile
+from placesim.hardware.loader import load_profile, profile_names
 from placesim.hardware.quantities import Count, Milliseconds, Rate
 from placesim.validation import Record
 
@@ -112,6 +114,8 @@ class Chip:
     hbm_gb_per_s: float
     levels: tuple[str, str]
     """What results call the device's main memory, and the host's."""
+    tuned: Rules
+    """Those whose rates the usual blocks are chosen for: the built-in chip's, where it has one."""
 
 
 def chip_of(profile: Profile, rules: Rules) -> Chip:
@@ -124,4 +128,11 @@ def chip_of(profile: Profile, rules: Rules) -> Chip:
         raise PlacesimError(f"memories.{min(missing)}: this key is required")
     buffers = {name: profile.memories[name].capacity_bytes for name in BUFFERS}
     own, host = (profile.memories[profile.devices[name].memory].level for name in (CUBE, HOST))
-    return Chip(profile.name, rules, buffers, profile.devices[CUBE].bandwidth_gb_per_s, (own, host))
+    hbm_gb_per_s, tuned = profile.devices[CUBE].bandwidth_gb_per_s, _shipped(profile.chip) or rules
+    return Chip(profile.name, rules, buffers, hbm_gb_per_s, (own, host), tuned)
+
+
+@cache
+def _shipped(chip: str | None) -> Rules | None:
+    profile = load_profile(chip) if chip and chip in profile_names() else None
+    return Rules.model_validate(profile.rules) if profile and profile.family == "ascend" else None
