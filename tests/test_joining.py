@@ -35,6 +35,14 @@ def test_a_sibling_gives_shapes(plan, write, name):
     assert (graph.has_shapes, graph.warnings) == (True, ())
 
 
+def test_a_plan_joins_the_function_that_is_named(plan, write):
+    prefill = program().replace("main", "prefill")
+    both = write(program(op="tanh")[:-2] + prefill[prefill.index("  func") :], "both.mil")
+    assert [op.label for op in placesim.load(plan, graph=both, model="prefill").ops] == ["a", "out"]
+    with pytest.raises(PlacesimError, match="is not the graph of plan"):
+        placesim.load(plan, graph=both)
+
+
 def test_a_folder_serves_as_the_graph(plan, write):
     folder = write(program(), "elsewhere/Other.mlmodelc/model.mil").parent
     assert "come from Other.mlmodelc" in placesim.load(plan, graph=folder).notes[0]

@@ -41,10 +41,14 @@ def load(
     A compute plan has no shapes. It gets them from `graph`, else from a `model.mil` beside it,
     else from a zoo model that matches it, and otherwise stays a chain. `dims` sets flexible
     dimensions by name, and any graph's 'batch' and 'seq'. `model` picks one model of an op table,
-    or one function of a program.
+    or one function of a program, which for a compute plan is `graph`.
     """
     sizes = _checked(dims)
-    found = _sized(_read(path, sizes, model), path, graph, sizes)
+    first = _read(path, sizes, model)
+    is_for_graph = graph is not None and not _picks(first)
+    first = first if is_for_graph else _picked(first, path, model)
+    shaped = _shaped(first, path, graph, sizes, model if is_for_graph else None)
+    found = _sized(shaped, path, sizes)
     if sizes.offered and files.STANDARD_STREAM not in (path, graph):
         # Nothing else holds the graph yet, and a copy would be checked all over again.
         origin = _Origin(_anywhere(path), graph and _anywhere(graph), sizes, model, found.ops)
@@ -87,8 +91,7 @@ def _anywhere(path: str | Path) -> str | Path:
     return path if is_zoo(path) else Path(path).absolute()
 
 
-def _sized(model: Graph, path: str | Path, graph: str | Path | None, sizes: Sizes) -> Graph:
-    shaped = _shaped(model, path, graph, sizes)
+def _sized(shaped: Graph, path: str | Path, sizes: Sizes) -> Graph:
     with located(formats.describe(path)):
         return _carried(shaped, {key: n for key, n in sizes.items() if key not in sizes.offered})
 
@@ -116,7 +119,9 @@ def load_timed(
         raise PlacesimError(
             f"{formats.describe(path)}: --dim {min(sizes)}: a trace's shapes are fixed"
         )
-    return found if isinstance(found, Trace) else _sized(found, path, graph, sizes)
+    if isinstance(found, Trace):
+        return found
+    return _sized(_shaped(found, path, graph, sizes), path, sizes)
 
 
 def is_zoo(path: str | Path) -> bool:
@@ -148,12 +153,18 @@ def from_torch(
     return fx.read(module, example_inputs, example_kwargs or {})
 
 
-def _shaped(model: Graph, path: str | Path, graph: str | Path | None, dims: Sizes) -> Graph:
+def _shaped(
+    model: Graph,
+    path: str | Path,
+    graph: str | Path | None,
+    dims: Sizes,
+    function: str | None = None,
+) -> Graph:
     if graph is not None:
         if model.has_shapes or model.costs:
             own = "costs" if model.costs else "shapes"
             raise PlacesimError(f"{formats.describe(path)}: it has its own {own}; drop --graph")
-        return _join(model, graph, dims)
+        return _join(model, graph, dims, function)
     if model.has_shapes or model.costs or (model.recording and model.recording.activity):
         return model
     for sibling in _siblings(path):
@@ -174,17 +185,23 @@ def save(graph: Graph, path: str | Path) -> None:
 def _read(path: str | Path, dims: Sizes, model: str | None = None) -> Graph:
     if is_zoo(path):
         with located(str(path)):
-            graph = zoo.build(str(path).removeprefix(zoo.PREFIX), dims)
-    else:
-        graph = formats.read(path, dims, model)
-    if model is None or (graph.format or "").startswith(_WITH_FUNCTIONS):
+            return zoo.build(str(path).removeprefix(zoo.PREFIX), dims)
+    return formats.read(path, dims, model)
+
+
+def _picks(graph: Graph) -> bool:
+    return (graph.format or "").startswith(_WITH_FUNCTIONS)
+
+
+def _picked(graph: Graph, path: str | Path, model: str | None) -> Graph:
+    if model is None or _picks(graph):
         return graph
     with located(formats.describe(path)):
         return modules.only_model(graph, model)
 
 
-def _join(plan: Graph, path: str | Path, dims: Sizes) -> Graph:
-    graph = _read(path, dims)
+def _join(plan: Graph, path: str | Path, dims: Sizes, function: str | None = None) -> Graph:
+    graph = _picked(_read(path, dims, function), path, function)
     if not graph.has_shapes:
         raise PlacesimError(f"{formats.describe(path)}: it has no shapes either. Give a model.mil")
     with located(f"{formats.describe(path)} is not the graph of plan '{plan.name}'"):

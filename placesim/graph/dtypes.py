@@ -33,3 +33,8 @@ DTYPES: dict[str, DType] = {
     # Class labels and other values that are not numbers, counted as one reference each.
     "object": DType(64),
 }
+
+
+def is_float(dtype: str) -> bool:
+    """Whether it is an IEEE-like float or a block float."""
+    return dtype.startswith(("fp", "bf"))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from placesim.graph import Graph, Op, Tensor
+from placesim.graph.dtypes import is_float
 from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 
 
@@ -16,7 +17,7 @@ def convert(graph: Graph, float_dtype: str) -> Graph:
 
     def converted(tensor: Tensor, _: Op | None) -> Tensor:
         dtype = {"int64": "int32", "uint64": "int32", "uint32": "int32"}.get(tensor.dtype)
-        if tensor.dtype.startswith(("fp", "bf")):
+        if is_float(tensor.dtype):
             dtype = float_dtype
         if tensor.name in sums:
             return replace(tensor, dtype=float_dtype)

@@ -7,6 +7,7 @@ from placesim import words
 from placesim.devices.apple import rewrites
 from placesim.devices.family import Why
 from placesim.graph import ConvDims, MatmulDims, Op, Tensor
+from placesim.graph.dtypes import is_float
 from placesim.hardware.quantities import Count
 from placesim.validation import Record
 
@@ -101,7 +102,7 @@ def _run_time(op: Op) -> Iterator[Why]:
 def _dtypes(rules: Rules, op: Op) -> Iterator[Why]:
     allowed = rules.cast_dtypes if op.operator == "cast" else rules.dtypes
     dtype = next((each.dtype for each in _variables(op) if each.dtype not in allowed), None)
-    if dtype and dtype.startswith(("fp", "bf")):
+    if dtype and is_float(dtype):
         yield Why(f"the ANE does not compute in {dtype}", "convert with compute_precision=FLOAT16")
     elif dtype:
         yield Why(f"the ANE takes no {dtype} tensor", "do this step in the app, or in fp16")

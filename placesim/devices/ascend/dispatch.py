@@ -142,10 +142,10 @@ def _holds(listed: Sequence[str] | None, dtype: str | None) -> bool:
 
 def _inputs(op: Op, own: str, dtype: str) -> list[str]:
     """Arithmetic between integers and floats casts the integers."""
-    promotes = op.kind == "elementwise" and op.operator != "select" and jobs.is_float(own)
+    promotes = op.kind == "elementwise" and op.operator != "select" and jobs.is_inexact(own)
     return [
         dtype
-        if each.dtype == own or (promotes and each.shape and not jobs.is_float(each.dtype))
+        if each.dtype == own or (promotes and each.shape and not jobs.is_inexact(each.dtype))
         else each.dtype
         for each in op.inputs
     ]
@@ -192,7 +192,7 @@ def _as_recorded(op: Op) -> str:
 
 def _rewrite(op: Op, listed: Sequence[str] | None) -> str:
     own = jobs.leading(op).dtype
-    choices = ("fp32", "fp16") if jobs.is_float(own) else ("int32", "fp32", "fp16")
+    choices = ("fp32", "fp16") if jobs.is_inexact(own) else ("int32", "fp32", "fp16")
     better = next((each for each in choices if each != own and _holds(listed, each)), None)
     if better is None or own.startswith("complex"):
         return "Build it from other ops, or run it outside the model."

@@ -120,11 +120,11 @@ def leading(op: Op) -> Tensor:
         return (op.outputs or op.inputs)[0]
     if op.kind not in ("elementwise", "conv_backward"):
         return data[0]
-    return max(data, key=lambda each: (is_float(each.dtype), each.dtype != "bool", each.elements))
+    return max(data, key=lambda each: (is_inexact(each.dtype), each.dtype != "bool", each.elements))
 
 
-def is_float(dtype: str) -> bool:
-    """Complex types count too."""
+def is_inexact(dtype: str) -> bool:
+    """A float of any kind, or a complex type."""
     return dtype.startswith(("fp", "bf", "hifloat", "complex"))
 
 

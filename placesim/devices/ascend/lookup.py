@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from placesim.devices.ascend.jobs import is_float, is_traced
+from placesim.devices.ascend.jobs import is_inexact, is_traced
 from placesim.formats.cann import matching, names
 from placesim.formats.cann.matching import Answer, Given, Signature
 from placesim.graph import Op
@@ -59,7 +59,7 @@ def _aligned(config: KernelConfig, dtypes: Sequence[str]) -> Iterator[int | None
             slot for each in config.variants for slot in each.inputs[place : place + 1] if slot
         ]
         is_setting = place and all(s.dtype in ("int32", "int64") and not s.by_width for s in slots)
-        if at >= len(dtypes) or (is_setting and is_float(dtypes[at])):
+        if at >= len(dtypes) or (is_setting and is_inexact(dtypes[at])):
             yield None
             continue
         yield at

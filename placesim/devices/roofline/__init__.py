@@ -10,6 +10,7 @@ from placesim.devices.roofline import lowering
 from placesim.devices.roofline.rules import Rules
 from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
+from placesim.graph.dtypes import is_float
 from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 from placesim.hardware import Profile
 from placesim.validation import validating
@@ -29,7 +30,7 @@ class Roofline(FirstAble):
         """The graph in the profile's float type, if it names one."""
         target = self.rules.converted_float
         tensors = (*graph.tensors.values(), *graph.parameters)
-        others = {each.dtype for each in tensors if each.dtype.startswith(("fp", "bf"))} - {target}
+        others = {each.dtype for each in tensors if is_float(each.dtype)} - {target}
         if target is None or not others:
             return graph
         graph = rewritten(

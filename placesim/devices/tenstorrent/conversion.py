@@ -5,6 +5,7 @@ from dataclasses import replace
 from placesim.devices.tenstorrent.rules import TENSIX, Rules
 from placesim.devices.tenstorrent.storage import BLOCK_FLOATS
 from placesim.graph import Graph, Op, Recorded, Tensor
+from placesim.graph.dtypes import is_float
 from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 
 # tt-mlir's element type normalisation: the chip has no booleans and nothing of 64 bits.
@@ -23,7 +24,7 @@ def convert(graph: Graph, rules: Rules) -> Graph:
 
     def converted(tensor: Tensor, _: Op | None) -> Tensor:
         dtype = _NARROWED.get(tensor.dtype, tensor.dtype)
-        if tensor.dtype.startswith(("fp", "bf")) and dtype not in BLOCK_FLOATS:
+        if is_float(tensor.dtype) and dtype not in BLOCK_FLOATS:
             floats.add("compressed weights" if tensor.compression else dtype)
             dtype = rules.activation_dtype
         is_same = dtype == tensor.dtype and not tensor.compression

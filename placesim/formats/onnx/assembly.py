@@ -16,6 +16,7 @@ from placesim.formats.onnx.node import Node
 from placesim.formats.onnx.values import Value
 from placesim.graph import Graph, Tensor, folding
 from placesim.graph.builder import Builder
+from placesim.graph.dtypes import is_float
 
 _NOT_WEIGHT_ROLES = ("indices", "lengths", "scale", "zero_point")
 _NOT_WEIGHT_DTYPES = ("bool", "int64", "object")
@@ -110,7 +111,7 @@ def _is_placeholder_weight(node: Node, result: Value) -> bool:
     return (
         node.key == "ConstantOfShape"
         and node.input(0).origin == "initializer"
-        and result.tensor.dtype.startswith(("fp", "bf"))
+        and is_float(result.tensor.dtype)
     )
 
 
