@@ -26,6 +26,7 @@ from placesim.graph import (
 from placesim.graph.costs import Costs
 from placesim.graph.graph import Structure
 from placesim.graph.sizes import no_such_size, offer
+from placesim.graph.uncounted import Uncounted
 from placesim.validation import Record, check_version, validating
 
 FORMAT = "placesim-plan"
@@ -70,6 +71,7 @@ class Plan(Record):
     structure: Structure = "dag"
     needs_conversion: bool = False
     cut_off: bool = False
+    uncounted: tuple[Uncounted, ...] = ()
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     recording: Recording | None = None
@@ -109,6 +111,7 @@ def read(source: Source) -> Graph:
         parameters=tuple(_tensors("parameters", plan.parameters).values()),
         needs_conversion=plan.needs_conversion,
         cut_off=plan.cut_off,
+        uncounted=plan.uncounted,
         recording=plan.recording,
         choices=plan.choices,
         costs=plan.costs,

@@ -6,6 +6,7 @@ from placesim.graph.graph import Graph
 from placesim.graph.op import Attribute, Op
 from placesim.graph.recording import Activity, Measured, Recorded, Recording
 from placesim.graph.tensor import Compression, Layout, Tensor
+from placesim.graph.uncounted import Uncounted
 
 __all__ = [
     "Activity",
@@ -24,4 +25,5 @@ __all__ = [
     "Recorded",
     "Recording",
     "Tensor",
+    "Uncounted",
 ]

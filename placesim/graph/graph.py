@@ -16,6 +16,7 @@ from placesim.graph.costs import Costs
 from placesim.graph.op import Op
 from placesim.graph.recording import SHAPES_FROM, Recording
 from placesim.graph.tensor import Tensor
+from placesim.graph.uncounted import Uncounted
 
 if TYPE_CHECKING:
     import networkx
@@ -52,6 +53,8 @@ class Graph(Table):
     """It is a framework's or another vendor's graph, so a runtime's converter comes first."""
     cut_off: bool = False
     """The source ends early, so this is only the start of the model."""
+    uncounted: tuple[Uncounted, ...] = ()
+    """What its reader could not turn into ops. Unknown ops need no entry here."""
     recording: Recording | None = None
     choices: Choices | None = None
     costs: Costs | None = None
