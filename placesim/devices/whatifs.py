@@ -37,6 +37,11 @@ class WhatIfs:
         *("runtime.switch_ms", "runtime.launch_ms.*", "runtime.kernel_ms.*", "uncertainty.*"),
     )
     """The figures that decide how long kernels take, and never which kernels there are."""
+    runtime_settings: ClassVar[frozenset[str]] = frozenset({"rules.converted_float", "rules.fuses"})
+    """The profile keys that say how the user runs the vendor's software.
+
+    They carry over to another chip of the family. Figures of the silicon, such as clocks, do not.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile

@@ -21,6 +21,7 @@ class CoreML(WhatIfs):
 
     weights = ("fp16", "fp32", "int8", "int4", "palette8", "palette6", "palette4", "palette2")
     activations = ("fp16", "fp32", "int8")
+    runtime_settings = frozenset({"rules.converted_float"})
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
         """What a file says of support holds for the types that it had."""

@@ -19,6 +19,15 @@ class Cann(WhatIfs):
     weights = ("fp16", "bf16", "fp32", "int8", "int4")
     activations = ("fp16", "bf16", "fp32", "int8")
     rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.pcie.*")
+    runtime_settings = frozenset(
+        {
+            "rules.mode",
+            "rules.converted_float",
+            "rules.hf32_convs",
+            "rules.hf32_matmuls",
+            "rules.weight_format",
+        }
+    )
 
     @property
     def has_fixed_gaps(self) -> bool:

@@ -27,6 +27,16 @@ class Ttnn(WhatIfs):
     weights = ("bf16", "fp32", "bfp8_b", "bfp4_b")
     activations = ("bf16", "fp32", "bfp8_b")
     rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.*_per_*", "rules.cycles.*", "rules.pcie.*")
+    runtime_settings = frozenset(
+        {
+            "rules.dispatch",
+            "rules.activation_dtype",
+            "rules.weight_dtype",
+            "rules.matmul_fidelity",
+            "rules.conv_fidelity",
+            "rules.l1_small_bytes",
+        }
+    )
 
     def own(self, asked: Precision) -> Precision:
         """With the fidelity."""
