@@ -48,7 +48,10 @@ def _of(model: type[BaseModel], title: str) -> Schema:
 
 def _plan() -> Schema:
     schema = _of(plan.Plan, "placesim plan")
-    schema["properties"] |= {"format": {"const": plan.FORMAT}, "version": {"const": plan.VERSION}}
+    schema["properties"] |= {
+        "format": {"const": plan.FORMAT},
+        "version": {"enum": [1, plan.VERSION]},
+    }
     schema["$defs"]["_Tensor"]["properties"]["dtype"] = {"enum": list(DTYPES)}
     schema["$defs"]["_Op"]["properties"]["kind"] = {"enum": list(KINDS)}
     return schema

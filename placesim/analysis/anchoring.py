@@ -8,9 +8,11 @@ from placesim import schedule
 from placesim.analysis import timing, trust
 from placesim.analysis.basis import Before, Timed
 from placesim.analysis.timing import Timing
-from placesim.devices import Family, Lowered
+from placesim.devices import Work
 from placesim.errors import PlacesimError
 from placesim.graph import Graph
+from placesim.hardware import Profile
+from placesim.hardware.loader import boards_of
 
 # Repeats of a kernel in the public traces differ by up to about this much, at a file's median.
 _REPEAT_NOISE = 0.02
@@ -28,43 +30,61 @@ def measured_ms(graph: Graph) -> dict[str, float]:
     return {name: record.measured_ms for name, record in records if record.measured_ms}
 
 
-def timed(graph: Graph, family: Family, before: Before, kernels: Lowered) -> Timed:
-    """An op keeps its measured time, times its prediction now over its prediction as recorded."""
-    now, chip = timing.modelled(family, kernels), graph.recording.chip if graph.recording else None
-    if not family.profile.is_of(chip):
+def timed(graph: Graph, before: Before, now: Timing) -> Timed:
+    """Give each op its measured time, times its prediction now over its prediction as recorded."""
+    chip, profile = graph.recording.chip if graph.recording else None, before.family.profile
+    if not profile.is_of(chip):
+        if not graph.has_shapes:
+            raise PlacesimError(
+                f"it was timed on another chip, {chip}, and predicting its times on this one needs "
+                f"shapes. {graph.shapes_from}"
+            )
         unused = f"The trace's times are not used. They are of another chip, {chip}."
         return Timed(now, trust.basis(now), warnings=(unused,))
     if before.is_edited and not graph.has_shapes:
         raise PlacesimError(
             f"without shapes it can only be replayed as it ran. {graph.shapes_from}"
         )
-    times_ms, new_ms = measured_ms(before.graph), _by_op(now)
-    old_ms = _by_op(before.modelled()) if before.is_edited else new_ms
+    times_ms, new = measured_ms(before.graph), _by_op(now)
+    old = _by_op(before.modelled()) if before.is_edited else new
     tasks, costs = list(now.problem.tasks), list(now.costs)
     as_measured = _MEASURED if graph.has_shapes else {**_MEASURED, "bound": None}
     for at, (kernel, cost) in enumerate(zip(now.kernels, now.costs, strict=True)):
-        if cost and kernel.ops and (name := kernel.ops[0]) in times_ms:
-            share = cost.duration_ms / old_ms[name] if old_ms[name] else 1.0
-            known = as_measured if new_ms[name] == old_ms[name] else {}
+        is_open = cost and cost.basis != timing.PINNED_BASIS and kernel.ops
+        if cost and is_open and (name := kernel.ops[0]) in times_ms:
+            old_ms = sum(time_ms for time_ms, _ in old[name])
+            share = cost.duration_ms / old_ms if old_ms else 1.0
+            known = as_measured if new[name] == old[name] else {}
             cost = cost._replace(duration_ms=times_ms[name] * share, **known)
             tasks[at], costs[at] = tasks[at]._replace(duration_ms=cost.duration_ms), cost
     scaled = replace(now, problem=replace(now.problem, tasks=tuple(tasks)), costs=tuple(costs))
-    warnings = () if chip else ("The trace does not say which chip it is from. Check --hw.",)
+    found = Timed(scaled, "measured", warnings=_doubts(chip, profile), measured_ops=times_ms)
     if any(cost and cost.duration_ms and cost.basis != "measured" for cost in costs):
         note = "Ops keep their measured times, scaled by the predicted change where there is one."
-        return Timed(
-            scaled, trust.basis(scaled), notes=(note,), warnings=warnings, is_anchored=True
-        )
+        return replace(found, basis=trust.basis(scaled), notes=(note,), is_anchored=True)
     done = schedule.run(scaled.problem)
     note = "Each time is the profiler's. `placesim validate` compares them with the predictions."
     if not graph.has_shapes:
         note = f"Each time is the profiler's. Predicting them needs shapes. {graph.shapes_from}."
-    interval_ms = trust.interval_ms(family.profile, scaled, done.latency_ms)
-    return Timed(scaled, "measured", done.latency_ms, interval_ms, (note,), warnings, done)
+    interval_ms = trust.interval_ms(profile, scaled, done.latency_ms)
+    return replace(
+        found, total_ms=done.latency_ms, interval_ms=interval_ms, notes=(note,), done=done
+    )
 
 
-def _by_op(modelled: Timing) -> dict[str, float]:
-    times_ms: dict[str, float] = defaultdict(float)
+def _doubts(chip: str | None, profile: Profile) -> tuple[str, ...]:
+    """Return a warning if only the user's --hw says that the trace is of this very board."""
+    taken = f"Its times are taken as those of {profile.chip or profile.name}, so check --hw."
+    if chip is None:
+        return (f"The trace does not say which chip it is from. {taken}",)
+    if len(boards := boards_of(chip)) > 1:
+        return (f"The trace does not tell which board it is from: {' or '.join(boards)}. {taken}",)
+    return ()
+
+
+def _by_op(modelled: Timing) -> dict[str, list[tuple[float, Work]]]:
+    """Return the predicted time and the work of each op's kernels."""
+    kernels = defaultdict(list)
     for kernel, task in zip(modelled.kernels, modelled.problem.tasks, strict=True):
-        times_ms["".join(kernel.ops[:1])] += task.duration_ms
-    return times_ms
+        kernels["".join(kernel.ops[:1])].append((task.duration_ms, kernel.work))
+    return kernels

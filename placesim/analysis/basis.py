@@ -1,5 +1,6 @@
 """The best timing that an input allows, and what it rests on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ class Timed:
     """The timing's schedule, if it has been run already."""
     is_anchored: bool = False
     """Its modelled times are scaled to measured ones."""
+    measured_ops: Collection[str] = ()
+    """The ops whose times rest on a profiler's timing of each."""
 
 
 class Before(NamedTuple):
@@ -73,67 +76,52 @@ def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
     return replace(done, kernels=tuple(kernels), notes=(note, *done.notes))
 
 
-def timed(
-    graph: Graph, family: Family, placement: Placement, kernels: Lowered, total_ms: float | None
-) -> Timed:
+def timed(graph: Graph, placement: Placement, modelled: Timing, total_ms: float | None) -> Timed:
     """Times from the user's own total, or else from the cost model, or else shares alone."""
     if total_ms is not None:
-        dealt, shares = _dealt_out(graph, family, placement, kernels, total_ms)
+        dealt, shares = _dealt_out(graph, placement, modelled, total_ms)
         note = f"Times are your {words.milliseconds(total_ms)} dealt out by {shares}."
         return Timed(dealt, "relative", total_ms, notes=(f"{note} No op was measured.",))
     if graph.has_shapes:
-        modelled = timing.modelled(family, kernels)
         return Timed(modelled, trust.basis(modelled))
     recorded, lacking = _recorded_shares(graph, placement)
     note = _SHARES_ONLY if recorded else f"There are no shares: {lacking}. Add --graph model.mil."
-    return Timed(timing.from_shares(kernels, recorded, 100.0), "relative", notes=(note,))
+    return Timed(timing.from_shares(modelled, recorded, 100.0), "relative", notes=(note,))
 
 
 def anchored(
-    graph: Graph,
-    family: Family,
-    before: Before,
-    placement: Placement,
-    kernels: Lowered,
-    measured: Measured,
+    graph: Graph, before: Before, placement: Placement, modelled: Timing, measured: Measured
 ) -> Timed:
-    """Like `timed`, but from the file's measured latency where that applies."""
-    chip, profile = graph.recording.chip if graph.recording else None, family.profile
+    """Return times from the file's measured latency if it is of this chip, or else the model's."""
+    recording, profile = before.graph.recording, before.family.profile
+    chip = recording.chip if recording else None
     fact = f"{words.milliseconds(measured.median_ms)} on {measured.machine}"
     is_changed = before.is_edited or _has_moved(graph, placement)
-    if not profile.is_of(chip) or (is_changed and not graph.has_shapes):
-        where = f" on {chip}" if chip else ""
-        unused = f"The measured {fact} is not used. It holds for the recorded placement{where}."
-        return replace(timed(graph, family, placement, kernels, None), warnings=(unused,))
-    if is_changed:
-        before_ms = schedule.run(before.modelled().problem).latency_ms
-        now = timing.modelled(family, kernels)
-        result = rescaled(now, measured.median_ms, before_ms, f"the measured {fact}")
-    else:
-        result = _as_measured(graph, family, placement, kernels, measured, fact)
-    if chip is None:
-        doubt = (
-            f"No profile is known for {measured.machine}. The measured time is that machine's, "
-            f"and {profile.name} may differ."
+    if chip is None and not profile.is_of(measured.machine):
+        cause = (
+            f"That device has no profile, and {profile.name} is another chip. To scale the times "
+            f"to it all the same, add --total-ms {measured.median_ms:g}."
         )
-        return replace(result, warnings=(doubt,))
-    return result
+    elif not profile.is_of(chip) or (is_changed and not graph.has_shapes):
+        cause = f"It holds for the recorded placement on {chip or measured.machine}."
+    elif is_changed:
+        before_ms = schedule.run(before.modelled().problem).latency_ms
+        return rescaled(modelled, measured.median_ms, before_ms, f"the measured {fact}")
+    else:
+        return _as_measured(graph, placement, modelled, measured, fact)
+    unused = f"The measured {fact} is not used. {cause}"
+    return replace(timed(graph, placement, modelled, None), warnings=(unused,))
 
 
 def _as_measured(
-    graph: Graph,
-    family: Family,
-    placement: Placement,
-    kernels: Lowered,
-    measured: Measured,
-    fact: str,
+    graph: Graph, placement: Placement, modelled: Timing, measured: Measured, fact: str
 ) -> Timed:
     if graph.has_shapes or _recorded_shares(graph, placement)[0]:
-        dealt, shares = _dealt_out(graph, family, placement, kernels, measured.median_ms)
+        dealt, shares = _dealt_out(graph, placement, modelled, measured.median_ms)
         way = f"by {shares}"
     else:
         evenly = dict.fromkeys(placement.ops, 1.0)
-        dealt, way = timing.from_shares(kernels, evenly, measured.median_ms), "evenly"
+        dealt, way = timing.from_shares(modelled, evenly, measured.median_ms), "evenly"
     note = (
         f"Measured: {fact}, the median of {words.count(measured.runs, 'run')}. The interval is "
         f"their 5th to 95th percentile. No single op was measured: the total is dealt out {way}."
@@ -154,14 +142,13 @@ def rescaled(now: Timing, measured_ms: float, before_ms: float, fact: str) -> Ti
 
 
 def _dealt_out(
-    graph: Graph, family: Family, placement: Placement, kernels: Lowered, total_ms: float
+    graph: Graph, placement: Placement, modelled: Timing, total_ms: float
 ) -> tuple[Timing, str]:
     shares, lacking = _recorded_shares(graph, placement)
     if shares:
-        return timing.from_shares(kernels, shares, total_ms), "the plan's shares"
+        return timing.from_shares(modelled, shares, total_ms), "the plan's shares"
     if not graph.has_shapes:
         raise PlacesimError(f"--total-ms has no shares to scale: {lacking}")
-    modelled = timing.modelled(family, kernels)
     latency_ms = schedule.run(modelled.problem).latency_ms
     if not latency_ms:
         raise PlacesimError("--total-ms has no shares to scale: the model does no work")

@@ -27,7 +27,8 @@ def checks_of(
             raise PlacesimError(f"--max-ms must be a positive number of milliseconds, not {max_ms}")
         yield Check("max-ms", *_within(result, max_ms))
     if require_fit:
-        yield Check("require-fit", bool(result.fits), fit_in_words(result))
+        gap = f" {_first_gap(result)}" if result.fits is None and not result.complete else ""
+        yield Check("require-fit", bool(result.fits), fit_in_words(result) + gap)
     if require_device is not None:
         yield Check("require-device", *_all_on(result, require_device))
 
@@ -35,19 +36,40 @@ def checks_of(
 def fit_in_words(result: Result) -> str:
     """'It fits.', or where it first does not."""
     if result.fits is None:
-        return "Whether it fits is not known, as the file has no shapes or is cut off."
+        return f"Whether it fits is not known, as {why_fit_is_unknown(result)}."
     if result.failures:
         return f"It does not fit: at {result.failures[0].op}, {result.failures[0].message}."
     for use in (each for each in result.memory if each.fits is False):
         need, room = words.size(use.peak_bytes or 0), words.size(use.capacity_bytes)
         return f"It does not fit: it needs {need} of {use.level}, which has {room}."
-    return "Each op fits by itself." if result.structure == "bag" else "It fits."
+    return "It fits."
+
+
+def why_fit_is_unknown(result: Result) -> str:
+    """Return the cause as a clause."""
+    if not result.complete:
+        return "some work is not counted"
+    if result.structure == "bag":
+        return "a table of ops does not say how long its tensors live"
+    if result.structure == "chain":
+        return "the file has no shapes"
+    return "the tensors inside a loop or a branch are not counted"
+
+
+def _first_gap(result: Result) -> str:
+    first, more = result.uncounted[0], len(result.uncounted) - 1
+    return f"{first.message} {first.fix}" + (f" There are {more:,} more gaps." if more else "")
 
 
 def _within(result: Result, max_ms: float) -> tuple[bool, str]:
     limit = f"the limit of {max_ms:g} ms"
-    if result.latency_ms is None or (result.cut_off and result.latency_ms <= max_ms):
+    if result.latency_ms is None:
         return False, f"The latency is not known, so it cannot be held to {limit}."
+    if not result.complete:
+        least = f"The latency is at least {words.milliseconds(result.latency_ms)}"
+        if result.latency_ms > max_ms:
+            return False, f"{least}, which is over {limit}."
+        return False, f"{least}, so it cannot be held to {limit}. {_first_gap(result)}"
     passed, (low, high) = result.latency_ms <= max_ms, result.interval_ms or (0.0, 0.0)
     doubt = ", which lies inside its interval" * (low < max_ms < high)
     way = "is within" if passed else "is over"
@@ -65,6 +87,6 @@ def _all_on(result: Result, device: str) -> tuple[bool, str]:
     if away := [op for op in result.ops if op.device not in home and not op.inserted]:
         count = words.count(len(away), "op") + (" is" if len(away) == 1 else " are")
         return False, f"{count} off the {label}: {words.tally(op.name for op in away)}."
-    if result.cut_off:
-        return False, f"The file is cut off, so not all of its ops are known to be on the {label}."
+    if not result.complete:
+        return False, f"Not all of its work is known to be on the {label}. {_first_gap(result)}"
     return True, f"Every op runs on the {label}."

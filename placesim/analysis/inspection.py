@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from placesim import words
 from placesim.analysis import kernels, modules
+from placesim.analysis.completeness import uncounted_in
 from placesim.analysis.kernels import KernelTable, Lookup
 from placesim.analysis.plain import as_dict
-from placesim.graph import Graph, Tensor
+from placesim.graph import Graph, Tensor, Uncounted
 from placesim.graph.kinds import FLOP_GROUPS, KINDS
 
 
@@ -61,6 +61,9 @@ class Summary:
     """This and the rest are set for kernel configs."""
     kernels: list[KernelTable] = field(default_factory=list)
     lookup: Lookup | None = None
+    complete: bool = True
+    """Whether the counts include all of the file's work."""
+    uncounted: tuple[Uncounted, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """What `placesim inspect --json` prints."""
@@ -81,6 +84,7 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
     paths = [tensor.name.rpartition(".")[0] or None for tensor in graph.parameters]
     group_of = modules.groups(graph, paths)
     no_shapes = f"It has no shapes, so FLOPs and parameters are unknown. {graph.shapes_from}."
+    uncounted = uncounted_in(graph)
     return Summary(
         model=graph.name,
         format=graph.format,
@@ -93,7 +97,9 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
         inputs=[_port(tensor) for tensor in graph.inputs],
         outputs=[_port(tensor) for tensor in graph.outputs],
         notes=[*graph.notes, *([] if known else [no_shapes])],
-        warnings=warnings_of(graph),
+        warnings=list(graph.warnings),
+        complete=not uncounted,
+        uncounted=uncounted,
         structure=graph.structure,
         flops_by_kind={kind: total for kind, total in by_kind.most_common() if total},
         parameter_count=len(weights) if has_weights else None,
@@ -111,12 +117,8 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
 
 
 def warnings_of(graph: Graph) -> list[str]:
-    """The graph's own warnings, and one for any ops whose work is not known."""
-    unknown = [op.type for op in graph.ops if op.kind == "unknown"]
-    if not unknown or graph.costs:
-        return list(graph.warnings)
-    counted = ", so only their inputs and outputs are counted" if graph.has_shapes else ""
-    return [*graph.warnings, f"The work of these ops is unknown{counted}: {words.tally(unknown)}."]
+    """The graph's own warnings."""
+    return list(graph.warnings)
 
 
 def _grouped(weights: Iterable[tuple[str, Tensor]]) -> list[Parameters]:

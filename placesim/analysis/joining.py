@@ -82,6 +82,11 @@ def _estimator() -> Estimator:
 
 
 def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: list[str]) -> Graph:
+    renamed = {old.name: new.name for old, new in zip(graph.ops, ops, strict=True)}
+    gaps = (
+        replace(gap, ops=tuple(renamed.get(name, name) for name in gap.ops))
+        for gap in graph.uncounted
+    )
     return replace(
         plan,
         ops=tuple(ops),
@@ -89,6 +94,8 @@ def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: lis
         outputs=graph.outputs,
         structure=graph.structure,
         parameters=graph.parameters,
+        cut_off=plan.cut_off or graph.cut_off,
+        uncounted=(*plan.uncounted, *gaps),
         notes=(*plan.notes, note, *graph.notes),
         warnings=(*plan.warnings, *graph.warnings, *warnings),
     )

@@ -50,18 +50,23 @@ class Lookup:
     differences: tuple[str, ...]
 
 
-def with_kernels(family: Family, path: str | Path | None) -> Family:
-    """The family, with the configs of a file or a folder deciding for the ops that they cover."""
-    if path is None:
-        return family
+def with_kernels(family: Family, path: str | Path | Catalog | None) -> tuple[Family, Catalog]:
+    """Return the family on which some configs decide dispatch, and those configs.
+
+    They are those of a file or a folder, or those that a plan holds.
+    """
+    if path is None or path == ():
+        return family, ()
     if not isinstance(family, Precompiled):
         raise PlacesimError(
             f"--kernels takes CANN's kernel configs, and {family.profile.name} is no Ascend chip"
         )
+    if isinstance(path, tuple):
+        return family.with_kernels(path, ()), path
     graph = formats.read(path, {})
     if not graph.catalog:
         raise PlacesimError(f"--kernels {formats.describe(path)}: this is no kernel config")
-    return family.with_kernels(graph.catalog, graph.warnings)
+    return family.with_kernels(graph.catalog, graph.warnings), graph.catalog
 
 
 def tables(catalog: Catalog) -> list[KernelTable]:

@@ -75,7 +75,7 @@ def placer_of(
     placer = Placer(graph, family, policy, compute_units)
     placer.rewritten.update(matching(graph, *(each for each in pins if pins[each] == REWRITTEN)))
     if policy is None and graph.choices:
-        placer.pin(graph.choices.ops, "the plan's saved choice")
+        placer.pin({**graph.choices.ops, **graph.choices.added_ops}, "the plan's saved choice")
     for pattern, text in pins.items():
         if text != REWRITTEN:
             placer.pin(pinned(graph, family, pattern, text), f"--pin {pattern}={text}")

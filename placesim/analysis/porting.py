@@ -22,8 +22,10 @@ def for_family(graph: Graph, family: Family) -> Graph:
     if graph.recording and graph.recording.family != name:
         graph = _without_records(graph, graph.recording.family)
     if graph.choices and graph.choices.family != name:
+        # A plan that has settings lists its choices among those that it drops.
         ignored = f"The plan's choices for {graph.choices.family} hardware are ignored."
-        graph = replace(graph, choices=None, warnings=(*graph.warnings, ignored))
+        warnings = graph.warnings if graph.settings else (*graph.warnings, ignored)
+        graph = replace(graph, choices=None, warnings=warnings)
     return family.convert(graph)
 
 

@@ -10,7 +10,7 @@ from placesim.analysis.plain import as_dict
 from placesim.devices.family import Failure
 from placesim.errors import PlacesimError
 from placesim.frames import Rows, Table
-from placesim.graph import Activity
+from placesim.graph import Activity, Uncounted
 
 if TYPE_CHECKING:
     from placesim.analysis.running import Run
@@ -165,7 +165,7 @@ class Result(Table):
     by_module: tuple[Part, ...] = ()
     weights: tuple[Weights, ...] = ()
     lower_bound_ms: float | None = None
-    """What no placement can beat, after a search. Also set where the file is `cut_off`."""
+    """What no placement can beat, after a search. Also set where the result is incomplete."""
     failures: tuple[Failure, ...] = ()
     target_label: str = ""
     """What reports call the target, with any devices that are one accelerator with it."""
@@ -178,8 +178,11 @@ class Result(Table):
     """The share of the time that kernels take off the target."""
     advice: tuple[Advice, ...] | None = None
     """The changes that would save most. None where they were not looked for."""
+    complete: bool = True
+    """Whether all work was counted. If not, `latency_ms` is a lower bound, and no check passes."""
+    uncounted: tuple[Uncounted, ...] = ()
     cut_off: bool = False
-    """The file ends early. `latency_ms` is then a lower bound, and no prediction."""
+    """The file ends early, which is one way to be incomplete."""
     period_ms: float | None = None
     """The time between inputs, if they pass through the devices as through a pipeline."""
     loads: tuple[Load, ...] = ()
@@ -187,7 +190,7 @@ class Result(Table):
 
     def __repr__(self) -> str:
         time = "shares only" if self.latency_ms is None else words.milliseconds(self.latency_ms)
-        time = f"at least {time}" if self.cut_off else time
+        time = time if self.complete or self.latency_ms is None else f"at least {time}"
         return f"<Result of '{self.model}' on {self.hardware}: {time}, basis {self.basis}>"
 
     def to_dict(self) -> dict[str, Any]:

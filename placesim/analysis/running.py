@@ -1,20 +1,23 @@
 """A scenario through every stage: convert, place, lower, cost and schedule."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from placesim import schedule, words
 from placesim.analysis import anchoring, basis, memory, porting, timing, trust
 from placesim.analysis.basis import Before, Timed
+from placesim.analysis.completeness import hides_memory, uncounted_in
 from placesim.analysis.loading import at_sizes
 from placesim.analysis.placement import OPTIMAL, Placement, place
 from placesim.analysis.result import MemoryUse
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup, set_up
+from placesim.analysis.time_pins import pinned_times, split_pins
+from placesim.analysis.timing import Timing
 from placesim.devices import Lowered
 from placesim.errors import located
-from placesim.graph import Graph
+from placesim.graph import Graph, Uncounted
 from placesim.hardware import Profile
 from placesim.schedule import Schedule
 
@@ -31,6 +34,8 @@ class Run:
     """That graph as the chip runs it."""
     placement: Placement
     lowered: Lowered
+    modelled: Timing
+    """The cost model's times with any pinned ones, before a measurement scales them."""
     timed: Timed
     done: Schedule
 
@@ -44,10 +49,22 @@ class Run:
         """None where there are only shares."""
         return self.done.latency_ms if self.is_modelled else self.timed.total_ms
 
+    @cached_property
+    def uncounted(self) -> tuple[Uncounted, ...]:
+        """The work that the latency lacks. A timing of this very run includes every op."""
+        has_total = self.timed.total_ms is not None
+        timed_ops = {op.name for op in self.graph.ops} if has_total else self.pinned_ops
+        return uncounted_in(self.graph, timed_ops, self.timed.measured_ops)
+
+    @property
+    def pinned_ops(self) -> Collection[str]:
+        """The ops whose time the user gave."""
+        return pinned_times(self.graph, self.scenario.pins)
+
     @property
     def interval_ms(self) -> tuple[float, float] | None:
-        """Around the latency."""
-        if self.graph.costs:
+        """Around the latency. A lower bound has none."""
+        if self.graph.costs or self.uncounted:
             return None
         if self.is_modelled:
             return trust.interval_ms(self.profile, self.timed.timing, self.done.latency_ms)
@@ -55,13 +72,18 @@ class Run:
 
     @cached_property
     def memory(self) -> tuple[MemoryUse, ...]:
-        """How full each memory gets."""
+        """How full each memory gets. None is said to suffice unless all that it holds is known."""
         known = self.graph.has_shapes or self.graph.costs is not None
-        return memory.uses(self.profile, self.lowered, self.timed.timing, self.done, known)
+        uses = memory.uses(self.profile, self.lowered, self.timed.timing, self.done, known)
+        has_run = self.timed.basis == "measured"
+        lacks_tensors = self.graph.structure == "bag" or hides_memory(self.graph)
+        if self.uncounted or (lacks_tensors and not has_run):
+            return tuple(replace(use, fits=use.fits and None) for use in uses)
+        return uses
 
     @property
     def fits(self) -> bool | None:
-        """Whether the runtime would get through it. None without shapes."""
+        """Whether the runtime would get through it. None where that is not known."""
         return fitting(self.memory, bool(self.lowered.failures))
 
     @property
@@ -98,7 +120,7 @@ def fallback_pct(
 
 def setup_of(scenario: Scenario) -> Setup:
     """Its chip."""
-    return set_up(scenario._chip, scenario.overrides, scenario.kernels)
+    return set_up(scenario._chip, scenario.overrides, scenario._kernel_configs)
 
 
 def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = None) -> Run:
@@ -113,20 +135,32 @@ def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = No
     is_alike = like is not None and like.scenario.overrides == scenario.overrides
     with located(sized.name):
         graph = like.graph if like and is_alike else setup.ported(sized)
-        placement = place(graph, family, scenario.policy, scenario.compute_units, scenario.pins)
+        pins = scenario._placement_pins
+        placement = place(graph, family, scenario.policy, scenario.compute_units, pins)
         is_unmoved = like and is_alike and like.placement.choices == placement.choices
         lowered = like.lowered if like and is_unmoved else basis.lowered(graph, family, placement)
-        timed = _timed(scenario, setup, sized, graph, placement, lowered)
-    done = timed.done or schedule.run(timed.timing.problem)
-    return Run(scenario, family.profile, sized, graph, placement, lowered, timed, done)
+        return _costed(scenario, setup, sized, graph, placement, lowered)
 
 
 def moved(run: Run, setup: Setup, placement: Placement) -> Run:
     """The same scenario with another placement."""
     lowered = basis.lowered(run.graph, setup.family, placement)
-    timed = _timed(run.scenario, setup, run.sized, run.graph, placement, lowered)
+    return _costed(run.scenario, setup, run.sized, run.graph, placement, lowered)
+
+
+def _costed(
+    scenario: Scenario,
+    setup: Setup,
+    sized: Graph,
+    graph: Graph,
+    placement: Placement,
+    lowered: Lowered,
+) -> Run:
+    modelled = timing.modelled(setup.family, lowered, pinned_times(graph, scenario.pins))
+    timed = _timed(scenario, setup, sized, graph, placement, modelled)
     done = timed.done or schedule.run(timed.timing.problem)
-    return replace(run, placement=placement, lowered=lowered, timed=timed, done=done)
+    profile = setup.family.profile
+    return Run(scenario, profile, sized, graph, placement, lowered, modelled, timed, done)
 
 
 def _timed(
@@ -135,31 +169,33 @@ def _timed(
     sized: Graph,
     graph: Graph,
     placement: Placement,
-    lowered: Lowered,
+    modelled: Timing,
 ) -> Timed:
     """From the user's timing, or else the file's, or else the model alone."""
     family, as_timed = setup.family, sized.anchor or sized
     if (base := scenario._timed) and graph.has_shapes:
-        return _from_total(base, setup, lowered)
+        return _from_total(base, setup, modelled)
+    if (saved := scenario._saved_timing) and scenario.total_ms is None:
+        fact = f"the plan's {words.milliseconds(saved.measured_ms)}"
+        return basis.rescaled(modelled, saved.measured_ms, saved.modelled_ms, fact)
     is_its_own = as_timed.recording and as_timed.recording.family == family.profile.family
     if scenario.total_ms is not None or not (is_its_own and as_timed.is_timed):
-        return basis.timed(graph, family, placement, lowered, scenario.total_ms)
-    is_edited = bool(scenario.overrides or sized.anchor)
-    original = porting.for_family(as_timed, setup.as_shipped) if is_edited else graph
-    before = Before(original, setup.as_shipped, is_edited)
+        return basis.timed(graph, placement, modelled, scenario.total_ms)
+    is_edited = bool(not setup.is_stock or sized.anchor or split_pins(scenario.pins)[1])
+    original = porting.for_family(as_timed, setup.stock) if is_edited else graph
+    before = Before(original, setup.stock, is_edited)
     if as_timed.recording and (measured := as_timed.recording.measured):
-        return basis.anchored(graph, family, before, placement, lowered, measured)
+        return basis.anchored(graph, before, placement, modelled, measured)
     is_changed = is_edited or scenario.pins or graph.choices or placement.policy != "recorded"
-    return anchoring.timed(graph, family, before._replace(is_edited=bool(is_changed)), lowered)
+    return anchoring.timed(graph, before._replace(is_edited=bool(is_changed)), modelled)
 
 
-def _from_total(base: Scenario, setup: Setup, lowered: Lowered) -> Timed:
+def _from_total(base: Scenario, setup: Setup, modelled: Timing) -> Timed:
     """The model's times, scaled as the user's own timing of `base` is to the model's."""
-    modelled, total_ms = timing.modelled(setup.family, lowered), base.total_ms or 0.0
-    before = run_of(replace(base, total_ms=None))
+    total_ms, before = base.total_ms or 0.0, run_of(replace(base, total_ms=None))
     fact = f"your {words.milliseconds(total_ms)}"
     if before.profile.name != setup.family.profile.name or not before.graph.has_shapes:
         unused = f"{fact.capitalize()} on {before.profile.name} says nothing of this chip."
         return Timed(modelled, trust.basis(modelled), warnings=(unused,))
-    before_ms = schedule.run(timing.modelled(setup_of(base).family, before.lowered).problem)
-    return basis.rescaled(modelled, total_ms, before_ms.latency_ms, fact)
+    before_ms = schedule.run(before.modelled.problem).latency_ms
+    return basis.rescaled(modelled, total_ms, before_ms, fact)

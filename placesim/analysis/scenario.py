@@ -6,13 +6,18 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from placesim.analysis.loading import flexible_dims
+from placesim.analysis.saved_settings import portable_settings
+from placesim.analysis.time_pins import split_pins
 from placesim.devices.apple.whatifs import COMPUTE_UNITS
 from placesim.errors import PlacesimError
 from placesim.graph import Graph
+from placesim.graph.catalog import Catalog
+from placesim.graph.settings import OwnTiming, Settings
 from placesim.graph.sizes import CARRIED
+from placesim.hardware.loader import profile_names, system_names
 from placesim.tables import as_known
 
 if TYPE_CHECKING:
@@ -21,6 +26,16 @@ if TYPE_CHECKING:
 
 PIN = "pin:"
 OPTIONS = ("hw", "policy", "compute_units", "kernels")
+
+
+class _Restored(NamedTuple):
+    """How a saved plan's settings were laid under a scenario's own."""
+
+    hw: str | Path
+    settings: Settings
+    """Those that hold on that hardware."""
+    own_keys: frozenset[str]
+    """The keys of `Scenario.set` that the user has given or taken back."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +50,7 @@ class Scenario:
 
     graph: Graph
     hw: str | Path | None = None
-    """A task graph needs none."""
+    """A task graph needs none, and nor does a plan that was saved for a built-in chip."""
     _: KW_ONLY
     dims: Mapping[str, int] = field(default_factory=dict)
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -48,10 +63,17 @@ class Scenario:
     name: str | None = None
     """What tables call it."""
     _timed: Scenario | None = None
+    _restored: _Restored | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.graph, Graph):
             raise PlacesimError("a scenario needs a graph, as placesim.load gives it")
+        if self.hw is None and (saved := self.graph.settings):
+            if saved.hardware not in (*profile_names(), *system_names()):
+                raise PlacesimError(
+                    f"{self.graph.name}: it was saved for {saved.hardware}. Give that file as --hw"
+                )
+            object.__setattr__(self, "hw", saved.hardware)
         if not (isinstance(self.hw, str | Path) or (self.hw is None and self.graph.costs)):
             raise PlacesimError(
                 f"{self.graph.name}: a model needs a chip: a profile's name or path, as --hw"
@@ -61,6 +83,12 @@ class Scenario:
         for key, known in (("policy", ["optimal"]), ("compute_units", COMPUTE_UNITS)):
             if isinstance(given := getattr(self, key), str):
                 object.__setattr__(self, key, as_known(given, known))
+        if (
+            self.hw
+            and self.graph.settings
+            and not (self._restored and self._restored.hw == self.hw)
+        ):
+            self._restore(self.hw, portable_settings(self.graph.settings, self.hw))
 
     def __repr__(self) -> str:
         chip = f" on {self.hw}" if self.hw else ""
@@ -86,10 +114,13 @@ class Scenario:
             if value is not None:
                 tables[table][key.removeprefix(PIN)] = str(value) if table == "pins" else value
         timed = self if self.total_ms is not None else self._timed
+        if restored := self._restored:
+            keys = {*(settings or {}), *more, *options}
+            options["_restored"] = restored._replace(own_keys=restored.own_keys | keys)
         return replace(self, **tables, **options, total_ms=None, _timed=timed)
 
     def pin(self, pattern: str, choice: str) -> Scenario:
-        """A scenario in which some ops have a device, a layout or a tiling, or are 'rewritten'."""
+        """Return a scenario that gives some ops a device, layout, tiling, time or 'rewritten'."""
         return self.set({PIN + pattern: choice})
 
     def simulate(self, *, advise: bool | None = False) -> Result:
@@ -110,6 +141,37 @@ class Scenario:
         if self.hw is None or self.graph.costs:
             raise PlacesimError(f"{self.graph.name}: it has no shapes. {self.graph.shapes_from}")
         return self.hw
+
+    @property
+    def _placement_pins(self) -> dict[str, str]:
+        """The pins of devices, layouts and rewrites, without any times."""
+        return split_pins(self.pins)[0]
+
+    @property
+    def _kernel_configs(self) -> str | Path | Catalog | None:
+        """The user's `kernels`, or else those of a saved plan."""
+        if self.kernels is None and self._restored and "kernels" not in self._restored.own_keys:
+            return self._restored.settings.kernels
+        return self.kernels
+
+    @property
+    def _saved_timing(self) -> OwnTiming | None:
+        return self._restored.settings.timing if self._restored else None
+
+    def _restore(self, hw: str | Path, saved: Settings) -> None:
+        """Lay a plan's settings under the user's, in place of any from another chip."""
+        old = self._restored
+        own_keys = old.own_keys if old else frozenset(settings_of(self))
+        for table, prefix in (("overrides", ""), ("pins", PIN)):
+            stale = getattr(old.settings, table) if old else {}
+            values = {k: v for k, v in getattr(saved, table).items() if prefix + k not in own_keys}
+            for key, value in getattr(self, table).items():
+                if prefix + key in own_keys or key not in stale:
+                    values[key] = value
+            object.__setattr__(self, table, values)
+        if "compute_units" not in own_keys:
+            object.__setattr__(self, "compute_units", saved.compute_units)
+        object.__setattr__(self, "_restored", _Restored(hw, saved, own_keys))
 
     def _is_dim(self, key: str) -> bool:
         return key in CARRIED or key in self.dims or key in flexible_dims(self.graph)

@@ -1,7 +1,7 @@
 """A chip as a scenario sets it up: its family, with the user's figures, configs and precision."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from placesim.devices import Family, family_of, whatifs_of
 from placesim.devices.precision import Precision
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Graph
+from placesim.graph.catalog import Catalog
 from placesim.hardware import Profile, load_profile
-from placesim.hardware.loader import keys_of, overridden
+from placesim.hardware.loader import keys_of, overridden, stock_profile
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,24 @@ class Setup:
     """`overrides` are as the user gave them, and `precision` is in the chip's own types."""
 
     family: Family
-    shipped: Profile
+    hw: str | Path
     overrides: Mapping[str, Any]
     precision: Precision
+    kernels: Catalog = ()
 
     @cached_property
-    def as_shipped(self) -> Family:
-        """The family without the user's changes."""
-        return family_of(self.shipped) if self.overrides else self.family
+    def stock(self) -> Family:
+        """The chip that a file's timings are of: no figure is changed, by --set or by a profile.
+
+        It has the user's fit, which describes the same chip better and does not change it.
+        """
+        return family_of(stock_profile(self.hw).model_copy(update={"fit": self.family.profile.fit}))
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether a model runs here just as it does on the stock chip."""
+        changed = any(self.precision) or self.kernels
+        return not changed and _behaviour(self.family.profile) == _behaviour(self.stock.profile)
 
     def ported(self, graph: Graph) -> Graph:
         """The graph as this chip is to run it."""
@@ -64,8 +75,19 @@ class Setup:
         return []
 
 
-def set_up(hw: str | Path, overrides: Mapping[str, Any], kernels: str | Path | None) -> Setup:
-    """Load and check everything but the model."""
+def _behaviour(profile: Profile) -> dict[str, Any]:
+    """Return the figures that decide how a model runs, without those that only judge a result."""
+    return {
+        key: figure.value
+        for key, figure in profile.figures.items()
+        if not (key.startswith(("uncertainty.", "estimator.")) or key.endswith(".headroom"))
+    }
+
+
+def set_up(
+    hw: str | Path, overrides: Mapping[str, Any], kernels: str | Path | Catalog | None
+) -> Setup:
+    """Load and check everything but the model. `kernels` are configs, or the path of some."""
     shipped = load_profile(hw)
     check_keys(shipped, overrides)
     figures = {key: value for key, value in overrides.items() if key not in Precision._fields}
@@ -74,8 +96,8 @@ def set_up(hw: str | Path, overrides: Mapping[str, Any], kernels: str | Path | N
     precision = whatifs.own(Precision.of(overrides))
     if implied := whatifs.figures(precision):
         family = changed(hw, shipped, {**figures, **implied})
-    setup = Setup(family, shipped, overrides, precision)
-    return replace(setup, family=with_kernels(family, kernels))
+    family, catalog = with_kernels(family, kernels)
+    return Setup(family, hw, overrides, precision, catalog)
 
 
 def changed(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Family:

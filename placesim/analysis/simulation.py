@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from placesim.analysis import trust, weights
-from placesim.analysis.inspection import warnings_of
 from placesim.analysis.placement import OPTIMAL, Placement
 from placesim.analysis.result import Result
 from placesim.analysis.rollup import Rollup
 from placesim.analysis.running import Run, fitting, run_of, setup_of
+from placesim.analysis.saved_settings import describe_replay
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup
 from placesim.garbage import uncollected
@@ -41,6 +41,7 @@ def simulate(
         total_ms: Your own timing of the whole model, to be dealt out by share.
         pins: Devices by a pattern of op names, types, kinds or modules, such as {'softmax': 'gpu'}.
             On Tenstorrent and Ascend also layouts and tilings, such as {'conv': 'height_sharded'}.
+            A time, such as {'my_op': '2.5ms'}, replaces the cost model's for each such op.
         overrides: Values of the profile by dotted key, such as {'devices.ane.matrix_tflops': 30},
             and 'weights', 'activations' and 'fidelity', such as {'weights': 'int8'}.
         kernels: CANN's kernel configs, a file or a folder. They decide for the ops that they cover.
@@ -98,6 +99,7 @@ def result_of(run: Run, setup: Setup | None) -> Result:
         run.done,
     )
     notes = [*graph.notes, *lowered.notes, *timed.notes, *(setup.notes() if setup else ())]
+    notes += _replay_remarks(run)[0]
     if run.is_modelled and not graph.costs:
         notes += trust.notes(run.profile, timed.timing)
     rollup = Rollup(graph, placement, timed.timing, done, run.latency_ms is not None)
@@ -130,11 +132,14 @@ def result_of(run: Run, setup: Setup | None) -> Result:
         conversions=rollup.conversions(),
         activity=graph.recording.activity if graph.recording else None,
         weights=tuple(weights.on_each_device(graph, setup.family)) if setup else (),
+        complete=not run.uncounted,
+        uncounted=run.uncounted,
+        cut_off=graph.cut_off,
+        lower_bound_ms=run.latency_ms if run.uncounted else None,
     )
-    if setup and graph.cut_off and run.is_modelled:
+    if setup and graph.cut_off and run.is_modelled and graph.structure == "dag":
         result = weights.bounded(result, setup.family)
-        # What is cut off may need more room, so only a refusal is certain.
-        result = replace(result, fits=fitting(result.memory, bool(result.failures)) and None)
+        result = replace(result, fits=fitting(result.memory, bool(result.failures)))
     return result._of(run)
 
 
@@ -142,7 +147,13 @@ def warnings_in(run: Run, setup: Setup | None) -> tuple[str, ...]:
     """Those of every stage."""
     stages = (run.placement.warnings, run.lowered.warnings, run.timed.warnings)
     asked = setup.warnings() if setup else ()
-    return (*warnings_of(run.graph), *(each for stage in stages for each in stage), *asked)
+    later = (each for stage in stages for each in stage)
+    return (*run.graph.warnings, *_replay_remarks(run)[1], *later, *asked)
+
+
+def _replay_remarks(run: Run) -> tuple[list[str], list[str]]:
+    hw = run.scenario.hw
+    return describe_replay(run.scenario.graph, hw, run.profile.family) if hw else ([], [])
 
 
 def _vendor_estimate_ms(graph: Graph, placement: Placement) -> float | None:

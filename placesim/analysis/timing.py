@@ -1,14 +1,20 @@
 """Kernels to a scheduling problem: costed by the device's model, or scaled from shares."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from types import MappingProxyType
 
 from placesim.devices import Family, Kernel, Lowered, Work
 from placesim.devices.costing import Cost, cost
+from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph
 from placesim.schedule import Link, Problem, Task
+
+PINNED_BASIS = "relative"
+"""The basis of an op whose time the user gave, as it is of a model whose total the user gave."""
+_NO_TIMES: Mapping[str, float] = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +39,10 @@ def one_kernel_each(graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
     return Lowered(tuple(kernels), {})
 
 
-def modelled(family: Family, lowered: Lowered) -> Timing:
-    """Times from the family's cost model and the profile's overheads."""
+def modelled(
+    family: Family, lowered: Lowered, pinned_ms: Mapping[str, float] = _NO_TIMES
+) -> Timing:
+    """Return times from the cost model and the profile, but for ops whose time the user pinned."""
     profile = family.profile
 
     @cache
@@ -42,6 +50,8 @@ def modelled(family: Family, lowered: Lowered) -> Timing:
         return cost(profile, device, work, family.terms(device, work))
 
     costs = tuple(cost_of(kernel.device, kernel.work) for kernel in lowered.kernels)
+    if pinned_ms:
+        costs = _with_pinned_times(lowered.kernels, costs, pinned_ms)
     links = {
         (link.source, link.target): Link(
             link.latency_ms, link.bandwidth_gb_per_s * 1e6, profile.devices[link.target].memory
@@ -62,14 +72,34 @@ def modelled(family: Family, lowered: Lowered) -> Timing:
     return Timing(lowered.kernels, problem, costs)
 
 
-def from_shares(lowered: Lowered, shares: Mapping[str, float], total: float) -> Timing:
-    """`total` dealt out to the ops by their shares, in turn and with no overheads."""
-    scale = total / (sum(shares.values()) or 1.0)
-    kernel_counts = Counter(name for kernel in lowered.kernels for name in kernel.ops)
+def _with_pinned_times(
+    kernels: Sequence[Kernel], costs: Sequence[Cost], pinned_ms: Mapping[str, float]
+) -> tuple[Cost, ...]:
+    """Return the costs with each pinned op's time shared evenly among its own kernels."""
+    counts = Counter(kernel.ops[0] for kernel in kernels if kernel.ops)
+    for kernel in kernels:
+        for name in kernel.ops[1:]:
+            if name in pinned_ms and name not in counts:
+                raise PlacesimError(
+                    f"--pin: '{name}' is fused into '{kernel.ops[0]}', so it has no time of its "
+                    "own. Give that op the time of both"
+                )
+    return tuple(
+        Cost(pinned_ms[name] / counts[name], "pinned time", 1.0, 1.0, PINNED_BASIS)
+        if kernel.ops and (name := kernel.ops[0]) in pinned_ms
+        else each
+        for kernel, each in zip(kernels, costs, strict=True)
+    )
+
+
+def from_shares(timing: Timing, shares: Mapping[str, float], total: float) -> Timing:
+    """Return the same kernels with `total` dealt out by the ops' shares, and with no overheads."""
+    scale, kernels = total / (sum(shares.values()) or 1.0), timing.kernels
+    kernel_counts = Counter(name for kernel in kernels for name in kernel.ops)
     times = {name: shares.get(name, 0.0) * scale / n for name, n in kernel_counts.items()}
-    tasks = (_task(each, sum(times[name] for name in each.ops)) for each in lowered.kernels)
-    problem = Problem(tasks=tuple(tasks), buffers=lowered.buffers)
-    return Timing(lowered.kernels, problem, (None,) * len(lowered.kernels), times)
+    tasks = (_task(each, sum(times[name] for name in each.ops)) for each in kernels)
+    problem = Problem(tasks=tuple(tasks), buffers=timing.problem.buffers)
+    return Timing(kernels, problem, (None,) * len(kernels), times)
 
 
 def scaled(timing: Timing, factor: float) -> Timing:

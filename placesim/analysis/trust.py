@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from placesim import words
-from placesim.analysis.timing import Timing
+from placesim.analysis.timing import PINNED_BASIS, Timing
 from placesim.devices import Kernel, costing
 from placesim.devices.costing import Cost
 from placesim.hardware import Profile
@@ -17,7 +17,8 @@ _DOUBTS = {
 
 def basis(timing: Timing) -> str:
     """What most of the kernels' time rests on."""
-    return costing.basis([(cost, cost.duration_ms) for _, cost in _costed(timing)])
+    costs = (cost for _, cost in _costed(timing) if cost.basis != PINNED_BASIS)
+    return costing.basis([(cost, cost.duration_ms) for cost in costs])
 
 
 def interval_ms(profile: Profile, timing: Timing, latency_ms: float) -> tuple[float, float]:

@@ -31,7 +31,8 @@ def bounded(result: Result, family: Family) -> Result:
         level = family.profile.memories[family.profile.devices[result.target].memory].level
         at = [each.level for each in memory].index(level)
         peak_bytes = max(memory[at].peak_bytes or 0, weights.stored_bytes)
-        fits = peak_bytes <= weights.capacity_bytes
+        # What is cut off may need more room, so only a refusal is certain.
+        fits = None if peak_bytes <= weights.capacity_bytes else False
         memory[at] = replace(memory[at], peak_bytes=peak_bytes, fits=fits)
         if weights.stream_ms > bound_ms:
             bound_ms = weights.stream_ms
@@ -44,9 +45,7 @@ def bounded(result: Result, family: Family) -> Result:
         result,
         latency_ms=bound_ms,
         lower_bound_ms=bound_ms,
-        cut_off=True,
         basis="spec",
-        interval_ms=None,
         memory=tuple(memory),
         notes=notes,
     )

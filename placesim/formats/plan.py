@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,12 +26,15 @@ from placesim.graph import (
 )
 from placesim.graph.costs import Costs
 from placesim.graph.graph import Structure
+from placesim.graph.settings import Settings
 from placesim.graph.sizes import no_such_size, offer
 from placesim.graph.uncounted import Uncounted
 from placesim.validation import Record, check_version, validating
 
 FORMAT = "placesim-plan"
-VERSION = 1
+VERSION = 2
+# A version-1 plan told of skipped rows only in these words, among its warnings.
+_V1_SKIPPED = re.compile(r"Skipped [\d,]+ (of [\d,]+ )?rows?\. At ")
 _DIMS_KEYS = {ConvDims: "conv", MatmulDims: "matmul", AttentionDims: "attention"}
 
 
@@ -76,6 +80,8 @@ class Plan(Record):
     outputs: tuple[str, ...] = ()
     recording: Recording | None = None
     choices: Choices | None = None
+    settings: Settings | None = None
+    anchor: dict[str, Any] | None = None
     costs: Costs | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -91,19 +97,27 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Graph:
     """The graph that `write` was given."""
-    data = source.json or {}
+    graph = _graph(source.json or {}, source.name)
+    if graph.structure != "chain" and (asked := offer(source.dims, ())):
+        raise no_such_size(min(asked), "a plan's shapes are fixed")
+    return graph
+
+
+def _graph(data: Mapping[str, Any], name: str) -> Graph:
     check_version(data.get("version"), VERSION, "version")
     with validating():
         plan = Plan.model_validate_json(json.dumps(data))
-    if plan.structure != "chain" and (asked := offer(source.dims, ())):
-        raise no_such_size(min(asked), "a plan's shapes are fixed")
+    if plan.version == 1:
+        plan = _from_version_1(plan)
+    with located("anchor"):
+        anchor = _graph(plan.anchor, name) if plan.anchor else None
     tensors = _tensors("tensors", plan.tensors)
     ops = []
     for index, op in enumerate(plan.ops):
         with located(f"ops.{index}"):
             ops.append(_op(op, tensors))
     graph = Graph(
-        source.name if plan.name is None else plan.name,
+        name if plan.name is None else plan.name,
         tuple(ops),
         _lookup(plan.inputs, tensors),
         _lookup(plan.outputs, tensors),
@@ -114,6 +128,8 @@ def read(source: Source) -> Graph:
         uncounted=plan.uncounted,
         recording=plan.recording,
         choices=plan.choices,
+        settings=plan.settings,
+        anchor=anchor,
         costs=plan.costs,
         notes=plan.notes,
         warnings=plan.warnings,
@@ -124,13 +140,28 @@ def read(source: Source) -> Graph:
     return graph
 
 
+def _from_version_1(plan: Plan) -> Plan:
+    """Return the plan with a gap in the place of each warning that rows were skipped."""
+    fix = "Mend those rows in the source, and convert it again."
+    skipped = [each for each in plan.warnings if _V1_SKIPPED.match(each)]
+    gaps = tuple(Uncounted(code="skipped_row", message=each, fix=fix) for each in skipped)
+    warnings = tuple(each for each in plan.warnings if each not in skipped)
+    return plan.model_copy(update={"uncounted": plan.uncounted + gaps, "warnings": warnings})
+
+
 def write(graph: Graph) -> str:
-    """The plan of a graph, with a line for each tensor and op so that plans diff well."""
+    """The plan of a graph, with a line for each tensor and op so that plans diff well.
+
+    It has the lowest version that can hold the graph, so that older releases read what they can.
+    """
+    added = graph.choices and graph.choices.added_ops
+    version = VERSION if graph.settings or graph.uncounted or graph.anchor or added else 1
     apart = ("ops", "format", "catalog", "parameters", "anchor", "origin")
-    head = {"format": FORMAT, "version": VERSION, **_fields(graph, *apart)}
+    head = {"format": FORMAT, "version": version, **_fields(graph, *apart)}
     parts = [
         *(f"{_json(key)}: {_json(value)}" for key, value in head.items()),
         *([f'"parameters": {_by_name(graph.parameters)}'] if graph.parameters else []),
+        *([f'"anchor": {write(graph.anchor).rstrip()}'] if graph.anchor else []),
         f'"tensors": {_by_name(graph.tensors.values())}',
         f'"ops": [{_lines(_json(_op_fields(op)) for op in graph.ops)}]',
     ]

@@ -32,3 +32,5 @@ class Choices:
     ops: Mapping[str, Choice]
     order: tuple[str, ...] = ()
     """Where devices run at once, every op in the order that its device is to take it."""
+    added_ops: Mapping[str, Choice] = field(default_factory=dict)
+    """Choices for ops that are not in the graph until its precision adds them."""

@@ -15,6 +15,7 @@ from placesim.graph.choices import Choices
 from placesim.graph.costs import Costs
 from placesim.graph.op import Op
 from placesim.graph.recording import SHAPES_FROM, Recording
+from placesim.graph.settings import Settings
 from placesim.graph.tensor import Tensor
 from placesim.graph.uncounted import Uncounted
 
@@ -57,6 +58,8 @@ class Graph(Table):
     """What its reader could not turn into ops. Unknown ops need no entry here."""
     recording: Recording | None = None
     choices: Choices | None = None
+    settings: Settings | None = None
+    """The chip and the flags that `tile` or `place` made it with."""
     costs: Costs | None = None
     notes: tuple[str, ...] = ()
     """How the graph came about, where a reader of results should know."""

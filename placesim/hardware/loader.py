@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,37 @@ def is_system(hw: str | Path) -> bool:
     """Whether it describes several chips."""
     path = _find(hw, Path())
     return path.parent != _FOLDER and _is_system(_layers(path))
+
+
+def hardware_name(hw: str | Path) -> str:
+    """Return a built-in profile's or system's full name, or the file name of any other."""
+    path = _find(hw, Path())
+    return path.stem if path.resolve().parent in (_FOLDER, _SYSTEMS) else path.name
+
+
+def stock_profile(hw: str | Path) -> Profile:
+    """Return the chip as its vendor ships it, without the figures that a user's files change.
+
+    That is the CANN .ini that the profile extends, or else the built-in profile that its `chip`
+    names. A profile of any other chip is its own stock.
+    """
+    profile, first = load_profile(hw), _find(hw, Path())
+    for path, following in pairwise(() if first.parent == _FOLDER else _chain(first)):
+        if following.parent == _FOLDER and _is_platform(path, files.read_text(path)):
+            stock = load_profile(path)
+            return stock if stock.chip == profile.chip else profile
+    return load_profile(profile.chip) if profile.chip in profile_names() else profile
+
+
+def boards_of(architecture: str) -> list[str]:
+    """Return the names of the built-in profiles that have an architecture."""
+    return [name for name in profile_names() if _architecture(name) == architecture]
+
+
+@cache
+def _architecture(name: str) -> str | None:
+    with (_FOLDER / f"{name}.toml").open("rb") as file:
+        return tomllib.load(file).get("architecture")
 
 
 def figures_of(hw: str | Path) -> _Figures:
@@ -144,6 +176,11 @@ def _shipped(path: Path) -> Profile:
 
 def _layers(first: Path) -> _Figures:
     """A file's figures, over those of all that it extends."""
+    return {key: figure for own in reversed(_chain(first).values()) for key, figure in own.items()}
+
+
+def _chain(first: Path) -> dict[Path, _Figures]:
+    """Return the figures of a file and of each that it extends, nearest first."""
     layers: dict[Path, _Figures] = {}
     path: Path | None = first
     while path:
@@ -152,13 +189,17 @@ def _layers(first: Path) -> _Figures:
             if (resolved := path.resolve()) in layers:
                 raise PlacesimError("the profile extends itself")
         layers[resolved], path = own, parent
-    return {key: figure for own in reversed(layers.values()) for key, figure in own.items()}
+    return layers
+
+
+def _is_platform(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".ini" or bool(re.search(r"(?im)^[ \t]*\[SoCInfo\]", text))
 
 
 def _layer(path: Path) -> tuple[_Figures, Path | None]:
     """One file's figures, and the file that it extends."""
     text = files.read_text(path)
-    if path.suffix.lower() == ".ini" or re.search(r"(?im)^[ \t]*\[SoCInfo\]", text):
+    if _is_platform(path, text):
         return _of_platform(path, text)
     data = _parsed(text)
     check_version(data.get("format_version"), FORMAT_VERSION, "format_version")

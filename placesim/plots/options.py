@@ -8,6 +8,8 @@ from placesim.analysis.whatifs.grid import Row, Sweep
 from placesim.plots import style
 from placesim.plots.style import LITERAL, Axes
 
+_FAILED = {"color": style.RED, "marker": "x"}
+_UNKNOWN = {"color": style.GREY, "marker": "^"}
 _MOST_NAMED = 24
 _LOGARITHMIC_FROM = 20
 
@@ -24,10 +26,14 @@ def latencies(comparison: Comparison, ax: Axes | None = None) -> Axes:
         ax.plot(
             row.interval_ms or (), [y, y] * bool(row.interval_ms), color=colour, alpha=0.35, lw=7
         )
-        ax.plot(row.planned_ms, y, "o", color=colour)
+        ax.plot(row.planned_ms, y, "o" if row.complete else ">", color=colour)
         if row.plan:
             ax.plot(row.default_ms, y, "o", color=colour, fillstyle="none")
-    names = [style.label(row.name) + " (not ranked)" * (not row.rank) for row in rows]
+    names = [
+        style.label(row.name)
+        + ("" if row.rank else " (not ranked)" if row.complete else " (at least)")
+        for row in rows
+    ]
     ax.set_yticks(range(len(rows)), names, **LITERAL)
     ax.set(xscale="log", ylim=(len(rows) - 0.5, -0.5))
     style.plain_ticks(ax.xaxis)
@@ -52,7 +58,8 @@ def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
     keys = []
     for name, members, look in (
         ("beaten", [r for r in rows if r["fits"] and not r["pareto"]], {"color": style.GREY}),
-        ("does not fit", [r for r in rows if not r["fits"]], {"color": style.RED, "marker": "x"}),
+        ("does not fit", [r for r in rows if r["fits"] is False], _FAILED),
+        ("incomplete, or fit unknown", [r for r in rows if r["fits"] is None], _UNKNOWN),
     ):
         points = [row["peak_bytes"] / scale for row in members], [r["latency_ms"] for r in members]
         keys += [ax.scatter(*points, 20, alpha=0.6, label=name, **look)] if members else []

@@ -134,7 +134,7 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     top = 1.15 * max(peak, capacity * is_in_sight, 1)
     (unit, scale), end_ms = style.unit_of(top), run.done.latency_ms or 1.0
     edges, held = _steps(use.timeline, end_ms)
-    colour = style.BLUE if use.fits else style.RED
+    colour = style.RED if use.fits is False else style.BLUE
     ax.stairs([each / scale for each in held], edges, fill=True, color=colour, alpha=0.25)
     ax.stairs([each / scale for each in held], edges, baseline=None, color=colour, linewidth=1)
     said = f"capacity {words.size(capacity)}" + ", far above" * (not is_in_sight)
@@ -144,9 +144,8 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     ax.annotate(said, place, (0, 3), textcoords="offset points", ha="right", size=8.5)
     ax.set(xlim=(0, end_ms), ylim=(0, top / scale))
     name = style.label(use.device, 24) if result.target_label == PEERS else use.level
-    share = f"{words.percent(100 * peak / max(capacity, 1))} full" + ", and does not fit" * (
-        not use.fits
-    )
+    share = f"{words.percent(100 * peak / max(capacity, 1))} full"
+    share += {True: "", None: " at the least", False: ", and does not fit"}[use.fits]
     title = f"Memory: {name}{' of one core' * use.per_core} peaks at {words.size(peak)}, {share}"
     return style.titled(ax, title, _time_label(result), unit)
 
@@ -155,7 +154,9 @@ def _chosen(result: Result, level: str | None) -> MemoryUse:
     by_level = {use.level: use for use in reversed(result.memory)}
     if result.target_label == PEERS:
         by_level = {use.device: use for use in reversed(result.memory)}
-        level = level or max(result.memory, key=lambda use: (not use.fits, use.peak_bytes)).device
+        level = (
+            level or max(result.memory, key=lambda use: (use.fits is False, use.peak_bytes)).device
+        )
     if level is not None and level not in by_level:
         raise unknown_name("memory level", level, reversed(by_level))
     failing = next((use.level for use in result.memory if use.fits is False), None)

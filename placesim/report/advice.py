@@ -29,13 +29,8 @@ def saving(advice: Advice) -> str:
 def outcome(advice: Advice, result: Result) -> str:
     """'saves 1.20 ms, to 3.40 ms'."""
     verb = "saves" if advice.saved_ms >= 0 else "costs"
-    fit = (
-        ""
-        if result.fits is not False
-        else ", and fits"
-        if advice.fits
-        else ", and still does not fit"
-    )
+    fits = {True: ", and fits", None: ", and may fit", False: ", and still does not fit"}
+    fit = fits[advice.fits] if result.fits is False else ""
     time, after = words.milliseconds(abs(advice.saved_ms)), words.milliseconds(advice.latency_ms)
     return f"{verb} {time}, to {after}{fit}" + f" ({advice.caveat})" * bool(advice.caveat)
 

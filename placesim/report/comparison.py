@@ -7,7 +7,7 @@ from rich.text import Text
 
 from placesim import words
 from placesim.analysis.whatifs.comparison import Change, Comparison, Diff, Row
-from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import brief
 
 _MOST_DIFFS = 2
@@ -27,14 +27,17 @@ def page(comparison: Comparison) -> RenderableType:
         table("rwrrrlrlw", (_figures(row, ranks) for row in rows), header),
         Text(),
         table("rwwrlw", (_setup(row) for row in rows), setups),
+        *uncounted(list(dict.fromkeys(gap for row in rows for gap in row.uncounted))),
         *map(_diff, best_first[:_MOST_DIFFS]),
         *remarks((*_unranked(rows), *comparison.notes), comparison.warnings),
     )
 
 
 def _figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
+    least = "" if row.complete else "at least "
     planned, default = (
-        "" if ms is None else words.milliseconds(ms) for ms in (row.planned_ms, row.default_ms)
+        "" if ms is None else least + words.milliseconds(ms)
+        for ms in (row.planned_ms, row.default_ms)
     )
     digits = 3 if row.basis == "measured" else 2
     return (

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from placesim import words
 from placesim.analysis.inspection import Parameters, Summary
-from placesim.report.layout import remarks, section, table, text
+from placesim.report.layout import remarks, section, table, text, uncounted
 from placesim.words import clipped
 
 _MOST_PORTS = 6
@@ -21,6 +21,7 @@ def page(summary: Summary) -> RenderableType:
         text(summary.model, "bold"),
         Text(),
         facts,
+        *uncounted(summary.uncounted),
         *_parameters(summary),
         *remarks(summary.notes, summary.warnings),
     )
@@ -39,7 +40,8 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if backward := summary.flops_by_kind.get("conv_backward"):
         flops |= {"conv backward": backward, "other": flops.pop("other") - backward}
     parts = ", ".join(f"{group} {words.metric(total)}" for group, total in flops.items())
-    yield "FLOPs", f"{words.metric(sum(flops.values()))}: {parts}" if flops else "0"
+    total = f"{words.metric(sum(flops.values()))}: {parts}" if flops else "0"
+    yield "FLOPs", total if summary.complete else f"at least {total}"
     if summary.parameter_bytes is None:
         yield "Parameters", "unknown: a table does not say which operands are weights"
     else:

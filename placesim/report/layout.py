@@ -8,9 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from placesim.graph import Uncounted
 from placesim.words import printable
 
 Cell = str | Text
+_MOST_GAPS = 5
 
 
 def text(words: str, style: str = "") -> Text:
@@ -45,6 +47,16 @@ def remarks(notes: Iterable[str], warnings: Iterable[str]) -> list[RenderableTyp
     rows = [(text("Note", "dim"), note) for note in notes]
     rows += [(text("Warning", "yellow"), warning) for warning in warnings]
     return [Text(), table("lw", rows)] if rows else []
+
+
+def uncounted(gaps: Sequence[Uncounted]) -> list[RenderableType]:
+    """Return a section on the work that a result lacks, or nothing if it is complete."""
+    rows: list[tuple[Cell, Cell]] = []
+    for gap in gaps[:_MOST_GAPS]:
+        rows += [(text("Gap", "yellow"), gap.message), (text("Fix", "green"), gap.fix)]
+    if more := len(gaps[_MOST_GAPS:]):
+        rows.append(("", f"{more:,} more {'is' if more == 1 else 'are'} in --json."))
+    return [section("Not counted", table("lw", rows))] if rows else []
 
 
 def wrote(*paths: str | None) -> list[RenderableType]:

@@ -31,6 +31,9 @@ def _blocks(result: Result, checks: Sequence[Check]) -> Iterator[str]:
     yield _table(
         ("Figure", "Value", "Remark"), (map(_plain, fact) for fact in summary.facts(result))
     )
+    if result.uncounted:
+        gaps = (f"{gap.message} {gap.fix}" for gap in result.uncounted)
+        yield "\n".join(f"- **Not counted:** {_plain(gap)}" for gap in gaps)
     if result.advice:
         rows = (
             (

@@ -16,7 +16,9 @@ _MOST_LINES = 8
 
 
 def verdict(fits: bool | None) -> Text:
-    """'fits', or a warning in red."""
+    """Return 'fits', 'fit unknown', or a warning in red."""
+    if fits is None:
+        return text("fit unknown", "yellow")
     return text("fits", "green") if fits else text("DOES NOT FIT", "bold red")
 
 
@@ -28,13 +30,15 @@ def brief(fits: bool | None) -> Text:
 def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
     """Each memory that is used, with its peak against its size. A core's many buffers share one."""
     used = [use for use in uses if use.peak_bytes]
-    buffers = [use for use in used if use.per_core and use.fits]
+    buffers = [use for use in used if use.per_core and use.fits is not False]
     buffers = buffers if len(buffers) > _MOST_BUFFERS else []
     lines = [_memory_line(use) for use in used if use not in buffers]
     if buffers:
         parts = (f"{use.level} {(use.peak_bytes or 0) / use.capacity_bytes:.0%}" for use in buffers)
         lines.append(
-            text(f"a core's buffers: peak {', '.join(parts)}, ").append_text(verdict(True))
+            text(f"a core's buffers: peak {', '.join(parts)}, ").append_text(
+                verdict(buffers[0].fits)
+            )
         )
     if len(lines) > _MOST_LINES:
         fullest = sorted(used, key=lambda use: -(use.peak_bytes or 0) / max(use.capacity_bytes, 1))

@@ -9,7 +9,7 @@ from placesim import words
 from placesim.analysis.placing.best import BestPlacement, Move
 from placesim.analysis.result import Result, whereabouts
 from placesim.report.islands import off_target
-from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import failures
 
 _MOST_MOVES = 6
@@ -32,6 +32,7 @@ def page(best: BestPlacement, headlines: Sequence[tuple[Cell, Cell]]) -> Iterato
     lead = [line for line in lines if line[0] == first]
     yield Text()
     yield table("lw", [*lead, *_verdict(best), *(line for line in lines if line not in lead)])
+    yield from uncounted(best.uncounted)
     yield from failures(best.failures)
     if best.moves:
         yield _moves(best)

@@ -7,13 +7,14 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim import words
+from placesim.analysis.checks import why_fit_is_unknown
 from placesim.analysis.placing.best import BestPlacement
 from placesim.analysis.result import OpResult, Part, Result, whereabouts
 from placesim.graph import Activity
 from placesim.report import placing
 from placesim.report.advice import what_to_change
 from placesim.report.islands import off_target
-from placesim.report.layout import Cell, as_string, remarks, section, table, text
+from placesim.report.layout import Cell, as_string, remarks, section, table, text, uncounted
 from placesim.report.memory import conversions, failures, memory_lines, verdict
 from placesim.words import clipped
 
@@ -54,6 +55,7 @@ def _body(result: Result) -> tuple[RenderableType, ...]:
     return (
         Text(),
         table("lw", _headlines(result)),
+        *uncounted(result.uncounted),
         *failures(result.failures),
         *([_weights(result)] if result.cut_off and result.weights else []),
         *parts,
@@ -89,6 +91,8 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
     yield from memory_lines(result.memory)
     if result.memory and all(use.peak_bytes is None for use in result.memory):
         yield "Memory", "unknown without shapes"
+    elif result.fits is None and result.complete:
+        yield "", f"The fit is unknown, as {why_fit_is_unknown(result)}."
 
 
 def _activity(seen: Activity) -> str:
@@ -119,8 +123,9 @@ def latency(result: Result) -> tuple[str, str]:
     time, remark = words.milliseconds(result.latency_ms), "your own timing"
     if result.structure == "tasks":
         remark = "from the first task's start to the last one's end"
-    if result.cut_off:
-        time, remark = f"at least {time}", "a lower bound: the file is cut off"
+    if not result.complete:
+        cause = "the file is cut off" if result.cut_off else "some work is not counted"
+        time, remark = f"at least {time}", f"a lower bound: {cause}"
     elif result.interval_ms:
         digits = 3 if result.basis == "measured" else 2
         low, high = (words.figure(bound, digits) for bound in result.interval_ms)

@@ -1,9 +1,9 @@
 """A result in sentences, for the pages that are not a terminal's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from placesim import words
-from placesim.analysis.checks import fit_in_words
+from placesim.analysis.checks import Check, fit_in_words
 from placesim.analysis.result import Result, run_behind
 from placesim.devices import family_of, whatifs_of
 from placesim.graph.resizing import batch_of
@@ -16,16 +16,28 @@ def verdict(result: Result) -> str:
     if result.latency_ms is None:
         time = f"The plan of {subject} gives shares, and no time."
     else:
-        how = "at least " if result.cut_off else "about " * (result.basis != "measured")
+        how = "at least " if not result.complete else "" if result.basis == "measured" else "about "
         verb = "would take" if result.fits is False else "takes"
         time = f"{subject} {verb} {how}{words.milliseconds(result.latency_ms)}."
     return " ".join((time, fit_in_words(result), *[_where(result)] * bool(result.ops)))
 
 
+def tone(result: Result, checks: Sequence[Check]) -> str:
+    """Return 'bad' for a failure, 'good' for a whole result that fits its target, or 'doubt'."""
+    if result.fits is False or not all(check.passed for check in checks):
+        return "bad"
+    off_target_pct = sum(island.share_pct or 0.0 for island in result.islands)
+    ops_off_target = sum(len(island.ops) for island in result.islands)
+    is_mostly_off = off_target_pct > 50 or 2 * ops_off_target > len(run_behind(result).graph.ops)
+    return "good" if result.complete and result.fits and not is_mostly_off else "doubt"
+
+
 def decision(result: Result) -> str | None:
     """The first thing to try."""
+    if not result.complete and result.fits is not False:
+        return "Supply the work that is not counted, below, before you rely on these figures."
     best, is_stuck = next(iter(result.advice or ()), None), result.fits is False
-    if best is None or (is_stuck and not best.fits):
+    if best is None or (is_stuck and best.fits is False):
         way_out = result.failures[0].change if result.failures else None
         return way_out and f"To get past that, try: {way_out}"
     gain = "make it fit" if is_stuck else f"save {best.saved_pct:.0f}%"
@@ -54,7 +66,8 @@ def facts(result: Result) -> Iterator[tuple[str, str, str]]:
 def _where(result: Result) -> str:
     away = sum(len(island.ops) for island in result.islands)
     if not away:
-        return f"Every op runs on the {result.target_label}."
+        subject = "Every op" if result.complete else "Every op that is counted"
+        return f"{subject} runs on the {result.target_label}."
     share = f", for {words.percent(result.fallback_pct)} of the time" * bool(result.fallback_pct)
     verb = "runs" if away == 1 else "run"
     return f"{words.count(away, 'op')} {verb} off the {result.target_label}{share}."

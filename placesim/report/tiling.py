@@ -10,7 +10,7 @@ from rich.text import Text
 from placesim import words
 from placesim.analysis.layouts.tiles import Alternative, TiledOp, Tiling
 from placesim.devices.space import StoredTensor
-from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import conversions, failures, memory_lines, verdict
 from placesim.words import clipped
 
@@ -41,6 +41,7 @@ def page(tiling: Tiling, top: int) -> RenderableType:
         title,
         Text(),
         table("lw", _headlines(tiling)),
+        *uncounted(tiling.uncounted),
         *failures(tiling.failures),
         *_blocks(tiling, [each for each in folded if any(each is other for other in shown)]),
         *_rest(folded, shown),
@@ -52,19 +53,20 @@ def page(tiling: Tiling, top: int) -> RenderableType:
 
 def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     latency_ms, default_ms = tiling.latency_ms or 0.0, tiling.default_ms or 0.0
-    line = text(words.milliseconds(latency_ms), "bold")
+    least = "" if tiling.complete else "at least "
+    line = text(least + words.milliseconds(latency_ms), "bold")
     if tiling.interval_ms:
         low, high = (words.figure(end, 2) for end in tiling.interval_ms)
         line.append(f"  (interval {low} to {high} ms, basis {tiling.basis})", "not bold")
     yield "Planned", line
     if latency_ms != default_ms:
-        line = text(f"{words.milliseconds(default_ms)}  (basis {tiling.default_basis})")
+        line = text(f"{least}{words.milliseconds(default_ms)}  (basis {tiling.default_basis})")
         line.append("; the plan" + _saving(default_ms - latency_ms, " saves", " adds"))
         line.append(f", or {abs(latency_ms / default_ms - 1):.0%}" if default_ms else "")
         if tiling.default_fits is False:
             line.append("; as it is, it ").append_text(verdict(False))
         yield tiling.baseline.title(), line
-    if tiling.fits is None:
+    if tiling.structure == "bag":
         failing = sum(op.chosen.fits is False for op in tiling.ops)
         said = f"{failing:,} of the ops do not fit" if failing else "each op fits by itself"
         yield "Fit", f"{said}; with no edges, the whole model's fit is unknown"

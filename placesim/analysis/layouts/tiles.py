@@ -9,7 +9,7 @@ from placesim.analysis.result import MemoryUse, Part
 from placesim.devices.family import Failure
 from placesim.devices.space import Setting, StoredTensor
 from placesim.frames import Rows, Table
-from placesim.graph import Graph
+from placesim.graph import Graph, Uncounted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,6 +76,9 @@ class Tiling(Table):
     """The rows and columns of the cores that shards go to."""
     default_tensors: tuple[StoredTensor, ...] = ()
     """The tensors without the plan, but with any pins."""
+    complete: bool = True
+    """Whether all work was counted. If not, both latencies are lower bounds."""
+    uncounted: tuple[Uncounted, ...] = ()
 
     def __repr__(self) -> str:
         changed = words.count(sum(op.verdict in ("changed", "pinned") for op in self.ops), "op")

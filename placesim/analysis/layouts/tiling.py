@@ -7,18 +7,20 @@ from typing import Any
 
 from placesim.analysis.layouts.tiles import Tiling
 from placesim.analysis.placement import REWRITTEN, pinned
-from placesim.analysis.result import Result
+from placesim.analysis.result import Result, run_behind
 from placesim.analysis.running import Run, run_of, setup_of
+from placesim.analysis.saving import with_choices, with_settings
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import result_of
+from placesim.analysis.time_pins import keep_choices
 from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located
-from placesim.graph import Choice, Choices, Graph
+from placesim.graph import Choice, Graph
 
 
 def tile(
     graph: Graph,
-    hw: str | Path,
+    hw: str | Path | None = None,
     *,
     pins: Mapping[str, str] | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -28,7 +30,7 @@ def tile(
 
     Args:
         graph: What `load` returns.
-        hw: A profile's name or path.
+        hw: A profile's name or path. A plan that was saved for a built-in chip needs none.
         pins: What the search must keep, by a pattern of op names, types, kinds or modules, such as
             {'conv': 'height_sharded'}.
         overrides: Values of the profile by dotted key, such as {'rules.grid': '8x7'}.
@@ -46,7 +48,7 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
     """The search's outcome, and the simulation of its plan. `like` is as for `run_of`."""
     from placesim.analysis.layouts import choosing
 
-    setup, pins, graph = setup_of(scenario), scenario.pins, scenario.graph
+    setup, pins, graph = setup_of(scenario), scenario._placement_pins, scenario.graph
     family = setup.family
     if not graph.has_shapes or not graph.ops:
         cause = "it has no ops" if graph.has_shapes else f"it has no shapes. {graph.shapes_from}"
@@ -54,14 +56,14 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
     rewrites = {pattern: text for pattern, text in pins.items() if text == REWRITTEN}
     is_tunable = isinstance(family, Tunable)
     moves = {k: v for k, v in pins.items() if v in family.profile.devices or not is_tunable}
-    unpinned = replace(scenario, pins=moves | rewrites)
+    unpinned = replace(scenario, pins=keep_choices(scenario.pins, moves | rewrites))
     run = like if like and like.scenario == unpinned else run_of(unpinned, setup, like)
     graph, ported, before = run.sized, run.graph, result_of(run, setup)
     choices = run.placement.choices
     with located(graph.name):
         if isinstance(family, Tunable):
             fixed: dict[str, Choice] = {}
-            for pattern in (each for each in pins if each not in unpinned.pins):
+            for pattern in (each for each in pins if each not in moves | rewrites):
                 fixed |= pinned(ported, family, pattern, pins[pattern])
             space = family.space(ported, choices, fixed)
             found = choosing.searched(family, space, ported, before)
@@ -74,12 +76,13 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
         moving = (each for each in moves.items() if each[1] != REWRITTEN)
         moved = {name: choices[name] for each in moving for name in pinned(ported, family, *each)}
     plan, after = graph, before
+    if scenario.policy is not None:  # A replay has no policy, so it needs every op's device.
+        moved = choices
     if found.choices or moved:
-        # A precision may add ops, which the user's graph does not have.
-        names, kept = {op.name for op in graph.ops}, ported.choices.ops if ported.choices else {}
-        chosen = {k: v for k, v in {**kept, **moved, **found.choices}.items() if k in names}
-        plan = replace(graph, choices=Choices(family=family.profile.family, ops=chosen))
-        replay = replace(scenario.set(), graph=plan, dims={}, pins=rewrites, policy=None)
+        kept = {**ported.choices.ops, **ported.choices.added_ops} if ported.choices else {}
+        plan = with_choices(graph, family.profile.family, {**kept, **moved, **found.choices})
+        kept_pins = keep_choices(scenario.pins, rewrites)
+        replay = replace(scenario.set(), graph=plan, dims={}, pins=kept_pins, policy=None)
         after = result_of(run_of(replay, setup), setup)
     tiling = Tiling(
         model=graph.name,
@@ -101,7 +104,9 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
         warnings=tuple(dict.fromkeys((*before.warnings, *after.warnings, *found.warnings))),
         ops=found.ops,
         tensors=found.tensors,
-        plan=plan,
+        plan=with_settings(plan, run_behind(after), setup),
+        complete=after.complete,
+        uncounted=after.uncounted,
         config_api=found.api,
         conversions=after.conversions,
         core_grid=found.core_grid,
@@ -111,4 +116,4 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
 
 
 def _fits(graph: Graph, result: Result) -> bool | None:
-    return None if graph.structure == "bag" else all(use.fits for use in result.memory)
+    return None if graph.structure == "bag" else result.fits

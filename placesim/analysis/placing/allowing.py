@@ -29,7 +29,7 @@ class Allowed:
         self.usual, self.family, scenario = usual, family, usual.scenario
         self.devices = list(family.profile.devices)
         self.placer = placer_of(
-            usual.graph, family, "vendor", scenario.compute_units, scenario.pins
+            usual.graph, family, "vendor", scenario.compute_units, scenario._placement_pins
         )
         self.usable = self.placer.usable if scenario.compute_units else tuple(self.devices)
         self.banned: dict[str, set[str]] = {}
@@ -39,6 +39,7 @@ class Allowed:
             for name in matching(usual.graph, pattern, flag="--forbid"):
                 self.banned.setdefault(name, set()).update(devices)
         self._check_pins()
+        self._timed = usual.pinned_ops
         self.options = [self._options(op) for op in usual.graph.ops]
         self._placed: dict[tuple[int, int], Placed] = {}
 
@@ -57,7 +58,9 @@ class Allowed:
         ]
         for policy, units in (*asked, *(("vendor", each) for each in others if each)):
             with suppress(PlacesimError):  # The policy does not apply, or clashes with a pin.
-                yield self._nearest(place(graph, self.family, policy, units, scenario.pins))
+                yield self._nearest(
+                    place(graph, self.family, policy, units, scenario._placement_pins)
+                )
 
     def placement(self, assignment: Assignment) -> Placement:
         """With the reason for each op's device."""
@@ -71,7 +74,7 @@ class Allowed:
 
     def _check_pins(self) -> None:
         graph, pinned = self.usual.graph, self.placer.pinned
-        for pattern, text in self.usual.scenario.pins.items():
+        for pattern, text in self.usual.scenario._placement_pins.items():
             names = set(matching(graph, pattern))
             if text != REWRITTEN and text in self.devices and not names & pinned.keys():
                 op = next(op for op in graph.ops if op.name in names)
@@ -83,6 +86,8 @@ class Allowed:
     def _options(self, op: Op) -> list[int]:
         if op.name in self.placer.pinned:
             able = [self.placer.pinned[op.name].choice.device]
+        elif op.name in self._timed:  # Its pinned time holds for one device.
+            able = [self.usual.placement.ops[op.name].choice.device]
         else:
             able = [each for each in self.usable if not self.placer.refusal(op, each)]
         able = able or [self.placer.fallback]

@@ -126,7 +126,7 @@ def _reported(found: Searched, objective: str, seed: int, stopped_by: str | None
     return BestPlacement(
         **{each.name: getattr(result, each.name) for each in fields(Result)},
         objective=objective,
-        optimal=is_proven,
+        optimal=is_proven and result.complete,
         gap_pct=0.0 if is_proven else 100 * (1 - found.bound_ms / value_ms),
         method=found.method,
         baseline=found.baseline.policy,

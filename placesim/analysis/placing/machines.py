@@ -104,6 +104,7 @@ class Machine:
             self.graph,
             Placement(policy, work.devices[0], placed, tuple(self.warnings), tuple(work.devices)),
             Lowered(timing.kernels, buffers, tuple(self.notes), failures=failures),
+            timing,
             Timed(timing, trust.basis(timing)),
             schedule.run(problem),
         )

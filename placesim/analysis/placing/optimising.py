@@ -6,7 +6,6 @@ from dataclasses import replace
 from math import inf
 
 from placesim import schedule, words
-from placesim.analysis import timing
 from placesim.analysis.checks import fit_in_words
 from placesim.analysis.placing import surrogate, workloads
 from placesim.analysis.placing.allowing import Allowed
@@ -14,12 +13,12 @@ from placesim.analysis.placing.best import Searched
 from placesim.analysis.placing.limits import Forbidden
 from placesim.analysis.result import Load, Result
 from placesim.analysis.running import Run, moved, run_of, setup_of
+from placesim.analysis.saving import with_choices, with_settings
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup
 from placesim.analysis.simulation import result_of
 from placesim.devices.space import Tunable
 from placesim.errors import PlacesimError, located
-from placesim.graph import Choices
 from placesim.schedule.workload import Assignment
 from placesim.search import goals
 from placesim.search.budget import DEFAULT_S, Budget
@@ -42,13 +41,11 @@ def searched(
     chip = _Chip(scenario, setup := setup_of(scenario), forbidden, objective)
     (run, found), usual = chip.search(budget, seed), chip.usual
     result, baseline = (chip.result(each) for each in (run, usual))
-    # A precision may add ops, which the user's graph does not have.
-    names = {op.name for op in run.sized.ops}
-    chosen = {name: choice for name, choice in run.placement.choices.items() if name in names}
+    plan = with_choices(run.sized, run.profile.family, run.placement.choices)
     return Searched(
         result=result,
         baseline=replace(baseline, policy="saved") if usual.graph.choices else baseline,
-        plan=replace(run.sized, choices=Choices(family=run.profile.family, ops=chosen)),
+        plan=with_settings(plan, run, setup),
         bound_ms=found.bound_ms,
         method=found.method,
         notes=tuple(_notes(run, usual, setup, found, objective)),
@@ -110,9 +107,7 @@ class _Chip:
         rank = (run.fits is False, self._value_ms(run))
         if self.last is None or rank < (self.last.fits is False, self._value_ms(self.last)):
             self.last = run
-        is_plain = run.is_modelled and not run.timed.is_anchored
-        own = run.timed.timing if is_plain else timing.modelled(self.setup.family, run.lowered)
-        times_ms = workloads.op_times_ms(own, placement.ops)
+        times_ms = workloads.op_times_ms(run.modelled, placement.ops)
         return Trial(rank[0], rank[1] / self.scale, list(times_ms.values()))
 
     def _value_ms(self, run: Run) -> float:
@@ -125,7 +120,7 @@ class _Chip:
         usual = self.usual
         if usual.is_modelled and not usual.timed.is_anchored:
             return 1.0
-        own = timing.modelled(self.setup.family, usual.lowered).problem
+        own = usual.modelled.problem
         if usual.timed.timing.op_times:
             return (usual.latency_ms or 1.0) / (schedule.run(own).latency_ms or 1.0)
         pairs = zip(usual.timed.timing.problem.tasks, own.tasks, strict=True)

@@ -10,7 +10,9 @@ from placesim.analysis.placing.best import Searched
 from placesim.analysis.placing.limits import Forbidden
 from placesim.analysis.placing.machines import Machine, Unit
 from placesim.analysis.result import Result
+from placesim.analysis.saving import settings_to_save
 from placesim.analysis.scenario import Scenario
+from placesim.analysis.time_pins import split_pins
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Choices
 from placesim.schedule.workload import Assignment
@@ -29,7 +31,7 @@ _REASONS = {
 
 def simulated(scenario: Scenario) -> Result:
     """The result of one policy, or of a plan's saved choices."""
-    machine = limits.limited(_machine_of(scenario), scenario.pins, {})
+    machine = limits.limited(_machine_of(scenario), scenario._placement_pins, {})
     policy, order = scenario.policy or "vendor", None
     with located(machine.graph.name):
         if scenario.policy is None and (saved := _saved(machine)):
@@ -49,7 +51,7 @@ def searched(
     """The best placement that the budget finds."""
     from placesim.search import makespan, period
 
-    machine = limits.limited(_machine_of(scenario), scenario.pins, forbidden)
+    machine = limits.limited(_machine_of(scenario), scenario._placement_pins, forbidden)
     work, contiguous_ms = machine.work, None
     with located(machine.graph.name):
         fitting = packing.packed(work, budget)
@@ -74,10 +76,11 @@ def searched(
         },
         order=tuple(work.tasks[task] for task in found.order),
     )
+    settings = None if machine.graph.costs else settings_to_save(scenario, machine.family)
     return Searched(
         result=machine.result(OPTIMAL, _REASONS[OPTIMAL], found.assignment, found.order),
         baseline=_result(machine, name, usual),
-        plan=replace(machine.graph, choices=choices),
+        plan=replace(machine.graph, choices=choices, settings=settings),
         bound_ms=found.bound_ms,
         method=found.method,
         contiguous_ms=contiguous_ms,
@@ -91,6 +94,7 @@ def _machine_of(scenario: Scenario) -> Machine:
         "--compute-units": scenario.compute_units,
         "--kernels": scenario.kernels,
         "--set": (graph.costs and scenario.overrides) or None,
+        "a time in --pin": (graph.costs and split_pins(scenario.pins)[1]) or None,
     }
     for flag in (flag for flag, value in unused.items() if value is not None):
         what = "a task graph" if graph.costs else "a system"

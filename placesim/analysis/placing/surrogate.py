@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from functools import cache, partial
 from math import inf
 
-from placesim.analysis import timing
 from placesim.analysis.placing import workloads
 from placesim.analysis.running import Run
+from placesim.analysis.time_pins import pinned_times
 from placesim.devices import Family, Work, floors
 from placesim.devices.costing import cost
 from placesim.devices.family import Hosted
@@ -27,6 +27,11 @@ def floor_of(run: Run, family: Family, options: Sequence[Sequence[int]]) -> Seri
     columns = [
         _least_ms(run, family, name) if at in used else [inf] * len(options)
         for at, name in enumerate(devices)
+    ]
+    pinned_ms = pinned_times(graph, run.scenario.pins)
+    columns = [
+        [pinned_ms.get(op.name, ms) for op, ms in zip(graph.ops, column, strict=True)]
+        for column in columns
     ]
     routes = [[_route(family, source, target) for target in devices] for source in devices]
     memories = [profile.devices[name].memory for name in devices]
@@ -72,7 +77,7 @@ def _physical_ms(run: Run, family: Family, device: str) -> list[float]:
     """On a card, neighbours settle layouts too, so only a kernel's limit is sure."""
     least_ms, floor = dict.fromkeys(run.placement.ops, 0.0), family.profile.floor(device)
     limit_ms = cache(lambda work: family.terms(device, work).limit_ms * floor)
-    modelled = timing.modelled(family, run.lowered)
+    modelled = run.modelled
     for kernel, task in zip(modelled.kernels, modelled.problem.tasks, strict=True):
         if kernel.device == device and kernel.name in least_ms:
             least_ms[kernel.name] = min(limit_ms(kernel.work), task.duration_ms) + task.launch_ms

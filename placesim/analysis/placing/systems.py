@@ -14,6 +14,7 @@ from placesim.analysis.placing.machines import Machine, Unit
 from placesim.analysis.running import Run, run_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup, set_up
+from placesim.analysis.time_pins import keep_choices
 from placesim.devices.costing import Cost
 from placesim.devices.precision import Precision
 from placesim.errors import PlacesimError, located
@@ -60,8 +61,9 @@ def machine_of(scenario: Scenario) -> Machine:
             else f"shapes. {graph.shapes_from}"
         )
         raise PlacesimError(f"{graph.name}: a system needs {cause}")
-    bare = replace(graph, choices=None) if graph.choices else graph
-    members = {name: _member(bare, system, name, setup) for name, setup in setups.items()}
+    bare = replace(graph, choices=None, settings=None) if graph.choices or graph.settings else graph
+    times = keep_choices(scenario.pins, ())
+    members = {name: _member(bare, system, name, setup, times) for name, setup in setups.items()}
     first = next(iter(members.values()))
     each = [members[name] for name in system.devices.values()]
     # The workload counts bytes as the first member stores them, and the others in proportion.
@@ -121,9 +123,11 @@ def _setups(hw: str | Path, system: System, overrides: Mapping[str, Any]) -> dic
     return setups
 
 
-def _member(graph: Graph, system: System, name: str, setup: Setup) -> _Member:
+def _member(
+    graph: Graph, system: System, name: str, setup: Setup, times: Mapping[str, str]
+) -> _Member:
     family, profile = setup.family, setup.family.profile
-    chip = Scenario(graph, system.members[name].profile, overrides=setup.overrides)
+    chip = Scenario(graph, system.members[name].profile, overrides=setup.overrides, pins=times)
     run, accelerator = run_of(chip, setup), profile.runtime.accelerator
     memory = profile.devices[accelerator].memory
     there = {

@@ -28,6 +28,7 @@ _MOST_ADVICE = 4
 _MOST_REWRITES = 3
 _LEAST_PCT = 2.0
 _AS_MUCH_WORK = "if the new ops do no more work"
+_OF_COUNTED_WORK = "the work that is not counted comes on top"
 _UNFITTED = "that time is from peak rates, and less sure"
 
 
@@ -60,7 +61,7 @@ def advised(
 
 def _tried(run: Run, levers: Sequence[Lever]) -> Iterator[tuple[Lever, Run]]:
     """The run with each lever that might help, and that its own pins and policy allow."""
-    is_plain = run.is_modelled and not run.timed.is_anchored and run.fits
+    is_plain = run.is_modelled and not run.timed.is_anchored and run.fits is not False
     for lever in levers:
         if is_plain and lever.least_ms >= run.done.latency_ms:
             continue
@@ -82,6 +83,11 @@ def _advice(run: Run, lever: Lever, after: Run) -> Advice:
     before_ms, after_ms = run.latency_ms or 0.0, after.latency_ms or 0.0
     is_new = run.timed.basis != "spec" or after.placement.usable != run.placement.usable
     is_unfitted = is_new and after.timed.basis == "spec"
+    caveats = (
+        lever.caveat,
+        _UNFITTED if is_unfitted else None,
+        _OF_COUNTED_WORK if after.uncounted else None,
+    )
     return Advice(
         change=lever.change,
         flags=flags(after.scenario, run.scenario) or None,
@@ -90,7 +96,7 @@ def _advice(run: Run, lever: Lever, after: Run) -> Advice:
         saved_pct=100 * (1 - after_ms / before_ms) if before_ms else 0.0,
         fits=after.fits,
         basis=after.timed.basis,
-        caveat="; ".join(filter(None, (lever.caveat, _UNFITTED * is_unfitted))) or None,
+        caveat="; ".join(filter(None, caveats)) or None,
     )
 
 
@@ -153,7 +159,7 @@ def _patterns(run: Run, names: Sequence[str]) -> Iterator[str]:
 
 
 def _is_useful(advice: Advice, result: Result) -> bool:
-    if result.fits is False and advice.fits:
+    if result.fits is False and advice.fits is not False:
         return True
     return advice.saved_pct >= _LEAST_PCT and (advice.fits is not False or result.fits is False)
 

@@ -1,7 +1,7 @@
 """`compare`: plans or scenarios on equal terms, ranked as far as their intervals allow."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,8 +59,9 @@ def compare(
             changes[change].append(name)
     if not results:
         raise PlacesimError(rows[0].error)
-    ranked = _ranked(rows)
+    ranked = _ranked(_without_rival_measurements(rows, results))
     timed = [name for name, result in results.items() if result.latency_ms is not None]
+    timed = [name for name in timed if results[name].complete]
     converted = [f"{words.tally(names)}: {change}." for change, names in changes.items()]
     warned = defaultdict(list)
     for name, warning in ((name, w) for name, each in results.items() for w in each.warnings):
@@ -129,6 +130,8 @@ def _measured(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
         batch=batch_of(default.sized),
         dispatch=whatifs.dispatch_of(run.graph, run.placement.usable),
         fits=after.fits,
+        complete=after.complete,
+        uncounted=after.uncounted,
         fallback_pct=after.fallback_pct,
         basis=after.basis,
         default_ms=before.latency_ms,
@@ -156,6 +159,8 @@ def _bar(run: Run, result: Result) -> str | None:
         return "it lists kernels, and is no model"
     if result.cut_off:
         return "the file is cut off, so its time is a lower bound"
+    if not result.complete:
+        return "some of its work is not counted, so its time is a lower bound"
     return "it gives shares, and no time" if result.latency_ms is None else None
 
 
@@ -168,6 +173,22 @@ def _conversion(run: Run, scenario: Scenario) -> str | None:
     if own_weights not in (own, weights) and "weights" not in asked:
         return f"its {own_weights} weights are unpacked to {weights}"
     return None
+
+
+def _without_rival_measurements(rows: Sequence[Row], results: Mapping[str, Result]) -> list[Row]:
+    """Unrank the rows that take one trace for a measurement of several chips."""
+    chips, traces = defaultdict(set), {}
+    for name, result in results.items():
+        if (run := run_behind(result)).timed.measured_ops:
+            traces[name] = id(run.scenario.graph)
+            chips[traces[name]].add(run.profile.chip or run.profile.name)
+    cause = "the trace does not tell which of these chips it was measured on"
+    return [
+        replace(row, unranked=row.unranked or cause)
+        if row.name in traces and len(chips[traces[row.name]]) > 1
+        else row
+        for row in rows
+    ]
 
 
 def _ranked(rows: Sequence[Row]) -> tuple[Row, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 from placesim import words
 from placesim.analysis.plain import as_dict
 from placesim.frames import Rows, Table
+from placesim.graph import Uncounted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +26,9 @@ class Row:
     batch: int | None = None
     dispatch: str | None = None
     fits: bool | None = None
+    complete: bool | None = None
+    """Whether all work was counted. If not, its times are lower bounds."""
+    uncounted: tuple[Uncounted, ...] = ()
     fallback_pct: float | None = None
     basis: str | None = None
     default_ms: float | None = None

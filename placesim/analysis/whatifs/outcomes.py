@@ -32,6 +32,7 @@ class Outcome:
     high_ms: float | None = None
     basis: str | None = None
     fits: bool | None = None
+    complete: bool | None = None
     peak_bytes: int | None = None
     fallback_pct: float | None = None
     warning: str | None = None
@@ -123,7 +124,10 @@ def _key(scenario: Scenario) -> str:
 def _in_full(scenario: Scenario) -> tuple[Outcome, Run]:
     setup = setup_of(scenario)
     run = run_of(scenario, setup)
-    outcome = Outcome(warning=words.printable(" ".join(warnings_in(run, setup))) or None)
+    remarks = (*(f"{gap.message} {gap.fix}" for gap in run.uncounted), *warnings_in(run, setup))
+    outcome = Outcome(
+        complete=not run.uncounted, warning=words.printable(" ".join(remarks)) or None
+    )
     if run.graph.cut_off:
         bound = result_of(run, setup)
         return replace(
@@ -148,7 +152,7 @@ def _tally_of(outcome: Outcome, run: Run) -> _Tally | None:
     is_sum = run.is_modelled and not (problem.concurrent or problem.links)
     if run.placement.policy == OPTIMAL:
         return None
-    if not is_sum or run.timed.is_anchored or run.graph.cut_off:
+    if not is_sum or run.timed.is_anchored or run.uncounted or run.pinned_ops:
         return None
     slots = zip(kernels, run.done.slots, strict=True)
     return _Tally(

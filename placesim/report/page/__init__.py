@@ -49,6 +49,7 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         result=result,
         checks=checks,
         verdict=summary.verdict(result),
+        tone=summary.tone(result, checks),
         decision=summary.decision(result),
         facts=list(summary.facts(result)),
         settings=flags(run.scenario),
@@ -87,7 +88,7 @@ def _pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
         (use for use in result.memory if use.timeline),
         key=lambda use: (
             use.level != run.main_level,
-            bool(use.fits),
+            use.fits is not False,
             use.level not in ("l1", "sram"),
         ),
     )
