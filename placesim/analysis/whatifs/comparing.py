@@ -59,7 +59,7 @@ def compare(
             changes[change].append(name)
     if not results:
         raise PlacesimError(rows[0].error)
-    ranked = _ranked(_without_rival_measurements(rows, results))
+    ranked = _ranked(_without_rival_measurements(rows, scenarios, results))
     timed = [name for name, result in results.items() if result.latency_ms is not None]
     timed = [name for name in timed if results[name].complete]
     converted = [f"{words.tally(names)}: {change}." for change, names in changes.items()]
@@ -175,13 +175,15 @@ def _conversion(run: Run, scenario: Scenario) -> str | None:
     return None
 
 
-def _without_rival_measurements(rows: Sequence[Row], results: Mapping[str, Result]) -> list[Row]:
+def _without_rival_measurements(
+    rows: Sequence[Row], scenarios: Sequence[Scenario], results: Mapping[str, Result]
+) -> list[Row]:
     """Unrank the rows that take one trace for a measurement of several chips."""
     chips, traces = defaultdict(set), {}
-    for name, result in results.items():
-        if (run := run_behind(result)).timed.measured_ops:
-            traces[name] = id(run.scenario.graph)
-            chips[traces[name]].add(run.profile.chip or run.profile.name)
+    for row, scenario in zip(rows, scenarios, strict=True):
+        if row.name in results and (run := run_behind(results[row.name])).timed.measured_ops:
+            traces[row.name] = id(scenario.graph)
+            chips[traces[row.name]].add(run.profile.chip or run.profile.name)
     cause = "the trace does not tell which of these chips it was measured on"
     return [
         replace(row, unranked=row.unranked or cause)
