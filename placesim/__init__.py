@@ -8,50 +8,58 @@
 The names in `__all__` are the public API. Everything else may change between releases.
 """
 
+# The command line runs this file before it can handle Ctrl-C, so it imports nothing that is slow.
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from placesim.analysis.inspection import Summary, inspect
-from placesim.analysis.loading import from_torch, load, save
-from placesim.analysis.placing.best import BestPlacement
-from placesim.analysis.profiles import describe_hardware, list_hardware
-from placesim.analysis.result import Result
-from placesim.analysis.scenario import Scenario
-from placesim.analysis.simulation import simulate
-from placesim.errors import PlacesimError
-from placesim.graph import Graph, Op, Tensor
-from placesim.report.simulation import render
-from placesim.tables import by_name
 from placesim.version import __version__ as __version__
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from placesim import plots
+    from placesim.analysis.inspection import Summary, inspect
     from placesim.analysis.layouts.tiles import Tiling
     from placesim.analysis.layouts.tiling import tile
+    from placesim.analysis.loading import from_torch, load, save
+    from placesim.analysis.placing.best import BestPlacement
     from placesim.analysis.placing.finding import place
+    from placesim.analysis.profiles import describe_hardware, list_hardware
+    from placesim.analysis.result import Result
+    from placesim.analysis.scenario import Scenario
+    from placesim.analysis.simulation import simulate
     from placesim.analysis.timings.accuracy import FitReport, Validation
     from placesim.analysis.timings.measuring import calibrate, fit, validate
     from placesim.analysis.whatifs.comparing import compare
     from placesim.analysis.whatifs.comparison import Comparison
     from placesim.analysis.whatifs.grid import Sweep
     from placesim.analysis.whatifs.sweeping import sweep
+    from placesim.errors import PlacesimError
+    from placesim.graph import Graph, Op, Tensor
     from placesim.report.review import Review, review
+    from placesim.report.simulation import render
 
-# These are imported when they are first used, so that `simulate` starts quickly.
-_LAZY = by_name(
-    {
-        "FitReport Validation": "analysis.timings.accuracy",
-        "compare": "analysis.whatifs.comparing",
-        "Comparison": "analysis.whatifs.comparison",
-        "Sweep": "analysis.whatifs.grid",
-        "calibrate fit validate": "analysis.timings.measuring",
-        "place": "analysis.placing.finding",
-        "sweep": "analysis.whatifs.sweeping",
-        "Tiling": "analysis.layouts.tiles",
-        "tile": "analysis.layouts.tiling",
-        "Review review": "report.review",
-    }
-)
+# Each name is imported from its module when it is first used.
+_MODULES = {
+    "analysis.inspection": ("Summary", "inspect"),
+    "analysis.layouts.tiles": ("Tiling",),
+    "analysis.layouts.tiling": ("tile",),
+    "analysis.loading": ("from_torch", "load", "save"),
+    "analysis.placing.best": ("BestPlacement",),
+    "analysis.placing.finding": ("place",),
+    "analysis.profiles": ("describe_hardware", "list_hardware"),
+    "analysis.result": ("Result",),
+    "analysis.scenario": ("Scenario",),
+    "analysis.simulation": ("simulate",),
+    "analysis.timings.accuracy": ("FitReport", "Validation"),
+    "analysis.timings.measuring": ("calibrate", "fit", "validate"),
+    "analysis.whatifs.comparing": ("compare",),
+    "analysis.whatifs.comparison": ("Comparison",),
+    "analysis.whatifs.grid": ("Sweep",),
+    "analysis.whatifs.sweeping": ("sweep",),
+    "errors": ("PlacesimError",),
+    "graph": ("Graph", "Op", "Tensor"),
+    "report.review": ("Review", "review"),
+    "report.simulation": ("render",),
+}
 
 __all__ = [
     "BestPlacement",
@@ -88,11 +96,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "plots":
         return import_module("placesim.plots")
-    if name in _LAZY:
-        return getattr(import_module(f"placesim.{_LAZY[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"placesim.{module}"), name)
+            return globals()[name]
     raise AttributeError(f"module 'placesim' has no attribute '{name}'")
 
 

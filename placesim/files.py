@@ -1,6 +1,9 @@
-"""The input layer that every reader shares, and a write that cannot leave half a file."""
+"""Every read and every write of a user's file.
 
-import codecs
+A write never leaves half a file, and never replaces a file of another kind. Inside
+`protect_inputs`, it also never replaces a file that was read.
+"""
+
 import gzip
 import io
 import os
@@ -8,11 +11,14 @@ import shutil
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, BinaryIO
 
 from placesim.errors import PlacesimError
+from placesim.file_kinds import BYTE_ORDER_MARKS, FileKind, identify
 
 MAX_FILE_BYTES = 512 * 2**20
 STANDARD_STREAM = "-"
@@ -20,26 +26,52 @@ ZIP_MAGIC = b"PK\x03\x04"
 
 _CHUNK_BYTES = 2**22
 _GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ALSO_NEEDED = "this command also needs that file, so write to another"
+
+_FileId = tuple[int, int]
+"""A file's device and inode, which all of its names and links share."""
+
+
+@dataclass(slots=True)
+class _Usage:
+    """The existing files that one command has read, and those that it means to replace."""
+
+    inputs: set[_FileId] = field(default_factory=set)
+    outputs: set[_FileId] = field(default_factory=set)
+
+
+_usage = ContextVar[_Usage | None]("usage", default=None)
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[BinaryIO]:
+def protect_inputs() -> Iterator[None]:
+    """Refuse to use one file as both an input and an output in this block or decorated function.
+
+    Whichever comes second raises: reading the file, or checking or writing it as an output.
+    """
+    token = _usage.set(_usage.get() or _Usage())
+    try:
+        yield
+    finally:
+        _usage.reset(token)
+
+
+@contextmanager
+def opened(path: str | Path, *, is_input: bool = True) -> Iterator[BinaryIO]:
     """A file, or standard input for '-', unzipped and seekable.
 
-    Errors give the cause alone, so that the caller can say which file it was.
+    Errors give the cause alone, so that the caller can say which file it was. A search through
+    a folder passes `is_input=False`, as it may come across the command's own earlier output.
     """
     try:
         with ExitStack() as stack:
-            stream = sys.stdin.buffer
-            if path != STANDARD_STREAM:
+            stream: BinaryIO
+            if path == STANDARD_STREAM:
+                stream = sys.stdin.buffer
+            else:
                 stream = stack.enter_context(Path(path).open("rb"))
+            if is_input:
+                _record_input(stream)
             if path == STANDARD_STREAM or not stream.seekable():
                 stream = io.BytesIO(_within_limit(stream))
             if stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
@@ -79,7 +111,7 @@ def read_text(path: str | Path) -> str:
 def write_text(path: str | Path, text: str) -> None:
     """Replace `path` with `text` in one step. On failure an existing file stays as it was.
 
-    '-' is standard output.
+    '-' is standard output. If the text is of a `FileKind`, it replaces only a file of that kind.
     """
     if path == STANDARD_STREAM:
         sys.stdout.write(text)
@@ -89,27 +121,56 @@ def write_text(path: str | Path, text: str) -> None:
 
 def write_bytes(path: str | Path, data: bytes) -> None:
     """Like `write_text`, for a file."""
-    try:
-        if Path(path).exists() and not Path(path).is_file():
-            # A pipe or a device cannot be swapped for a file, and holds nothing to keep.
-            Path(path).write_bytes(data)
+    with _writing(path):
+        if is_stream(path):
+            # A pipe or a device cannot be swapped for a file. Its reader may stop early.
+            with suppress(BrokenPipeError):
+                Path(path).write_bytes(data)
         else:
-            _replace(Path(path).resolve(), data)
-    except OSError as error:
-        raise PlacesimError(f"{path}: cannot be written: {_cause(error)}") from None
+            if is_file(Path(path)):
+                _check_replaceable(path, identify(data))
+            _replace(Path(os.path.realpath(path)), data)
 
 
-def check_writable(path: str | Path, others: Iterable[str | Path] = ()) -> None:
-    """Refuse an output before long work is done for it. `others` must not be written over."""
+def check_writable(
+    path: str | Path, others: Iterable[str | Path] = (), *, kind: FileKind | None = None
+) -> None:
+    """Refuse an output that a write of `kind` would refuse, before long work is done for it.
+
+    `others` are files that it must not be, such as the command's other outputs.
+    """
     if path == STANDARD_STREAM:
         raise PlacesimError("the output must be a file, as the report goes to standard output")
-    target = os.path.realpath(path)
-    if is_folder(Path(target)):
+    if is_stream(path):
+        return
+    target = Path(os.path.realpath(path))
+    if is_folder(target):
         raise PlacesimError(f"{path}: cannot be written: is a directory")
-    if not is_folder(Path(target).parent):
+    if not is_folder(target.parent):
         raise PlacesimError(f"{path}: cannot be written: no such file or directory")
-    if target in map(os.path.realpath, others):
-        raise PlacesimError(f"{path}: this command also needs that file, so write to another")
+    if str(target) in map(os.path.realpath, others):
+        raise PlacesimError(f"{path}: {_ALSO_NEEDED}")
+    if is_file(target):
+        with _writing(path):
+            _check_replaceable(path, kind)
+            if usage := _usage.get():
+                usage.outputs.add(_file_id(target.stat()))
+
+
+def read_output(path: str | Path) -> bytes:
+    """Return the bytes that a write to `path` would replace. A new file or a pipe has none."""
+    if not is_file(Path(path)):
+        return b""
+    with _writing(path), Path(path).open("rb") as stream:
+        if os.fstat(stream.fileno()).st_size > MAX_FILE_BYTES:
+            raise PlacesimError(f"{path}: it exists and is too large to check, so write to another")
+        return stream.read()
+
+
+def is_stream(path: str | Path) -> bool:
+    """Return whether the path names a pipe or a device, which holds nothing to keep."""
+    exists = os.path.exists(path)  # noqa: PTH110
+    return exists and not (is_file(Path(path)) or is_folder(Path(path)))
 
 
 def is_file(path: Path) -> bool:
@@ -120,6 +181,38 @@ def is_file(path: Path) -> bool:
 def is_folder(path: Path) -> bool:
     """Like `Path.is_dir`, but false where that raises."""
     return os.path.isdir(path)  # noqa: PTH112
+
+
+def _file_id(status: os.stat_result) -> _FileId:
+    return status.st_dev, status.st_ino
+
+
+def _record_input(stream: BinaryIO) -> None:
+    if usage := _usage.get():
+        # A program may have put a stream in memory in the place of standard input.
+        with suppress(io.UnsupportedOperation):
+            file_id = _file_id(os.fstat(stream.fileno()))
+            usage.inputs.add(file_id)
+            if file_id in usage.outputs:
+                raise PlacesimError(_ALSO_NEEDED)
+
+
+def _check_replaceable(path: str | Path, kind: FileKind | None) -> None:
+    usage = _usage.get()
+    if usage and _file_id(Path(path).stat()) in usage.inputs:
+        raise PlacesimError(f"{path}: {_ALSO_NEEDED}")
+    if kind and (old := read_output(path)).strip() and identify(old) is not kind:
+        raise PlacesimError(
+            f"{path}: it exists and is not {kind.value}. Write to another file, or remove it first"
+        )
+
+
+@contextmanager
+def _writing(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PlacesimError(f"{path}: cannot be written: {_cause(error)}") from None
 
 
 def _replace(target: Path, data: bytes) -> None:
@@ -179,7 +272,7 @@ def _check_size(size_bytes: int, limit_bytes: int) -> None:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
+    for mark, encoding in BYTE_ORDER_MARKS:
         if data.startswith(mark):
             try:
                 return data.decode(encoding)

@@ -55,13 +55,13 @@ def test_convert_can_print_the_plan(cli, load):
 
 
 @pytest.mark.parametrize("command", ["convert", "tile --hw tt-n150", "place --hw ane"])
-def test_a_plan_replaces_a_plan_but_never_a_model(cli, write, command):
+def test_a_plan_never_replaces_the_input(cli, write, command):
     model = write(EXAMPLE.read_text())
     status, _, error = cli(*command.split(), model, "-o", model)
     assert (status, model.read_text()) == (2, EXAMPLE.read_text())
     assert "also needs that file" in error
     cli("convert", model, "-o", plan := model.with_suffix(".json"))
-    assert cli(*command.split(), plan, "-o", plan)[0] == 0
+    assert cli(*command.split(), plan, "-o", plan)[0] == 2
 
 
 def test_not_fitting_is_an_answer(cli):

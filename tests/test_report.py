@@ -62,7 +62,7 @@ def test_a_failed_check_still_writes_every_form(cli, tmp_path):
 def test_the_page_is_the_same_on_every_run_and_never_replaces_its_input(cli):
     scenario = placesim.Scenario(placesim.load(EXAMPLE), "ane")
     assert placesim.review(scenario).to_html() == placesim.review(scenario).to_html()
-    assert "also needs that file" in cli("report", *ON_ANE, "-o", EXAMPLE)[2]
+    assert "not as .mil" in cli("report", *ON_ANE, "-o", EXAMPLE)[2]
 
 
 @pytest.mark.parametrize("hw", ["ane", "tt-n150"])

@@ -1,8 +1,10 @@
 """A sweep's rows are what `simulate` gives, wherever they run and however often it is stopped."""
 
 import csv
+import io
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -13,6 +15,8 @@ from helpers import EXAMPLE, ROOT
 from placesim import PlacesimError, Scenario
 from placesim.analysis.whatifs import grid, outcomes
 from placesim.devices import load_family, whatifs_of
+from placesim.report import layout
+from placesim.report.sweep import page
 
 BASE = Scenario(placesim.load(EXAMPLE), "ane")
 GRID = {
@@ -141,7 +145,7 @@ def test_only_whole_rows_of_the_same_model_and_chip_are_reused(write, tmp_path):
     chip.write_text(chip.read_text() + "runtime.switch_ms = 1\n")
     for other in (BASE.set(hw=chip), Scenario(placesim.load("zoo:resnet18"), chip)):
         found = placesim.sweep(other, vary, output=out)
-        assert (found.resumed, "of another model, chip or grid" in found.warnings[0]) == (0, True)
+        assert (found.resumed, "also keeps" in found.warnings[0]) == (0, True)
 
 
 def test_an_open_dimension_may_be_given_only_as_varied(cli, write):
@@ -188,3 +192,131 @@ def test_a_rows_warning_is_kept_and_resumed(tmp_path):
     first, again = (placesim.sweep(BASE, vary, output=out) for _ in range(2))
     assert first.warnings[0].startswith("In 1 scenario: --set fidelity is ignored")
     assert (again.resumed, again.rows, again.warnings) == (2, first.rows, first.warnings)
+
+
+def resave(path, edit=lambda rows: rows, encoding="utf-8", **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(edit(list(csv.reader(path.read_text().splitlines()))))
+    path.write_bytes(text.getvalue().encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("base", "vary"),
+    [
+        (BASE, {"batch": [7]}),
+        (BASE, {"weights": ["int8"]}),
+        (BASE.set(hw="cpu"), {"batch": [1]}),
+        (Scenario(placesim.load("zoo:resnet18"), "ane"), {"batch": [1]}),
+    ],
+)
+def test_the_rows_of_another_sweep_stay_and_can_still_be_resumed(tmp_path, base, vary):
+    out = tmp_path / "rows.csv"
+    placesim.sweep(BASE, {"batch": [1, 0, 2]}, output=out)
+    before = table(out)
+    assert len(placesim.sweep(base, vary, output=out).rows) == 1
+    after = table(out)
+    assert [{key: row[key] for key in before[0]} for row in after[:3]] == before
+    assert len({row["scenario"] for row in after}) == len(after) == 4
+    assert placesim.sweep(BASE, {"batch": [1, 2]}, output=out).resumed == 2
+
+
+def test_a_users_cells_stay_when_the_grid_shrinks_and_grows(tmp_path):
+    out = tmp_path / "rows.csv"
+    placesim.sweep(BASE, {"batch": [1, 2, 0]}, output=out)
+    resave(
+        out,
+        lambda rows: [
+            ["note", *rows[0], "note"],
+            *([f"a{row[0]}", *row, f"b{row[0]}", "two\nlines"] for row in rows[1:]),
+            ["total"],
+        ],
+    )
+    assert placesim.sweep(BASE, {"batch": [2]}, output=out).resumed == 1
+    assert placesim.sweep(BASE, {"batch": [1, 2, 0, 4]}, output=out).resumed == 2
+    assert [[*row[:2], *row[-2:]] for row in csv.reader(io.StringIO(out.read_text()))] == [
+        ["note", "batch", "note", ""],
+        ["total", "", "", ""],
+        *([f"a{batch}", batch, f"b{batch}", "two\nlines"] for batch in "120"),
+        ["", "4", "", ""],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "point"),
+    [("utf-8-sig", ",", "."), ("cp1252", ";", ","), ("utf-16", "\t", "."), ("gbk", ",", ".")],
+)
+def test_a_file_that_a_spreadsheet_saved_resumes(tmp_path, encoding, delimiter, point):
+    def shown(cell):
+        if cell.replace(".", "").isdigit():
+            return f"{float(cell):.15g}".replace(".", point)
+        return cell.upper() if cell in ("true", "false") else cell
+
+    out = tmp_path / "rows.csv"
+    first = placesim.sweep(BASE, {"batch": [1, 2, 3]}, output=out)
+    resave(
+        out,
+        lambda rows: [[*map(shown, row), "été"] for row in (rows[0], *reversed(rows[1:]))],
+        encoding,
+        delimiter=delimiter,
+    )
+    again = placesim.sweep(BASE, {"batch": [1, 2]}, output=out)
+    assert (again.resumed, again.rows) == (2, tuple(map(pytest.approx, first.rows[:2])))
+    rows = list(csv.DictReader(out.read_text(encoding.replace("16", "8-sig")).splitlines()))
+    assert {row["batch"]: (float(row["latency_ms"]), row["été"]) for row in rows} == {
+        str(row["batch"]): (pytest.approx(row["latency_ms"]), "été") for row in first.rows
+    }
+
+
+def test_a_rounded_figure_is_simulated_again(tmp_path):
+    out = tmp_path / "rows.csv"
+    first = placesim.sweep(BASE, {"batch": [1]}, output=out)
+    resave(out, lambda rows: [rows[0], ["1", f"{float(rows[1][1]):.1f}", *rows[1][2:]]])
+    assert (placesim.sweep(BASE, {"batch": [1]}, output=out), len(table(out))) == (first, 1)
+
+
+def test_a_row_from_before_the_column_complete_is_simulated_again(tmp_path):
+    out = tmp_path / "rows.csv"
+    first = placesim.sweep(BASE, {"batch": [1]}, output=out)
+    row_id = table(out)[0]["id"].partition("-")[0]
+    out.write_text(
+        "batch,latency_ms,low_ms,high_ms,basis,fits,peak_bytes,fallback_pct,warning,error,pareto,"
+        f"id,complete\n1,0.5,0.4,0.6,fitted,true,100,0.0,,,true,{row_id},ask Kim\n"
+    )
+    assert placesim.sweep(BASE, {"batch": [1]}, output=out) == first
+    assert [(row["complete"], row["complete (yours)"]) for row in table(out)] == [
+        ("true", "ask Kim")
+    ]
+
+
+def test_rows_that_another_sweep_adds_meanwhile_stay(tmp_path):
+    out = tmp_path / "rows.csv"
+
+    def meanwhile(*_):
+        placesim.sweep(BASE, {"batch": [9]}, output=out)
+
+    placesim.sweep(BASE, {"batch": [1, 2]}, output=out, progress=meanwhile)
+    assert sorted(row["batch"] for row in table(out)) == ["1", "2", "9"]
+
+
+def test_a_file_whose_rows_cannot_be_told_apart_is_refused(tmp_path):
+    out = tmp_path / "rows.csv"
+    placesim.sweep(BASE, {"batch": [1]}, output=out)
+    out.write_text(text := out.read_text() + '"an open quote\n2,3\n')
+    with pytest.raises(PlacesimError, match=r"rows\.csv: line 4: not valid CSV"):
+        placesim.sweep(BASE, {"batch": [1]}, output=out)
+    assert out.read_text() == text
+
+
+def test_an_incomplete_row_is_a_lower_bound_and_is_resumed_as_one(tmp_path):
+    base, out = Scenario(replace(BASE.graph, cut_off=True), "ane"), tmp_path / "rows.csv"
+    first, again = (placesim.sweep(base, {"weights": ["int8"]}, output=out) for _ in range(2))
+    assert (again.resumed, again.rows, table(out)[0]["complete"]) == (1, first.rows, "false")
+    assert "int8 at least" in " ".join(layout.as_string(page(again), 100).split())
+
+
+def test_an_incomplete_row_is_never_among_the_best():
+    swept = placesim.sweep(BASE, {"batch": [1]})
+    whole = {**swept.rows[0], "batch": "whole", "fits": False, "pareto": False}
+    partial = {**whole, "batch": "partial", "latency_ms": 1e-6, "fits": None, "complete": False}
+    shown = layout.as_string(page(replace(swept, rows=(*[partial] * 40, whole))), 100)
+    assert ("whole" in shown, "partial" in shown, "40 scenarios" in shown) == (True, False, True)

@@ -128,7 +128,7 @@ def convert(
     if output == files.STANDARD_STREAM:
         placesim.save(loaded, output)
         return
-    options.check_plan_output(output, loaded, file, graph)
+    options.check_plan_output(output)
     placesim.save(loaded, output)
     warnings = warnings_of(loaded)
     done = layout.text(f"Wrote {words.count(len(loaded.ops), 'op')} to {output}")

@@ -9,7 +9,7 @@ import typer
 import placesim
 from placesim import files
 from placesim.errors import PlacesimError
-from placesim.formats import plan
+from placesim.file_kinds import FileKind
 from placesim.graph.sizes import CARRIED
 
 File = Annotated[
@@ -33,7 +33,16 @@ AnyHardware = Annotated[
         "--hw",
         metavar="HW",
         help="The name (see `placesim hw`) or path of a chip's or a system's profile, or a CANN "
-        ".ini. A task graph needs none.",
+        ".ini. A task graph needs none, nor does a plan that `tile` or `place` saved.",
+    ),
+]
+PlanHardware = Annotated[
+    str | None,
+    typer.Option(
+        "--hw",
+        metavar="HW",
+        help="A profile's name (see `placesim hw`) or path, or a CANN .ini. A plan that `tile` or "
+        "`place` saved needs none.",
     ),
 ]
 GraphFile = Annotated[
@@ -101,8 +110,9 @@ Pins = Annotated[
     list[str] | None,
     typer.Option(
         metavar="PATTERN=CHOICE",
-        help="Put ops on a device, give them a layout as `tile` writes it, or take them as "
-        "'rewritten', by a glob of their name, type, kind or module. Repeatable.",
+        help="Put ops on a device, give them a layout as `tile` writes it or a time as in "
+        "'my_op=2.5ms', or take them as 'rewritten', by a glob of their name, type, kind or "
+        "module. Repeatable.",
     ),
 ]
 Vary = Annotated[
@@ -133,10 +143,18 @@ def loaded(
     return placesim.load(file, graph=graph, dims=values("--dim", dim), model=model)
 
 
-def check_plan_output(path: str | None, graph: placesim.Graph, *inputs: str | None) -> None:
-    """A plan may replace the plan that it was made from, but no other input."""
+def check_plan_output(path: str | None) -> None:
+    """Refuse the path of a plan's `-o`, if there is one and it cannot be written."""
     if path is not None:
-        files.check_writable(path, filter(None, inputs[graph.format == plan.FORMAT :]))
+        files.check_writable(path, kind=FileKind.PLAN)
+
+
+def check_plot(path: str | None) -> None:
+    """Refuse the path of `--plot`, if there is one and it cannot be written."""
+    if path is not None:
+        from placesim.plots import style
+
+        style.check_picture(path)
 
 
 def scenario(

@@ -10,10 +10,10 @@ from pydantic_core import to_json
 from rich.console import Console, RenderableType
 
 from placesim.analysis.checks import Check
+from placesim.cli.status import CHECK_FAILED as CHECK_FAILED
 from placesim.report import layout
 from placesim.words import printable
 
-CHECK_FAILED = 1
 _PAGE_WIDTH = 100
 _LONG_LIST = 2000
 _compact = json.JSONEncoder(allow_nan=False).encode

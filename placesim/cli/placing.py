@@ -63,7 +63,7 @@ def place(
     Example: placesim place zoo:resnet50 --hw tt-p150-x4 --objective throughput
     """
     loaded = options.loaded(file, graph, dim, model)
-    options.check_plan_output(output, loaded, file, graph, hw)
+    options.check_plan_output(output)
     forbidden: dict[str, list[str]] = {}
     for pair in forbid or []:
         for pattern, devices in options.pairs("--forbid", [pair]).items():

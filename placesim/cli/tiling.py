@@ -13,7 +13,7 @@ from placesim.report import layout
 
 def tile(
     file: options.File,
-    hw: options.Hardware,
+    hw: options.PlanHardware = None,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="PLAN", help="Save a plan that `simulate` replays."),
@@ -44,7 +44,7 @@ def tile(
     from placesim.report import tiling
 
     loaded = options.loaded(file, graph, dim, model)
-    options.check_plan_output(output, loaded, file, graph, hw)
+    options.check_plan_output(output)
     result = placesim.tile(
         loaded,
         hw,

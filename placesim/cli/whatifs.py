@@ -1,5 +1,6 @@
 """The `compare`, `sweep` and `report` commands."""
 
+import logging
 import signal
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from placesim import files
 from placesim.cli import options
 from placesim.cli.output import exit_if_failed, show
 from placesim.errors import PlacesimError
+from placesim.file_kinds import FileKind
 from placesim.report import layout
 from placesim.signals import handling
 
@@ -52,7 +54,7 @@ def compare(
     from placesim.report import comparison
 
     varied, scenarios = options.lists("--vary", vary), list[placesim.Scenario]()
-    _check_plot(plot)
+    options.check_plot(plot)
     if "hw" in varied:
         raise PlacesimError("--vary hw: give --hw for each chip")
     for file in plans:
@@ -106,12 +108,13 @@ def sweep(
     from placesim.report.sweep import page
 
     varied = ({"hw": hw} if len(hw) > 1 else {}) | options.lists("--vary", vary)
-    _check_plot(plot)
-    _check_outputs([output, plot], [file, graph, *hw])
+    options.check_plot(plot)
     loaded = _loaded(file, graph, options.values("--dim", dim), model, varied)
+    if output is not None:
+        files.check_writable(output, [plot] if plot else [], kind=FileKind.SWEEP)
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
     base = options.scenario(loaded, hw[0], overrides, pin, total_ms=total_ms, **settings)
-    with _resumable(output):
+    with _resumable(output), _without_logs():
         result = placesim.sweep(base, varied, output=output, jobs=jobs, dask=dask, progress=True)
     _save_plot("pareto", result, plot, 4.4)
     show(result.to_dict() if as_json else Group(page(result), *layout.wrote(output, plot)))
@@ -119,7 +122,7 @@ def sweep(
 
 def report(
     file: options.File,
-    hw: options.Hardware,
+    hw: options.PlanHardware = None,
     output: Annotated[
         list[str] | None,
         typer.Option(
@@ -150,11 +153,13 @@ def report(
     Example: placesim report zoo:resnet50 --hw tt-n150 -o review.html --require-fit
     """
     from placesim.report import advice
+    from placesim.report.review import kind_for
 
     paths = [each for each in output or [] if each != files.STANDARD_STREAM]
-    _check_outputs([*paths], [file, graph, hw])
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
     loaded = options.loaded(file, graph, dim, model)
+    for at, path in enumerate(paths):
+        files.check_writable(path, paths[:at], kind=kind_for(path))
     scenario = options.scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
     review = placesim.review(
         scenario, max_ms=max_ms, require_fit=require_fit, require_device=require_device
@@ -193,25 +198,21 @@ def _loaded(
         raise
 
 
-def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
-    written = [each for each in outputs if each is not None]
-    for at, path in enumerate(written):
-        files.check_writable(path, filter(None, (*inputs, *written[:at])))
-
-
-def _check_plot(path: str | None) -> None:
-    if path is not None:
-        from placesim.plots import style
-
-        style.check_picture(path)
-        files.check_writable(path)
-
-
 def _save_plot(name: str, result: object, path: str | None, height: float) -> None:
     if path is not None:
         from placesim import plots
 
         plots.style.save(partial(getattr(plots, name), result), path, (8, height))
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """Silence Dask, which logs tracebacks for a failure that the sweep reports in one line."""
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @contextmanager

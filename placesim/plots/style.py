@@ -9,6 +9,7 @@ from typing import Any
 
 from placesim import files, words
 from placesim.errors import PlacesimError
+from placesim.file_kinds import FileKind
 from placesim.hardware import Profile
 
 Axes = Any
@@ -23,7 +24,7 @@ OTHER = "other"
 LITERAL = {"parse_math": False, "usetex": False}
 """Keeps a name such as '$x$' from being read as a formula."""
 
-_PICTURES = (".png", ".svg", ".pdf")
+_PICTURES = {".png": FileKind.PNG, ".svg": FileKind.SVG, ".pdf": FileKind.PDF}
 
 
 def axes_of(ax: Axes | None, width: float = 9, height: float = 3.6) -> Axes:
@@ -124,9 +125,10 @@ def picture(draw: Callable[[Axes], Any], kind: str, size: tuple[float, float]) -
 
 
 def check_picture(path: str) -> str:
-    """The format that the path of a `--plot` ends in."""
+    """Return the format that the path of a `--plot` ends in, or refuse the path."""
     if (suffix := Path(path).suffix.lower()) not in _PICTURES:
         raise PlacesimError(f"--plot {path}: the name must end in {', '.join(_PICTURES)}")
+    files.check_writable(path, kind=_PICTURES[suffix])
     return suffix[1:]
 
 

@@ -14,7 +14,15 @@ from placesim.analysis.running import run_of, setup_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.simulation import result_of
 from placesim.analysis.whatifs import advising
+from placesim.errors import PlacesimError
+from placesim.file_kinds import FileKind
 from placesim.report import markdown, page, perfetto, summary
+
+_KINDS = {
+    **dict.fromkeys((".html", ".htm", ""), FileKind.PAGE),
+    **dict.fromkeys((".md", ".markdown"), FileKind.SUMMARY),
+    ".json": FileKind.TIMELINE,
+}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -57,9 +65,26 @@ class Review:
         return {"verdict": self.verdict, **self.result.to_dict(), "checks": checks}
 
     def save(self, path: str | Path) -> None:
-        """Write Markdown to a .md file, the timeline to a .json file, and the page to any other."""
-        forms = {".md": self.to_markdown, ".markdown": self.to_markdown, ".json": self.to_trace}
-        files.write_text(path, forms.get(Path(path).suffix.lower(), self.to_html)())
+        """Write the page to an .html file, Markdown to a .md file, or the timeline to a .json file.
+
+        Raises:
+            PlacesimError: For any other ending, or if the file exists and is of another kind.
+        """
+        forms = {
+            FileKind.PAGE: self.to_html,
+            FileKind.SUMMARY: self.to_markdown,
+            FileKind.TIMELINE: self.to_trace,
+        }
+        files.write_text(path, forms[kind_for(path)]())
+
+
+def kind_for(path: str | Path) -> FileKind:
+    """Return the form of a review that a name's ending asks for. No ending asks for the page."""
+    if (ending := Path(path).suffix.lower()) in _KINDS:
+        return _KINDS[ending]
+    if files.is_stream(path):
+        return FileKind.PAGE
+    raise PlacesimError(f"{path}: a review is written as .html, .md or .json, not as {ending}")
 
 
 def review(

@@ -15,15 +15,20 @@ _BEST_ROWS = 12
 def page(sweep: Sweep) -> RenderableType:
     """Every row of a small sweep. Of a large one, the Pareto front and then the fastest."""
     title = text(sweep.model, "bold")
-    resumed = f", {sweep.resumed:,} of them from the file" * bool(sweep.resumed)
+    resumed = f", {sweep.resumed:,} of them from the file" if sweep.resumed else ""
     title.append_text(
         text(f"  {words.count(len(sweep.rows), 'scenario')}{resumed}", "not bold dim")
     )
     rows, notes = list(sweep.rows), []
     if len(rows) > _MOST_ROWS:
-        rows.sort(key=lambda row: (not row["pareto"], not row["fits"], row["latency_ms"] or 1e300))
-        rows = rows[:_BEST_ROWS]
-        notes.append(f"These are the best {_BEST_ROWS}. -o and --json have all the rows.")
+        ranked = sorted((row for row in rows if row["complete"]), key=_rank)[:_BEST_ROWS]
+        shown = "the best" if ranked else "the first"
+        rows = ranked or rows[:_BEST_ROWS]
+        notes.append(f"These are {shown} {len(rows)}. -o and --json have all the rows.")
+    if incomplete := sum(row["complete"] is False for row in sweep.rows):
+        notes.append(
+            f"Not ranked, as some work was not counted: {words.count(incomplete, 'scenario')}."
+        )
     if any(row["pareto"] for row in rows):
         notes.append(
             "* is on the Pareto front: no other that fits beats it in both time and memory."
@@ -34,13 +39,24 @@ def page(sweep: Sweep) -> RenderableType:
     return Group(title, Text(), body, *remarks(notes, sweep.warnings))
 
 
+def _rank(row: Row) -> tuple[bool, bool, float]:
+    return not row["pareto"], not row["fits"], row["latency_ms"] or 1e300
+
+
+def _latency(row: Row) -> str:
+    if row["latency_ms"] is None:
+        return ""
+    latency = words.milliseconds(row["latency_ms"])
+    return latency if row["complete"] else f"at least {latency}"
+
+
 def _figures(row: Row) -> tuple[Cell, ...]:
     if row["error"]:
         return (text("failed", "red"),)
     ends = (words.figure(row[end], 2) for end in ("low_ms", "high_ms") if row[end] is not None)
     return (
-        "" if row["latency_ms"] is None else words.milliseconds(row["latency_ms"]),
-        text("*" * row["pareto"], "green"),
+        _latency(row),
+        text("*" if row["pareto"] else "", "green"),
         " to ".join(ends),
         "" if row["peak_bytes"] is None else words.size(row["peak_bytes"]),
         brief(row["fits"]),

@@ -21,6 +21,7 @@ from placesim.errors import PlacesimError, unknown_name
 from placesim.graph.sizes import CARRIED
 from placesim.hardware import load_profile
 from placesim.hardware.loader import keys_of
+from placesim.signals import defer_interrupt
 
 MAX_SCENARIOS = 100_000
 # A batch holds this many ops in all, so that little is lost when a sweep is stopped.
@@ -45,12 +46,14 @@ def sweep(
         scenario: What all rows share.
         vary: Values by any key of `Scenario.set`, such as {'batch': [1, 8], 'hw': ['ane', 'cpu']}.
         output: A CSV file. It is kept up to date, and the rows that it already has are not run.
+            Its other rows and columns stay in it.
         jobs: How many processes to use.
         dask: A Dask client, a cluster, a scheduler's address, or 'local'.
         progress: True for a bar, or a function of what is being done and of the part done.
 
     Raises:
-        PlacesimError: For an unknown key or chip, or an output that cannot be written.
+        PlacesimError: For an unknown key or chip, an output that cannot be written or is not
+            a sweep's, or a lost worker or scheduler.
     """
     if progress is True:
         from placesim.progress import progress_bar
@@ -152,10 +155,12 @@ def _collect(
                 journal.keep(done)
             if progress:
                 progress(f"{len(done):,} of {words.count(count, 'scenario')}", len(done) / count)
-    except BaseException:
-        with suppress(PlacesimError):
+    except BaseException as error:
+        with suppress(PlacesimError), defer_interrupt():
             if journal and len(done) > known:
                 journal.write(done)
+        if isinstance(error, workers.WorkersLostError) and journal and done:
+            raise PlacesimError(f"{error}. The same sweep resumes from {journal.path}") from None
         raise
 
 
@@ -167,8 +172,8 @@ def _warnings(rows: Sequence[Mapping[str, Any]], journal: Journal | None) -> Ite
         yield warning if count == len(rows) else f"In {words.count(count, 'scenario')}: {warning}"
     if len(warned) > _MOST_WARNINGS:
         yield f"The rows have {len(warned) - _MOST_WARNINGS:,} more, under `warning`."
-    if journal and journal.strangers:
+    if journal and journal.other_rows:
         yield (
-            f"{journal.path} had {words.count(journal.strangers, 'row')} of another model, chip or "
-            "grid, which it no longer has."
+            f"{journal.path} also keeps {words.count(journal.other_rows, 'row')} of another model, "
+            "chip or grid, or of another release."
         )

@@ -1,0 +1,92 @@
+"""Running a command, and turning each way that it can end into an exit status."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+
+from placesim import files
+from placesim.cli import status
+from placesim.cli.streams import tolerate_closed_streams
+from placesim.errors import PlacesimError
+from placesim.words import clipped, printable
+
+_LONGEST_MESSAGE = 3000
+# A command keeps most of what it makes, so searching for garbage often, or at exit, only slows it.
+_OBJECTS_PER_COLLECTION = 100_000
+_RETRY_S = 0.05
+
+
+def run_as_program() -> int:
+    """Run the command of `sys.argv`, and handle Ctrl-C until the process ends."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        return run(sys.argv[1:])
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = _repeat_lost_interrupt
+    try:
+        return run(sys.argv[1:], lambda: bool(received))
+    finally:
+        # Nothing is left to save, and an exception in an exit handler would print a traceback.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(status.INTERRUPTED))
+
+
+def run(arguments: Sequence[str], was_interrupted: Callable[[], bool] = lambda: False) -> int:
+    """Run a command and return its exit status.
+
+    `was_interrupted` tells whether Ctrl-C was pressed. The exception cannot tell, as a library that
+    is interrupted while it loads raises an error of its own.
+    """
+    with tolerate_closed_streams(), files.protect_inputs():
+        try:
+            from placesim.cli.commands import app
+
+            code = app(list(arguments) or ["--help"], prog_name="placesim", standalone_mode=False)
+            sys.stdout.flush()
+        except BaseException as error:
+            if was_interrupted() or isinstance(error, KeyboardInterrupt):
+                return status.INTERRUPTED
+            if not isinstance(error, Exception | SystemExit):
+                raise
+            return _report(error)
+    if was_interrupted():
+        return status.INTERRUPTED
+    return code if isinstance(code, int) else status.OK
+
+
+def _report(error: BaseException) -> int:
+    """Print what went wrong on standard error, and return the exit status for it."""
+    if isinstance(error, PlacesimError):
+        message = str(error)
+    elif isinstance(error, MemoryError):
+        message = "there is not enough memory for this model"
+    elif isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename or 'cannot write the output'}: {error.strerror}"
+    elif hasattr(error, "format_message"):
+        # Typer's usage errors are Click's in some releases and its own in others.
+        message = f"{error.format_message()} See --help."
+    else:
+        traceback.print_exception(error)
+        print("placesim: internal error: this is a fault in placesim itself", file=sys.stderr)
+        return status.INTERNAL_ERROR
+    print(f"placesim: error: {printable(clipped(message, _LONGEST_MESSAGE))}", file=sys.stderr)
+    return status.BAD_INPUT
+
+
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Send Ctrl-C again if it arrived in a finalizer, where Python would only print it."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(_RETRY_S, signal.raise_signal, [signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
