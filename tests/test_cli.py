@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from helpers import EXAMPLE, compute_plan
+from helpers import EXAMPLE, compute_plan, mil, t
 
 
 def test_the_json_keys_that_scripts_rely_on(cli):
@@ -62,6 +62,28 @@ def test_a_plan_never_replaces_the_input(cli, write, command):
     assert "also needs that file" in error
     cli("convert", model, "-o", plan := model.with_suffix(".json"))
     assert cli(*command.split(), plan, "-o", plan)[0] == 2
+
+
+def test_convert_says_what_the_plan_does_not_count(cli, write, tmp_path):
+    model = write(mil(f"{t(8, 8)} x", f"{t(8, 8)} out = mystery(x = x)"))
+    plan = tmp_path / "plan.json"
+    assert json.loads(cli("convert", EXAMPLE, "-o", plan, "--json")[1])["complete"] is True
+    found = json.loads(cli("convert", model, "-o", plan, "--json")[1])
+    assert (found["complete"], [gap["code"] for gap in found["uncounted"]]) == (
+        False,
+        ["unknown_op"],
+    )
+    assert "Not counted" in cli("convert", model, "-o", plan)[1]
+
+
+@pytest.mark.parametrize("command", ["tile", "report"])
+def test_a_saved_plan_names_its_own_chip(cli, tmp_path, command):
+    plan = tmp_path / "plan.json"
+    saved = json.loads(cli("tile", EXAMPLE, "--hw", "ascend", "-o", plan, "--json")[1])
+    again = json.loads(cli(command, plan, "--json")[1])
+    assert (again["hardware"], again["latency_ms"]) == ("ascend-910b2", saved["latency_ms"])
+    status, _, error = cli(command, EXAMPLE)
+    assert (status, "--hw" in error) == (2, True)
 
 
 def test_not_fitting_is_an_answer(cli):

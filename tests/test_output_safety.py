@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import placesim
+from cann import row, trace, unary
 from helpers import EXAMPLE, ROOT
 from placesim import PlacesimError, files
 from placesim.file_kinds import FileKind, identify
@@ -77,6 +78,21 @@ def test_the_files_in_a_models_folder_stay(cli, write, inside):
     assert is_refused(cli, folder / inside, "convert", folder, "-o", folder / inside)
 
 
+def test_a_trace_in_its_folder_stays(cli, write):
+    kept = write(trace(row("Relu", 0, 50, "64,64", "64,64")), "run/kernel_details.csv")
+    flags = ("--hw", "ascend", "--vary", "activations=fp16")
+    assert is_refused(cli, kept, "sweep", kept.parent, *flags, "-o", kept)
+
+
+def test_kernel_configs_stay_and_a_plan_may_be_saved_beside_them(cli, write):
+    kept = write(unary("Relu", "float16"), "configs/relu.json")
+    command = ("tile", EXAMPLE, "--hw", "ascend", "--kernels")
+    for configs in (kept, kept.parent):
+        assert is_refused(cli, kept, *command, configs, "-o", kept)
+    runs = [cli(*command, kept.parent, "-o", kept.with_name("plan.json")) for _ in range(2)]
+    assert [(status, "also needs" in output) for status, output, _ in runs] == [(0, False)] * 2
+
+
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_an_input_is_known_under_any_name(cli, tmp_path, link):
     plan, other = tmp_path / "plan.json", tmp_path / "other.json"
@@ -98,6 +114,17 @@ def test_fit_keeps_the_profiles_that_it_starts_from(cli, write, tmp_path, output
     write(PROFILE, "parent.toml")
     mine, out = write(PROFILE.replace("cpu", "parent.toml"), "mine.toml"), tmp_path / output
     assert is_refused(cli, out, "fit", TIMINGS, "--hw", mine, "-o", out)
+    before = out.read_text()
+    with pytest.raises(PlacesimError, match="also needs that file"):
+        placesim.fit(TIMINGS, mine, out)
+    assert out.read_text() == before
+
+
+@pytest.mark.parametrize("flag", ["-o", "--trace"])
+def test_calibrate_refuses_another_kind_before_it_measures(cli, write, tmp_path, monkeypatch, flag):
+    monkeypatch.setattr("placesim.calibration.session.measure", None)
+    mine = write("my notes", "mine.txt")
+    assert is_refused(cli, mine, "calibrate", "-o", tmp_path / "cpu.toml", flag, mine)
 
 
 def test_the_functions_keep_other_kinds_of_file_too(write):

@@ -116,11 +116,6 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
     )
 
 
-def warnings_of(graph: Graph) -> list[str]:
-    """The graph's own warnings."""
-    return list(graph.warnings)
-
-
 def _grouped(weights: Iterable[tuple[str, Tensor]]) -> list[Parameters]:
     groups: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in weights:

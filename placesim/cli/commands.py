@@ -8,7 +8,8 @@ from rich.console import Group
 import placesim
 from placesim import files, words
 from placesim.analysis.checks import checks_of
-from placesim.analysis.inspection import warnings_of
+from placesim.analysis.completeness import uncounted_in
+from placesim.analysis.plain import as_dict
 from placesim.cli import measuring, options, placing, tiling, whatifs
 from placesim.cli.output import exit_if_failed, show
 from placesim.hardware.loader import system_names
@@ -130,15 +131,18 @@ def convert(
         return
     options.check_plan_output(output)
     placesim.save(loaded, output)
-    warnings = warnings_of(loaded)
+    gaps = uncounted_in(loaded)
     done = layout.text(f"Wrote {words.count(len(loaded.ops), 'op')} to {output}")
     data = {
         "output": output,
         "op_count": len(loaded.ops),
         "notes": loaded.notes,
-        "warnings": warnings,
+        "warnings": loaded.warnings,
+        "complete": not gaps,
+        "uncounted": [as_dict(gap) for gap in gaps],
     }
-    show(data if as_json else Group(done, *layout.remarks(loaded.notes, warnings)))
+    remarks = layout.remarks(loaded.notes, loaded.warnings)
+    show(data if as_json else Group(done, *layout.uncounted(gaps), *remarks))
 
 
 @app.command()

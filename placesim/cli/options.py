@@ -110,9 +110,9 @@ Pins = Annotated[
     list[str] | None,
     typer.Option(
         metavar="PATTERN=CHOICE",
-        help="Put ops on a device, give them a layout as `tile` writes it or a time as in "
-        "'my_op=2.5ms', or take them as 'rewritten', by a glob of their name, type, kind or "
-        "module. Repeatable.",
+        help="Put ops on a device, give them a layout as `tile` writes it or a time, or take them "
+        "as 'rewritten', by a glob of their name, type, kind or module. For a time: "
+        "--pin 'op=2.5ms'. Repeatable.",
     ),
 ]
 Vary = Annotated[

@@ -8,6 +8,7 @@ from placesim import files
 from placesim.analysis.timings.accuracy import FitReport, Validation
 from placesim.devices import family_of, load_family
 from placesim.errors import PlacesimError
+from placesim.file_kinds import FileKind
 
 
 def validate(
@@ -40,6 +41,7 @@ def validate(
     return scoring.validation(evidence)
 
 
+@files.protect_inputs()
 def fit(
     traces: str | Path | Sequence[str | Path],
     hw: str | Path,
@@ -92,9 +94,9 @@ def calibrate(
         raise PlacesimError(
             f"--threads {threads}: must be from 1 to {machine.cores()}, the cores here"
         )
-    files.check_writable(output)
+    files.check_writable(output, kind=FileKind.PROFILE)
     if trace is not None:
-        files.check_writable(trace, [output])
+        files.check_writable(trace, [output], kind=FileKind.TIMINGS)
     setup, rows, warnings = session.measure(quick, threads, progress or (lambda *_: None))
     text = table.write(rows)
     if trace is not None:
