@@ -146,7 +146,7 @@ def test_unknown_ops_and_nested_blocks_are_costed_and_listed():
     assert ("y", "out") in graph.to_networkx().edges
     result = placesim.simulate(graph, "ane")
     assert all(op.duration_ms > 0 and op.device == "cpu" for op in result.ops)
-    assert "new_op, cond" in result.warnings[0]
+    assert [gap.code for gap in result.uncounted] == ["control_flow", "unknown_op"]
 
 
 def test_other_functions_are_named_in_a_warning():
@@ -181,8 +181,14 @@ TEXT = EXAMPLE.read_text()
 
 @given(st.integers(len("program(1.3)"), len(TEXT.rstrip()) - 1))
 def test_a_program_cut_anywhere_says_so(length):
-    with pytest.raises(PlacesimError, match="cut off"):
-        parse(TEXT[:length])
+    try:
+        graph = parse(TEXT[:length])
+    except PlacesimError as error:
+        said = str(error)
+    else:
+        said = " ".join((*graph.warnings, *(gap.message for gap in graph.uncounted)))
+        assert graph.cut_off or len(graph.ops) == len(parse(TEXT).ops)
+    assert "cut off" in said
 
 
 @settings(max_examples=300)
@@ -191,3 +197,30 @@ def test_a_damaged_program_is_simulated_or_refused(start, length, insert):
     with contextlib.suppress(PlacesimError):
         graph = parse(TEXT[:start] + insert + TEXT[start + length :])
         assert placesim.simulate(graph, "ane").latency_ms > 0
+
+
+def test_the_weights_in_blocks_are_in_memory():
+    def branch(offset):
+        weight = f"{t(2**16, 2**16)} w = const()[val = {blob(2**16, 2**16, offset=offset)}];"
+        return f"{{ {weight} {t(1, 2**16)} y = linear(x = x, weight = w); }} -> (y)"
+
+    chosen = f"{t(1, 2**16)} out = cond(pred = flag) {branch(64)} {branch(128)}"
+    graph = model(f"{t(1, 2**16)} x, bool flag", chosen)
+    assert placesim.inspect(graph).parameter_elements == 2 * 2**32
+    result = placesim.simulate(graph, "apple-m1")
+    assert (result.fits, [gap.code for gap in result.uncounted]) == (False, ["control_flow"])
+
+
+def test_a_cut_program_gives_the_ops_before_the_cut():
+    text = mil(X, f"{t(1)} y = relu(x = x)", f"{t(1)} out = tanh(x = y)")
+    graph = parse(text[: text.index("tanh") + 2])
+    [gap] = placesim.simulate(graph, "ane").uncounted
+    assert (gap.code, gap.message) == ("cut_off", "The file is cut off at line 5, after 1 op.")
+    assert not parse(text.rstrip("}\n")).uncounted
+    assert parse(text.replace("main", "other").rstrip("}\n")).cut_off
+
+
+def test_a_second_program_is_not_counted():
+    text = mil(X, f"{t(1)} out = relu(x = x)")
+    [gap] = parse(text + text).uncounted
+    assert (gap.code, gap.message[:7]) == ("skipped_row", "Line 7 ")

@@ -38,9 +38,8 @@ def test_a_dimension_must_exist_and_have_a_size():
         placesim.load(EXAMPLE, dims={"audio.3": 2})
 
 
-def test_sizes_that_depend_on_data_are_warned_of():
+def test_sizes_that_depend_on_data_keep_an_op_off_the_ane():
     graph = model(f"{t(9)} x", f"{t('?', 1)} y = non_zero(x = x)", f"{t('?', 1)} out = relu(x = y)")
-    assert "2 tensors with sizes known only at run time" in graph.warnings[0]
     assert "depends on the data" in placesim.simulate(graph, "ane").ops[1].reason
 
 
@@ -92,3 +91,18 @@ def test_shape_rules_recover_what_core_ml_wrote(data, name):
     flexible = "\n".join(map(blanked, text.splitlines()))
     assert flexible.count("?") > 40
     assert parse(flexible) == parse(text)
+
+
+def test_one_run_time_size_sets_all_that_follows_it(load):
+    text = mil(
+        f"{t(90)} x",
+        f"{t('?', 1, dtype='int32')} y = non_zero(x = x)",
+        f"{t(2, dtype='int32')} size = shape(x = y)",
+        f"{t('?', 1)} ones = fill(shape = size)",
+        f"{t(1, 1, '?')} row = reshape(x = ones, shape = {ints(1, 1, -1)})",
+        f"{t(1, 8, '?')} out = conv(x = row, weight = {blob(8, 1, 5)})",
+    )
+    [gap] = placesim.simulate(load(text), "ane").uncounted
+    assert (gap.code, gap.fix) == ("stand_in_size", "Give --dim y.0=N.")
+    graph = load(text, dims={"y.0": 30})
+    assert (graph.outputs[0].shape, placesim.simulate(graph, "ane").complete) == ((1, 8, 26), True)

@@ -184,7 +184,7 @@ def test_a_file_cut_later_says_how_far_it_goes(load):
         ("load @__auto.stem", "load @stem", "line 16: .*never declared"),
         ("tensor<8x3x3x3xf32>\n  util", "tensor<8x4x3x3xf32>\n  util", "line 18: .*does not fit"),
         ("%none = torch.constant.none", "call @main() : () -> ()", "line 12: .*is recursive"),
-        ("%none = torch.constant.none", "scf.for %i {\n}", "line 12: scf.for is a loop"),
+        ("%none = torch.constant.none", "cf.br ^bb1", "line 12: cf.br is a loop"),
         ("torch.aten._scaled", "onnx.Conv_", "Give placesim the .onnx file itself"),
     ],
 )
@@ -217,3 +217,52 @@ def test_damage_gives_a_graph_or_a_message(write, text):
         assert survives(write(broken))
 
     check()
+
+
+SELECTING = f"""func.func @main(%x: {vt(4, 8)}) {{
+  %0 = torch.aten.nonzero %x : {vt(4, 8)} -> {vt("?", 2, dtype="si64")}
+  BINDING
+  %1 = torch.aten.neg %0 : {vt("?", 2, dtype="si64")} -> {vt("?", 2, dtype="si64")}
+  return %1
+}}"""
+UNBACKED = """%u = torch.symbolic_int "u0" {min_val = 0, max_val = 32} : !torch.int
+  torch.bind_symbolic_shape %0, [%u], affine_map<()[s0] -> (s0, 2)> : !torch.vtensor<[?,2],si64>"""
+SLICING = f"""func.func @main(%x: {vt(40, 2)}, %n: {vt(dtype="si64")}) {{
+  %zero = torch.constant.int 0
+  %one = torch.constant.int 1
+  %end = torch.aten.item %n : {vt(dtype="si64")} -> !torch.int
+  %0 = torch.aten.slice.Tensor %x, %zero, %zero, %end, %one : {vt(40, 2)} -> {vt("?", 2)}
+  return %0
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (SELECTING.replace("BINDING", ""), "t0.0"),
+        (SELECTING.replace("BINDING", UNBACKED), "u0"),
+        (SLICING, "t0.0"),
+    ],
+)
+def test_a_size_that_data_decides_is_named(load, text, name):
+    [gap] = placesim.simulate(load(text), "cpu").uncounted
+    assert (gap.code, gap.fix) == ("stand_in_size", f"Give --dim {name}=N.")
+    graph = load(text, dims={name: 7})
+    assert (graph.outputs[0].shape, graph.warnings) == ((7, 2), ())
+    assert placesim.simulate(graph, "cpu").complete
+
+
+def test_a_loop_reads_the_globals_of_its_body(load):
+    graph = load(f"""util.global private @w : tensor<8x8xf32>
+        func.func @main(%x: {vt(4, 8)}, %n: !torch.int) {{
+          %true = torch.constant.bool true
+          %0 = torch.prim.Loop %n, %true, init(%x) {{
+          ^bb0(%i: !torch.int, %h: {vt(4, 8)}):
+            %w = util.global.load @w : tensor<8x8xf32>
+            %y = torch.aten.mm %h, %w : {vt(4, 8)}, {vt(8, 8)} -> {vt(4, 8)}
+            torch.prim.Loop.condition %true, iter(%y : {vt(4, 8)})
+          }} : (!torch.int, !torch.bool, {vt(4, 8)}) -> {vt(4, 8)}
+          return %0
+        }}""")
+    assert [each.name for each in graph.ops[0].inputs] == ["%x", "w"]
+    assert [(gap.code, gap.ops) for gap in graph.uncounted] == [("control_flow", ("%0",))]

@@ -140,6 +140,19 @@ def test_a_branch_depends_on_what_its_blocks_read(tmp_path):
 
     graph = placesim.load(saved(convert([half(4), half(1)], body), tmp_path))
     assert ("y", "out") in graph.to_networkx().edges
+    assert [(gap.code, gap.ops) for gap in graph.uncounted] == [("control_flow", ("out",))]
+
+
+def test_the_weights_inside_a_branch_are_counted(tmp_path):
+    def body(x, flag):
+        chosen = mb.cast(x=mb.squeeze(x=flag), dtype="bool")
+        return mb.cond(pred=chosen, _true_fn=lambda: layer(x, 1), _false_fn=lambda: layer(x, 2))
+
+    def layer(x, value):
+        return mb.linear(x=x, weight=np.full((32, 64), value, "float16"))
+
+    graph = placesim.load(saved(convert([half(1, 64), half(1)], body), tmp_path))
+    assert [each.shape for each in graph.weights].count((32, 64)) == 2
 
 
 def test_a_classifier(tmp_path):

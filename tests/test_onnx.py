@@ -270,7 +270,7 @@ def test_external_data_is_never_opened():
     stored = {"w": external("w", [4, 2], FLOAT), "shape": external("shape", [1], INT64)}
     graph = build([node("MatMul", "x w", "h"), node("Reshape", "h shape")], {"x": [3, 4]}, stored)
     assert graph.ops[0].macs == 24
-    assert "external" in graph.warnings[0]
+    assert graph.uncounted[0].fix == "Give --dim shape.value=N."
 
 
 def test_huge_constants_are_sized_but_not_made():
@@ -288,8 +288,8 @@ def test_sizes_that_depend_on_data_are_marked_as_far_as_they_reach():
     ]
     graph = build(nodes, {"x": [3, 4]})
     found = [(op.outputs[0].shape, op.outputs[0].dynamic) for op in graph.ops]
-    assert found == [((2, 12), True), ((2,), False), ((2, 12), True), ((), False)]
-    assert "depend on the data" in graph.warnings[0]
+    assert found == [((2, 1), True), ((2,), False), ((2, 1), True), ((), False)]
+    assert [gap.fix for gap in graph.uncounted] == ["Give --dim places.1=N."]
 
 
 def test_bounds_known_at_run_time_stay_operands():
@@ -305,7 +305,7 @@ def test_a_custom_op_takes_the_declared_shape_or_its_input_s():
     assert "value_info" in declared.warnings[0]
     guessed = build(nodes, {"x": [2, 3]}, {"w": ones(7, 5)})
     assert guessed.ops[0].outputs[0].shape == (2, 3)
-    assert "first input" in guessed.warnings[0]
+    assert guessed.uncounted[0].fix == "Give --dim h.0=N --dim h.1=N."
 
 
 def function(name, nodes, attributes=()):
@@ -352,8 +352,75 @@ def test_a_body_that_is_chosen_at_run_time_is_reported():
     graph = build([branching()], {"x": [2], "flag": info("flag", [], BOOL)})
     [op] = graph.ops
     assert (op.kind, [each.name for each in op.inputs]) == ("unknown", ["flag", "x"])
-    assert op.outputs[0].shape == (4,)
-    assert "not counted" in graph.warnings[0]
+    # Only one branch states its shape.
+    assert [gap.code for gap in graph.uncounted] == ["control_flow", "stand_in_size"]
+
+
+def test_the_weights_of_both_branches_are_in_memory():
+    def branch():
+        stored = {"w": external("w", [2**16, 2**16], FLOAT)}
+        return body([node("MatMul", "x w", "t")], outputs=[info("t", [1, 2**16])], stored=stored)
+
+    chosen = node("If", "flag", then_branch=branch(), else_branch=branch())
+    graph = build([chosen], {"x": [1, 2**16], "flag": info("flag", [], BOOL)})
+    assert placesim.inspect(graph).parameter_elements == 2 * 2**32
+    result = placesim.simulate(graph, "apple-m1")
+    assert (result.fits, [gap.code for gap in result.uncounted]) == (False, ["control_flow"])
+
+
+def test_a_loop_is_incomplete_until_its_time_is_given(cli, tmp_path):
+    step = body(
+        [node("Identity", "go", "again"), node("MatMul", "h w", "next")],
+        [info("i", [], INT64), info("go", [], BOOL), info("h", [4, 8])],
+        [info("again", [], BOOL), info("next", [4, 8])],
+    )
+    loop = node("Loop", "trips - x", body=step, name="steps")
+    path = tmp_path / "loop.onnx"
+    path.write_bytes(model([loop], {"x": [4, 8]}, {"trips": 100, "w": ones(8, 8)}))
+    assert placesim.inspect(placesim.load(path)).parameter_elements == 64
+    status, out, _ = cli("simulate", path, "--hw", "cpu", "--max-ms", 9)
+    assert (status, "--pin steps=Nms" in out) == (1, True)
+    assert cli("simulate", path, "--hw", "cpu", "--max-ms", 9, "--pin", "steps=2ms")[0] == 0
+
+
+def test_one_number_sets_all_that_follows_a_range(tmp_path):
+    nodes = [
+        node("ReduceSum", "durations", "frames", keepdims=0),
+        node("Range", "zero frames one", "steps"),
+        node("Gather", "table steps", "rows"),
+        node("MatMul", "rows w"),
+    ]
+    stored = {"zero": 0, "one": 1, "table": ones(500, 8), "w": ones(8, 3)}
+    path = tmp_path / "speech.onnx"
+    path.write_bytes(model(nodes, {"durations": info("durations", [100], INT64)}, stored))
+    [gap] = placesim.simulate(placesim.load(path), "cpu").uncounted
+    assert (gap.code, gap.fix) == ("stand_in_size", "Give --dim frames.value=N.")
+    graph = placesim.load(path, dims={"frames.value": 270})
+    assert graph.ops[-1].macs == 270 * 8 * 3
+    assert placesim.simulate(graph, "cpu").complete
+    with pytest.raises(PlacesimError, match=r"Did you mean 'frames\.value'"):
+        placesim.load(path, dims={"frame.value": 270})
+
+
+def test_the_count_of_a_selection_can_be_given():
+    content = model([node("NonZero", "x")], {"x": [3, 4]})
+    graph = read(content, **{"y.1": 5})
+    assert (graph.outputs[0].shape, placesim.simulate(graph, "cpu").complete) == ((2, 5), True)
+    with pytest.raises(PlacesimError, match="at most 12"):
+        read(content, **{"y.1": 13})
+
+
+def test_a_mask_that_only_rewrites_elements_is_counted_whole():
+    nodes = [
+        node("NonZero", "mask", "places"),
+        node("Transpose", "places", "rows"),
+        node("GatherND", "x rows", "picked"),
+        node("Exp", "picked", "new"),
+        node("ScatterND", "x rows new"),
+    ]
+    graph = build(nodes, {"x": [3, 4], "mask": info("mask", [3, 4], BOOL)})
+    assert (graph.ops[3].outputs[0].shape, graph.uncounted) == ((12,), ())
+    assert "places.1" in graph.notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,7 @@ def test_shapes_that_are_computed_in_tensors(load):
     }"""
     graph = load(text.replace("%2 =", "//"), dims={"batch": 5})
     assert [op.outputs[0].shape for op in graph.ops] == [(5, 6), (15, 2)]
-    with pytest.raises(PlacesimError, match=r"line 10: .*Export with fixed shapes"):
-        load(text, dims={"batch": 5})
+    assert load(text, dims={"batch": 5}).uncounted[0].fix == "Give --dim t2.0=N --dim t2.1=N."
 
 
 def test_a_sharded_region_is_one_devices_share(load):
@@ -131,8 +130,10 @@ def test_several_dynamic_axes_follow_through_products_and_reductions(load):
     assert [op.outputs[0].shape for op in graph.ops] == [(2, 5, 5), (5, 2, 5), (5, 2)]
 
 
-def test_a_second_module_is_named_in_a_warning(load):
-    assert "Line 12 defines 'main' again" in load(f"{GENERIC}// -----\n{GENERIC}").warnings[0]
+def test_a_second_module_is_not_counted(load):
+    [gap] = load(f"{GENERIC}// -----\n{GENERIC}").uncounted
+    assert gap.code == "skipped_row"
+    assert "Line 12 defines 'main' again" in gap.message
 
 
 def test_a_product_whose_shapes_disagree_is_refused(load):
@@ -147,3 +148,70 @@ def test_damage_gives_a_graph_or_a_message(write, text):
         assert survives(write(broken))
 
     check()
+
+
+BIG = "tensor<65536x65536xf16>"
+ROW = "tensor<1x65536xf16>"
+LAYER = f"""func.func @layer(%h: {ROW}) -> {ROW} {{
+  %w = stablehlo.constant dense_resource<w> : {BIG}
+  %0 = stablehlo.dot %h, %w : ({ROW}, {BIG}) -> {ROW}
+  return %0 : {ROW}
+}}"""
+CALL = f"%y = func.call @layer(%t) : ({ROW}) -> {ROW}"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"""%0:2 = stablehlo.while(%go = %p, %h = %x) : tensor<i1>, {ROW}
+         cond {{
+          stablehlo.return %go : tensor<i1>
+        }} do {{
+          {CALL}
+          stablehlo.return %go, %y : tensor<i1>, {ROW}
+        }}""",
+        f"""%0:2 = "stablehlo.if"(%p) ({{
+          {CALL}
+          stablehlo.return %p, %y : tensor<i1>, {ROW}
+        }}, {{
+          stablehlo.return %p, %x : tensor<i1>, {ROW}
+        }}) : (tensor<i1>) -> (tensor<i1>, {ROW})""",
+        f"""%0:2 = scf.if %p -> (i1, {ROW}) {{
+          {CALL}
+          scf.yield %p, %y : i1, {ROW}
+        }} else {{
+          scf.yield %p, %x : i1, {ROW}
+        }}""",
+    ],
+)
+def test_a_body_is_not_counted_but_its_weights_are(load, statement):
+    graph = load(f"""{LAYER}
+      func.func @run(%p: tensor<i1>, %x: {ROW}) {{
+        %t = stablehlo.tanh %x : {ROW}
+        {statement}
+        return %0#1 : {ROW}
+      }}""")
+    assert (graph.outputs[0].shape, graph.warnings) == ((1, 65536), ())
+    assert "%t" in [each.name for each in graph.ops[1].inputs]
+    assert placesim.inspect(graph).parameter_elements == 2**32
+    result = placesim.simulate(graph, "apple-m1")
+    assert (result.fits, [gap.code for gap in result.uncounted]) == (False, ["control_flow"])
+
+
+@pytest.mark.parametrize("call", ["iota %n, dim = 0", "broadcast_in_dim %one, %n, dims = []"])
+def test_a_length_that_is_an_input_is_not_taken_for_the_batch(load, call):
+    text = """func.func @main(%x: tensor<?x6xf32>, %n: tensor<2xi32>, %one: tensor<f32>) {
+      %0 = stablehlo.dynamic_CALL : () -> tensor<?x6xf32>
+      %1 = stablehlo.tanh %0 : tensor<?x6xf32>
+      return %1 : tensor<?x6xf32>
+    }""".replace("CALL", call)
+    [gap] = load(text, dims={"batch": 5}).uncounted
+    assert (gap.code, gap.fix) == ("stand_in_size", "Give --dim t0.0=N.")
+    graph = load(text, dims={"batch": 5, "t0.0": 70})
+    assert (graph.outputs[0].shape, placesim.simulate(graph, "cpu").complete) == ((70, 6), True)
+
+
+def test_a_cut_before_the_entry_point_does_not_leave_a_helper_as_the_model(load):
+    helper = LAYER.replace("@layer", "private @layer")
+    graph = load(f"module {{\n{helper}\nfunc.func @ma")
+    assert [gap.code for gap in graph.uncounted] == ["cut_off"]

@@ -1,6 +1,7 @@
 """Putting a framework's graph together op by op, with the folding that every compiler does."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +16,12 @@ from placesim.graph.kinds import KINDS
 from placesim.graph.op import Attribute, Op
 from placesim.graph.operators import KIND_OF
 from placesim.graph.tensor import Tensor
+from placesim.graph.uncounted import Uncounted
 
 Operands = Sequence[tuple[str, Tensor]]
 """Each input with its role. Roles are MIL's, such as x, weight and bias."""
+CAPTURED = "captured"
+"""The role of what the body of a loop or a branch may read, its own weights included."""
 _MOST_OPERANDS = 10_000_000
 
 
@@ -60,6 +64,27 @@ def make_op(
     )
 
 
+def skipped_body(op: Op, place: str | None = None) -> Uncounted:
+    """Return the entry for a loop, a branch or a call whose body is not counted."""
+    where = f" at {place}" if place else ""
+    return Uncounted(
+        code="control_flow",
+        message=f"The ops in the body of {op.type} '{op.name}'{where} are not counted.",
+        fix=f"Give its whole time in ms with --pin {shlex.quote(f'{op.name}=Nms')}, or export the "
+        "model with the body unrolled or inlined.",
+        ops=(op.name,),
+    )
+
+
+def cut_text(place: str, count: int) -> Uncounted:
+    """Return the entry for a program whose text ends at `place`, after `count` ops."""
+    return Uncounted(
+        code="cut_off",
+        message=f"The file is cut off at {place}, after {words.count(count, 'op')}.",
+        fix="Give the whole file.",
+    )
+
+
 class Builder:
     """Collects inputs, parameters and ops. An op on constants alone becomes a constant."""
 
@@ -71,6 +96,7 @@ class Builder:
         self.ops: list[Op] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.uncounted: list[Uncounted] = []
         self._folded: list[str] = []
         self._results = self._operands = 0
         self._modules: dict[str, str] = {}
@@ -89,7 +115,7 @@ class Builder:
         return weight
 
     def add(self, op: Op, *, once: bool = False) -> tuple[Tensor, ...]:
-        """The op's outputs as later ops are to read them. `once` folds it, whatever it is.
+        """The op's outputs as later ops are to read them. `once` folds any known op.
 
         An op whose module is None gets that of its operands. The outermost module is ''.
         """
@@ -100,7 +126,7 @@ class Builder:
         module = self._module_of(op) if op.module is None else op.module or None
         if module:
             self._modules.update({tensor.name: module for tensor in op.outputs})
-        if once or folding.can_fold(op):
+        if (once and op.kind != "unknown") or folding.can_fold(op):
             self._folded.append(op.type)
             return folding.results(op)
         if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
@@ -128,6 +154,7 @@ class Builder:
             tuple(outputs),
             parameters=tuple(self.parameters),
             needs_conversion=True,
+            uncounted=tuple(self.uncounted),
             notes=tuple(notes),
             warnings=tuple(self.warnings),
             **fields,

@@ -5,18 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from placesim.errors import PlacesimError, missing_extra
-from placesim.formats.aten.program import SCOPES, Program, tensor_of
+from placesim.formats.aten.program import SCOPES, Program, is_unbacked, tensor_of
 from placesim.graph import Graph, Tensor
+from placesim.graph.sizes import RunTimeSizes
 
 
 def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph:
     """The graph of a module, or of an ExportedProgram, at the shapes of its example inputs."""
     exported = _exported(module, example_inputs, keywords)
-    program, given = Program(), []
+    program, sizes, given = Program(), RunTimeSizes({}), []
     shared: dict[int, Tensor] = {}
     placeholders = (node for node in exported.graph.nodes if node.op == "placeholder")
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
-        value = _described(spec.target or node.name, node.meta.get("val"))
+        value = _described(spec.target or node.name, node.meta.get("val"), sizes)
         if isinstance(value, Tensor):
             # Tied weights are one parameter under several names.
             key = id(exported.state_dict.get(spec.target, node))
@@ -24,7 +25,8 @@ def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph
                 shared[key] = program.placeholder(value, spec.kind.name.lower())
             value = shared[key]
         given.append(value)
-    outputs = _run(program, exported.graph_module, given, "")
+    outputs = _run(program, sizes, exported.graph_module, given, "")
+    program.uncounted += sizes.uncounted("Save the program with torch.export.save, and give")
     name = "exported program" if exported is module else type(module).__name__
     return program.graph(name, list(_tensors(outputs)), format="torch-export")
 
@@ -44,7 +46,9 @@ def _exported(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> 
         raise PlacesimError(f"torch.export failed on {type(module).__name__}: {cause}") from error
 
 
-def _run(program: Program, graph_module: Any, given: Sequence[Any], prefix: str) -> Any:
+def _run(
+    program: Program, sizes: RunTimeSizes, graph_module: Any, given: Sequence[Any], prefix: str
+) -> Any:
     from torch.fx.node import map_arg
 
     values: dict[Any, Any] = {}
@@ -61,14 +65,14 @@ def _run(program: Program, graph_module: Any, given: Sequence[Any], prefix: str)
             values[node] = args[0][args[1]]
         elif str(node.target) in SCOPES:
             at = next(at for at, arg in enumerate(args) if hasattr(arg, "graph"))
-            values[node] = _run(program, args[at], args[at + 1 :], f"{prefix}{node.name}/")
+            values[node] = _run(program, sizes, args[at], args[at + 1 :], f"{prefix}{node.name}/")
         else:
-            values[node] = _call(program, node, args, keywords, prefix + node.name)
+            described = _described(prefix + node.name, node.meta.get("val"), sizes)
+            values[node] = _call(program, node, args, keywords, described)
     return ()
 
 
-def _call(program: Program, node: Any, args: Any, keywords: Any, name: str) -> Any:
-    described = _described(name, node.meta.get("val"))
+def _call(program: Program, node: Any, args: Any, keywords: Any, described: Any) -> Any:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module = paths[-1] if paths and not paths[-1].startswith("_empty") else ""
     plain = [list(arg) if isinstance(arg, tuple) else arg for arg in args]
@@ -79,16 +83,28 @@ def _call(program: Program, node: Any, args: Any, keywords: Any, name: str) -> A
     return next(made, described)
 
 
-def _described(name: str, value: Any) -> Any:
+def _described(name: str, value: Any, sizes: RunTimeSizes) -> Any:
     """A traced value as tensors and plain numbers."""
     if isinstance(value, tuple | list):
-        return [_described(f"{name}:{at}" if at else name, each) for at, each in enumerate(value)]
+        parts = enumerate(value)
+        return [_described(f"{name}:{at}" if at else name, each, sizes) for at, each in parts]
     if hasattr(value, "shape"):
-        sizes = [_described(name, size) for size in value.shape]
-        if None in sizes:
-            raise PlacesimError(f"node '{name}': its shape depends on the data. Pad to a fixed one")
-        return tensor_of(name, sizes, str(value.dtype))
+        known = [_described(name, size, sizes) for size in value.shape]
+        pairs = zip(known, value.shape, strict=True)
+        shape = [_stand_in(name, size.node, sizes) if n is None else n for n, size in pairs]
+        return tensor_of(name, shape, str(value.dtype), dynamic=None in known)
     return value.node.hint if hasattr(value, "node") else value
+
+
+def _stand_in(name: str, size: Any, sizes: RunTimeSizes) -> int:
+    """Return the value of a size that the data decides, with each such symbol at its least."""
+    chosen = {}
+    for symbol in sorted(size.expr.free_symbols, key=str):
+        if is_unbacked(symbol.name):
+            least = int(max(size.shape_env.var_to_range[symbol].lower, 0))
+            chosen[symbol] = sizes.symbol(symbol.name, f"the shape of '{name}'", least)
+    rest = size.shape_env.create_symintnode(size.expr.subs(chosen), hint=None)
+    return int(_described(name, rest, sizes))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -8,11 +8,13 @@ from placesim.errors import PlacesimError, located
 from placesim.formats.aten.calls import Call
 from placesim.formats.aten.dtypes import DTYPE_OF
 from placesim.graph import Tensor
-from placesim.graph.builder import Builder
+from placesim.graph.builder import CAPTURED, Builder, make_op, skipped_body
 
 SCOPES = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 """Higher-order ops that run their subgraph once, on the arguments that follow it."""
-_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
+_CONTROL_FLOW = frozenset(
+    ("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "associative_scan")
+)
 
 
 class Program(Builder):
@@ -36,16 +38,24 @@ class Program(Builder):
         if not outputs:
             return ()
         with located(f"node '{outputs[0].name}' ({target})"):
-            if target.rpartition(".")[2] in _CONTROL_FLOW:
-                raise PlacesimError(
-                    "branches and loops are not simulated. Export one branch, or one step"
-                )
-            return self.add(Call.of(target, args, keywords).op(outputs[0].name, outputs, module))
+            call, name = Call.of(target, args, keywords), outputs[0].name
+            if (op_type := target.rpartition(".")[2]) not in _CONTROL_FLOW:
+                return self.add(call.op(name, outputs, module))
+            # torch.export passes a body all that it reads, its weights included.
+            operands = [(CAPTURED, each) for each in dict.fromkeys(t for _, t in call.tensors())]
+            op = make_op(name, op_type, None, operands, outputs, module=module)
+            self.uncounted.append(skipped_body(op))
+            return self.add(op)
 
 
-def tensor_of(name: str, shape: Sequence[int], dtype: str) -> Tensor:
+def is_unbacked(symbol: str) -> bool:
+    """Return whether this is PyTorch's name for a size that the data decides, such as u0."""
+    return symbol[:1] == "u" and symbol[1:].isdecimal()
+
+
+def tensor_of(name: str, shape: Sequence[int], dtype: str, dynamic: bool = False) -> Tensor:
     """A tensor from PyTorch's name for its dtype."""
     if not all(type(size) is int for size in shape):
         raise PlacesimError(f"tensor '{name}' has a size that is no whole number")
     dtype = dtype.removeprefix("torch.")
-    return Tensor(name, tuple(shape), DTYPE_OF.get(dtype, dtype))
+    return Tensor(name, tuple(shape), DTYPE_OF.get(dtype, dtype), dynamic=dynamic)

@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 from placesim import files, words
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formats import arithmetic
-from placesim.formats.aten.program import SCOPES, Program, tensor_of
+from placesim.formats.aten.program import SCOPES, Program, is_unbacked, tensor_of
 from placesim.formats.source import Source
 from placesim.graph import Graph, Tensor
 from placesim.graph.graph import check_count
-from placesim.graph.sizes import offer
+from placesim.graph.sizes import RunTimeSizes, offer
 
 _MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
@@ -34,10 +34,12 @@ def read(source: Source) -> Graph:
     try:
         with zipfile.ZipFile(source.stream) as archive:
             member = _member(archive.namelist(), source.model)
-            data = _json(archive, member)["graph_module"]
+            whole = _json(archive, member)
             config = re.sub(r"models/(.+)\.json", r"data/weights/\1_weights_config.json", member)
             weights = _json(archive, config) if config in archive.namelist() else {}
-        return _Reader(data["graph"], source.dims).graph(source.name, data, weights)
+        data = whole["graph_module"]
+        reader = _Reader(data["graph"], source.dims, whole.get("range_constraints", {}))
+        return reader.graph(source.name, data, weights)
     except PlacesimError:
         raise
     except RecursionError:
@@ -87,8 +89,10 @@ class _Values(dict[str, Tensor]):
 
 
 class _Reader:
-    def __init__(self, graph: Mapping[str, Any], dims: Mapping[str, int]) -> None:
-        self.program = Program()
+    def __init__(
+        self, graph: Mapping[str, Any], dims: Mapping[str, int], ranges: Mapping[str, Any]
+    ) -> None:
+        self.program, self.sizes, self.ranges = Program(), RunTimeSizes(dims), ranges
         # A symbol's name is PyTorch's own invention, so it is set by its input's axis.
         self.symbols: dict[str, int] = {}
         open_axes = {}
@@ -100,10 +104,10 @@ class _Reader:
         leading = [expression for key, expression in open_axes.items() if key.endswith(".0")]
         keys = open_axes | ({"batch": leading[0]} if leading else {})
         for key, size in offer(dims, keys).items():
-            if key not in keys:
-                raise unknown_name("dynamic dimension", key, keys)
-            with located(f"--dim {key}"):
-                self._solve(keys[key], size)
+            if key in keys:
+                with located(f"--dim {key}"):
+                    self._solve(keys[key], size)
+        self.input_dims = list(keys)
         if sizes := [f"{key}={self._size(key, each)}" for key, each in open_axes.items()]:
             self.program.notes.append(f"Dynamic sizes, which --dim sets: {', '.join(sizes)}.")
 
@@ -122,7 +126,10 @@ class _Reader:
                     tensor = self._tensor(label, data["graph"]["tensor_values"][key])
                     shared[stored] = self.program.placeholder(tensor, kind)
                 given.append(shared[stored])
-        return self.program.graph(name, self._run(data["graph"], given, ""), format="torch-export")
+        outputs = self._run(data["graph"], given, "")
+        self.sizes.check(self.input_dims)
+        self.program.uncounted += self.sizes.uncounted()
+        return self.program.graph(name, outputs, format="torch-export")
 
     def _run(self, graph: Mapping[str, Any], given: Sequence[Any], prefix: str) -> list[Tensor]:
         check_count(len(graph["nodes"]), "nodes")
@@ -159,7 +166,10 @@ class _Reader:
             size["as_int"] if "as_int" in size else self._size(name, size["as_expr"]["expr_str"])
             for size in meta["sizes"]
         ]
-        return tensor_of(name, sizes, _DTYPES[meta["dtype"]])
+        written = (size["as_expr"]["expr_str"] for size in meta["sizes"] if "as_expr" in size)
+        unbacked = (each for text in written for each in _SYMBOL.findall(text) if is_unbacked(each))
+        dynamic = any(self.sizes.given(each) is None for each in unbacked)
+        return tensor_of(name, sizes, _DTYPES[meta["dtype"]], dynamic)
 
     def _solve(self, expression: str, size: int) -> None:
         """Give an input's axis a size. PyTorch allows only `a * symbol + b` there."""
@@ -170,8 +180,15 @@ class _Reader:
             raise PlacesimError(f"the size must be {at_one - offset} * N + {offset}")
 
     def _size(self, name: str, expression: str) -> int:
-        if set(_SYMBOL.findall(expression)) - self.symbols.keys():
-            raise PlacesimError(f"node '{name}': its shape depends on the data. Pad to a fixed one")
+        for symbol in _SYMBOL.findall(expression):
+            if symbol not in self.symbols and is_unbacked(symbol):
+                limits = self.ranges.get(symbol, {})
+                self.symbols[symbol] = self.sizes.symbol(
+                    symbol,
+                    f"the shape of '{name}'",
+                    limits.get("min_val") or 0,
+                    limits.get("max_val"),
+                )
         return arithmetic.evaluate(expression, self.symbols)[0]
 
 

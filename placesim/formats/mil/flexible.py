@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from placesim import words
-from placesim.errors import PlacesimError, unknown_name
+from placesim.errors import PlacesimError
 from placesim.formats.mil.syntax import Function, plain
-from placesim.graph.sizes import no_such_size, offer
+from placesim.graph.sizes import check_names, offer
 
 
 def input_shapes(
     function: Function, asked: Mapping[str, int]
-) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-    """Each input's shape, and a note on each flexible one. A size is keyed 'input.axis'."""
+) -> tuple[dict[str, tuple[int, ...]], list[str], list[str]]:
+    """Return each input's shape, a note on each flexible one, and the names that set them.
+
+    A size is keyed 'input.axis'. Any other name is left for the run-time sizes.
+    """
     defaults = dict(_default_shapes(plain(function.attrs.get("FlexibleShapeInformation"))))
     open_axes = [
         f"{name}.{axis}"
@@ -21,13 +24,10 @@ def input_shapes(
         if size is None
     ]
     leading = [key for key in open_axes if key.endswith(".0")]
-    dims = offer(asked, [*open_axes, *["batch"] * bool(leading)])
+    accepted = [*open_axes, "batch"] if leading else open_axes
+    dims = offer(asked, accepted)
     if "batch" in dims:
         dims = dict.fromkeys(leading, dims.pop("batch")) | dims
-    for key in dims.keys() - open_axes:
-        if not open_axes:
-            raise no_such_size(key, "this model has no flexible dimension")
-        raise unknown_name("flexible dimension", key, open_axes)
     shapes, notes = {}, []
     for declared, name in function.inputs:
         default = dict(enumerate(defaults.get(name, ())))
@@ -36,12 +36,13 @@ def input_shapes(
             key = f"{name}.{axis}"
             size = dims.get(key, default.get(axis)) if declared_size is None else declared_size
             if size is None:
+                check_names(dims, accepted, "flexible dimension")
                 raise PlacesimError(f"input '{name}' has no default shape. Give --dim {key}=N")
             shape.append(size)
         shapes[name] = tuple(shape)
         if None in declared.shape:
             notes.append(_note(name, shape, defaults.get(name), declared.shape.index(None)))
-    return shapes, notes
+    return shapes, notes, accepted
 
 
 def _note(name: str, shape: list[int], default: list[int] | None, axis: int) -> str:

@@ -1,12 +1,12 @@
 """MIL's protobuf messages, as in coremltools' MIL.proto, as the records that its text gives."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 from placesim.errors import PlacesimError, located
-from placesim.formats.mil.syntax import Blob, Function, Literal, Operand, Statement, Type
+from placesim.formats.mil.syntax import Blob, Block, Function, Literal, Operand, Statement, Type
 from placesim.formats.mil.values import MOST_SETTING_ELEMENTS
 from placesim.graph.graph import check_count
 from placesim.graph.tensor import check_rank
@@ -36,22 +36,16 @@ def place(position: int) -> str:
 def _statement(operation: Any, position: int) -> Statement:
     args = {role: list(map(_operand, each.arguments)) for role, each in _sorted(operation.inputs)}
     attrs = {key: _literal(value) for key, value in _sorted(operation.attributes)}
-    nested = tuple(dict.fromkeys(_nested_names(operation)))
-    return Statement(_declared(operation.outputs), operation.type, args, attrs, nested, position)
+    blocks = tuple(
+        Block(tuple(_statement(each, position) for each in block.operations), tuple(block.outputs))
+        for block in operation.blocks
+    )
+    return Statement(_declared(operation.outputs), operation.type, args, attrs, position, blocks)
 
 
 def _sorted(entries: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """A protobuf map has no order, and the text lists parameters by name."""
     return [(key, entries[key]) for key in sorted(entries)]
-
-
-def _nested_names(operation: Any) -> Iterator[str]:
-    for block in operation.blocks:
-        for inner in block.operations:
-            for _, passed in _sorted(inner.inputs):
-                yield from (binding.name for binding in passed.arguments if binding.name)
-            yield from _nested_names(inner)
-        yield from block.outputs
 
 
 def _declared(variables: Any) -> tuple[tuple[Type, str], ...]:

@@ -1,23 +1,27 @@
 """A MIL program as a graph."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from placesim import words
 from placesim.errors import PlacesimError
 from placesim.formats import functions
 from placesim.formats.mil import analytics, flexible, shapes, values
-from placesim.formats.mil.syntax import Blob, Function, Operand, Parser, Statement, Type
+from placesim.formats.mil.syntax import Blob, Block, Function, Operand, Parser, Statement, Type
 from placesim.formats.mil.values import Value
 from placesim.formats.mil.vocabulary import COMPRESSION_OF, DATA_ROLES, WRAPPERS
 from placesim.formats.source import Source
-from placesim.graph import Attribute, Graph, Op, Tensor, work
+from placesim.graph import Attribute, Graph, Op, Tensor, Uncounted, work
+from placesim.graph.builder import CAPTURED, cut_text, skipped_body
 from placesim.graph.operators import KIND_OF
+from placesim.graph.sizes import RunTimeSizes
 
 _HEADER = re.compile(r"program\s*\(\s*\d+\.\d+\s*\)")
 _PROGRAM = re.compile(rf"^[ \t]*{_HEADER.pattern}", re.MULTILINE)
 _MOST_FOLLOWED_ELEMENTS = 16
+_NO_OPS = frozenset({"const", *COMPRESSION_OF, *WRAPPERS})
 
 
 def recognises(source: Source) -> bool:
@@ -31,9 +35,23 @@ def read(source: Source) -> Graph:
     parser = Parser(source.text, header.start() if header else 0)
     program = parser.program()
     name, warnings = functions.choose(program, source.model)
-    if header and _HEADER.search(source.text, header.end()):
-        warnings.append("The file holds more than one program. Only the first is read.")
-    return build(program[name], source, parser.place, warnings)
+    function = program[name]
+    # The function that was meant may be in the part that is missing.
+    is_cut_off = function.is_cut_off or (parser.cut_at and not source.model and name != "main")
+    if is_cut_off and all(each.op in _NO_OPS for each in function.statements):
+        raise PlacesimError(f"{parser.cut_at}: the file is cut off before its first op")
+    if parser.cut_at and not is_cut_off:
+        warnings.append(f"The file is cut off at {parser.cut_at}, but function '{name}' is whole.")
+    graph = build(function, source, parser.place, warnings)
+    gaps = [cut_text(str(parser.cut_at), len(graph.ops))] if is_cut_off else []
+    if header and (second := _HEADER.search(source.text, header.end())):
+        line = source.text.count("\n", 0, second.start()) + 1
+        message = f"Line {line:,} starts another program. Only the first is read."
+        fix = "Give each program a file of its own."
+        gaps.append(Uncounted(code="skipped_row", message=message, fix=fix))
+    if not gaps:
+        return graph
+    return replace(graph, cut_off=bool(is_cut_off), uncounted=(*graph.uncounted, *gaps))
 
 
 def build(
@@ -52,16 +70,17 @@ def build(
 class _Builder:
     def __init__(self, function: Function, dims: Mapping[str, int], warnings: list[str]) -> None:
         self.function = function
-        input_shapes, self.notes = flexible.input_shapes(function, dims)
+        input_shapes, self.notes, self.input_dims = flexible.input_shapes(function, dims)
         self.inputs = tuple(
             values.tensor_of(name, declared, input_shapes[name])
             for declared, name in function.inputs
         )
         self.scope = {tensor.name: Value(tensor) for tensor in self.inputs}
+        self.sizes = RunTimeSizes(dims)
         self.is_flexible = bool(self.notes)
         self.blobs: dict[tuple[Blob, Type], Value] = {}
         self.ops: list[Op] = []
-        self.guessed: list[str] = []
+        self.uncounted: list[Uncounted] = []
         self.warnings = list(warnings)
 
     def add(self, statement: Statement, position: int) -> None:
@@ -69,11 +88,8 @@ class _Builder:
             role: [self._value(each, f"{position}:{role}:{at}") for at, each in enumerate(passed)]
             for role, passed in statement.args.items()
         }
-        if statement.op == "const":
-            data = statement.attrs.get("val")
-            results = [values.constant(name, kind, data) for kind, name in statement.outputs]
-        elif statement.op in COMPRESSION_OF:
-            results = self._weights(statement, operands)
+        if statement.op == "const" or statement.op in COMPRESSION_OF:
+            results = self._constants(statement, operands)
         elif statement.op in WRAPPERS and operands.get("input"):
             results = operands["input"][:1] * len(statement.outputs)
         else:
@@ -84,6 +100,7 @@ class _Builder:
             self.scope[name] = value
 
     def graph(self, name: str) -> Graph:
+        self.sizes.check(self.input_dims, "flexible dimension")
         outputs = tuple(self._value(output, output).tensor for output in self.function.outputs)
         records = [op.recorded for op in self.ops if op.recorded]
         if marks := sum(statement.op in WRAPPERS for statement in self.function.statements):
@@ -91,18 +108,13 @@ class _Builder:
                 f"The compiler's {words.count(marks, 'marker')} of inputs and outputs "
                 "(tensor_buffer statements) do no work and are not counted as ops."
             )
-        if self.guessed:
-            self.warnings.append(
-                f"{words.count(len(self.guessed), 'tensor')} with sizes known only at run time "
-                f"({words.tally(self.guessed, 3)}): each such size is counted as 1, so times "
-                "and memory are too low."
-            )
         return Graph(
             name,
             tuple(self.ops),
             self.inputs,
             outputs,
             recording=analytics.recording(self.function.attrs, records) if records else None,
+            uncounted=(*self.uncounted, *self.sizes.uncounted()),
             notes=tuple(self.notes),
             warnings=tuple(self.warnings),
             format="coreml-analytics-mil" if records else "coreml-mil",
@@ -123,7 +135,10 @@ class _Builder:
             )
         raise PlacesimError(f"'{operand}' is used but never defined")
 
-    def _weights(self, statement: Statement, operands: dict[str, list[Value]]) -> list[Value]:
+    def _constants(self, statement: Statement, operands: dict[str, list[Value]]) -> list[Value]:
+        if statement.op == "const":
+            data = statement.attrs.get("val")
+            return [values.constant(name, kind, data) for kind, name in statement.outputs]
         parts = {role: passed[0] for role, passed in operands.items() if passed}
         for role, literal in values.literals(statement.attrs).items():
             parts[role] = values.constant(role, literal.type, literal.data)
@@ -140,8 +155,9 @@ class _Builder:
         inputs, attrs = _data_and_settings(operands)
         kind = KIND_OF.get(statement.op, "unknown")
         work.check_window(kind, attrs)
-        captured = (self.scope[name] for name in statement.nested_names if name in self.scope)
-        inputs += [("captured", value.tensor) for value in captured if value.items is None]
+        captured = self._captured(statement.blocks, ChainMap(self.scope), str(position))
+        tensors = dict.fromkeys(value.tensor for value in captured if value.items is None)
+        inputs += [(CAPTURED, tensor) for tensor in tensors]
         results = [
             self._result(statement, name, declared, shapes.Operands(operands, index))
             for index, (declared, name) in enumerate(statement.outputs)
@@ -166,7 +182,37 @@ class _Builder:
             recorded=analytics.recorded(statement.attrs),
         )
         self.ops.append(op)
+        if statement.blocks:
+            self.uncounted.append(skipped_body(op))
         return results
+
+    def _captured(
+        self, blocks: tuple[Block, ...], outer: ChainMap[str, Value], place: str
+    ) -> Iterator[Value]:
+        """Yield what blocks read from around them, and the weights inside them."""
+        for index, block in enumerate(blocks):
+            scope = outer.new_child()
+            for position, inner in enumerate(block.statements):
+                at = f"{place}.{index}.{position}"
+                operands = {
+                    role: [
+                        scope[each]
+                        if isinstance(each, str)
+                        else self._value(each, f"{at}:{role}:{n}")
+                        for n, each in enumerate(passed)
+                        if not isinstance(each, str) or each in scope
+                    ]
+                    for role, passed in inner.args.items()
+                }
+                if inner.op == "const" or inner.op in COMPRESSION_OF:
+                    # Two blocks may use one name.
+                    outputs = tuple((kind, f"{name}:{at}") for kind, name in inner.outputs)
+                    made = self._constants(replace(inner, outputs=outputs), operands)
+                    scope.update(zip((name for _, name in inner.outputs), made, strict=True))
+                else:
+                    yield from (value for passed in operands.values() for value in passed)
+                    yield from self._captured(inner.blocks, scope, at)
+            yield from (scope[name] for name in block.outputs if name in scope)
 
     def _result(
         self, statement: Statement, name: str, declared: Type, operands: shapes.Operands
@@ -174,20 +220,21 @@ class _Builder:
         sizes, dynamic = declared.shape, False
         if None in sizes:
             inferred = shapes.infer_shape(statement.op, operands)
-            dynamic = any(each.tensor.dynamic for part in operands.values.values() for each in part)
+            dynamic, self.is_flexible = operands.has_stand_in, True
             if inferred is None or len(inferred) != len(sizes):
-                inferred, dynamic = (1,) * len(sizes), True
+                place = f"the shape of '{name}', from {statement.op}"
+                inferred, dynamic = self.sizes.shape(name, sizes, place)
             sizes = tuple(
                 new if old is None else old for old, new in zip(sizes, inferred, strict=True)
             )
         tensor = values.tensor_of(name, declared, tuple(size or 0 for size in sizes))
         if dynamic:
-            self.guessed.append(name)
             return Value(replace(tensor, dynamic=True))
         followed = self.is_flexible and tensor.elements <= _MOST_FOLLOWED_ELEMENTS
         if followed and "int" in tensor.dtype:
             items = shapes.infer_items(statement.op, operands)
-            return Value(tensor, items if len(items or ()) <= _MOST_FOLLOWED_ELEMENTS else None)
+            if items and len(items) <= _MOST_FOLLOWED_ELEMENTS:
+                return Value(tensor, items, operands.has_stand_in)
         return Value(tensor)
 
 

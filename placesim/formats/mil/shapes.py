@@ -25,6 +25,12 @@ class Operands:
     output: int = 0
     """Which of the statement's outputs is asked about."""
 
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether the shape or the contents of any operand follow from a stand-in size."""
+        passed = (each for part in self.values.values() for each in part)
+        return any(each.tensor.dynamic or each.stands_in for each in passed)
+
     def shape(self, role: str = "x") -> list[int]:
         """The shape of an operand."""
         return list(self.values[role][0].tensor.shape)
@@ -46,10 +52,15 @@ class Operands:
 
 
 def infer_shape(op_type: str, operands: Operands) -> tuple[int, ...] | None:
-    """The shape of an output, or None where it depends on data or has no rule."""
+    """Return the shape of an output, or None where it depends on data or has no rule.
+
+    A stand-in may be too small for the op, so what follows from one is at least 1.
+    """
     rule = _BY_TYPE.get(op_type) or _BY_KIND.get(KIND_OF.get(op_type, ""))
     try:
         sizes = tuple(rule(operands)) if rule else None
+        if sizes and operands.has_stand_in:
+            sizes = tuple(max(size, 1) for size in sizes)
     except _UNKNOWABLE:
         return None
     return sizes if sizes and all(type(size) is int and size >= 0 for size in sizes) else None

@@ -66,9 +66,17 @@ class Statement:
     op: str
     args: dict[str, list[Operand]]
     attrs: dict[str, Any]
-    nested_names: tuple[str, ...]
-    """Every name that its nested blocks mention, as in `cond` and `while_loop`."""
     token: int
+    blocks: tuple["Block", ...] = ()
+    """Those of a `cond` or a `while_loop`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A branch, or the condition or the body of a loop."""
+
+    statements: tuple[Statement, ...]
+    outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +88,11 @@ class Function:
     attrs: dict[str, Any]
     statements: tuple[Statement, ...]
     outputs: tuple[str, ...]
+    is_cut_off: bool = False
+
+
+class _CutOffError(PlacesimError):
+    """The text ends in the middle of the program."""
 
 
 class Parser:
@@ -90,16 +103,24 @@ class Parser:
         self._text, self._start = text, start
         self._tokens = [*_TOKEN.findall(text, start), _END, _END]
         self._at = self._depth = 0
+        self.cut_at: str | None = None
+        """The place at which the text ends, if that is before the program does."""
 
     def program(self) -> dict[str, Function]:
-        """The functions of the program, by name."""
+        """The functions of the program, by name. The last one may be cut off."""
         self._expect("program")
         self._data()
         self._attrs()
         self._expect("{")
         functions: dict[str, Function] = {}
-        while not functions or not self._accept("}"):
-            token, function = self._at, self._function()
+        while not self.cut_at and (not functions or not self._accept("}")):
+            try:
+                token, function = self._at, self._function()
+            except _CutOffError:
+                if not functions:
+                    raise
+                self.cut_at = self.place(len(self._tokens))
+                break
             if functions.setdefault(function.name, function) is not function:
                 raise self._twice(token, f"function '{function.name}' is defined")
         return functions
@@ -119,10 +140,14 @@ class Parser:
         attrs = self._attrs()
         self._expect("{")
         statements = []
-        while not self._accept("}"):
-            statements.append(self._statement())
-        self._expect("->")
-        outputs = self._list("(", self._name)
+        try:
+            while not self._accept("}"):
+                statements.append(self._statement())
+            self._expect("->")
+            outputs = self._list("(", self._name)
+        except _CutOffError:
+            self.cut_at = self.place(len(self._tokens))
+            return Function(name, tuple(inputs), attrs, tuple(statements), (), is_cut_off=True)
         self._accept(";")
         return Function(name, tuple(inputs), attrs, tuple(statements), tuple(outputs))
 
@@ -141,28 +166,42 @@ class Parser:
             [(role, _)] = Counter(role for role, _ in passed).most_common(1)
             raise self._twice(token, f"{op}: '{role}' is passed")
         attrs = self._attrs()
-        nested = () if self._accept(";") else self._nested_names()
-        return Statement(tuple(outputs), op, args, attrs, nested, token)
+        blocks = () if self._accept(";") else self._blocks()
+        return Statement(tuple(outputs), op, args, attrs, token, blocks)
 
     def _is_call(self) -> bool:
         ahead = self._tokens[self._at + 1 : self._at + 5]
         return ahead[:1] == ["("] or (ahead[:1] == ["<"] and ahead[2:] == [">", "("])
 
-    def _nested_names(self) -> tuple[str, ...]:
+    def _blocks(self) -> tuple[Block, ...]:
         # Blocks open with a brace, or with a name and their parameters.
         first, second = self._tokens[self._at : self._at + 2]
         if first not in ("{", "(") and (second not in ("(", "<", "{") or first == "tensor"):
             raise self._unexpected("';'")
-        names, depth = [], 0
-        while depth or not self._accept(";"):
-            token = self._tokens[self._at]
-            depth += (token == "{") - (token == "}")
-            if token == _END or depth < 0:
+        self._descend()
+        blocks = []
+        while not self._accept(";"):
+            if self._accept("{"):
+                blocks.append(self._block())
+            elif self._tokens[self._at] in (_END, "}"):
                 raise self._unexpected("';'")
-            if _is_name(token) and self._tokens[self._at + 1] != "=":
-                names.append(token)
-            self._at += 1
-        return tuple(dict.fromkeys(names))
+            else:
+                self._at += 1
+        self._depth -= 1
+        return tuple(blocks)
+
+    def _block(self) -> Block:
+        statements = []
+        while not self._accept("}"):
+            statements.append(self._statement())
+        outputs = self._list("(", self._name) if self._accept("->") else []
+        return Block(tuple(statements), tuple(outputs))
+
+    def _descend(self) -> None:
+        self._depth += 1
+        if self._depth > _MOST_NESTED:
+            place = self.place(self._at - 1)
+            raise PlacesimError(f"{place}: nested too deeply: the limit is {_MOST_NESTED} brackets")
 
     def _declaration(self) -> tuple[Type, str]:
         return self._type(), self._name()
@@ -251,10 +290,7 @@ class Parser:
         self._expect(opener)
         closer = _CLOSER[opener]
         items: list[T] = []
-        self._depth += 1
-        if self._depth > _MOST_NESTED:
-            place = self.place(self._at - 1)
-            raise PlacesimError(f"{place}: nested too deeply: the limit is {_MOST_NESTED} brackets")
+        self._descend()
         while not self._accept(closer):
             if items and not self._accept(","):
                 raise self._unexpected(f"',' or '{closer}'")
@@ -283,10 +319,10 @@ class Parser:
 
     def _unexpected(self, wanted: str) -> PlacesimError:
         place = self.place(self._at)
-        if place == self.place(len(self._tokens)) and self._tokens[-3] != "}":
-            return PlacesimError(f"{place}: the file is cut off before the program ends")
-        found = f"'{self._tokens[self._at][:40]}'" if self._tokens[self._at] else "the file's end"
-        return PlacesimError(f"{place}: expected {wanted}, found {found}")
+        is_last_line = place == self.place(len(self._tokens))
+        if self._tokens[self._at] == _END or (is_last_line and self._tokens[-3] != "}"):
+            return _CutOffError(f"{place}: the file is cut off before the program ends")
+        return PlacesimError(f"{place}: expected {wanted}, found '{self._tokens[self._at][:40]}'")
 
 
 def plain(value: Any) -> Any:

@@ -24,6 +24,8 @@ class Value:
     tensor: Tensor
     items: tuple[Scalar, ...] | None = None
     """Its flattened contents, where they are few and known before the model runs."""
+    stands_in: bool = False
+    """Those contents follow from a stand-in size."""
 
     @property
     def setting(self) -> Attribute:

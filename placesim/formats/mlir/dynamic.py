@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from placesim.errors import PlacesimError, unknown_name
+from placesim.errors import PlacesimError
 from placesim.formats import arithmetic
+from placesim.formats.aten.program import is_unbacked
 from placesim.formats.mlir import attributes
 from placesim.formats.mlir.functions import Argument
 from placesim.formats.mlir.syntax import QUOTED, Function, Module, Statement
 from placesim.graph import Tensor
 from placesim.graph.operators import KIND_OF
-from placesim.graph.sizes import no_such_size, offer
+from placesim.graph.sizes import RunTimeSizes, check_names, offer
 
 Shape = tuple[int, ...]
 Open = tuple[int | None, ...]
@@ -32,6 +33,7 @@ class Bindings:
 
     def __init__(self, module: Module, function: Function, dims: Mapping[str, int]) -> None:
         self.dims = dims
+        self._unbacked: dict[str, int] = {}
         self.ranges: dict[str, range] = {}
         self._bound: dict[str, tuple[list[str], str]] = {}
         expressions: dict[str, str] = {}
@@ -55,14 +57,23 @@ class Bindings:
         expressions = self._bound[value][0] if value in self._bound else []
         return [name for expression in expressions for name in _NAME.findall(expression)]
 
+    def fill_unbacked(self, value: str, sizes: RunTimeSizes, place: str) -> bool:
+        """Give a size to a value's symbols that data decides. Return whether any stands in."""
+        unbacked = list(filter(is_unbacked, self.symbols(value)))
+        for name in unbacked:
+            limits = self.ranges.get(name) or range(2**63)
+            self._unbacked[name] = sizes.symbol(name, place, limits[0], limits[-1])
+        return any(sizes.given(name) is None for name in unbacked)
+
     def shape(self, value: str) -> Shape | None:
         """A value's shape, if the file binds it and `--dim` gives its symbols."""
-        if value not in self._bound or set(self.symbols(value)) - self.dims.keys():
+        dims = {**self.dims, **self._unbacked}
+        if value not in self._bound or set(self.symbols(value)) - dims.keys():
             return None
         expressions, text = self._bound[value]
         if not (found := _MAP.search(text)):
             return None
-        sizes = arithmetic.evaluate(",".join(expressions), self.dims)
+        sizes = arithmetic.evaluate(",".join(expressions), dims)
         names = (name.strip() for name in found[1].split(","))
         return tuple(arithmetic.evaluate(found[2], dict(zip(names, sizes, strict=False))))
 
@@ -73,8 +84,8 @@ class Bindings:
             for axis, size in enumerate(declared)
         )
 
-    def check(self, arguments: Sequence[Argument], known: set[str]) -> list[str]:
-        """Raise for a dimension that is unbound, or that nothing has. Gives the ones in use."""
+    def check(self, arguments: Sequence[Argument], known: set[str]) -> tuple[list[str], list[str]]:
+        """Raise for an unbound dimension. Return those in use, and all that can be set."""
         needed: dict[str, None] = {}
         leading = []
         for argument in arguments:
@@ -83,18 +94,15 @@ class Bindings:
             needed |= dict.fromkeys(keys and (self.symbols(argument.value) or keys))
             is_open = declared[:1] == (None,) and f"{argument.value[1:]}.0" not in self.dims
             leading += ["batch"] * (is_open and not self.symbols(argument.value))
-        asked = offer(self.dims, dict.fromkeys((*needed, *leading, *sorted(known))))
-        for name in sorted(asked.keys() - needed.keys() - known):
-            if not needed:
-                raise no_such_size(name, "this function has no dynamic dimension")
-            raise unknown_name("dynamic dimension", name, needed)
+        accepted = list(dict.fromkeys((*needed, *leading, *sorted(known))))
         if unbound := [name for name in needed if name not in self.dims]:
+            check_names(offer(self.dims, accepted), accepted, "dynamic dimension")
             raise PlacesimError(
                 f"no size for the dynamic dimension{'s' * (len(unbound) > 1)} "
                 f"{', '.join(map(self._described, unbound))}. "
                 f"Give {' '.join(f'--dim {name}=N' for name in unbound)}"
             )
-        return list(needed)
+        return list(needed), accepted
 
     def _key(self, argument: Argument, axis: int) -> str:
         key = f"{argument.value[1:]}.{axis}"

@@ -10,6 +10,7 @@ from placesim.formats.aten.calls import Call
 from placesim.formats.aten.vocabulary import OPERATOR_OF as ATEN_OPERATOR_OF
 from placesim.formats.mlir import (
     attributes,
+    bodies,
     dynamic,
     helpers,
     plumbing,
@@ -23,7 +24,7 @@ from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.mlir.syntax import QUOTED, VALUE, Function, Statement
 from placesim.formats.mlir.types import TensorType
 from placesim.graph import Op, Tensor
-from placesim.graph.builder import make_op
+from placesim.graph.builder import CAPTURED, make_op, skipped_body
 
 _DIALECTS = {
     **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
@@ -42,6 +43,8 @@ class Frame:
         self.values: dict[str, Any] = {}
         self.open_sizes: dict[str, set[int]] = {}
         """For each value with a `?` in its type, the sizes that stand there."""
+        self.run_time: set[str] = set()
+        """The numbers, and the lists of them, that only a run can tell."""
 
     def define(self, name: str, value: Any, declared: TensorType | None = None) -> None:
         """Give a name its value."""
@@ -75,6 +78,9 @@ class Frame:
         if handler := plumbing.HANDLERS.get(op):
             name = self.prefix + "".join(statement.results[:1])
             results, types = handler(self.program, statement, self._operands(statement), name), None
+        elif statement.is_control_flow:
+            types = bodies.result_types(self.program, statement)
+            results = self._skip_body(statement, types)
         else:
             types = self._types(statement)
             results = self._compute(statement, types)
@@ -82,6 +88,29 @@ class Frame:
             raise PlacesimError(f"it gives {len(results)} results, not {len(statement.results)}")
         for at, name in enumerate(statement.results):
             self.define(name, results[at], types[at] if types else None)
+            is_open = isinstance(results[at], list) and self._reads_run_time(statement)
+            if results[at] is None or is_open:
+                self.run_time.add(name)
+
+    def _reads_run_time(self, statement: Statement) -> bool:
+        return not self.run_time.isdisjoint(statement.operands)
+
+    def _skip_body(self, statement: Statement, types: list[TensorType | None]) -> list[Any]:
+        """Add a loop or a branch as one op, which reads all that its body does."""
+        outputs = [
+            self._named(statement, name, declared)
+            for name, declared in zip(statement.results, types, strict=True)
+            if declared
+        ]
+        name = outputs[0].name if outputs else f"{self.prefix}line {statement.line}"
+        read = [self.values.get(each) for each in VALUE.findall(statement.text)]
+        parts = (part for each in read for part in (each if isinstance(each, list) else [each]))
+        tensors = [each for each in parts if isinstance(each, Tensor)]
+        tensors += bodies.weights(self.program, statement, name)
+        operands = [(CAPTURED, each) for each in dict.fromkeys(tensors)]
+        op = make_op(name, statement.op, None, operands, outputs)
+        self.program.uncounted.append(skipped_body(op, f"line {statement.line:,}"))
+        return self._placed(self.program.add(op), types)
 
     def _types(self, statement: Statement) -> list[TensorType | None]:
         if not statement.results:
@@ -202,20 +231,65 @@ class Frame:
     ) -> list[Tensor]:
         """The results that are tensors, with every size that their types leave open filled in."""
         named = ((name, each) for name, each in zip(statement.results, types, strict=True) if each)
-        outputs = []
-        for at, (name, declared) in enumerate(named):
-            shape = declared.shape if declared.is_fixed else self.bindings.shape(name)
-            if call and (shape is None or declared.dtype is None):
-                for inferred in (inference.outputs_of(call, name) or ())[at : at + 1]:
-                    shape = inferred.shape
-                    declared = replace(declared, dtype=declared.dtype or inferred.dtype)
-            if shape is None and declared.shape is not None:
-                shape = self._followed(statement, declared.shape, operator)
-            outputs.append(fixed(self.prefix + name, declared, shape))
-        return outputs
+        return [
+            fixed(self.prefix + name, declared)
+            if declared.is_fixed and declared.dtype
+            else self._open_output(statement, at, name, declared, operator, call)
+            for at, (name, declared) in enumerate(named)
+        ]
+
+    def _open_output(
+        self,
+        statement: Statement,
+        at: int,
+        name: str,
+        declared: TensorType,
+        operator: str | None,
+        call: Call | None,
+    ) -> Tensor:
+        sizes, full_name = self.program.sizes, self.prefix + name
+        stands_in = self.bindings.fill_unbacked(name, sizes, self._place(statement, name))
+        shape = declared.shape if declared.is_fixed else self.bindings.shape(name)
+        # A shape rule would take a number that only a run can tell for one that is left out.
+        is_certain = not self._reads_run_time(statement)
+        if call and (
+            declared.dtype is None or (shape is None and (is_certain or not declared.shape))
+        ):
+            for inferred in (inference.outputs_of(call, name) or ())[at : at + 1]:
+                declared = replace(declared, dtype=declared.dtype or inferred.dtype)
+                if shape is None and inferred.dynamic:
+                    written = declared.shape or (None, *inferred.shape[1:])
+                    return self._named(statement, name, replace(declared, shape=written))
+                shape = inferred.shape if shape is None else shape
+        if shape is None and declared.shape is not None:
+            axes = (axis for axis, size in enumerate(declared.shape) if size is None)
+            if any(sizes.gives_axis(full_name, axis) for axis in axes):
+                return self._named(statement, name, declared)
+            shape = self._followed(statement, declared.shape, operator, is_certain)
+            if shape is None or operator is None:
+                return self._named(statement, name, declared, shape or ())
+        operands = (each for each in self._operands(statement) if isinstance(each, Tensor))
+        stands_in |= not declared.is_fixed and any(each.dynamic for each in operands)
+        tensor = fixed(full_name, declared, shape)
+        return replace(tensor, dynamic=True) if stands_in else tensor
+
+    def _named(
+        self, statement: Statement, name: str, declared: TensorType, like: dynamic.Shape = ()
+    ) -> Tensor:
+        """Return a result whose open sizes only the file's bindings or the user can give."""
+        sizes, place = self.program.sizes, self._place(statement, name)
+        stands_in = self.bindings.fill_unbacked(name, sizes, place)
+        shape = self.bindings.shape(name)
+        if shape is None and declared.shape is not None:
+            shape, stands_in = sizes.shape(self.prefix + name, declared.shape, place, like)
+        return replace(fixed(self.prefix + name, declared, shape), dynamic=stands_in)
+
+    @staticmethod
+    def _place(statement: Statement, name: str) -> str:
+        return f"the shape of {name} on line {statement.line:,}, from {statement.op}"
 
     def _followed(
-        self, statement: Statement, declared: dynamic.Open, operator: str | None
+        self, statement: Statement, declared: dynamic.Open, operator: str | None, is_certain: bool
     ) -> dynamic.Shape | None:
         operands = self._operands(statement)
         tensors = [each for each in operands if isinstance(each, Tensor)]
@@ -225,7 +299,10 @@ class Frame:
             )
             if shape := dynamic.stated(declared, statement.op, list(given)):
                 return shape
+            is_certain &= not statement.op.endswith(("iota", "real_dynamic_slice", "dynamic_pad"))
+            if statement.op.endswith("broadcast_in_dim"):
+                is_certain &= all(each.constant for each in tensors[1:])
         if shape := dynamic.rearranged(statement, [each.shape for each in tensors]):
             return shape if len(shape) == len(declared) else None
         open_sizes = set().union(*(self.open_sizes.get(name, ()) for name in statement.operands))
-        return dynamic.follow(declared, operator, tensors, open_sizes)
+        return dynamic.follow(declared, operator, tensors, open_sizes if is_certain else set())

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.files import MAX_FILE_BYTES
@@ -26,10 +27,7 @@ _NO_OPS = CALLS | plumbing.PASSING | plumbing.HANDLERS.keys()
 _READ = ("torch", "stablehlo", "mhlo", "chlo", "ttir", "ttnn")
 _HELPERS = ("arith", "builtin", "call", "check", "func", "return", "tensor", "torch_c", "util")
 _EXPORT = "Export torch MLIR or StableHLO, or give placesim the .onnx or .pt2 model"
-_CONTROL_FLOW = re.compile(
-    r"cf\.(?:br|cond_br|switch)|(?:scf|affine)\.(?:for|forall|while|if|parallel)"
-    r"|\w+hlo\.(?:while|if|case)|torch\.prim\.(?:Loop|If)"
-)
+_JUMPS = ("cf.br", "cf.cond_br", "cf.switch")
 _ARGUMENT = re.compile(r"(%[\w$.-]+)\s*:")
 _WEIGHT = re.compile(r'argument_type(?:<| = ")(?:parameter|constant)|name = "[^"]*(?:weight|bias)"')
 _INPUT = re.compile(r'argument_type(?:<| = ")input')
@@ -51,7 +49,8 @@ def dialect_of(module: Module) -> str | None:
     """The file's main dialect. One that is not read raises, with what to export instead."""
     counts: Counter[str] = Counter()
     for function in module.functions.values():
-        for statement in function.statements:
+        bodies = (each.nested() for each in function.statements if each.is_control_flow)
+        for statement in chain(function.statements, *bodies):
             is_onnx = statement.op == "torch.operator" and '"onnx.' in statement.text
             counts["onnx" if is_onnx else statement.op.partition(".")[0]] += 1
     if counts["onnx"]:
@@ -73,6 +72,8 @@ def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, li
             raise unknown_name("function", wanted, functions)
         return None, []
     called = {name for each in functions.values() for _, name in _calls(each)}
+    bodies = (one for each in functions.values() for one in each.statements if one.is_control_flow)
+    called |= {callee(each) for body in bodies for each in body.nested() if each.op in CALLS}
     roots = [name for name in functions if name not in called]
     roots = [name for name in roots if not functions[name].is_private] or roots or [*functions][:1]
     roots.sort(key=lambda name: name not in ("main", "forward"))
@@ -115,7 +116,7 @@ def _calls(function: Function) -> Iterator[tuple[Statement, str]]:
 def _inlined(
     module: Module, function: Function, path: tuple[str, ...], known: dict[str, Counter[str]]
 ) -> Counter[str]:
-    """Refuse loops, recursion and runaway inlining. Gives the function's depth and sizes."""
+    """Refuse jumps, recursion and runaway inlining. Gives the function's depth and sizes."""
     if function.name in known:
         return known[function.name]
     path, size = (*path, function.name), _size(function)
@@ -142,10 +143,10 @@ def _inlined(
 def _size(function: Function) -> Counter[str]:
     ops, characters = 0, len(function.header)
     for statement in function.statements:
-        if _CONTROL_FLOW.fullmatch(op := statement.op):
+        if (op := statement.op) in _JUMPS:
             raise PlacesimError(
-                f"line {statement.line}: {op} is a loop or a branch, which is not "
-                "simulated. Export the model unrolled, or export one step of it"
+                f"line {statement.line}: {op} is a loop or a branch between blocks, which is not "
+                "read. Export the model unrolled, or export one step of it"
             )
         characters += len(statement.text)
         ops += op not in _NO_OPS and bool(statement.results) and "tensor" in statement.text

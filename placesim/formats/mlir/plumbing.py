@@ -45,8 +45,9 @@ def _empty(program: Program, statement: Statement, operands: list[Any], name: st
     [declared] = program.types.of_results(statement.text, 1)
     if declared is None or declared.shape is None:
         return [None]
-    sizes = (each for each in operands if type(each) is int)
-    shape = tuple(next(sizes, 1) if size is None else size for size in declared.shape)
+    sizes = (each if type(each) is int else None for each in operands)
+    known = [next(sizes, None) if size is None else size for size in declared.shape]
+    shape, _ = program.sizes.shape(name, known, f"the shape of {name} on line {statement.line:,}")
     program.destinations.add(name)
     return [folding.held_along(replace(fixed(name, declared, shape), constant=True), ())]
 
@@ -57,6 +58,10 @@ def _size(program: Program, statement: Statement, operands: list[Any], name: str
     if (size := scalars.computed("tensor.dim", [*operands, axis])) is not None:
         program.numbers[name] = (size,)
     return [Tensor(name, (), "int32", constant=True)]
+
+
+def _load(program: Program, statement: Statement, _: list[Any], __: str) -> list[Any]:
+    return [program.load(statement)]
 
 
 def _unpack(_: Program, statement: Statement, operands: list[Any], __: str) -> list[Any]:
@@ -76,7 +81,7 @@ _TABLE: dict[str, Handler] = {
     torch.vtensor.literal ttir.constant ttnn.constant util.unfoldable_constant""": _constant,
     "tensor.empty ttir.empty ttnn.empty": _empty,
     """ml_program.global_load ml_program.global_load_const util.global.address
-    util.global.load""": lambda program, statement, *_: [program.load(statement)],
+    util.global.load""": _load,
     "ml_program.global_store torch.overwrite.tensor.contents util.global.store": _store,
     """mhlo.tuple stablehlo.tuple tensor.from_elements torch.prim.ListConstruct
     torch.prim.TupleConstruct""": lambda _, __, operands, ___: [operands],
@@ -91,6 +96,8 @@ _TABLE: dict[str, Handler] = {
     ttir.dealloc ttnn.dealloc ttnn.deallocate ttnn.get_device""": lambda *_: [None],
 }
 HANDLERS = by_name(_TABLE)
+STORED = frozenset(op for op, handler in HANDLERS.items() if handler in (_constant, _load))
+"""Their results are constants or globals."""
 
 PASSING = frozenset(
     """builtin.unrealized_conversion_cast flow.tensor.barrier flow.tensor.tie_shape hal.tensor.alias

@@ -12,6 +12,7 @@ from placesim.formats.mlir.syntax import SYMBOL, Module, Statement
 from placesim.formats.mlir.types import TensorType, Types
 from placesim.graph import Tensor
 from placesim.graph.builder import Builder
+from placesim.graph.sizes import RunTimeSizes
 
 _SYMBOL = re.compile(rf'{SYMBOL}|sym_name\s*=\s*("[^"]*")')
 # What exporters put in front of a parameter's own name.
@@ -24,6 +25,7 @@ class Program(Builder):
     def __init__(self, module: Module, dims: Mapping[str, int]) -> None:
         super().__init__()
         self.module, self.dims = module, dims
+        self.sizes = RunTimeSizes(dims)
         self.types = Types(module.aliases)
         self.literals: list[Tensor] = []
         """Inline constants. They are the weights of a file that declares no others."""

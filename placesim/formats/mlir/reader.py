@@ -5,11 +5,13 @@ from typing import Any
 
 from placesim import words
 from placesim.errors import PlacesimError, located
+from placesim.formats.aten.program import is_unbacked
 from placesim.formats.mlir import dynamic, functions, syntax, tenstorrent
 from placesim.formats.mlir.frame import Frame
 from placesim.formats.mlir.program import Program, fixed
 from placesim.formats.source import Source
-from placesim.graph import Graph, Tensor
+from placesim.graph import Graph, Tensor, Uncounted
+from placesim.graph.builder import cut_text
 
 
 def read(source: Source) -> Graph:
@@ -22,22 +24,26 @@ def read(source: Source) -> Graph:
     program.warnings += unread
     if module.repeated:
         again = module.repeated[0]
-        program.warnings.append(
-            f"Line {again.line:,} defines '{again.name}' again. Only the first of each function is "
-            "read, so give each module a file of its own."
-        )
+        message = f"Line {again.line:,} defines '{again.name}' again. Only the first is read."
+        fix = "Give each module a file of its own."
+        program.uncounted.append(Uncounted(code="skipped_row", message=message, fix=fix))
     if missing := words.tally(sorted(program.types.missing_layouts), 3):
         program.warnings.append(f"Tensors have no layout where it is never defined: {missing}.")
     program.parameters = program.parameters or [*program.literals, *program.placeholders.values()]
+    is_cut_off = returned is None
     if module.cut_line is not None:
-        program.warnings.append(_cut_off(program, module.cut_line, returned is not None))
+        # The entry point may be in the part that is missing.
+        is_cut_off |= not entry or (entry.is_private and not source.model)
+        program.warnings.append(_cut_off(program, module.cut_line, not is_cut_off))
+        if is_cut_off:
+            program.uncounted.append(cut_text(f"line {module.cut_line:,}", len(program.ops)))
     elif not program.parameters and any(op.dims for op in program.ops):
         program.notes.append("The file marks no weights. Any among its arguments count as inputs.")
     outputs = {each.name: each for each in (*_tensors(returned or []), *program.stored)}
     return program.graph(
         source.name,
         list(outputs.values()),
-        cut_off=returned is None,
+        cut_off=is_cut_off,
         recording=tenstorrent.recording(source.text) if dialect == "ttnn" else None,
         format=f"mlir-{dialect}" if dialect else "mlir",
     )
@@ -49,7 +55,7 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
     with located(f"line {entry.line}: @{entry.name}"):
         arguments = functions.arguments(entry, program.types)
         symbols = dynamic.symbols_of(program.module)
-        used = frame.bindings.check(arguments, symbols)
+        used, accepted = frame.bindings.check(arguments, symbols)
         names: set[str] = set()
         for argument in arguments:
             tensor = None
@@ -66,12 +72,19 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
             program.warnings.append(
                 f"--dim {name}={size} is outside the range that the model was exported for."
             )
-    if idle := sorted(program.dims.keys() & symbols - set(used)):
+    if idle := [n for n in sorted(program.dims.keys() & symbols - set(used)) if not is_unbacked(n)]:
         program.warnings.append(f"No input of '{entry.name}' depends on --dim {', '.join(idle)}.")
     try:
-        return frame.run()
+        returned = frame.run()
     except EOFError:
-        return None
+        returned = None
+    except PlacesimError as error:
+        if not (gaps := program.sizes.uncounted()):
+            raise
+        raise PlacesimError(f"{error}. {gaps[-1].message} {gaps[-1].fix[:-1]}") from None
+    program.sizes.check(accepted)
+    program.uncounted += program.sizes.uncounted()
+    return returned
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:

@@ -23,7 +23,12 @@ _OUTERMOST = re.compile(
 )
 _REGION = re.compile(r'\{\n(?=[%^]|"?\w+\.[\w.]++(?!"?\s*=))|\nreducer')
 _CONTINUES = re.compile(
-    r"[:{(<]|->|\w+ = |(?:reducer|ins|outs)\s*\(|(?:cond|do|else|attributes)\s*\{"
+    r"[:{(<]|->|\w+ = |(?:reducer|ins|outs)\s*\(|(?:cond|do|else|default|case \d+|attributes)\s*\{"
+)
+_CONTROL_FLOW = frozenset(
+    """affine.for affine.if affine.parallel mhlo.case mhlo.if mhlo.while scf.for scf.forall scf.if
+    scf.index_switch scf.parallel scf.while stablehlo.case stablehlo.if stablehlo.while
+    torch.prim.If torch.prim.Loop""".split()  # noqa: SIM905
 )
 _MOST_NESTED = 8
 
@@ -47,6 +52,17 @@ class Statement:
     def operands(self) -> list[str]:
         """The values that its head names, in order."""
         return VALUE.findall(self.head)
+
+    @property
+    def is_control_flow(self) -> bool:
+        """Whether it is a loop or a branch that holds its body in regions."""
+        return self.op in _CONTROL_FLOW
+
+    def nested(self) -> Iterator["Statement"]:
+        """Yield the first line of each statement in its regions, at any depth."""
+        for chunk in self.text.split("\n")[1:]:
+            if _HEAD.match(chunk):
+                yield _statement(self.line, chunk)
 
 
 @dataclass(slots=True)

@@ -13,9 +13,11 @@ from placesim.formats.onnx import results, translation, values
 from placesim.formats.onnx.evaluation import Evaluator
 from placesim.formats.onnx.inference import Partial
 from placesim.formats.onnx.node import Node
+from placesim.formats.onnx.run_time import ModelSizes
+from placesim.formats.onnx.scope import bodies
 from placesim.formats.onnx.values import Value
 from placesim.graph import Graph, Tensor, folding
-from placesim.graph.builder import Builder
+from placesim.graph.builder import Builder, skipped_body
 from placesim.graph.dtypes import is_float
 
 _NOT_WEIGHT_ROLES = ("indices", "lengths", "scale", "zero_point")
@@ -30,7 +32,8 @@ _LITERAL_TYPES = {
 class Assembly:
     """Takes nodes in an order that can run, and gives the graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: ModelSizes) -> None:
+        self.sizes = sizes
         self.builder = Builder()
         self._evaluator = Evaluator()
         self._doubts: dict[str, list[str]] = defaultdict(list)
@@ -42,11 +45,11 @@ class Assembly:
         if not any(node.outputs):
             raise PlacesimError("it has no output")
         if node.key == "Constant":
-            return [_literal(node)]
+            return [literal(node)]
         if node.key == "Dropout" and any(node.outputs[1:]) and not translation.is_training(node):
             [result] = self.add(replace(node, outputs=node.outputs[:1]), declared)
             return [result, *(_full_mask(name, result) for name in node.outputs[1:] if name)]
-        found, doubt = results.of(node, declared, self._evaluator)
+        found, doubt = results.of(node, declared, self._evaluator, self.sizes)
         if doubt:
             self.warn(doubt, node)
         if _is_placeholder_weight(node, found[0]):
@@ -63,10 +66,14 @@ class Assembly:
         for warning, nodes in self._doubts.items():
             self.builder.warnings.append(f"{warning}: {words.tally(nodes, 3)}.")
         self._declare_weights(outputs)
+        self.builder.uncounted += self.sizes.uncounted()
         return self.builder.graph(name, [value.tensor for value in outputs], format="onnx")
 
     def _emit(self, node: Node, found: list[Value]) -> list[Value]:
         op = translation.op_of(node, [value.tensor for value in found])
+        self.sizes.follow(node, op)
+        if bodies(node.attributes.values()):
+            self.builder.uncounted.append(skipped_body(op))
         measures = op.operator == "shape"
         once = measures and not node.input(0).tensor.dynamic
         parents = () if measures else self._possible_weights(node)
@@ -115,7 +122,8 @@ def _is_placeholder_weight(node: Node, result: Value) -> bool:
     )
 
 
-def _literal(node: Node) -> Value:
+def literal(node: Node) -> Value:
+    """Return the value of a Constant node."""
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise PlacesimError("it needs one value and one output")
     [(name, attribute)] = node.attributes.items()
@@ -133,4 +141,9 @@ def _literal(node: Node) -> Value:
 def _full_mask(name: str, like: Value) -> Value:
     """Outside training, Dropout's mask keeps everything."""
     mask = Tensor(name, like.shape, "bool", constant=True)
-    return Value(folding.held_along(mask, ()), TensorProto.BOOL, guessed=like.guessed)
+    return Value(
+        folding.held_along(mask, ()),
+        TensorProto.BOOL,
+        guessed=like.guessed,
+        stand_ins=like.stand_ins,
+    )

@@ -72,7 +72,7 @@ def infer(node: Node, *, certain: bool = False) -> list[Partial]:
     data = {
         name: numpy_helper.from_array(value.data)
         for name, value in given.items()
-        if value.data is not None and (value.tensor.constant or not certain)
+        if value.data is not None and (value.tensor.constant or not (certain and value.stand_ins))
     }
     proto = node.proto(schema.name, schema.attributes)
     try:
@@ -135,8 +135,27 @@ def _range(node: Node) -> list[Partial]:
     return [Partial(bounds[0].element_type, (count,))] * len(node.outputs)
 
 
+def _stft(node: Node) -> list[Partial]:
+    """onnx infers nothing for a signal without a last axis for its real and imaginary parts."""
+    signal, step, window, frame = node.input(0, 2), node.input(1), *map(node.optional, (2, 3))
+    frames = bins = None
+    length = window.tensor.elements if window else _positive(frame)
+    if length:
+        bins = length // 2 + 1 if node.integer("onesided", 1) else length
+        if hop := _positive(step):
+            frames = max((signal.shape[1] - length) // hop + 1, 0)
+    return [Partial(signal.element_type, (signal.shape[0], frames, bins, 2))] * len(node.outputs)
+
+
+def _positive(value: Value | None) -> int | None:
+    if value is None or value.data is None or value.data.size != 1 or value.data.dtype.kind != "i":
+        return None
+    return int(value.data.item()) if value.data.item() > 0 else None
+
+
 _RULES: dict[str, Callable[[Node], list[Partial]]] = {
     "Range": _range,
+    "STFT": _stft,
     "SplitToSequence": _not_a_tensor,
     "GroupNormalization": _like_input,
     "MeanVarianceNormalization": _like_input,

@@ -4,30 +4,29 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from placesim.errors import PlacesimError, located, unknown_name
+from placesim.errors import PlacesimError, located
 from placesim.formats.onnx.values import Value, dtype_of, text
 from placesim.graph import Tensor
-from placesim.graph.sizes import no_such_size, offer
+from placesim.graph.sizes import check_names, offer
 
 _BATCH = "batch"
 
 
-def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> dict[str, int]:
-    """A size for each dynamic dimension of these ValueInfoProtos, by its name."""
+def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
+    """Return the size of each dynamic dimension of these inputs, and the names that set them."""
     shapes = [_axes(info) for info in declared]
     names = list(dict.fromkeys(axis for shape in shapes for axis in shape if isinstance(axis, str)))
     leading = [] if _BATCH in names else [s[0] for s in shapes if s and isinstance(s[0], str)]
     accepted = [*names, _BATCH] if leading else names
     dims = offer(asked, accepted)
-    for name in sorted(dims.keys() - accepted):
-        if not accepted:
-            raise no_such_size(name, "this model has no dynamic dimension")
-        raise unknown_name("dynamic dimension", name, accepted)
+    # A name with a dot may be that of a run-time size, which is met later.
+    if accepted:
+        check_names((name for name in dims if "." not in name), accepted, "dynamic dimension")
     sizes = {**dict.fromkeys(leading if _BATCH in dims else (), dims.get(_BATCH, 0)), **dims}
     if unbound := [name for name in names if name not in sizes]:
         options = " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in unbound)
         raise PlacesimError(f"the inputs have no size for {', '.join(unbound)}. Give {options}")
-    return {name: sizes[name] for name in names}
+    return {name: sizes[name] for name in names}, accepted
 
 
 def value_of(info: Any, sizes: Mapping[str, int]) -> Value:

@@ -36,6 +36,8 @@ class Node:
     """Tensor names, with '' for an optional output that is left out."""
     attributes: Mapping[str, Any]
     """AttributeProtos by name."""
+    captured: tuple[Value, ...] = ()
+    """What its bodies read from around them, and the weights inside them."""
 
     @property
     def key(self) -> str:

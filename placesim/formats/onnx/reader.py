@@ -1,7 +1,7 @@
 """A ModelProto as one flat graph, with functions and decided branches inlined."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,21 +12,21 @@ from placesim.errors import PlacesimError, located
 from placesim.formats import protobuf
 from placesim.formats.functions import MAX_CALL_DEPTH, MOST_PREFIX_CHARACTERS
 from placesim.formats.onnx import inference, inputs, values
-from placesim.formats.onnx.assembly import Assembly
+from placesim.formats.onnx.assembly import Assembly, literal
 from placesim.formats.onnx.functions import Functions
+from placesim.formats.onnx.inference import Partial
 from placesim.formats.onnx.node import Node
+from placesim.formats.onnx.results import merge
+from placesim.formats.onnx.run_time import ModelSizes
 from placesim.formats.onnx.scope import Names, Scope, bodies, domain_of, names_read, opsets_of
 from placesim.formats.onnx.values import Value, text
 from placesim.formats.source import Source
 from placesim.graph import Graph
+from placesim.graph.rewriting import noted
 
 _MAX_PROTOBUF_BYTES = 2**31
 # Before it, ops broadcast by other rules and most have no shape inference.
 _LEAST_OPSET = 7
-_BODY_NOT_COUNTED = (
-    "The ops and weights in the body of a loop, or of a branch that is chosen at run time, are "
-    "not counted. Export one step or one branch as a model of its own"
-)
 
 
 def read(source: Source) -> Graph:
@@ -35,20 +35,30 @@ def read(source: Source) -> Graph:
     model = protobuf.parsed(ModelProto, files.read_all(source.stream, _MAX_PROTOBUF_BYTES), damaged)
     if not model.opset_import:
         raise PlacesimError("this ONNX model names no opset, so it is cut off or damaged")
-    return _Reader(model, source.dims).graph(source.name)
+    reader = _Reader(model, source.dims, set())
+    graph = reader.graph(source.name)
+    if not (masks := reader.masked_updates):
+        return graph
+    graph = _Reader(model, source.dims, masks).graph(source.name)
+    note = (
+        "A mask that only picks elements to rewrite is counted as picking them all. --dim sets "
+        f"another count: {words.tally(sorted(masks), 3)}."
+    )
+    return noted(graph, note)
 
 
 class _Reader:
-    def __init__(self, model: Any, dims: Mapping[str, int]) -> None:
+    def __init__(self, model: Any, dims: Mapping[str, int], at_most: set[str]) -> None:
+        self.masked_updates: set[str] = set()
         self._model = model
         self._functions = Functions(model)
-        self._assembly = Assembly()
+        self._assembly = Assembly(ModelSizes(dims, at_most))
         self._op_names, self._tensor_names = Names(), Names()
         # Older files list their initializers among the inputs too.
         stored = _initializers(model.graph)
         self._constants = {name for name, _ in stored}
         self._inputs = [info for info in model.graph.input if info.name not in self._constants]
-        self._sizes = inputs.bind(self._inputs, dims)
+        self._sizes, self._input_dims = inputs.bind(self._inputs, dims)
 
     def graph(self, name: str) -> Graph:
         graph, scope = self._model.graph, Scope(opsets_of(self._model))
@@ -58,6 +68,8 @@ class _Reader:
             self._tensor_names.unique(info.name)
             self._assembly.builder.input(value.tensor)
         outputs = self._run_graph(graph, scope)
+        self._assembly.sizes.check(self._input_dims)
+        self.masked_updates = self._assembly.sizes.masked_updates(outputs)
         notes = self._assembly.builder.notes
         if self._sizes:
             sizes = ", ".join(f"{dim}={size}" for dim, size in self._sizes.items())
@@ -97,15 +109,48 @@ class _Reader:
             inner = _inside(node, scope, [output.name for output in branch.output])
             return _wanted(node, self._run_graph(branch, inner))
         if graphs := bodies(node.attributes.values()):
-            self._assembly.warn(_BODY_NOT_COUNTED, node)
-            node = replace(node, inputs=(*node.inputs, *_captured(graphs, scope)))
+            prefix = _inside(node, scope, ()).prefix
+            weights = (each for body in graphs for each in self._weights(body, prefix, scope))
+            node = replace(node, captured=(*_captured(graphs, scope), *weights))
         outputs = tuple(each and self._tensor_names.unique(each) for each in node.outputs)
-        stated = [
-            *zip(outputs, _branch_types(node), strict=False),
-            *zip(outputs, map(types.get, proto.output), strict=True),
-        ]
-        declared = {name: inference.partial(each, self._sizes) for name, each in stated if each}
+        declared = dict(zip(outputs, _body_types(node, self._sizes), strict=False))
+        for output, stated in zip(outputs, map(types.get, proto.output), strict=True):
+            if stated:
+                declared[output] = merge(
+                    inference.partial(stated, self._sizes), declared.get(output, Partial())
+                )
         return self._assembly.add(replace(node, outputs=outputs), declared)
+
+    def _weights(self, graph: Any, prefix: str, scope: Scope) -> Iterator[Value]:
+        """Yield the stored tensors of a body, and of the bodies and functions inside it."""
+        read = set(names_read(graph))
+        for name, proto in _initializers(graph):
+            if name in read and proto.dims:
+                with located(f"initializer '{name}'"):
+                    yield values.stored(
+                        self._tensor_names.unique(prefix + name), proto, "initializer"
+                    )
+        yield from self._literals(graph.node, prefix, scope)
+
+    def _literals(self, nodes: Sequence[Any], prefix: str, scope: Scope) -> Iterator[Value]:
+        if scope.depth > MAX_CALL_DEPTH:
+            raise PlacesimError(f"functions and branches nest over {MAX_CALL_DEPTH} deep")
+        self._functions.count(len(nodes))
+        deeper = replace(scope, depth=scope.depth + 1)
+        for proto in nodes:
+            attributes = scope.attributes(proto)
+            if function := self._functions.called_by(proto):
+                defaults = {each.name: each for each in function.attribute_proto}
+                called = replace(deeper, arguments=defaults | attributes)
+                yield from self._literals(function.node, prefix, called)
+                continue
+            if proto.op_type == "Constant" and not domain_of(proto):
+                names = tuple(self._tensor_names.unique(prefix + text(n)) for n in proto.output)
+                value = literal(Node("", "Constant", "", 0, (), names, attributes))
+                if value.tensor.elements > 1:
+                    yield value
+            for body in bodies(attributes.values()):
+                yield from self._weights(body, prefix, deeper)
 
     def _call(self, function: Any, node: Node, scope: Scope) -> list[Value]:
         if len(set(function.input)) < len(function.input):
@@ -152,9 +197,37 @@ def _decided_branch(node: Node) -> Any:
     return node.attributes[name].g
 
 
-def _branch_types(node: Node) -> list[Any]:
-    branch = node.attributes.get("then_branch")
-    return [info.type for info in branch.g.output] if branch else []
+def _body_types(node: Node, sizes: Mapping[str, int]) -> list[Partial]:
+    """Return what the bodies of an If, a Loop or a Scan state of its outputs."""
+    stated = [
+        [inference.partial(info.type, sizes) for info in body.output]
+        for body in bodies(node.attributes.values())
+    ]
+    if node.key == "If" and len(stated) == 2:
+        return list(map(_common, *stated))
+    if node.key not in ("Loop", "Scan") or len(stated) != 1:
+        return []
+    if node.key == "Loop":
+        types, carried, steps = stated[0][1:], max(len(node.inputs) - 2, 0), None
+    else:
+        types, carried = stated[0], max(len(node.inputs) - node.integer("num_scan_inputs", 1), 0)
+        if node.opset < 9 or {"scan_input_axes", "scan_output_axes"} & node.attributes.keys():
+            return types[:carried] if node.opset >= 9 else []
+        steps = node.input(carried, 1).shape[0]
+    stacked = (
+        each if each.shape is None else replace(each, shape=(steps, *each.shape))
+        for each in types[carried:]
+    )
+    return [*types[:carried], *stacked]
+
+
+def _common(one: Partial, other: Partial) -> Partial:
+    """Return the type that holds whichever branch runs."""
+    element_type = one.element_type or other.element_type
+    if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
+        return Partial(element_type)
+    pairs = zip(one.shape, other.shape, strict=True)
+    return Partial(element_type, tuple(a if a == b else None for a, b in pairs))
 
 
 def _inside(node: Node, scope: Scope, outputs: Iterable[str]) -> Scope:

@@ -1,67 +1,75 @@
 """A node's outputs: inferred, evaluated, declared by the file, or else stood in for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from math import prod
 
 from onnx import TensorProto
 
 from placesim.errors import PlacesimError
-from placesim.formats.onnx import checks, inference, values, vocabulary
+from placesim.formats.onnx import checks, inference, run_time, values
 from placesim.formats.onnx.evaluation import Evaluator
 from placesim.formats.onnx.inference import Partial
 from placesim.formats.onnx.node import Node
+from placesim.formats.onnx.run_time import SELECTING, ModelSizes
 from placesim.formats.onnx.values import Value
 from placesim.graph import Tensor
+from placesim.graph.tensor import check_rank
 
-DATA_DEPENDENT = (
-    "Sizes that depend on the data are stand-ins, as are the sizes that follow from them"
-)
 DECLARED = "Shapes that cannot be inferred are taken from the file's value_info"
-GUESSED = (
-    "Shapes that cannot be inferred, and that the file does not give, are taken from the op's "
-    "first input, so later sizes may be wrong"
-)
-NOT_LOADED = (
-    "Shapes depend on constants that are external or too large to evaluate, so sizes are "
-    "stand-ins. Save the model with its small tensors inside the file"
-)
-
-# The most that a size can be, for ops whose data decides it.
-_BOUNDS: dict[str, Callable[[Node], int]] = {
-    "NonZero": lambda node: node.input(0).tensor.elements,
-    "NonMaxSuppression": lambda node: node.input(1).tensor.elements,
-}
-_SELECTING = (*_BOUNDS, "Compress", "Unique")
 
 
 def of(
-    node: Node, declared: Mapping[str, Partial], evaluator: Evaluator
+    node: Node, declared: Mapping[str, Partial], evaluator: Evaluator, sizes: ModelSizes
 ) -> tuple[list[Value], str | None]:
-    """A value for each output that is not left out, and a warning if a shape is in doubt."""
-    types, data = _worked_out(node, evaluator)
-    is_open = _depends_on_data(node)
-    found, doubts = [], []
+    """Return a value for each output that is not left out, and a warning if the file shaped one."""
+    types, data, misfit = _worked_out(node, evaluator)
+    misfit |= any(value.after_misfit for value in node.given)
+    stated = {name: _stated(node, declared.get(name, Partial())) for name in node.outputs}
+    pairs = zip(node.outputs, types, strict=True)
+    if not misfit and any(name and not merge(t, stated[name]).is_complete for name, t in pairs):
+        node = sizes.with_numbers(node)
+        types, data, misfit = _worked_out(node, evaluator)
+    inherited = frozenset[str]().union(*(value.stand_ins for value in node.given))
+    follows_stand_in = _follows_stand_in(node)
+    found: list[Value] = []
+    warning = None
     for name, inferred, array in zip(node.outputs, types, data, strict=True):
         if not name:
             continue
-        stated = declared.get(name, Partial())
-        merged = _merged(inferred, stated)
-        element_type = merged.element_type or _first(node).element_type
-        settled = stated.is_complete and merged == stated and node.key not in _SELECTING
-        dynamic = is_open and not settled
-        shape = _filled_in(node, merged)
+        known = merge(inferred, stated[name])
+        element_type = known.element_type or _first(node).element_type
+        settled = stated[name].is_complete and known == stated[name]
+        shape, own = _filled_in(node, name, known, None if misfit else sizes)
+        in_doubt = follows_stand_in or (misfit and known.shape != shape)
+        dynamic = bool(own) or (in_doubt and not settled)
         tensor = Tensor(name, shape, values.dtype_of(element_type), dynamic=dynamic)
-        guessed = node.guessed or dynamic or not merged.is_complete
-        found.append(Value(tensor, element_type, array, guessed))
-        if not inferred.is_complete:
-            doubts.append(DECLARED if merged.is_complete and not dynamic else _doubt(node, dynamic))
+        is_arithmetic = array is None and not dynamic and run_time.is_size_arithmetic(node)
+        value = Value(
+            tensor,
+            element_type,
+            array,
+            guessed=node.guessed or dynamic,
+            stand_ins=own | inherited if dynamic or array is not None else frozenset(),
+            after_misfit=misfit,
+            producer=node if is_arithmetic else None,
+        )
+        found.append(value)
+        if settled and not inferred.is_complete and not misfit:
+            warning = DECLARED
     if not any(value.guessed for value in found):
         checks.after_inference(node, [value.tensor for value in found])
-    return found, max(doubts, key=lambda doubt: doubt != DECLARED, default=None)
+    return found, warning
 
 
-def _worked_out(node: Node, evaluator: Evaluator) -> tuple[list[Partial], list[object]]:
+def _stated(node: Node, declared: Partial) -> Partial:
+    """What a file states of a selection's size is only that of the run that it was traced on."""
+    if node.key not in SELECTING or declared.shape is None:
+        return declared
+    return replace(declared, shape=(None,) * len(declared.shape))
+
+
+def _worked_out(node: Node, evaluator: Evaluator) -> tuple[list[Partial], list[object], bool]:
+    """Return the outputs' types and contents, and whether stand-in inputs made the node misfit."""
     nothing: list[object] = [None] * len(node.outputs)
     try:
         types = inference.infer(node)
@@ -69,24 +77,21 @@ def _worked_out(node: Node, evaluator: Evaluator) -> tuple[list[Partial], list[o
     except PlacesimError:
         if not node.guessed:
             raise
-        return [Partial()] * len(node.outputs), nothing
+        return [Partial()] * len(node.outputs), nothing, True
     if arrays is None:
-        return types, nothing
+        return types, nothing, False
     if len(arrays) != len(types):
         raise PlacesimError("it has too many outputs")
     pairs = list(zip(types, arrays, strict=True))
     kept = [
         data if values.can_hold(data.shape, each.element_type) else None for each, data in pairs
     ]
-    return [replace(each, shape=data.shape) for each, data in pairs], kept
+    return [replace(each, shape=data.shape) for each, data in pairs], kept, False
 
 
-def _depends_on_data(node: Node) -> bool:
-    """Whether the sizes of the outputs can differ from run to run."""
-    if all(value.tensor.constant for value in node.given):
-        return False
-    suspect = node.key in _SELECTING or any(value.tensor.dynamic for value in node.given)
-    if not suspect and all(value.tensor.constant for value in _settings(node)):
+def _follows_stand_in(node: Node) -> bool:
+    """Whether the sizes of the outputs would change with a size that only stands in."""
+    if not any(value.tensor.dynamic or value.stand_ins for value in node.given):
         return False
     try:
         return not all(each.is_complete for each in inference.infer(node, certain=True))
@@ -94,19 +99,11 @@ def _depends_on_data(node: Node) -> bool:
         return True
 
 
-def _settings(node: Node) -> list[Value]:
-    pairs = zip(vocabulary.roles(node), node.inputs, strict=True)
-    return [value for role, value in pairs if value and role.startswith("=")]
+def merge(inferred: Partial, stated: Partial) -> Partial:
+    """Return the first type with its gaps filled from the second.
 
-
-def _doubt(node: Node, dynamic: bool) -> str:
-    if any(value.tensor.constant and value.data is None for value in _settings(node)):
-        return NOT_LOADED
-    return DATA_DEPENDENT if dynamic and node.key in vocabulary.OPERATOR_OF else GUESSED
-
-
-def _merged(inferred: Partial, stated: Partial) -> Partial:
-    """Inference comes first, since a file's shapes may be those of another batch size."""
+    Inference comes first, since a file's shapes may be those of another batch size.
+    """
     shape = inferred.shape
     if stated.shape is not None and (shape is None or len(shape) == len(stated.shape)):
         theirs = [None if size is None or size < 0 else size for size in stated.shape]
@@ -115,23 +112,65 @@ def _merged(inferred: Partial, stated: Partial) -> Partial:
     return Partial(inferred.element_type or stated.element_type, shape)
 
 
-def _filled_in(node: Node, known: Partial) -> tuple[int, ...]:
-    """Unknown sizes are the first input's, or else such that there are as many elements."""
-    first = _first(node)
-    if known.shape is None:
-        return first.shape
-    if node.key in _BOUNDS:
-        return tuple(_BOUNDS[node.key](node) if size is None else size for size in known.shape)
-    if len(known.shape) == len(first.shape):
-        pairs = zip(known.shape, first.shape, strict=True)
-        return tuple(other if size is None else size for size, other in pairs)
-    sizes = [1 if size is None else size for size in known.shape]
-    if None in known.shape:
-        sizes[known.shape.index(None)] = max(first.tensor.elements // (prod(sizes) or 1), 1)
-    return tuple(sizes)
+def _filled_in(
+    node: Node, output: str, known: Partial, sizes: ModelSizes | None
+) -> tuple[tuple[int, ...], frozenset[str]]:
+    """Return an output's shape, and the names of its own stand-ins. Without `sizes`, none is named.
+
+    A stand-in is 1. Where even the rank is unknown, the output is taken to be like the first input.
+    """
+    if known.shape is not None and None not in known.shape:
+        return tuple(size or 0 for size in known.shape), frozenset()
+    like = _first(node).shape
+    axes = _kept_axes(node, output, known)
+    if axes is None:
+        rank = sizes.given(sizes.name(output, "rank")) if sizes else None
+        check_rank(rank or 0)
+        axes = [None] * (rank or len(like))
+    if known.shape is not None or len(axes) != len(like):
+        like = (1,) * len(axes)
+    shape, names = [], set()
+    for axis, size in enumerate(axes):
+        if size is None and sizes:
+            # All that Unique gives for each distinct value has one length.
+            source = node.outputs[0] or output if node.key == "Unique" else output
+            at = _unique_axis(node) if node.key == "Unique" else axis
+            size, name = sizes.axis(node, source, at, like[axis])
+            names.add(name)
+        shape.append(like[axis] if size is None else size)
+    return tuple(shape), frozenset(filter(None, names))
+
+
+def _kept_axes(node: Node, output: str, known: Partial) -> list[int | None] | None:
+    """Return the known sizes, with those of the axes that the op is sure to leave alone."""
+    x = _first(node).shape
+    if node.key == "Unique" and output != node.outputs[0]:
+        has_axis = "axis" in node.attributes and x
+        inverse = x[_unique_axis(node)] if has_axis else node.input(0).tensor.elements
+        return [inverse if node.outputs.index(output) == 2 else None]
+    if node.key in ("Compress", "Unique") and "axis" not in node.attributes:
+        return [None]
+    changed = None
+    if node.key in ("Compress", "Unique"):
+        changed = [node.integer("axis")]
+    elif node.key == "Slice" and node.optional(1):
+        axes = node.optional(3)
+        if axes is None:
+            changed = list(range(min(node.input(1).tensor.elements, len(x))))
+        elif axes.data is not None:
+            changed = axes.data.ravel().tolist()
+    if changed is None or (known.shape is not None and len(known.shape) != len(x)):
+        return None if known.shape is None else list(known.shape)
+    stated = known.shape or (None,) * len(x)
+    return [stated[at] if {at, at - len(x)} & set(changed) else n for at, n in enumerate(x)]
+
+
+def _unique_axis(node: Node) -> int:
+    return node.integer("axis", 0) % (len(node.input(0).shape) or 1)
 
 
 def _first(node: Node) -> Value:
     """What an output is taken to be like. A condition or a trip count says nothing of that."""
-    given = [each for each in node.inputs[{"If": 1, "Loop": 2}.get(node.key, 0) :] if each]
+    inputs = node.inputs[{"If": 1, "Loop": 2}.get(node.key, 0) :]
+    given = [each for each in (*inputs, *node.captured) if each]
     return given[0] if given else Value(Tensor("", (), "fp32"), TensorProto.FLOAT)

@@ -85,7 +85,9 @@ def opsets_of(proto: Any) -> dict[str, int]:
 
 def bodies(attributes: Iterable[Any]) -> list[Any]:
     """The graphs among these attributes."""
-    return [attribute.g for attribute in attributes if attribute.HasField("g")]
+    return [
+        body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)
+    ]
 
 
 def names_read(graph: Any) -> Iterator[str]:

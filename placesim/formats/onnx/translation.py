@@ -8,7 +8,7 @@ from placesim.formats.onnx import inference, products, vocabulary
 from placesim.formats.onnx.node import Node
 from placesim.formats.onnx.values import Value
 from placesim.graph import Attribute, Op, Tensor, work
-from placesim.graph.builder import make_op
+from placesim.graph.builder import CAPTURED, make_op
 
 _RENAMED = {
     **{"kernel_shape": "kernel_sizes", "group": "groups", "keepdims": "keep_dims"},
@@ -29,7 +29,7 @@ def operands(node: Node) -> list[tuple[str, Value]]:
         (role.lstrip("="), value)
         for role, value in zip(vocabulary.roles(node), node.inputs, strict=True)
         if value and not role.startswith("-") and not _is_known_setting(role, value)
-    ]
+    ] + [(CAPTURED, value) for value in node.captured]
 
 
 def op_of(node: Node, outputs: Sequence[Tensor]) -> Op:

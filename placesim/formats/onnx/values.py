@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import TensorProto, numpy_helper
 
 from placesim import words
 from placesim.errors import PlacesimError
 from placesim.graph import Tensor
+
+if TYPE_CHECKING:
+    from placesim.formats.onnx.node import Node
 
 MAX_KNOWN_ELEMENTS = 4096
 
@@ -36,13 +39,19 @@ class Value:
     tensor: Tensor
     element_type: int
     data: Any = None
-    """Its contents as an array. Unless the tensor is a constant, they only stand in."""
+    """Its contents as an array. They are in doubt where it has `stand_ins`."""
     guessed: bool = False
     """Its shape or contents may differ in a real run, so a misfit is not the file's fault."""
     origin: str = "computed"
     """Or 'initializer', or 'literal' for what a node spells out."""
     parents: tuple["Value", ...] = ()
     """The constants that it was folded from."""
+    stand_ins: frozenset[str] = frozenset()
+    """The run-time sizes, not given by the user, on which its shape or its `data` depends."""
+    after_misfit: bool = False
+    """It follows a node that did not fit its stand-in inputs, so even its rank is in doubt."""
+    producer: "Node | None" = None
+    """The node that computes it, if that is arithmetic on sizes whose values are not known."""
 
     @property
     def shape(self) -> tuple[int, ...]:
