@@ -31,10 +31,11 @@ def test_the_total_is_measured_and_dealt_out_by_share(chain):
     assert "12.0 ms  (interval 11.5 to 13.0 ms)" in placesim.render(result)
 
 
-def test_a_machine_without_a_profile_is_named_in_a_warning(chain):
+def test_a_machine_without_a_profile_measures_no_other_chip(chain):
     result = placesim.simulate(measured(chain, None), "ane")
-    assert result.latency_ms == 12
-    assert "No profile is known for Phone" in result.warnings[0]
+    assert result.basis != "measured"
+    assert result.latency_ms != 12
+    assert "on Phone is not used. That device has no profile" in result.warnings[0]
 
 
 @pytest.mark.parametrize("options", [{"hw": "apple-m1"}, {"hw": "ane", "pins": {"relu": "cpu"}}])

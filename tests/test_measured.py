@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 import cann
 import placesim
+from helpers import conv_chain
 from placesim.hardware import load_profile
+from test_anchoring import measured
 from tt import tracy
 
 MATMULS = [("Matmul", 90_000 * n, [(512, 1024 * n), (1024 * n, 1024), (512, 1024)]) for n in (1, 2)]
@@ -86,3 +88,10 @@ def test_real_traces_on_a_slow_profile(data, write, trace, hw, clock_ghz, expect
     slow = write(profile_text(hw, {"rules.clock_ghz": clock_ghz}), "slow.toml")
     result = placesim.simulate(placesim.load(next((data / "data").glob(trace))), slow)
     assert (result.latency_ms, result.basis) == (pytest.approx(expected_ms, rel=0.01), "fitted")
+
+
+def test_a_report_from_a_phone_without_a_profile_picks_no_measured_winner():
+    graph = measured(conv_chain(2, (1, 8, 64, 64)), None)
+    rows = placesim.compare(graph, ["apple-m1", "apple-a16"]).rows
+    assert [row.basis for row in rows] == ["fitted", "fitted"]
+    assert all(row.ties for row in rows)

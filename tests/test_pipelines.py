@@ -239,7 +239,7 @@ def test_the_built_in_system(cli, tmp_path):
     assert [each["op_count"] > 0 for each in found["loads"]][:4] == [True, True, True, False]
     again = json.loads(cli("simulate", tmp_path / "p.json", *flags)[1])
     assert (again["latency_ms"], again["period_ms"]) == (found["latency_ms"], found["period_ms"])
-    assert "are ignored" in cli("simulate", tmp_path / "p.json", "--hw", "tt-p150")[1]
+    assert "Dropped:" in cli("simulate", tmp_path / "p.json", "--hw", "tt-p150")[1]
     assert "links.ethernet.bandwidth_gb_per_s" in cli("hw", "tt-p150-x4")[1]
 
 

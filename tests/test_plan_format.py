@@ -35,7 +35,7 @@ def test_a_saved_plan_simulates_like_its_source(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2 is newer"),
+        ('"version": 1', '"version": 3', "version 3 is newer"),
         ('"version": 1', '"version": "1"', "version: must be a whole number"),
         ('"dtype": "int4"', '"dtype": "int5"', "tensors.v: unknown dtype"),
         ('"shape": [8, 8]', '"shape": [8, -8]', "tensors.v: .* negative"),

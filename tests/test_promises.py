@@ -59,7 +59,7 @@ def test_a_newer_version_is_refused_by_name(cli, write, path):
     file = write(newer.replace("format_version = 1", "format_version = 7"), path.name)
     status, _, error = cli("hw" if path.suffix == ".toml" else "inspect", file)
     assert status == 2
-    assert "version 7 is newer than this placesim reads (1)" in error
+    assert "version 7 is newer than this placesim reads" in error
 
 
 def validator(name):

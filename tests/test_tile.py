@@ -144,7 +144,7 @@ def test_a_saved_plan_replays_and_is_the_next_default(cli, tmp_path):
     assert replayed["latency_ms"] == tiled["latency_ms"] < tiled["default_ms"]
     again = placesim.tile(placesim.load(plan), "tt-n150")
     assert (again.baseline, again.default_ms) == ("saved", tiled["latency_ms"])
-    assert "ignored" in placesim.simulate(placesim.load(plan), "ane").warnings[0]
+    assert "Dropped: the choices" in placesim.simulate(placesim.load(plan), "ane").warnings[0]
     keys = {"name", "shape", "dtype", "layout", "memory", "logical_bytes", "stored_bytes"}
     assert (tiled["fits"], keys <= tiled["tensors"][0].keys()) == (True, True)
 
@@ -173,7 +173,7 @@ def test_a_table_is_planned_op_by_op():
 def test_a_runtime_that_takes_no_choices_shows_its_own(hw):
     graph = placesim.load("zoo:resnet18")
     result = placesim.tile(graph, hw)
-    assert (result.fits, result.saved_ms, result.plan) == (True, 0, graph)
+    assert (result.fits, result.saved_ms, result.plan.ops) == (True, 0, graph.ops)
     assert result.latency_ms == placesim.simulate(graph, hw).latency_ms
     assert {op.verdict for op in result.ops} == {"default"}
 

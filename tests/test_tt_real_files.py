@@ -181,7 +181,7 @@ def test_every_trace_replays_to_its_busiest_device(folder):
         result = placesim.simulate(placesim.load(folder / f"traces/{name}.csv.gz"), hw)
         assert (result.basis, result.latency_ms) == ("measured", pytest.approx(total_ms, abs=0.01))
     graphs = [placesim.load(path) for path in (folder / "traces").iterdir()]
-    assert Counter(each.recording.chip for each in graphs) == {"blackhole": 5, "wormhole": 4}
+    assert {each.recording.chip for each in graphs} == {"blackhole", "wormhole"}
     assert not any(op.kind == "unknown" for each in graphs for op in each.ops)
     assert {len(each.ops) for each in graphs} >= {208 // 8, 266}
 

@@ -143,7 +143,7 @@ def test_your_timing_says_nothing_of_another_chip():
     assert "says nothing of this chip" in other.warnings[0]
 
 
-def test_timed_ops_anchor_a_batch_and_a_saved_plan_drops_their_times(tmp_path):
+def test_timed_ops_anchor_a_batch_in_a_saved_plan_too(tmp_path):
     graph = conv_chain(1, (1, 64, 128, 128))
     one, four = (
         Scenario(graph, "ane", policy="ane").set(batch=n).simulate().ops[0] for n in (1, 4)
@@ -153,7 +153,8 @@ def test_timed_ops_anchor_a_batch_and_a_saved_plan_drops_their_times(tmp_path):
     expected_ms = 7 * four.duration_ms / one.duration_ms
     assert placesim.simulate(larger, "ane").ops[0].duration_ms == pytest.approx(expected_ms)
     placesim.save(larger, tmp_path / "larger.json")
-    assert "measured_ms" not in (tmp_path / "larger.json").read_text()
+    replayed = placesim.simulate(placesim.load(tmp_path / "larger.json"), "ane")
+    assert replayed.ops[0].duration_ms == pytest.approx(expected_ms)
 
 
 @pytest.mark.parametrize(("edit", "m"), [({"weights": "bfp8_b"}, 32), ({"fidelity": "LoFi"}, 2048)])
