@@ -157,11 +157,19 @@ def test_what_is_just_within_a_limit_is_read(load):
     assert len(load(RELU.replace("= x)", f"= fp16({'[' * 98}1{']' * 98}))")).ops) == 1
 
 
-def test_regions_and_blocks_may_nest_to_any_depth(load):
+def test_regions_may_nest_to_any_depth(load):
     opening, closing = '"test.wrap"() ({\n', "}) : () -> ()\n"
     regions = f'"test.wrap"(%x) ({{\n{opening * 2000}{closing * 2000}}}) : ({F}) -> {F}'
     assert len(load(function("main", ADD, regions)).ops) == 2
-    assert len(load(RELU.replace("= x)", f"= x) {'{' * 2000}{'}' * 2000}")).ops) == 1
+
+
+def test_blocks_may_nest_up_to_the_limit(load):
+    def nested(depth):
+        return RELU.replace("= x)", f"= x) {'{ cond(pred = x) ' * depth}{'; }' * depth}")
+
+    assert len(load(nested(98)).ops) == 1
+    with pytest.raises(PlacesimError, match="nested too deeply"):
+        load(nested(2000))
 
 
 def test_a_followed_value_cannot_outgrow_its_type(load):
