@@ -6,9 +6,9 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+from placesim.devices.operands import move_bias_last
 from placesim.errors import PlacesimError, unknown_name
 from placesim.graph import Compression, Graph, Op, Tensor
-from placesim.graph.builder import make_op
 from placesim.graph.rewriting import rewritten, without_idle_cast
 from placesim.integers import ceil_div
 from placesim.tables import by_name
@@ -24,6 +24,8 @@ BITS = by_name(
     }
 )
 FLOATS = ("fp16", "bf16", "fp32", "fp64")
+QUANTISED = ("int8", "uint8", "int4", "uint4")
+_WIDE_FLOATS = ("fp32", "fp64")
 # The defaults of coremltools.optimize: its weight_threshold, and its block_size.
 _LEAST_COMPRESSED, _BLOCK = 2048, 32
 _SCALE_BYTES = 2
@@ -59,25 +61,41 @@ def weight_of(op: Op, is_alone: bool) -> Tensor | None:
     """The weights of a conv or a matmul. A bag marks none, and any lone matrix is taken for one."""
     if op.kind not in ("conv", "matmul", "recurrent") or len(op.inputs) < 2:
         return None
+    op = move_bias_last(op)
     tensor = op.inputs[op.roles.index("weight") if "weight" in op.roles else 1]
     is_lone = op.kind == "conv" or prod(tensor.shape[:-2]) == 1
     return tensor if tensor.constant or (is_alone and is_lone) else None
 
 
-def with_weights(graph: Graph, change: Callable[[Tensor], Tensor], *kinds: str) -> Graph:
-    """The graph with a change to each float matrix that is the weights of an op of these kinds."""
+def _weight_names(graph: Graph, *kinds: str) -> set[str]:
+    """Return the names of the matrices that are the weights of ops of these kinds.
+
+    A table of integers that a gather reads holds indices, so it is not among them.
+    """
     is_alone = graph.structure == "bag"
     ops = [op for op in graph.ops if op.kind in kinds]
-    found = [weight_of(op, is_alone) for op in ops if op.kind != "gather"]
-    found += (op.inputs[0] for op in ops if op.kind == "gather" and op.inputs[0].constant)
-    names = {each.name for each in (*found, *graph.parameters) if each and len(each.shape) > 1}
-    if not names:
+    operands = [weight_of(op, is_alone) for op in ops if op.kind != "gather"]
+    operands += (each for op in ops if op.kind == "recurrent" for each in _cell_weights(op))
+    tables = (op.inputs[0] for op in ops if op.kind == "gather" and op.inputs[0].constant)
+    found = [each for each in operands if each and (is_float(each) or each.dtype in QUANTISED)]
+    found += filter(is_float, (*tables, *graph.parameters))
+    return {each.name for each in found if len(each.shape) > 1}
+
+
+def _cell_weights(op: Op) -> Iterator[Tensor]:
+    """Yield the input and hidden matrices of a recurrent op."""
+    for role, tensor in zip(op.roles, op.inputs, strict=False):
+        if tensor.constant and not role.startswith(("bias", "initial")):
+            yield tensor
+
+
+def with_weights(graph: Graph, change: Callable[[Tensor], Tensor], *kinds: str) -> Graph:
+    """Apply a change to the weights of the ops of these kinds, or warn that there are none."""
+    if not (names := _weight_names(graph, *kinds)):
         warning = "--set weights changes nothing, as the file marks no op's operand as weights."
         return replace(graph, warnings=(*graph.warnings, warning))
     return rewritten(
-        graph,
-        lambda tensor, _: change(tensor) if tensor.name in names and is_float(tensor) else tensor,
-        lambda op: op,
+        graph, lambda tensor, _: change(tensor) if tensor.name in names else tensor, lambda op: op
     )
 
 
@@ -90,38 +108,35 @@ def with_floats(graph: Graph, dtype: str, only: Callable[[Tensor], object] = boo
     )
 
 
-def quantised(graph: Graph) -> Graph:
-    """The graph with the input of each product with weights quantised to int8 just before it."""
-    is_alone, made = graph.structure == "bag", dict[str, Tensor]()
+def narrow_floats(graph: Graph) -> Graph:
+    """Hold every wider float in fp16, which is what a step to 8 bits starts from."""
+    return with_floats(graph, "fp16", lambda each: each.dtype in _WIDE_FLOATS)
 
-    def ops() -> Iterator[Op]:
-        for op in graph.ops:
-            if not (weight_of(op, is_alone) and is_float(x := op.inputs[0])) or x.constant:
-                yield op
-                continue
-            if x.name not in made:
-                made[x.name] = replace(x, name=f"{x.name}:int8", dtype="int8", strides=None)
-                if not is_alone:
-                    name, result = made[x.name].name, [made[x.name]]
-                    yield make_op(
-                        name, "quantize", "quantize", [("x", x)], result, module=op.module
-                    )
-            yield replace(op, inputs=(made[x.name], *op.inputs[1:]))
 
-    return replace(graph, ops=tuple(ops()))
+def narrow_float(tensor: Tensor) -> Tensor:
+    """Return the tensor in fp16 if it is a wider float, and otherwise as it is."""
+    return replace(tensor, dtype="fp16") if tensor.dtype in _WIDE_FLOATS else tensor
 
 
 def compressed(tensor: Tensor, name: str) -> Tensor:
-    """A weight as it is stored in one of the types of `BITS`, and unpacked for use."""
-    bits = BITS[name]
-    if bits >= 16 or tensor.elements <= _LEAST_COMPRESSED:
-        return replace(tensor, compression=None) if bits >= 16 else tensor
+    """Return a weight as it is stored in a type of `BITS` that is narrower than 16 bits.
+
+    A weight that is too small to compress, or that its scales would make no smaller, is held whole
+    in at most 16 bits. A pruned weight keeps its own form where that is the smaller one.
+    """
+    bits, whole = BITS[name], narrow_float(tensor)
     scheme, scales = "affine", tensor.shape[0]
     if name.startswith("palette"):
         scheme, scales = "palette", 2**bits
     elif bits < 8:
         scheme, scales = "blockwise", ceil_div(tensor.elements, _BLOCK)
     stored_bytes = ceil_div(tensor.elements * bits, 8) + _SCALE_BYTES * scales
+    is_pruned = tensor.compression is not None and "sparse" in tensor.compression.schemes
+    rival = whole if is_pruned else replace(whole, compression=None)
+    if tensor.elements <= _LEAST_COMPRESSED:
+        return whole
+    if stored_bytes >= rival.stored_bytes:
+        return rival
     return replace(tensor, compression=Compression(schemes=(scheme,), stored_bytes=stored_bytes))
 
 

@@ -70,6 +70,7 @@ class WhatIfs:
         """A converted graph with the rest of a precision. Only bytes change, and no rate."""
         if wanted.activations == "int8":
             graph = precision.with_floats(graph, "int8", lambda tensor: not tensor.constant)
+            graph = precision.narrow_floats(graph)
         elif wanted.activations:
             graph = precision.with_floats(graph, wanted.activations)
         if (name := wanted.weights) in precision.FLOATS:
@@ -85,6 +86,8 @@ class WhatIfs:
     def remarks(self, wanted: Precision) -> Iterator[str]:
         """What the model leaves out at this precision."""
         yield "That changes bytes here, and not the rate of arithmetic. Unpacking is taken as free."
+        if wanted.activations == "int8" and not wanted.weights:
+            yield "Float weights are held in 16 bits; --set weights=int8 quantises them too."
 
     def usual(self, graph: Graph) -> Mapping[str, Any]:
         """The settings that bring a model to the precision that this chip is usually run at."""

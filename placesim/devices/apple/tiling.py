@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from placesim.devices.blocks import Block
+from placesim.devices.operands import move_bias_last
 from placesim.devices.steps import Step
 from placesim.graph import MatmulDims, Op, Tensor
 from placesim.integers import ceil_div
@@ -86,7 +87,7 @@ def refetched(step: Step) -> list[Tensor]:
 
 def blocked_refetch_bytes(step: Step, capacity_bytes: int) -> int:
     """Where neither operand of a product fits on chip, each block of one needs all of the other."""
-    op = step.head
+    op = move_bias_last(step.head)
     if op.kind not in ("conv", "matmul") or len(op.inputs) < 2:
         return 0
     is_batched = isinstance(op.dims, MatmulDims) and len(op.inputs[1].shape) > 2

@@ -81,7 +81,9 @@ class Ascend(FirstAble):
         recipes = compilation.recipes()
         done = Lowering(self.profile, compilation).lowered(recipes, self._time_ms)
         notes = tuple(self._notes(compilation, recipes))
-        return replace(done, notes=notes, warnings=(*done.warnings, *self._doubts()))
+        failures = (*conversion.launch_failures(graph, self.chip), *done.failures)
+        warnings = (*done.warnings, *self._doubts())
+        return replace(done, notes=notes, warnings=warnings, failures=failures)
 
     def choice_of(self, text: str) -> Choice:
         """From words such as 'base:128x256x64 split:4x6'."""

@@ -1,8 +1,12 @@
 """The dtypes that a graph gets before CANN sees it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from placesim import words
 from placesim.devices.ascend.rules import Chip
+from placesim.devices.family import Failure
+from placesim.devices.operands import move_biases_last
 from placesim.graph import Graph, Op, Tensor
 from placesim.graph.rewriting import noted, rewritten, without_idle_cast
 
@@ -15,7 +19,7 @@ def convert(graph: Graph, chip: Chip) -> Graph:
     """A file's kernels stay as they are. A model loses the types that the chip lacks."""
     rules = chip.rules
     if graph.recording:
-        return _checked(graph, chip)
+        return graph
     changes: dict[str, str] = {}
 
     def converted(tensor: Tensor, _: Op | None) -> Tensor:
@@ -29,21 +33,28 @@ def convert(graph: Graph, chip: Chip) -> Graph:
             changes["compressed weights" if tensor.compression else tensor.dtype] = dtype
         return replace(tensor, dtype=dtype, compression=None, layout=None)
 
-    new = rewritten(graph, converted, without_idle_cast)
+    new = rewritten(move_biases_last(graph), converted, without_idle_cast)
     if not changes:
         return new
     listed = ", ".join(f"{old} as {dtype}" for old, dtype in changes.items())
     return noted(new, f"On {chip.name} it is simulated with {listed}.")
 
 
-def _checked(graph: Graph, chip: Chip) -> Graph:
-    lacking = set(chip.rules.lacking_dtypes)
-    found = [{t.dtype for t in (*op.inputs, *op.outputs)} & lacking for op in graph.ops]
-    if not any(found):
-        return graph
-    dtypes = ", ".join(sorted(set().union(*found)))
-    warning = (
-        f"{chip.name} has no {dtypes}, so {sum(map(bool, found)):,} of these kernels are of "
-        "another chip. They are costed as if it had."
-    )
-    return replace(graph, warnings=(*graph.warnings, warning))
+def launch_failures(graph: Graph, chip: Chip) -> Iterator[Failure]:
+    """Yield a failure at the first recorded kernel of each type that the chip lacks."""
+    if not graph.recording:
+        return
+    used = {each.dtype for each in graph.tensors.values()}
+    for dtype in sorted(used.intersection(chip.rules.lacking_dtypes)):
+        if ops := _ops_with(graph, dtype):
+            yield Failure(
+                op=ops[0].name,
+                error="launch error",
+                message=f"{chip.name} has no {dtype}, so it cannot launch "
+                f"{words.count(len(ops), 'kernel')} of this file",
+                change="Use a type that the chip has, as with --set activations=fp16.",
+            )
+
+
+def _ops_with(graph: Graph, dtype: str) -> list[Op]:
+    return [op for op in graph.ops if any(t.dtype == dtype for t in (*op.inputs, *op.outputs))]

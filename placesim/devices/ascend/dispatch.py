@@ -1,6 +1,7 @@
 """Where CANN runs an op: on the AI Cores, there after a Cast, on the AI CPU, or not at all."""
 
 from collections.abc import Hashable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from placesim.devices.ascend import jobs
@@ -83,7 +84,15 @@ class Dispatcher:
         if dtype:
             unit = "the cube has" if op.dims else f"the AI Core's {kernel} has"
             remark = f"{unit} no {own}, so it is cast to {dtype}" if dtype != own else ""
-            return _route(op, own, dtype, _inputs(op, own, dtype), remark)
+            inputs = _inputs(op, own, dtype)
+            if op.dims:  # A type that the cube lacks is cast in every matrix, and not only in x.
+                inputs = [
+                    each
+                    if role == "bias" or _holds(listed, each)
+                    else self._cast(op, each) or each
+                    for role, each in zip_longest(op.roles, inputs)
+                ]
+            return _route(op, own, dtype, inputs, remark)
         lacking = f"the AI Core has no {kernel} for {own}"
         if self.has_aicpu_kernel(op):
             return Route(AICPU, why=Why(lacking, _rewrite(op, listed)))

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from placesim.devices import precision
 from placesim.devices.ascend.jobs import is_traced
+from placesim.devices.ascend.quantisation import quantise_inputs
 from placesim.devices.precision import Precision
 from placesim.devices.whatifs import CHECK_ACCURACY, UNPACKED_FREE, Lever, WhatIfs
 from placesim.errors import PlacesimError
-from placesim.graph import Graph
+from placesim.graph import Graph, Tensor
 
 
 class Cann(WhatIfs):
@@ -45,22 +45,33 @@ class Cann(WhatIfs):
         return Precision("int8" if activations == "int8" else weights, activations)
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
-        """A quantised product gives floats again. Weights alone are narrowed only in matmuls."""
-        kinds = ["matmul"] if wanted.weights not in precision.FLOATS else ["matmul", "conv"]
+        """Apply a precision. What CANN cannot hold in 8 bits or fewer is held in 16."""
         if wanted.activations == "int8":
-            graph, kinds = precision.quantised(graph), ["matmul", "conv"]
+            fuses = self.profile.rules["mode"] == "graph"
+            graph = quantise_inputs(precision.narrow_floats(graph), fuses=fuses)
         elif wanted.activations:
             graph = precision.with_floats(graph, wanted.activations)
-        if wanted.weights:
-            graph = precision.with_weights(graph, partial(replace, dtype=wanted.weights), *kinds)
-        return graph
+        if not (dtype := wanted.weights):
+            return graph
+        kinds = {"matmul", "gather"} | ({"conv"} if wanted.activations == "int8" else set())
+        as_floats = {each.name for op in graph.ops if op.kind not in kinds for each in op.inputs}
+
+        def convert(weight: Tensor) -> Tensor:
+            if dtype in precision.QUANTISED and weight.name in as_floats:
+                return precision.narrow_float(weight)
+            return replace(weight, dtype=dtype)
+
+        return precision.with_weights(graph, convert, "matmul", "conv", "recurrent")
 
     def remarks(self, wanted: Precision) -> Iterator[str]:
         """No timing of a product with narrow weights alone is in the fit."""
         if wanted.activations == "int8":
-            yield "Each product with weights takes an input that is quantised just before it."
+            yield "Matmuls and convs with weights take int8 inputs, and other floats have 16 bits."
         elif wanted.weights in ("int8", "int4"):
-            yield "Only the matmuls' weights are narrowed, and unpacking them is taken as free."
+            yield (
+                "Only the matmuls' weights are that narrow, and unpacking them is taken as free. "
+                "A conv's weights have 16 bits unless its activations are int8 too."
+            )
 
     def usual(self, graph: Graph) -> Mapping[str, Any]:
         """CANN keeps a model's types, and inference is usually in 16 bits."""

@@ -17,7 +17,7 @@ from placesim.devices.tenstorrent.storage import TILE, Stored
 from placesim.devices.tenstorrent.whatifs import Ttnn
 from placesim.errors import PlacesimError
 from placesim.graph import Choice, Graph, Op, Tensor
-from placesim.hardware import Profile
+from placesim.hardware import Profile, load_profile, profile_names
 from placesim.hardware.loader import with_derived
 from placesim.schedule import Link
 from placesim.validation import validating
@@ -130,19 +130,27 @@ class Tenstorrent(FirstAble):
         chip, recording = self.chip, graph.recording
         if not (recording and recording.chip and self.profile.is_of(recording.chip)):
             return chip
-        setup, figures = recording.setup, self.profile.figures
+        setup = recording.setup
         grid = setup.get("grid_y", 0), setup.get("grid_x", 0)
         is_possible = min(grid) > 0 and grid[0] * grid[1] <= self.rules.most_cores
-        if is_possible and figures["rules.grid"].source != "override":
+        if is_possible and not self._is_set_by_user("rules.grid"):
             chip = chip._replace(grid=grid)
         # A compiler that has seen no board writes a token figure.
         reserved = setup.get("l1_reserved_bytes", 0)
         is_real = (
             0.5 * chip.l1_reserved_bytes < reserved < chip.l1_reserved_bytes + chip.l1_bank_bytes
         )
-        if is_real and figures["rules.l1_reserved_bytes"].source != "override":
+        if is_real and not self._is_set_by_user("rules.l1_reserved_bytes"):
             chip = chip._replace(l1_reserved_bytes=reserved)
         return chip
+
+    def _is_set_by_user(self, key: str) -> bool:
+        """Return whether `--set` or a user's profile replaced the built-in chip's figure."""
+        figure, chip = self.profile.figures[key], self.profile.chip
+        if chip is None or chip not in profile_names():
+            return figure.source == "override"
+        built_in = load_profile(chip).figures.get(key, figure)
+        return (figure.value, figure.source) != (built_in.value, built_in.source)
 
     def _notes(self, compilation: Compilation) -> Iterator[str]:
         chip, modes = compilation.chip, {task.job.mode for task in compilation.tasks}

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from placesim.devices.operands import move_biases_last
 from placesim.devices.tenstorrent.rules import TENSIX, Rules
 from placesim.devices.tenstorrent.storage import BLOCK_FLOATS
 from placesim.graph import Graph, Op, Recorded, Tensor
@@ -30,7 +31,7 @@ def convert(graph: Graph, rules: Rules) -> Graph:
         is_same = dtype == tensor.dtype and not tensor.compression
         return tensor if is_same else replace(tensor, dtype=dtype, compression=None)
 
-    graph = rewritten(graph, converted, without_idle_cast)
+    graph = rewritten(move_biases_last(graph), converted, without_idle_cast)
     if not (floats - {rules.activation_dtype} or rules.weight_dtype != rules.activation_dtype):
         return graph
     note = (

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from placesim.devices import precision
@@ -12,7 +11,7 @@ from placesim.devices.tenstorrent.picks import fidelity_of
 from placesim.devices.tenstorrent.rules import FIDELITIES
 from placesim.devices.whatifs import CHECK_ACCURACY, Lever, WhatIfs
 from placesim.errors import PlacesimError, unknown_name
-from placesim.graph import Graph, Op
+from placesim.graph import Graph, Op, Tensor
 
 _FIGURES = {
     "weights": ("rules.weight_dtype",),
@@ -56,9 +55,7 @@ class Ttnn(WhatIfs):
         if wanted.fidelity and graph.choices:
             saved = {name: replace(each, fidelity=None) for name, each in graph.choices.ops.items()}
             graph = replace(graph, choices=replace(graph.choices, ops=saved))
-        if not graph.is_laid_out:
-            return graph
-        if wanted.activations:
+        if wanted.activations and graph.is_laid_out:
             is_alone = graph.structure == "bag"
             kept = {each.name for op in graph.ops if (each := precision.weight_of(op, is_alone))}
             graph = precision.with_floats(
@@ -66,10 +63,15 @@ class Ttnn(WhatIfs):
                 wanted.activations,
                 lambda each: each.layout and each.layout.block and each.name not in kept,
             )
-        if wanted.weights:
-            change = partial(replace, dtype=wanted.weights)
-            graph = precision.with_weights(graph, change, "conv", "matmul")
-        return graph
+        if not (dtype := wanted.weights):
+            return graph
+
+        def convert(weight: Tensor) -> Tensor:
+            # Lowering gives a framework's float weights the profile's type.
+            is_recorded = graph.is_laid_out or weight.dtype in precision.QUANTISED
+            return replace(weight, dtype=dtype) if is_recorded else weight
+
+        return precision.with_weights(graph, convert, "conv", "matmul")
 
     def remarks(self, wanted: Precision) -> Iterator[str]:
         """The model covers all three."""
