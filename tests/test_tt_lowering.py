@@ -180,7 +180,7 @@ def test_shards_on_more_cores_than_there_are():
     assert "on 64 cores, and the grid is 8x7" in net.simulate("tt-n300").failures[0].message
 
 
-def test_the_grid_that_a_file_describes_counts_on_its_own_board(load):
+def test_the_grid_that_a_file_describes_counts_on_its_own_board(load, write):
     start, tile = "#ttnn.ttnn_layout<(d0, d1) -> (d0, d1)", "!ttcore.tile<32x32, bf16>"
     graph = load(f"""
     #chip = #ttcore.system_desc<[{{arch = <blackhole>, grid = 10x13, l1_unreserved_base = 111104}}]>
@@ -195,6 +195,8 @@ def test_the_grid_that_a_file_describes_counts_on_its_own_board(load):
     assert "records [2, 1], not [1, 1]" in own.warnings[0]
     assert placesim.simulate(graph, "tt-p100a").failures
     assert placesim.simulate(graph, "tt-p150", overrides={"rules.grid": "11x10"}).failures
+    mine = write('format_version = 1\nextends = "tt-p150"\nrules.grid = "11x10"', "mine.toml")
+    assert placesim.simulate(graph, mine).failures
 
 
 def test_without_its_fit_a_profile_is_spec():

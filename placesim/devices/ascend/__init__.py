@@ -16,6 +16,7 @@ from placesim.devices.ascend.rules import AICPU, CUBE, DEVICES, HOST, Rules, chi
 from placesim.devices.ascend.space import Space
 from placesim.devices.ascend.whatifs import Cann
 from placesim.devices.costing import cost
+from placesim.devices.derived import warn_of_replaced
 from placesim.devices.fallback import FirstAble
 from placesim.devices.family import Lowered, Terms, Why, Work
 from placesim.formats.cann.layouts import FRACTAL_ROWS
@@ -39,6 +40,7 @@ class Ascend(FirstAble):
             self.rules = Rules.model_validate(profile.rules)
         self.chip = chip_of(profile, self.rules)
         self.profile = self._with_peaks(profile)
+        self._replaced = warn_of_replaced(profile, self.profile)
         self.catalog, self.warnings = catalog, warnings
         self.dispatcher = Dispatcher(self.rules, Lookup(catalog, self.rules.socs))
         self._times_ms: dict[tuple[str, Work], float] = {}
@@ -142,6 +144,7 @@ class Ascend(FirstAble):
         )
 
     def _doubts(self) -> Iterator[str]:
+        yield from self._replaced
         yield from (f"--kernels: {each}" for each in self.warnings)
         if others := self.dispatcher.lookup.other_socs:
             yield (

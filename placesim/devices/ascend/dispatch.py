@@ -87,9 +87,7 @@ class Dispatcher:
             inputs = _inputs(op, own, dtype)
             if op.dims:  # A type that the cube lacks is cast in every matrix, and not only in x.
                 inputs = [
-                    each
-                    if role == "bias" or _holds(listed, each)
-                    else self._cast(op, each) or each
+                    each if role == "bias" or _holds(listed, each) else self._cast(op, each) or each
                     for role, each in zip_longest(op.roles, inputs)
                 ]
             return _route(op, own, dtype, inputs, remark)

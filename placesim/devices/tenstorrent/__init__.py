@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from placesim.devices import rates
 from placesim.devices.costing import cost
+from placesim.devices.derived import warn_of_replaced
 from placesim.devices.fallback import FirstAble
 from placesim.devices.family import Lowered, Terms, Why, Work
 from placesim.devices.tenstorrent import audit, conversion, load, lowering, picks, remedies
@@ -39,6 +40,7 @@ class Tenstorrent(FirstAble):
             self.rules = Rules.model_validate(profile.rules)
         self.chip = chip_of(profile, self.rules)
         self.profile = self._with_peak(profile)
+        self._replaced = warn_of_replaced(profile, self.profile)
         self._times_ms: dict[Work, float] = {}
 
     def convert(self, graph: Graph) -> Graph:
@@ -82,7 +84,9 @@ class Tenstorrent(FirstAble):
         done = lowering.lowered(compilation, recipes, replay)
         notes, warnings = audit.remarks(graph, compilation.chip)
         notes += [*self._notes(compilation), *audit.padding_notes(recipes)]
-        done = replace(done, notes=tuple(notes), warnings=(*done.warnings, *warnings))
+        done = replace(
+            done, notes=tuple(notes), warnings=(*done.warnings, *warnings, *self._replaced)
+        )
         if not replay.failures:
             return done
         space = Space(compilation, {}, self._time_ms)

@@ -1,0 +1,22 @@
+"""Figures of a profile that a family works out from its other figures."""
+
+from math import isclose
+
+from placesim.hardware import Profile
+
+
+def warn_of_replaced(given: Profile, derived: Profile) -> tuple[str, ...]:
+    """Return a warning for each figure that a user wrote and that its derived value replaced.
+
+    A figure that cites a source came with the chip, and a difference of 1% is only rounding.
+    """
+    if given is derived:
+        return ()
+    return tuple(
+        f"The profile's {key} = {old.value} is not used. It follows from the chip's other "
+        f"figures, which give {new:g}; change those."
+        for key, old in given.figures.items()
+        if old.source is None
+        and (new := derived.figures[key].value) != old.value
+        and not isclose(new, old.value, rel_tol=0.01)
+    )
