@@ -35,7 +35,7 @@ def test_a_dimension_must_exist_and_have_a_size():
     with pytest.raises(PlacesimError, match=r"Give --dim x\.2=N"):
         parse(FLEXIBLE.replace(DEFAULTS, ""))
     with pytest.raises(PlacesimError, match="no flexible dimension"):
-        placesim.load(EXAMPLE, dims={"audio.3": 2})
+        placesim.load(EXAMPLE, dims={"samples": 2})
 
 
 def test_sizes_that_depend_on_data_keep_an_op_off_the_ane():

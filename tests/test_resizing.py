@@ -1,6 +1,7 @@
 """A new batch or sequence length, carried through a graph of fixed shapes."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,11 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import placesim
-from helpers import EXAMPLE, ROOT, blob, ints, mil, t
+from cann import unary
+from helpers import EXAMPLE, ROOT, blob, compute_plan, ints, mil, t
 from placesim import Graph, Op, PlacesimError, Tensor
+from placesim.analysis.sizing import at_sizes
 from placesim.graph.kinds import KINDS
 from placesim.graph.operators import KIND_OF
 from placesim.graph.resizing import batch_of, resized
+from placesim.graph.settings import Settings
+from placesim.graph.uncounted import Uncounted
 
 SMALL = {"bert": {"layers": 1}, "llama": {"layers": 1}, "llama-decode": {"layers": 1}}
 
@@ -84,7 +89,7 @@ def test_a_constant_grows_only_for_the_op_that_needs_it(load):
         f"{t(8, 8)} other = matmul(x = w, y = c)",
         outputs="out, other",
     )
-    _, add, product = load(text, dims={"batch": 6}).ops
+    _, add, product = load(text, dims={"x.0": 6}).ops
     assert (add.inputs[1].shape, product.inputs[1].shape) == ((6, 8), (2, 8))
 
 
@@ -156,7 +161,7 @@ def test_any_op_follows_or_is_refused(operator, shapes, attrs):
         graph = resized(graph, "batch", 8)
     except PlacesimError as error:
         refusal = str(error)
-    assert refusal.startswith("op 'odd'") or batch_of(graph) == 8
+    assert refusal.startswith("op 'odd'") or "Name the axis" in refusal or batch_of(graph) == 8
 
 
 def test_a_later_batch_outranks_the_size_that_its_axis_was_loaded_with(load):
@@ -166,3 +171,45 @@ def test_a_later_batch_outranks_the_size_that_its_axis_was_loaded_with(load):
     }"""
     scenario = placesim.Scenario(load(text, dims={"x.0": 2}), "cpu")
     assert scenario.set(batch=6).simulate().ops[0].shape == (6, 8)
+
+
+OPEN_MLIR = """func.func @main(%x: tensor<?x8xf32>) -> tensor<?x8xf32> {
+  %0 = stablehlo.tanh %x : tensor<?x8xf32>
+  return %0 : tensor<?x8xf32>
+}"""
+OPEN_MIL = mil("tensor<fp16, [?, 8]> x", "tensor<fp16, [?, 8]> out = tanh(x = x)")
+PLAN = compute_plan({"1_ios16.tanh_x": ("ane", "cpu ane", 1.0)})
+
+
+@pytest.mark.parametrize(
+    ("contents", "given", "key"),
+    [
+        ({"a.mlir": OPEN_MLIR}, "a.mlir", "batch"),
+        ({"a.mlmodelc/model.mil": OPEN_MIL}, "a.mlmodelc", "x.0"),
+        ({"a.mlcomputeplan.json": PLAN, "a.mil": OPEN_MIL}, "a.mlcomputeplan.json", "batch"),
+        ({"ops/tanh_binary.json": unary("Tanh", "float16")}, "ops", "elements"),
+        ({"tanh_binary.json": unary("Tanh", "float16")}, "tanh_binary.json", "elements"),
+    ],
+)
+def test_a_loaded_graph_does_not_change_with_its_files(tmp_path, contents, given, key):
+    folder = tmp_path / "files"
+    for name, text in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    small, large = (placesim.load(folder / given, dims={key: size}) for size in (2, 64))
+    assert small != large
+    for name in contents:
+        (folder / name).write_text(EXAMPLE.read_text())
+    assert at_sizes(small, {key: 64}) == large
+    shutil.rmtree(folder)
+    assert at_sizes(at_sizes(small, {key: 4}), {key: 64}) == large
+
+
+@pytest.mark.parametrize("source", [EXAMPLE, "zoo:resnet18"])
+def test_a_resized_graph_keeps_its_settings_and_what_was_not_counted(source):
+    gap = Uncounted(code="skipped_row", message="Row 3 was skipped.", fix="Mend it.")
+    saved = Settings(hardware="cpu", family="roofline", overrides={"weights": "int8"})
+    graph = replace(placesim.load(source), settings=saved, uncounted=(gap,))
+    larger = at_sizes(graph, {"batch": 4})
+    assert (batch_of(larger), larger.settings, larger.uncounted) == (4, saved, (gap,))
+    assert not placesim.Scenario(graph).set(batch=4).simulate().complete

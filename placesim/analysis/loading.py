@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from placesim import files, formats, zoo
 from placesim.analysis import joining, modules
+from placesim.analysis.sizing import add_step, apply_sizes, check_sizes
 from placesim.errors import PlacesimError, located
 from placesim.formats import plan as plan_format
 from placesim.formats.traces import Trace
 from placesim.garbage import uncollected
-from placesim.graph import Graph, Op
-from placesim.graph.sizes import CARRIED, Sizes, no_such_size, offer
+from placesim.graph import Graph
+from placesim.graph.sizes import Sizes, offer
 
 # The formats whose readers pick a function or a device themselves.
 _WITH_FUNCTIONS = (
@@ -40,80 +42,24 @@ def load(
 
     A compute plan has no shapes. It gets them from `graph`, else from a `model.mil` beside it,
     else from a zoo model that matches it, and otherwise stays a chain. `dims` sets flexible
-    dimensions by name, and any graph's 'batch' and 'seq'. `model` picks one model of an op table,
-    or one function of a program, which for a compute plan is `graph`.
+    dimensions by name, and any graph's 'batch', 'seq' and 'INPUT.AXIS'. `model` picks one model of
+    an op table, or one function of a program, which for a compute plan is `graph`. The files are
+    read only now: a later change to them does not reach the graph, at any size.
     """
-    sizes = _checked(dims)
+    sizes = check_sizes(dims)
     first = _read(path, sizes, model)
     is_for_graph = graph is not None and not _picks(first)
-    first = first if is_for_graph else _picked(first, path, model)
+    first = first if is_for_graph else _picked(first, path, model, sizes)
     shaped = _shaped(first, path, graph, sizes, model if is_for_graph else None)
-    found = _sized(shaped, path, sizes)
-    if sizes.offered and files.STANDARD_STREAM not in (path, graph):
-        # Nothing else holds the graph yet, and a copy would be checked all over again.
-        origin = _Origin(_anywhere(path), graph and _anywhere(graph), sizes, model, found.ops)
-        object.__setattr__(found, "origin", origin)
-    return found
-
-
-class _Origin(NamedTuple):
-    path: str | Path
-    graph: str | Path | None
-    sizes: Sizes
-    model: str | None
-    ops: tuple[Op, ...]
-    """Those that were read. A graph that has others has been edited since."""
-
-
-def at_sizes(graph: Graph, dims: Mapping[str, int]) -> Graph:
-    """The graph as `load` would have given it with these `dims`."""
-    sizes, origin = _checked(dims), graph.origin
-    if sizes.keys() <= set(CARRIED) - set(flexible_dims(graph)) or not flexible_dims(graph):
-        with located(graph.name):
-            return _carried(graph, sizes)
-    again = load(origin.path, graph=origin.graph, dims=origin.sizes | sizes, model=origin.model)
-    if "batch" in sizes.keys() - origin.sizes.keys():
-        from placesim.graph.resizing import batch_of
-
-        # The size that the same axis was given under its own name has outranked it.
-        if batch_of(again) == batch_of(graph) is not None:
-            with located(graph.name):
-                again = _carried(again, {"batch": sizes["batch"]})
-    return replace(again, name=graph.name, choices=graph.choices)
-
-
-def flexible_dims(graph: Graph) -> tuple[str, ...]:
-    """The dimensions that the graph's source sets, if it can be read again."""
-    return graph.origin.sizes.offered if graph.origin and graph.origin.ops is graph.ops else ()
-
-
-def _anywhere(path: str | Path) -> str | Path:
-    return path if is_zoo(path) else Path(path).absolute()
-
-
-def _sized(shaped: Graph, path: str | Path, sizes: Sizes) -> Graph:
     with located(formats.describe(path)):
-        return _carried(shaped, {key: n for key, n in sizes.items() if key not in sizes.offered})
-
-
-def _carried(graph: Graph, dims: Mapping[str, int]) -> Graph:
-    for name, size in dims.items():
-        from placesim.graph.resizing import resized
-
-        if name not in CARRIED and graph.has_shapes:
-            raise no_such_size(name, "this graph's shapes are fixed")
-        if not graph.has_shapes:
-            raise PlacesimError(f"--dim needs shapes. {graph.shapes_from}")
-        with located(f"--dim {name}={size}"):
-            graph = resized(graph, name, size)
-    return graph
+        return apply_sizes(shaped, sizes)
 
 
 def load_timed(
     path: str | Path, graph: str | Path | None, dims: Mapping[str, int] | None
 ) -> Graph | Trace:
     """Like `load`, but a trace keeps its times."""
-    sizes = _checked(dims)
+    sizes = check_sizes(dims)
     found = _read(path, sizes) if is_zoo(path) else formats.read_timed(path, sizes, None)
     if isinstance(found, Trace) and sizes:
         raise PlacesimError(
@@ -121,20 +67,14 @@ def load_timed(
         )
     if isinstance(found, Trace):
         return found
-    return _sized(_shaped(found, path, graph, sizes), path, sizes)
+    shaped = _shaped(found, path, graph, sizes)
+    with located(formats.describe(path)):
+        return apply_sizes(shaped, sizes)
 
 
 def is_zoo(path: str | Path) -> bool:
     """Whether it names a built-in model."""
     return isinstance(path, str) and path.startswith(zoo.PREFIX)
-
-
-def _checked(dims: Mapping[str, int] | None) -> Sizes:
-    for name, size in (dims or {}).items():
-        least = 0 if "past" in name else 1  # A decoder's first step has an empty cache.
-        if type(size) is not int or not least <= size <= 2**40:
-            raise PlacesimError(f"--dim {name}: must be a whole number from {least} to 2^40")
-    return Sizes(dims or {})
 
 
 def from_torch(
@@ -184,8 +124,9 @@ def save(graph: Graph, path: str | Path) -> None:
 
 def _read(path: str | Path, dims: Sizes, model: str | None = None) -> Graph:
     if is_zoo(path):
+        dims.read_again = partial(zoo.build, str(path).removeprefix(zoo.PREFIX))
         with located(str(path)):
-            return zoo.build(str(path).removeprefix(zoo.PREFIX), dims)
+            return dims.read_again(dims)
     return formats.read(path, dims, model)
 
 
@@ -193,22 +134,26 @@ def _picks(graph: Graph) -> bool:
     return (graph.format or "").startswith(_WITH_FUNCTIONS)
 
 
-def _picked(graph: Graph, path: str | Path, model: str | None) -> Graph:
+def _picked(graph: Graph, path: str | Path, model: str | None, dims: Sizes) -> Graph:
     if model is None or _picks(graph):
         return graph
     with located(formats.describe(path)):
-        return modules.only_model(graph, model)
+        return add_step(dims, partial(modules.only_model, wanted=model))(graph)
 
 
 def _join(plan: Graph, path: str | Path, dims: Sizes, function: str | None = None) -> Graph:
-    graph = _picked(_read(path, dims, function), path, function)
+    graph = _picked(_read(path, dims, function), path, function, dims)
     if not graph.has_shapes:
         raise PlacesimError(f"{formats.describe(path)}: it has no shapes either. Give a model.mil")
     with located(f"{formats.describe(path)} is not the graph of plan '{plan.name}'"):
         # A note outlives the run in a saved plan, so it names the file without its folders.
         file = Path(path)
         name = file.parent.name if file.parent.suffix == ".mlmodelc" else file.name
-        return joining.join(plan, graph, name or formats.describe(path))
+        return add_step(dims, partial(_join_named, plan, name or formats.describe(path)))(graph)
+
+
+def _join_named(plan: Graph, name: str, graph: Graph) -> Graph:
+    return joining.join(plan, graph, name)
 
 
 def _siblings(path: str | Path) -> list[Path]:

@@ -8,11 +8,11 @@ from placesim import schedule, words
 from placesim.analysis import anchoring, basis, memory, porting, timing, trust
 from placesim.analysis.basis import Before, Timed
 from placesim.analysis.completeness import hides_memory, uncounted_in
-from placesim.analysis.loading import at_sizes
 from placesim.analysis.placement import OPTIMAL, Placement, place
 from placesim.analysis.result import MemoryUse
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup, set_up
+from placesim.analysis.sizing import at_sizes
 from placesim.analysis.time_pins import pinned_times, split_pins
 from placesim.analysis.timing import Timing
 from placesim.devices import Lowered

@@ -8,15 +8,14 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from placesim.analysis.loading import flexible_dims
 from placesim.analysis.saved_settings import portable_settings
+from placesim.analysis.sizing import list_dims
 from placesim.analysis.time_pins import split_pins
 from placesim.devices.apple.whatifs import COMPUTE_UNITS
 from placesim.errors import PlacesimError
 from placesim.graph import Graph
 from placesim.graph.catalog import Catalog
 from placesim.graph.settings import OwnTiming, Settings
-from placesim.graph.sizes import CARRIED
 from placesim.hardware.loader import profile_names, system_names
 from placesim.tables import as_known
 
@@ -97,9 +96,9 @@ class Scenario:
     def set(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Scenario:
         """A scenario like this one, with some settings changed. None takes one back.
 
-        A key is a dimension, such as `batch` or `seq`; `weights`, `activations` or `fidelity`; a
-        figure of the profile, such as 'rules.clock_ghz'; `hw`, `policy`, `compute_units`,
-        `kernels` or `name`; or 'pin:PATTERN'.
+        A key is a dimension, such as `batch`, `seq` or 'INPUT.AXIS'; `weights`, `activations` or
+        `fidelity`; a figure of the profile, such as 'rules.clock_ghz'; `hw`, `policy`,
+        `compute_units`, `kernels` or `name`; or 'pin:PATTERN'.
         """
         tables: dict[str, Any] = {
             key: {**getattr(self, key)} for key in ("dims", "overrides", "pins")
@@ -174,7 +173,7 @@ class Scenario:
         object.__setattr__(self, "_restored", _Restored(hw, saved, own_keys))
 
     def _is_dim(self, key: str) -> bool:
-        return key in CARRIED or key in self.dims or key in flexible_dims(self.graph)
+        return key in self.dims or key in list_dims(self.graph)
 
 
 def settings_of(scenario: Scenario) -> dict[str, Any]:

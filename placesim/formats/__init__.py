@@ -1,9 +1,11 @@
 """File formats, told apart by content. Knows no device."""
 
 import codecs
+import io
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +18,7 @@ from placesim.formats.source import Source
 from placesim.formats.traces import Trace
 from placesim.garbage import uncollected
 from placesim.graph import Graph
-from placesim.graph.sizes import offer
+from placesim.graph.sizes import Sizes, offer
 
 
 class Format(Protocol):
@@ -136,6 +138,8 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         trace = _trace_in(Path(path))
         if configs := not trace and _configs_in(Path(path), dims, model):
+            if isinstance(dims, Sizes):
+                dims.read_again = partial(_resize_kernels, configs)
             return configs
         path = trace or _file_in(Path(path))
     with located(describe(path)), files.opened(path) as stream, uncollected():
@@ -147,7 +151,38 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
         found = _by_its_format(source)
         if isinstance(found, Trace) and (asked := offer(dims, ())):
             raise PlacesimError(f"--dim {min(asked)}: a trace's shapes are fixed")
+        if isinstance(found, Graph) and isinstance(dims, Sizes) and dims.offered:
+            data = _copy_bytes(source, found.format)
+            dims.read_again = partial(_read_copy, source.name, data, model, Path(path).absolute())
         return found
+
+
+def _copy_bytes(source: Source, format_name: str | None) -> bytes:
+    """Return all of a file that is needed to read it again. That leaves out the weights."""
+    if format_name == "onnx":
+        from placesim.formats.onnx import weights
+
+        return weights.strip_weights(source)
+    if format_name == "torch-export":
+        from placesim.formats.aten import pt2
+
+        return pt2.strip_weights(source)
+    return files.read_all(source.stream)
+
+
+def _read_copy(name: str, data: bytes, model: str | None, path: Path, dims: Sizes) -> Graph:
+    with uncollected():
+        found = _by_its_format(Source(name, io.BytesIO(data), dims, model, path))
+    assert isinstance(found, Graph)  # A trace offers no sizes.
+    return found
+
+
+def _resize_kernels(graph: Graph, dims: Sizes) -> Graph:
+    """Return the graph of a folder of kernel configs at another size."""
+    from placesim.formats.cann import variants
+
+    again = variants.graph_of(graph.name, graph.catalog, dims, None)
+    return replace(again, warnings=graph.warnings, uncounted=graph.uncounted)
 
 
 def _by_its_format(source: Source) -> Graph | Trace:

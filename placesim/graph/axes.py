@@ -56,6 +56,19 @@ def listed(op: Op, rank: int, *keys: str) -> list[int] | None:
     return known if len(known) == len(axes) else None
 
 
+def mixed_axes(op: Op) -> list[int]:
+    """Return the axes of the first operand along which a softmax, norm or reduction mixes."""
+    if op.kind not in ("softmax", "norm", "reduce") or not op.inputs or not op.outputs:
+        return []
+    x, out = op.inputs[0].shape, op.outputs[0].shape
+    if named := listed(op, len(x), "axes", "axis"):
+        return named
+    if op.kind != "reduce":
+        return [len(x) - 1]
+    kept = {link.ends[0][1] for link in _reduce(op, [x] * len(op.inputs) + [out]) if link.ends[1:]}
+    return [axis for axis in range(len(x)) if axis not in kept]
+
+
 def _broadcasting(shapes: Sequence[Shape], ends: Sequence[End], field: str = "") -> Link:
     size = max(shapes[at][axis] for at, axis in ends)
     ones = [(at, axis) for at, axis in ends if shapes[at][axis] == 1]
@@ -262,13 +275,20 @@ def _recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     x, out = shapes[0], len(op.inputs)
     if not isinstance(op.dims, MatmulDims) or len(x) != 3 or op.dims.m not in x[:2]:
         return
-    batch = int(x[1] == op.dims.m and not op.attrs.get("batch_first"))
-    tensors = (*op.inputs, *op.outputs)
-    states = [at for at, t in enumerate(tensors) if at not in (0, out) and not t.constant]
-    ends = [(at, len(shapes[at]) - 2) for at in states if shapes[at][-2:][:1] == (op.dims.m,)]
-    yield Link([(0, batch), (out, len(shapes[out]) - 2 if batch else 0), *ends], "m")
-    if shapes[out][:2] == x[:2]:
-        yield Link([(0, 1 - batch), (out, 1 - batch)], "batch")
+    is_batch_major = bool(op.attrs.get("layout"))  # ONNX's form, whose states are batch-first too.
+    batch = int(x[1] == op.dims.m and not op.attrs.get("batch_first") and not is_batch_major)
+    ends = [(0, batch), (out, len(shapes[out]) - 2 if batch else 0)]
+    for at, tensor in enumerate((*op.inputs, *op.outputs)):
+        axis = 0 if is_batch_major else len(tensor.shape) - 2
+        is_named_state = "".join(op.roles[at : at + 1]).startswith("initial")
+        is_state = len(tensor.shape) == 3 and op.dims.n not in tensor.shape[1:2]
+        is_weight = tensor.constant and not (is_state or (is_named_state and axis == 0))
+        if at not in (0, out) and not is_weight and tensor.shape[axis:][:1] == (op.dims.m,):
+            ends.append((at, axis))
+    yield Link(ends, "m")
+    steps = 1 - batch
+    has_each_step = shapes[out][steps : steps + 1] == (x[steps],)
+    yield Link([(0, steps), (out, steps)] if has_each_step else [(0, steps)], "batch")
 
 
 def _tile(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:

@@ -1,112 +1,165 @@
-"""A graph of fixed shapes at another batch size or sequence length."""
+"""A graph of fixed shapes at another batch size, sequence length or size of an input's axis."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from placesim import words
-from placesim.errors import PlacesimError
+from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import folding
+from placesim.graph.batch_axis import Trial, find_batch, find_main_batch, find_sequence
 from placesim.graph.graph import Graph
 from placesim.graph.op import Op
-from placesim.graph.spreading import Mark, Spread
+from placesim.graph.sizes import CARRIED
+from placesim.graph.spreading import InputAxis, Mark, Spread
 from placesim.graph.tensor import Tensor
-
-_AXIS = {"batch": 0, "seq": 1}
 
 
 def batch_of(graph: Graph) -> int | None:
-    """The first axis of the main input, where that can be a batch."""
-    lead = _lead(graph)
-    return lead.shape[0] if lead and _has_axis(lead, "batch") else None
+    """Return the size of the batch, or None if the graph has none or its axis is ambiguous."""
+    if graph.structure != "dag" or not graph.ops:
+        return None
+    try:
+        return size_of(graph, find_main_batch(graph))
+    except PlacesimError:
+        return None
+
+
+def size_of(graph: Graph, axis: InputAxis) -> int:
+    """Return the size that an axis of an input has in this graph."""
+    return _input(graph, axis).shape[axis.axis]
+
+
+def input_axes(graph: Graph) -> dict[str, InputAxis]:
+    """Return every axis of every input, by its key 'INPUT.AXIS'."""
+    found = (InputAxis(each.name, at) for each in graph.inputs for at in range(len(each.shape)))
+    return {str(each): each for each in found}
 
 
 def resized(graph: Graph, name: str, size: int) -> Graph:
-    """The graph with its 'batch' or its 'seq' at `size`. It keeps the original as its anchor."""
-    old, seeds = _seeds(graph, name)
-    if size == old:
-        return graph
-    if laid_out := next((op for op in graph.ops if any(t.layout for t in op.outputs)), None):
+    """Return the graph with one dimension at another size, as `resize` does."""
+    return _resize_towers(graph, name, size, _find_towers(graph, name))
+
+
+def resize(graph: Graph, dims: Mapping[str, int]) -> Graph:
+    """Return the graph at these sizes, each keyed 'batch', 'seq' or 'INPUT.AXIS'.
+
+    An axis that has its own key is left out of 'batch' and 'seq'. A graph that was timed becomes
+    the anchor of the result.
+    """
+    towers = {}
+    for name, size in dims.items():
+        with located(f"--dim {name}={size}"):
+            towers[name] = [
+                [axis for axis in tower if name not in CARRIED or str(axis) not in dims]
+                for tower in _find_towers(graph, name)
+            ]
+    for name, size in dims.items():
+        with located(f"--dim {name}={size}"):
+            graph = _resize_towers(graph, name, size, towers[name])
+    for name, size in dims.items():
+        for axis in (tower[0] for tower in towers[name] if tower):
+            if (final := size_of(graph, axis)) != size:
+                raise PlacesimError(
+                    f"--dim {name}={size}: the ops tie {axis} to another --dim, which makes it "
+                    f"{final}. Give sizes that agree"
+                )
+    return graph
+
+
+def _input(graph: Graph, axis: InputAxis) -> Tensor:
+    return next(each for each in graph.inputs if each.name == axis.input)
+
+
+def _find_towers(graph: Graph, name: str) -> list[list[InputAxis]]:
+    """Return the axes that a key stands for. Those in one list are followed together."""
+    if not graph.has_shapes:
+        raise PlacesimError(f"it needs shapes. {graph.shapes_from}")
+    if not graph.ops:
+        raise PlacesimError("the file has no ops")
+    if graph.structure == "bag":
+        op = graph.ops[0]
         raise PlacesimError(
-            f"op '{laid_out.name}' ({laid_out.type}) cannot follow: its layout was compiled for "
-            f"{name} {old}. Give the graph from before it was laid out"
+            f"op '{op.name}' ({op.type}) cannot follow: the file has no edges, so nothing says "
+            f"which axis is the {_describe(name)}, and its shapes are fixed"
         )
-    spread = Spread(graph, name, old)
-    spread.follow((tensor, _AXIS[name]) for tensor in seeds)
-    growth = _Growth(spread, size)
-    ops = tuple(map(growth.op, graph.ops))
-    changed = sum(new is not op for new, op in zip(ops, graph.ops, strict=True))
-    constants = f", and {words.count(len(growth.constants), 'constant')}" * bool(growth.constants)
-    inputs = words.tally([each.name for each in graph.inputs if spread.marks.get(each.name)], 3)
-    note = (
-        f"The {name} goes from {old} to {size}. It is taken to be axis {_AXIS[name]} of {inputs}, "
-        f"and changes {changed:,} of {words.count(len(ops), 'op')}{constants}."
+    if name in CARRIED:
+        return find_batch(graph) if name == "batch" else [find_sequence(graph)]
+    if name not in (known := input_axes(graph)):
+        raise unknown_name("input axis", name, known)
+    if not _input(graph, known[name]).elements:
+        raise PlacesimError("the input is empty, so nothing shows what grows with it")
+    return [[known[name]]]
+
+
+def _describe(name: str) -> str:
+    return name if name in CARRIED else f"size of {name}"
+
+
+def _resize_towers(graph: Graph, name: str, size: int, towers: list[list[InputAxis]]) -> Graph:
+    """Towers grow one after another, so that a product may pair the items of two of them."""
+    new, moved, constants, old = graph, list[InputAxis](), 0, size
+    for tower in towers:
+        if not tower or size_of(new, tower[0]) == size:
+            continue
+        old = size_of(new, tower[0])
+        spread = _follow(new, name, tower)
+        growth = _Growth(spread, size)
+        marked = ((each.name, spread.marks.get(each.name, ())) for each in new.inputs)
+        moved += [InputAxis(input_name, m.axis) for input_name, marks in marked for m in marks]
+        new = replace(
+            new,
+            ops=tuple(map(growth.op, new.ops)),
+            inputs=tuple(map(growth.variable, new.inputs)),
+            outputs=tuple(map(growth.variable, new.outputs)),
+        )
+        constants += len(growth.constants)
+    if new is graph:
+        return graph
+    changed = sum(after is not op for after, op in zip(new.ops, graph.ops, strict=True))
+    places = " and ".join(
+        f"axis {axis} of {words.tally([each.input for each in moved if each.axis == axis], 3)}"
+        for axis in dict.fromkeys(each.axis for each in moved)
     )
-    if any(op.recorded for op in ops):
+    note = (
+        f"The {_describe(name)} goes from {old} to {size}. It is taken to be {places}, "
+        f"and changes {changed:,} of {words.count(len(new.ops), 'op')}"
+    )
+    note += f", and {words.count(constants, 'constant')}." if constants else "."
+    if any(op.recorded for op in new.ops):
         note += " A recorded placement is kept, unless you give --policy vendor."
     if graph.is_timed:
-        note += " The measured times are of the old size, and a saved plan does not keep them."
+        note += " The measured times are of the old size, and are scaled to the new one."
     return replace(
-        graph,
-        ops=ops,
-        inputs=tuple(map(growth.variable, graph.inputs)),
-        outputs=tuple(map(growth.variable, graph.outputs)),
+        new,
         recording=graph.recording and replace(graph.recording, measured=None, activity=None),
         notes=(*graph.notes, note),
         anchor=graph.anchor or (graph if graph.is_timed else None),
     )
 
 
-def _seeds(graph: Graph, name: str) -> tuple[int, list[Tensor]]:
-    """The dimension's size now, and the inputs that have it."""
-    if not graph.has_shapes:
-        raise PlacesimError(f"it needs shapes. {graph.shapes_from}")
-    if not graph.ops:
-        raise PlacesimError("the file has no ops")
-    lead, op = _lead(graph), graph.ops[0]
-    if graph.structure == "bag":
+def _follow(graph: Graph, name: str, seeds: Sequence[InputAxis]) -> Spread:
+    """Mark all that grows with these axes. Raises if an op cannot follow."""
+    old = size_of(graph, seeds[0])
+    if laid_out := next((op for op in graph.ops if any(t.layout for t in op.outputs)), None):
         raise PlacesimError(
-            f"op '{op.name}' ({op.type}) cannot follow: the file has no edges, so nothing says "
-            f"which axis is the {name}, and its shapes are fixed"
+            f"op '{laid_out.name}' ({laid_out.type}) cannot follow: its layout was compiled for "
+            f"{name} {old}. Give the graph from before it was laid out"
         )
-    if lead is None or not _has_axis(lead, name):
-        op = next((each for each in graph.ops if lead in each.inputs), op)
-        given = f"its input {words.shape(lead.shape)}" if lead else "the model"
-        raise PlacesimError(f"op '{op.name}' ({op.type}) cannot follow: {given} has no {name} axis")
-    kept = lead.shape[: _AXIS[name] + 1]
-    # A file that marks no weights has them among its inputs. Those follow only if an op needs it.
-    weights = {each.name for op in graph.ops if op.kind == "conv" for each in op.inputs[1:]}
-    alike = (each for each in graph.inputs if each.shape[: len(kept)] == kept)
-    return kept[-1], [each for each in alike if _has_axis(each, name) and each.name not in weights]
-
-
-def _has_axis(tensor: Tensor, name: str) -> bool:
-    rank, is_tokens = len(tensor.shape), "int" in tensor.dtype
-    if tensor.elements <= 1 - is_tokens:  # Empty, or a lone number such as a scale.
-        return False
-    return rank > 1 - is_tokens if name == "batch" else rank == 3 or (rank == 2 and is_tokens)
-
-
-def _lead(graph: Graph) -> Tensor | None:
-    """The input that the first large product works on. It is neither a mask nor a weight."""
-    if graph.structure != "dag" or len(graph.inputs) < 2:
-        return next(iter(graph.inputs), None) if graph.structure == "dag" else None
-    source = {each.name: each for each in graph.inputs}
-    least_macs = max((op.macs for op in graph.ops), default=0) // 1000
-    for op in graph.ops:
-        roles = op.roles or ("",) * len(op.inputs)
-        pairs = sorted(zip(roles, op.inputs, strict=True), key=lambda pair: pair[0] != "indices")
-        reached = [source[each.name] for _, each in pairs if each.name in source]
-        if reached and op.dims and op.macs >= least_macs and op.inputs[0].name in source:
-            return reached[0]
-        if reached:
-            lead = reached[0] if op.dims or op.kind == "gather" else max(reached, key=_is_batched)
-            source.update({each.name: lead for each in op.outputs})
-    return max(graph.inputs, key=_is_batched)
-
-
-def _is_batched(tensor: Tensor) -> bool:
-    return len(tensor.shape) > 1
+    is_batch = name == "batch"
+    if name not in CARRIED:
+        trial = Trial(graph, _input(graph, seeds[0]), seeds[0].axis)
+        is_batch = not trial.is_sequence and not trial.spread.refusal
+    # A multiple of the dimension, such as batch x heads, is reached through the ops.
+    whole = [each for each in seeds if size_of(graph, each) == old]
+    spread = Spread(graph, _describe(name), old, is_batch=is_batch).following(whole)
+    if spread.refusal and len(whole) > 1:
+        raise PlacesimError(
+            f"{spread.refusal}. If only some inputs have it, name their axes, as --dim {seeds[0]}=N"
+        )
+    if spread.refusal:
+        raise PlacesimError(spread.refusal)
+    return spread
 
 
 class _Growth:

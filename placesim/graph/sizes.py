@@ -1,9 +1,10 @@
 """The sizes that a user asks for by name, on their way to the source of a graph."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from placesim.errors import PlacesimError, unknown_name
+from placesim.graph.graph import Graph
 from placesim.graph.uncounted import Uncounted
 
 CARRIED = ("batch", "seq")
@@ -11,10 +12,25 @@ CARRIED = ("batch", "seq")
 
 
 class Sizes(dict[str, int]):
-    """Sizes by name, from a caller who sees to any of `CARRIED` that the source does not set."""
+    """Sizes by name, from a caller who carries through the graph any that the source leaves."""
 
     offered: tuple[str, ...] = ()
     """The dimensions that the source has."""
+    open_axes: Mapping[str, str] = {}
+    """The dimension that sets each dynamic 'INPUT.AXIS', where none is called 'batch'."""
+    read_again: Callable[["Sizes"], Graph]
+    """Where any are offered, this gives the graph at other sizes, and opens no file."""
+
+
+def can_carry(name: str) -> bool:
+    """Return whether this is one of `CARRIED`, or has the form 'INPUT.AXIS'."""
+    return name in CARRIED or bool(re.fullmatch(r".+\.\d+", name))
+
+
+def offer_axes(asked: Mapping[str, int], open_axes: Mapping[str, str]) -> None:
+    """Tell the caller which dimension sets each dynamic 'INPUT.AXIS', so it can find the batch."""
+    if isinstance(asked, Sizes) and "batch" not in open_axes.values():
+        asked.open_axes = {**asked.open_axes, **open_axes}
 
 
 def offer(asked: Mapping[str, int], names: Iterable[str]) -> dict[str, int]:
@@ -22,12 +38,12 @@ def offer(asked: Mapping[str, int], names: Iterable[str]) -> dict[str, int]:
     if not isinstance(asked, Sizes):
         return dict(asked)
     asked.offered = tuple(names)
-    return {key: size for key, size in asked.items() if key in asked.offered or key not in CARRIED}
+    return {key: size for key, size in asked.items() if key in asked.offered or not can_carry(key)}
 
 
 def no_such_size(name: str, cause: str) -> PlacesimError:
     """The error of a source that has no flexible dimension."""
-    return PlacesimError(f"--dim {name}: {cause}. Only {' and '.join(CARRIED)} can be changed")
+    return PlacesimError(f"--dim {name}: {cause}. Only batch, seq and INPUT.AXIS can be changed")
 
 
 def check_names(names: Iterable[str], accepted: Collection[str], noun: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from copy import copy
 from heapq import heappop, heappush
 from math import prod
 from typing import NamedTuple
@@ -12,7 +13,16 @@ from placesim.graph import axes
 from placesim.graph.axes import End, Link, Shape
 from placesim.graph.graph import Graph
 from placesim.graph.op import Op
-from placesim.graph.tensor import Tensor
+
+
+class InputAxis(NamedTuple):
+    """One axis of a graph's input. As text it is the key that `--dim` takes."""
+
+    input: str
+    axis: int
+
+    def __str__(self) -> str:
+        return f"{self.input}.{self.axis}"
 
 
 class Mark(NamedTuple):
@@ -23,11 +33,17 @@ class Mark(NamedTuple):
 
 
 class Spread:
-    """The marks of each tensor, and of each constant in the ops that need it to grow."""
+    """The marks of each tensor, and of each constant in the ops that need it to grow.
 
-    def __init__(self, graph: Graph, name: str, size: int) -> None:
-        self.graph, self.name, self.size = graph, name, size
-        self.marks: dict[str | tuple[str, int], list[Mark]] = defaultdict(list)
+    An op that cannot follow stops only its own path, so the marks still show how the rest of the
+    graph uses the dimension. They are fit to resize by only if there is no `refusal`.
+    """
+
+    def __init__(self, graph: Graph, name: str, size: int, *, is_batch: bool) -> None:
+        self.graph, self.name, self.size, self.is_batch = graph, name, size, is_batch
+        self.refusal: str | None = None
+        """Why the first op that cannot follow cannot."""
+        self.marks: dict[str | tuple[str, int], list[Mark]] = {}
         """By a tensor's name, or for a constant by its op's name and its place in that."""
         self.links: dict[str, list[Link]] = {}
         self._users: dict[str, list[int]] = defaultdict(list)
@@ -36,15 +52,30 @@ class Spread:
             for tensor in (*op.inputs, *op.outputs):
                 self._users[tensor.name].append(at)
 
-    def follow(self, seeds: Iterable[tuple[Tensor, int]]) -> None:
-        """Mark these axes of inputs, and all that must grow with them, earliest op first."""
-        for tensor, axis in seeds:
-            self._add(tensor.name, [Mark(axis)])
+    def following(self, seeds: Iterable[InputAxis]) -> "Spread":
+        """Return a copy that also marks these axes, and all that must grow with them."""
+        spread = copy(self)
+        spread.marks = dict(self.marks)
+        spread._follow(seeds)
+        return spread
+
+    def reached_ops(self) -> list[Op]:
+        """Return the ops that read or write a marked tensor, in the graph's order."""
+        names = (key for key in self.marks if isinstance(key, str))
+        return [self.graph.ops[at] for at in sorted({at for n in names for at in self._users[n]})]
+
+    def _follow(self, seeds: Iterable[InputAxis]) -> None:
+        for name, axis in seeds:
+            if all(mark.axis != axis for mark in self.marks.get(name, ())):
+                self._add(name, [Mark(axis)])
         while self._waiting:  # It ends, as a tensor's marks only grow in number, and have a limit.
             at = heappop(self._waiting)
             if not self._waiting or self._waiting[0] != at:
                 op = self.graph.ops[at]
-                (self._reshape if axes.is_reshape(op) else self._linked)(op)
+                try:
+                    (self._reshape if axes.is_reshape(op) else self._linked)(op)
+                except PlacesimError as error:
+                    self.refusal = self.refusal or str(error)
 
     def marks_at(self, op: Op, at: int) -> list[Mark]:
         """Those of one of an op's tensors, counting its inputs and then its outputs."""
@@ -73,13 +104,13 @@ class Spread:
         return [mark for mark in self.marks_at(op, end[0]) if mark.axis == end[1]]
 
     def _add(self, key: str | tuple[str, int], marks: Iterable[Mark]) -> None:
-        self.marks[key].extend(marks)
+        self.marks[key] = [*self.marks.get(key, ()), *marks]
         for at in self._users[key] if isinstance(key, str) else ():
             heappush(self._waiting, at)
 
     def _linked(self, op: Op) -> None:
         if op.name not in self.links:
-            self.links[op.name] = axes.links_of(op, self.name == "batch")
+            self.links[op.name] = axes.links_of(op, self.is_batch)
         links = self.links[op.name]
         for link in links:
             if source := self._source(op, link):
@@ -90,7 +121,7 @@ class Spread:
             if loose := [mark.axis for mark in marks if (at, mark.axis) not in covered]:
                 cause = _FIXED.get(op.kind, "has a size that the op fixes")
                 raise self._refusal(op, at, loose[0], cause)
-            if len(marks) > _MOST_MARKS[self.name]:
+            if len(marks) > (1 if self.is_batch else _MOST_MARKS):
                 raise self._refusal(op, at, marks[-1].axis, _PAIRED)
 
     def _reshape(self, op: Op) -> None:
@@ -105,12 +136,13 @@ class Spread:
             found = list(self._places(target.shape, after))
             if not found:
                 raise self._refusal(op, rich, mark.axis, f"is lost in {words.shape(target.shape)}")
-            likeliest = _likeliest(op, source.shape[mark.axis], found, target.shape)
+            likeliest = _likeliest(op, source.shape, mark.axis, found, target.shape)
             moved.append(mark if source.shape == target.shape else likeliest)
-        if len(marks) > _MOST_MARKS[self.name]:
+        if len(marks) <= _MOST_MARKS:
+            self.marks[_key(op, bare)] = []
+            self._add(_key(op, bare), moved)
+        if len(marks) > (1 if self.is_batch else _MOST_MARKS):
             raise self._refusal(op, rich, marks[-1].axis, _PAIRED)
-        self.marks[_key(op, bare)] = []
-        self._add(_key(op, bare), moved)
 
     def _places(self, shape: Shape, after: int) -> Iterator[Mark]:
         """Where the dimension can be, given how many values lie inside it."""
@@ -128,7 +160,7 @@ class Spread:
 
 
 # Attention's scores have the sequence twice. A tensor that has the batch twice was misread.
-_MOST_MARKS = {"batch": 1, "seq": 2}
+_MOST_MARKS = 2
 _PAIRED = "would pair each item with the others"
 _FIXED = {
     "unknown": "placesim has no rule for",
@@ -142,12 +174,21 @@ def _key(op: Op, at: int) -> str | tuple[str, int]:
     return (op.name, at) if tensor.constant else tensor.name
 
 
-def _likeliest(op: Op, size: int, found: list[Mark], shape: Shape) -> Mark:
-    """A dimension of 1 fits in several places. `size` is that of the axis that it was in."""
-    if size == 1 and op.operator == "expand_dims" and shape == op.outputs[0].shape:
-        new = axes.listed(op, len(shape), "axes", "axis") or ()
-        found = [each for each in found if each.axis not in new] or found
+def _likeliest(op: Op, source: Shape, axis: int, found: list[Mark], shape: Shape) -> Mark:
+    """Choose among the places in `shape` that fit a dimension of 1 from this axis of `source`."""
+    size = source[axis]
+    if size == 1 and op.operator in ("expand_dims", "squeeze"):
+        longer = max(source, shape, key=len)
+        ones = axes.listed(op, len(longer), "axes", "axis") or ()
+        kept = [each for each in range(len(longer)) if each not in ones]
+        if len(kept) == min(len(source), len(shape)):
+            pairs = enumerate(kept) if longer is shape else ((k, at) for at, k in enumerate(kept))
+            place = dict(pairs).get(axis)
+            found = [each for each in found if each.axis == place] or found
     alone = [each for each in found if shape[each.axis] == 1 < prod(shape[each.axis :])]
     alike = [each for each in found if shape[each.axis] == size]
     leading = [each for each in found[1:] if each.axis < len(shape) - 1]
+    if size == 1 and source[:axis] == (1,):
+        # Two leading axes of 1 keep their order, as in [step, batch, width] to [step, heads, size].
+        alone = alone[1:] or leading or alone
     return (alone or alike or leading or found)[0]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from placesim.analysis.loading import at_sizes
 from placesim.analysis.placement import OPTIMAL
 from placesim.analysis.placing import limits, workloads
 from placesim.analysis.placing.best import Searched
@@ -12,6 +11,7 @@ from placesim.analysis.placing.machines import Machine, Unit
 from placesim.analysis.result import Result
 from placesim.analysis.saving import settings_to_save
 from placesim.analysis.scenario import Scenario
+from placesim.analysis.sizing import at_sizes
 from placesim.analysis.time_pins import split_pins
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.graph import Choice, Choices

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from placesim import words
-from placesim.analysis.loading import at_sizes
 from placesim.analysis.placing import workloads
 from placesim.analysis.placing.machines import Machine, Unit
 from placesim.analysis.running import Run, run_of
 from placesim.analysis.scenario import Scenario
 from placesim.analysis.setups import Setup, set_up
+from placesim.analysis.sizing import at_sizes
 from placesim.analysis.time_pins import keep_choices
 from placesim.devices.costing import Cost
 from placesim.devices.precision import Precision

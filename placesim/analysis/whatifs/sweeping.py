@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from placesim import words
-from placesim.analysis.loading import flexible_dims
 from placesim.analysis.plain import as_dict
 from placesim.analysis.scenario import OPTIONS, Scenario
+from placesim.analysis.sizing import list_dims
 from placesim.analysis.whatifs import workers
 from placesim.analysis.whatifs.grid import Sweep, on_the_front
 from placesim.analysis.whatifs.journal import Journal
 from placesim.analysis.whatifs.outcomes import Evaluator, Outcome
 from placesim.devices.precision import Precision
 from placesim.errors import PlacesimError, unknown_name
-from placesim.graph.sizes import CARRIED
 from placesim.hardware import load_profile
 from placesim.hardware.loader import keys_of
 from placesim.signals import defer_interrupt
@@ -114,7 +113,7 @@ def points_of(base: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[st
     if (count := prod(map(len, vary.values()))) > MAX_SCENARIOS:
         raise PlacesimError(f"the grid has {count:,} scenarios; the limit is {MAX_SCENARIOS:,}")
     chips = [load_profile(str(each)) for each in vary.get("hw", [base._chip])]
-    known = [*CARRIED, *flexible_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
+    known = [*list_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
     known += (key for profile in chips for key in keys_of(profile))
     for key in (*vary, *base.overrides):
         if key not in known and not key.startswith("pin:"):

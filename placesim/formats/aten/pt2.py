@@ -3,6 +3,7 @@
 Only its JSON is read. PyTorch's own loader unpickles, which would run code from the file.
 """
 
+import io
 import json
 import re
 import zipfile
@@ -17,7 +18,7 @@ from placesim.formats.aten.program import SCOPES, Program, is_unbacked, tensor_o
 from placesim.formats.source import Source
 from placesim.graph import Graph, Tensor
 from placesim.graph.graph import check_count
-from placesim.graph.sizes import RunTimeSizes, offer
+from placesim.graph.sizes import RunTimeSizes, offer, offer_axes
 
 _MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
@@ -35,7 +36,7 @@ def read(source: Source) -> Graph:
         with zipfile.ZipFile(source.stream) as archive:
             member = _member(archive.namelist(), source.model)
             whole = _json(archive, member)
-            config = re.sub(r"models/(.+)\.json", r"data/weights/\1_weights_config.json", member)
+            config = _name_config(member)
             weights = _json(archive, config) if config in archive.namelist() else {}
         data = whole["graph_module"]
         reader = _Reader(data["graph"], source.dims, whole.get("range_constraints", {}))
@@ -48,6 +49,20 @@ def read(source: Source) -> Graph:
         raise PlacesimError(f"the archive is damaged or cut off ({error})") from None
     except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
         raise PlacesimError("its JSON is not a program as torch.export.save writes it") from None
+
+
+def strip_weights(source: Source) -> bytes:
+    """Return a smaller file that gives the same graphs as this one, which has been read before."""
+    small = io.BytesIO()
+    with zipfile.ZipFile(source.stream) as archive, zipfile.ZipFile(small, "w") as copy:
+        member = _member(archive.namelist(), source.model)
+        for name in {member, _name_config(member)}.intersection(archive.namelist()):
+            copy.writestr(name, archive.read(name))
+    return small.getvalue()
+
+
+def _name_config(member: str) -> str:
+    return re.sub(r"models/(.+)\.json", r"data/weights/\1_weights_config.json", member)
 
 
 def _member(members: Sequence[str], wanted: str | None) -> str:
@@ -103,6 +118,9 @@ class _Reader:
                     self._solve(expression["expr_str"], expression["hint"]["as_int"])
         leading = [expression for key, expression in open_axes.items() if key.endswith(".0")]
         keys = open_axes | ({"batch": leading[0]} if leading else {})
+        symbols = {key: _SYMBOL.findall(each)[0] for key, each in open_axes.items()}
+        first_keys = {symbol: key for key, symbol in reversed(symbols.items())}
+        offer_axes(dims, {key: first_keys[symbol] for key, symbol in symbols.items()})
         for key, size in offer(dims, keys).items():
             if key in keys:
                 with located(f"--dim {key}"):

@@ -6,7 +6,7 @@ from typing import Any
 from placesim import words
 from placesim.errors import PlacesimError
 from placesim.formats.mil.syntax import Function, plain
-from placesim.graph.sizes import check_names, offer
+from placesim.graph.sizes import check_names, offer, offer_axes
 
 
 def input_shapes(
@@ -26,6 +26,7 @@ def input_shapes(
     leading = [key for key in open_axes if key.endswith(".0")]
     accepted = [*open_axes, "batch"] if leading else open_axes
     dims = offer(asked, accepted)
+    offer_axes(asked, {key: key for key in open_axes})
     if "batch" in dims:
         dims = dict.fromkeys(leading, dims.pop("batch")) | dims
     shapes, notes = {}, []

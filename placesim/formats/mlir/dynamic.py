@@ -13,7 +13,7 @@ from placesim.formats.mlir.functions import Argument
 from placesim.formats.mlir.syntax import QUOTED, Function, Module, Statement
 from placesim.graph import Tensor
 from placesim.graph.operators import KIND_OF
-from placesim.graph.sizes import RunTimeSizes, check_names, offer
+from placesim.graph.sizes import RunTimeSizes, check_names, offer, offer_axes
 
 Shape = tuple[int, ...]
 Open = tuple[int | None, ...]
@@ -83,6 +83,12 @@ class Bindings:
             self.dims.get(self._key(argument, axis)) if size is None else size
             for axis, size in enumerate(declared)
         )
+
+    def offer_axes(self, argument: Argument, name: str, declared: Open) -> None:
+        """Offer the open axes of the input of this name, unless symbols give their sizes."""
+        if not self.symbols(argument.value):
+            axes = (axis for axis, size in enumerate(declared) if size is None)
+            offer_axes(self.dims, {f"{name}.{at}": f"{argument.value[1:]}.{at}" for at in axes})
 
     def check(self, arguments: Sequence[Argument], known: set[str]) -> tuple[list[str], list[str]]:
         """Raise for an unbound dimension. Return those in use, and all that can be set."""

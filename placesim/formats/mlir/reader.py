@@ -65,6 +65,7 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
                 shape = declared.shape and frame.bindings.input_shape(argument, declared.shape)
                 declare = program.parameter if argument.is_weight else program.input
                 tensor = declare(fixed(name or argument.value, declared, shape))
+                frame.bindings.offer_axes(argument, tensor.name, declared.shape or ())
             frame.define(argument.value, tensor, declared)
     for name in used:
         limits, size = frame.bindings.ranges.get(name), program.dims[name]

@@ -7,7 +7,7 @@ from typing import Any
 from placesim.errors import PlacesimError, located
 from placesim.formats.onnx.values import Value, dtype_of, text
 from placesim.graph import Tensor
-from placesim.graph.sizes import check_names, offer
+from placesim.graph.sizes import check_names, offer, offer_axes
 
 _BATCH = "batch"
 
@@ -19,6 +19,9 @@ def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> tuple[dict[str, i
     leading = [] if _BATCH in names else [s[0] for s in shapes if s and isinstance(s[0], str)]
     accepted = [*names, _BATCH] if leading else names
     dims = offer(asked, accepted)
+    pairs = zip(declared, shapes, strict=True)
+    axes = {f"{info.name}.{at}": axis for info, shape in pairs for at, axis in enumerate(shape)}
+    offer_axes(asked, {key: axis for key, axis in axes.items() if isinstance(axis, str)})
     # A name with a dot may be that of a run-time size, which is met later.
     if accepted:
         check_names((name for name in dims if "." not in name), accepted, "dynamic dimension")
