@@ -74,7 +74,7 @@ def test_one_table_in_every_form(load, text):
     graph = load(text)
     assert [(op.type, op.module) for op in graph.ops] == [row[:2] for row in ROWS]
     assert [op.outputs[0].shape for op in graph.ops] == [(4, 2), (5, 3), (5, 3)]
-    assert graph.warnings == ()
+    assert (graph.warnings, graph.uncounted) == ((), ())
 
 
 def test_counts_in_a_column_and_under_an_ops_name(load):
@@ -95,20 +95,21 @@ def test_counts_in_a_column_and_under_an_ops_name(load):
             6,
             "",
         ),
-        ([(*HEADER, "count"), (*ROWS[0], 4), ROWS[1]], 4, "At line 3: its count"),
+        ([(*HEADER, "count"), (*ROWS[0], 4), ROWS[1]], 4, "line 3: its count"),
         ([(*HEADER, "n"), (*ROWS[0], 4)], 1, "the numbers under 'n' are not used"),
     ],
 )
 def test_a_count_is_never_dropped_silently(load, rows, ops, warning):
     graph = load(delimited(rows))
-    assert (len(graph.ops), bool(graph.warnings)) == (ops, bool(warning))
-    assert warning in "".join(graph.warnings)
+    said = [*graph.warnings, *(gap.message for gap in graph.uncounted)]
+    assert (len(graph.ops), bool(said)) == (ops, bool(warning))
+    assert warning in "".join(said)
 
 
 def test_rows_below_a_damaged_heading_are_not_the_previous_ops(load):
     graph = load(LOG.replace("Operator: aten.conv", "Operator aten.conv"))
     assert [op.kind for op in graph.ops] == ["matmul"] * 3 + ["reduce"] * 2
-    assert graph.warnings[0].endswith("Also line 4.")
+    assert "line 3, line 4" in graph.uncounted[0].message
 
 
 def test_picking_a_model(load, cli, write):
@@ -194,28 +195,34 @@ def test_recurrent_cells_and_ffts_count_their_work(call):
 def test_an_unknown_op_is_listed_and_its_output_assumed(load):
     summary = placesim.inspect(load("Operator: aten.wobble.default\ncnt: 2, ((T([4], f16),), {})"))
     assert summary.unknown_ops == {"aten.wobble.default": 2}
-    assert "like its first input" in summary.warnings[0]
+    assert [gap.code for gap in summary.uncounted] == ["unknown_op"]
+
+
+def test_a_size_at_its_largest_and_a_count_of_zero_lack_no_work(load):
+    call = "((T([4, 5], f16),), {})"
+    graph = load(f"Operator: aten.nonzero.default\ncnt: 1, {call}\ncnt: 0, {call}\n")
+    assert [op.outputs[0].shape for op in graph.ops] == [(20, 2)]
+    assert placesim.simulate(graph, "cpu").complete
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("cnt: 1, ((T([4, 10], f16), [0]...", "not of the form"),
+        ("cnt: 1, T([4, 10], f16), [0]...", "not of the form"),
         ("cnt: 1, ((open('pwned', 'w'),), {})", "only tensors, numbers"),
         ("cnt: 1, ((T([2**40], f16),), {})", "only tensors, numbers"),
         ("cnt: 1, ((T([-4], f16),), {})", "negative dimension"),
         ("cnt: 1, ((T([4], f17),), {})", "unknown dtype 'f17'"),
         ("cnt: 1, ((T([4], f16), [5]), {})", "not those that this op takes"),
         ("cnt: -1, ((T([4], f16),), {})", "count is not a whole number"),
-        ("cnt: 0, ((T([4], f16),), {})", "count is 0"),
         ("what?", "needs an op and its arguments"),
     ],
 )
 def test_a_bad_row_is_skipped_and_named(load, line, cause):
     graph = load(f"{LOG}{line}\n")
     assert len(graph.ops) == 6
-    assert graph.warnings[0].startswith("Skipped 1 of 4 rows. At line 7: ")
-    assert cause in graph.warnings[0]
+    [gap] = graph.uncounted
+    assert (gap.message.startswith("Skipped line 7: "), cause in gap.message) == (True, True)
     with pytest.raises(PlacesimError, match=f"line 2: .*{cause}"):
         load(f"Operator: aten.sum.SymInt\n{line}")
 

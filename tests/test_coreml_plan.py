@@ -66,7 +66,8 @@ def test_oddities_are_warned_of():
     }
     graph = read(compute_plan(entries))
     assert [op.kind for op in graph.ops] == ["activation", "unknown"]
-    for part in ("no cost for 1 op", "add up to 41%", "stored weights"):
+    assert "add up to 41%" in graph.uncounted[0].message
+    for part in ("no cost for 1 op", "stored weights"):
         assert part in " ".join(graph.warnings)
 
 

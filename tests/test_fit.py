@@ -173,7 +173,7 @@ def test_bad_rows_can_be_skipped_with_a_warning(cli, csv, out):
     trace = csv(table(8).replace(HEADER, f"{HEADER},chip") + "w,relu,4,fp16,0\nw,exp,9,fp16,1,M4")
     status, output, _ = cli("fit", trace, "--hw", "ane", "-o", out, "--skip-bad-rows", "--json")
     assert (status, json.loads(output)["rows"]) == (0, 9)
-    assert "Skipped 1 row. At row 9" in json.loads(output)["warnings"][0]
+    assert "Skipped row 9" in json.loads(output)["warnings"][0]
 
 
 def test_the_output_is_checked_first(cli, csv, tmp_path):

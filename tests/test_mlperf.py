@@ -155,11 +155,12 @@ def test_what_is_missing_is_named(bundle):
         statement("gelu", "b", "cpu"),
         statement("identity", "c"),
     ]
-    assert placesim.load(bundle(report(statements, predict={}))).warnings == (
+    graph = placesim.load(bundle(report(statements, predict={})))
+    assert "add up to 50%" in graph.uncounted[0].message
+    assert graph.warnings == (
         "The report has no prediction times.",
         "The report gives no device for 1 op (identity). Only --graph brings such ops in.",
         "The report gives no cost for 1 op.",
-        "The ops' costs add up to 50%, and are rescaled to 100%.",
     )
 
 

@@ -119,6 +119,22 @@ def test_the_first_910_is_known_by_its_cores(load):
     assert bases == ["measured", "fitted"]
 
 
+@pytest.mark.parametrize(
+    ("core", "blocks", "chip"),
+    [
+        ("AI_VECTOR_CORE", (48, 1), "ascend-a2"),
+        ("AI_VECTOR_CORE", (56, 1), "ascend-950"),
+        ("AI_VECTOR_CORE", (2, 1), None),
+        ("AI_CORE", (8, 1), "ascend-310p"),
+        ("AI_CORE", (32, 48), None),
+        ("AI_CORE", (2, 1), None),
+    ],
+)
+def test_without_counters_only_kernels_that_fill_the_chip_tell_its_design(load, core, blocks, chip):
+    rows = (row("Abs", 0, 9.0, "64,64", "64,64", core, blocks=each) for each in blocks)
+    assert load(trace(*rows)).recording.chip == chip
+
+
 def test_a_what_if_scales_the_measured_time(load):
     large = row("MatMulV2", 0, 5000.0, "8192,8192;8192,8192", "8192,8192", **CUBE)
     result = placesim.simulate(load(trace(large)), "ascend", overrides={"rules.clock_ghz": 0.9})
@@ -146,13 +162,13 @@ def test_a_fit_learns_a_slower_chip_and_keeps_the_placement(write, tmp_path):
 
 def test_a_bad_row_is_named(load):
     graph = load(TRACE.replace(",10.0,", ",ten,"))
-    assert (len(graph.ops), "row 2" in graph.warnings[0]) == (2, True)
+    assert (len(graph.ops), "row 2" in graph.uncounted[0].message) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["Total", ""])
-def test_a_spreadsheets_total_is_no_kernel(load, name):
+@pytest.mark.parametrize(("name", "gaps"), [("Total", []), ("", ["skipped_row"])])
+def test_a_spreadsheets_total_is_no_kernel(load, name, gaps):
     graph = load(f"{TRACE}{name},,,,75.0,,,,,,,\n")
-    assert (len(graph.ops), "row 5: it names no kernel" in graph.warnings[0]) == (3, True)
+    assert (len(graph.ops), [gap.code for gap in graph.uncounted]) == (3, gaps)
 
 
 @given(damaged(TRACE))

@@ -187,8 +187,8 @@ def test_older_tables_give_each_axis_an_attribute(load):
 
 def test_a_row_whose_attributes_contradict_its_shapes_is_skipped(load):
     wrong = table(attributes=GEOMETRY | {"batch_size": "1 : i32"}).splitlines()[-1]
-    [warning] = load(table() + wrong).warnings
-    assert "1 of 2 rows. At line 7: its attributes give 30,000 output pixels" in warning
+    [gap] = load(table() + wrong).uncounted
+    assert "line 7: its attributes give 30,000 output pixels" in gap.message
 
 
 @pytest.mark.parametrize("text", [TTIR, TTNN, table()], ids=["ttir", "ttnn", "table"])

@@ -108,7 +108,11 @@ def test_a_profile_gives_each_nodes_least_time():
     fc, bn = trace.rows
     assert (fc.number, fc.name, fc.time_ms, fc.subject.macs) == (4, "fc", 0.05, 2048 * 1000)
     assert bn.subject.kind == "batch_norm"
-    assert [number for number, _ in trace.unusable] == [5, 6]
+    graph = trace.graph()
+    assert [op.name for op in graph.ops] == ["fc", "bn", "free"]
+    assert [(gap.code, "row 5" in gap.message) for gap in graph.uncounted] == [
+        ("control_flow", True)
+    ]
 
 
 @pytest.mark.parametrize("text", [TABLE, json.dumps(EVENTS)])

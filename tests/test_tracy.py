@@ -138,12 +138,19 @@ def test_a_fit_learns_a_board_that_is_twice_as_slow(write, tmp_path):
     ],
 )
 def test_a_bad_row_is_named(load, cells, cause):
-    [warning] = load(tracy(MATMUL, (*ADD[:3], cells))).warnings
-    assert ("At row 2" in warning, cause in warning) == (True, True)
+    [gap] = load(tracy(MATMUL, (*ADD[:3], cells))).uncounted
+    assert (gap.code, "row 2" in gap.message, cause in gap.message) == ("skipped_row", True, True)
 
 
 def test_a_row_that_is_cut_off_is_no_kernel(load):
-    assert "row 4: it is cut off" in load(TRACE[:-60]).warnings[0]
+    graph = load(TRACE[:-60])
+    assert (len(graph.ops), "cut off in row 4" in graph.uncounted[0].message) == (2, True)
+
+
+@pytest.mark.parametrize(("code", "complete"), [("(torch) conv2d", False), ("(torch) numel", True)])
+def test_arithmetic_that_fell_back_to_the_host_is_not_counted(load, code, complete):
+    graph = load(tracy(MATMUL, (code, "", [], {"OP TYPE": "python_fallback"})))
+    assert placesim.simulate(graph, "tt-n150").complete == complete
 
 
 def test_repeated_passes_are_pointed_out(load):

@@ -35,7 +35,8 @@ def uncounted_in(
         ops = [op for op in graph.ops if op.name not in measured]
         covered = {name for gap in graph.uncounted for name in gap.ops}.union(pinned)
         gaps += _unknown_ops([op for op in ops if op.kind == "unknown" and op.name not in covered])
-        if "stand_in_size" not in declared:
+        # A table counts such a size at its largest, and lists the sizes of the ops that follow.
+        if "stand_in_size" not in declared and graph.structure != "bag":
             gaps += _stand_in_sizes(ops)
     return tuple(gaps)
 

@@ -95,7 +95,8 @@ def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: lis
         structure=graph.structure,
         parameters=graph.parameters,
         cut_off=plan.cut_off or graph.cut_off,
-        uncounted=(*plan.uncounted, *gaps),
+        # The graph brings in the ops that the plan lacks.
+        uncounted=(*(gap for gap in plan.uncounted if gap.code != "skipped_row"), *gaps),
         notes=(*plan.notes, note, *graph.notes),
         warnings=(*plan.warnings, *graph.warnings, *warnings),
     )

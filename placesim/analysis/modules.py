@@ -49,4 +49,10 @@ def only_model(graph: Graph, wanted: str) -> Graph:
         raise PlacesimError(f"{unknown_name('model', wanted, known)} `inspect --json` lists them")
     ops = tuple(op for op in graph.ops if op.module == matches[0])
     note = f"Only the {words.count(len(ops), 'op')} of {matches[0]} count, of {len(graph.ops):,}."
-    return replace(graph, name=matches[0], ops=ops, notes=(*graph.notes, note))
+    names = {op.name for op in ops}
+    uncounted = tuple(
+        replace(gap, ops=tuple(name for name in gap.ops if name in names))
+        for gap in graph.uncounted
+        if not gap.ops or names.intersection(gap.ops)
+    )
+    return replace(graph, name=matches[0], ops=ops, uncounted=uncounted, notes=(*graph.notes, note))

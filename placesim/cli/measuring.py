@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import placesim
+from placesim import words
 from placesim.cli import options
 from placesim.cli.output import CHECK_FAILED, show
 from placesim.errors import PlacesimError
@@ -37,7 +38,11 @@ def validate(
     plot: options.Plot = None,
     max_error: Annotated[
         float | None,
-        typer.Option(metavar="F", help="Exit with 1 if the median error is above F, such as 0.2."),
+        typer.Option(
+            metavar="F",
+            help="Exit with 1 if the median error is above F, such as 0.2, or if the "
+            "result is incomplete.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -61,9 +66,8 @@ def validate(
     if plot is not None:
         scatter.save(result, plot)
     show(result.to_dict() if as_json else accuracy.validation_page(result))
-    error = max(result.median_error or 0, result.estimator.median_error if result.estimator else 0)
-    if max_error is not None and error > max_error:
-        print(f"placesim: the median error of {error:.3f} is above {max_error}", file=sys.stderr)
+    if max_error is not None and (failure := result.check_error(max_error)):
+        print(f"placesim: {words.printable(failure)}", file=sys.stderr)
         raise typer.Exit(CHECK_FAILED)
 
 

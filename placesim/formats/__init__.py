@@ -12,7 +12,7 @@ from typing import Protocol
 
 from placesim import files
 from placesim.errors import PlacesimError, located
-from placesim.formats import coreml_plan, mlpackage, mlperf, onnx, plan
+from placesim.formats import cells, coreml_plan, mlpackage, mlperf, onnx, plan
 from placesim.formats.mil import reader as mil
 from placesim.formats.source import Source
 from placesim.formats.traces import Trace
@@ -53,6 +53,7 @@ class _Lazy:
 
 
 _HEADER_CHARACTERS = 2**18
+_TIMINGS = "tables of timings (CSV)"
 _TIMINGS_HEADER = (
     r'(?i)(?:^|[,;\t|])[ "]*+(?:op(?:[_ ]?type)?|operator|plan|time_[mun]?s)[ "]*+(?:[,;\t|]|$)'
 )
@@ -93,7 +94,7 @@ FORMATS: dict[str, Format] = {
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
     "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),
-    "tables of timings (CSV)": _Lazy("traces.table", (_TIMINGS_HEADER,)),
+    _TIMINGS: _Lazy("traces.table", (_TIMINGS_HEADER,)),
 }
 
 _BUNDLES = {
@@ -130,7 +131,7 @@ def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) ->
     """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
     found = read_timed(path, dims, model)
     with located(describe(path)):
-        return found.graph() if isinstance(found, Trace) else found
+        return found.graph(model) if isinstance(found, Trace) else found
 
 
 def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> Graph | Trace:
@@ -187,7 +188,9 @@ def _resize_kernels(graph: Graph, dims: Sizes) -> Graph:
 
 def _by_its_format(source: Source) -> Graph | Trace:
     try:
-        for file_format in FORMATS.values():
+        for name, file_format in FORMATS.items():
+            if name == _TIMINGS and _has_only_a_header(source):
+                raise PlacesimError(cells.NO_ROWS)
             if file_format.recognises(source):
                 return file_format.read(source)
     except RecursionError:
@@ -195,6 +198,14 @@ def _by_its_format(source: Source) -> Graph | Trace:
     except MemoryError:
         raise PlacesimError("there is not enough memory to read it") from None
     raise PlacesimError(f"not a known format. placesim reads {'; '.join(FORMATS)}")
+
+
+def _has_only_a_header(source: Source) -> bool:
+    """Op tables are recognised by their rows, so none of their readers claims an empty one."""
+    match source.json:
+        case {"rows": []} | {"data": []} | {"args": []} | {"inputs": []}:
+            return True
+    return cells.ends_with_header(source.text)
 
 
 def describe(path: str | Path) -> str:

@@ -7,50 +7,66 @@ from typing import Any
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats import cells, gaps
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op
 from placesim.graph.graph import MAX_OPS
 from placesim.graph.sizes import offer
-
-_MOST_PLACES = 10
+from placesim.graph.uncounted import Uncounted
 
 
 class Bag:
-    """Rows stand alone, so one that cannot be read is skipped, and counted in a warning."""
+    """Rows stand alone, so one that cannot be read is skipped, and listed as uncounted."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.uncounted: list[Uncounted] = []
+        self._cut_place: str | None = None
         self._rows = 0
         self._calls = 0
-        self._skipped: list[tuple[str, str]] = []
+        self._skipped: list[tuple[str, str, str | None]] = []
 
     @contextmanager
-    def row(self, place: str) -> Iterator[int]:
-        """Read one row. Gives its number, counted from 1."""
+    def row(self, place: str, model: str | None = None) -> Iterator[int]:
+        """Read one row, and give its number from 1. `model` is the one that it is surely of."""
         self._rows += 1
         try:
             yield self._rows
         except PlacesimError as error:
-            self._skipped.append((place, str(error)))
+            self._skipped.append((place, str(error), model))
         if self._calls > MAX_OPS:
             raise PlacesimError(f"{place}: the counts pass the limit of {MAX_OPS:,} ops")
 
-    def add(self, op: Op, count: int = 1) -> None:
-        """Add `count` calls of an op."""
-        if count == 0:
-            raise PlacesimError("its count is 0")
+    def cut_off(self, place: str) -> None:
+        """Record that the file ends within the row at `place`, which is not read."""
+        self._cut_place = place
+
+    def add(self, op: Op, count: int = 1) -> list[Op]:
+        """Add `count` calls of an op, and return them."""
         self._calls += count
-        if self._calls <= MAX_OPS:
-            self.ops += [op, *(_repeat(op, f"#{call}") for call in range(2, count + 1))]
+        if count == 0 or self._calls > MAX_OPS:
+            return []
+        calls = [op, *(_repeat(op, f"#{call}") for call in range(2, count + 1))]
+        self.ops += calls
+        return calls
 
     def graph(self, source: Source, format_name: str, **fields: Any) -> Graph:
         """The bag. `fields` are further fields of `Graph`."""
         if asked := offer(source.dims, ()):
             raise PlacesimError(f"--dim {min(asked)}: an op table's shapes are fixed")
+        if not self.ops and self._skipped:
+            raise PlacesimError(": ".join(self._skipped[0][:2]))
+        if not self.ops and self._cut_place:
+            raise PlacesimError(f"{self._cut_place}: the file is cut off before any row is whole")
         if not self.ops:
-            raise PlacesimError(": ".join(self._skipped[0]) if self._skipped else "it has no rows")
+            raise PlacesimError("no row has a call to cost" if self._rows else cells.NO_ROWS)
+        skipped = gaps.report_skipped(
+            (place, cause)
+            for place, cause, model in self._skipped
+            if gaps.may_be_wanted(model, source.model)
+        )
         calls = f" for {len(self.ops):,} calls" if len(self.ops) > self._rows else ""
         note = (
             f"This table has {words.count(self._rows, 'row')}{calls}, with no edges and no order, "
@@ -62,19 +78,12 @@ class Bag:
             structure="bag",
             needs_conversion=True,
             notes=(note, *self.notes),
-            warnings=(*self._skip_warning(), *self.warnings),
+            cut_off=self._cut_place is not None,
+            uncounted=(*gaps.report_cut(self._cut_place), *skipped, *self.uncounted),
+            warnings=tuple(self.warnings),
             format=format_name,
             **fields,
         )
-
-    def _skip_warning(self) -> Iterator[str]:
-        if self._skipped:
-            (place, cause), *others = self._skipped
-            shown = words.tally((other for other, _ in others), _MOST_PLACES)
-            yield (
-                f"Skipped {len(self._skipped):,} of {words.count(self._rows, 'row')}. At {place}: "
-                f"{cause.rstrip('.')}.{f' Also {shown}.' if others else ''}"
-            )
 
 
 def _repeat(op: Op, ending: str) -> Op:

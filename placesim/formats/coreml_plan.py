@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats import gaps
 from placesim.formats.mil.vocabulary import COMPRESSION_OF
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op, Recorded, Recording
@@ -66,12 +67,15 @@ def read(source: Source) -> Graph:
     }
     if "gpu" not in devices:
         devices.add("ane")  # argmaxtools asks for the CPU and the ANE unless told otherwise
+    shares = [op.recorded.share_pct for op in (*ops, *weights) if op.recorded]
+    total_pct = sum(share or 0 for share in shares)
     return Graph(
         source.name,
         tuple(ops),
         structure="chain",
         recording=Recording(family="apple", devices=tuple(sorted({"cpu", *devices}))),
-        warnings=tuple(_warnings(ops, weights, unread)),
+        uncounted=tuple(gaps.report_missing_shares(total_pct)),
+        warnings=tuple(_warnings(shares, weights, unread)),
         format="coreml-compute-plan",
     )
 
@@ -91,17 +95,13 @@ def _op(key: str, entry: _Entry) -> Op:
     return Op(key, kind, op_type, label=label, position=int(match[1]), recorded=recorded)
 
 
-def _warnings(ops: list[Op], weights: list[Op], unread: set[str]) -> list[str]:
-    shares = [op.recorded.share_pct for op in (*ops, *weights) if op.recorded]
+def _warnings(shares: list[float | None], weights: list[Op], unread: set[str]) -> list[str]:
     total = sum(share for share in shares if share is not None)
     warnings = []
     if missing := shares.count(None):
         warnings.append(f"The plan gives no cost for {words.count(missing, 'op')}.")
-    if total and not 99 <= total <= 101:
-        warnings.append(
-            f"The plan's costs add up to {total:.4g}%, not 100%. It may be part of a longer "
-            "plan; shares are rescaled to the ops that are here."
-        )
+    if total > 101:
+        warnings.append(f"The plan's costs add up to {total:.4g}%, and are rescaled to 100%.")
     if weights:
         warnings.append(
             f"{words.count(len(weights), 'key')} of the plan stand for stored weights "

@@ -6,15 +6,16 @@ device and its owner; those fields are never read.
 """
 
 import re
+from collections.abc import Iterator
 from statistics import median, quantiles
 
 from placesim import words
 from placesim.errors import PlacesimError
-from placesim.formats import functions
+from placesim.formats import functions, gaps
 from placesim.formats.mil.report import Operation, Report
 from placesim.formats.mil.vocabulary import COMPRESSION_OF
 from placesim.formats.source import Source
-from placesim.graph import Graph, Measured, Op, Recorded, Recording
+from placesim.graph import Graph, Measured, Op, Recorded, Recording, Uncounted
 from placesim.graph.operators import KIND_OF
 from placesim.hardware import profile_names
 from placesim.validation import validating
@@ -62,7 +63,8 @@ def read(source: Source) -> Graph:
         report.inputs if len(report.functions) == 1 else (),
         structure="chain",
         recording=_recording(report, ops, measured),
-        warnings=(*warnings, *_gaps(work)),
+        uncounted=tuple(_report_gaps(work)),
+        warnings=(*warnings, *_warnings(work)),
         format="coreml-mlperf",
     )
 
@@ -128,17 +130,26 @@ def _without_ops(measured: Measured | None) -> str:
     )
 
 
-def _gaps(work: list[Op]) -> list[str]:
-    shares = [op.recorded.share_pct for op in work if op.recorded]
-    total = sum(share or 0 for share in shares)
-    warnings = []
+def _shares_pct(work: list[Op]) -> list[float | None]:
+    return [op.recorded.share_pct for op in work if op.recorded]
+
+
+def _warnings(work: list[Op]) -> Iterator[str]:
+    shares = _shares_pct(work)
     if unplaced := [op.type for op in work if not op.recorded]:
-        warnings.append(
+        yield (
             f"The report gives no device for {words.count(len(unplaced), 'op')} "
             f"({words.tally(unplaced)}). Only --graph brings such ops in."
         )
     if missing := shares.count(None):
-        warnings.append(f"The report gives no cost for {words.count(missing, 'op')}.")
-    if total and not 99 <= total <= 101:
-        warnings.append(f"The ops' costs add up to {total:.4g}%, and are rescaled to 100%.")
-    return warnings
+        yield f"The report gives no cost for {words.count(missing, 'op')}."
+    if (total := sum(filter(None, shares))) > 101:
+        yield f"The ops' costs add up to {total:.4g}%, and are rescaled to 100%."
+
+
+def _report_gaps(work: list[Op]) -> Iterator[Uncounted]:
+    """Return what the report lacks. An op without a device is free if the others make up 100%."""
+    if total_pct := sum(filter(None, _shares_pct(work))):
+        return gaps.report_missing_shares(total_pct)
+    rows = ((f"op '{op.name}'", "the report gives it no device") for op in work if not op.recorded)
+    return gaps.report_skipped(rows, "Add --graph with the model.")

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from placesim import files
 from placesim.errors import PlacesimError
+from placesim.formats.cells import has_open_bracket
 from placesim.graph.graph import MAX_OPS
 
 # Data saved from a web page has the page's text around it, but begins on a line of its own.
@@ -62,16 +63,38 @@ class Source:
             raise PlacesimError(f"its {len(data):,} keys pass the limit of {MAX_OPS:,} ops")
         return dict(data)
 
-    @cached_property
+    @property
     def records(self) -> list[dict[str, Any]] | None:
         """The rows of a table in JSON or JSON Lines, or None if the text is neither."""
-        found = []
-        start = _RECORDS_START.search(self.text)
+        return self._table[0] or None
+
+    @property
+    def is_last_record_cut(self) -> bool:
+        """Whether the text is JSON Lines that end within a record, which `records` leaves out."""
+        return self._table[1]
+
+    @cached_property
+    def _table(self) -> tuple[list[dict[str, Any]], bool]:
+        found: list[dict[str, Any]] = []
+        start, end = _RECORDS_START.search(self.text), 0
         while start:
-            data, end = _decoded(self.text, start.end())
+            try:
+                data, end = _decoded(self.text, start.end())
+            except PlacesimError:
+                rest = self.text[start.end() :].rstrip()
+                if found and "\n" not in rest and _is_unfinished(rest):
+                    return found, True
+                raise
             found += _rows(data)
             start = _NEXT_RECORD.match(self.text, end)
-        return found or None
+        if found and _RECORDS_START.search(self.text, end):
+            line = self.text.count("\n", 0, len(self.text) - len(self.text[end:].lstrip())) + 1
+            raise PlacesimError(f"line {line}: text that is not JSON stands between two records")
+        return found, False
+
+
+def _is_unfinished(record: str) -> bool:
+    return has_open_bracket(record) or not record.endswith("}") or record.count('"') % 2 == 1
 
 
 def _decoded(text: str, start: int) -> tuple[Any, int]:

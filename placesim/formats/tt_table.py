@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from placesim import words
 from placesim.errors import PlacesimError
 from placesim.formats import cells as table_cells
 from placesim.formats.bag import Bag
@@ -37,7 +38,10 @@ _LEAST_OPERANDS = {"conv": 2, "matmul": 2, "gather": 2, "scatter": 2, "elementwi
 def read(source: Source) -> Graph:
     """One op for each row that has a tensor."""
     bag, handles = Bag(), 0
-    for place, cells in _json_rows(source.records) if source.records else _rows(source.text):
+    for place, cells in _json_rows(source) if source.records else _rows(source.text):
+        if cells is None:
+            bag.cut_off(place)
+            continue
         with bag.row(place) as number:
             if cells.get("name") == "ttnn.get_device":
                 handles += 1
@@ -46,29 +50,44 @@ def read(source: Source) -> Graph:
     if handles and not bag.ops:
         raise PlacesimError("its rows only fetch the device's handle, so there is nothing to cost")
     if handles:
-        bag.warnings.append(f"Skipped {handles:,} ttnn.get_device rows, which do no work.")
+        bag.notes.append(f"No work, so not counted: {words.count(handles, 'ttnn.get_device row')}.")
     return bag.graph(source, "tt-torch-op-table", recording=Recording(family="tenstorrent"))
 
 
-def _rows(text: str) -> Iterator[tuple[str, Cells]]:
+def _rows(text: str) -> Iterator[tuple[str, Cells | None]]:
+    """Yield each row's place and cells. A row within which the file ends has None for its cells."""
     columns: Sequence[str] = _COLUMNS
-    for number, line in enumerate(text.split("\n"), 1):
+    lines, rows, delimiter = text.split("\n"), list[list[str]](), "|"
+    last_number, number_above = text.rstrip().count("\n") + 1, None
+    for number, line in enumerate(lines, 1):
         found = re.search(r"[|\t]", line) or re.search("[;,]", line)
         cells = [
             " ".join(re.sub(r"<br ?/?>", " ", cell).split())
             for cell in table_cells.split(line, found[0] if found else "|")
         ]
         names = [table_cells.heading(cell) for cell in cells]
+        is_row = "tensor<" in line or (len(cells) > 1 and _OP.fullmatch(cells[0]))
+        # All that may be left of a row is the start of its op's name.
+        is_start = "ttnn.".startswith(cells[0][:5]) if len(cells) == 1 else False
         if "input_shapes" in names:
             columns = names
-        elif "tensor<" in line or (len(cells) > 1 and _OP.fullmatch(cells[0])):
-            yield f"line {number}", dict(zip(columns, cells, strict=False))
+        elif is_row:
+            rows.append(cells)
+            number_above, delimiter = number, found[0] if found else delimiter
+            width = len(rows[0] if columns is _COLUMNS else columns)
+            is_cut = number == last_number and table_cells.is_cut(text, rows, delimiter, width)
+            yield f"line {number}", None if is_cut else dict(zip(columns, cells, strict=False))
+        elif is_start and number == last_number and number - 1 == number_above:
+            yield f"line {number}", None
 
 
-def _json_rows(records: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Cells]]:
+def _json_rows(source: Source) -> Iterator[tuple[str, Cells | None]]:
+    records = source.records or []
     for number, record in enumerate(records, 1):
         cells = {table_cells.heading(key): _as_cell(value) for key, value in record.items()}
         yield f"record {number}", cells
+    if source.is_last_record_cut:
+        yield f"record {len(records) + 1}", None
 
 
 def _as_cell(value: Any, separator: str = " ") -> str:

@@ -72,6 +72,10 @@ def _validation_headlines(result: Validation) -> Iterator[tuple[Cell, Cell]]:
         yield "Coverage", f"{words.fraction(result.coverage)} of timings are in their {name}"
     if result.estimator:
         yield "Estimator", _shares(result.estimator)
+    if not result.complete:
+        yield "Complete", text("no: these errors are not of the whole input", "yellow")
+    for gap in result.uncounted:
+        yield text("Not counted", "yellow"), f"{gap.message} {gap.fix}"
 
 
 def _fit_headlines(report: FitReport) -> Iterator[tuple[Cell, Cell]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from placesim.analysis.plain import as_dict
+from placesim.graph.uncounted import Uncounted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +50,11 @@ class Validation:
     """Predictions beside timings. Errors are fractions of the measured time."""
 
     hardware: str
+    complete: bool
+    """Whether every timing was scored, and against the whole of the work that it timed."""
+    uncounted: tuple[Uncounted, ...]
+    other_chips: tuple[str, ...]
+    """The chips that the timings are from, other than the profile's."""
     median_error: float | None
     total_error: float | None
     coverage: float | None
@@ -60,6 +66,20 @@ class Validation:
 
     def __repr__(self) -> str:
         return f"<Validation of {self.hardware}: {len(self.ops):,} timings>"
+
+    def check_error(self, max_error: float) -> str | None:
+        """Return why the median error is not shown to be within `max_error`, or None if it is."""
+        errors = [] if self.median_error is None else [self.median_error]
+        errors += [self.estimator.median_error] if self.estimator else []
+        if not errors:
+            return "there is nothing to score"
+        if max(errors) > max_error:
+            return f"the median error of {max(errors):.3f} is above {max_error}"
+        if self.uncounted:
+            return f"the error is not of the whole input. {self.uncounted[0].message}"
+        if self.other_chips:
+            return f"the timings are of {' and '.join(self.other_chips)}, not of {self.hardware}"
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -1,13 +1,16 @@
 """What a user's files say about one chip, checked before anything is fitted to it."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from typing import Self
 
 from placesim import formats, words
 from placesim.analysis import basis, loading
+from placesim.analysis.completeness import uncounted_in
+from placesim.analysis.setups import Setup
 from placesim.analysis.timings import sampling
 from placesim.devices import Family
 from placesim.errors import PlacesimError, located, unknown_name
@@ -16,6 +19,7 @@ from placesim.fitting.samples import Sample, predict
 from placesim.formats import traces
 from placesim.formats.traces import Fault, Row, Trace
 from placesim.graph import Graph, Op
+from placesim.graph.uncounted import Uncounted
 from placesim.hardware import ALIASES
 
 Paths = str | Path | Sequence[str | Path]
@@ -31,11 +35,25 @@ class Evidence:
 
     family: Family
     strict: bool
-    """Whether a bad row is an error. Otherwise it is skipped with a warning."""
+    """Whether a bad row is an error. Otherwise it is skipped, and listed in `uncounted`."""
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     plans: dict[str, Graph] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    uncounted: list[Uncounted] = field(default_factory=list)
+    other_chips: list[str] = field(default_factory=list)
+    setup: Setup | None = None
+    """The user's settings, which give whole models their precision."""
+    for_fit: bool = True
+    """Whether the time of an incomplete model is a bad row. Otherwise it is scored."""
+
+    @classmethod
+    def for_setup(cls, setup: Setup, *, strict: bool, for_fit: bool) -> Self:
+        """Return empty evidence about a chip as the user has set it up."""
+        notes, warnings = setup.notes(), setup.warnings()
+        return cls(
+            setup.family, strict, notes=notes, warnings=warnings, setup=setup, for_fit=for_fit
+        )
 
     def read(
         self,
@@ -66,6 +84,12 @@ class Evidence:
 
     def add_trace(self, file: str, trace: Trace, folder: Path) -> None:
         """Add a trace's rows. Plans that it names are relative to `folder`."""
+        has_ops = any(isinstance(row.subject, Op) for row in trace.rows)
+        if has_ops and self.setup and any(self.setup.precision):
+            raise PlacesimError(
+                "its ops were timed in the types that it lists. --set gives a precision only to "
+                "whole models"
+            )
         faults, rows, samples = list(trace.bad), [], []
         chips = {row.chip for row in trace.rows if row.chip}
         for row in trace.rows:
@@ -73,24 +97,49 @@ class Evidence:
                 self._check_origin(row, chips)
                 rows.append(replace(row, workload=row.workload or file))
                 if not isinstance(row.subject, Op):
-                    samples.append(sampling.of_model(self.family, rows[-1], _model(row, folder)))
+                    samples.append(self._sample_model(file, rows[-1], _model(row, folder)))
             except PlacesimError as error:
                 faults.append((row.number, str(error)))
         samples += sampling.of_ops(self.family, rows)
         too_fast = dict(self._too_fast(samples))
         samples = [each for each in samples if each.row not in too_fast]
         faults += too_fast.items()
+        stops = [*faults, *trace.faults[len(trace.bad) :]]
         if not samples:
-            raise PlacesimError(traces.first_of(faults or trace.unusable))
-        if faults and self.strict:
-            raise PlacesimError(f"{traces.first_of(faults)}. --skip-bad-rows leaves such rows out")
+            causes = stops or trace.unusable
+            raise PlacesimError(traces.first_of(causes) if causes else "no row has a time")
+        if stops and self.strict:
+            raise PlacesimError(f"{traces.first_of(stops)}. --skip-bad-rows leaves such rows out")
         self.samples[file] = sorted(samples, key=lambda sample: sample.row)
         self.notes += [f"{Path(file).name}: {note}" for note in trace.notes]
-        doubts = [*traces.skipped(faults), *traces.skipped(trace.unusable)]
-        chip = trace.run.recording.chip if trace.run and trace.run.recording else None
-        if not self.family.profile.is_of(chip):
-            doubts.append(f"It seems to be of {chip}, and --hw is {self.family.profile.name}.")
-        self.warnings += [f"{file}: {each}" for each in (*doubts, *self._doubts(rows, samples))]
+        skipped = traces.report_skipped([*faults, *trace.unusable])
+        self._add_gaps(file, (*traces.report_cut(trace.cut_row), *skipped))
+        self._add_gaps(file, _report_unknown_ops(rows))
+        if chip := self._other_chip(trace):
+            self.other_chips.append(chip)
+            name = self.family.profile.name
+            self.warnings.append(f"{file}: It seems to be of {chip}, and --hw is {name}.")
+        self.warnings += [f"{file}: {each}" for each in self._doubts(rows, samples)]
+
+    def _add_gaps(self, file: str, gaps: Iterable[Uncounted]) -> None:
+        self.uncounted += [replace(gap, message=f"{file}: {gap.message}") for gap in gaps]
+
+    def _other_chip(self, trace: Trace) -> str | None:
+        """Return what a profiler's trace was recorded on, unless the profile may be of that."""
+        profile, recording = self.family.profile, trace.run and trace.run.recording
+        if not (recording and (profile.chip or profile.architecture)):
+            return None
+        if recording.chip:
+            return None if profile.is_of(recording.chip) else recording.chip
+        return None if recording.family == profile.family else f"a chip of {recording.family}"
+
+    def _sample_model(self, file: str, row: Row, graph: Graph) -> Sample:
+        gaps = uncounted_in(graph)
+        if gaps and self.for_fit:
+            raise PlacesimError(f"its time is of more work than is counted. {gaps[0].message}")
+        sample = sampling.of_model(self.family, row, graph, self.setup)
+        self._add_gaps(f"{file}: {row.subject}" if isinstance(row.subject, str) else file, gaps)
+        return sample
 
     def _add_model(self, file: str, graph: Graph, total_ms: float | None) -> None:
         recording, chip = graph.recording, None
@@ -104,6 +153,8 @@ class Evidence:
             raise PlacesimError(f"it can only be used with its shapes. {graph.shapes_from}")
         if has_shares and self.family.profile.estimator:
             self.plans[file] = graph
+            if total_ms is None:
+                self._add_gaps(file, uncounted_in(graph))
         elif total_ms is None:
             raise PlacesimError(
                 "its shares are Core ML's estimates, which only an Apple profile has"
@@ -142,9 +193,6 @@ class Evidence:
                 )
 
     def _doubts(self, rows: Sequence[Row], samples: Sequence[Sample]) -> Iterator[str]:
-        ops = (row.subject for row in rows if isinstance(row.subject, Op))
-        if unknown := [op.type for op in ops if op.kind == "unknown"]:
-            yield f"Unknown ops are costed by their bytes, as one kind: {words.tally(unknown)}."
         launch_ms = self.family.profile.runtime.launch_ms
         hosted = {row.number for row in rows if row.host}
         alone = [each for each in samples if not each.is_model and each.row not in hosted]
@@ -161,6 +209,16 @@ class Evidence:
                 f"The times are about {median(ratios):,.0f} times the predictions. Check their "
                 "unit, and that they are from this chip."
             )
+
+
+def _report_unknown_ops(rows: Sequence[Row]) -> Iterator[Uncounted]:
+    ops = (row.subject for row in rows if isinstance(row.subject, Op))
+    if unknown := [op.type for op in ops if op.kind == "unknown"]:
+        yield Uncounted(
+            code="unknown_op",
+            message=f"Unknown ops are costed by their bytes, as one kind: {words.tally(unknown)}.",
+            fix="Give each the name of a known op that does the same work, or delete its rows.",
+        )
 
 
 def _model(row: Row, folder: Path) -> Graph:

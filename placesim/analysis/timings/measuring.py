@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from placesim import files
+from placesim.analysis.setups import set_up
 from placesim.analysis.timings.accuracy import FitReport, Validation
-from placesim.devices import family_of, load_family
+from placesim.devices import family_of
+from placesim.devices.precision import Precision
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
 
@@ -20,7 +22,7 @@ def validate(
     dims: Mapping[str, int] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Validation:
-    """Predict each timed row. A bad row is skipped with a warning.
+    """Predict each timed row. A bad row is skipped, and listed in `uncounted`.
 
     Args:
         traces: Tables of timings, ONNX Runtime profiles, compute plans, or one model.
@@ -28,7 +30,7 @@ def validate(
         total_ms: Your own timing, where `traces` is one model.
         graph: The model that has that plan's shapes.
         dims: That model's flexible dimensions.
-        overrides: Values of the profile by dotted key.
+        overrides: Values of the profile by dotted key, and a whole model's precision.
 
     Raises:
         PlacesimError: For any bad input.
@@ -36,7 +38,7 @@ def validate(
     from placesim.analysis.timings import scoring
     from placesim.analysis.timings.evidence import Evidence
 
-    evidence = Evidence(load_family(hw, overrides), strict=False)
+    evidence = Evidence.for_setup(set_up(hw, overrides or {}, None), strict=False, for_fit=False)
     evidence.read(traces, total_ms, graph, dims)
     return scoring.validation(evidence)
 
@@ -63,8 +65,12 @@ def fit(
     from placesim.analysis.timings.evidence import Evidence
 
     files.check_writable(output, [traces] if isinstance(traces, str | Path) else traces)
-    evidence = Evidence(load_family(hw, overrides), strict=not skip_bad_rows)
+    setup = set_up(hw, overrides or {}, None)
+    evidence = Evidence.for_setup(setup, strict=not skip_bad_rows, for_fit=True)
     evidence.read(traces, total_ms, graph, dims)
+    # A precision describes the model that was timed, and must not become the profile's default.
+    figures = {key: value for key, value in setup.overrides.items() if key not in Precision._fields}
+    evidence.family = set_up(hw, figures, None).family
     return refining.refine(evidence, output)
 
 

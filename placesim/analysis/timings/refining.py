@@ -38,7 +38,8 @@ def refine(evidence: Evidence, output: str | Path, note: str | None = None) -> F
     files.write_text(output, writer.write(profile, _HEADING))
     cases = outcome.cases if outcome else []
     old = [(sample, predict(before, sample)) for sample, _ in cases]
-    warnings = [*evidence.warnings, *scoring.mismatch(before, old)]
+    gaps = (gap.message for gap in evidence.uncounted)
+    warnings = [*gaps, *evidence.warnings, *scoring.mismatch(before, old)]
     if free := len(every) - len(samples):
         warnings.append(f"Not fitted, as the model gives them no work: {words.count(free, 'row')}.")
     warnings += _beaten_peaks(before, profile)

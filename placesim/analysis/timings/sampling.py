@@ -7,6 +7,7 @@ from dataclasses import replace
 from placesim import schedule
 from placesim.analysis import basis, porting, timing
 from placesim.analysis.placement import place
+from placesim.analysis.setups import Setup
 from placesim.devices import Family, Kernel, Terms, Work, classes
 from placesim.errors import PlacesimError
 from placesim.fitting.samples import WHOLE_MODEL, Part, Sample
@@ -39,13 +40,16 @@ def of_ops(family: Family, rows: Sequence[Row]) -> Iterator[Sample]:
         yield _sample(family, row, device, op.kind, parts, 0.0)
 
 
-def of_model(family: Family, row: Row, graph: Graph) -> Sample:
-    """The sample of a whole model, placed as `simulate` would, with the row's device as policy."""
+def of_model(family: Family, row: Row, graph: Graph, setup: Setup | None = None) -> Sample:
+    """The sample of a whole model, placed as `simulate` would, with the row's device as policy.
+
+    `setup` gives the model the user's precision.
+    """
     if not graph.has_shapes:
         raise PlacesimError(f"its time can only be used with its shapes. {graph.shapes_from}")
     if graph.cut_off:
         raise PlacesimError("the file is cut off, so the time is of more than it holds")
-    graph = porting.for_family(graph, family)
+    graph = setup.ported(graph) if setup else porting.for_family(graph, family)
     placement = place(graph, family, row.device, None, {})
     problem = timing.modelled(family, lowered := basis.lowered(graph, family, placement)).problem
     done = schedule.run(problem)

@@ -29,6 +29,9 @@ def validation(evidence: Evidence) -> Validation:
     measured_ms = sum(op.measured_ms for op in ops)
     return Validation(
         hardware=profile.name,
+        complete=not evidence.uncounted,
+        uncounted=tuple(evidence.uncounted),
+        other_chips=tuple(dict.fromkeys(evidence.other_chips)),
         median_error=median_error(cases) if ops else None,
         total_error=abs(sum(op.predicted_ms for op in ops) / measured_ms - 1) if ops else None,
         coverage=coverage(cases) if ops else None,

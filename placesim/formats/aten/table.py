@@ -1,42 +1,55 @@
 """An aten op table or log as a bag of ops."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formats import cells as table_cells
 from placesim.formats import numbers
 from placesim.formats.aten import arguments, inference, rows
 from placesim.formats.aten.calls import Call
 from placesim.formats.bag import Bag
 from placesim.formats.source import Source
 from placesim.graph import Graph, Op
+from placesim.graph.uncounted import Uncounted
 
 _COUNT = re.compile(r"\d{1,18}(?:\.\d{0,18})?(?:[eE]\+?\d{1,2})?")
 
 
 def read(source: Source) -> Graph:
     """One op for each call, so a row with a count of 12 gives 12."""
-    bag, guessed, unused = Bag(), [], dict[str, None]()
-    found = list(rows.rows_of(source))
+    bag, unused, guessed = Bag(), dict[str, None](), defaultdict[str, list[str]](list)
+    every = list(rows.rows_of(source))
+    if every and every[-1].is_cut:
+        bag.cut_off(every.pop().place)
+    found = [row for row in every if not row.is_remark]
+    bag.notes += table_cells.note_remarks(len(every) - len(found))
     counts = [(row.place, {"count": row.count.strip()}) for row in found]
     numbers.make_plain(counts, None, whole=["count"])
     for row, (_, cells) in zip(found, counts, strict=True):
         unused |= dict.fromkeys(row.unused)
-        with bag.row(row.place) as number:
+        with bag.row(row.place, row.model) as number:
             op, is_inferred = _op(row, number)
-            bag.add(op, _count(cells["count"]))
-            guessed += [] if is_inferred else [op.type]
+            calls = bag.add(op, _count(cells["count"]))
+            # An unknown op is a gap whatever its sizes.
+            if calls and not is_inferred and op.kind != "unknown":
+                guessed[op.type] += (call.name for call in calls)
     if unused:
         bag.warnings.append(
             f"Each row is taken as one call, and the numbers under '{next(iter(unused))}' are not "
             "used. If they are counts, head that column 'count'."
         )
-    if guessed:
-        bag.warnings.append(
-            f"No rule gives the output of {words.count(len(guessed), 'row')} "
-            f"({words.tally(guessed)}), so each is taken to be like its first input."
+    bag.uncounted += (
+        Uncounted(
+            code="stand_in_size",
+            message=f"No rule gives the output of {op_type}, so its first input stands in for it.",
+            fix=f"Give the time of one such op, as in --pin {op_type}=1.5ms.",
+            ops=tuple(names),
         )
+        for op_type, names in guessed.items()
+    )
     if sized_by_data := [op.type for op in bag.ops if any(each.dynamic for each in op.outputs)]:
         bag.notes.append(
             f"Data decides the size of the output of {words.tally(sized_by_data)}. It is counted "

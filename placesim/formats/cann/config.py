@@ -28,7 +28,7 @@ def read(source: Source) -> Graph:
 
 def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
     """The same for every config under a folder, or None if it has none."""
-    catalog, faults = list[KernelConfig](), list[str]()
+    catalog, faults = list[KernelConfig](), list[tuple[str, str]]()
     for path in _candidates(folder):
         try:
             with files.opened(path, is_input=False) as stream:
@@ -36,12 +36,17 @@ def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Gra
                 if any(f'"{key}"' in source.text for key in _LISTS):
                     catalog.append(_config(source))
         except PlacesimError as error:
-            faults.append(f"{path.relative_to(folder)}: {error}")
+            if not _is_of_another_chip(path, model):
+                faults.append((str(path.relative_to(folder)), str(error)))
     if not catalog and faults:
-        raise PlacesimError(faults[0])
-    warnings = [f"Skipped {each.rstrip('.')}." for each in faults]
+        raise PlacesimError(": ".join(faults[0]))
     name = folder.absolute().name
-    return variants.graph_of(name, tuple(catalog), dims, model, warnings) if catalog else None
+    return variants.graph_of(name, tuple(catalog), dims, model, faults) if catalog else None
+
+
+def _is_of_another_chip(path: Path, model: str | None) -> bool:
+    wanted = (model or "").partition("/")[0].lower()
+    return bool(_SOC.fullmatch(wanted)) and _soc(path) not in (None, wanted)
 
 
 def _candidates(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from math import isqrt
 
 from placesim import words
 from placesim.errors import PlacesimError, unknown_name
+from placesim.formats import gaps
 from placesim.formats.cann import layouts, names
 from placesim.graph import (
     AttentionDims,
@@ -17,6 +18,7 @@ from placesim.graph import (
     Recorded,
     Recording,
     Tensor,
+    Uncounted,
 )
 from placesim.graph.catalog import Catalog, KernelConfig, Slot
 from placesim.graph.operators import KIND_OF
@@ -35,9 +37,12 @@ def graph_of(
     catalog: Catalog,
     dims: Mapping[str, int],
     model: str | None,
-    warnings: Sequence[str] = (),
+    unread: Sequence[tuple[str, str]] = (),
 ) -> Graph:
-    """`model` picks an op, a chip, or both as 'ascend950/Quantize'."""
+    """`model` picks an op, a chip, or both as 'ascend950/Quantize'.
+
+    `unread` has the path of each config that could not be read, and the cause.
+    """
     offer(dims, ["elements"])
     if strangers := dims.keys() - {"elements"}:
         raise PlacesimError(f"--dim: {unknown_name('dimension', min(strangers), ['elements'])}")
@@ -54,6 +59,11 @@ def graph_of(
         f"tensors of {words.shape(shape)}, with one value a column for scales and biases. "
         f"--dim elements=N changes the {elements:,} elements."
     )
+    uncounted = list(gaps.report_skipped(unread, "Correct or remove each such file."))
+    if "elements" not in dims:
+        message = f"A kernel config has no sizes, so {elements:,} elements stand in for them."
+        fix = "Give the size of the tensors with --dim elements=N."
+        uncounted.append(Uncounted(code="stand_in_size", message=message, fix=fix))
     return Graph(
         name,
         tuple(ops),
@@ -61,7 +71,9 @@ def graph_of(
         needs_conversion=True,
         recording=Recording(family="ascend"),
         notes=(note,),
-        warnings=tuple(warnings),
+        uncounted=tuple(uncounted),
+        # With --kernels, only the catalog and these warnings reach the model's result.
+        warnings=tuple(f"Skipped {path}: {cause.rstrip('.')}." for path, cause in unread),
         format=FORMAT,
         catalog=catalog,
     )

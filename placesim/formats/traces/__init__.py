@@ -1,13 +1,16 @@
 """Traces: timings of single ops or of whole models."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from placesim import words
 from placesim.errors import PlacesimError, unknown_name
+from placesim.formats import gaps
 from placesim.graph import Choice, Graph, Op
+from placesim.graph.uncounted import Uncounted
 
 HOST_SHARES = ("call", "copies")
+CUT_OFF = "it is cut off"
 _MOST_ROWS_NAMED = 8
 _LONGEST_CAUSE = 1000
 
@@ -53,27 +56,58 @@ class Trace:
     notes: tuple[str, ...] = ()
     run: Graph | None = None
     """The kernels of one run on one device, with their times, where a profiler recorded them."""
+    cut_row: int | None = None
+    """The number of the row within which the file ends. It is none of `rows`, and not `bad`."""
+    workloads: Mapping[int, str] = field(default_factory=dict)
+    """The workload of each bad row that surely has one, by the row's number."""
+    untimed: tuple[Op, ...] = ()
+    """Ops that ran too briefly for the profiler to time them."""
+    loops: tuple[Uncounted, ...] = ()
+    """Loops whose bodies are among the rows only once."""
 
-    def graph(self) -> Graph:
-        """Its run, or else its ops as a bag without their times."""
+    @property
+    def faults(self) -> list[Fault]:
+        """The bad rows, and the row that is cut."""
+        return [*self.bad, *([(self.cut_row, CUT_OFF)] if self.cut_row else [])]
+
+    def graph(self, model: str | None = None) -> Graph:
+        """Return its run, or else its ops as a bag without their times.
+
+        A skipped row is no gap if it belongs to another workload than `model`.
+        """
         if self.run:
             return self.run
         timed = [(row.subject, row.workload) for row in self.rows if isinstance(row.subject, Op)]
         if not timed:
-            raise PlacesimError(first_of(self.bad) if self.bad else "it times no single op")
-        others = (row.number for row in self.rows if not isinstance(row.subject, Op))
-        models = [(number, "it is a whole model") for number in others]
+            raise PlacesimError(first_of(self.faults) if self.faults else "it times no single op")
+        faults = (
+            fault
+            for fault in (*self.bad, *self.unusable)
+            if gaps.may_be_wanted(self.workloads.get(fault[0]), model)
+        )
+        models = (
+            (row.number, "it times a whole model")
+            for row in self.rows
+            if not isinstance(row.subject, Op) and gaps.may_be_wanted(row.workload, model)
+        )
+        uncounted = (
+            *report_cut(self.cut_row),
+            *report_skipped(faults),
+            *report_skipped(models, "Simulate that model by itself, and delete its row."),
+            *self.loops,
+        )
         note = (
             "This trace has no edges, so it is a bag of ops, each costed alone. Its times are not "
             "used here: `placesim validate` compares them with the predictions."
         )
         return Graph(
             self.name,
-            tuple(replace(op, module=workload or None) for op, workload in timed),
+            (*(replace(op, module=workload or None) for op, workload in timed), *self.untimed),
             structure="bag",
             needs_conversion=True,
             notes=(note,),
-            warnings=tuple(skipped([*self.bad, *self.unusable, *models])),
+            cut_off=self.cut_row is not None,
+            uncounted=uncounted,
             format=self.format,
         )
 
@@ -104,7 +138,21 @@ def first_of(faults: Sequence[Fault]) -> str:
     return f"row {number}: {words.clipped(cause.rstrip('.'), _LONGEST_CAUSE)}{also}"
 
 
-def skipped(faults: Sequence[Fault]) -> Iterator[str]:
-    """A warning, if there are any faults."""
-    if faults:
-        yield f"Skipped {words.count(len(faults), 'row')}. At {first_of(faults)}."
+def report_skipped(faults: Iterable[Fault], fix: str = gaps.MEND_ROW) -> Iterator[Uncounted]:
+    """Yield a gap for each cause among the faults."""
+    return gaps.report_skipped(((f"row {number}", cause) for number, cause in sorted(faults)), fix)
+
+
+def report_cut(row: int | None) -> Iterator[Uncounted]:
+    """Yield the gap of a file that ends within this row, or nothing for None."""
+    return gaps.report_cut(f"row {row}" if row else None)
+
+
+def on_device(
+    faults: Iterable[Fault], devices: Mapping[int, str], wanted: str | None
+) -> list[Fault]:
+    """Return the faults that may be of the wanted device. `devices` has each row's, by its number.
+
+    Where no device is wanted, all count, since any skipped row could make its device the busiest.
+    """
+    return [each for each in faults if wanted is None or devices.get(each[0], wanted) == wanted]

@@ -11,6 +11,7 @@ from placesim.formats import numbers
 from placesim.formats.cells import Export
 from placesim.formats.source import Source
 from placesim.formats.traces import (
+    CUT_OFF,
     Fault,
     Row,
     Trace,
@@ -18,7 +19,9 @@ from placesim.formats.traces import (
     first_of,
     msprof_ops,
     msprof_run,
-    skipped,
+    on_device,
+    report_cut,
+    report_skipped,
     values,
 )
 from placesim.formats.traces.msprof_ops import Cells, Reuse, count
@@ -61,13 +64,11 @@ _DECIMAL = ("duration", "start", "aic_time", "aiv_time")
 _WHOLE = ("blocks", "aic_cycles", "aiv_cycles", "batch", "keys")
 _SIGNATURE = ("hf32", "blocks", "batch", "keys", "quant", *_TENSORS)
 _COMMUNICATION = re.compile(r"(?i)hccl|hcom|communication|MoeDistribute|\w+AicpuKernel")
-_TOTAL = re.compile(r"(?i)(?:(?:grand )?total|sum)?:?")
 _SPLIT = re.compile(r"(?i)VECTOR|MIX")
 # Such a sweep goes round six copies of a matmul's weights, to keep them out of the L2 cache.
 _COPIES = 6
 # A kernel on at most this part of the cores keeps its count on another chip. Any other takes all.
 _FEW, _MOST_CORES = 0.75, 72
-_FIRST_910_CORES = (30, 32)
 
 
 @dataclass(slots=True)
@@ -87,14 +88,21 @@ def read(source: Source) -> Trace:
             reader.add(number, cells)
         except PlacesimError as error:
             reader.bad.append((number, str(error)))
+    cut_row = reader.table.cut_row
     devices = {name: each for name, each in reader.devices.items() if each.ops}
     if not devices:
         faults = reader.bad or reader.unusable
         raise PlacesimError(first_of(faults) if faults else "no row is a kernel that computes")
+    row_devices = {
+        n: str(count(cells, "device")) for n, cells in reader.records if "device" in cells
+    }
+    known = {number: device for number, device in row_devices.items() if device in devices}
+    lost = (each for each in (*reader.bad, *reader.unusable) if each[0] != cut_row)
+    skipped = report_skipped(on_device(lost, known, source.model))
     name, notes = busiest({key: each.ops for key, each in devices.items()}, source.model)
     device = devices[name]
     chip, evidence = reader.chip(device)
-    facts = (*reader.facts(), *evidence)
+    facts = (*reader.facts(), *evidence, *reader.table.notes)
     activity = msprof_run.activity(device.compute, device.communication)
     run = Graph(
         source.name,
@@ -107,11 +115,17 @@ def read(source: Source) -> Trace:
             activity=None if reader.is_sweep else activity,
         ),
         notes=("This trace lists kernels as they ran, with no edges between them.", *facts, *notes),
-        warnings=(*skipped([*reader.bad, *reader.unusable]), *reader.doubts(device)),
+        cut_off=cut_row is not None,
+        uncounted=(*report_cut(cut_row), *skipped),
+        warnings=tuple(reader.doubts(device)),
         format=FORMAT,
     )
-    bad, unusable = (*reader.bad, *reader.unread), (*reader.unusable, *reader.shapeless)
-    return Trace(source.name, FORMAT, tuple(reader.rows), bad, unusable, facts, run)
+    rows = tuple(row for row in reader.rows if row.number != cut_row)
+    bad, unusable = (
+        tuple(fault for fault in faults if fault[0] != cut_row)
+        for faults in (reader.bad + reader.unread, reader.unusable + reader.shapeless)
+    )
+    return Trace(source.name, FORMAT, rows, bad, unusable, facts, run, cut_row)
 
 
 class _Reader:
@@ -121,6 +135,7 @@ class _Reader:
         times = [_DURATION.fullmatch(column) for column in table.columns] if table else []
         if not table or not (time := next(filter(None, times), None)):
             raise PlacesimError("no line is a header with the columns Duration(us) and Task Type")
+        self.table = table
         self.unit, self.is_sweep = time[2].lower(), time[1] == "AVERAGE "
         self.records = list(_records(table, _KEY_OF | {time[0]: "duration"}))
         every = [cells for _, cells in self.records]
@@ -140,31 +155,37 @@ class _Reader:
 
     def add(self, number: int, cells: Cells) -> None:
         if "cut_off" in cells:
-            raise PlacesimError("it is cut off")
-        if not cells.keys() & {"type", "core"} and _TOTAL.fullmatch(cells.get("name", "")):
+            raise PlacesimError(CUT_OFF)
+        if not cells.keys() & {"type", "core", "name"}:
             raise PlacesimError("it names no kernel, and may be a total")
         if "experts" in cells:
             self.unusable.append((number, "it times a whole layer of experts, and no one kernel"))
             return
         time = cells.get("duration", "")
+        communicates = any(_COMMUNICATION.match(cells.get(k, "")) for k in ("core", "type", "name"))
         if re.fullmatch(r"0+(\.0*)?", time):
-            self.unusable.append((number, "the profiler gave it no time"))
+            if not communicates:
+                self.unusable.append((number, "the profiler gave it no time"))
             return
         time_ms, device = values.time_ms(time, self.unit), self.devices[str(count(cells, "device"))]
         span = msprof_run.start_us(cells), time_ms
-        if any(_COMMUNICATION.match(cells.get(key, "")) for key in ("core", "type", "name")):
+        if communicates:
             device.communication.append(span)
             return
         op = self._op(number, cells, time_ms, device.reuse)
+        # Clearing memory is the one kernel that lists nothing even at a level that has shapes.
+        is_listed = "input_shapes" in cells or "output_shapes" in cells or "variant" in op.attrs
+        is_unread = bool(self.unread) and self.unread[-1][0] == number
+        if self.has_shapes and (is_unread or not is_listed):
+            # Nothing but its measured time tells how much work it is.
+            op = replace(op, kind="unknown", same_as=None)
         device.ops.append(op)
         device.cells.append(cells)
         device.compute.append(span)
-        # Clearing memory is the one kernel that lists nothing even at a level that has shapes.
-        is_listed = "input_shapes" in cells or "output_shapes" in cells or "variant" in op.attrs
         if not (self.has_shapes and is_listed):
             hint = "" if self.has_shapes else f". {SHAPES_FROM[FAMILY]}"
             self.shapeless.append((number, f"it has no shapes{hint}"))
-        elif op.recorded and not (self.unread and self.unread[-1][0] == number):
+        elif op.recorded and not is_unread:
             row = Row(number, op.label or op.name, time_ms, op, device=op.recorded.device)
             self.rows.append(row)
 
@@ -173,8 +194,12 @@ class _Reader:
         if self.has_shapes and (counted := msprof_run.counted(device.cells)):
             return counted.chip or counted.architecture, [str(counted)]
         has_vector_work = any(not op.dims and op.kind != "unknown" for op in device.ops)
-        if has_vector_work and not self.has_vector_cores and self.widest in _FIRST_910_CORES:
-            return "ascend-910", ["Its vector work ran on the AI Cores, as on the first 910."]
+        blocks = [count(cells, "blocks") for cells in device.cells]
+        if self.has_vector_cores:
+            return msprof_run.identify_split_design(blocks)
+        has_core_types = any("core" in cells for cells in device.cells)
+        if has_vector_work and has_core_types:
+            return msprof_run.identify_joint_design(blocks, self.widest)
         return None, []
 
     def facts(self) -> Iterator[str]:
@@ -247,11 +272,11 @@ def _records(table: Export, key_of: dict[str, str]) -> Iterator[tuple[int, Cells
             raise PlacesimError(f"the header has two columns for the {key.replace('_', ' ')}")
     needed = max(at for at, key in columns if key == "duration" or key in _TENSORS)
     records = []
-    for number, row in table.rows():
+    for number, row in table.rows:
         given = ((key, row[at]) for at, key in columns if at < len(row))
         cells = {key: cell for key, cell in given if cell not in ("", "N/A", "NULL", "nan")}
         records.append(
             (f"row {number}", cells | ({"cut_off": "yes"} if len(row) <= needed else {}))
         )
     numbers.make_plain(records, table.delimiter, _DECIMAL, _WHOLE)
-    return enumerate((cells for _, cells in records), 1)
+    return ((number, cells) for (number, _), (_, cells) in zip(table.rows, records, strict=True))

@@ -21,6 +21,8 @@ _ARCHITECTURES = {
     **dict.fromkeys((28, 32, 36), "ascend-950"),
 }
 _CLOCK_STEP_MHZ = 50
+# The counts of blocks that fill a chip, or its vector cores where it has them.
+_FULL_910, _FULL_310P, _FULL_A2, _FULL_950 = (30, 32), (7, 8), (20, 24, 40, 48), (56, 64, 72)
 
 Span = tuple[Decimal | None, float]
 """A task's start in microseconds, and its length in milliseconds."""
@@ -47,7 +49,7 @@ class Counted(NamedTuple):
         if self.chip:
             return f"{shown}, as {self.chip} has."
         return (
-            f"{shown}, as no built-in profile has. To match it: --set "
+            f"{shown}, as no built-in profile has. To validate against it: --set "
             f"rules.cube_cores={self.cube_cores} --set rules.vector_cores={2 * self.cube_cores} "
             f"--set rules.clock_ghz={self.clock_mhz / 1e3}"
         )
@@ -101,6 +103,35 @@ def counted(rows: Iterable[Cells]) -> Counted | None:
     clock, cores = median(each for each, _ in found), max(each for _, each in found)
     mhz = round(clock / _CLOCK_STEP_MHZ) * _CLOCK_STEP_MHZ
     return Counted(int(cores), mhz) if cores in _ARCHITECTURES else None
+
+
+def identify_split_design(blocks: Sequence[int]) -> tuple[str | None, list[str]]:
+    """Return the architecture of a chip with separate vector cores, and a note of the evidence.
+
+    `blocks` has each kernel's count of blocks, or 0. Large kernels take one block for each core.
+    """
+    for architecture, full in (("ascend-a2", _FULL_A2), ("ascend-950", _FULL_950)):
+        if _share(blocks, full) > 0.5:
+            return architecture, [f"Most of its large kernels fill the cores of {architecture}."]
+    return None, []
+
+
+def identify_joint_design(blocks: Sequence[int], widest: int) -> tuple[str | None, list[str]]:
+    """Return the architecture of a chip whose AI Cores also do the vector work, and a note.
+
+    `widest` is the largest count of blocks that could be a count of cores.
+    """
+    if _share(blocks, _FULL_310P) > 0.5:
+        return "ascend-310p", ["Its vector work ran on 7 or 8 AI Cores, as on the 310P."]
+    if widest in _FULL_910:
+        return "ascend-910", ["Its vector work ran on the AI Cores, as on the first 910."]
+    return None, []
+
+
+def _share(blocks: Sequence[int], full: Sequence[int]) -> float:
+    """Return the part of the kernels with 7 blocks or more whose count is one of `full`."""
+    wide = [each for each in blocks if each >= min(_FULL_310P)]
+    return sum(each in full for each in wide) / max(len(wide), 1)
 
 
 def _covered_ms(spans: Iterable[tuple[float, float]]) -> float:

@@ -9,21 +9,73 @@ from placesim import words
 from placesim.errors import PlacesimError
 from placesim.formats.source import Source
 from placesim.formats.traces import Fault, Row, Trace, ops, values
+from placesim.graph import Op
+from placesim.graph.uncounted import Uncounted
 
 _SUFFIX = "_kernel_time"
-_CONTAINERS = ("If", "Loop", "Scan")
+_LOOPS = ("Loop", "Scan")
+_CONTAINERS = ("If", *_LOOPS)
+
+_Timing = tuple[float, int, Mapping[str, Any]]
+"""A time in milliseconds, the number of its event, and the event."""
 
 
 def read(source: Source) -> Trace:
     """The trace in a file."""
     records = source.records or []
     events = records[0].get("traceEvents") if len(records) == 1 else None
-    return trace_of(source.name, events if isinstance(events, list) else records)
+    trace = trace_of(source.name, events if isinstance(events, list) else records)
+    return replace(trace, cut_row=len(records) + 1) if source.is_last_record_cut else trace
 
 
 def trace_of(name: str, events: Iterable[Any]) -> Trace:
     """Each node's least time. Its row is the event that took that time."""
-    runs: dict[str, list[tuple[float, int, Mapping[str, Any]]]] = {}
+    runs, bad = _group_by_node(events)
+    if not runs and not bad:
+        raise PlacesimError("this profile times no node. Run the model before end_profiling()")
+    rows, unusable, names = [], [], Counter[str]()
+    untimed, loops = list[Op](), list[Uncounted]()
+    for timings in runs.values():
+        time_ms, number, event = min(timings, key=lambda each: (not each[0], *each[:2]))
+        label = event["name"].removesuffix(_SUFFIX)
+        names[label] += 1
+        args = event["args"]
+        if args.get("op_name") in _LOOPS:
+            loops.append(_report_loop(number, label))
+        if args.get("op_name") in _CONTAINERS:  # Its time is that of the nodes inside it.
+            continue
+        try:
+            op = _op(label if names[label] == 1 else f"{label}#{number}", args)
+        except PlacesimError as error:
+            unusable.append((number, f"{label}: {error}"))
+            continue
+        provider = str(args.get("provider", "CPU")).removesuffix("ExecutionProvider").lower()
+        if time_ms:
+            rows.append(Row(number, label, time_ms, op, chip=provider))
+        else:
+            untimed.append(op)
+    most = max(map(len, runs.values()), default=0)
+    notes = [f"Each node's time is its least in {words.count(most, 'run')}."]
+    if most == 1:
+        notes[0] += " A first run is slow, so profile several."
+    if untimed:
+        notes.append(
+            f"Under the profiler's resolution of 1 us: {words.count(len(untimed), 'node')}."
+        )
+    return Trace(
+        name,
+        "onnxruntime-profile",
+        tuple(rows),
+        tuple(bad),
+        tuple(unusable),
+        tuple(notes),
+        untimed=tuple(untimed),
+        loops=tuple(loops),
+    )
+
+
+def _group_by_node(events: Iterable[Any]) -> tuple[dict[str, list[_Timing]], list[Fault]]:
+    runs: dict[str, list[_Timing]] = {}
     bad: list[Fault] = []
     for number, event in enumerate(events, 1):
         match event:
@@ -36,35 +88,20 @@ def trace_of(name: str, events: Iterable[Any]) -> Trace:
                     runs.setdefault(key, []).append((time_ms, number, event))
                 except PlacesimError as error:
                     bad.append((number, str(error)))
-    if not runs and not bad:
-        raise PlacesimError("this profile times no node. Run the model before end_profiling()")
-    rows, unusable, names = [], [], Counter[str]()
-    for timings in runs.values():
-        time_ms, number, event = min(timings, key=lambda each: (not each[0], *each[:2]))
-        label = event["name"].removesuffix(_SUFFIX)
-        names[label] += 1
-        try:
-            unique = label if names[label] == 1 else f"{label}#{number}"
-            rows.append(replace(_row(number, unique, time_ms, event["args"]), name=label))
-        except PlacesimError as error:
-            unusable.append((number, f"{label}: {error}"))
-    most = max(map(len, runs.values()), default=0)
-    note = f"Each node's time is its least in {words.count(most, 'run')}."
-    note += " A first run is slow, so profile several." * (most == 1)
-    return Trace(name, "onnxruntime-profile", tuple(rows), tuple(bad), tuple(unusable), (note,))
+    return runs, bad
 
 
-def _row(number: int, name: str, time_ms: float, args: Mapping[str, Any]) -> Row:
-    op_type = str(args.get("op_name", ""))
-    if op_type in _CONTAINERS:
-        raise PlacesimError("its time is that of the nodes inside it")
-    if not time_ms:
-        raise PlacesimError("it took less than the microsecond that the profiler can resolve")
-    inputs, outputs = (_tensors(args.get(f"{end}_type_shape")) for end in ("input", "output"))
-    provider = str(args.get("provider", "CPU")).removesuffix("ExecutionProvider").lower()
-    return Row(
-        number, name, time_ms, ops.as_profiled(name, op_type, inputs, outputs), chip=provider
+def _report_loop(number: int, label: str) -> Uncounted:
+    return Uncounted(
+        code="control_flow",
+        message=f"The body of the loop '{label}' in row {number} is counted for one iteration.",
+        fix="Export the model with the loop unrolled, and profile that.",
     )
+
+
+def _op(name: str, args: Mapping[str, Any]) -> Op:
+    inputs, outputs = (_tensors(args.get(f"{end}_type_shape")) for end in ("input", "output"))
+    return ops.as_profiled(name, str(args.get("op_name", "")), inputs, outputs)
 
 
 def _tensors(listed: Any) -> list[ops.Typed]:

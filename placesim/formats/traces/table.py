@@ -50,12 +50,18 @@ def read(source: Source) -> Trace:
 
 def trace_of(name: str, text: str) -> Trace:
     """A row that cannot be read is set aside with the cause."""
-    lines = iter([line for line in text.split("\n") if not line.startswith("#")])
-    header = _header(lines)
-    table = list(cells.numbered(cells.records(list(lines), header.delimiter, header.given)))
+    kept = [line for line in text.split("\n") if not line.startswith("#")]
+    header = _header(lines := iter(kept))
+    every = list(cells.numbered(cells.records(list(lines), header.delimiter, header.given)))
+    width, cut_row = len(header.columns), None
+    body = "\n".join([*kept, ""] if text.rpartition("\n")[2].startswith("#") else kept)
+    if cells.is_cut(body, [given for _, given in every], header.delimiter, width, by_hand=True):
+        cut_row, _ = every.pop()
+    table = [(number, given) for number, given in every if not _is_remark(header, given)]
     records = [(f"row {number}", _record(header, given)) for number, given in table]
     numbers.make_plain(records, header.delimiter, decimal=["time"], whole=["stride"])
     rows, bad, taken = list[Row](), list[Fault](), set[str]()
+    workloads: dict[int, str] = {}
     for (number, given), (_, record) in zip(table, records, strict=True):
         try:
             if any(given[len(header.columns) :]):
@@ -65,9 +71,24 @@ def trace_of(name: str, text: str) -> Trace:
             rows.append(_row(number, record, header.unit, taken))
         except PlacesimError as error:
             bad.append((number, str(error)))
-    if not rows and not bad:
-        raise PlacesimError("the table has a header and no rows")
-    return Trace(name, "timing-table", tuple(rows), tuple(bad), notes=tuple(_notes(header)))
+            if len(given) == width and "workload" in record:
+                workloads[number] = record["workload"]
+    if not (rows or bad or cut_row):
+        raise PlacesimError(cells.NO_ROWS)
+    return Trace(
+        name,
+        "timing-table",
+        tuple(rows),
+        tuple(bad),
+        notes=(*_notes(header), *cells.note_remarks(len(every) - len(table))),
+        cut_row=cut_row,
+        workloads=workloads,
+    )
+
+
+def _is_remark(header: _Header, given: list[str]) -> bool:
+    """An op may be called 'sum', but no total has shapes."""
+    return cells.is_remark(given) and "input_shapes" not in _record(header, given)
 
 
 def write(rows: Iterable[Row]) -> str:
