@@ -54,7 +54,7 @@ GraphFile = Annotated[
 Dims = Annotated[
     list[str] | None,
     typer.Option(
-        "--dim", metavar="NAME=N", help="Set batch, seq or a flexible dimension. Repeatable."
+        "--dim", metavar="NAME=N", help="Set batch, seq, INPUT.AXIS or a named size. Repeatable."
     ),
 ]
 Model = Annotated[
