@@ -29,7 +29,7 @@ ROWS = {
 def write_inputs(folder: str) -> None:
     """The model is Whisper-tiny's encoder with thousands of layers, and the plan is of that."""
     import placesim
-    from placesim.zoo import whisper
+    from placesim.frontends.zoo import whisper
 
     for size in SIZES:
         deep = replace(whisper.SIZES["tiny"], layers=-(-size // 21))

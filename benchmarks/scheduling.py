@@ -21,8 +21,8 @@ from saga.schedulers import HeftScheduler
 from workloads import task_graph
 
 import placesim
-from placesim.analysis.placing.workloads import of_tasks
-from placesim.search.listing import Lister
+from placesim.api.place.workloads import of_tasks
+from placesim.search.list_scheduling import Lister
 
 TASKS, GRAPHS, LEAST_RATIO = 5000, 20, 100
 

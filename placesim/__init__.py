@@ -16,48 +16,48 @@ from placesim.version import __version__ as __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from placesim import plots
-    from placesim.analysis.inspection import Summary, inspect
-    from placesim.analysis.layouts.tiles import Tiling
-    from placesim.analysis.layouts.tiling import tile
-    from placesim.analysis.loading import from_torch, load, save
-    from placesim.analysis.placing.best import BestPlacement
-    from placesim.analysis.placing.finding import place
-    from placesim.analysis.profiles import describe_hardware, list_hardware
-    from placesim.analysis.result import Result
-    from placesim.analysis.scenario import Scenario
-    from placesim.analysis.simulation import simulate
-    from placesim.analysis.timings.accuracy import FitReport, Validation
-    from placesim.analysis.timings.measuring import calibrate, fit, validate
-    from placesim.analysis.whatifs.comparing import compare
-    from placesim.analysis.whatifs.comparison import Comparison
-    from placesim.analysis.whatifs.grid import Sweep
-    from placesim.analysis.whatifs.sweeping import sweep
+    from placesim.api.compare import compare
+    from placesim.api.hardware import describe_hardware, list_hardware
+    from placesim.api.inspect import Summary, inspect
+    from placesim.api.place.search import place
+    from placesim.api.review import Review, review
+    from placesim.api.scenario import Scenario
+    from placesim.api.simulate import simulate
+    from placesim.api.sweep.grid import sweep
+    from placesim.api.tile.planning import tile
+    from placesim.api.validation.measuring import calibrate, fit, validate
     from placesim.errors import PlacesimError
-    from placesim.graph import Graph, Op, Tensor
-    from placesim.report.review import Review, review
+    from placesim.ir import Graph, Op, Tensor
+    from placesim.loading.reading import from_torch, load, save
     from placesim.report.simulation import render
+    from placesim.results.comparison import Comparison
+    from placesim.results.placement import BestPlacement
+    from placesim.results.simulation import Result
+    from placesim.results.sweep import Sweep
+    from placesim.results.tiling import Tiling
+    from placesim.results.validation import FitReport, Validation
 
 # Each name is imported from its module when it is first used.
 _MODULES = {
-    "analysis.inspection": ("Summary", "inspect"),
-    "analysis.layouts.tiles": ("Tiling",),
-    "analysis.layouts.tiling": ("tile",),
-    "analysis.loading": ("from_torch", "load", "save"),
-    "analysis.placing.best": ("BestPlacement",),
-    "analysis.placing.finding": ("place",),
-    "analysis.profiles": ("describe_hardware", "list_hardware"),
-    "analysis.result": ("Result",),
-    "analysis.scenario": ("Scenario",),
-    "analysis.simulation": ("simulate",),
-    "analysis.timings.accuracy": ("FitReport", "Validation"),
-    "analysis.timings.measuring": ("calibrate", "fit", "validate"),
-    "analysis.whatifs.comparing": ("compare",),
-    "analysis.whatifs.comparison": ("Comparison",),
-    "analysis.whatifs.grid": ("Sweep",),
-    "analysis.whatifs.sweeping": ("sweep",),
+    "api.inspect": ("Summary", "inspect"),
+    "results.tiling": ("Tiling",),
+    "api.tile.planning": ("tile",),
+    "loading.reading": ("from_torch", "load", "save"),
+    "results.placement": ("BestPlacement",),
+    "api.place.search": ("place",),
+    "api.hardware": ("describe_hardware", "list_hardware"),
+    "results.simulation": ("Result",),
+    "api.scenario": ("Scenario",),
+    "api.simulate": ("simulate",),
+    "results.validation": ("FitReport", "Validation"),
+    "api.validation.measuring": ("calibrate", "fit", "validate"),
+    "api.compare": ("compare",),
+    "results.comparison": ("Comparison",),
+    "results.sweep": ("Sweep",),
+    "api.sweep.grid": ("sweep",),
     "errors": ("PlacesimError",),
-    "graph": ("Graph", "Op", "Tensor"),
-    "report.review": ("Review", "review"),
+    "ir": ("Graph", "Op", "Tensor"),
+    "api.review": ("Review", "review"),
     "report.simulation": ("render",),
 }
 

@@ -5,8 +5,8 @@ from dataclasses import fields
 from itertools import islice
 from typing import Any
 
-from placesim import words
 from placesim.errors import missing_extra, unknown_name
+from placesim.formatting import clip, format_number, pluralise, printable
 
 Rows = Iterable[Any]
 """Dataclasses, or mappings from a column's name."""
@@ -51,7 +51,7 @@ class Table:
         head = "".join(f"<th style='text-align:left'>{_text(key)}</th>" for key in keys)
         body = "".join(f"<tr>{''.join(_cell(row[key]) for key in keys)}</tr>" for row in shown)
         more = sum(1 for _ in rows)
-        remarks = [f"{words.count(more, 'more row')} in to_frame()."] * bool(more)
+        remarks = [f"{pluralise(more, 'more row')} in to_frame()."] * bool(more)
         below = "".join(f"<p>{_text(each)}</p>" for each in (*remarks, *self._remarks()))
         return (
             f"<div class='tex2jax_ignore mathjax_ignore'><p><b>{_text(repr(self)[1:-1])}</b></p>"
@@ -67,16 +67,14 @@ def _as_mapping(row: Any) -> Mapping[str, Any]:
 
 def _cell(value: Any) -> str:
     side = "right" if type(value) in (int, float) else "left"
-    return (
-        f"<td style='text-align:{side}'>{_text(words.clipped(_shown(value), _LONGEST_CELL))}</td>"
-    )
+    return f"<td style='text-align:{side}'>{_text(clip(_shown(value), _LONGEST_CELL))}</td>"
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_shown, value))}]"
     if isinstance(value, float):
-        return words.figure(value)
+        return format_number(value)
     return "" if value is None else str(value)
 
 
@@ -84,4 +82,4 @@ def _text(text: str) -> str:
     """A dollar sign gets an element of its own, so that no front end takes it for a formula's."""
     from html import escape
 
-    return escape(words.printable(text)).replace("$", "<span>$</span>")
+    return escape(printable(text)).replace("$", "<span>$</span>")

@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import cache
 
 from placesim import load
-from placesim.analysis.timings import refining, sampling
-from placesim.devices import Family, family_of
-from placesim.fitting import holdout
-from placesim.fitting.holdout import Outcome
-from placesim.fitting.samples import Chip, Sample
-from placesim.graph import Graph
+from placesim.api.validation import refining, sampling
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.holdout import Outcome
+from placesim.cost.fitting.samples import Chip, Sample
 from placesim.hardware import Profile
 from placesim.hardware.fitted import DataSource
 from placesim.hardware.loader import published_profile
+from placesim.ir import Graph
+from placesim.targets import Family, family_of
 from refit import DATA, apple_data
 from refit.apple_data import Timing
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from placesim import load
-from placesim.formats.traces import Row, ops
-from placesim.graph import Compression, Graph, Op, Tensor
-from placesim.graph.rewriting import rewritten
-from placesim.zoo.net import Net
+from placesim.frontends.traces import Row, ops
+from placesim.frontends.zoo.net import Net
+from placesim.ir import Compression, Graph, Op, Tensor
+from placesim.ir.rewriting import rewritten
 from refit import DATA
 
 GENERATIONS = {

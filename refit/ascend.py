@@ -4,17 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from placesim.analysis.timings import sampling
-from placesim.devices import Family, family_of
-from placesim.devices.ascend import picks
-from placesim.fitting import holdout
-from placesim.fitting.holdout import Outcome
-from placesim.fitting.samples import Chip, Sample
-from placesim.formats.traces import Row
-from placesim.graph import Graph, Op
+from placesim.api.validation import sampling
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.holdout import Outcome
+from placesim.cost.fitting.samples import Chip, Sample
+from placesim.frontends.traces import Row
 from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile, published_profile
-from placesim.tables import by_name
+from placesim.ir import Graph, Op
+from placesim.names import by_name
+from placesim.targets import Family, family_of
+from placesim.targets.ascend import knobs
 from refit import ascend_data as data
 from refit.ascend_data import B1, B2, B3, B4, FIRST, LLM_CHIP, PR950
 from refit.shipping import shipped
@@ -67,7 +67,7 @@ def sampled(chip: str, rows: Iterable[Row], workload: str, is_scored: bool = Tru
 
 def pinned(chip: str, cases: Iterable[tuple[Row, str]]) -> list[Sample]:
     """The samples of a ladder, each under the words of its pin."""
-    rows = [replace(row, choice=picks.parse(pin)) for row, pin in cases]
+    rows = [replace(row, choice=knobs.parse(pin)) for row, pin in cases]
     return sampled(chip, rows, LADDERS, is_scored=False)
 
 

@@ -9,10 +9,10 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from placesim import formats
-from placesim.formats.cann import names
-from placesim.formats.traces import Row, Trace, msprof_ops, ops
-from placesim.graph import Op
+from placesim import frontends
+from placesim.frontends.cann import names
+from placesim.frontends.traces import Row, Trace, msprof_ops, ops
+from placesim.ir import Op
 from refit import DATA
 
 FOLDER = DATA / "ascend"
@@ -60,7 +60,7 @@ _MATMUL_DEPTHS = ("1", "1", "1", "1", "2", "8x4")
 @cache
 def trace(path: str) -> tuple[Row, ...]:
     """The rows of a profiler's file, or of a sweep."""
-    found = formats.read_timed(FOLDER / path, {}, None)
+    found = frontends.read_timed(FOLDER / path, {}, None)
     assert isinstance(found, Trace)
     return found.rows
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from placesim.fitting import holdout
-from placesim.fitting.samples import Chip, Sample, distinct, predict
-from placesim.graph import MatmulDims, Op
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.samples import Chip, Sample, distinct, predict
 from placesim.hardware import Profile
+from placesim.ir import MatmulDims, Op
 from refit import ascend, baseline
 from refit import ascend_data as data
 from refit.experiments import Pair, profiles_of, profiles_without

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from scipy.stats import spearmanr
 
-from placesim import words
-from placesim.fitting import holdout
-from placesim.fitting.samples import Sample
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.samples import Sample
+from placesim.formatting import format_number, format_ratio
 from refit import ascend, markdown
 from refit import ascend_data as data
 from refit import ascend_experiments as experiments
@@ -92,7 +92,7 @@ def _totals() -> str:
     rows = [
         (
             name,
-            words.figure(sum(each.sample.measured_ms for each in pairs)),
+            format_number(sum(each.sample.measured_ms for each in pairs)),
             *(f"{each:.2f}x" for each in ratios(pairs)),
             markdown.median_error(pairs),
         )
@@ -102,7 +102,7 @@ def _totals() -> str:
         fmean(abs(each - 1) for each in side)
         for side in zip(*map(ratios, runs.values()), strict=True)
     )
-    rows.append(("**Mean error**", "", *map(words.fraction, means), ""))
+    rows.append(("**Mean error**", "", *map(format_ratio, means), ""))
     header = ("Run", "Measured, ms", "placesim", "Plain roofline", "Median error of a row")
     return markdown.table(header, 1, rows)
 
@@ -125,4 +125,4 @@ def _folds() -> Iterator[Sequence[str]]:
     ]
     for name, cases in found.items():
         figures = holdout.median_error(cases), holdout.coverage(cases)
-        yield name, f"{len(cases):,}", *map(words.fraction, figures)
+        yield name, f"{len(cases):,}", *map(format_ratio, figures)

@@ -7,10 +7,11 @@ host's copies. It is fitted by the same solver, on the same splits.
 from collections import Counter
 from dataclasses import replace
 
-from placesim.devices import Terms, Work, classes
-from placesim.fitting.samples import Part, Sample
-from placesim.graph import Graph, Op
+from placesim.cost.fitting.samples import Part, Sample
 from placesim.hardware import Profile
+from placesim.ir import Graph, Op
+from placesim.lowering import cost_classes
+from placesim.targets import Terms, Work
 
 
 def plain(profile: Profile, sample: Sample, subject: Op | Graph | str) -> Sample:
@@ -30,8 +31,10 @@ def plain(profile: Profile, sample: Sample, subject: Op | Graph | str) -> Sample
             {"compute": flops / (rates.matrix_tflops * 1e9)},
             {"traffic": size_bytes / (rates.bandwidth_gb_per_s * 1e6)},
         )
-        work = Work(flops, activation_bytes=size_bytes, cost_class=classes.ANY)
+        work = Work(flops, activation_bytes=size_bytes, cost_class=cost_classes.ANY)
         parts.append(Part(device, work, Terms(lanes, each_op), count))
     if launch_ms:
-        parts.append(Part(device, Work(cost_class=classes.HOST), Terms((), {"call": launch_ms})))
+        parts.append(
+            Part(device, Work(cost_class=cost_classes.HOST), Terms((), {"call": launch_ms}))
+        )
     return replace(sample, parts=tuple(parts), fixed_ms=0.0)

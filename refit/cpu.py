@@ -5,17 +5,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from placesim.analysis.timings import refining
-from placesim.analysis.timings.evidence import Evidence
+from placesim.api.validation import refining
+from placesim.api.validation.evidence import Evidence
 from placesim.calibration import machine
 from placesim.calibration.machine import Setup
-from placesim.devices import family_of
-from placesim.fitting import holdout
-from placesim.fitting.holdout import Outcome
-from placesim.fitting.samples import Chip
-from placesim.formats.traces import Trace, table
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.holdout import Outcome
+from placesim.cost.fitting.samples import Chip
+from placesim.frontends.traces import Trace, table
 from placesim.hardware import Profile
 from placesim.hardware.fitted import DataSource
+from placesim.targets import family_of
 from refit import ROOT, TIMINGS
 
 _CALIBRATION = TIMINGS / "cpu-calibration.csv"

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import cache
 
 from placesim import load
-from placesim.analysis.timings import sampling, scoring
-from placesim.analysis.timings.accuracy import ShareError
-from placesim.analysis.timings.evidence import Evidence
-from placesim.devices import family_of
-from placesim.fitting import holdout
-from placesim.fitting.factors import Fitted
-from placesim.fitting.holdout import MOST_FOLDS, Case
-from placesim.fitting.intervals import Misses
-from placesim.fitting.samples import Chip, Chips, Estimate, Sample, distinct, predict
-from placesim.formats.traces import Row, table
-from placesim.graph import Graph, Op
+from placesim.api.validation import sampling, scoring
+from placesim.api.validation.evidence import Evidence
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.factors import Fitted
+from placesim.cost.fitting.holdout import MOST_FOLDS, Case
+from placesim.cost.fitting.intervals import Misses
+from placesim.cost.fitting.samples import Chip, Chips, Estimate, Sample, distinct, predict
+from placesim.frontends.traces import Row, table
 from placesim.hardware import Profile
+from placesim.ir import Graph, Op
+from placesim.results.validation import ShareError
+from placesim.targets import family_of
 from refit import DATA, apple_data, baseline, cpu
 from refit import apple as apple_fit
 

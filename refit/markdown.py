@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
-from placesim import words
+from placesim.formatting import format_number, format_ratio
 from refit.experiments import Pair
 
 _ERRORS = ("Timings", "placesim", "Plain roofline", "In 90% interval")
@@ -17,13 +17,13 @@ def error(pair: Pair) -> float:
 
 def median_error(pairs: Iterable[Pair]) -> str:
     """placesim's, as a cell."""
-    return words.fraction(median(map(error, pairs)))
+    return format_ratio(median(map(error, pairs)))
 
 
 def compared(pairs: Sequence[Pair]) -> tuple[str, str, str]:
     """The count, placesim's median error, and the plain roofline's."""
     plain = median(abs((each.plain_ms or 0) / each.sample.measured_ms - 1) for each in pairs)
-    return f"{len(pairs):,}", median_error(pairs), words.fraction(plain)
+    return f"{len(pairs):,}", median_error(pairs), format_ratio(plain)
 
 
 def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
@@ -31,7 +31,7 @@ def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
 
     def cells(pairs: Sequence[Pair]) -> Iterable[str]:
         covered = sum(each.estimate.covers(each.sample.measured_ms) for each in pairs) / len(pairs)
-        return *compared(pairs), words.fraction(covered)
+        return *compared(pairs), format_ratio(covered)
 
     rows = ((name, *cells(pairs)) for name, pairs in groups.items())
     return table((*labels, *_ERRORS), len(labels), rows)
@@ -43,12 +43,12 @@ def times(labels: Sequence[str], pairs: Mapping[str, Pair]) -> str:
     def cells(pair: Pair) -> Iterable[str]:
         measured_ms = pair.sample.measured_ms
         ours, plain = (
-            f"{words.figure(ms)} ({ms / measured_ms:.2f}x)" if ms else ""
+            f"{format_number(ms)} ({ms / measured_ms:.2f}x)" if ms else ""
             for ms in (pair.estimate.time_ms, pair.plain_ms)
         )
-        interval = " to ".join(words.figure(end, 2) for end in pair.estimate.interval_ms)
+        interval = " to ".join(format_number(end, 2) for end in pair.estimate.interval_ms)
         interval = interval if pair.estimate.covers(measured_ms) else f"**{interval}**"
-        return words.figure(measured_ms), ours, interval, *filter(None, [plain])
+        return format_number(measured_ms), ours, interval, *filter(None, [plain])
 
     columns = _TIMES if any(each.plain_ms for each in pairs.values()) else (*_TIMES[:2], "Interval")
     rows = ((name, *cells(pair)) for name, pair in pairs.items())

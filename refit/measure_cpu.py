@@ -13,7 +13,7 @@ import onnxruntime
 
 from placesim import files
 from placesim.calibration import session
-from placesim.formats.traces import table
+from placesim.frontends.traces import table
 from placesim.progress import progress_bar
 from refit import DATA, TIMINGS, run
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sized
 
-from placesim.analysis.timings import refining
+from placesim.api.validation import refining
 from placesim.hardware import Profile
 from placesim.hardware.fitted import DataSource
 from refit import origin

@@ -6,7 +6,8 @@ Usage: python -m refit.tables
 import re
 from collections.abc import Iterable, Sequence
 
-from placesim import files, words
+from placesim import files
+from placesim.formatting import format_ratio
 from refit import ROOT, ascend_tables, experiments, markdown, run, tenstorrent_tables
 from refit.experiments import Pair
 
@@ -43,7 +44,7 @@ def tables() -> dict[str, str]:
     return {
         "summary": markdown.errors(("What", "Left out of the fit"), summary),
         "cpu-models": markdown.times(("Model",), {each.sample.name: each for each in cpu_models})
-        + f"\nplacesim's worst error is {words.fraction(worst)}.\n",
+        + f"\nplacesim's worst error is {format_ratio(worst)}.\n",
         "cpu-ops": markdown.errors(("Kind",), _grouped(cpu_ops, "kind")),
         "ane-kinds": markdown.errors(("Kind",), _grouped(ane, "kind")),
         "ane-chips": markdown.errors(("Chip",), _grouped(ane, "chip")),

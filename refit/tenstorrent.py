@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from placesim.analysis.timings import sampling
-from placesim.devices import Family, family_of
-from placesim.fitting import holdout
-from placesim.fitting.holdout import Outcome
-from placesim.fitting.samples import Chip, Sample
-from placesim.formats.traces import Row
+from placesim.api.validation import sampling
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.holdout import Outcome
+from placesim.cost.fitting.samples import Chip, Sample
+from placesim.frontends.traces import Row
 from placesim.hardware import Profile
 from placesim.hardware.loader import published_profile
-from placesim.tables import by_name
+from placesim.names import by_name
+from placesim.targets import Family, family_of
 from refit import tenstorrent_data
 from refit.shipping import shipped
 

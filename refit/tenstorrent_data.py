@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cache
 from math import prod
 
-from placesim import formats
-from placesim.devices.tenstorrent.rules import passes_of
-from placesim.formats.mlir.dialect import Node
-from placesim.formats.traces import Row, Trace
-from placesim.graph import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
+from placesim import frontends
+from placesim.frontends.mlir.dialect import Node
+from placesim.frontends.traces import Row, Trace
+from placesim.ir import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
+from placesim.targets.tenstorrent.rules import passes_of
 from refit import DATA
 
 FOLDER = DATA / "tenstorrent"
@@ -126,7 +126,7 @@ def reported_matmuls(issue: str) -> Iterator[Row]:
 
 
 def _rows(path: str) -> tuple[Row, ...]:
-    found = formats.read_timed(FOLDER / path, {}, None)
+    found = frontends.read_timed(FOLDER / path, {}, None)
     assert isinstance(found, Trace)
     return found.rows
 

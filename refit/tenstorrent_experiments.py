@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from placesim.analysis.layouts import choosing
-from placesim.analysis.timings import sampling
-from placesim.devices import Terms, Work, classes, family_of
-from placesim.devices.space import Option
-from placesim.devices.tenstorrent.load import Load
-from placesim.fitting import holdout
-from placesim.fitting.samples import Chip, Part, Sample, distinct, predict
-from placesim.formats.traces import Row
-from placesim.graph import Op
+from placesim.api.tile import rows as choosing
+from placesim.api.validation import sampling
+from placesim.cost.fitting import holdout
+from placesim.cost.fitting.samples import Chip, Part, Sample, distinct, predict
+from placesim.frontends.traces import Row
 from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile
+from placesim.ir import Op
+from placesim.lowering import cost_classes
+from placesim.lowering.search_space import Option
 from placesim.search.tiling import Bar
+from placesim.targets import Terms, Work, family_of
+from placesim.targets.tenstorrent.counters import Load
 from refit import tenstorrent
 from refit import tenstorrent_data as data
 from refit.experiments import Pair, profiles_of, profiles_without, work_key
@@ -179,5 +180,5 @@ def _plain(sample: Sample) -> Sample:
         {"core_traffic": work.bytes / work.cores * _PLAIN_MS_PER_BYTE},
         {"dram_traffic": work.dram_bytes * _PLAIN_MS_PER_BYTE / 10},
     )
-    plain = Work(work.matrix_flops, activation_bytes=work.bytes, cost_class=classes.ANY)
+    plain = Work(work.matrix_flops, activation_bytes=work.bytes, cost_class=cost_classes.ANY)
     return replace(sample, parts=(Part(sample.device, plain, Terms(lanes, {"dispatch": 1e-3})),))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from placesim import words
+from placesim.formatting import format_ratio
 from refit import markdown
 from refit import tenstorrent_data as data
 from refit import tenstorrent_experiments as experiments
@@ -90,7 +90,12 @@ def _gemms() -> Iterator[Sequence[str]]:
             for time_ms, cells in timed
             if cells["use_trace"] == "True"
         )
-        yield name, f"{len(some):,}", markdown.median_error(some), words.fraction(median(errors))
+        yield (
+            name,
+            f"{len(some):,}",
+            markdown.median_error(some),
+            format_ratio(median(errors)),
+        )
 
 
 def _picks() -> str:

@@ -9,16 +9,16 @@ from typing import Any
 
 from pydantic import BaseModel, create_model
 
-from placesim.devices.apple.estimator import Estimator
-from placesim.devices.apple.support import Rules as AppleRules
-from placesim.devices.ascend.rules import Rules as AscendRules
-from placesim.devices.roofline.rules import Rules as RooflineRules
-from placesim.devices.tenstorrent.rules import Rules as TenstorrentRules
-from placesim.formats import plan, task_graph
-from placesim.graph.dtypes import DTYPES
-from placesim.graph.kinds import KINDS
+from placesim.frontends import plan, task_graph
 from placesim.hardware.schema import FORMAT_VERSION, Profile
 from placesim.hardware.system import System
+from placesim.ir.dtypes import DTYPES
+from placesim.ir.kinds import KINDS
+from placesim.targets.apple.estimator import Estimator
+from placesim.targets.apple.support import Rules as AppleRules
+from placesim.targets.ascend.rules import Rules as AscendRules
+from placesim.targets.roofline.rules import Rules as RooflineRules
+from placesim.targets.tenstorrent.rules import Rules as TenstorrentRules
 
 Schema = dict[str, Any]
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"

@@ -4,8 +4,8 @@ import csv
 import io
 import json
 
-from placesim.graph import Graph, Tensor
-from placesim.graph.builder import make_op
+from placesim.ir import Graph, Tensor
+from placesim.ir.builder import make_op
 
 KERNEL_DETAILS = ("Name", "Type", "Accelerator Core", "Start Time(us)", "Duration(us)", "Block Dim")
 OP_SUMMARY = (

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import strategies as st
 
 import placesim
-from placesim.formats import plan
-from placesim.formats.mil import reader
-from placesim.formats.source import Source
+from placesim.frontends import plan
+from placesim.frontends.mil import reader
+from placesim.frontends.source import Source
 
 ROOT = Path(__file__).parents[1]
 PEAK_RATES = {"fit.enabled": False}

@@ -6,7 +6,7 @@ from itertools import permutations, product
 from hypothesis import strategies as st
 
 from helpers import source
-from placesim.formats import task_graph
+from placesim.frontends import task_graph
 
 # Topcuoglu, Hariri and Wu (2002), figure 3; Arabnejad and Barbosa (2014), figure 1.
 EDGES = "01 02 03 04 05 17 18 26 37 38 48 57 69 79 89"

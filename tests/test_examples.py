@@ -10,7 +10,7 @@ import typer
 
 import placesim
 from helpers import EXAMPLE, PEAK_RATES, ROOT
-from placesim.analysis import scenario
+from placesim.api import scenario
 from placesim.cli.commands import app
 
 README = (ROOT / "README.md").read_text()

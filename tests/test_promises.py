@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator
 import placesim
 import surface
 from helpers import ROOT
-from placesim.formats import plan
+from placesim.frontends import plan
 from placesim.hardware.loader import is_system, load_profile
 from placesim.hardware.system import load_system
 

@@ -6,9 +6,9 @@ import io
 from hypothesis import strategies as st
 
 import placesim
-from placesim.devices import load_family
-from placesim.graph import ConvDims, Graph, Layout, Recording, Tensor
-from placesim.graph.builder import make_op
+from placesim.ir import ConvDims, Graph, Layout, Recording, Tensor
+from placesim.ir.builder import make_op
+from placesim.targets import load_family
 
 N150 = load_family("tt-n150").chip
 P150 = load_family("tt-p150").chip

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from placesim import words
-from placesim.formats.traces import Row
-from placesim.graph import Op
+from placesim.formatting import pluralise
+from placesim.frontends.traces import Row
 from placesim.hardware import Profile
 from placesim.hardware.loader import profile_of
 from placesim.hardware.schema import FORMAT_VERSION
+from placesim.ir import Op
 
 _ASSUMED = {"l2": 2**20, "l3": 2**23, "dram": 2**33}
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
@@ -37,7 +37,7 @@ class Setup:
     @property
     def description(self) -> str:
         """The machine, the threads and the runtime."""
-        return f"{self.processor}, {words.count(self.threads, 'thread')}, {self.runtime}"
+        return f"{self.processor}, {pluralise(self.threads, 'thread')}, {self.runtime}"
 
     @property
     def note(self) -> str:

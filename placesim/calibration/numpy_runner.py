@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from placesim.calibration.network import Network
-from placesim.formats.traces import Row, ops
+from placesim.frontends.traces import Row, ops
 
 NAME = f"numpy {np.__version__}"
 FUSES = False

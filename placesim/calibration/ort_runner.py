@@ -9,7 +9,7 @@ import onnxruntime
 
 from placesim.calibration import onnx_model
 from placesim.calibration.network import Network
-from placesim.formats.traces import Row, ort
+from placesim.frontends.traces import Row, ort
 
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 FUSES = True

@@ -14,8 +14,8 @@ from threadpoolctl import threadpool_limits
 from placesim.calibration import machine, suite
 from placesim.calibration.machine import Setup
 from placesim.calibration.network import Network
-from placesim.formats.traces import Row
-from placesim.graph import Op
+from placesim.frontends.traces import Row
+from placesim.ir import Op
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,15 +6,16 @@ import typer
 from rich.console import Group
 
 import placesim
-from placesim import files, words
-from placesim.analysis.checks import checks_of
-from placesim.analysis.completeness import uncounted_in
-from placesim.analysis.plain import as_dict
+from placesim import files
 from placesim.cli import measuring, options, placing, tiling, whatifs
 from placesim.cli.output import exit_if_failed, show
+from placesim.formatting import pluralise
 from placesim.hardware.loader import system_names
+from placesim.passes.completeness import uncounted_in
 from placesim.report import hardware, inspection, layout, simulation
 from placesim.report import kernels as kernel_configs
+from placesim.results.checks import checks_of
+from placesim.results.plain_data import as_dict
 
 app = typer.Typer(
     add_completion=False,
@@ -132,7 +133,7 @@ def convert(
     options.check_plan_output(output)
     placesim.save(loaded, output)
     gaps = uncounted_in(loaded)
-    done = layout.text(f"Wrote {words.count(len(loaded.ops), 'op')} to {output}")
+    done = layout.text(f"Wrote {pluralise(len(loaded.ops), 'op')} to {output}")
     data = {
         "output": output,
         "op_count": len(loaded.ops),

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import placesim
-from placesim import words
 from placesim.cli import options
 from placesim.cli.output import CHECK_FAILED, show
 from placesim.errors import PlacesimError
+from placesim.formatting import printable
 from placesim.progress import progress_bar
 
 _Traces = Annotated[
@@ -67,7 +67,7 @@ def validate(
         scatter.save(result, plot)
     show(result.to_dict() if as_json else accuracy.validation_page(result))
     if max_error is not None and (failure := result.check_error(max_error)):
-        print(f"placesim: {words.printable(failure)}", file=sys.stderr)
+        print(f"placesim: {printable(failure)}", file=sys.stderr)
         raise typer.Exit(CHECK_FAILED)
 
 

@@ -10,7 +10,7 @@ import placesim
 from placesim import files
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
-from placesim.graph.sizes import CARRIED
+from placesim.ir.sizes import CARRIED
 
 File = Annotated[
     str,

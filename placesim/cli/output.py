@@ -9,10 +9,10 @@ import typer
 from pydantic_core import to_json
 from rich.console import Console, RenderableType
 
-from placesim.analysis.checks import Check
 from placesim.cli.status import CHECK_FAILED as CHECK_FAILED
+from placesim.formatting import printable
 from placesim.report import layout
-from placesim.words import printable
+from placesim.results.checks import Check
 
 _PAGE_WIDTH = 100
 _LONG_LIST = 2000

@@ -13,7 +13,7 @@ from placesim import files
 from placesim.cli import status
 from placesim.cli.streams import tolerate_closed_streams
 from placesim.errors import PlacesimError
-from placesim.words import clipped, printable
+from placesim.formatting import clip, printable
 
 _LONGEST_MESSAGE = 3000
 # A command keeps most of what it makes, so searching for garbage often, or at exit, only slows it.
@@ -80,7 +80,7 @@ def _report(error: BaseException) -> int:
         traceback.print_exception(error)
         print("placesim: internal error: this is a fault in placesim itself", file=sys.stderr)
         return status.INTERNAL_ERROR
-    print(f"placesim: error: {printable(clipped(message, _LONGEST_MESSAGE))}", file=sys.stderr)
+    print(f"placesim: error: {printable(clip(message, _LONGEST_MESSAGE))}", file=sys.stderr)
     return status.BAD_INPUT
 
 

@@ -50,7 +50,7 @@ def compare(
     \b
     Example: placesim compare zoo:resnet50 --hw ane --hw tt-n150 --vary batch=1,8
     """
-    from placesim.analysis.whatifs.sweeping import points_of
+    from placesim.api.sweep.grid import points_of
     from placesim.report import comparison
 
     varied, scenarios = options.lists("--vary", vary), list[placesim.Scenario]()
@@ -152,8 +152,8 @@ def report(
     \b
     Example: placesim report zoo:resnet50 --hw tt-n150 -o review.html --require-fit
     """
+    from placesim.api.review import kind_for
     from placesim.report import advice
-    from placesim.report.review import kind_for
 
     paths = [each for each in output or [] if each != files.STANDARD_STREAM]
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}

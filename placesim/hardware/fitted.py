@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from placesim.hardware.quantities import Rate, Uncertainty
-from placesim.validation import Record
+from placesim.strict_models import Record
 
 MODEL_VERSION = 1
 """Names the formulas of the terms that the factors multiply."""

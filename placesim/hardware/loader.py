@@ -12,7 +12,7 @@ from typing import Any
 from placesim import files
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
-from placesim.validation import Record, check_version, validating
+from placesim.strict_models import Record, check_version, validating
 
 ALIASES = {"ane": "apple-m4", "tenstorrent": "tt-n150", "ascend": "ascend-910b2"}
 

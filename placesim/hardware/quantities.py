@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from placesim.validation import Record
+from placesim.strict_models import Record
 
 # The bounds are far beyond any chip, and keep every time that is derived from them finite.
 Rate = Annotated[float, Field(ge=1e-9, le=1e12)]

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from placesim.hardware.fitted import Fit, FittedDevice
 from placesim.hardware.quantities import Count, Milliseconds, Rate, Uncertainty
-from placesim.validation import Record
+from placesim.strict_models import Record
 
 FORMAT_VERSION = 1
 

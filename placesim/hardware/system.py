@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from placesim.errors import located, unknown_name
-from placesim.graph.costs import MOST_DEVICES
 from placesim.hardware import loader
 from placesim.hardware.quantities import Count, Milliseconds, Rate
 from placesim.hardware.schema import Figure
-from placesim.validation import Record, validating
+from placesim.ir.task_costs import MOST_DEVICES
+from placesim.strict_models import Record, validating
 
 
 class Member(Record):

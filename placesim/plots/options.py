@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from placesim import words
-from placesim.analysis.whatifs.comparison import Comparison
-from placesim.analysis.whatifs.grid import Row, Sweep
+from placesim.formatting import pluralise
 from placesim.plots import style
 from placesim.plots.style import LITERAL, Axes
+from placesim.results.comparison import Comparison
+from placesim.results.sweep import Row, Sweep
 
 _FAILED = {"color": style.RED, "marker": "x"}
 _UNKNOWN = {"color": style.GREY, "marker": "^"}
@@ -79,7 +79,7 @@ def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
     _name(ax, sweep, [(row["peak_bytes"] / scale, row) for row in rows])
     ax.grid(alpha=0.2)
     style.legend(ax, {}, keys)
-    title = f"{style.label(sweep.model)}: {words.count(len(rows), 'scenario')}"
+    title = f"{style.label(sweep.model)}: {pluralise(len(rows), 'scenario')}"
     return style.titled(ax, title, f"peak memory ({unit})", "latency (ms)")
 
 

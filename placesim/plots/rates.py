@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from math import log10
 from typing import NamedTuple
 
-from placesim.analysis.result import OpResult, Result, run_behind, whereabouts
 from placesim.plots import style
 from placesim.plots.style import LITERAL, OTHER, Axes
+from placesim.results.simulation import OpResult, Result, run_behind, whereabouts
 
 _MOST_DOTS = 150
 _LEAST_PART = 0.003

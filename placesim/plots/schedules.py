@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from placesim import words
-from placesim.analysis.result import PEERS, MemoryUse, Result, run_behind
-from placesim.analysis.spans import Span, spans_of
 from placesim.errors import unknown_name
+from placesim.formatting import format_bytes, format_pct
 from placesim.plots import style
 from placesim.plots.style import LITERAL, OTHER, Axes
+from placesim.results.simulation import PEERS, MemoryUse, Result, run_behind
+from placesim.results.spans import Span, spans_of
 
 # Beyond this many, a bar or a step would be thinner than a line, so they are summed in slices.
 _MOST_DRAWN = 800
@@ -55,8 +55,7 @@ def timeline(result: Result, ax: Axes | None = None) -> Axes:
                 clip_on=False,
             )
     names = [
-        f"{style.label(name, 16)}\n{words.percent(100 * busy_ms[name] / end_ms)}"
-        for name in devices
+        f"{style.label(name, 16)}\n{format_pct(100 * busy_ms[name] / end_ms)}" for name in devices
     ]
     ax.set_yticks(range(len(devices)), names, **LITERAL)
     ax.set(xlim=(0, end_ms), ylim=(len(devices) - 0.5, -0.5))
@@ -137,16 +136,16 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     colour = style.RED if use.fits is False else style.BLUE
     ax.stairs([each / scale for each in held], edges, fill=True, color=colour, alpha=0.25)
     ax.stairs([each / scale for each in held], edges, baseline=None, color=colour, linewidth=1)
-    said = f"capacity {words.size(capacity)}" + ", far above" * (not is_in_sight)
+    said = f"capacity {format_bytes(capacity)}" + ", far above" * (not is_in_sight)
     if is_in_sight:
         ax.axhline(capacity / scale, color=style.INK, linestyle="--", linewidth=1)
     place = (end_ms, (capacity if is_in_sight else top / 1.08) / scale)
     ax.annotate(said, place, (0, 3), textcoords="offset points", ha="right", size=8.5)
     ax.set(xlim=(0, end_ms), ylim=(0, top / scale))
     name = style.label(use.device, 24) if result.target_label == PEERS else use.level
-    share = f"{words.percent(100 * peak / max(capacity, 1))} full"
+    share = f"{format_pct(100 * peak / max(capacity, 1))} full"
     share += {True: "", None: " at the least", False: ", and does not fit"}[use.fits]
-    title = f"Memory: {name}{' of one core' * use.per_core} peaks at {words.size(peak)}, {share}"
+    title = f"Memory: {name}{' of one core' * use.per_core} peaks at {format_bytes(peak)}, {share}"
     return style.titled(ax, title, _time_label(result), unit)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 from math import inf
 
-from placesim import words
-from placesim.analysis.result import OpResult, Result, run_behind, whereabouts
-from placesim.graph import Graph
+from placesim.formatting import format_pct, format_shape, list_names, pluralise
+from placesim.ir import Graph
 from placesim.plots import style
 from placesim.plots.repeats import Row, folded, repeats_in
 from placesim.plots.style import LITERAL, Axes
+from placesim.results.simulation import OpResult, Result, run_behind, whereabouts
 
 MOST_ROWS = 30
 # Across the axes, from 0 to 1: the nodes, their names, their bars and their blocks.
@@ -52,9 +52,7 @@ def dag(result: Result, ax: Axes | None = None, *, rows: int = MOST_ROWS) -> Axe
     style.legend(
         ax, {name: colours[name] for name in colours if any(op.device == name for op in ops)}
     )
-    return style.titled(
-        ax, f"Graph: {words.count(len(ops), 'op')} in {words.count(len(found), 'row')}"
-    )
+    return style.titled(ax, f"Graph: {pluralise(len(ops), 'op')} in {pluralise(len(found), 'row')}")
 
 
 def _row(
@@ -71,7 +69,7 @@ def _row(
     for device, share in shares.items():
         ax.barh(y, width := _BAR_WIDTH * share / longest, 0.6, left, color=colours[device])
         left += width
-    ax.text(left + 0.006, y, words.percent(row.weight or None), va="center", size=7.5)
+    ax.text(left + 0.006, y, format_pct(row.weight or None), va="center", size=7.5)
 
 
 def _shares(ops: Iterable[tuple[str, OpResult]]) -> dict[str, float]:
@@ -85,10 +83,10 @@ def _named(ops: Sequence[OpResult]) -> str:
     """One op by its type and shape, and several by their kinds, the costliest first."""
     if len(ops) == 1:
         name = style.label(ops[0].type.removesuffix(".default"), 24)
-        return f"{name} {words.shape(ops[0].shape)}" if ops[0].shape else name
+        return f"{name} {format_shape(ops[0].shape)}" if ops[0].shape else name
     shares = _shares((op.kind, op) for op in ops)
     by_share = sorted(ops, key=lambda op: -shares[op.kind])
-    return words.tally((op.type if op.kind == "unknown" else op.kind for op in by_share), 2)
+    return list_names((op.type if op.kind == "unknown" else op.kind for op in by_share), 2)
 
 
 def _edges(graph: Graph, places: Mapping[str, int]) -> Iterator[tuple[int, int]]:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from placesim import files, words
+from placesim import files
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
+from placesim.formatting import clip, format_bytes, printable
 from placesim.hardware import Profile
 
 Axes = Any
@@ -40,15 +41,15 @@ def axes_of(ax: Axes | None, width: float = 9, height: float = 3.6) -> Axes:
 
 def titled(ax: Axes, title: str, xlabel: str = "", ylabel: str = "") -> Axes:
     """The axes with their words."""
-    ax.set_title(words.printable(title), loc="left", fontsize=10.5, **LITERAL)
-    ax.set_xlabel(words.printable(xlabel), fontsize=9, **LITERAL)
-    ax.set_ylabel(words.printable(ylabel), fontsize=9, **LITERAL)
+    ax.set_title(printable(title), loc="left", fontsize=10.5, **LITERAL)
+    ax.set_xlabel(printable(xlabel), fontsize=9, **LITERAL)
+    ax.set_ylabel(printable(ylabel), fontsize=9, **LITERAL)
     return ax
 
 
 def label(text: str, width: int = 40) -> str:
     """A user's text, fit for a plot."""
-    return words.clipped(words.printable(text), width)
+    return clip(printable(text), width)
 
 
 def blank(ax: Axes, title: str, reason: str) -> Axes:
@@ -105,7 +106,7 @@ def plain_ticks(axis: Any) -> None:
 
 def unit_of(size_bytes: float) -> tuple[str, int]:
     """The unit that a size is written in, and its bytes."""
-    unit = words.size(size_bytes).split()[1]
+    unit = format_bytes(size_bytes).split()[1]
     return unit, 1024 ** ("B", "KiB", "MiB", "GiB").index(unit)
 
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from placesim import words
-from placesim.analysis.layouts.tiles import Tiling
-from placesim.devices.space import StoredTensor
 from placesim.errors import PlacesimError
+from placesim.formatting import format_bytes, format_pct, format_shape, pluralise
+from placesim.lowering.search_space import StoredTensor
 from placesim.plots import style
 from placesim.plots.style import LITERAL, Axes
+from placesim.results.tiling import Tiling
 
 _MOST_BARS = 10
 _MOST_NUMBERED = 160
@@ -29,13 +29,13 @@ def padding(tiling: Tiling, ax: Axes | None = None, *, planned: bool = True) -> 
     ys, kept = range(len(ranked)), [each / scale for each in values]
     ax.barh(ys, kept, 0.65, color=style.BLUE)
     bars = ax.barh(ys, [_waste(each) / scale for each in ranked], 0.65, kept, color=style.ORANGE)
-    ax.bar_label(bars, [words.percent(each[0].padding_pct) for each in ranked], padding=3, size=8)
+    ax.bar_label(bars, [format_pct(each[0].padding_pct) for each in ranked], padding=3, size=8)
     ax.set_yticks(ys, [style.label(_described(group), 44) for group in ranked], **LITERAL)
     ax.set_ylim(max(len(ranked), 4) - 0.5, -0.5)
     ax.set_xlim(0, ax.get_xlim()[1] * 1.1)
     style.legend(ax, {"values": style.BLUE, "padding": style.ORANGE})
     waste, whole = sum(map(_waste, groups.values())), sum(each.stored_bytes for each in tensors)
-    title = f"Padding: {words.size(waste)}, or {words.percent(100 * waste / whole)} of all tensors"
+    title = f"Padding: {format_bytes(waste)}, or {format_pct(100 * waste / whole)} of all tensors"
     return style.titled(ax, title, unit)
 
 
@@ -45,7 +45,7 @@ def _waste(group: Sequence[StoredTensor]) -> int:
 
 def _described(group: Sequence[StoredTensor]) -> str:
     first = group[0]
-    return f"{words.shape(first.shape)} {first.layout}" + f" x{len(group)}" * (len(group) > 1)
+    return f"{format_shape(first.shape)} {first.layout}" + f" x{len(group)}" * (len(group) > 1)
 
 
 def sharded(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
@@ -87,11 +87,11 @@ def shards(
     ax.spines[:].set_visible(False)
     filled = "tiles" if shown.tile_grid else "rows"
     style.legend(ax, {filled: style.BLUE, "padding": style.ORANGE, "no shard": style.PALE})
-    what = f"{style.label(shown.name, 28)} {words.shape(shown.shape)}"
+    what = f"{style.label(shown.name, 28)} {format_shape(shown.shape)}"
     title = f"{'Planned shards' if planned else 'Shards'}: {what}"
-    cores = f"{len(held)} of {words.count(rows * columns, 'core')}"
+    cores = f"{len(held)} of {pluralise(rows * columns, 'core')}"
     return style.titled(
-        ax, title, f"{shown.sharding} on {cores}, {words.size(shown.bank_bytes or 0)} each"
+        ax, title, f"{shown.sharding} on {cores}, {format_bytes(shown.bank_bytes or 0)} each"
     )
 
 

@@ -6,22 +6,25 @@ from math import log
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.timings.accuracy import FitReport, Prediction, ShareError, Validation
+from placesim.formatting import clip, format_ms, format_ratio, pluralise
 from placesim.report import scatter
 from placesim.report.layout import Cell, remarks, section, table, text
-from placesim.words import clipped
+from placesim.results.validation import FitReport, Prediction, ShareError, Validation
 
 _MOST_OPS = 5
 
 
 def validation_page(result: Validation) -> RenderableType:
     """What `placesim validate` prints."""
-    title = f"{result.hardware} against {words.count(len(result.ops), 'timing')}"
+    title = f"{result.hardware} against {pluralise(len(result.ops), 'timing')}"
     parts: list[RenderableType] = []
     if result.ops:
         rows = (
-            (each.kind, f"{each.rows:,}", *map(words.fraction, (each.median_error, each.coverage)))
+            (
+                each.kind,
+                f"{each.rows:,}",
+                *map(format_ratio, (each.median_error, each.coverage)),
+            )
             for each in result.by_kind
         )
         parts = [
@@ -44,7 +47,7 @@ def fit_page(report: FitReport) -> RenderableType:
         (
             each.kind,
             f"{each.rows:,}",
-            *map(words.fraction, (each.median_error_before, each.median_error, each.coverage)),
+            *map(format_ratio, (each.median_error_before, each.median_error, each.coverage)),
         )
         for each in report.by_kind
     ]
@@ -62,14 +65,14 @@ def fit_page(report: FitReport) -> RenderableType:
 
 def _validation_headlines(result: Validation) -> Iterator[tuple[Cell, Cell]]:
     if result.ops:
-        predicted = words.milliseconds(sum(op.predicted_ms for op in result.ops))
-        measured = words.milliseconds(sum(op.measured_ms for op in result.ops))
-        total = f"{words.fraction(result.total_error)}: {predicted} predicted, {measured} measured"
-        yield "Median error", text(words.fraction(result.median_error), "bold")
+        predicted = format_ms(sum(op.predicted_ms for op in result.ops))
+        measured = format_ms(sum(op.measured_ms for op in result.ops))
+        total = f"{format_ratio(result.total_error)}: {predicted} predicted, {measured} measured"
+        yield "Median error", text(format_ratio(result.median_error), "bold")
         yield "Total error", total
         is_fitted = any(op.basis == "fitted" for op in result.ops)
         name = "90% interval" if is_fitted else "assumed interval"
-        yield "Coverage", f"{words.fraction(result.coverage)} of timings are in their {name}"
+        yield "Coverage", f"{format_ratio(result.coverage)} of timings are in their {name}"
     if result.estimator:
         yield "Estimator", _shares(result.estimator)
     if not result.complete:
@@ -82,13 +85,13 @@ def _fit_headlines(report: FitReport) -> Iterator[tuple[Cell, Cell]]:
     if report.rows:
         yield "Timings", f"{report.rows:,}, of which {report.distinct_rows:,} distinct"
     if report.left_out:
-        before, after = map(words.fraction, (report.median_error_before, report.median_error))
+        before, after = map(format_ratio, (report.median_error_before, report.median_error))
         way = f"  (median, with {report.left_out} left out in turn)"
         yield (
             "Held-out error",
             text(f"{before} before, {after} after", "bold").append(way, "not bold"),
         )
-        yield "Coverage", f"{words.fraction(report.coverage)} are in their 90% interval"
+        yield "Coverage", f"{format_ratio(report.coverage)} are in their 90% interval"
     if report.estimator and report.estimator_before:
         yield "Estimator before", _shares(report.estimator_before)
         yield "Estimator after", f"{_shares(report.estimator)}; in sample"
@@ -97,7 +100,7 @@ def _fit_headlines(report: FitReport) -> Iterator[tuple[Cell, Cell]]:
 
 def _shares(error: ShareError) -> str:
     return (
-        f"{words.count(error.shares, 'share')} within {error.median_error:.2%} at the median and "
+        f"{pluralise(error.shares, 'share')} within {error.median_error:.2%} at the median and "
         f"{error.worst_error:.2%} at worst"
     )
 
@@ -112,13 +115,13 @@ def _worst(ops: Sequence[Prediction]) -> RenderableType:
     rows: Iterator[Sequence[Cell]] = (
         (
             str(op.row),
-            clipped(op.name, 28),
+            clip(op.name, 28),
             op.kind,
-            words.milliseconds(op.measured_ms),
-            words.milliseconds(op.predicted_ms),
+            format_ms(op.measured_ms),
+            format_ms(op.predicted_ms),
             f"{op.predicted_ms / op.measured_ms - 1:+,.0%}",
             text("" if op.covered else "outside", "yellow"),
-            text(clipped(op.file, 24) * (ops[0].file != ops[-1].file), "dim"),
+            text(clip(op.file, 24) * (ops[0].file != ops[-1].file), "dim"),
         )
         for op in sorted(ops, key=harm, reverse=True)[:_MOST_OPS]
     )

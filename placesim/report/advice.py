@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.result import Advice, Result
+from placesim.formatting import clip, format_ms
 from placesim.report.layout import Cell, section, table, text
+from placesim.results.simulation import Advice, Result
 
 NOTHING = "None of the changes that this runtime allows would save 2% or more."
 
@@ -31,7 +31,10 @@ def outcome(advice: Advice, result: Result) -> str:
     verb = "saves" if advice.saved_ms >= 0 else "costs"
     fits = {True: ", and fits", None: ", and may fit", False: ", and still does not fit"}
     fit = fits[advice.fits] if result.fits is False else ""
-    time, after = words.milliseconds(abs(advice.saved_ms)), words.milliseconds(advice.latency_ms)
+    time, after = (
+        format_ms(abs(advice.saved_ms)),
+        format_ms(advice.latency_ms),
+    )
     return f"{verb} {time}, to {after}{fit}" + f" ({advice.caveat})" * bool(advice.caveat)
 
 
@@ -39,4 +42,4 @@ def _rows(advice: Advice, result: Result) -> Iterator[tuple[Cell, Cell]]:
     yield text(saving(advice), "bold green"), advice.change
     yield "", outcome(advice, result)
     if advice.flags:
-        yield "", text(words.clipped(advice.flags, 180), "cyan")
+        yield "", text(clip(advice.flags, 180), "cyan")

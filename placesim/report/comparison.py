@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.whatifs.comparison import Change, Comparison, Diff, Row
+from placesim.formatting import clip, format_ms, format_number, format_pct
 from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import brief
+from placesim.results.comparison import Change, Comparison, Diff, Row
 
 _MOST_DIFFS = 2
 _MOST_GROUPS = 5
@@ -36,18 +36,17 @@ def page(comparison: Comparison) -> RenderableType:
 def _figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
     least = "" if row.complete else "at least "
     planned, default = (
-        "" if ms is None else least + words.milliseconds(ms)
-        for ms in (row.planned_ms, row.default_ms)
+        "" if ms is None else least + format_ms(ms) for ms in (row.planned_ms, row.default_ms)
     )
     digits = 3 if row.basis == "measured" else 2
     return (
         str(row.rank or "-"),
         text(row.name, "bold"),
         planned,
-        " to ".join(words.figure(end, digits) for end in row.interval_ms or ()),
+        " to ".join(format_number(end, digits) for end in row.interval_ms or ()),
         "no fit" if row.fits and row.default_fits is False else default,
         "" if row.error else brief(row.fits),
-        words.percent(row.fallback_pct),
+        format_pct(row.fallback_pct),
         row.basis or "",
         ", ".join(str(ranks[name]) for name in row.ties),
     )
@@ -79,10 +78,10 @@ def _diff(diff: Diff) -> RenderableType:
     rows = (
         (
             _signed(each.change_ms),
-            words.clipped(each.name, 40),
-            words.figure(each.before_ms),
+            clip(each.name, 40),
+            format_number(each.before_ms),
             "->",
-            words.figure(each.after_ms),
+            format_number(each.after_ms),
         )
         for each in shown
     )
@@ -92,5 +91,6 @@ def _diff(diff: Diff) -> RenderableType:
 
 def _signed(change_ms: float) -> Text:
     return text(
-        "+" * (change_ms > 0) + words.milliseconds(change_ms), "red" if change_ms > 0 else "green"
+        "+" * (change_ms > 0) + format_ms(change_ms),
+        "red" if change_ms > 0 else "green",
     )

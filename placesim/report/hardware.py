@@ -7,7 +7,14 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
+from placesim.formatting import (
+    format_bytes,
+    format_number,
+    format_ratio,
+    format_si,
+    format_value,
+    pluralise,
+)
 from placesim.report.layout import Cell, section, table, text
 
 _HEADINGS = {
@@ -33,9 +40,9 @@ def listing(
         rows.append(
             (
                 profile["name"] + "".join(f" ({alias})" for alias in profile["aliases"]),
-                words.figure(device["matrix_tflops"]),
-                words.figure(device["bandwidth_gb_per_s"]),
-                words.size(profile["memories"][device["memory"]]["capacity_bytes"]),
+                format_number(device["matrix_tflops"]),
+                format_number(device["bandwidth_gb_per_s"]),
+                format_bytes(profile["memories"][device["memory"]]["capacity_bytes"]),
                 _headline_error(profile),
                 profile["description"],
             )
@@ -53,7 +60,7 @@ def page(profile: Mapping[str, Any]) -> RenderableType:
     sections: dict[str, list[tuple[Cell, Cell]]] = defaultdict(list)
     by_table = sorted(profile["figures"].items(), key=lambda item: item[0].split(".")[:-1])
     for key, figure in by_table:
-        line = text(words.setting(figure["value"]), "bold")
+        line = text(format_value(figure["value"]), "bold")
         if source := figure["source"]:
             line.append_text(
                 text(f"  {source}", "not bold " + ("yellow" if source == "assumption" else "cyan"))
@@ -75,7 +82,7 @@ def _headline_error(profile: Mapping[str, Any]) -> str:
     if not (error := fitted.get("op_error")):
         return ""
     is_own = any(entry["rows"] for entry in fitted["classes"].values())
-    return words.fraction(error["median_error"]) if is_own else "borrowed"
+    return format_ratio(error["median_error"]) if is_own else "borrowed"
 
 
 def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
@@ -83,9 +90,9 @@ def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
         facts = [
             (
                 label,
-                f"{words.fraction(error['median_error'])} at the median, and "
-                f"{words.fraction(error['coverage'])} in interval, over "
-                f"{words.count(error['cases'], 'timing')} with {error['left_out']} left out",
+                f"{format_ratio(error['median_error'])} at the median, and "
+                f"{format_ratio(error['coverage'])} in interval, over "
+                f"{pluralise(error['cases'], 'timing')} with {error['left_out']} left out",
             )
             for label, key in (("Single ops", "op_error"), ("Whole models", "model_error"))
             if (error := fitted[key])
@@ -96,8 +103,8 @@ def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
             (
                 name,
                 f"{entry['rows']:,}",
-                " to ".join(map(words.metric, entry["flops"])),
-                " to ".join(map(words.size, entry["bytes"])),
+                " to ".join(map(format_si, entry["flops"])),
+                " to ".join(map(format_bytes, entry["bytes"])),
                 _interval(entry["interval"]),
             )
             for name, entry in fitted["classes"].items()
@@ -118,7 +125,7 @@ def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
 
 def _interval(factors: Mapping[str, float] | None) -> str:
     return (
-        f"{factors['low']:.2g} to {words.figure(factors['high'], 2)} times"
+        f"{factors['low']:.2g} to {format_number(factors['high'], 2)} times"
         if factors
         else "assumed"
     )

@@ -5,10 +5,16 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.inspection import Parameters, Summary
+from placesim.api.inspect import Parameters, Summary
+from placesim.formatting import (
+    clip,
+    format_bytes,
+    format_shape,
+    format_si,
+    list_names,
+    pluralise,
+)
 from placesim.report.layout import remarks, section, table, text, uncounted
-from placesim.words import clipped
 
 _MOST_PORTS = 6
 _MOST_PARAMETER_ROWS = 10
@@ -30,27 +36,33 @@ def page(summary: Summary) -> RenderableType:
 def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     types = (name for name, n in summary.op_types.items() for _ in range(n))
     yield "Format", summary.format or "built in Python"
-    yield "Ops", f"{summary.op_count:,}: {words.tally(types, 12)}" if summary.op_count else "none"
+    yield (
+        "Ops",
+        f"{summary.op_count:,}: {list_names(types, 12)}" if summary.op_count else "none",
+    )
     if summary.structure in ("chain", "tasks"):
         return
     if summary.models:
         listed = [f"{name} ({n:,})" for name, n in summary.models.items()]
-        yield "Models", f"{len(listed):,}: {words.tally(listed, 6)}"
+        yield "Models", f"{len(listed):,}: {list_names(listed, 6)}"
     flops = {group: total for group, total in summary.flops.items() if total}
     if backward := summary.flops_by_kind.get("conv_backward"):
         flops |= {"conv backward": backward, "other": flops.pop("other") - backward}
-    parts = ", ".join(f"{group} {words.metric(total)}" for group, total in flops.items())
-    total = f"{words.metric(sum(flops.values()))}: {parts}" if flops else "0"
+    parts = ", ".join(f"{group} {format_si(total)}" for group, total in flops.items())
+    total = f"{format_si(sum(flops.values()))}: {parts}" if flops else "0"
     yield "FLOPs", total if summary.complete else f"at least {total}"
     if summary.parameter_bytes is None:
         yield "Parameters", "unknown: a table does not say which operands are weights"
     else:
-        tensors = words.count(summary.parameter_count or 0, "tensor")
-        stored = words.size(summary.parameter_bytes)
+        tensors = pluralise(summary.parameter_count or 0, "tensor")
+        stored = format_bytes(summary.parameter_bytes)
         yield "Parameters", f"{summary.parameter_elements:,} in {tensors}, stored in {stored}"
     for title, ports in (("Inputs", summary.inputs), ("Outputs", summary.outputs)):
         for index, port in enumerate(ports[:_MOST_PORTS]):
-            yield "" if index else title, f"{port.name}: {port.dtype} {words.shape(port.shape)}"
+            yield (
+                "" if index else title,
+                f"{port.name}: {port.dtype} {format_shape(port.shape)}",
+            )
         if len(ports) > _MOST_PORTS:
             yield "", f"and {len(ports) - _MOST_PORTS} more"
 
@@ -58,9 +70,9 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
 def _parameters(summary: Summary) -> Iterator[RenderableType]:
     groups = {"dtype": summary.parameters_by_dtype, "module": summary.parameters_by_module}
     for noun, parts in groups.items():
-        rows = [(clipped(part.name, 40), *_sizes([part])) for part in parts[:_MOST_PARAMETER_ROWS]]
+        rows = [(clip(part.name, 40), *_sizes([part])) for part in parts[:_MOST_PARAMETER_ROWS]]
         if rest := parts[_MOST_PARAMETER_ROWS:]:
-            rows.append((words.count(len(rest), "other"), *_sizes(rest)))
+            rows.append((pluralise(len(rest), "other"), *_sizes(rest)))
         if len(rows) > 1:
             header = (noun, "tensors", "elements", "stored")
             yield section(f"Parameters by {noun}", table("lrrr", rows, header))
@@ -70,5 +82,5 @@ def _sizes(parts: Sequence[Parameters]) -> tuple[str, str, str]:
     return (
         f"{sum(part.tensor_count for part in parts):,}",
         f"{sum(part.elements for part in parts):,}",
-        words.size(sum(part.stored_bytes for part in parts)),
+        format_bytes(sum(part.stored_bytes for part in parts)),
     )

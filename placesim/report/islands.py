@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.result import Island, OpResult, Result, whereabouts
+from placesim.formatting import clip, format_ms, format_pct, list_names, pluralise
 from placesim.report.layout import section, table, text
-from placesim.words import clipped
+from placesim.results.simulation import Island, OpResult, Result, whereabouts
 
 _MOST_GROUPS = 6
 _STYLES = {"unsupported": "red", "not_chosen": "yellow"}
@@ -27,7 +26,7 @@ def off_target(result: Result) -> RenderableType:
     ops = {op.name: op for op in result.ops}
     rows = [row for group in shown for row in _rows(group, ops, advised)]
     if rest := [island for group in ranked[_MOST_GROUPS:] for island in group]:
-        more = f"{_op_count(rest):,} more ops in {words.count(len(rest), 'place')}: see --json"
+        more = f"{_op_count(rest):,} more ops in {pluralise(len(rest), 'place')}: see --json"
         rows.append((text(_cost(rest)), text(more, "dim")))
     causes = [
         f"{n:,} {wording}"
@@ -38,7 +37,7 @@ def off_target(result: Result) -> RenderableType:
         )
         if (n := _op_count([island for island in result.islands if island.cause == cause]))
     ]
-    total = words.count(_op_count(list(result.islands)), "op")
+    total = pluralise(_op_count(list(result.islands)), "op")
     return section(f"Off the {target}: {total} ({', '.join(causes)})", table("rw", rows))
 
 
@@ -60,10 +59,10 @@ def _ranked(result: Result) -> list[list[Island]]:
 
 def _heading(group: list[Island], ops: Mapping[str, OpResult]) -> tuple[str, str]:
     members = [ops[name] for island in group for name in island.ops]
-    where = f"{'at' if len(members) == 1 else 'from'} {clipped(whereabouts(members[0]), 36)}"
+    where = f"{'at' if len(members) == 1 else 'from'} {clip(whereabouts(members[0]), 36)}"
     if len(group) > 1:
         where = f"in {len(group)} places {where}"
-    types = words.tally((op.type for op in members), 3)
+    types = list_names((op.type for op in members), 3)
     return f"{types} on the {group[0].device.upper()}", f", {where}"
 
 
@@ -74,7 +73,10 @@ def _rows(
     yield text(_cost(group)), text(what).append_text(text(where, "dim"))
     overhead_ms = sum(island.overhead_ms or 0.0 for island in group)
     if overhead_ms >= 0.1 * sum(island.duration_ms or 0.0 for island in group) and overhead_ms:
-        yield Text(), text(f"of which launches and switches: {words.milliseconds(overhead_ms)}")
+        yield (
+            Text(),
+            text(f"of which launches and switches: {format_ms(overhead_ms)}"),
+        )
     reason = text(first.reason)
     reason.stylize(_STYLES.get(first.cause, ""), 0, max(first.reason.find(":"), 0))
     yield Text(), reason
@@ -93,5 +95,5 @@ def _share(islands: list[Island]) -> float:
 
 def _cost(islands: list[Island]) -> str:
     if islands[0].duration_ms is not None:
-        return words.milliseconds(sum((i.duration_ms or 0) + (i.overhead_ms or 0) for i in islands))
-    return words.percent(None if islands[0].share_pct is None else _share(islands))
+        return format_ms(sum((i.duration_ms or 0) + (i.overhead_ms or 0) for i in islands))
+    return format_pct(None if islands[0].share_pct is None else _share(islands))

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.inspection import Summary
-from placesim.analysis.kernels import Binary, KernelTable, Lookup
+from placesim.api.inspect import Summary
+from placesim.api.kernel_configs import Binary, KernelTable, Lookup
+from placesim.formatting import clip, pluralise
 from placesim.report.layout import Cell, remarks, section, table, text
-from placesim.words import clipped
 
 _MOST_ROWS = 60
 _MOST_SERVING = 6
@@ -22,7 +21,7 @@ def page(summary: Summary) -> RenderableType:
     """What `placesim inspect` prints. The size that `simulate` would take is no matter here."""
     first, *others = summary.kernels
     title = text(summary.model if others else first.op_type, "bold")
-    facts = [words.count(summary.kernel_count or 0, "kernel")]
+    facts = [pluralise(summary.kernel_count or 0, "kernel")]
     facts += [f"in {len(summary.kernels):,} configs"] if others else []
     facts += [f"for {first.soc}"] if first.soc and not others else []
     title.append_text(text(f"  {' '.join(facts)}", "not bold dim"))
@@ -63,8 +62,8 @@ def _matrix(config: KernelTable) -> Iterator[RenderableType]:
     shown = sorted(served.items())[:_MOST_ROWS]
     columns = zip(config.inputs, *served, strict=True)
     taken = sum(max(map(len, column)) + 2 for column in columns)
-    heading = f"{words.count(len(served), 'set')} of inputs by "
-    heading += words.count(len(outputs), "output type")
+    heading = f"{pluralise(len(served), 'set')} of inputs by "
+    heading += pluralise(len(outputs), "output type")
     if taken + sum(len(each) + 2 for each in outputs) < _WIDTH:
         rows: list[tuple[Cell, ...]] = [
             (*inputs, "->", *(_mark(counts[each]) for each in outputs)) for inputs, counts in shown
@@ -76,7 +75,7 @@ def _matrix(config: KernelTable) -> Iterator[RenderableType]:
         names = (", ".join(config.inputs), ", ".join(config.outputs))
         yield section(heading, table("ww", pairs, names))
     hints = [f"{len(served) - len(shown):,} more sets are in --json."] * (len(served) > len(shown))
-    hints += [f"{clipped('; '.join(config.rules), 400)}."] * bool(config.rules)
+    hints += [f"{clip('; '.join(config.rules), 400)}."] * bool(config.rules)
     example = _signature(config.binaries[0])
     hints.append(f"To ask which kernel serves a call: --signature '{example}'")
     yield from remarks(hints, ())
@@ -92,7 +91,7 @@ def _listing(configs: Sequence[KernelTable]) -> Iterator[RenderableType]:
         return " ".join(sorted(set(firsts)))
 
     rows = (
-        (clipped(each.op_type, 40), each.soc or "", f"{len(each.binaries):,}", first_inputs(each))
+        (clip(each.op_type, 40), each.soc or "", f"{len(each.binaries):,}", first_inputs(each))
         for each in sorted(configs, key=lambda each: (each.op_type, each.soc or ""))
     )
     yield Text()

@@ -8,8 +8,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from placesim.graph import Uncounted
-from placesim.words import printable
+from placesim.formatting import printable
+from placesim.ir import Uncounted
 
 Cell = str | Text
 _MOST_GAPS = 5

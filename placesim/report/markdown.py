@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from placesim import words
-from placesim.analysis.checks import Check
-from placesim.analysis.result import Result
+from placesim.formatting import clip, printable
 from placesim.report import advice, islands, summary
 from placesim.report.simulation import costliest
+from placesim.results.checks import Check
+from placesim.results.simulation import Result
 
 _MOST_ISLANDS = 4
 # With '@', ':' and 'www.' as entities, no name becomes a mention, an emoji or a link.
@@ -39,7 +39,7 @@ def _blocks(result: Result, checks: Sequence[Check]) -> Iterator[str]:
             (
                 advice.saving(each),
                 _plain(f"{each.change}. It {advice.outcome(each, result)}."),
-                _code(words.clipped(each.flags, 120)) if each.flags else "",
+                _code(clip(each.flags, 120)) if each.flags else "",
             )
             for each in result.advice
         )
@@ -63,7 +63,7 @@ def _table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _plain(sentence: str) -> str:
-    escaped = _MARKUP.sub(r"\\\g<0>", words.printable(sentence))
+    escaped = _MARKUP.sub(r"\\\g<0>", printable(sentence))
     return _ENTITIES.sub(lambda match: f"&#{ord(match[0])};", escaped)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.result import MemoryUse, Part
-from placesim.devices.family import Failure
+from placesim.formatting import format_bytes, format_pct, pluralise
+from placesim.lowering.kernels import Failure
 from placesim.report.layout import Cell, section, table, text
+from placesim.results.simulation import MemoryUse, Part
 
 _MOST_FAILURES = 3
 _MOST_BUFFERS = 2
@@ -48,15 +48,18 @@ def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
 
 def conversions(parts: Sequence[Part]) -> str:
     """'TransData 15.7% (57 kernels), Cast 0.1% (4)'."""
-    counts = [words.count(parts[0].op_count, "kernel"), *(f"{p.op_count:,}" for p in parts[1:])]
+    counts = [
+        pluralise(parts[0].op_count, "kernel"),
+        *(f"{p.op_count:,}" for p in parts[1:]),
+    ]
     pairs = zip(parts, counts, strict=True)
-    return ", ".join(f"{part.name} {words.percent(part.share_pct)} ({n})" for part, n in pairs)
+    return ", ".join(f"{part.name} {format_pct(part.share_pct)} ({n})" for part, n in pairs)
 
 
 def _memory_line(use: MemoryUse) -> Text:
     line = text(
-        f"{use.device} {use.level}: peak {words.size(use.peak_bytes or 0)} of "
-        f"{words.size(use.capacity_bytes)}{' a core' * use.per_core}, "
+        f"{use.device} {use.level}: peak {format_bytes(use.peak_bytes or 0)} of "
+        f"{format_bytes(use.capacity_bytes)}{' a core' * use.per_core}, "
     )
     return line.append_text(verdict(use.fits))
 

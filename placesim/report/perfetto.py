@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from placesim.analysis.result import Result, run_behind
-from placesim.analysis.spans import spans_of
 from placesim.errors import PlacesimError
+from placesim.results.simulation import Result, run_behind
+from placesim.results.spans import spans_of
 
 _PROCESS = 1
 

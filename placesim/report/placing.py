@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.placing.best import BestPlacement, Move
-from placesim.analysis.result import Result, whereabouts
+from placesim.formatting import clip, format_ms, format_number, format_pct, list_names, pluralise
 from placesim.report.islands import off_target
 from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import failures
+from placesim.results.placement import BestPlacement, Move
+from placesim.results.simulation import Result, whereabouts
 
 _MOST_MOVES = 6
 _MOST_LOADS = 16
@@ -42,10 +42,8 @@ def page(best: BestPlacement, headlines: Sequence[tuple[Cell, Cell]]) -> Iterato
 
 def period(period_ms: float) -> Text:
     """The time between inputs, and their rate."""
-    rate = f"{words.figure(1e3 / period_ms)} inputs a second" if period_ms else "no work"
-    return text(words.milliseconds(period_ms), "bold").append(
-        f"  ({rate}, as a pipeline)", "not bold"
-    )
+    rate = f"{format_number(1e3 / period_ms)} inputs a second" if period_ms else "no work"
+    return text(format_ms(period_ms), "bold").append(f"  ({rate}, as a pipeline)", "not bold")
 
 
 def loads(result: Result) -> RenderableType:
@@ -55,12 +53,12 @@ def loads(result: Result) -> RenderableType:
         shown = tuple(sorted(shown, key=lambda load: -load.load_ms)[:_MOST_LOADS])
     rows = [
         (
-            words.clipped(load.device, 24),
-            words.count(load.op_count, "op"),
-            words.milliseconds(load.load_ms),
+            clip(load.device, 24),
+            pluralise(load.op_count, "op"),
+            format_ms(load.load_ms),
             text("#" * round(load.load_ms / (result.period_ms or 1.0) * _BAR_WIDTH), "blue"),
             text(
-                f"{words.milliseconds(load.copies_ms)} of it on hand-overs" * bool(load.copies_ms),
+                f"{format_ms(load.copies_ms)} of it on hand-overs" * bool(load.copies_ms),
                 "dim",
             ),
         )
@@ -72,25 +70,28 @@ def loads(result: Result) -> RenderableType:
 
 def _verdict(best: BestPlacement) -> Iterator[tuple[Cell, Cell]]:
     usual = _BASELINES.get(best.baseline, best.baseline)
-    usual += f" ({words.milliseconds(best.baseline_ms)}"
+    usual += f" ({format_ms(best.baseline_ms)}"
     usual += ", which does not fit)" if best.baseline_fits is False else ")"
     if abs(best.saved_pct) < 1e-6:
         yield "Gain", f"none over {usual}"
     else:
         change = text(
-            words.percent(abs(best.saved_pct)), "bold green" if best.saved_ms > 0 else "bold"
+            format_pct(abs(best.saved_pct)), "bold green" if best.saved_ms > 0 else "bold"
         )
         way = "less" if best.saved_ms > 0 else "more"
         yield "Gain", change.append_text(text(f" {way} time than {usual}", "not bold default"))
-    least, gap = words.milliseconds(best.lower_bound_ms or 0.0), words.percent(best.gap_pct)
+    least, gap = (
+        format_ms(best.lower_bound_ms or 0.0),
+        format_pct(best.gap_pct),
+    )
     proven = text("optimal: no placement is better", "green")
     yield "Bound", proven if best.optimal else f"no placement beats {least}, a gap of {gap}"
     yield "Search", best.method
     if (staged_ms := best.contiguous_period_ms) and staged_ms > best.value_ms * (1 + 1e-6):
-        saving = words.percent(100 * (1 - best.value_ms / staged_ms))
+        saving = format_pct(100 * (1 - best.value_ms / staged_ms))
         yield (
             "Split",
-            f"{saving} less than the {words.milliseconds(staged_ms)} of --contiguous",
+            f"{saving} less than the {format_ms(staged_ms)} of --contiguous",
         )
 
 
@@ -98,8 +99,8 @@ def _moves(best: BestPlacement) -> RenderableType:
     ranked = sorted(best.moves, key=lambda move: -max(move.before_ms, move.after_ms))
     rows: list[Sequence[Cell]] = [_move(best, move) for move in ranked[:_MOST_MOVES]]
     if rest := sum(len(move.ops) for move in ranked[_MOST_MOVES:]):
-        rows.append(("", "", "", text(f"and {words.count(rest, 'more op')}: see --json", "dim")))
-    count = words.count(sum(len(move.ops) for move in best.moves), "op")
+        rows.append(("", "", "", text(f"and {pluralise(rest, 'more op')}: see --json", "dim")))
+    count = pluralise(sum(len(move.ops) for move in best.moves), "op")
     return section(f"Moves: {count}", table("lrrw", rows, ("", "before", "after", "")))
 
 
@@ -107,9 +108,14 @@ def _move(best: BestPlacement, move: Move) -> Sequence[Cell]:
     names = set(move.ops)
     ops = sorted((op for op in best.ops if op.name in names), key=lambda op: -(op.duration_ms or 0))
     if best.structure == "tasks":
-        what = text(words.tally((words.clipped(whereabouts(op), 24) for op in ops), 3))
+        what = text(list_names((clip(whereabouts(op), 24) for op in ops), 3))
     else:
-        what = text(words.tally((op.type for op in ops), 3))
-        what.append_text(text(f", such as {words.clipped(whereabouts(ops[0]), 28)}", "dim"))
-    route = " > ".join(words.clipped(device, 16) for device in (move.source, move.target))
-    return route, words.milliseconds(move.before_ms), words.milliseconds(move.after_ms), what
+        what = text(list_names((op.type for op in ops), 3))
+        what.append_text(text(f", such as {clip(whereabouts(ops[0]), 28)}", "dim"))
+    route = " > ".join(clip(device, 16) for device in (move.source, move.target))
+    return (
+        route,
+        format_ms(move.before_ms),
+        format_ms(move.after_ms),
+        what,
+    )

@@ -8,11 +8,10 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.timings.accuracy import Prediction, Validation
 from placesim.errors import PlacesimError
+from placesim.formatting import format_ratio, printable
 from placesim.report.layout import text
-from placesim.words import printable
+from placesim.results.validation import Prediction, Validation
 
 _HEIGHT, _WIDTH = 13, 61
 _MOST_KINDS = 9
@@ -70,8 +69,8 @@ def draw(result: Validation, axes: Any) -> Any:
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, aspect="equal")
     axes.set(xlabel="measured (ms)", ylabel="predicted (ms)")
     title = (
-        f"{printable(result.hardware)}: median error {words.fraction(result.median_error)}, "
-        f"{words.fraction(result.coverage)} in interval"
+        f"{printable(result.hardware)}: median error {format_ratio(result.median_error)}, "
+        f"{format_ratio(result.coverage)} in interval"
     )
     axes.set_title(title, parse_math=False, fontsize=11)
     axes.legend(frameon=False, fontsize=8, loc="upper left")

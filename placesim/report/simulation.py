@@ -6,17 +6,24 @@ from collections.abc import Hashable, Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.checks import why_fit_is_unknown
-from placesim.analysis.placing.best import BestPlacement
-from placesim.analysis.result import OpResult, Part, Result, whereabouts
-from placesim.graph import Activity
+from placesim.formatting import (
+    clip,
+    format_bytes,
+    format_ms,
+    format_number,
+    format_pct,
+    format_shape,
+    pluralise,
+)
+from placesim.ir import Activity
 from placesim.report import placing
 from placesim.report.advice import what_to_change
 from placesim.report.islands import off_target
 from placesim.report.layout import Cell, as_string, remarks, section, table, text, uncounted
 from placesim.report.memory import conversions, failures, memory_lines, verdict
-from placesim.words import clipped
+from placesim.results.checks import why_fit_is_unknown
+from placesim.results.placement import BestPlacement
+from placesim.results.simulation import OpResult, Part, Result, whereabouts
 
 _MOST_PARTS = 5
 _MOST_OPS = 5
@@ -43,7 +50,7 @@ def page(result: Result) -> RenderableType:
 
 def _title(result: Result) -> Text:
     title = text(f"{result.model} on {result.hardware}", "bold")
-    ops = words.count(sum(not op.inserted for op in result.ops), "op")
+    ops = pluralise(sum(not op.inserted for op in result.ops), "op")
     title.append_text(text(f"  {ops}, policy {result.policy}", "not bold dim"))
     return title
 
@@ -74,7 +81,7 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         yield "Period", placing.period(result.period_ms)
     yield "Basis", f"{result.basis}: {basis_in_words(result)}"
     if result.vendor_estimate_ms is not None:
-        estimate = words.milliseconds(result.vendor_estimate_ms)
+        estimate = format_ms(result.vendor_estimate_ms)
         yield "Vendor", f"{estimate} by its own static estimate, without launches (vendor-estimate)"
     if bounds := [part for part in result.by_bound if (part.share_pct or 0) >= 2]:
         yield "Bound by", ", ".join(f"{part.name} {part.share_pct:.0f}%" for part in bounds)
@@ -101,9 +108,9 @@ def _activity(seen: Activity) -> str:
         "communication": seen.communication_ms,
         "idle": seen.idle_ms,
     }
-    listed = " + ".join(f"{words.milliseconds(ms)} {name}" for name, ms in parts.items() if ms)
-    elapsed = f"{words.milliseconds(seen.elapsed_ms)} = " if seen.elapsed_ms else ""
-    hidden = seen.overlapped_ms and f"; compute hides {words.milliseconds(seen.overlapped_ms)} more"
+    listed = " + ".join(f"{format_ms(ms)} {name}" for name, ms in parts.items() if ms)
+    elapsed = f"{format_ms(seen.elapsed_ms)} = " if seen.elapsed_ms else ""
+    hidden = seen.overlapped_ms and f"; compute hides {format_ms(seen.overlapped_ms)} more"
     return f"{elapsed}{listed}, as measured{hidden or ''}"
 
 
@@ -120,7 +127,7 @@ def latency(result: Result) -> tuple[str, str]:
     """The time, and how sure it is."""
     if result.latency_ms is None:
         return "unknown", "this plan gives shares, not times"
-    time, remark = words.milliseconds(result.latency_ms), "your own timing"
+    time, remark = format_ms(result.latency_ms), "your own timing"
     if result.structure == "tasks":
         remark = "from the first task's start to the last one's end"
     if not result.complete:
@@ -128,7 +135,7 @@ def latency(result: Result) -> tuple[str, str]:
         time, remark = f"at least {time}", f"a lower bound: {cause}"
     elif result.interval_ms:
         digits = 3 if result.basis == "measured" else 2
-        low, high = (words.figure(bound, digits) for bound in result.interval_ms)
+        low, high = (format_number(bound, digits) for bound in result.interval_ms)
         remark = f"interval {low} to {high} ms"
     if result.structure == "bag":
         remark += "; a sum over ops with no edges"
@@ -139,9 +146,9 @@ def _weights(result: Result) -> RenderableType:
     rows = (
         (
             each.device,
-            words.size(each.stored_bytes),
+            format_bytes(each.stored_bytes),
             verdict(each.fits),
-            words.milliseconds(each.stream_ms),
+            format_ms(each.stream_ms),
         )
         for each in result.weights
     )
@@ -184,10 +191,10 @@ def _merged(parts: Sequence[Part], noun: str) -> Part:
 
 def _part(part: Part) -> tuple[Cell, ...]:
     return (
-        clipped(part.name, 32),
-        words.count(part.op_count, "op") if part.op_count else "",
-        "" if part.duration_ms is None else words.milliseconds(part.duration_ms),
-        words.percent(part.share_pct),
+        clip(part.name, 32),
+        pluralise(part.op_count, "op") if part.op_count else "",
+        "" if part.duration_ms is None else format_ms(part.duration_ms),
+        format_pct(part.share_pct),
         text("#" * round((part.share_pct or 0) / 100 * _BAR_WIDTH), "blue"),
     )
 
@@ -211,11 +218,11 @@ def costliest(result: Result) -> Iterator[tuple[str, ...]]:
 def _ops_row(ops: list[OpResult]) -> tuple[str, ...]:
     op = ops[0]
     if op.duration_ms is None:
-        cost = words.percent(sum(each.share_pct or 0.0 for each in ops))
+        cost = format_pct(sum(each.share_pct or 0.0 for each in ops))
     else:
-        cost = words.milliseconds(sum(each.duration_ms or 0.0 for each in ops))
-    what = clipped(op.type.removesuffix(".default"), 30) + (
-        f" {words.shape(op.shape)}" if op.shape else ""
+        cost = format_ms(sum(each.duration_ms or 0.0 for each in ops))
+    what = clip(op.type.removesuffix(".default"), 30) + (
+        f" {format_shape(op.shape)}" if op.shape else ""
     )
     what += f" x{len(ops)}" if len(ops) > 1 else ""
-    return cost, what, op.device, op.bound or "", clipped(whereabouts(op), 28)
+    return cost, what, op.device, op.bound or "", clip(whereabouts(op), 28)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from placesim import words
-from placesim.analysis.checks import Check, fit_in_words
-from placesim.analysis.result import Result, run_behind
-from placesim.devices import family_of, whatifs_of
-from placesim.graph.resizing import batch_of
+from placesim.formatting import format_bytes, format_ms, format_pct, pluralise
+from placesim.passes.resizing import batch_of
 from placesim.report.simulation import basis_in_words, latency
+from placesim.results.checks import Check, fit_in_words
+from placesim.results.simulation import Result, run_behind
+from placesim.targets import family_of, whatifs_of
 
 
 def verdict(result: Result) -> str:
@@ -18,7 +18,7 @@ def verdict(result: Result) -> str:
     else:
         how = "at least " if not result.complete else "" if result.basis == "measured" else "about "
         verb = "would take" if result.fits is False else "takes"
-        time = f"{subject} {verb} {how}{words.milliseconds(result.latency_ms)}."
+        time = f"{subject} {verb} {how}{format_ms(result.latency_ms)}."
     return " ".join((time, fit_in_words(result), *[_where(result)] * bool(result.ops)))
 
 
@@ -53,11 +53,11 @@ def facts(result: Result) -> Iterator[tuple[str, str, str]]:
     for use in (each for each in result.memory if each.level == run.main_level and each.peak_bytes):
         yield (
             "Memory",
-            words.size(use.peak_bytes or 0),
-            f"of {words.size(use.capacity_bytes)} of {use.level}",
+            format_bytes(use.peak_bytes or 0),
+            f"of {format_bytes(use.capacity_bytes)} of {use.level}",
         )
     for part in result.by_bound[:1]:
-        yield "Bound by", part.name, f"{words.percent(part.share_pct)} of the time"
+        yield "Bound by", part.name, f"{format_pct(part.share_pct)} of the time"
     dispatch, batch = whatifs.dispatch_of(run.graph, run.placement.usable), batch_of(run.sized)
     setting = f"batch {batch}, " * bool(batch) + f"dispatch {dispatch}, policy {result.policy}"
     yield "Precision", whatifs.precision_of(run.graph) or "unknown", setting
@@ -68,6 +68,6 @@ def _where(result: Result) -> str:
     if not away:
         subject = "Every op" if result.complete else "Every op that is counted"
         return f"{subject} runs on the {result.target_label}."
-    share = f", for {words.percent(result.fallback_pct)} of the time" * bool(result.fallback_pct)
+    share = f", for {format_pct(result.fallback_pct)} of the time" * bool(result.fallback_pct)
     verb = "runs" if away == 1 else "run"
-    return f"{words.count(away, 'op')} {verb} off the {result.target_label}{share}."
+    return f"{pluralise(away, 'op')} {verb} off the {result.target_label}{share}."

@@ -3,10 +3,10 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.whatifs.grid import Row, Sweep
+from placesim.formatting import format_bytes, format_ms, format_number, format_pct, pluralise
 from placesim.report.layout import Cell, remarks, table, text
 from placesim.report.memory import brief
+from placesim.results.sweep import Row, Sweep
 
 _MOST_ROWS = 32
 _BEST_ROWS = 12
@@ -16,9 +16,7 @@ def page(sweep: Sweep) -> RenderableType:
     """Every row of a small sweep. Of a large one, the Pareto front and then the fastest."""
     title = text(sweep.model, "bold")
     resumed = f", {sweep.resumed:,} of them from the file" if sweep.resumed else ""
-    title.append_text(
-        text(f"  {words.count(len(sweep.rows), 'scenario')}{resumed}", "not bold dim")
-    )
+    title.append_text(text(f"  {pluralise(len(sweep.rows), 'scenario')}{resumed}", "not bold dim"))
     rows, notes = list(sweep.rows), []
     if len(rows) > _MOST_ROWS:
         ranked = sorted((row for row in rows if row["complete"]), key=_rank)[:_BEST_ROWS]
@@ -27,7 +25,7 @@ def page(sweep: Sweep) -> RenderableType:
         notes.append(f"These are {shown} {len(rows)}. -o and --json have all the rows.")
     if incomplete := sum(row["complete"] is False for row in sweep.rows):
         notes.append(
-            f"Not ranked, as some work was not counted: {words.count(incomplete, 'scenario')}."
+            f"Not ranked, as some work was not counted: {pluralise(incomplete, 'scenario')}."
         )
     if any(row["pareto"] for row in rows):
         notes.append(
@@ -46,20 +44,20 @@ def _rank(row: Row) -> tuple[bool, bool, float]:
 def _latency(row: Row) -> str:
     if row["latency_ms"] is None:
         return ""
-    latency = words.milliseconds(row["latency_ms"])
+    latency = format_ms(row["latency_ms"])
     return latency if row["complete"] else f"at least {latency}"
 
 
 def _figures(row: Row) -> tuple[Cell, ...]:
     if row["error"]:
         return (text("failed", "red"),)
-    ends = (words.figure(row[end], 2) for end in ("low_ms", "high_ms") if row[end] is not None)
+    ends = (format_number(row[end], 2) for end in ("low_ms", "high_ms") if row[end] is not None)
     return (
         _latency(row),
         text("*" if row["pareto"] else "", "green"),
         " to ".join(ends),
-        "" if row["peak_bytes"] is None else words.size(row["peak_bytes"]),
+        "" if row["peak_bytes"] is None else format_bytes(row["peak_bytes"]),
         brief(row["fits"]),
-        words.percent(row["fallback_pct"]),
+        format_pct(row["fallback_pct"]),
         row["basis"],
     )

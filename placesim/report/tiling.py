@@ -7,12 +7,18 @@ from collections.abc import Hashable, Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim import words
-from placesim.analysis.layouts.tiles import Alternative, TiledOp, Tiling
-from placesim.devices.space import StoredTensor
+from placesim.formatting import (
+    clip,
+    format_bytes,
+    format_ms,
+    format_number,
+    format_shape,
+    pluralise,
+)
+from placesim.lowering.search_space import StoredTensor
 from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import conversions, failures, memory_lines, verdict
-from placesim.words import clipped
+from placesim.results.tiling import Alternative, TiledOp, Tiling
 
 _MOST_CONFIGS = 3
 _MOST_PADDED = 6
@@ -33,7 +39,7 @@ def page(tiling: Tiling, top: int) -> RenderableType:
     title = text(f"{tiling.model} on {tiling.hardware}", "bold")
     changed = sum(op.verdict in _STYLES for op in tiling.ops)
     title.append_text(
-        text(f"  {changed:,} of {words.count(len(tiling.ops), 'op')} changed", "not bold dim")
+        text(f"  {changed:,} of {pluralise(len(tiling.ops), 'op')} changed", "not bold dim")
     )
     folded = _folded(tiling.ops)
     shown = _most_telling(folded, top)
@@ -54,13 +60,13 @@ def page(tiling: Tiling, top: int) -> RenderableType:
 def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     latency_ms, default_ms = tiling.latency_ms or 0.0, tiling.default_ms or 0.0
     least = "" if tiling.complete else "at least "
-    line = text(least + words.milliseconds(latency_ms), "bold")
+    line = text(least + format_ms(latency_ms), "bold")
     if tiling.interval_ms:
-        low, high = (words.figure(end, 2) for end in tiling.interval_ms)
+        low, high = (format_number(end, 2) for end in tiling.interval_ms)
         line.append(f"  (interval {low} to {high} ms, basis {tiling.basis})", "not bold")
     yield "Planned", line
     if latency_ms != default_ms:
-        line = text(f"{least}{words.milliseconds(default_ms)}  (basis {tiling.default_basis})")
+        line = text(f"{least}{format_ms(default_ms)}  (basis {tiling.default_basis})")
         line.append("; the plan" + _saving(default_ms - latency_ms, " saves", " adds"))
         line.append(f", or {abs(latency_ms / default_ms - 1):.0%}" if default_ms else "")
         if tiling.default_fits is False:
@@ -111,15 +117,15 @@ def _blocks(tiling: Tiling, shown: Sequence[Repeats]) -> Iterator[RenderableType
         groups[_block(ops[0])].append(ops)
     for block, group in groups.items():
         saved_ms = sum(op.saved_ms for op in tiling.ops if _block(op) == block)
-        title = clipped(block, 60) or ("Other ops" if len(groups) > 1 else "Ops")
+        title = clip(block, 60) or ("Other ops" if len(groups) > 1 else "Ops")
         lines = (_op(ops, tiling.baseline, tensors.get(ops[0].output or "")) for ops in group)
         yield section(title + _saving(saved_ms) * (len(groups) > 1), *lines)
 
 
 def _op(ops: Repeats, baseline: str, out: StoredTensor | None) -> RenderableType:
     op, is_changed = ops[0], ops[0].verdict in _STYLES
-    title = text(clipped(op.name, 28) + f" x{len(ops)}" * (len(ops) > 1), "bold")
-    what = " ".join([clipped(op.type, 30), *_described(op, out)])
+    title = text(clip(op.name, 28) + f" x{len(ops)}" * (len(ops) > 1), "bold")
+    what = " ".join([clip(op.type, 30), *_described(op, out)])
     title.append_text(text(f"  {what}{_saving(sum(each.saved_ms for each in ops))}", "not bold"))
     ways = [
         ("chosen" if op.verdict == "changed" else op.verdict if is_changed else baseline, op.chosen)
@@ -137,9 +143,9 @@ def _op(ops: Repeats, baseline: str, out: StoredTensor | None) -> RenderableType
 
 def _described(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
     if op.shape:
-        yield words.shape(op.shape)
+        yield format_shape(op.shape)
     if out and out.device_shape:
-        yield f"as {words.shape(out.device_shape)}"
+        yield f"as {format_shape(out.device_shape)}"
     if out and out.tile_grid:
         yield f"in {'x'.join(map(str, out.tile_grid))} tiles"
         if out.recorded_shape == out.tile_grid:
@@ -151,29 +157,30 @@ def _row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     if not way.kernels and not way.duration_ms:
         choice.append(", with nothing left to do")
     elif way.program and way.program not in way.choice:
-        choice.append(f", which is {way.program} on {words.count(way.cores or 1, 'core')}")
+        choice.append(f", which is {way.program} on {pluralise(way.cores or 1, 'core')}")
     if way.why_not:
         choice.append(f"  ({_WHY_NOT[way.why_not]})")
     elif way.fits is False:
         choice.append("  ").append_text(verdict(False))
     is_known = way.buffer and way.on_chip_bytes is not None
-    size = f"{way.buffer} {words.size(way.on_chip_bytes or 0):>9}" if is_known else ""
-    time = f"{words.milliseconds(way.duration_ms or 0.0):>10}"
+    size = f"{way.buffer} {format_bytes(way.on_chip_bytes or 0):>9}" if is_known else ""
+    time = f"{format_ms(way.duration_ms or 0.0):>10}"
     return text(f"  {label:8}", style), text(time, style), text(size, style), choice
 
 
 def _saving(saved_ms: float, gain: str = ", saves", loss: str = ", adds") -> str:
     verb = gain if saved_ms > 0 else loss
-    return f"{verb} {words.milliseconds(abs(saved_ms))}" if abs(saved_ms) > 1e-7 else ""
+    return f"{verb} {format_ms(abs(saved_ms))}" if abs(saved_ms) > 1e-7 else ""
 
 
 def _rest(folded: Sequence[Repeats], shown: Sequence[Repeats]) -> Iterator[RenderableType]:
     if rest := [op for ops in folded if not any(ops is each for each in shown) for op in ops]:
-        time = words.milliseconds(sum(op.chosen.duration_ms or 0.0 for op in rest))
+        time = format_ms(sum(op.chosen.duration_ms or 0.0 for op in rest))
         saving = _saving(sum(op.saved_ms for op in rest), " and save", " and add")
         yield Text()
         yield text(
-            f"{words.count(len(rest), 'other op')} take {time}{saving}. --top N shows more.", "dim"
+            f"{pluralise(len(rest), 'other op')} take {time}{saving}. --top N shows more.",
+            "dim",
         )
 
 
@@ -187,10 +194,10 @@ def _padding(tensors: Sequence[StoredTensor]) -> Iterator[RenderableType]:
     )
     rows = [
         (
-            clipped(first.name, 28) + f" x{len(same)}" * (len(same) > 1),
-            words.shape(first.shape),
+            clip(first.name, 28) + f" x{len(same)}" * (len(same) > 1),
+            format_shape(first.shape),
             first.layout,
-            f"{words.size(first.logical_bytes)} in {words.size(first.stored_bytes)}",
+            f"{format_bytes(first.logical_bytes)} in {format_bytes(first.stored_bytes)}",
             f"{first.padding_pct:.0f}% padding",
         )
         for same in ranked[:_MOST_PADDED]
@@ -209,7 +216,7 @@ def _configs(tiling: Tiling, changed: Sequence[Repeats]) -> Iterator[RenderableT
         code = [
             text(line, "dim" if line.startswith("#") else "")
             for op in chosen
-            for line in (f"# {clipped(op.name, 60)}", *str(op.chosen.config).split("\n"))
+            for line in (f"# {clip(op.name, 60)}", *str(op.chosen.config).split("\n"))
         ]
         title = f"{tiling.config_api} to paste (not compiled; --json has those of every op)"
         yield section(title, *code)

@@ -1,7 +1,7 @@
 """Costed tasks in, a schedule out. Knows no file format and no vendor."""
 
+from placesim.memory.usage import Usage, memory_usage
 from placesim.schedule.check import violations
-from placesim.schedule.memory import Usage, memory_usage
 from placesim.schedule.problem import Buffer, Link, Problem, Schedule, Slot, Task, Transfer
 from placesim.schedule.simulator import run
 

@@ -8,8 +8,8 @@ from random import Random
 
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search.budget import Budget
-from placesim.search.found import is_better
-from placesim.search.tally import Tally
+from placesim.search.device_loads import Tally
+from placesim.search.solution import is_better
 
 _MOST_NEIGHBOURS = 8
 _LARGEST_CLUSTER = 200

@@ -4,10 +4,10 @@ from math import inf
 
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search.budget import Budget
-from placesim.search.found import TIE
+from placesim.search.device_loads import Tally
 from placesim.search.groups import least_ms, twins
-from placesim.search.listing import Lister
-from placesim.search.tally import Tally
+from placesim.search.list_scheduling import Lister
+from placesim.search.solution import TIE
 
 
 class Schedules:

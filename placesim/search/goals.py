@@ -6,10 +6,10 @@ from math import inf
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import makespan, serial
 from placesim.search.budget import Budget
-from placesim.search.found import Found
-from placesim.search.listing import Lister
+from placesim.search.list_scheduling import Lister
 from placesim.search.refining import Goal
 from placesim.search.serial import Serial
+from placesim.search.solution import Found
 
 
 def in_turn() -> Goal:

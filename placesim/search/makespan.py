@@ -8,8 +8,8 @@ from placesim.schedule.workload import Workload
 from placesim.search import bounds
 from placesim.search.branching import Schedules
 from placesim.search.budget import Budget
-from placesim.search.found import Found, is_better
-from placesim.search.listing import Listed, Lister, Penalties
+from placesim.search.list_scheduling import Listed, Lister, Penalties
+from placesim.search.solution import Found, is_better
 
 MOST_BRANCHED = 24
 _THRIFTS = (0.5, 1.0, 2.0, 4.0, 8.0)

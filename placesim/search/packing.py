@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import inf
 
-from placesim import words
 from placesim.errors import PlacesimError
+from placesim.formatting import list_names
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import serial
 from placesim.search.budget import Budget
@@ -96,13 +96,13 @@ def _solved(units: Workload, options: Sequence[Sequence[int]], budget: Budget) -
 
 
 def _named(work: Workload, tasks: Sequence[int]) -> str:
-    names = words.tally(f"'{work.tasks[task]}'" for task in tasks)
+    names = list_names(f"'{work.tasks[task]}'" for task in tasks)
     return f"the ops {names}, which must share a device," if tasks[1:] else f"op {names}"
 
 
 def _largest(units: Workload, some: Iterable[int]) -> str:
-    return words.tally(f"'{units.tasks[n]}'" for n in sorted(some, key=lambda n: -units.sizes[n]))
+    return list_names(f"'{units.tasks[n]}'" for n in sorted(some, key=lambda n: -units.sizes[n]))
 
 
 def _memories(work: Workload, devices: Iterable[int]) -> str:
-    return f"the memory of {words.tally((work.devices[d] for d in sorted(devices)), 8)}"
+    return f"the memory of {list_names((work.devices[d] for d in sorted(devices)), 8)}"

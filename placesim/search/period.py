@@ -9,9 +9,9 @@ from placesim.search import bounds
 from placesim.search.annealing import Annealer
 from placesim.search.branching import Splits
 from placesim.search.budget import Budget
-from placesim.search.found import Found, is_better
 from placesim.search.groups import coarsened, contracted, expanded
 from placesim.search.orders import Orders
+from placesim.search.solution import Found, is_better
 from placesim.search.stages import Stages
 
 MOST_BRANCHED = 48

@@ -8,7 +8,7 @@ from placesim.errors import PlacesimError
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import packing
 from placesim.search.budget import Budget
-from placesim.search.listing import Listed, Lister
+from placesim.search.list_scheduling import Listed, Lister
 
 
 def heft(work: Workload, budget: Budget) -> Listed:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from placesim.schedule.workload import Assignment
 from placesim.search.budget import Budget
-from placesim.search.found import Found, is_better
 from placesim.search.serial import Serial
+from placesim.search.solution import Found, is_better
 
 _MOST_PROPOSALS = 12
 _MOST_NEIGHBOURS = 24

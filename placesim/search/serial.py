@@ -13,7 +13,7 @@ from placesim.schedule.workload import Assignment, Workload
 from placesim.search import solver
 from placesim.search.budget import Budget
 from placesim.search.cuts import Cut
-from placesim.search.found import Found
+from placesim.search.solution import Found
 
 # HiGHS has absolute tolerances, so the least that all tasks take is scaled to this.
 _SCALED_TOTAL = 1e5

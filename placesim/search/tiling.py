@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from typing import NamedTuple
 
-from placesim.devices.space import Option, Space, State
+from placesim.lowering.search_space import Option, Space, State
 
 BEAM_WIDTH = 12
 # Sums of sizes do not see fragmentation. Where the allocator then fails, the next round has less.

@@ -7,16 +7,17 @@ from hashlib import sha256
 from importlib import resources
 from typing import Any, NamedTuple
 
-from placesim import plots, words
-from placesim.analysis.checks import Check
-from placesim.analysis.layouts.tiles import Tiling
-from placesim.analysis.result import Result, run_behind
-from placesim.analysis.scenario import flags
+from placesim import formatting, plots
+from placesim.api.scenario import flags
+from placesim.formatting import printable
 from placesim.plots import style
 from placesim.plots.structure import MOST_ROWS
 from placesim.plots.tensors import sharded
 from placesim.report import advice, islands, summary
 from placesim.report.page import tables
+from placesim.results.checks import Check
+from placesim.results.simulation import Result, run_behind
+from placesim.results.tiling import Tiling
 from placesim.version import __version__
 
 _WIDE, _HALF = 10.5, 6.2
@@ -41,7 +42,7 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: words.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     run, script = run_behind(result), part("tables.js")
@@ -63,7 +64,7 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         profile=run.profile,
         sources=tables.sources(run.profile),
         advice=advice,
-        words=words,
+        formatting=formatting,
         version=__version__,
         css=Markup(part("page.css")),
         script=Markup(script),

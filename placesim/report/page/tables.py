@@ -4,11 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, TypedDict
 
-from placesim import words
-from placesim.analysis.layouts.tiles import TiledOp, Tiling
-from placesim.analysis.result import OpResult, Result, whereabouts
-from placesim.devices.space import StoredTensor
+from placesim.formatting import (
+    clip,
+    format_bytes,
+    format_number,
+    format_pct,
+    format_shape,
+    format_value,
+    printable,
+)
 from placesim.hardware import Profile
+from placesim.lowering.search_space import StoredTensor
+from placesim.results.simulation import OpResult, Result, whereabouts
+from placesim.results.tiling import TiledOp, Tiling
 
 _MOST_CONFIGS = 5
 _LONGEST_CELL = 400
@@ -36,10 +44,10 @@ def ops(result: Result, tiling: Tiling | None) -> list[Column]:
         _texts("Type", (op.kind if op.inserted else op.type for op in rows)),
         _shapes(op.shape for op in rows),
         _texts("Device", (op.device for op in rows)),
-        _numbers("ms", (op.duration_ms for op in rows), words.figure),
-        _numbers("Share", (op.share_pct for op in rows), words.percent),
+        _numbers("ms", (op.duration_ms for op in rows), format_number),
+        _numbers("Share", (op.share_pct for op in rows), format_pct),
         _texts("Bound by", (None if op.fused_into else op.bound for op in rows)),
-        _numbers("Saves ms", (each.saved_ms if each else None for each in changed), words.figure),
+        _numbers("Saves ms", (each.saved_ms if each else None for each in changed), format_number),
         _texts("If planned as", (each.chosen.choice if each else None for each in changed)),
         _texts("Why", map(_why, rows)),
     )
@@ -53,10 +61,10 @@ def tensors(tiling: Tiling) -> list[Column]:
         _shapes(each.shape for each in rows),
         _texts("Type", (each.dtype + " constant" * each.constant for each in rows)),
         _texts("Layout", map(_place, rows)),
-        _numbers("Values", (each.logical_bytes for each in rows), words.size),
-        _numbers("Stored", (each.stored_bytes for each in rows), words.size),
-        _numbers("Padding", (each.padding_pct or None for each in rows), words.percent),
-        _numbers("A bank", (each.bank_bytes for each in rows), words.size),
+        _numbers("Values", (each.logical_bytes for each in rows), format_bytes),
+        _numbers("Stored", (each.stored_bytes for each in rows), format_bytes),
+        _numbers("Padding", (each.padding_pct or None for each in rows), format_pct),
+        _numbers("A bank", (each.bank_bytes for each in rows), format_bytes),
         _texts(
             "Planned", (new if (new := planned.get(e.name)) != _place(e) else None for e in rows)
         ),
@@ -69,7 +77,7 @@ def figures(profile: Profile) -> list[Column]:
     cited.sort(key=lambda pair: (pair[1].source != "override", pair[1].source != "assumption"))
     return _filled(
         _texts("Figure", (key for key, _ in cited)),
-        _texts("Value", (words.setting(each.value, ",") for _, each in cited)),
+        _texts("Value", (format_value(each.value, ",") for _, each in cited)),
         _texts("Source", (each.source for _, each in cited)),
         _texts("Note", (each.note for _, each in cited)),
     )
@@ -110,7 +118,10 @@ def _filled(*columns: Column) -> list[Column]:
 
 def _texts(title: str, values: Iterable[str | None]) -> Column:
     return _column(
-        title, values, lambda text: words.clipped(words.printable(text), _LONGEST_CELL), None
+        title,
+        values,
+        lambda text: clip(printable(text), _LONGEST_CELL),
+        None,
     )
 
 
@@ -120,7 +131,7 @@ def _numbers(title: str, values: Iterable[float | None], worded: Callable[[Any],
 
 
 def _shapes(values: Iterable[Sequence[int] | None]) -> Column:
-    return _column("Shape", values, words.shape, prod)
+    return _column("Shape", values, format_shape, prod)
 
 
 def _column(

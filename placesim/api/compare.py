@@ -1,0 +1,267 @@
+"""`compare`: plans or scenarios on equal terms, ranked as far as their intervals allow."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from placesim.api.scenario import Scenario, settings_of
+from placesim.api.simulate import result_of
+from placesim.api.tile.planning import planned
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formatting import format_ms, list_names, pluralise
+from placesim.hardware import load_profile
+from placesim.ir import Graph
+from placesim.lowering.search_space import Tunable
+from placesim.passes.precision import mainly
+from placesim.passes.resizing import batch_of
+from placesim.pipeline import Run, run_of, setup_of
+from placesim.results.comparison import Change, Comparison, Diff, Row
+from placesim.results.simulation import Result, run_behind
+from placesim.targets import whatifs_of
+
+GROUPINGS = ("kind", "module", "device", "bound")
+_SETS_FLOATS = ("activations", "rules.converted_float")
+
+
+def compare(
+    subjects: Graph | Scenario | Iterable[Graph | Scenario],
+    hw: str | Path | Iterable[str | Path] = (),
+    *,
+    by: str = "kind",
+    plan: bool = True,
+) -> Comparison:
+    """Put graphs or scenarios side by side, each at its chip's usual precision.
+
+    Args:
+        subjects: Graphs, scenarios, or one of either.
+        hw: The chips to try each on. Without any, each scenario keeps its own.
+        by: What the diffs group ops by: 'kind', 'module', 'device' or 'bound'.
+        plan: Whether to rank by the layouts and tilings that `tile` finds, or by the defaults.
+
+    Raises:
+        PlacesimError: For an unknown chip, or if no row can be simulated.
+    """
+    if by not in GROUPINGS:
+        raise unknown_name("grouping", by, GROUPINGS)
+    scenarios = _scenarios(subjects, [hw] if isinstance(hw, str | Path) else list(hw))
+    chips = [load_profile(each._chip).name for each in scenarios]
+    rows, results, changes = [], {}, defaultdict[str, list[str]](list)
+    for scenario, name, chip in zip(scenarios, _names(scenarios, chips), chips, strict=True):
+        row = Row(name=name, model=scenario.graph.name, hardware=chip)
+        try:
+            row, results[name] = _measured(row, scenario, plan)
+        except PlacesimError as error:
+            rows.append(replace(row, unranked="it cannot be simulated", error=str(error)))
+            continue
+        rows.append(row)
+        if change := _conversion(run_behind(results[name]), scenario):
+            changes[change].append(name)
+    if not results:
+        raise PlacesimError(rows[0].error)
+    ranked = _ranked(_without_rival_measurements(rows, scenarios, results))
+    timed = [name for name, result in results.items() if result.latency_ms is not None]
+    timed = [name for name in timed if results[name].complete]
+    converted = [f"{list_names(names)}: {change}." for change, names in changes.items()]
+    warned = defaultdict(list)
+    for name, warning in ((name, w) for name, each in results.items() for w in each.warnings):
+        warned[warning].append(name)
+    return Comparison(
+        verdict=_verdict(ranked),
+        rows=ranked,
+        diffs=tuple(_diff(results, timed[0], name, by) for name in timed[1:]),
+        notes=(*converted, *_notes(ranked)),
+        warnings=(
+            *(f"{row.name}: {row.error}" for row in rows if row.error),
+            *(f"{list_names(names)}: {warning}" for warning, names in warned.items()),
+        ),
+    )
+
+
+def _scenarios(
+    subjects: Graph | Scenario | Iterable[Graph | Scenario], chips: Sequence[str | Path]
+) -> list[Scenario]:
+    found: list[Scenario] = []
+    for subject in [subjects] if isinstance(subjects, Graph | Scenario) else subjects:
+        if isinstance(subject, Scenario):
+            found += [subject.set(hw=each, name=subject.name) for each in chips] or [subject]
+        elif chips:
+            found += (Scenario(subject, each) for each in chips)
+        else:
+            raise PlacesimError("a graph needs a chip to be compared on: give hw")
+    if not found:
+        raise PlacesimError("there is nothing to compare")
+    return found
+
+
+def _names(scenarios: Sequence[Scenario], chips: Sequence[str]) -> list[str]:
+    """Each by what tells it from the others."""
+    settings = [settings_of(each) for each in scenarios]
+    has_models = len({id(each.graph) for each in scenarios}) > 1
+    names, seen = [], Counter[str]()
+    for scenario, own, chip in zip(scenarios, settings, chips, strict=True):
+        told = [key for key in own if key != "hw" and any(s.get(key) != own[key] for s in settings)]
+        parts = [scenario.graph.name] * has_models + [f"{key}={own[key]}" for key in told]
+        subject = scenario.name or " ".join(parts)
+        name = f"{subject} on {chip}" if subject and len(set(chips)) > 1 else subject or chip
+        seen[name] += 1
+        names.append(f"{name} #{seen[name]}" if seen[name] > 1 else name)
+    return names
+
+
+def _measured(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
+    setup = setup_of(scenario)
+    is_set = any(key in scenario.overrides for key in _SETS_FLOATS)
+    if usual := not is_set and whatifs_of(setup.family).usual(scenario.graph):
+        setup = setup_of(scenario := replace(scenario, overrides={**usual, **scenario.overrides}))
+    whatifs, default = whatifs_of(setup.family), run_of(scenario, setup)
+    before = after = result_of(default, setup)
+    how, bar = None, _bar(default, before)
+    if plan and not bar and default.graph.has_shapes and isinstance(setup.family, Tunable):
+        tiling, result = planned(scenario, default)
+        if _order(result) < _order(before):
+            changed = sum(op.verdict == "changed" for op in tiling.ops)
+            after, how = result, f"layouts and tilings of {pluralise(changed, 'op')}"
+    run = run_behind(after)
+    return replace(
+        row,
+        unranked=bar or ("it does not fit" if after.fits is False else None),
+        precision=whatifs.precision_of(run.graph),
+        batch=batch_of(default.sized),
+        dispatch=whatifs.dispatch_of(run.graph, run.placement.usable),
+        fits=after.fits,
+        complete=after.complete,
+        uncounted=after.uncounted,
+        fallback_pct=after.fallback_pct,
+        basis=after.basis,
+        default_ms=before.latency_ms,
+        default_fits=before.fits,
+        planned_ms=after.latency_ms,
+        interval_ms=after.interval_ms,
+        plan=how,
+        peak_bytes=None if after.cut_off else run.peak_bytes,
+    ), after
+
+
+def _order(result: Result) -> tuple[bool, float]:
+    return result.fits is False, result.latency_ms or 0.0
+
+
+def _bar(run: Run, result: Result) -> str | None:
+    """What keeps a row out of the ranking, however it is planned."""
+    graph = run.sized
+    maker = "roofline" if graph.format == "onnxruntime-profile" else None
+    if graph.recording and graph.is_timed and graph.structure == "bag":
+        maker = graph.recording.family
+    if maker not in (None, run.profile.family):
+        return "its kernels were fused and laid out for another make of chip"
+    if graph.catalog:
+        return "it lists kernels, and is no model"
+    if result.cut_off:
+        return "the file is cut off, so its time is a lower bound"
+    if not result.complete:
+        return "some of its work is not counted, so its time is a lower bound"
+    return "it gives shares, and no time" if result.latency_ms is None else None
+
+
+def _conversion(run: Run, scenario: Scenario) -> str | None:
+    """What became of the model's own types, where the user did not ask for that."""
+    (own, own_weights), (now, weights) = mainly(run.sized), mainly(run.graph)
+    asked = scenario.overrides.keys()
+    if own != now and not asked & {*_SETS_FLOATS, "rules.activation_dtype"}:
+        return f"the model's {own} is converted to {now}, as is usual there"
+    if own_weights not in (own, weights) and "weights" not in asked:
+        return f"its {own_weights} weights are unpacked to {weights}"
+    return None
+
+
+def _without_rival_measurements(
+    rows: Sequence[Row], scenarios: Sequence[Scenario], results: Mapping[str, Result]
+) -> list[Row]:
+    """Unrank the rows that take one trace for a measurement of several chips."""
+    chips, traces = defaultdict(set), {}
+    for row, scenario in zip(rows, scenarios, strict=True):
+        if row.name in results and (run := run_behind(results[row.name])).timed.measured_ops:
+            traces[row.name] = id(scenario.graph)
+            chips[traces[row.name]].add(run.profile.chip or run.profile.name)
+    cause = "the trace does not tell which of these chips it was measured on"
+    return [
+        replace(row, unranked=row.unranked or cause)
+        if row.name in traces and len(chips[traces[row.name]]) > 1
+        else row
+        for row in rows
+    ]
+
+
+def _ranked(rows: Sequence[Row]) -> tuple[Row, ...]:
+    able = sorted((row for row in rows if not row.unranked), key=lambda row: row.planned_ms or 0.0)
+    ranked = {
+        row.name: replace(
+            row,
+            rank=1 + sum((other.planned_ms or 0) < (row.planned_ms or 0) for other in able),
+            ties=tuple(other.name for other in able if other is not row and _overlap(row, other)),
+        )
+        for row in able
+    }
+    return tuple(ranked.get(row.name, row) for row in rows)
+
+
+def _overlap(one: Row, other: Row) -> bool:
+    (low, high), (other_low, other_high) = (
+        each.interval_ms or (each.planned_ms or 0.0,) * 2 for each in (one, other)
+    )
+    return low <= other_high and other_low <= high
+
+
+def _verdict(rows: Sequence[Row]) -> str:
+    ranked = sorted((row for row in rows if row.rank), key=lambda row: row.rank or 0)
+    if not ranked:
+        return "No row can be ranked."
+    best, time = ranked[0], format_ms(ranked[0].planned_ms or 0.0)
+    if len(ranked) == 1:
+        return (
+            f"{best.name} takes {time}" + ", and no other row can be ranked" * (len(rows) > 1) + "."
+        )
+    if best.ties:
+        return (
+            f"{best.name} is expected to be fastest, at {time}, but the intervals cannot separate "
+            f"it from {list_names(best.ties)}."
+        )
+    return f"{best.name} is fastest, at {time}, and its interval is clear of the others."
+
+
+def _notes(rows: Sequence[Row]) -> Iterator[str]:
+    ranked = {row.name: row for row in rows if row.rank}
+    if len({row.batch for row in ranked.values() if row.batch}) > 1:
+        yield "The rows differ in their batch, and are ranked by the time of one run all the same."
+    if any(ranked[n].hardware == row.hardware for row in ranked.values() for n in row.ties):
+        yield (
+            "Rows on one chip share most of their error, so their order is surer than their "
+            "intervals suggest."
+        )
+    if len({row.dispatch == "kernels only" for row in ranked.values()}) > 1:
+        yield "A trace's time leaves out the gaps between its kernels, which the other rows count."
+
+
+def _diff(results: dict[str, Result], before: str, after: str, by: str) -> Diff:
+    old, new = (_times(results[name], by) for name in (before, after))
+    groups = [
+        Change(
+            name=name,
+            before_ms=old.get(name, 0.0),
+            after_ms=new.get(name, 0.0),
+            change_ms=new.get(name, 0.0) - old.get(name, 0.0),
+        )
+        for name in old | new
+    ]
+    groups.sort(key=lambda group: -abs(group.change_ms))
+    change_ms = (results[after].latency_ms or 0.0) - (results[before].latency_ms or 0.0)
+    return Diff(before=before, after=after, by=by, change_ms=change_ms, groups=tuple(groups))
+
+
+def _times(result: Result, by: str) -> dict[str, float]:
+    """They add up to the latency. Devices that work at once make the rest negative."""
+    times = {part.name: part.duration_ms or 0.0 for part in getattr(result, f"by_{by}")}
+    rest_ms = (result.latency_ms or 0.0) - sum(times.values())
+    is_notable = abs(rest_ms) > 1e-9 * (result.latency_ms or 0.0)
+    return times | ({"the rest" if rest_ms > 0 else "overlap": rest_ms} if is_notable else {})

@@ -1,0 +1,54 @@
+"""Hardware profiles as a user reads them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from placesim.hardware import ALIASES, Figure, profile_names
+from placesim.hardware.loader import is_system
+from placesim.targets import load_family
+
+
+def list_hardware() -> list[dict[str, Any]]:
+    """`describe_hardware` of each built-in profile."""
+    return [describe_hardware(name) for name in profile_names()]
+
+
+def describe_hardware(
+    hw: str | Path, *, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A checked profile as plain data, with the source of each figure."""
+    if is_system(hw):
+        from placesim.api.place.systems import checked_system
+
+        system = checked_system(hw, overrides or {})
+        names = {"name": system.name, "aliases": [], "description": system.description}
+        parts = {"family": system.family, "members": system.devices, "fit": None}
+        return names | parts | _cited(system.figures, system.sources)
+    profile = load_family(hw, overrides).profile
+    return {
+        "name": profile.name,
+        "aliases": [alias for alias, name in ALIASES.items() if name == profile.name],
+        "description": profile.description,
+        "family": profile.family,
+        "accelerator": profile.runtime.accelerator,
+        "devices": {name: device.model_dump() for name, device in profile.devices.items()},
+        "memories": {name: memory.model_dump() for name, memory in profile.memories.items()},
+        "fit": profile.fit.model_dump() if profile.fit else None,
+        **_cited(profile.figures, profile.sources),
+    }
+
+
+def _cited(figures: Mapping[str, Figure], sources: Mapping[str, str]) -> dict[str, Any]:
+    cited = {figure.source for figure in figures.values()}
+    return {
+        "figures": {
+            key: {"value": _copied(figure.value), "source": figure.source, "note": figure.note}
+            for key, figure in figures.items()
+        },
+        "sources": {key: text for key, text in sources.items() if key in cited},
+    }
+
+
+def _copied(value: Any) -> Any:
+    return list(value) if isinstance(value, list) else value

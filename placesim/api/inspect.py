@@ -1,0 +1,136 @@
+"""What a graph holds, on no particular hardware."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from placesim.api import kernel_configs
+from placesim.api.kernel_configs import KernelTable, Lookup
+from placesim.ir import Graph, Tensor, Uncounted, modules
+from placesim.ir.kinds import FLOP_GROUPS, KINDS
+from placesim.passes.completeness import uncounted_in
+from placesim.results.plain_data import as_dict
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Port:
+    """An input or output of a model."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parameters:
+    """The weights of one dtype or of one module."""
+
+    name: str
+    tensor_count: int
+    elements: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Summary:
+    """The counts of a graph. Those that need shapes are None without them."""
+
+    model: str
+    format: str | None
+    op_count: int
+    op_types: dict[str, int]
+    unknown_ops: dict[str, int]
+    flops: dict[str, int | None]
+    parameter_elements: int | None
+    parameter_bytes: int | None
+    """As stored, so after any compression."""
+    inputs: list[Port]
+    outputs: list[Port]
+    notes: list[str]
+    warnings: list[str]
+    structure: str = "dag"
+    flops_by_kind: dict[str, int] = field(default_factory=dict)
+    parameter_count: int | None = None
+    """How many tensors they are."""
+    parameters_by_dtype: list[Parameters] = field(default_factory=list)
+    parameters_by_module: list[Parameters] = field(default_factory=list)
+    models: dict[str, int] = field(default_factory=dict)
+    """The ops of each model, in a table that names them."""
+    kernel_count: int | None = None
+    """This and the rest are set for kernel configs."""
+    kernels: list[KernelTable] = field(default_factory=list)
+    lookup: Lookup | None = None
+    complete: bool = True
+    """Whether the counts include all of the file's work."""
+    uncounted: tuple[Uncounted, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `placesim inspect --json` prints."""
+        return as_dict(self)
+
+
+def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
+    """Count a graph's ops, FLOPs and parameters, or list the kernels of a kernel config.
+
+    `signature` asks such a config which kernel serves a call: 'float16, float32, int8 -> int8'.
+    """
+    flops, by_kind = dict.fromkeys(FLOP_GROUPS, 0), Counter[str]()
+    for op in graph.ops:
+        flops[KINDS[op.kind].flop_group] += op.flops
+        by_kind[op.kind] += op.flops
+    weights = graph.weights
+    known, has_weights = graph.has_shapes, graph.structure == "dag"
+    paths = [tensor.name.rpartition(".")[0] or None for tensor in graph.parameters]
+    group_of = modules.groups(graph, paths)
+    no_shapes = f"It has no shapes, so FLOPs and parameters are unknown. {graph.shapes_from}."
+    uncounted = uncounted_in(graph)
+    return Summary(
+        model=graph.name,
+        format=graph.format,
+        op_count=len(graph.ops),
+        op_types=dict(Counter(op.type for op in graph.ops).most_common()),
+        unknown_ops=dict(Counter(op.type for op in graph.ops if op.kind == "unknown")),
+        flops={group: total if known else None for group, total in flops.items()},
+        parameter_elements=sum(tensor.elements for tensor in weights) if has_weights else None,
+        parameter_bytes=sum(tensor.stored_bytes for tensor in weights) if has_weights else None,
+        inputs=[_port(tensor) for tensor in graph.inputs],
+        outputs=[_port(tensor) for tensor in graph.outputs],
+        notes=[*graph.notes, *([] if known else [no_shapes])],
+        warnings=list(graph.warnings),
+        complete=not uncounted,
+        uncounted=uncounted,
+        structure=graph.structure,
+        flops_by_kind={kind: total for kind, total in by_kind.most_common() if total},
+        parameter_count=len(weights) if has_weights else None,
+        parameters_by_dtype=_grouped((tensor.dtype, tensor) for tensor in weights),
+        parameters_by_module=_grouped(
+            (group_of[path], tensor)
+            for path, tensor in zip(paths, graph.parameters, strict=True)
+            if len(group_of) > 1
+        ),
+        models=modules.models(graph),
+        kernel_count=len(graph.ops) if graph.catalog else None,
+        kernels=kernel_configs.tables(graph.catalog),
+        lookup=None if signature is None else kernel_configs.looked_up(graph.catalog, signature),
+    )
+
+
+def _grouped(weights: Iterable[tuple[str, Tensor]]) -> list[Parameters]:
+    groups: dict[str, list[Tensor]] = defaultdict(list)
+    for name, tensor in weights:
+        groups[name].append(tensor)
+    totals = (
+        Parameters(
+            name=name,
+            tensor_count=len(tensors),
+            elements=sum(tensor.elements for tensor in tensors),
+            stored_bytes=sum(tensor.stored_bytes for tensor in tensors),
+        )
+        for name, tensors in groups.items()
+    )
+    return sorted(totals, key=lambda total: -total.stored_bytes)
+
+
+def _port(tensor: Tensor) -> Port:
+    return Port(name=tensor.name, shape=tensor.shape, dtype=tensor.dtype)

@@ -1,0 +1,178 @@
+"""`sweep`: every combination of some settings."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import islice, product
+from math import isfinite, prod
+from pathlib import Path
+from typing import Any
+
+from placesim.api.scenario import OPTIONS, Scenario
+from placesim.api.sweep import workers
+from placesim.api.sweep.journal import Journal
+from placesim.api.sweep.outcomes import Evaluator, Outcome
+from placesim.errors import PlacesimError, unknown_name
+from placesim.formatting import pluralise
+from placesim.hardware import load_profile
+from placesim.hardware.loader import keys_of
+from placesim.loading.sizing import list_dims
+from placesim.passes.precision import Precision
+from placesim.results.plain_data import as_dict
+from placesim.results.sweep import Sweep, on_the_front
+from placesim.signals import defer_interrupt
+
+MAX_SCENARIOS = 100_000
+# A batch holds this many ops in all, so that little is lost when a sweep is stopped.
+_OPS_PER_BATCH = 30_000
+_MOST_PER_BATCH = 64
+_MOST_JOBS = 1024
+_MOST_WARNINGS = 5
+
+
+def sweep(
+    scenario: Scenario,
+    vary: Mapping[str, Iterable[Any]],
+    *,
+    output: str | Path | None = None,
+    jobs: int = 1,
+    dask: Any = None,
+    progress: Callable[[str, float], None] | bool = False,
+) -> Sweep:
+    """Simulate a grid of edits of a scenario. One that fails is a row with its error.
+
+    Args:
+        scenario: What all rows share.
+        vary: Values by any key of `Scenario.set`, such as {'batch': [1, 8], 'hw': ['ane', 'cpu']}.
+        output: A CSV file. It is kept up to date, and the rows that it already has are not run.
+            Its other rows and columns stay in it.
+        jobs: How many processes to use.
+        dask: A Dask client, a cluster, a scheduler's address, or 'local'.
+        progress: True for a bar, or a function of what is being done and of the part done.
+
+    Raises:
+        PlacesimError: For an unknown key or chip, an output that cannot be written or is not
+            a sweep's, or a lost worker or scheduler.
+    """
+    if progress is True:
+        from placesim.progress import progress_bar
+
+        with progress_bar() as bar:
+            return sweep(scenario, vary, output=output, jobs=jobs, dask=dask, progress=bar)
+    if not 1 <= jobs <= _MOST_JOBS:
+        raise PlacesimError(f"--jobs must be 1 or more, up to {_MOST_JOBS:,}, not {jobs}")
+    points = points_of(scenario, {key: _listed(key, values) for key, values in vary.items()})
+    journal = Journal(output, scenario, points) if output is not None else None
+    done = journal.read() if journal else {}
+    resumed, evaluator = len(done), Evaluator(scenario)
+    batches = list(_batches(evaluator, points, done, jobs))
+    if dask is not None:
+        stream = workers.on_dask(evaluator, batches, dask, jobs)
+    elif jobs > 1 and len(batches) > 1:
+        stream = workers.on_processes(evaluator, batches, jobs)
+    else:
+        stream = workers.here(evaluator, batches)
+    with closing(stream):
+        _collect(stream, done, len(points), journal, progress or None)
+    rows = [{**point, **as_dict(done[at])} for at, point in enumerate(points)]
+    front = on_the_front(rows)
+    if journal:
+        journal.write(done, front)
+    return Sweep(
+        model=scenario.graph.name,
+        keys=tuple(vary),
+        rows=tuple(row | {"pareto": each} for row, each in zip(rows, front, strict=True)),
+        resumed=resumed,
+        warnings=tuple(_warnings(rows, journal)),
+    )
+
+
+def _listed(key: str, values: Iterable[Any]) -> list[Any]:
+    is_one = isinstance(values, str | Path) or not isinstance(values, Iterable)
+    listed = [_plain(each) for each in ([values] if is_one else islice(values, MAX_SCENARIOS + 1))]
+    if len(listed) > MAX_SCENARIOS:
+        raise PlacesimError(f"--vary {key}: its values pass the limit of {MAX_SCENARIOS:,}")
+    if not listed:
+        raise PlacesimError(f"--vary {key}: it has no values")
+    return listed
+
+
+def _plain(value: Any) -> Any:
+    """As JSON and CSV can hold it, which a number of numpy's, a path or a NaN is not."""
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    is_number = isinstance(value, float) and isfinite(value)
+    return value if is_number or isinstance(value, int | str | None) else str(value)
+
+
+def points_of(base: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """The settings of each scenario of a grid. A key that no chip of it knows is refused."""
+    if not vary:
+        raise PlacesimError("there is nothing to vary. Give --vary KEY=V1,V2")
+    if (count := prod(map(len, vary.values()))) > MAX_SCENARIOS:
+        raise PlacesimError(f"the grid has {count:,} scenarios; the limit is {MAX_SCENARIOS:,}")
+    chips = [load_profile(str(each)) for each in vary.get("hw", [base._chip])]
+    known = [*list_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
+    known += (key for profile in chips for key in keys_of(profile))
+    for key in (*vary, *base.overrides):
+        if key not in known and not key.startswith("pin:"):
+            flag = "--vary" if key in vary else "--set"
+            raise PlacesimError(f"{flag}: {unknown_name('key', key, dict.fromkeys(known))}")
+    return [dict(zip(vary, values, strict=True)) for values in product(*vary.values())]
+
+
+def _batches(
+    evaluator: Evaluator,
+    points: Sequence[Mapping[str, Any]],
+    done: Mapping[int, Outcome],
+    jobs: int,
+) -> Iterator[workers.Batch]:
+    """Scenarios that share their kernels stay together, so that those are worked out once."""
+    groups = defaultdict(list)
+    for at, point in enumerate(points):
+        if at not in done:
+            groups[evaluator.structure(point)].append((at, point))
+    size = min(_OPS_PER_BATCH // (len(evaluator.base.graph.ops) or 1), _MOST_PER_BATCH)
+    size = max(min(size, len(points) // jobs), 1)
+    for group in groups.values():
+        yield from (group[start : start + size] for start in range(0, len(group), size))
+
+
+def _collect(
+    stream: Iterable[workers.Done],
+    done: workers.Done,
+    count: int,
+    journal: Journal | None,
+    progress: Callable[[str, float], None] | None,
+) -> None:
+    known = len(done)
+    try:
+        for finished in stream:
+            done.update(finished)
+            if journal:
+                journal.keep(done)
+            if progress:
+                progress(f"{len(done):,} of {pluralise(count, 'scenario')}", len(done) / count)
+    except BaseException as error:
+        with suppress(PlacesimError), defer_interrupt():
+            if journal and len(done) > known:
+                journal.write(done)
+        if isinstance(error, workers.WorkersLostError) and journal and done:
+            raise PlacesimError(f"{error}. The same sweep resumes from {journal.path}") from None
+        raise
+
+
+def _warnings(rows: Sequence[Mapping[str, Any]], journal: Journal | None) -> Iterator[str]:
+    if errors := [row["error"] for row in rows if row["error"]]:
+        yield f"{len(errors):,} of {pluralise(len(rows), 'scenario')} failed. First: {errors[0]}"
+    warned = Counter(row["warning"] for row in rows if row["warning"])
+    for warning, count in warned.most_common(_MOST_WARNINGS):
+        yield (warning if count == len(rows) else f"In {pluralise(count, 'scenario')}: {warning}")
+    if len(warned) > _MOST_WARNINGS:
+        yield f"The rows have {len(warned) - _MOST_WARNINGS:,} more, under `warning`."
+    if journal and journal.other_rows:
+        yield (
+            f"{journal.path} also keeps {pluralise(journal.other_rows, 'row')} of another model, "
+            "chip or grid, or of another release."
+        )

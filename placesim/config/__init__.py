@@ -1,0 +1,1 @@
+"""What a user asks for: a scenario, and the chip as it sets it up."""

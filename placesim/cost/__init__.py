@@ -1,0 +1,1 @@
+"""Kernels to times and intervals, from the cost model and from measurements."""

@@ -1,0 +1,164 @@
+"""One fit of some timings, written into the profiles that it started from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import exp, log
+from statistics import median
+
+from placesim.cost import kernel_time
+from placesim.cost.fitting import intervals, priors, solver
+from placesim.cost.fitting.intervals import Misses
+from placesim.cost.fitting.samples import Chip, Chips, Part, Sample, predict
+from placesim.hardware import Profile
+from placesim.hardware.fitted import MODEL_VERSION, Fit, FittedClass, FittedDevice
+from placesim.hardware.quantities import Uncertainty
+from placesim.ir.kinds import KINDS
+from placesim.lowering import cost_classes
+
+# Timings are noisy, so a class must beat the peak rates by a tenth to disprove them.
+_BEYOND_PEAK = 0.9
+_KINDS_THAT_SHOW_A_DRIFT = 3
+
+
+@dataclass(slots=True)
+class _Seen:
+    """The timings of one class on one device, on any chip."""
+
+    parts: list[Part] = field(default_factory=list)
+    rows: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    """By chip, those that time such a kernel alone."""
+
+
+class Fitted:
+    """The solution for some samples."""
+
+    def __init__(self, chips: Chips, samples: Sequence[Sample]) -> None:
+        self.chips = chips
+        self.samples = [each for each in samples if each.is_fitted]
+        self.seen: dict[str, dict[str, _Seen]] = defaultdict(lambda: defaultdict(_Seen))
+        for sample in self.samples:
+            for part in sample.parts:
+                if part.work.launches or part.work.bytes:
+                    seen = self.seen[part.device][part.work.cost_class]
+                    seen.parts.append(part)
+                    if not sample.is_model:
+                        seen.rows[sample.chip] += 1
+        devices = {part.device for sample in self.samples for part in sample.parts}
+        self.floors = {
+            (name, device): self._floor(chip, device)
+            for name, chip in chips.items()
+            for device in devices
+        }
+        self.logs = solver.solve(chips, self.samples, self.floors)
+
+    def profile(self, name: str, own: Misses, borrowed: Misses) -> Profile:
+        """A chip's profile. `borrowed` has the misses on chips that were left out."""
+        chip = self.chips[name]
+        before = chip.profile.fit
+        if before is None or not before.enabled:
+            before = Fit(model_version=MODEL_VERSION)
+        devices = {each: self._device(chip, each, own, borrowed) for each in sorted(self.seen)}
+        fit = before.model_copy(update={"devices": before.devices | devices})
+        return chip.profile.model_copy(update={"fit": fit})
+
+    def _device(self, chip: Chip, device: str, own: Misses, borrowed: Misses) -> FittedDevice:
+        before = chip.profile.fitted(device) or FittedDevice()
+        seen, assumed = self.seen[device], chip.profile.uncertainty[device]
+        whole = own.of_models(device, before.model_interval or assumed) or before.model_interval
+        misses = own if any(chip.profile.name in each.rows for each in seen.values()) else borrowed
+        timed_kinds = set(map(cost_classes.kind_of, seen))
+        levels = {key.level for key in self.logs if key.device == device}
+        entries, drift = {}, None
+        for name in sorted(levels | before.classes.keys()):
+            old = before.classes.get(name, FittedClass(factors={}))
+            if old.dtypes and cost_classes.kind_of(name) not in timed_kinds:
+                drift = self._drift(chip, device) if drift is None else drift
+                entries[name] = _stretched(old, drift, assumed)
+                continue
+            entry = old.model_copy(update={"factors": self._factors(chip, device, name)})
+            if name in seen:
+                alone = misses.of_ops(device, name, old.interval or assumed)
+                interval = (alone if seen[name].rows else None) or old.interval or whole
+                rows = seen[name].rows.get(chip.profile.name, 0)
+                entry = _extended(entry, seen[name].parts, rows, interval)
+            entries[name] = entry
+        floor = self.floors[chip.profile.name, device]
+        return FittedDevice(classes=entries, model_interval=whole, floor=floor)
+
+    def _factors(self, chip: Chip, device: str, name: str) -> dict[str, float]:
+        old = kernel_time.nearest(chip.profile.fitted(device), name)
+        factors = dict(old.factors) if old else {}
+        for other, seen in self.seen[device].items():
+            if (other == cost_classes.HOST) == (name == cost_classes.HOST):
+                terms = seen.parts[0].terms
+                names = (term for lane in (*terms.lanes, terms.serial) for term in lane)
+                factors = dict.fromkeys(names, 1.0) | factors
+        # A family's entry serves the kinds that were not timed, so it takes only as much of a
+        # correction as all of its timed kinds agree on.
+        members = [other for other in self.seen[device] if name in cost_classes.lineage(other)[1:]]
+        voters = [name] if cost_classes.kind_of(name) in KINDS else [name, *members]
+        for term in factors:
+            votes = [
+                sum(self.logs.get(key, 0.0) for key in priors.corrections(chip, device, each, term))
+                for each in voters
+            ]
+            factor = factors[term] * exp(max(min(votes), 0) + min(max(votes), 0))
+            factors[term] = _rounded(min(max(factor, 1e-9), 1e12))
+        return factors
+
+    def _own(self, chip: Chip, device: str) -> dict[str, list[Sample]]:
+        by_kind = defaultdict(list)
+        for sample in self.samples:
+            if (sample.chip, sample.device) == (chip.profile.name, device):
+                by_kind[sample.kind].append(sample)
+        return by_kind
+
+    def _floor(self, chip: Chip, device: str) -> float:
+        """Where a kind runs faster than the profile's peak, that peak is not the limit."""
+        floors = [chip.profile.floor(device)]
+        for samples in self._own(chip, device).values():
+            ratios = [each.measured_ms / each.limit_ms for each in samples if each.limit_ms]
+            if ratios and median(ratios) < _BEYOND_PEAK * floors[0]:
+                floors.append(_BEYOND_PEAK * min(ratios))
+        return _rounded(min(floors))
+
+    def _drift(self, chip: Chip, device: str) -> float:
+        """The logarithm by which the timed kinds differ from the old profile, as a rule."""
+        by_kind = [
+            median(log(each.measured_ms / predict(chip.profile, each).time_ms) for each in some)
+            for some in (
+                samples[:: len(samples) // 50 + 1] for samples in self._own(chip, device).values()
+            )
+        ]
+        return median(by_kind) if len(by_kind) >= _KINDS_THAT_SHOW_A_DRIFT else 0.0
+
+
+def _stretched(entry: FittedClass, drift: float, assumed: Uncertainty) -> FittedClass:
+    """A kind that the timings lack keeps its factors, though it may have drifted like the rest."""
+    if not drift:
+        return entry
+    old = entry.interval or assumed
+    wider = intervals.interval(log(old.low) + min(drift, 0), log(old.high) + max(drift, 0))
+    return entry.model_copy(update={"interval": wider})
+
+
+def _extended(
+    entry: FittedClass, parts: Sequence[Part], rows: int, interval: Uncertainty | None
+) -> FittedClass:
+    was_measured = bool(entry.dtypes)
+    flops = [*(part.work.flops for part in parts), *entry.flops * was_measured]
+    sizes = [*(part.work.bytes for part in parts), *entry.bytes * was_measured]
+    return FittedClass(
+        factors=entry.factors,
+        rows=entry.rows + rows,
+        flops=[min(flops), max(flops)],
+        bytes=[min(sizes), max(sizes)],
+        dtypes=sorted({*entry.dtypes, *(part.work.dtype for part in parts)}),
+        interval=interval,
+    )
+
+
+def _rounded(value: float) -> float:
+    """Four figures are more than any timing has, and hide the last bits of the arithmetic."""
+    return float(f"{value:.4g}")

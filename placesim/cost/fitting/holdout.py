@@ -1,0 +1,125 @@
+"""A fit with its held-out errors: every timing is predicted by a fit that did not see it."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from placesim.cost.fitting.factors import Fitted
+from placesim.cost.fitting.intervals import Misses
+from placesim.cost.fitting.samples import Chips, Estimate, Sample, distinct, predict
+from placesim.hardware import Profile
+from placesim.hardware.fitted import HeldOut
+
+MOST_FOLDS = 10
+# An assumption: shapes of one workload are alike, so other workloads miss by this much more.
+_WITHIN_ONE_WORKLOAD = 1.2
+
+Case = tuple[Sample, Estimate]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The fitted profiles by name, and how such fits did on what they had not seen."""
+
+    profiles: dict[str, Profile]
+    samples: list[Sample]
+    left_out: str | None
+    """'workloads', or 'shapes' where there is only one. None where there is only one timing."""
+    cases: list[Case]
+    chip_cases: list[Case]
+    """With each chip left out in turn, if there are several."""
+
+
+def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
+    """Fit the chips' profiles to the timings."""
+    samples = distinct(timings)
+    chip_cases = []
+    if len({sample.chip for sample in samples}) > 1:
+        chip_cases = held_out(chips, samples, folds_by(samples, lambda each: each.chip, len(chips)))
+    borrowed = Misses(chip_cases)
+    left_out: str | None = "workloads"
+    folds, widening = folds_by(samples, lambda each: each.workload, MOST_FOLDS), 1.0
+    if len(set(folds)) == 1:
+        left_out = "shapes" if len(samples) > 1 else None
+        folds, widening = folds_by(samples, _kind_and_size, MOST_FOLDS), _WITHIN_ONE_WORKLOAD
+    cases = held_out(chips, samples, folds, widening, borrowed) if left_out else []
+    fitted, own = Fitted(chips, samples), Misses(cases, widening)
+    profiles = {
+        name: _with_errors(fitted.profile(name, own, borrowed), left_out, cases, chip_cases)
+        for name in chips
+    }
+    return Outcome(profiles, samples, left_out, cases, chip_cases)
+
+
+def held_out(
+    chips: Chips,
+    samples: Sequence[Sample],
+    folds: Sequence[Hashable],
+    widening: float = 1.0,
+    borrowed: Misses | None = None,
+) -> list[Case]:
+    """Each sample's estimate by the other folds. Its interval comes from their misses alone."""
+    pairs = list(zip(samples, folds, strict=True))
+    fits = {
+        fold: Fitted(chips, [sample for sample, other in pairs if other != fold])
+        for fold in dict.fromkeys(folds)
+    }
+
+    scored = [(sample, fold) for sample, fold in pairs if sample.is_scored]
+
+    def estimates(misses_of: Callable[[Hashable], Misses]) -> list[Case]:
+        misses = {fold: misses_of(fold) for fold in fits}
+        profiles = {
+            (fold, chip): fits[fold].profile(chip, misses[fold], borrowed or misses[fold])
+            for fold, chip in {(fold, sample.chip) for sample, fold in scored}
+        }
+        return [(sample, predict(profiles[fold, sample.chip], sample)) for sample, fold in scored]
+
+    bare = list(zip(estimates(lambda _: Misses()), (fold for _, fold in scored), strict=True))
+    return estimates(lambda fold: Misses((case for case, its in bare if its != fold), widening))
+
+
+def median_error(cases: Iterable[Case]) -> float:
+    """The median error, as a fraction of the measured time."""
+    return median(estimate.error(sample.measured_ms) for sample, estimate in cases)
+
+
+def coverage(cases: Iterable[Case]) -> float:
+    """The fraction of timings inside their intervals."""
+    return fmean(estimate.covers(sample.measured_ms) for sample, estimate in cases)
+
+
+def folds_by(samples: Sequence[Sample], key: Callable[[Sample], str], most: int) -> list[int]:
+    """Groups are dealt out in order, so that each fold has some of everything."""
+    keys = list(map(key, samples))
+    places = {each: at % most for at, each in enumerate(sorted(set(keys)))}
+    return [places[each] for each in keys]
+
+
+def _kind_and_size(sample: Sample) -> str:
+    return f"{sample.kind} {sample.limit_ms:024.12f} {sample.parts[0].work}"
+
+
+def _with_errors(
+    profile: Profile, left_out: str | None, cases: Sequence[Case], chip_cases: Sequence[Case]
+) -> Profile:
+    """A chip with no timings of its own states those of other chips, each left out."""
+    assert profile.fit
+    devices = dict(profile.fit.devices)
+    for device in {sample.device for sample, _ in cases} & devices.keys():
+        errors = {}
+        for key, is_model in (("op_error", False), ("model_error", True)):
+            mine, others = (
+                [case for case in some if (case[0].device, case[0].is_model) == (device, is_model)]
+                for some in (cases, chip_cases)
+            )
+            mine = [case for case in mine if case[0].chip == profile.name]
+            if chosen := mine or others:
+                errors[key] = HeldOut(
+                    left_out=str(left_out) if mine else "other chips",
+                    cases=len(chosen),
+                    median_error=round(median_error(chosen), 3),
+                    coverage=round(coverage(chosen), 3),
+                )
+        devices[device] = devices[device].model_copy(update=errors)
+    return profile.model_copy(update={"fit": profile.fit.model_copy(update={"devices": devices})})

@@ -1,0 +1,128 @@
+"""Timings beside the terms that are to explain them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+from placesim.cost import kernel_time
+from placesim.hardware import Profile
+from placesim.targets import Terms, Work
+
+WHOLE_MODEL = "whole model"
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    """A profile that a fit starts from."""
+
+    profile: Profile
+    groups: tuple[str, ...] = ()
+    """The groups of chips that it borrows from, the widest first."""
+    unlikeness: float = 0.07
+    """An assumption: how far it is from its groups, as a part of how far from its rates."""
+
+    hardware_terms: Mapping[str, bool] = field(default_factory=dict)
+    """Those that count events of the hardware, which take the same time in any kernel, each with
+    whether that time is known."""
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """Its groups, and then itself."""
+        return (*self.groups, self.profile.name)
+
+
+Chips = Mapping[str, Chip]
+"""By their profiles' names."""
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Equal kernels within one timing."""
+
+    device: str
+    work: Work
+    terms: Terms
+    count: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One timing."""
+
+    chip: str
+    device: str
+    kind: str
+    """The op's kind, or `WHOLE_MODEL`."""
+    workload: str
+    measured_ms: float
+    parts: tuple[Part, ...]
+    """For an op, its main kernel comes first."""
+    fixed_ms: float = 0.0
+    """Launches, switches and transfers, which no factor scales."""
+    is_fitted: bool = True
+    """False for a timing that is only predicted. It still bears on the intervals."""
+    is_scored: bool = True
+    """False for a timing that a rate of the profile was read from, so it cannot be held out."""
+    row: int = 0
+    name: str = ""
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it times a whole model."""
+        return self.kind == WHOLE_MODEL
+
+    @property
+    def limit_ms(self) -> float:
+        """The time of its kernels at peak rates."""
+        return sum(part.terms.limit_ms * part.count for part in self.parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """What a profile predicts for a sample."""
+
+    time_ms: float
+    interval_ms: tuple[float, float]
+    basis: str
+    doubt: str | None = None
+
+    def error(self, measured_ms: float) -> float:
+        """How far off it is, as a fraction of the measured time."""
+        return abs(self.time_ms / measured_ms - 1)
+
+    def covers(self, measured_ms: float) -> bool:
+        """Whether the interval holds the measured time."""
+        return self.interval_ms[0] <= measured_ms <= self.interval_ms[1]
+
+
+def predict(profile: Profile, sample: Sample) -> Estimate:
+    """The estimate, by the same costing as a simulation's."""
+    costed = [
+        (part.device, kernel_time.cost(profile, part.device, part.work, part.terms), part.count)
+        for part in sample.parts
+    ]
+    costs = [(cost, cost.duration_ms * count) for _, cost, count in costed]
+    time_ms = sample.fixed_ms + sum(ms for _, ms in costs)
+    if sample.is_model:
+        low, high = kernel_time.model_interval(profile, costed)
+        return Estimate(time_ms, (low * time_ms, high * time_ms), kernel_time.basis(costs))
+    main = next((cost for cost, _ in costs if cost.doubt == "unmeasured"), costs[0][0])
+    return Estimate(time_ms, (main.low * time_ms, main.high * time_ms), main.basis, main.doubt)
+
+
+def distinct(samples: Iterable[Sample]) -> list[Sample]:
+    """Repeats count once, at their median and in the first workload that has them.
+
+    No held-out op is therefore also among those that were fitted.
+    """
+    repeats: dict[Hashable, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        work = tuple((part.device, part.work, part.count) for part in sample.parts)
+        # Two exports of one model do the same work in different times.
+        export = sample.workload if sample.is_model else None
+        repeats[sample.chip, sample.is_fitted, export, work].append(sample)
+    return [
+        replace(group[0], measured_ms=median(each.measured_ms for each in group))
+        for group in repeats.values()
+    ]

@@ -1,0 +1,143 @@
+"""The corrections that best explain some timings: a robust fit in log space."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from placesim.cost import kernel_time
+from placesim.cost.fitting import priors
+from placesim.cost.fitting.priors import Correction
+from placesim.cost.fitting.samples import Chips, Sample
+
+# A miss counts squared up to about this logarithm, and in proportion beyond it.
+_NOISE = 0.1
+# The longest lane counts, which has no slope for the others. A soft maximum finds the right lane,
+# and a sharp one then settles its factors.
+_SHARPNESS = (3.0, 40.0)
+# How heavy the tails of a heavy prior are, as in Student's t.
+_FREEDOM = 2.0
+_LARGEST_LOG = 25.0
+_MOST_STEPS = 80
+_STEP_SIZES = tuple(0.5**halvings for halvings in range(12))
+_SETTLED = 1e-6
+
+Array = Any
+Floors = Mapping[tuple[str, str], float]
+"""By chip and device, the least time of a kernel as a part of its physical limit."""
+_Cell = tuple[str, str, str, str]
+"""One factor: its chip, device, class and term."""
+
+
+def solve(chips: Chips, samples: Sequence[Sample], floors: Floors) -> dict[Correction, float]:
+    """The logarithm of each correction that the samples bear on."""
+    if not samples:
+        return {}
+    problem = _Problem(chips, samples, floors)
+    x = np.zeros(len(problem.spreads))
+    for problem.sharpness in _SHARPNESS:
+        x = _descend(problem, x)
+    return {key: float(x[at] * spread) for at, (key, spread) in enumerate(problem.spreads.items())}
+
+
+def _descend(problem: "_Problem", x: Array) -> Array:
+    """Reweighted least squares. scipy's solvers either fill the sparse curvature, or crawl."""
+    loss = problem.loss(x)
+    for _ in range(_MOST_STEPS):
+        step, before = problem.step(x), loss
+        for size in _STEP_SIZES:
+            if (loss := problem.loss(x + size * step)) < before:
+                x = x + size * step
+                break
+        if before - loss < _SETTLED * (1 + before):
+            break
+    return x
+
+
+class _Problem:
+    """The unknowns are the corrections in units of their spreads, so each has a unit prior."""
+
+    def __init__(self, chips: Chips, samples: Sequence[Sample], floors: Floors) -> None:
+        cells: dict[_Cell, int] = {}
+        parts = [(at, each.chip, part) for at, each in enumerate(samples) for part in each.parts]
+        # Each part has this many lanes. The first holds its serial terms, and the last its floor.
+        self.width = 2 + max(len(part.terms.lanes) for *_, part in parts)
+        self.least_ms = np.array(
+            [
+                floors[chip, each.device] * each.terms.limit_ms * each.count
+                for _, chip, each in parts
+            ]
+        )
+        entries = []
+        for index, (_, chip, part) in enumerate(parts):
+            for lane, terms in enumerate((part.terms.serial, *part.terms.lanes)):
+                for term, time_ms in terms.items():
+                    if time_ms:
+                        key = chip, part.device, part.work.cost_class, term
+                        cell = cells.setdefault(key, len(cells))
+                        entries.append((index * self.width + lane, cell, time_ms * part.count))
+        self.lane, self.cell, times_ms = map(np.array, zip(*entries, strict=True))
+        self.times_ms = times_ms * np.array([_factor(chips, cell) for cell in cells])[self.cell]
+        self.sample_of_part = np.array([at for at, *_ in parts])
+        self.sample_of_entry = self.sample_of_part[self.lane // self.width]
+        self.fixed_ms = np.array([each.fixed_ms for each in samples])
+        self.measured_ms = np.array([each.measured_ms for each in samples])
+        self.spreads: dict[Correction, float] = {}
+        self.design = self._design(chips, list(cells))
+        any_chip = chips[samples[0].chip]
+        self.is_heavy = np.array([priors.may_stand_out(any_chip, key) for key in self.spreads])
+        self.sharpness = _SHARPNESS[0]
+
+    def loss(self, x: Array) -> float:
+        """The pseudo-Huber loss, with the priors."""
+        penalties = np.where(self.is_heavy, _FREEDOM * np.log1p(x**2 / _FREEDOM), x**2) / 2
+        return float((np.sqrt(1 + self._misses(x)[0] ** 2) - 1).sum() + penalties.sum())
+
+    def step(self, x: Array) -> Array:
+        """Gauss and Newton's."""
+        misses, entries = self._misses(x)
+        shape = len(misses), self.design.shape[0]
+        slopes = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
+        weighted = (sparse.diags(1 / np.sqrt(1 + misses**2)) @ slopes).T
+        pulls = np.where(self.is_heavy, 1 / (1 + x**2 / _FREEDOM), 1.0)
+        curvature = self.design.T @ (weighted @ slopes) @ self.design + sparse.diags(pulls)
+        gradient = self.design.T @ (weighted @ misses) + pulls * x
+        options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.0}
+        return -splu(curvature.tocsc(), **options, options={"SymmetricMode": True}).solve(gradient)
+
+    def _design(self, chips: Chips, cells: Sequence[_Cell]) -> Array:
+        levels = priors.open_levels((device, cost_class) for _, device, cost_class, _ in cells)
+        columns: dict[Correction, int] = {}
+        entries = []
+        for row, (chip, device, cost_class, term) in enumerate(cells):
+            for key in priors.corrections(chips[chip], device, cost_class, term):
+                if (device, key.level) in levels:
+                    spread = self.spreads.setdefault(key, priors.spread(chips[chip], key))
+                    entries.append((spread, row, columns.setdefault(key, len(columns))))
+        values, *places = zip(*entries, strict=True)
+        return sparse.csr_matrix((values, tuple(places)), (len(cells), len(columns)))
+
+    def _misses(self, x: Array) -> tuple[Array, Array]:
+        """Each sample's log miss in units of the noise, and its slope by each entry."""
+        logs = np.clip(self.design @ x, -_LARGEST_LOG, _LARGEST_LOG)
+        times_ms, count = self.times_ms * np.exp(logs)[self.cell], len(self.measured_ms)
+        lanes = np.bincount(self.lane, times_ms, len(self.sample_of_part) * self.width)
+        lanes = lanes.reshape(-1, self.width)
+        lanes[:, -1] = self.least_ms
+        longest = np.maximum(lanes[:, 1:].max(axis=1, keepdims=True), 1e-300)
+        ratios = lanes[:, 1:] / longest
+        norms = np.maximum((ratios**self.sharpness).sum(axis=1, keepdims=True), 1.0)
+        norms **= 1 / self.sharpness
+        part_ms = lanes[:, 0] + (longest * norms)[:, 0]
+        total_ms = self.fixed_ms + np.bincount(self.sample_of_part, part_ms, count)
+        counted = np.hstack([np.ones_like(norms), (ratios / norms) ** (self.sharpness - 1)])
+        slopes = times_ms * counted.ravel()[self.lane] / total_ms[self.sample_of_entry]
+        return np.log(total_ms / self.measured_ms) / _NOISE, slopes / _NOISE
+
+
+def _factor(chips: Chips, cell: _Cell) -> float:
+    chip, device, cost_class, term = cell
+    entry = kernel_time.nearest(chips[chip].profile.fitted(device), cost_class)
+    return entry.factors.get(term, 1.0) if entry else 1.0

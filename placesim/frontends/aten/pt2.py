@@ -1,0 +1,229 @@
+"""The archive that torch.export.save writes.
+
+Only its JSON is read. PyTorch's own loader unpickles, which would run code from the file.
+"""
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from placesim import files
+from placesim.errors import PlacesimError, located, unknown_name
+from placesim.formatting import format_bytes
+from placesim.frontends import arithmetic
+from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, tensor_of
+from placesim.frontends.source import Source
+from placesim.ir import Graph, Tensor
+from placesim.ir.graph import check_count
+from placesim.ir.sizes import RunTimeSizes, offer, offer_axes
+
+_MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
+_SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+# ScalarType, in torch/_export/serde/schema.py.
+_DTYPES = dict(
+    enumerate("u8 i8 i16 i32 i64 f16 f32 f64 c32 c64 c128 b8 bf16".split(), 1)  # noqa: SIM905
+) | dict(
+    zip(range(28, 36), ["u16", *["fp8_e4m3", "fp8_e5m2"] * 2, "u8", "u32", "u64"], strict=True)
+)
+
+
+def read(source: Source) -> Graph:
+    """The graph of the archive's model, at its example shapes unless `--dim` says otherwise."""
+    try:
+        with zipfile.ZipFile(source.stream) as archive:
+            member = _member(archive.namelist(), source.model)
+            whole = _json(archive, member)
+            config = _name_config(member)
+            weights = _json(archive, config) if config in archive.namelist() else {}
+        data = whole["graph_module"]
+        reader = _Reader(data["graph"], source.dims, whole.get("range_constraints", {}))
+        return reader.graph(source.name, data, weights)
+    except PlacesimError:
+        raise
+    except RecursionError:
+        raise PlacesimError("its JSON is nested too deeply") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise PlacesimError(f"the archive is damaged or cut off ({error})") from None
+    except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
+        raise PlacesimError("its JSON is not a program as torch.export.save writes it") from None
+
+
+def strip_weights(source: Source) -> bytes:
+    """Return a smaller file that gives the same graphs as this one, which has been read before."""
+    small = io.BytesIO()
+    with zipfile.ZipFile(source.stream) as archive, zipfile.ZipFile(small, "w") as copy:
+        member = _member(archive.namelist(), source.model)
+        for name in {member, _name_config(member)}.intersection(archive.namelist()):
+            copy.writestr(name, archive.read(name))
+    return small.getvalue()
+
+
+def _name_config(member: str) -> str:
+    return re.sub(r"models/(.+)\.json", r"data/weights/\1_weights_config.json", member)
+
+
+def _member(members: Sequence[str], wanted: str | None) -> str:
+    found = {each[1] or "model": each[0] for each in map(_MEMBER.fullmatch, members) if each}
+    if any(member.startswith("xl/") for member in members):
+        raise PlacesimError("this is a spreadsheet. Save it as CSV")
+    if not found:
+        raise PlacesimError(
+            "this zip archive holds no exported program. Unzip it, or if it is a checkpoint or "
+            "TorchScript, save the model with torch.export.save"
+        )
+    if wanted is None and len(found) > 1:
+        raise PlacesimError(f"it holds several models. Give --model: {', '.join(found)}")
+    if wanted is not None and wanted not in found:
+        raise unknown_name("model", wanted, found)
+    return found[wanted or next(iter(found))]
+
+
+def _json(archive: zipfile.ZipFile, member: str) -> Any:
+    entry = archive.getinfo(member)
+    if entry.file_size > files.MAX_FILE_BYTES:
+        raise PlacesimError(f"{member} is over the limit of {format_bytes(files.MAX_FILE_BYTES)}")
+    # The stated size may be false. Only these methods stop unpacking at the size that is asked for.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise PlacesimError(f"{member} is compressed in a way that torch.export.save does not use")
+    with archive.open(entry) as stream:
+        return json.loads(stream.read(entry.file_size + 1))
+
+
+class _Values(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise PlacesimError(f"tensor '{name}' is used but never defined")
+
+    def define(self, names: Iterable[str], tensors: Iterable[Tensor]) -> None:
+        for name, tensor in zip(names, tensors, strict=True):
+            if name in self:
+                raise PlacesimError(f"tensor '{name}' is defined twice")
+            self[name] = tensor
+
+
+class _Reader:
+    def __init__(
+        self, graph: Mapping[str, Any], dims: Mapping[str, int], ranges: Mapping[str, Any]
+    ) -> None:
+        self.program, self.sizes, self.ranges = Program(), RunTimeSizes(dims), ranges
+        # A symbol's name is PyTorch's own invention, so it is set by its input's axis.
+        self.symbols: dict[str, int] = {}
+        open_axes = {}
+        for name in _names(graph["inputs"]):
+            for axis, size in enumerate(graph["tensor_values"][name]["sizes"]):
+                if expression := size.get("as_expr"):
+                    open_axes[f"{name}.{axis}"] = expression["expr_str"]
+                    self._solve(expression["expr_str"], expression["hint"]["as_int"])
+        leading = [expression for key, expression in open_axes.items() if key.endswith(".0")]
+        keys = open_axes | ({"batch": leading[0]} if leading else {})
+        symbols = {key: _SYMBOL.findall(each)[0] for key, each in open_axes.items()}
+        first_keys = {symbol: key for key, symbol in reversed(symbols.items())}
+        offer_axes(dims, {key: first_keys[symbol] for key, symbol in symbols.items()})
+        for key, size in offer(dims, keys).items():
+            if key in keys:
+                with located(f"--dim {key}"):
+                    self._solve(keys[key], size)
+        self.input_dims = list(keys)
+        if sizes := [f"{key}={self._size(key, each)}" for key, each in open_axes.items()]:
+            self.program.notes.append(f"Dynamic sizes, which --dim sets: {', '.join(sizes)}.")
+
+    def graph(self, name: str, data: Mapping[str, Any], weights: Mapping[str, Any]) -> Graph:
+        given: list[Any] = []
+        shared: dict[str, Tensor] = {}
+        for arg, spec in zip(
+            data["graph"]["inputs"], data["signature"]["input_specs"], strict=True
+        ):
+            [(kind, fields)] = spec.items()
+            for key in _names([arg]):
+                label = str(fields.get(f"{kind}_name", key))
+                # Tied weights are stored once, under several names.
+                stored = weights.get("config", {}).get(label, {}).get("path_name", label)
+                if stored not in shared:
+                    tensor = self._tensor(label, data["graph"]["tensor_values"][key])
+                    shared[stored] = self.program.placeholder(tensor, kind)
+                given.append(shared[stored])
+        outputs = self._run(data["graph"], given, "")
+        self.sizes.check(self.input_dims)
+        self.program.uncounted += self.sizes.uncounted()
+        return self.program.graph(name, outputs, format="torch-export")
+
+    def _run(self, graph: Mapping[str, Any], given: Sequence[Any], prefix: str) -> list[Tensor]:
+        check_count(len(graph["nodes"]), "nodes")
+        values = _Values()
+        values.define(_names(graph["inputs"]), given)
+        for node in graph["nodes"]:
+            names = list(_names(node["outputs"]))
+            passed = [each["arg"] for each in node["inputs"]]
+            if node["target"].endswith(SCOPES):
+                [inner] = (arg["as_graph"] for arg in passed if "as_graph" in arg)
+                operands = [values[name] for name in _names(passed)]
+                made = self._run(inner["graph"], operands, f"{prefix}{inner['name']}/")
+            else:
+                outputs = [self._tensor(prefix + key, graph["tensor_values"][key]) for key in names]
+                made = list(self._call(node, values, outputs))
+            values.define(names, made)
+        return [values[name] for name in _names(graph["outputs"])]
+
+    def _call(
+        self, node: Mapping[str, Any], values: Mapping[str, Tensor], outputs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        args, keywords = [], {}
+        for each in node["inputs"]:
+            if each.get("kind") == 2:
+                keywords[each["name"]] = _value(each["arg"], values)
+            else:
+                args.append(_value(each["arg"], values))
+        scope = node.get("metadata", {}).get("nn_module_stack", "").rpartition(";")[2].split(",")
+        module = scope[1] if len(scope) > 2 and not scope[1].startswith("_empty") else ""
+        return self.program.call(node["target"], args, keywords, outputs, module)
+
+    def _tensor(self, name: str, meta: Mapping[str, Any]) -> Tensor:
+        sizes = [
+            size["as_int"] if "as_int" in size else self._size(name, size["as_expr"]["expr_str"])
+            for size in meta["sizes"]
+        ]
+        written = (size["as_expr"]["expr_str"] for size in meta["sizes"] if "as_expr" in size)
+        unbacked = (each for text in written for each in _SYMBOL.findall(text) if is_unbacked(each))
+        dynamic = any(self.sizes.given(each) is None for each in unbacked)
+        return tensor_of(name, sizes, _DTYPES[meta["dtype"]], dynamic)
+
+    def _solve(self, expression: str, size: int) -> None:
+        """Give an input's axis a size. PyTorch allows only `a * symbol + b` there."""
+        [symbol] = set(_SYMBOL.findall(expression))
+        offset, at_one = (arithmetic.evaluate(expression, {symbol: n})[0] for n in (0, 1))
+        self.symbols[symbol], left_over = divmod(size - offset, at_one - offset or 1)
+        if left_over:
+            raise PlacesimError(f"the size must be {at_one - offset} * N + {offset}")
+
+    def _size(self, name: str, expression: str) -> int:
+        for symbol in _SYMBOL.findall(expression):
+            if symbol not in self.symbols and is_unbacked(symbol):
+                limits = self.ranges.get(symbol, {})
+                self.symbols[symbol] = self.sizes.symbol(
+                    symbol,
+                    f"the shape of '{name}'",
+                    limits.get("min_val") or 0,
+                    limits.get("max_val"),
+                )
+        return arithmetic.evaluate(expression, self.symbols)[0]
+
+
+def _names(args: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """The tensors among arguments."""
+    for arg in args:
+        tensors = [arg["as_tensor"]] if "as_tensor" in arg else arg.get("as_tensors", [])
+        yield from (tensor["name"] for tensor in tensors)
+
+
+def _value(arg: Mapping[str, Any], values: Mapping[str, Tensor]) -> Any:
+    [(kind, value)] = arg.items()
+    if kind in ("as_tensor", "as_tensors"):
+        tensors = [values[name] for name in _names([arg])]
+        return tensors[0] if kind == "as_tensor" else tensors
+    if kind in ("as_optional_tensors", "as_sym_ints"):
+        return [_value(each, values) for each in value]
+    is_plain = kind.removesuffix("s") in ("as_bool", "as_int", "as_float", "as_string")
+    return value if is_plain else None

@@ -1,0 +1,155 @@
+"""Kernel configs: *_binary.json of CANN's sources, and the binList files of its toolkit."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from placesim import files
+from placesim.errors import PlacesimError, located, unknown_name
+from placesim.frontends.cann import layouts, names, variants
+from placesim.frontends.source import Source
+from placesim.ir import Graph
+from placesim.ir.kernel_catalog import KernelConfig, Slot, Variant
+
+_LISTS = ("op_list", "binList", "binListWithLoadPriority")
+_SOC = re.compile(r"(?i)(?:ascend\d{3}|kirin)\w*")
+_FORMAT_MODES = {"FormatAgnostic": "agnostic", "FormatDefault": "default", "FormatFixed": "fixed"}
+_DTYPE_MODES = {"DtypeByte": True, "DtypeDefault": False}
+_PARAM_TYPES = ("required", "optional", "dynamic")
+_ANY_RANK = [-2]
+_MOST_FILES = 20_000
+
+
+def read(source: Source) -> Graph:
+    """One op for each binary of a file."""
+    return variants.graph_of(source.name, (_config(source),), source.dims, source.model)
+
+
+def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
+    """The same for every config under a folder, or None if it has none."""
+    catalog, faults = list[KernelConfig](), list[tuple[str, str]]()
+    for path in _candidates(folder):
+        try:
+            with files.opened(path, is_input=False) as stream:
+                source = Source(path.name, stream, path=path)
+                if any(f'"{key}"' in source.text for key in _LISTS):
+                    catalog.append(_config(source))
+        except PlacesimError as error:
+            if not _is_of_another_chip(path, model):
+                faults.append((str(path.relative_to(folder)), str(error)))
+    if not catalog and faults:
+        raise PlacesimError(": ".join(faults[0]))
+    name = folder.absolute().name
+    return variants.graph_of(name, tuple(catalog), dims, model, faults) if catalog else None
+
+
+def _is_of_another_chip(path: Path, model: str | None) -> bool:
+    wanted = (model or "").partition("/")[0].lower()
+    return bool(_SOC.fullmatch(wanted)) and _soc(path) not in (None, wanted)
+
+
+def _candidates(folder: Path) -> list[Path]:
+    """A toolkit names its configs after their ops, and keeps them under config/SOC."""
+    found = [
+        path
+        for path in folder.rglob("*.json*")
+        if re.search(r"_binary\.json(\.gz)?$", path.name)
+        or (path.parent == folder and path.suffix == ".json")
+        or ("config" in path.absolute().parts and _soc(path) and "runtime_kb" not in path.name)
+    ]
+    if len(found) > _MOST_FILES:
+        raise PlacesimError(f"it holds more than the limit of {_MOST_FILES:,} kernel configs")
+    return sorted(filter(files.is_file, found))
+
+
+def _soc(path: Path | None) -> str | None:
+    folders = path.absolute().parent.parts[::-1] if path else ()
+    return next((each.lower() for each in folders if _SOC.fullmatch(each)), None)
+
+
+def _config(source: Source) -> KernelConfig:
+    data = source.json or {}
+    entries = [(f"{key}.{at}", each) for key in _LISTS for at, each in enumerate(_list(data, key))]
+    if not entries:
+        raise PlacesimError("op_list: it lists no kernel")
+    found = []
+    for place, entry in entries:
+        with located(place):
+            found.append(_variant(_object(entry)))
+    op_type = data.get("op_type", found[0].binary.partition("_")[0])
+    if not isinstance(op_type, str) or not op_type:
+        raise PlacesimError("op_type: must be the op's name")
+    return KernelConfig(op_type=op_type, soc=_soc(source.path), variants=tuple(found))
+
+
+def _variant(entry: Mapping[str, Any]) -> Variant:
+    installed = _object(entry.get("binInfo", {})).get("jsonFilePath")
+    binary = entry.get("bin_filename") or (installed and PurePosixPath(str(installed)).stem)
+    if not isinstance(binary, str) or not binary:
+        raise PlacesimError("bin_filename: must be the binary's name")
+    inputs, outputs = (tuple(_slots(entry, side)) for side in ("inputs", "outputs"))
+    # An op that makes its own key leaves its attributes out of it, whatever values are listed.
+    has_own_key = str(entry.get("simplified_key", "")).startswith("diy")
+    with located("attrs"):
+        listed = [_object(each) for each in _list(entry, "attrs") if each is not None]
+        attrs = {str(each.get("name")): () if has_own_key else _values(each) for each in listed}
+    return Variant(binary=binary, inputs=inputs, outputs=outputs, attrs=attrs)
+
+
+def _values(attr: Mapping[str, Any]) -> tuple[Any, ...]:
+    value = attr.get("value")
+    is_open = value is None or (isinstance(value, list) and (not value or -1 in value))
+    return tuple(_list(attr, "value_list")) if is_open else (value,)
+
+
+def _slots(entry: Mapping[str, Any], side: str) -> Iterator[Slot | None]:
+    for at, given in enumerate(_list(entry, side)):
+        with located(f"{side}.{at}"):
+            first = next(iter(given), None) if isinstance(given, list) else given
+            yield _slot(_object(first), isinstance(given, list), at) if first else None
+
+
+def _slot(data: Mapping[str, Any], is_list: bool, at: int) -> Slot:
+    shape = data.get("shape", _ANY_RANK)
+    if not isinstance(shape, list) or any(type(size) is not int for size in shape):
+        raise PlacesimError("shape: must be a list of whole numbers")
+    if shape != _ANY_RANK and min(shape, default=0) < -1:
+        raise PlacesimError("shape: [-2] is any rank and -1 any size. No other size is negative")
+    if not isinstance(data.get("dtype"), str):
+        raise PlacesimError("dtype: must be the name of a type")
+    dtypes, formats = (
+        [name_of(str(each)) for each in (data.get(key, ""), *_list(data, f"{key}ForBinQuery"))]
+        for key, name_of in (("dtype", names.dtype_of), ("format", layouts.format_name))
+    )
+    count = max(len(dtypes), len(formats)) - 1
+    use = _one_of(data, "paramType", _PARAM_TYPES) or data.get("param_type")
+    return Slot(
+        name=str(data.get("name", at)),
+        dtype=dtypes[0],
+        format=formats[0],
+        shape=None if shape == _ANY_RANK else tuple(shape),
+        is_optional=use == "optional",
+        is_list=is_list or use == "dynamic",
+        format_mode=_FORMAT_MODES.get(_one_of(data, "format_match_mode", _FORMAT_MODES), "default"),
+        by_width=_DTYPE_MODES.get(_one_of(data, "dtype_match_mode", _DTYPE_MODES), False),
+        queries=tuple(zip(*(each[1:] or each * count for each in (dtypes, formats)), strict=False)),
+    )
+
+
+def _one_of(data: Mapping[str, Any], key: str, known: Sequence[str] | Mapping[str, Any]) -> str:
+    if (value := str(data.get(key) or "")) and value not in known:
+        raise unknown_name(key, value, known)
+    return value
+
+
+def _list(data: Mapping[str, Any], key: str) -> list[Any]:
+    if not isinstance(value := data.get(key), list | None):
+        raise PlacesimError(f"{key}: must be a list")
+    return value or []
+
+
+def _object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise PlacesimError("must be a JSON object")
+    return value

@@ -1,0 +1,184 @@
+"""Which binary serves a call: an exact look-up, as aclnn makes it, and the nearest on a miss."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.frontends.cann import layouts, names
+from placesim.ir.dtypes import DTYPES
+from placesim.ir.kernel_catalog import KernelConfig, Slot, Variant, slot_text
+from placesim.names import by_name
+
+_WIDER = by_name(
+    {
+        "bool uint8": ("uint8", "int16", "int32", "int64", "fp16", "fp32"),
+        "int8": ("int16", "int32", "int64", "fp16", "fp32"),
+        "int16 uint16": ("int32", "int64", "fp32"),
+        "int32 uint32": ("int64",),
+        "fp16 bf16": ("fp32",),
+    }
+)
+_TENSOR = re.compile(r"(\w+)(?::(\w+))?(?:\[([0-9]{1,18}(?:[x, ]+[0-9]{1,18})*)?\])?")
+_ITEM = re.compile(r"\w+=(?:\[[^]]*\]|[^\s,]+)|[^\s,\[]+(?:\[[^]]*\])?|\[")
+_EXAMPLE = "such as 'float16, float32, int8 -> int8'"
+
+
+class Given(NamedTuple):
+    """A tensor of a signature. What is None may be anything."""
+
+    dtype: str | None = None
+    format: str | None = None
+    shape: tuple[int, ...] | None = None
+
+
+class Signature(NamedTuple):
+    """A call. An input that is None or left out is absent, and an output may then be anything."""
+
+    inputs: tuple[Given | None, ...]
+    outputs: tuple[Given | None, ...] = ()
+    attrs: Mapping[str, Any] = {}
+
+
+class Difference(NamedTuple):
+    """One way in which a call is not a binary's."""
+
+    place: str
+    given: str
+    wanted: str
+    input_at: int | None = None
+    """Set where casting this input would mend it, with no loss."""
+
+    def __str__(self) -> str:
+        return f"{self.place} is {self.given}, and the kernel takes {self.wanted}"
+
+
+class Answer(NamedTuple):
+    """The binaries that serve a call, or with none, the nearest."""
+
+    served_by: tuple[Variant, ...]
+    nearest: Variant
+    differences: tuple[Difference, ...]
+
+
+def parse(text: str) -> Signature:
+    """From 'float16, float16:NZ, none -> float16 transpose_x1=true'."""
+    sides = re.split(r"->|\u2192|\bto\b", re.sub(r"[()]", " ", text))
+    items = [_ITEM.findall(side) for side in sides]
+    attrs = dict(_attribute(item) for side in items for item in side if "=" in item)
+    tensors = [tuple(_given(item) for item in side if "=" not in item) for side in items]
+    if len(sides) > 2 or not any(tensors):
+        raise PlacesimError(f"write the inputs' dtypes and then the outputs', {_EXAMPLE}")
+    return Signature(tensors[0], tensors[1] if len(tensors) > 1 else (), attrs)
+
+
+def answer(config: KernelConfig, call: Signature) -> Answer:
+    """Of the nearest, one that lossless casts reach comes first, and then the narrowest."""
+    known = {name for variant in config.variants for name in variant.attrs}
+    if strangers := call.attrs.keys() - known:
+        raise unknown_name(f"attribute of {config.op_type}", min(strangers), sorted(known))
+    listed = {
+        (side, at, name)
+        for variant in config.variants
+        for side, slots in (("input", variant.inputs), ("output", variant.outputs))
+        for at, slot in enumerate(slots)
+        for _, name in _keys(slot)
+    }
+    tried = [(tuple(_differences(each, call, listed)), each) for each in config.variants]
+
+    def distance(pair: tuple[tuple[Difference, ...], Variant]) -> tuple[int, ...]:
+        found, slots = pair[0], [slot for slot in pair[1].inputs if slot]
+        casts = [DTYPES[each.wanted].bits for each in found if each.input_at is not None]
+        private = sum(slot.format not in layouts.PLAIN for slot in slots)
+        return len(found) - len(casts), len(casts), sum(casts), private, len(slots)
+
+    tried.sort(key=distance)
+    return Answer(tuple(each for found, each in tried if not found), tried[0][1], tried[0][0])
+
+
+def wider(dtype: str) -> tuple[str, ...]:
+    """The types that hold every value of one, the smallest first."""
+    return _WIDER.get(dtype, ())
+
+
+def signature_text(variant: Variant) -> str:
+    """As `parse` takes it."""
+    sides = (variant.inputs, variant.outputs)
+    return " -> ".join(", ".join(map(slot_text, side)) for side in sides)
+
+
+def _attribute(item: str) -> tuple[str, Any]:
+    name, _, value = item.partition("=")
+    try:
+        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except (ValueError, RecursionError):
+        return name, value
+
+
+def _given(item: str) -> Given | None:
+    if item.lower() in ("none", "null", "-"):
+        return None
+    if not (found := _TENSOR.fullmatch(item)):
+        raise PlacesimError(f"'{item}' is no tensor. Write dtypes, {_EXAMPLE}")
+    shape = tuple(map(int, re.findall(r"[0-9]+", found[3] or ""))) if "[" in item else None
+    return Given(names.dtype_of(found[1]), found[2] and layouts.format_name(found[2]), shape)
+
+
+def _keys(slot: Slot | None) -> Sequence[tuple[str, str]]:
+    return slot.queries or ((slot.dtype, slot.format),) if slot else ()
+
+
+def _differences(
+    variant: Variant, call: Signature, listed: set[tuple[str, int, str]]
+) -> Iterator[Difference]:
+    sides = (("input", variant.inputs, call.inputs), ("output", variant.outputs, call.outputs))
+    for side, slots, tensors in sides:
+        for at, (slot, given) in enumerate(zip_longest(slots, _folded(slots, tensors))):
+            place = f"{side} {slot.name if slot else at}"
+            if given is None:
+                if side == "input" and slot and not slot.is_optional:
+                    yield Difference(place, "absent", slot.dtype)
+            elif slot:
+                has_own = (side, at, given.format) in listed
+                for each in _misfits(slot, given, has_own):
+                    is_wider = side == "input" and each[1] in wider(each[0])
+                    yield Difference(place, *each, at if is_wider else None)
+            elif given.dtype:
+                yield Difference(place, given.dtype, "none")
+    for name, value in call.attrs.items():
+        if (allowed := variant.attrs.get(name)) and value not in allowed:
+            yield Difference(name, json.dumps(value), " or ".join(map(json.dumps, allowed)))
+
+
+def _folded(slots: Sequence[Slot | None], tensors: Sequence[Given | None]) -> list[Given | None]:
+    """A list slot may be given once, or once for each of its tensors."""
+    left = list(tensors)
+    for at, slot in enumerate(slots):
+        while slot and slot.is_list and len(left) > len(slots) and left[at] == left[at + 1]:
+            del left[at + 1]
+    return left
+
+
+def _misfits(slot: Slot, given: Given, has_own: bool) -> Iterator[tuple[str, str]]:
+    """A tensor's own format counts if any binary lists it. Otherwise it is taken for ND."""
+
+    def takes(dtype: str) -> bool:
+        if given.dtype is None or not slot.by_width:
+            return given.dtype in (None, dtype)
+        return DTYPES[given.dtype].bits == DTYPES[dtype].bits
+
+    def holds(name: str) -> bool:
+        is_loose = slot.format_mode == "agnostic" or (slot.format_mode, name) == ("default", "ND")
+        return given.format in (None, name) or (is_loose and not has_own)
+
+    typed = [name for dtype, name in _keys(slot) if takes(dtype)]
+    if not typed:
+        yield str(given.dtype), _keys(slot)[0][0]
+    if not any(map(holds, typed or [name for _, name in _keys(slot)])):
+        yield str(given.format), slot.format
+    if given.shape is not None and slot.shape is not None:
+        pairs = zip_longest(slot.shape, given.shape)
+        if any(size is None or wanted not in (-1, size) for wanted, size in pairs):
+            yield str(list(given.shape)), str(list(slot.shape))

@@ -1,0 +1,179 @@
+"""CANN's names for dtypes and ops."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from placesim.frontends.traces import ops, values
+from placesim.ir.operators import KIND_OF, vocabulary
+from placesim.names import by_name
+
+_DTYPES = by_name(
+    {
+        "float8_e8m0": "fp8_e8m0",
+        "float6_e2m3": "fp6_e2m3",
+        "float6_e3m2": "fp6_e3m2",
+        "float4_e2m1": "fp4_e2m1",
+        "float4_e1m2": "fp4_e1m2",
+        "quint8": "uint8",
+        "qint16": "int16",
+        "quint16": "uint16",
+        "resource variant string_ref": "object",
+    }
+)
+# The ops that run an operator, without their versions. The first is the one that results name.
+_KERNELS = {
+    "conv": "Conv2D Conv3D DepthwiseConv2D",
+    "conv_quantized": "QuantConv2D",
+    "conv_transpose": "Conv2DTranspose Conv3DTranspose Deconvolution",
+    "matmul": "MatMul BatchMatMul",
+    "scaled_dot_product_attention": """FlashAttentionScore FusedInferAttentionScore
+        PromptFlashAttention IncreFlashAttention""",
+    "attention_backward": "FlashAttentionScoreGrad",
+    "real_div": "RealDiv Div",
+    "mod": "FloorMod Mod",
+    "select": "Select",
+    "clip": "ClipByValue",
+    "silu": "Swish",
+    "inverse": "Reciprocal",
+    "sigmoid_hard": "HardSigmoid",
+    "rotary_embedding": "RotaryPositionEmbedding",
+    "batch_norm": "BNInfer BatchNorm",
+    "reduce_argmax": "ArgMax ArgMaxWithValue",
+    "reduce_argmin": "ArgMin ArgMinWithValue",
+    "argsort": "Sort",
+    "topk": "TopK",
+    "quantize": "Quantize",
+    "dequantize": "Dequantize",
+    "gather": "Gather",
+    "gather_along_axis": "GatherElements",
+    "scatter_along_axis": "ScatterElements",
+    "cache_update": "Scatter",
+    "slice_by_size": "Slice",
+    "slice_by_index": "StridedSlice",
+    "stack": "Pack",
+    "copy": "TensorMove",
+    "relayout": "TransData",
+    "range_1d": "Range",
+}
+# Ops that cost what an operator does. A variant of its class follows the colon.
+_ALIKE = {
+    "conv_backward": "Conv2DBackpropInput Conv3DBackpropInput DepthwiseConv2DBackpropInput",
+    "conv_backward:weight": """Conv2DBackpropFilter Conv3DBackpropFilter FusedDbnDw
+        DepthwiseConv2DBackpropFilter""",
+    "conv": "ExtendConv2D",
+    "matmul": """Gemm FullyConnection QuantBatchMatmul QuantMatmul WeightQuantBatchMatmul
+        GroupedMatmul TransposeBatchMatMul FusedMatMul""",
+    "scaled_dot_product_attention": "attention_context attention_generation",
+    "elementwise": """Adds Muls Subs Divs AddN Axpy BiasAdd FusedMulAdd FusedMulAddN Addcmul
+        Addcdiv Lerp AssignAdd AssignSub ClipByNormNoDivSum MaskedFill SquaredDifference Tril Triu
+        ForeachAddList ForeachMulScalar ForeachAddcdivScalar ForeachAddcmulScalar MaximumGrad
+        MinimumGrad ReluGrad AutomaticBufferFusionOp""",
+    "elementwise:optimizer": """Adam ApplyAdam ApplyAdamW ApplyMomentum FusedMulApplyMomentum SGD
+        LambApplyOptimizerAssign LambApplyWeightAssign ApplyGradientDescent""",
+    "dropout": "DropOutDoMask",
+    "rotary_embedding": "ApplyRotaryPosEmb RotaryMul RotaryPositionEmbeddingGrad",
+    "silu": "SwiGlu GeGlu FastGelu",
+    "transcendental": "Pows Log1p Expm1",
+    "activation_backward": "SigmoidCrossEntropyWithLogitsGrad",
+    "batch_norm": "BNTrainingUpdate",
+    "batch_norm_backward": "BNTrainingUpdateGrad BNTrainingReduceGrad",
+    "rms_norm": "AddRmsNorm AddRmsNormQuant AddRmsNormDynamicQuant GemmaRmsNorm",
+    "layer_norm": "AddLayerNorm",
+    "group_norm": "GroupNormSilu",
+    "norm_backward": "LayerNormXBackprop LayerNormBetaGammaBackprop",
+    "softmax": "ScaledMaskedSoftmax MoeGatingTopKSoftmax",
+    "softmax:loss": "SoftmaxCrossEntropyWithLogits",
+    "softmax_backward": "SoftmaxGradExt ConfusionSoftmaxGrad",
+    "reduce_sum": """BiasAddGrad BNTrainingReduce SquareSum LpNorm LpNormReduce ForeachNorm
+        ReduceAny ReduceAll""",
+    "loss": "NLLLoss SigmoidCrossEntropyWithLogits MseLoss",
+    "max_pool": "MaxPoolWithArgmax MaxPool3D AdaptiveMaxPool2d",
+    "avg_pool": "AdaptiveAvgPool2d AdaptiveAvgPool3d Pooling",
+    "pool_backward": "MaxPoolGradWithArgmax",
+    "resize": "ResizeBilinear ResizeNearestNeighbor UpsampleNearest3d GridSample",
+    "quantize": "AscendQuant DynamicQuant",
+    "dequantize": "AscendDequant AscendAntiQuant",
+    "gather": "Index Embedding",
+    "scatter": """UnsortedSegmentSum EmbeddingDenseGrad IndexPut ScatterUpdate ScatterNdUpdate
+        ScatterAdd InplaceIndexAdd ScatterPaKvCache ReshapeAndCache""",
+    "copy": "Assign ViewCopy",
+    "slice_by_size": "AsStrided",
+    "split": "SplitV Unpack",
+    "pad": "StridedSliceGrad",
+    "tile": "BroadcastTo",
+    "transpose": "ConfusionTranspose",
+    "fill": """ZerosLike OnesLike Fills NLLLossGrad NPUGetFloatStatus NPUClearFloatStatus
+        NPUAllocFloatStatus""",
+    "fill:clear": "MemSet AtomicAddrClean DynamicAtomicAddrClean",
+    "random_uniform": """DSARandomNormal DSARandomUniform DSAGenBitMask DSAStatelessGenBitMask
+        DropOutGenMask""",
+}
+_ENDING = re.compile(r"(?:_?[Vv]\d+)?D?(?:[Vv]\d+)?$")
+_FUSED = "FusionOp_"
+
+
+class Meaning(NamedTuple):
+    """What an op type stands for."""
+
+    operator: str | None
+    variant: str | None = None
+    fused: int = 0
+    """How many more ops run in its kernel."""
+
+
+def dtype_of(text: str) -> str:
+    """placesim's name for a profiler's DT_BF16 or FLOAT, or a config's float8_e4m3fn."""
+    name = text.strip().lower().removeprefix("dt_")
+    return _DTYPES.get(name) or values.dtype(name)
+
+
+def stem(op_type: str) -> str:
+    """The same for MatMul, MatMulV3 and mat_mul_v3, and for Concat and ConcatD."""
+    if not re.search(r"\dD$", op_type) or re.search(r"V\dD$", op_type):
+        op_type = _ENDING.sub("", op_type)
+    return op_type.lower().replace("_", "")
+
+
+def kernel_of(operator: str) -> str:
+    """The name of the op that runs an operator."""
+    operator = "matmul" if operator in ("linear", "einsum") else operator
+    return _KERNELS.get(operator, operator.title().replace("_", "")).split()[0]
+
+
+def stems_of(operator: str) -> list[str]:
+    """Those of the ops whose kernel configs speak for an operator."""
+    names = _KERNELS.get("matmul" if operator == "linear" else operator, "")
+    return [stem(name) for name in (*names.split(), operator)]
+
+
+@lru_cache(maxsize=4096)
+def meaning(op_type: str) -> Meaning:
+    """A fusion is led by its product, or else by its first op."""
+    if op_type.startswith(_FUSED):
+        parts = [meaning(part) for part in op_type.removeprefix(_FUSED).split("_")]
+        products = (
+            each
+            for each in parts
+            if KIND_OF.get(each.operator or "") in ("conv", "conv_backward", "matmul")
+        )
+        return next(products, parts[0])._replace(fused=len(parts) - 1)
+    name = stem(op_type)
+    if name in _MEANINGS or not name.endswith("grad"):
+        return _listed(name)
+    kind = KIND_OF.get(_listed(stem(name.removesuffix("grad"))).operator or "")
+    return Meaning(f"{kind}_backward" if f"{kind}_backward" in KIND_OF else None)
+
+
+def _listed(name: str) -> Meaning:
+    return _MEANINGS.get(name) or Meaning(ops.operator_of(name))
+
+
+_MEANINGS = {
+    **{stem(name): Meaning(operator) for name, operator in vocabulary(_KERNELS).items()},
+    **{
+        stem(name): Meaning(key.partition(":")[0], key.partition(":")[2] or None)
+        for key, names in _ALIKE.items()
+        for name in names.split()
+    },
+}

@@ -1,0 +1,157 @@
+"""The cells of a line of a table, whether it was pasted, written as Markdown or saved as CSV."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from placesim.errors import PlacesimError
+from placesim.formatting import pluralise
+from placesim.ir.graph import MAX_OPS
+
+DELIMITERS = "|\t;,"
+NO_ROWS = "the table has a header and no rows"
+
+_MOST_LINES_OF_A_ROW = 50
+_LONGEST_HEADER = 2**16
+_TOTAL = re.compile(r"(?:(?:grand |sub)?totals?|sum):?", re.IGNORECASE)
+_PROSE = re.compile(r"#.*|(?!.*(?:\dx\d|[;,|\t\[{<]))[^\W\d].* .*")
+_OP_HEADING = re.compile(r"(?:op|operator|aten|name)(?:_\w+)?")
+_OPERANDS_HEADING = re.compile(r"(?:\w+_)?(?:args|arguments|inputs|shapes)")
+
+
+def split(line: str, delimiter: str, strict: bool = False) -> list[str]:
+    """A line's cells, stripped. One that is no valid CSV is a single cell."""
+    if delimiter == "|":
+        return [cell.strip(" \t`") for cell in line.strip().strip("|").split("|")]
+    try:
+        rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=strict)
+        return [cell.strip() for cell in next(rows)]
+    except csv.Error:
+        return [line]
+
+
+def heading(cell: str) -> str:
+    """A column's name, whatever its case and spacing: 'Time (µs)' is 'time_us'."""
+    return "_".join(re.findall("[a-z0-9]+", re.sub("[\xb5\u03bc]", "u", cell.lower())))
+
+
+def records(lines: Sequence[str], delimiter: str, header: Sequence[str]) -> Iterator[list[str]]:
+    """The cells of each row below a header. Blank rows, rules and the header again are no rows.
+
+    A quoted cell may go on over several lines, but a stray quote takes no other row with it.
+    """
+    at = 0
+    while at < len(lines):
+        row, at = split(line := lines[at], delimiter), at + 1
+        if line.count('"') % 2 and delimiter != "|":
+            ahead = range(at, min(at + _MOST_LINES_OF_A_ROW, len(lines)))
+            last = next((each for each in ahead if lines[each].count('"') % 2), at)
+            whole = split("\n".join(lines[at - 1 : last + 1]), delimiter, strict=True)
+            if len(whole) == len(header):
+                row, at = whole, last + 1
+        if row != header and any(cell.strip(" \t,;|-:`") for cell in row):
+            yield row
+
+
+def is_remark(row: Sequence[str]) -> bool:
+    """Return whether a row is a title, a comment or a total, and so stands for no work."""
+    filled = [cell for cell in row if cell]
+    if len(filled) == 1 and _PROSE.fullmatch(filled[0]):
+        return True
+    labels = [cell for cell in filled if re.search(r"[^\W\deE]", cell)]
+    return len(labels) == 1 and _TOTAL.fullmatch(labels[0]) is not None
+
+
+def has_open_bracket(text: str) -> bool:
+    """Return whether the text opens more brackets than it closes."""
+    return sum(map(text.count, "([{")) > sum(map(text.count, ")]}"))
+
+
+def is_cut(
+    text: str, rows: Sequence[Sequence[str]], delimiter: str, width: int, *, by_hand: bool = False
+) -> bool:
+    """Return whether the text ends within the last of its rows.
+
+    Args:
+        text: The table, up to the end of the file.
+        rows: The cells of its rows.
+        delimiter: What separates the cells.
+        width: The number of cells in a full row.
+        by_hand: Whether people write such tables, and may leave out a row's last cells.
+    """
+    if not rows:
+        return False
+    *earlier, last = rows
+    body = text.rstrip()
+    above, _, line = body.rpartition("\n")
+    line_above, has_newline = above.rpartition("\n")[2].strip(), "\n" in text[len(body) :]
+    if is_remark(last) and (has_newline or not line_above or len(last) > 1):
+        return False
+    if delimiter == "|" and line_above.endswith("|") and not line.endswith("|"):
+        return True
+    has_open_quote = line.count('"') % 2 and split(line, delimiter, strict=True) == [line]
+    if has_open_quote and not any("\n" in cell for cell in last):
+        return True
+    if has_open_bracket(last[-1]):
+        return True
+    if len(last) >= width:
+        return False
+    if any(len(row) >= width and not row[-1] for row in earlier):
+        return True
+    # No row keeps an empty cell at its end, so a spreadsheet may have dropped them all.
+    if trimmed := [len(row) for row in earlier if len(row) < width and not is_remark(row)]:
+        return not has_newline and len(last) < min(trimmed)
+    return not (by_hand and has_newline)
+
+
+def ends_with_header(text: str) -> bool:
+    """Return whether the last line that holds anything is the header of a table of ops."""
+    line = text.rstrip(" \t\n,;|:-").rpartition("\n")[2][:_LONGEST_HEADER]
+    for delimiter in DELIMITERS:
+        names = [heading(cell) for cell in split(line, delimiter)]
+        has_op = any(map(_OP_HEADING.fullmatch, names))
+        if len(names) > 1 and has_op and any(map(_OPERANDS_HEADING.fullmatch, names)):
+            return True
+    return False
+
+
+class Export:
+    """A profiler's CSV from its header on. Columns are in capitals, with a space between words."""
+
+    def __init__(self, text: str, header: re.Match[str]) -> None:
+        self.delimiter = max(",;\t|", key=header[0].count)
+        self._header = split(header[0], self.delimiter)
+        self.columns = [heading(cell).upper().replace("_", " ") for cell in self._header]
+        body = text[header.end() :]
+        rows = list(numbered(records(body.split("\n"), self.delimiter, self._header)))
+        width = len(self.columns)
+        ends_early = is_cut(text, [row for _, row in rows], self.delimiter, width)
+        self.cut_row = len(rows) if ends_early else None
+        """The number of the last row, if the file ends within it."""
+        self.rows = [(n, row) for n, row in rows if n == self.cut_row or not is_remark(row)]
+        """Each row with its number from 1. A cut row lacks its last cell, which may be partial."""
+        if not self.rows:
+            raise PlacesimError(NO_ROWS)
+        if ends_early:
+            self.rows[-1][1].pop()
+        self.notes = list(note_remarks(len(rows) - len(self.rows)))
+
+
+def note_remarks(count: int) -> Iterator[str]:
+    """Yield a note of how many rows were taken for titles or totals, if any were."""
+    if count:
+        yield f"Taken for titles or totals, and not for work: {pluralise(count, 'row')}."
+
+
+def numbered(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
+    """Rows from 1, up to the limit."""
+    for number, row in enumerate(rows, 1):
+        if number > MAX_OPS:
+            raise PlacesimError(f"it has more than the limit of {MAX_OPS:,} rows")
+        yield number, row
+
+
+def unwrapped(line: str) -> str | None:
+    """A line of code out of the cell that a gist's page shows it in, or None if it is in none."""
+    line = line.rstrip()
+    return line[1:].rstrip("| ") if len(line) > 1 and line[0] == line[-1] == "|" else None

@@ -1,0 +1,67 @@
+"""The annotations of `analytics.mil`: what Core ML's compiler estimated and chose."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.frontends.mil.syntax import plain
+from placesim.ir import Recorded, Recording
+from placesim.ir.recording import MAX_MS, device_of
+
+_BACKENDS = {"ane": "ane", "mps_graph": "gpu/mps_graph"}
+_LAUNCH = re.compile(r"Launch_(\w+)_ms")
+_SWITCH = re.compile(r"Src_(\w+?)_Dest_(\w+)_ms")
+
+
+def recorded(attrs: Mapping[str, Any]) -> Recorded | None:
+    """The record of one statement, if it has one."""
+    if "SelectedBackend" not in attrs:
+        return None
+    selected, support = plain(attrs["SelectedBackend"]), plain(attrs.get("BackendSupport"))
+    if not isinstance(selected, str):
+        raise PlacesimError("SelectedBackend must be a string")
+    supported = None
+    if isinstance(support, list):
+        backends = (_backend(str(name)) for name in support if name != "unsupported")
+        supported = tuple(dict.fromkeys(map(device_of, backends)))
+    estimates, messages = _pairs(attrs, "EstimatedRuntime"), _pairs(attrs, "ValidationMessage")
+    return Recorded(
+        backend=_backend(selected),
+        supported=supported,
+        estimates_ms={_backend(name): _time(ms, "EstimatedRuntime") for name, ms in estimates},
+        rejections={device_of(_backend(name)): str(text) for name, text in messages},
+    )
+
+
+def recording(attrs: Mapping[str, Any], records: Iterable[Recorded]) -> Recording:
+    """The planner's constants from a function's attributes, and the devices that it weighed."""
+    launch_ms, switch_ms = {}, {}
+    for key, value in attrs.items():
+        if match := _LAUNCH.fullmatch(key):
+            launch_ms[_backend(match[1])] = _time(plain(value), key)
+        elif match := _SWITCH.fullmatch(key):
+            switch_ms[f"{_backend(match[1])}>{_backend(match[2])}"] = _time(plain(value), key)
+    devices = {device_of(backend) for backend in launch_ms}
+    for record in records:
+        devices.update((record.device, *(record.supported or ()), *record.rejections))
+    return Recording(
+        family="apple", devices=tuple(sorted(devices)), launch_ms=launch_ms, switch_ms=switch_ms
+    )
+
+
+def _backend(name: str) -> str:
+    return _BACKENDS.get(name, f"cpu/{name}")
+
+
+def _time(value: Any, key: str) -> float:
+    if type(value) not in (int, float) or not 0 <= value < MAX_MS:
+        raise PlacesimError(f"{key} must be a time in milliseconds")
+    return float(value)
+
+
+def _pairs(attrs: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
+    pairs = plain(attrs.get(key, []))
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
+        raise PlacesimError(f"{key} must be a dict by backend")
+    return [(str(name), value) for name, value in pairs]

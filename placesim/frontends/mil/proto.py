@@ -1,0 +1,115 @@
+"""MIL's protobuf messages, as in coremltools' MIL.proto, as the records that its text gives."""
+
+import struct
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from placesim.errors import PlacesimError, located
+from placesim.frontends.mil.syntax import Blob, Block, Function, Literal, Operand, Statement, Type
+from placesim.frontends.mil.values import MOST_SETTING_ELEMENTS
+from placesim.ir.graph import check_count
+from placesim.ir.tensor import check_rank
+
+# `struct`'s codes. Types narrower than a byte hold only weights, whose values are never needed.
+_PACKED = {"fp16": "e", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "uint32": "I"}
+
+
+def function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
+    """A function, in the opset that it names. A statement's token is its position."""
+    if message.opset not in message.block_specializations:
+        raise PlacesimError(f"function '{name}' has no body for its opset '{message.opset}'")
+    block = message.block_specializations[message.opset]
+    check_count(len(block.operations), "statements")
+    statements = []
+    for position, operation in enumerate(block.operations):
+        with located(place(position)):
+            statements.append(_statement(operation, position))
+    return Function(name, _declared(message.inputs), attrs, tuple(statements), tuple(block.outputs))
+
+
+def place(position: int) -> str:
+    """What to call a statement in a message, for want of a line."""
+    return f"statement {position}"
+
+
+def _statement(operation: Any, position: int) -> Statement:
+    args = {role: list(map(_operand, each.arguments)) for role, each in _sorted(operation.inputs)}
+    attrs = {key: _literal(value) for key, value in _sorted(operation.attributes)}
+    blocks = tuple(
+        Block(tuple(_statement(each, position) for each in block.operations), tuple(block.outputs))
+        for block in operation.blocks
+    )
+    return Statement(_declared(operation.outputs), operation.type, args, attrs, position, blocks)
+
+
+def _sorted(entries: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """A protobuf map has no order, and the text lists parameters by name."""
+    return [(key, entries[key]) for key in sorted(entries)]
+
+
+def _declared(variables: Any) -> tuple[tuple[Type, str], ...]:
+    return tuple((_type(variable.type), variable.name) for variable in variables)
+
+
+def _operand(binding: Any) -> Operand:
+    return _literal(binding.value) if binding.HasField("value") else str(binding.name)
+
+
+def _type(message: Any) -> Type:
+    match message.WhichOneof("type"):
+        case "tensorType":
+            sizes = message.tensorType.dimensions
+            check_rank(len(sizes))
+            shape = tuple(s.constant.size if s.HasField("constant") else None for s in sizes)
+            return Type("tensor", _dtype(message.tensorType), shape)
+        case "stateType":
+            return _wrapped("state", message.stateType.wrappedType)
+        case "listType":
+            return _wrapped("list", message.listType.type)
+        case "dictionaryType" | "tupleType" as kind:
+            return Type("dict" if kind == "dictionaryType" else "tuple", "object")
+    raise PlacesimError("a value has no type")
+
+
+def _wrapped(wrapper: str, message: Any) -> Type:
+    inner = _type(message)
+    return Type(wrapper, inner.dtype, inner.shape)
+
+
+def _dtype(tensor_type: Any) -> str:
+    known = tensor_type.DESCRIPTOR.fields_by_name["dataType"].enum_type.values_by_number
+    if not tensor_type.dataType or tensor_type.dataType not in known:
+        raise PlacesimError(
+            f"data type {tensor_type.dataType} is unknown. The file is damaged, or newer than "
+            "the installed coremltools"
+        )
+    name: str = known[tensor_type.dataType].name
+    return name.lower().replace("bfloat", "bf").replace("float", "fp")
+
+
+def _literal(value: Any) -> Literal:
+    declared = _type(value.type)
+    if value.HasField("blobFileValue"):
+        blob = value.blobFileValue
+        return Literal(declared, Blob(f"{blob.offset}:{blob.fileName}"))
+    if value.immediateValue.HasField("list"):
+        return Literal(declared, [_literal(item) for item in value.immediateValue.list.values])
+    return Literal(declared, _items(value.immediateValue.tensor, declared))
+
+
+def _items(tensor: Any, declared: Type) -> Any:
+    """The contents of a tensor that is small enough to be a setting, and otherwise None."""
+    field, count = tensor.WhichOneof("value"), prod(size or 0 for size in declared.shape)
+    if field is None or count > MOST_SETTING_ELEMENTS:
+        return None
+    if field != "bytes":
+        items = list(getattr(tensor, field).values)
+    elif code := _PACKED.get(declared.dtype):
+        try:
+            items = list(struct.unpack(f"<{count}{code}", tensor.bytes.values))
+        except struct.error:
+            raise PlacesimError("a constant's bytes do not fit its shape") from None
+    else:
+        return None
+    return items[0] if len(items) == 1 else items

@@ -1,0 +1,90 @@
+"""MIL's variables and literals as tensors, with the contents of those that are small."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.frontends.mil.syntax import Literal, Type, plain
+from placesim.frontends.mil.vocabulary import COMPRESSION_OF
+from placesim.ir import Attribute, Compression, Tensor
+from placesim.ir.dtypes import DTYPES
+from placesim.ir.op import Scalar
+
+MOST_SETTING_ELEMENTS = 256
+_DTYPE_NAMES = {"fp8e4m3fn": "fp8_e4m3", "fp8e5m2": "fp8_e5m2"}
+_NOT_STORED = frozenset({"axis", "name", "shape", "vector_axis"})
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """What a name stands for."""
+
+    tensor: Tensor
+    items: tuple[Scalar, ...] | None = None
+    """Its flattened contents, where they are few and known before the model runs."""
+    stands_in: bool = False
+    """Those contents follow from a stand-in size."""
+
+    @property
+    def setting(self) -> Attribute:
+        """The contents as an op's attribute."""
+        items = self.items or ()
+        return items[0] if len(items) == 1 and not self.tensor.shape else items
+
+
+def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -> Tensor:
+    """A tensor of a declared type. `shape` replaces one that has unknown sizes."""
+    dtype = _DTYPE_NAMES.get(declared.dtype, declared.dtype)
+    if dtype not in DTYPES and not dtype[-1].isdigit():
+        dtype = "object"
+    if declared.wrapper == "dict":
+        return Tensor(name, (), "object")
+    if shape is None:
+        if None in declared.shape:
+            raise PlacesimError(f"constant '{name}' has a dimension of unknown size")
+        shape = tuple(size or 0 for size in declared.shape)
+    strides = tuple(step for step in declared.strides or () if step is not None)
+    return Tensor(name, shape, dtype, strides=strides if 0 < len(strides) == len(shape) else None)
+
+
+def constant(name: str, declared: Type, data: Any) -> Value:
+    """A constant. Weights keep only their shape and dtype."""
+    tensor = tensor_of(name, declared)
+    tensor = Tensor(name, tensor.shape, tensor.dtype, constant=True)
+    if tensor.elements > MOST_SETTING_ELEMENTS:
+        return Value(tensor)
+    items = tuple(_flattened(plain(data)))
+    is_known = len(items) <= MOST_SETTING_ELEMENTS and all(isinstance(i, Scalar) for i in items)
+    return Value(tensor, items if is_known else None)
+
+
+def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> Value:
+    """The weight that a `constexpr_` statement unpacks, at the size of all that it is made of."""
+    stored = {role: value.tensor for role, value in operands.items() if role not in _NOT_STORED}
+    schemes = COMPRESSION_OF[op_type]
+    scale = stored.get("scale")
+    if "blockwise" in schemes and scale and sum(size > 1 for size in scale.shape) <= 1:
+        # One scale for a tensor or for each channel is plain affine quantisation.
+        schemes = tuple("affine" if scheme == "blockwise" else scheme for scheme in schemes)
+    earlier = (name for t in stored.values() if t.compression for name in t.compression.schemes)
+    compression = Compression(
+        schemes=tuple(sorted({*schemes, *earlier})),
+        stored_bytes=sum(tensor.stored_bytes for tensor in stored.values()),
+    )
+    return Value(replace(result, constant=True, compression=compression))
+
+
+def literals(attrs: Mapping[str, Any]) -> dict[str, Literal]:
+    """The attributes that are typed values."""
+    return {key: value for key, value in attrs.items() if isinstance(value, Literal)}
+
+
+def _flattened(data: Any) -> Iterator[Any]:
+    if isinstance(data, list):
+        for item in data:
+            yield from _flattened(item)
+    else:
+        # JSON has no spelling for an infinite number, and plans are JSON.
+        yield str(data) if isinstance(data, float) and not math.isfinite(data) else data

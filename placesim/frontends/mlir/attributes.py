@@ -1,0 +1,53 @@
+"""The `name = value` pairs of a statement, flattened: numbers, words, and lists of numbers."""
+
+import re
+
+from placesim.ir import Attribute
+
+_PAIR = re.compile(
+    r"""\b(\w+)\s*=\s*(?:
+        array<\w++:?(?P<array>[^<>]*)>
+      | dense<(?P<dense>[^<>]*)>
+      | (?P<list>\[(?:[^\[\]]|\[[^\[\]]*\])*+\])
+      | (?P<spatial>\d+(?:x\d+)+)\b
+      | (?P<number>-?\d[\d.]*(?:[eE][-+]?\d+)?)\b
+      | "(?P<string>[^"]*)"
+      | \#[\w.]+<(?:\w+\ )?(?P<enum>\w+)>
+      | (?P<word>\w+)\b(?![<(])
+    )""",
+    re.VERBOSE,
+)
+_NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(?:[eE][-+]?\d+)?(?![\w.])")
+_TRUTH = {"true": True, "false": False}
+_MOST_CHARACTERS = 200
+_NOT_SETTINGS = ("operandSegmentSizes", "operand_segment_sizes", "value")
+
+
+def parse(text: str) -> dict[str, Attribute]:
+    """Nested settings count as the op's own. Of two with one name, the first counts."""
+    attrs: dict[str, Attribute] = {}
+    for pair in _PAIR.finditer(text):
+        form = pair.lastgroup or ""
+        if len(value := pair[form]) <= _MOST_CHARACTERS and pair[1] not in _NOT_SETTINGS:
+            attrs.setdefault(pair[1], _value(form, value))
+    return attrs
+
+
+def integers(value: Attribute | None) -> tuple[int, ...]:
+    """The whole numbers of a setting that may be one number, a list, or absent."""
+    parts = value if isinstance(value, tuple) else (value,)
+    return tuple(part for part in parts if type(part) is int)
+
+
+def _value(form: str, text: str) -> Attribute:
+    if form in ("string", "enum", "word"):
+        return _TRUTH.get(text.lower(), text)
+    numbers = tuple(map(_number, _NUMBER.findall(text.replace("x", " "))))
+    return numbers[0] if form == "number" and numbers else numbers
+
+
+def _number(text: str) -> int | float:
+    try:
+        return float(text) if re.search("[.eE]", text) else int(text)
+    except ValueError:
+        return float("nan")

@@ -1,0 +1,159 @@
+"""What passes between the reader and a dialect's table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from math import prod
+from string import ascii_lowercase, ascii_uppercase
+
+from placesim.errors import PlacesimError
+from placesim.formatting import format_shape, pluralise
+from placesim.frontends.mlir.attributes import integers
+from placesim.ir import Attribute, ConvDims, Dims, MatmulDims, Op, Tensor
+from placesim.ir.builder import make_op
+from placesim.names import by_name
+
+Shape = tuple[int, ...]
+
+_ROLES = {
+    "conv conv_transpose": "x weight bias",
+    "matmul": "x y bias",
+    "scaled_dot_product_attention": "query key value attn_mask",
+    "batch_norm batch_norm_training": "x gamma beta mean variance",
+    "layer_norm rms_norm": "x gamma beta",
+    "select": "cond x y",
+    "gather": "x indices",
+    "scatter": "x indices updates",
+    "cache_update": "x update begin",
+    "slice_by_index": "x begin",
+    "concat": "values",
+}
+_ROLES_OF = by_name({operators: roles.split() for operators, roles in _ROLES.items()})
+# The dialects' names for the settings that device rules read.
+_SETTINGS = {
+    "axes": ("dimensions", "dim_arg", "broadcast_dimensions", "dims"),
+    "axis": ("dimension", "dim"),
+    "kernel_sizes": ("window_dimensions", "kernel_size", "kernel"),
+    "strides": ("window_strides", "stride"),
+    "transpose_x": ("transpose_a",),
+    "transpose_y": ("transpose_b",),
+}
+_SETTING_OF = {theirs: ours for ours, names in _SETTINGS.items() for theirs in names}
+
+
+@dataclass(slots=True)
+class Node:
+    """One op of a file, with its operands looked up. A dialect fills in what it means."""
+
+    name: str
+    type: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    attrs: dict[str, Attribute]
+    text: str = ""
+    operator: str | None = None
+    dims: Dims | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def base_name(self) -> str:
+        """Its type without the dialect."""
+        return self.type.partition(".")[2]
+
+    def shapes(self, count: int) -> list[Shape]:
+        """The shapes of its first `count` operands, and then of its result."""
+        if len(self.inputs) < count or not self.outputs:
+            raise PlacesimError(f"it needs {pluralise(count, 'operand')} and a result")
+        return [tensor.shape for tensor in (*self.inputs[:count], self.outputs[0])]
+
+    def op(self) -> Op:
+        """The op that it stands for."""
+        roles = _ROLES_OF.get(self.operator or "", ["x", "y"])
+        operands = list(zip(chain(roles, repeat(roles[-1])), self.inputs, strict=False))
+        attrs = {_SETTING_OF.get(key, key): value for key, value in self.attrs.items()}
+        return make_op(
+            self.name, self.type, self.operator, operands, self.outputs, attrs, dims=self.dims
+        )
+
+
+def conv_dims(
+    shapes: Sequence[Shape], orders: Sequence[Sequence[int]], groups: int, transposed: bool = False
+) -> ConvDims:
+    """From input, weight and output, and the axes that put each in NCHW or OIHW order."""
+    x, weight, out = (_picked(*pair) for pair in zip(shapes, orders, strict=True))
+    if not len(x) == len(weight) == len(out) > 2:
+        raise PlacesimError("it needs the same number of axes named for input, weight and output")
+    if not transposed and weight[1] * groups != x[1]:
+        raise PlacesimError(f"weight {format_shape(weight)} does not fit input {format_shape(x)}")
+    return ConvDims(
+        batch=out[0],
+        in_channels=x[1],
+        out_channels=out[1],
+        in_size=x[2:],
+        out_size=out[2:],
+        kernel=weight[2:],
+        groups=groups,
+        transposed=transposed,
+    )
+
+
+def general_conv(node: Node, orders: Sequence[Sequence[int]]) -> None:
+    """Describe HLO's convolution, or TTIR's copy of it. A spread-out input means transposed."""
+    gaps = first_of(node.attrs, "lhs_dilate", "lhs_dilation", "input_dilation")
+    spread = max(integers(gaps), default=1) > 1
+    groups = max(integers(node.attrs.get("feature_group_count")), default=1)
+    node.operator = "conv_transpose" if spread else "conv"
+    node.dims = conv_dims(node.shapes(2), orders, groups, spread)
+
+
+def named_orders(node: Node) -> list[list[int]]:
+    """The orders for `conv_dims`, where each axis has an attribute, such as `input_batch = 0`."""
+    return [
+        [
+            axis
+            for name in names.split()
+            for axis in integers(first_of(node.attrs, f"{part}_{name}", f"{part}_{name}_dimension"))
+        ]
+        for part, names in (
+            ("input", "batch feature spatial_dimensions"),
+            ("kernel", "output_feature input_feature spatial_dimensions"),
+            ("output", "batch feature spatial_dimensions"),
+        )
+    ]
+
+
+def dot_dims(
+    node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int], paired: Sequence[int] = ()
+) -> MatmulDims:
+    """A general product, from the axes of its left operand.
+
+    `paired` are those axes in the right operand. With them, the node gets its equation.
+    """
+    left, right, out = node.shapes(2)
+    axes = (*batch_axes, *summed_axes)
+    shared = "".join(ascii_lowercase[at] for at in _picked(tuple(range(len(left))), axes))
+    if paired and len(paired) == len(shared):
+        letters = dict(zip(paired, shared, strict=True))
+        x, y = ascii_lowercase[: len(left)], ascii_uppercase[: len(right)]
+        y = "".join(letters.get(axis, own) for axis, own in enumerate(y))
+        free = "".join(each for each in x + y if each not in shared)
+        node.attrs["equation"] = f"{x},{y}->{shared[: len(batch_axes)]}{free}"
+    batch, k = prod(_picked(left, batch_axes)), prod(_picked(left, summed_axes))
+    m, n = (prod(shape) // max(batch * k, 1) for shape in (left, right))
+    if k and batch * m * n != prod(out):
+        raise PlacesimError(
+            f"{format_shape(left)} times {format_shape(right)} does not give {format_shape(out)}"
+        )
+    return MatmulDims(batch=batch, m=m, k=k, n=n)
+
+
+def first_of(attrs: Mapping[str, Attribute], *names: str) -> Attribute | None:
+    """A setting that goes by several names."""
+    return next((attrs[name] for name in names if name in attrs), None)
+
+
+def _picked(shape: Shape, axes: Sequence[int]) -> Shape:
+    if not all(-len(shape) <= axis < len(shape) for axis in axes):
+        raise PlacesimError(f"its attributes name an axis that {format_shape(shape)} lacks")
+    return tuple(shape[axis] for axis in axes)

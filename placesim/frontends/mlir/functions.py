@@ -1,0 +1,153 @@
+"""Which function to read, whether it can be read, and what its arguments are."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.files import MAX_FILE_BYTES
+from placesim.frontends.functions import MAX_CALL_DEPTH, choose
+from placesim.frontends.mlir import plumbing
+from placesim.frontends.mlir.syntax import SYMBOL, Function, Module, Statement
+from placesim.frontends.mlir.text import closing
+from placesim.frontends.mlir.types import TensorType, Types
+from placesim.ir.graph import MAX_OPS
+
+_MOST_INLINED = {"statements": 5_000_000, "ops": MAX_OPS, "characters": MAX_FILE_BYTES}
+CALLS = frozenset(
+    {
+        *("call", "func.call", "util.call", "stablehlo.composite", "ttcore.load_cached"),
+        *("tt.load_cached", "ttnn.capture_or_execute_trace", "ttcore.composite"),
+        "sdy.manual_computation",
+    }
+)
+_NO_OPS = CALLS | plumbing.PASSING | plumbing.HANDLERS.keys()
+_READ = ("torch", "stablehlo", "mhlo", "chlo", "ttir", "ttnn")
+_HELPERS = ("arith", "builtin", "call", "check", "func", "return", "tensor", "torch_c", "util")
+_EXPORT = "Export torch MLIR or StableHLO, or give placesim the .onnx or .pt2 model"
+_JUMPS = ("cf.br", "cf.cond_br", "cf.switch")
+_ARGUMENT = re.compile(r"(%[\w$.-]+)\s*:")
+_WEIGHT = re.compile(r'argument_type(?:<| = ")(?:parameter|constant)|name = "[^"]*(?:weight|bias)"')
+_INPUT = re.compile(r'argument_type(?:<| = ")input')
+_GIVEN_NAME = re.compile(r'(?:ttir\.name|jax\.arg_info) = "([^"]+)"')
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """An argument of a function."""
+
+    value: str
+    type: TensorType | None
+    name: str | None
+    """Its name in the model, where the exporter kept that."""
+    is_weight: bool
+
+
+def dialect_of(module: Module) -> str | None:
+    """The file's main dialect. One that is not read raises, with what to export instead."""
+    counts: Counter[str] = Counter()
+    for function in module.functions.values():
+        bodies = (each.nested() for each in function.statements if each.is_control_flow)
+        for statement in chain(function.statements, *bodies):
+            is_onnx = statement.op == "torch.operator" and '"onnx.' in statement.text
+            counts["onnx" if is_onnx else statement.op.partition(".")[0]] += 1
+    if counts["onnx"]:
+        raise PlacesimError("this is ONNX wrapped in MLIR. Give placesim the .onnx file itself")
+    ranked = [name for name, _ in counts.most_common()]
+    main = next((name for name in ranked if name in _READ), None)
+    other = next((name for name in ranked if name not in (*_READ, *_HELPERS)), None)
+    if main is None and (other or module.cut_line is None):
+        found = f"the {other} dialect is not read" if other else "it holds no model's ops"
+        raise PlacesimError(f"{found}. {_EXPORT}")
+    return "stablehlo" if main in ("mhlo", "chlo") else main
+
+
+def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, list[str]]:
+    """The function to read, if there is any, and a warning of others that nothing calls."""
+    functions = module.functions
+    if not functions:
+        if wanted is not None:
+            raise unknown_name("function", wanted, functions)
+        return None, []
+    called = {name for each in functions.values() for _, name in _calls(each)}
+    bodies = (one for each in functions.values() for one in each.statements if one.is_control_flow)
+    called |= {callee(each) for body in bodies for each in body.nested() if each.op in CALLS}
+    roots = [name for name in functions if name not in called]
+    roots = [name for name in roots if not functions[name].is_private] or roots or [*functions][:1]
+    roots.sort(key=lambda name: name not in ("main", "forward"))
+    name, warnings = choose(roots if wanted is None else functions, wanted, roots[0], most_named=8)
+    _inlined(module, functions[name], (), {})
+    return functions[name], warnings
+
+
+def callee(statement: Statement) -> str:
+    """The function that a call names."""
+    if not (symbol := re.search(SYMBOL, statement.text)):
+        raise PlacesimError(f"line {statement.line}: this call names no function")
+    return symbol[1].strip('"').removesuffix("_decl")
+
+
+def arguments(function: Function, types: Types) -> list[Argument]:
+    """A function's arguments, in order."""
+    header, start = function.header, function.header.find("(")
+    if start < 0 or not _ARGUMENT.search(header):
+        return []
+    marks = (each for each in function.statements if "@tt.mark_argument" in each.text)
+    marked = {"".join(each.operands[:1]): each.text for each in marks}
+    _, *parts = _ARGUMENT.split(header[start : closing(header, start)])
+    return [
+        Argument(
+            value,
+            next(iter(types.listed(text.partition("{")[0])), None),
+            named[1] if (named := _GIVEN_NAME.search(text)) else None,
+            _WEIGHT.search(text) is not None and not _INPUT.search(text),
+        )
+        for value, declared in zip(parts[::2], parts[1::2], strict=True)
+        for text in [f"{declared} {{{marked.get(value, '')}"]
+    ]
+
+
+def _calls(function: Function) -> Iterator[tuple[Statement, str]]:
+    return ((each, callee(each)) for each in function.statements if each.op in CALLS)
+
+
+def _inlined(
+    module: Module, function: Function, path: tuple[str, ...], known: dict[str, Counter[str]]
+) -> Counter[str]:
+    """Refuse jumps, recursion and runaway inlining. Gives the function's depth and sizes."""
+    if function.name in known:
+        return known[function.name]
+    path, size = (*path, function.name), _size(function)
+    for statement, name in _calls(function):
+        if name in path:
+            raise PlacesimError(f"line {statement.line}: the call of @{name} is recursive")
+        if len(path) + (known[name]["depth"] if name in known else 0) >= MAX_CALL_DEPTH:
+            raise PlacesimError(
+                f"line {statement.line}: the call of @{name} is over {MAX_CALL_DEPTH} calls deep"
+            )
+        if name in module.functions:
+            inner = _inlined(module, module.functions[name], path, known)
+            size.update({unit: inner[unit] for unit in _MOST_INLINED})
+            size["depth"] = max(size["depth"], inner["depth"] + 1)
+    for unit, most in _MOST_INLINED.items():
+        if size[unit] > most:
+            raise PlacesimError(
+                f"line {function.line}: with its calls inlined, @{function.name} has more than the "
+                f"limit of {most:,} {unit}"
+            )
+    return known.setdefault(function.name, size)
+
+
+def _size(function: Function) -> Counter[str]:
+    ops, characters = 0, len(function.header)
+    for statement in function.statements:
+        if (op := statement.op) in _JUMPS:
+            raise PlacesimError(
+                f"line {statement.line}: {op} is a loop or a branch between blocks, which is not "
+                "read. Export the model unrolled, or export one step of it"
+            )
+        characters += len(statement.text)
+        ops += op not in _NO_OPS and bool(statement.results) and "tensor" in statement.text
+    return Counter(statements=len(function.statements), ops=ops, characters=characters)

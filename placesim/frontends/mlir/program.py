@@ -1,0 +1,92 @@
+"""What all the functions of one file share while they are read."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import cast
+
+from placesim.errors import PlacesimError, located
+from placesim.formatting import clip
+from placesim.frontends.functions import MOST_PREFIX_CHARACTERS
+from placesim.frontends.mlir.syntax import SYMBOL, Module, Statement
+from placesim.frontends.mlir.types import TensorType, Types
+from placesim.ir import Tensor
+from placesim.ir.builder import Builder
+from placesim.ir.sizes import RunTimeSizes
+
+_SYMBOL = re.compile(rf'{SYMBOL}|sym_name\s*=\s*("[^"]*")')
+# What exporters put in front of a parameter's own name.
+_PREFIX = re.compile(r"^(?:__auto\.|_params\.|__iree_flow_)")
+
+
+class Program(Builder):
+    """A builder that knows the file's types and globals."""
+
+    def __init__(self, module: Module, dims: Mapping[str, int]) -> None:
+        super().__init__()
+        self.module, self.dims = module, dims
+        self.sizes = RunTimeSizes(dims)
+        self.types = Types(module.aliases)
+        self.literals: list[Tensor] = []
+        """Inline constants. They are the weights of a file that declares no others."""
+        self.stored: list[Tensor] = []
+        """What is written to state, and so outlives the run."""
+        self.destinations: set[str] = set()
+        """Empty tensors, which some dialects pass to an op as the place for its result."""
+        self.numbers: dict[str, tuple[int, ...]] = {}
+        """The values of short integer tensors, in which StableHLO computes dynamic shapes."""
+        self._calls: Counter[str] = Counter()
+        self._states: set[Tensor] = set()
+        self._globals: dict[str, Tensor | None] = {}
+        for statement in module.globals:
+            with located(f"line {statement.line}"):
+                self._declare(statement)
+
+    def prefix(self, function: str) -> str:
+        """What keeps the values of one call apart from all others."""
+        function = clip(function, MOST_PREFIX_CHARACTERS)
+        self._calls[function] += 1
+        count = self._calls[function]
+        return f"{function}/" if count == 1 else f"{function}#{count}/"
+
+    def load(self, statement: Statement) -> Tensor | None:
+        """The global that a statement names. One that can change is an input."""
+        symbol = _symbol(statement)
+        if symbol not in self._globals:
+            raise PlacesimError(f"the global @{symbol} is never declared")
+        tensor = self._globals[symbol]
+        if tensor and not tensor.constant and tensor not in self._states:
+            self._states.add(tensor)
+            self.input(tensor)
+        return tensor
+
+    def note(self, note: str) -> None:
+        """Say something once, however many ops give rise to it."""
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _declare(self, statement: Statement) -> None:
+        symbol = _symbol(statement)
+        if symbol in self._globals:
+            raise PlacesimError(f"the global @{symbol} is declared twice")
+        typed = re.search(r"\btype = (tensor<[^<>]*>)", statement.text)
+        [declared] = self.types.of_results(f":{typed[1]}" if typed else statement.text, 1)
+        tensor = fixed(_PREFIX.sub("", symbol), declared) if declared else None
+        is_state = re.search(r"\b(?:is_)?mutable\b", statement.text.replace(symbol, ""))
+        self._globals[symbol] = self.parameter(tensor) if tensor and not is_state else tensor
+
+
+def fixed(name: str, declared: TensorType, shape: tuple[int | None, ...] | None = None) -> Tensor:
+    """A tensor of a declared type, or of that type with `shape` for its open sizes."""
+    sizes = declared.shape if shape is None else shape
+    if sizes is None or None in sizes or declared.dtype is None:
+        raise PlacesimError(
+            f"the type of {name} is left open, and cannot be worked out. Export with fixed shapes"
+        )
+    return Tensor(name, cast("tuple[int, ...]", sizes), declared.dtype, layout=declared.layout)
+
+
+def _symbol(statement: Statement) -> str:
+    if not (found := _SYMBOL.search(statement.text)):
+        raise PlacesimError("it names no global")
+    return (found[1] or found[2]).strip('"')

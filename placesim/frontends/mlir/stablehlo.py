@@ -1,0 +1,166 @@
+"""StableHLO, with MHLO and CHLO, which name their ops alike."""
+
+import re
+
+from placesim.errors import PlacesimError
+from placesim.frontends.mlir import tenstorrent
+from placesim.frontends.mlir.attributes import integers
+from placesim.frontends.mlir.dialect import Node, dot_dims, first_of, general_conv, named_orders
+from placesim.frontends.mlir.syntax import SYMBOL
+from placesim.ir import work
+from placesim.ir.operators import vocabulary
+
+OPERATOR_OF = vocabulary(
+    {
+        "conv": "convolution dynamic_conv",
+        "matmul": "dot dot_general",
+        "add": "broadcast_add",
+        "sub": "broadcast_subtract subtract",
+        "mul": "broadcast_multiply multiply",
+        "real_div": "broadcast_divide divide",
+        "maximum": "broadcast_maximum",
+        "minimum": "broadcast_minimum",
+        "mod": "remainder",
+        "neg": "negate",
+        "round": "reduce_precision round_nearest_afz round_nearest_even",
+        "equal": "broadcast_compare compare",
+        "logical_and": "and",
+        "logical_or": "or",
+        "logical_xor": "xor",
+        "logical_not": "not",
+        "bitwise": """count_leading_zeros popcnt shift_left shift_right_arithmetic
+            shift_right_logical""",
+        "elementwise": "complex imag map next_after real",
+        "clip": "clamp",
+        "sigmoid": "logistic",
+        "exp": "exponential exponential_minus_one",
+        "log": "log_plus_one",
+        "pow": "broadcast_power cbrt power",
+        "sin": "sine",
+        "cos": "cosine",
+        "transcendental": "acosh asinh atan2 digamma erf_inv erfc lgamma",
+        "batch_norm": "batch_norm_inference",
+        "batch_norm_backward": "batch_norm_grad",
+        "reduce_sum": "reduce",
+        "avg_pool": "reduce_window",
+        "pool_backward": "select_and_scatter",
+        "argsort": "sort",
+        "topk": "top_k",
+        "cast": "convert",
+        "quantize": "uniform_quantize",
+        "dequantize": "uniform_dequantize",
+        "gather": "dynamic_gather torch_index_select",
+        "cache_update": "dynamic_update_slice",
+        "slice_by_index": "dynamic_slice real_dynamic_slice slice",
+        "concat": "concatenate",
+        "pad": "dynamic_pad",
+        "reshape": "bitcast_convert dynamic_reshape",
+        "broadcast": "broadcast_in_dim dynamic_broadcast_in_dim",
+        "fill": "constant_like partition_id replica_id",
+        "range_1d": "dynamic_iota iota",
+        "random_uniform": "rng rng_bit_generator",
+        "send": "collective_broadcast collective_permute",
+    },
+    same="""abs acos add all_gather all_reduce all_to_all asin atan atanh batch_norm_training
+        broadcast ceil copy cosh einsum erf fft floor gather is_finite log maximum minimum pad
+        reduce_scatter reshape reverse rsqrt scatter select sign sinh sqrt square tan tanh
+        transpose""",
+)
+_COMPARISONS = {
+    "NE": "not_equal",
+    "GE": "greater_equal",
+    "GT": "greater",
+    "LE": "less_equal",
+    "LT": "less",
+}
+_COMPARISON = re.compile(rf"\b({'|'.join(_COMPARISONS)})\b")
+_REDUCERS = {
+    "maximum": "reduce_max",
+    "or": "reduce_max",
+    "minimum": "reduce_min",
+    "and": "reduce_min",
+    "multiply": "reduce_prod",
+    "compare": "reduce_argmax",
+}
+_REDUCER = re.compile(r"hlo\.([a-z]+)\b")
+_AXES = r"\[([\w\s,]+)\]"
+_CONV_LAYOUT = re.compile(rf"{_AXES}\s*x\s*{_AXES}\s*->\s*{_AXES}")
+_ANNOTATIONS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "tt.mark_argument")
+
+
+def describe(node: Node) -> None:
+    """Fill in a node's operator and dimensions."""
+    name, attrs = node.base_name, node.attrs
+    node.operator = OPERATOR_OF.get(name)
+    if node.operator == "conv":
+        layout = _CONV_LAYOUT.search(node.text)
+        general_conv(node, _orders(layout) if layout else named_orders(node))
+    elif name == "dot":
+        node.dims = dot_dims(node, (), (-1,))
+    elif name == "dot_general":
+        batch = first_of(attrs, "batching_dims", "lhs_batching_dimensions")
+        summed = first_of(attrs, "contracting_dims", "lhs_contracting_dimensions")
+        node.dims = dot_dims(node, integers(batch), integers(summed), _right_axes(node))
+    elif name == "einsum":
+        equation = str(first_of(attrs, "config", "einsum_config"))
+        attrs["equation"] = equation
+        node.dims = work.contraction(equation, node.shapes(2)[:2])
+    elif name in ("reduce", "reduce_window"):
+        _reduction(node)
+    elif node.operator == "equal" and (direction := _COMPARISON.search(node.text)):
+        node.operator = _COMPARISONS[direction[1]]
+    elif name == "custom_call":
+        _custom_call(node)
+    elif name == "clamp":
+        node.inputs = [*node.inputs[1:2], *node.inputs[:1], *node.inputs[2:]]
+    elif name in ("dynamic_reshape", "dynamic_broadcast_in_dim", "constant_like"):
+        node.inputs = node.inputs[: name != "constant_like"]
+
+
+def _orders(layout: re.Match[str]) -> list[list[int]]:
+    orders = []
+    for axes, leading in zip(layout.groups(), ("bf", "oi", "bf"), strict=True):
+        labels = [label.strip() for label in axes.split(",")]
+        if sorted(labels) != sorted(wanted := [*leading, *map(str, range(len(labels) - 2))]):
+            raise PlacesimError(f"[{axes[:40]}] does not name each axis once")
+        orders.append([labels.index(label) for label in wanted])
+    return orders
+
+
+def _right_axes(node: Node) -> list[int]:
+    """A dot_general's batch axes, and then its summed ones, in its second operand."""
+    patterns = (
+        rf"(?:rhs_{role}_dimensions\s*=|{role}_dims\s*=\s*\[[\d, ]*\]\s*x)\s*\[([\d, ]{{0,99}})\]"
+        for role in ("batching", "contracting")
+    )
+    found = (re.search(pattern, node.text) for pattern in patterns)
+    return [int(axis) for each in found if each for axis in re.findall(r"\d+", each[1])]
+
+
+def _reduction(node: Node) -> None:
+    reducer = _REDUCERS.get(found[1], "") if (found := _REDUCER.search(node.text)) else ""
+    if node.base_name == "reduce":
+        node.operator = reducer or node.operator
+    elif _is_running(node):
+        node.operator = "cumsum"
+    elif reducer == "reduce_max":
+        node.operator = "max_pool"
+
+
+def _is_running(node: Node) -> bool:
+    """JAX writes a cumulative sum as a window as long as its axis, with padding to match."""
+    x, out = node.shapes(1)
+    axes = zip(integers(node.attrs.get("window_dimensions")), x, strict=False)
+    return x == out and [width == size for width, size in axes if width > 1] == [True]
+
+
+def _custom_call(node: Node) -> None:
+    symbol = re.match(rf"\s*{SYMBOL}", node.text)
+    target = symbol[1].strip('"') if symbol else node.attrs.get("call_target_name")
+    node.inputs = [] if target == "shape_assertion" else node.inputs
+    if str(target).startswith("tt.") and target not in _ANNOTATIONS:  # tt-xla's own ops
+        node.type = str(target)
+        tenstorrent.describe(node)
+    else:
+        node.type += f" @{target}"
+        node.operator = "identity" if target in _ANNOTATIONS else None

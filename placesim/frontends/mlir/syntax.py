@@ -1,0 +1,229 @@
+"""The outline of an MLIR file. It knows no op's syntax, only how every statement starts."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from placesim.errors import PlacesimError
+from placesim.frontends.mlir import text as texts
+
+VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
+SYMBOL = r'@("[^"]*"|[\w$.-]+)'
+QUOTED = re.compile(r'"([^"]*)"')
+_HEAD = re.compile(
+    r'(%[\w$.:-]+(?:\s*,\s*%[\w$.:-]+)*\s*=\s*)?"?([A-Za-z_]\w*\.[\w$.]+|call\b|return\b)"?'
+)
+_MODULE = re.compile(r'"?(?:builtin\.)?module\b|"?\w+\.\w+_module\b')
+_FUNCTION = re.compile(r'"?(?:func\.func|util\.func|ml_program\.func|func(?= ))\b')
+_GLOBAL = re.compile(r'"?(?:util|ml_program)\.global"?[ (]')
+_ALIAS = re.compile(r"([#!][\w$.]+)\s*=\s*(.*)", re.DOTALL)
+_OUTERMOST = re.compile(
+    r'[#!][\w$.]+\s*=|"?\w+\.(?:func|global|module)\b'
+    r"|(?:func|module) (?:private|public|attributes|@)"
+)
+_REGION = re.compile(r'\{\n(?=[%^]|"?\w+\.[\w.]++(?!"?\s*=))|\nreducer')
+_CONTINUES = re.compile(
+    r"[:{(<]|->|\w+ = |(?:reducer|ins|outs)\s*\(|(?:cond|do|else|default|case \d+|attributes)\s*\{"
+)
+_CONTROL_FLOW = frozenset(
+    """affine.for affine.if affine.parallel mhlo.case mhlo.if mhlo.while scf.for scf.forall scf.if
+    scf.index_switch scf.parallel scf.while stablehlo.case stablehlo.if stablehlo.while
+    torch.prim.If torch.prim.Loop""".split()  # noqa: SIM905
+)
+_MOST_NESTED = 8
+
+
+@dataclass(slots=True)
+class Statement:
+    """One op. Its regions are kept as text."""
+
+    line: int
+    results: list[str]
+    op: str
+    text: str
+    """All that follows the op's name."""
+
+    @property
+    def head(self) -> str:
+        """The text up to its first region."""
+        return _REGION.split(self.text, 1)[0] if "\n" in self.text else self.text
+
+    @property
+    def operands(self) -> list[str]:
+        """The values that its head names, in order."""
+        return VALUE.findall(self.head)
+
+    @property
+    def is_control_flow(self) -> bool:
+        """Whether it is a loop or a branch that holds its body in regions."""
+        return self.op in _CONTROL_FLOW
+
+    def nested(self) -> Iterator["Statement"]:
+        """Yield the first line of each statement in its regions, at any depth."""
+        for chunk in self.text.split("\n")[1:]:
+            if _HEAD.match(chunk):
+                yield _statement(self.line, chunk)
+
+
+@dataclass(slots=True)
+class Function:
+    """A function with a body."""
+
+    line: int
+    name: str
+    is_private: bool
+    header: str
+    """The text that declares its arguments."""
+    statements: list[Statement] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Module:
+    """All that a file defines, in whichever of its nested modules."""
+
+    functions: dict[str, Function] = field(default_factory=dict)
+    globals: list[Statement] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    repeated: list[Function] = field(default_factory=list)
+    """Functions whose name an earlier one has, as in a dump of several compiler passes."""
+    cut_line: int | None = None
+    """The line at which the text ends, if that is in the middle of something."""
+
+
+def parse(text: str) -> Module:
+    """The file's outline. A malformed line raises, unless it is where the file is cut off."""
+    module = Module()
+    nesting: list[Function | None] = []
+    chunks = list(_chunks(texts.lines_of(text)))
+    for index, (line, chunk, is_whole) in enumerate(chunks):
+        is_last = index == len(chunks) - 1
+        if not is_whole or (is_last and nesting and not chunk.startswith("}")):
+            module.cut_line = line
+            return module
+        try:
+            _take(module, nesting, line, chunk)
+        except PlacesimError as error:
+            raise PlacesimError(f"line {line}: {error}") from None
+    if nesting:
+        module.cut_line = chunks[-1][0]
+    return module
+
+
+def _take(module: Module, nesting: list[Function | None], line: int, chunk: str) -> None:
+    function = nesting[-1] if nesting else None
+    if chunk.startswith("}"):
+        if not nesting:
+            raise PlacesimError("this '}' closes nothing")
+        nesting.pop()
+    elif function and chunk.startswith("^") and not function.statements:
+        function.header = chunk  # The generic form declares arguments on the first block.
+    elif function:
+        # Only a branch can reach a later block.
+        function.statements.append(_outlined(module, line, "cf.br" if chunk[0] == "^" else chunk))
+    elif _MODULE.match(chunk) or _FUNCTION.match(chunk):
+        if chunk.endswith("{"):
+            nesting.append(_function(module, line, chunk) if _FUNCTION.match(chunk) else None)
+    elif alias := _ALIAS.match(chunk):
+        module.aliases[alias[1]] = alias[2]
+    elif _GLOBAL.match(chunk):
+        module.globals.append(_statement(line, chunk))
+    elif head[1] if (head := _HEAD.match(chunk)) else nesting:
+        raise PlacesimError(f"{_quoted(chunk)} is no function, global or alias")
+
+
+def _function(module: Module, line: int, header: str) -> Function:
+    named = re.search(r'sym_name\s*=\s*("[^"]*")', header) or re.search(SYMBOL, header)
+    if not named:
+        raise PlacesimError("this function has no name")
+    is_private = re.search(r'\bprivate\s+@|sym_visibility\s*=\s*"private"', header) is not None
+    function = Function(line, named[1].strip('"'), is_private, header[named.end() :])
+    if module.functions.setdefault(function.name, function) is not function:
+        module.repeated.append(function)
+    return function
+
+
+def _outlined(module: Module, line: int, chunk: str, depth: int = 0) -> Statement:
+    """A statement. One that only wraps a device's share of the work becomes a call."""
+    statement = _statement(line, chunk)
+    if statement.op != "sdy.manual_computation":
+        return statement
+    head, *body = statement.text.split("\n")
+    if len(body) < 2 or depth >= _MOST_NESTED:
+        raise PlacesimError(f"{statement.op} has no body, or is nested over {_MOST_NESTED} deep")
+    header = body.pop(0) if body[0].startswith("^") else head[head.rfind("(%") :]
+    function = Function(line, f"shard@{line}", True, header)
+    module.functions[function.name] = function
+    inner = _chunks(enumerate(body[:-1], line + 1), level=1)
+    function.statements = [_outlined(module, at, text, depth + 1) for at, text, _ in inner]
+    call = f' @"{function.name}"{head.partition(")")[0]}) {body[-1][body[-1].rfind(":") :]}'
+    return Statement(line, statement.results, statement.op, call)
+
+
+def _statement(line: int, chunk: str) -> Statement:
+    if not (head := _HEAD.match(chunk)):
+        raise PlacesimError(f"{_quoted(chunk)} is not an op, such as '%1 = dialect.op %0 : type'")
+    results: list[str] = []
+    for group in head[1].rstrip("= \n").split(",") if head[1] else ():
+        name, _, count = group.strip().partition(":")
+        # Each result has a type, so there are fewer of them than characters.
+        is_count = count.isdecimal() and len(count) < 8 and len(results) + int(count) < len(chunk)
+        if count and not is_count:
+            raise PlacesimError(f"'{count[:20]}' is not the number of its results")
+        results += [f"{name}#{at}" for at in range(int(count))] if count else [name]
+    return Statement(line, results, head[2], chunk[head.end() :])
+
+
+def _chunks(lines: Iterable[tuple[int, str]], level: int = 0) -> Iterator[tuple[int, str, bool]]:
+    """Statements, each with its first line's number, and whether its brackets close.
+
+    `level` is the number of modules and functions that the first line is in.
+    """
+    start, parts, depth, regions = 0, list[str](), 0, False
+    for number, line in lines:
+        if parts and depth == 0 and not _continues(parts[-1], line):
+            yield start, "\n".join(parts), True
+            parts = []
+        if level and not parts and line[0] == "%" and texts.depth_change(line) == 0:
+            start, parts, regions = number, [line], False  # Nearly every line is a whole op.
+            continue
+        if not parts:
+            start, regions = number, False
+            if line.startswith("}") or not _is_code(line, level):
+                level -= line.startswith("}")
+                yield number, line, True
+                continue
+        elif not regions and (head := _HEAD.match(line)) and head[1]:
+            raise PlacesimError(f"line {start}: a bracket is never closed")
+        parts.append(line)
+        depth += texts.depth_change(line)
+        if depth < 0:
+            raise PlacesimError(f"line {number}: a bracket closes that was never opened")
+        regions |= line.endswith("{")
+        if _opens_body(parts[0], line, depth):
+            yield start, "\n".join(parts), True
+            parts, depth, level = [], 0, level + 1
+    if parts:
+        yield start, "\n".join(parts), depth == 0
+
+
+def _continues(previous: str, line: str) -> bool:
+    is_unfinished = previous.endswith(("=", "->", ",", ":")) and previous[0] != "^"
+    return is_unfinished or (line[0] != "%" and _CONTINUES.match(line) is not None)
+
+
+def _is_code(line: str, level: int) -> bool:
+    """A web page's own text, which is outside every module, need not close its brackets."""
+    if not level and not line.endswith("{"):
+        return _OUTERMOST.match(line) is not None
+    return line[0] in '%#!^"' or any(each.match(line) for each in (_HEAD, _MODULE, _FUNCTION))
+
+
+def _opens_body(first: str, line: str, depth: int) -> bool:
+    if not line.endswith("{") or line.endswith(("attributes {", "<{")):
+        return False
+    is_container = _MODULE.match(first) or _FUNCTION.match(first)
+    return bool(is_container) and depth == (2 if line.endswith("({") else 1)
+
+
+def _quoted(chunk: str) -> str:
+    return f"'{chunk[:40]}...'" if len(chunk) > 40 else f"'{chunk}'"

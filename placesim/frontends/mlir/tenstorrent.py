@@ -1,0 +1,264 @@
+"""TTIR and TTNN, which share most op names. tt-torch's op tables use TTNN's."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+
+from placesim.errors import PlacesimError
+from placesim.frontends.mlir.attributes import integers
+from placesim.frontends.mlir.dialect import Node, conv_dims, dot_dims, general_conv, named_orders
+from placesim.ir import AttentionDims, ConvDims, Recording
+from placesim.ir.operators import vocabulary
+
+OPERATOR_OF = vocabulary(
+    {
+        "conv": "conv2d conv3d convolution",
+        "conv_transpose": "conv_transpose2d",
+        "matmul": "dot_general linear",
+        "scaled_dot_product_attention": """paged_scaled_dot_product_attention_decode
+            scaled_dot_product_attention_decode""",
+        "sub": "subtract",
+        "mul": "multiply",
+        "real_div": "div divide",
+        "mod": "remainder",
+        "equal": "eq",
+        "not_equal": "ne",
+        "greater": "gt",
+        "greater_equal": "ge",
+        "less": "lt",
+        "less_equal": "le",
+        "bitwise": """bitwise_and bitwise_not bitwise_or bitwise_xor logical_left_shift
+            logical_right_shift""",
+        "is_finite": "isfinite",
+        "select": "where",
+        "rotary_embedding": "rotary_embedding_llama",
+        "clip": "clamp clamp_scalar clamp_tensor",
+        "sigmoid_hard": "hardsigmoid",
+        "activation_backward": "gelu_bw silu_bw",
+        "inverse": "reciprocal",
+        "pow": "cbrt pow_scalar pow_tensor power",
+        "exp": "expm1",
+        "log": "log1p",
+        "transcendental": "atan2 erfc logit",
+        "batch_norm": "batch_norm_inference",
+        "rms_norm": "distributed_rms_norm rms_norm_post_all_gather",
+        "layer_norm": "distributed_layer_norm layer_norm_post_all_gather",
+        "reduce_sum_square": "layer_norm_pre_all_gather rms_norm_pre_all_gather",
+        "all_reduce": "all_reduce_async",
+        "all_to_all": "all_to_all_combine all_to_all_dispatch",
+        "reduce_sum": "sum",
+        "reduce_mean": "mean",
+        "reduce_max": "max reduce_or",
+        "reduce_min": "min reduce_and",
+        "reduce_prod": "prod",
+        "reduce_argmax": "argmax",
+        "cumsum": "cumprod moreh_cumsum",
+        "max_pool": "max_pool2d max_pool2d_with_indices",
+        "avg_pool": "avg_pool2d global_avg_pool2d pooling",
+        "upsample_nearest_neighbor": "upsample upsample2d",
+        "argsort": "sort",
+        "cast": "to_dtype typecast",
+        "quantize": "requantize",
+        "gather": "embedding index_select",
+        "scatter": "embedding_backward embedding_bw scatter_in_dim",
+        "cache_update": "fill_cache paged_fill_cache paged_update_cache update_cache",
+        "slice_by_index": "index select slice slice_dynamic slice_static",
+        "tile": "repeat repeat_interleave",
+        "transpose": """concatenate_heads nlp_concat_heads nlp_concat_heads_decode
+            nlp_create_qkv_heads nlp_create_qkv_heads_decode permute
+            split_query_key_value_and_split_heads""",
+        "expand_dims": "unsqueeze",
+        "relayout": """from_device prepare_conv2d_bias prepare_conv2d_weights
+            prepare_conv_transpose2d_bias prepare_conv_transpose2d_weights to_device to_layout
+            to_memory_config""",
+        "fill": "constant full ones zeros",
+        "range_1d": "arange",
+        "random_uniform": "rand",
+        "send": """aggregate_tensor collective_broadcast collective_permute distribute_tensor
+            mesh_partition mesh_shard point_to_point""",
+    },
+    same="""abs acos add all_gather all_reduce all_to_all asin atan batch_norm batch_norm_training
+        broadcast ceil concat cos cumsum dequantize dropout empty erf exp floor gather gelu
+        group_norm layer_norm leaky_relu log logical_and logical_not logical_or logical_xor matmul
+        maximum minimum mish neg pad pow quantize reduce_scatter relu relu6 reshape reverse rms_norm
+        rotary_embedding round rsqrt scaled_dot_product_attention scatter sigmoid sign silu sin
+        softmax sqrt squeeze tan tanh topk transpose""",
+)
+_WAYS = ("depth", "height", "width")
+# By how the name of a matmul's program config goes on after "MatmulMultiCore".
+_PROGRAMS = {
+    "": "multi_core",
+    "reuse": "reuse",
+    "reusemulticast": "mcast_2d",
+    "reusemulticast1d": "mcast_in1",
+    "reusemulticastdramsharded": "dram_sharded",
+}
+_SLICING = re.compile(r"slice_config<(\w+), (\d{1,9})>")
+_SYSTEM = re.compile(
+    r"arch = <(wormhole|blackhole)\w*>, grid = (\d{1,3})x(\d{1,3}),"
+    r".{0,999}?\bl1_unreserved_base = (\d{1,9})"
+)
+
+
+def recording(text: str) -> Recording:
+    """The chip that a TTNN file was compiled for, as its system description has it."""
+    if not (found := _SYSTEM.search(text)):
+        return Recording(family="tenstorrent")
+    setup = zip(
+        ("grid_y", "grid_x", "l1_reserved_bytes"), map(int, found.groups()[1:]), strict=True
+    )
+    return Recording(family="tenstorrent", chip=found[1], setup=dict(setup))
+
+
+def matmul_program(text: str) -> dict[str, str]:
+    """The setting `program`, if a text in MLIR or C++ has a matmul's program config."""
+    plain = re.sub("[_ ]", "", text.lower())
+    found = re.search(r"matmulmulticore(\w{0,40}?)programconfig", plain)
+    if not found or found[1] not in _PROGRAMS:
+        return {}
+    return {"program": "mcast_in0" if re.search("mcastin0=[1t]", plain) else _PROGRAMS[found[1]]}
+
+
+def describe(node: Node) -> None:
+    """Fill in a node's operator and dimensions."""
+    node.operator = OPERATOR_OF.get(node.base_name)
+    for side in ("kernel", "stride", "padding", "dilation"):
+        # Older compilers give each axis an attribute of its own.
+        height, width = (integers(node.attrs.pop(f"{side}_{way}", None)) for way in _WAYS[1:])
+        if height and width:
+            node.attrs["kernel_size" if side == "kernel" else side] = height + width
+    if node.operator == "matmul":
+        node.attrs |= matmul_program(node.text)
+    if rule := _RULES.get(node.base_name) or _RULES.get(node.operator or ""):
+        rule(node)
+
+
+def _size(node: Node, name: str, default: int | None = None) -> int:
+    found = integers(node.attrs.get(name, default))
+    if not found:
+        raise PlacesimError(f"it needs the attribute '{name}'")
+    return found[0]
+
+
+def _conv(node: Node) -> None:
+    transposed = node.operator == "conv_transpose"
+    if slicing := _SLICING.search(node.text):
+        node.attrs |= {"slice_type": slicing[1], "num_slices": int(slicing[2])}
+    if "input_height" in node.attrs:
+        node.dims = flattened_conv(node, transposed)
+        return
+    shapes = node.shapes(2)
+    rank = len(shapes[0])
+    order = [0, rank - 1, *range(1, rank - 1)]
+    if "channel_dim" in node.attrs:
+        names = ("batch", "channel", *_WAYS[5 - rank :])
+        order = [_size(node, f"{name}_dim") for name in names]
+    groups = _size(node, "groups", 1)
+    node.dims = conv_dims(shapes, (order, range(len(shapes[1])), order), groups, transposed)
+
+
+def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> ConvDims:
+    """TTNN flattens images to [1, 1, N*H*W, C], so their geometry is in the attributes alone.
+
+    `is_padded` is for an output that may have more rows than pixels.
+    """
+    axes = _WAYS[0 if "input_depth" in node.attrs else 1 :]
+    in_size = tuple(_size(node, f"input_{axis}") for axis in axes)
+    x, weight, out = node.shapes(2)
+    kernel, out_size = integers(node.attrs.get("kernel_size")) or weight[2:], []
+    strides, pads, gaps, extras = (
+        (integers(node.attrs.get(name)) or (default,)) * len(axes)
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0))
+    )
+    # Four values are top, bottom, left and right.
+    both_sides = len(integers(node.attrs.get("padding"))) == 2 * len(axes)
+    for at, (size, width) in enumerate(zip(in_size, kernel, strict=False)):
+        pad = sum(pads[2 * at : 2 * at + 2]) if both_sides else 2 * pads[at]
+        reach, step = gaps[at] * (width - 1) + 1, max(strides[at], 1)
+        grown = (size - 1) * step - pad + reach + extras[at]
+        out_size.append(grown if transposed else (size + pad - reach) // step + 1)
+    dims = ConvDims(
+        batch=_size(node, "batch_size"),
+        in_channels=_size(node, "in_channels", prod(x[-1:])),
+        out_channels=_size(node, "out_channels", prod(out[-1:])),
+        in_size=in_size,
+        out_size=tuple(out_size),
+        kernel=kernel,
+        groups=_size(node, "groups", 1),
+        transposed=transposed,
+    )
+    rows, pixels = prod(out[:-1]), dims.batch * prod(out_size)
+    if rows < pixels or (rows > pixels and not is_padded):
+        raise PlacesimError(
+            f"its attributes give {pixels:,} output pixels, and its output has {rows:,}"
+        )
+    return dims
+
+
+def _dot_general(node: Node) -> None:
+    axes = (integers(node.attrs.get(f"{role}_dims_lhs")) for role in ("batch", "contract"))
+    right = (integers(node.attrs.get(f"{role}_dims_rhs")) for role in ("batch", "contract"))
+    node.dims = dot_dims(node, next(axes), next(axes), [at for each in right for at in each])
+
+
+def _attention(node: Node) -> None:
+    if not node.base_name.endswith("decode"):
+        return
+    query, key, value, _ = node.shapes(3)
+    if min(len(query), len(key), len(value)) < 3:
+        raise PlacesimError("its query, key and value need rank 3 or more")
+    # A query is [1, users, heads, features]. Paged caches are [pages, heads, positions, features].
+    keys = key[-2]
+    if node.base_name.startswith("paged"):
+        keys *= min((*node.shapes(4)[3][-1:], max(key[0] // max(query[-3], 1), 1)))
+    node.dims = AttentionDims(
+        batch=prod(query[:-1]), queries=1, keys=keys, key_size=query[-1], value_size=value[-1]
+    )
+    node.notes.append(
+        "How far a decode step has got is known only at run time, so attention is costed over "
+        "the whole cache, shared evenly by its users."
+    )
+
+
+def _cache_update(node: Node) -> None:
+    if not node.outputs and node.inputs:
+        node.outputs = [replace(node.inputs[0], name=node.name, constant=False, compression=None)]
+
+
+def _embedding(node: Node) -> None:
+    node.inputs = node.inputs[1::-1]
+
+
+def _pooling(node: Node) -> None:
+    node.operator = "max_pool" if node.attrs.get("pooling_method") == "Max" else "avg_pool"
+
+
+def _upsample(node: Node) -> None:
+    if node.attrs.get("mode") == "bilinear":
+        node.operator = "upsample_bilinear"
+
+
+def _broadcast(node: Node) -> None:
+    if "broadcast_dimensions" in node.attrs:  # These are repeats, where HLO's are axes.
+        node.attrs["repeats"] = node.attrs.pop("broadcast_dimensions")
+
+
+def _mesh_shard(node: Node) -> None:
+    if node.attrs.get("shard_type") == "identity":  # It only retypes what is already sharded.
+        node.operator = "identity"
+
+
+_RULES: dict[str, Callable[[Node], None]] = {
+    "conv": _conv,
+    "conv_transpose": _conv,
+    "convolution": lambda node: general_conv(node, named_orders(node)),
+    "dot_general": _dot_general,
+    "scaled_dot_product_attention": _attention,
+    "cache_update": _cache_update,
+    "embedding": _embedding,
+    "pooling": _pooling,
+    "upsample_nearest_neighbor": _upsample,
+    "broadcast": _broadcast,
+    "mesh_shard": _mesh_shard,
+}

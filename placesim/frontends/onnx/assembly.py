@@ -1,0 +1,149 @@
+"""Nodes into a Builder, with constants folded and weights told from other constants."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy
+from onnx import AttributeProto, TensorProto, numpy_helper
+
+from placesim.errors import PlacesimError
+from placesim.formatting import list_names
+from placesim.frontends.onnx import results, translation, values
+from placesim.frontends.onnx.evaluation import Evaluator
+from placesim.frontends.onnx.inference import Partial
+from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.run_time import ModelSizes
+from placesim.frontends.onnx.scope import bodies
+from placesim.frontends.onnx.values import Value
+from placesim.ir import Graph, Tensor, constant_folding
+from placesim.ir.builder import Builder, skipped_body
+from placesim.ir.dtypes import is_float
+
+_NOT_WEIGHT_ROLES = ("indices", "lengths", "scale", "zero_point")
+_NOT_WEIGHT_DTYPES = ("bool", "int64", "object")
+_LITERAL_TYPES = {
+    **dict.fromkeys(("value_int", "value_ints"), numpy.int64),
+    **dict.fromkeys(("value_float", "value_floats"), numpy.float32),
+    **dict.fromkeys(("value_string", "value_strings"), object),
+}
+
+
+class Assembly:
+    """Takes nodes in an order that can run, and gives the graph."""
+
+    def __init__(self, sizes: ModelSizes) -> None:
+        self.sizes = sizes
+        self.builder = Builder()
+        self._evaluator = Evaluator()
+        self._doubts: dict[str, list[str]] = defaultdict(list)
+        self._traced: set[Value] = set()
+        self._scales: set[str] = set()
+
+    def add(self, node: Node, declared: Mapping[str, Partial]) -> list[Value]:
+        """A value for each of the node's outputs that is not left out."""
+        if not any(node.outputs):
+            raise PlacesimError("it has no output")
+        if node.key == "Constant":
+            return [literal(node)]
+        if node.key == "Dropout" and any(node.outputs[1:]) and not translation.is_training(node):
+            [result] = self.add(replace(node, outputs=node.outputs[:1]), declared)
+            return [result, *(_full_mask(name, result) for name in node.outputs[1:] if name)]
+        found, doubt = results.of(node, declared, self._evaluator, self.sizes)
+        if doubt:
+            self.warn(doubt, node)
+        if _is_placeholder_weight(node, found[0]):
+            tensor = replace(found[0].tensor, constant=True)
+            return [replace(found[0], tensor=tensor, origin="literal")]
+        return self._emit(node, found)
+
+    def warn(self, warning: str, node: Node) -> None:
+        """Add a node to those that a warning lists."""
+        self._doubts[warning].append(f"{node.op_type} '{node.name}'")
+
+    def graph(self, name: str, outputs: Sequence[Value]) -> Graph:
+        """The finished graph."""
+        for warning, nodes in self._doubts.items():
+            self.builder.warnings.append(f"{warning}: {list_names(nodes, 3)}.")
+        self._declare_weights(outputs)
+        self.builder.uncounted += self.sizes.uncounted()
+        return self.builder.graph(name, [value.tensor for value in outputs], format="onnx")
+
+    def _emit(self, node: Node, found: list[Value]) -> list[Value]:
+        op = translation.op_of(node, [value.tensor for value in found])
+        self.sizes.follow(node, op)
+        if bodies(node.attributes.values()):
+            self.builder.uncounted.append(skipped_body(op))
+        measures = op.operator == "shape"
+        once = measures and not node.input(0).tensor.dynamic
+        parents = () if measures else self._possible_weights(node)
+        if node.key == "DynamicQuantizeLinear":
+            self._scales.update(node.outputs[1:2])
+        if not constant_folding.can_fold(op):
+            self._declare_weights(parents)
+            parents = ()
+        tensors = self.builder.add(op, once=once)
+        pairs = zip(found, tensors, strict=True)
+        return [replace(value, tensor=tensor, parents=parents) for value, tensor in pairs]
+
+    def _possible_weights(self, node: Node) -> tuple[Value, ...]:
+        """What multiplies an activation's quantisation scale is a weight's scale."""
+        if node.key == "Mul" and any(value.tensor.name in self._scales for value in node.given):
+            return ()
+        operands = translation.operands(node)
+        return tuple(value for role, value in operands if role not in _NOT_WEIGHT_ROLES)
+
+    def _declare_weights(self, read: Sequence[Value]) -> None:
+        """A constant is a weight only once an op reads it, or something folded from it."""
+        waiting = list(reversed(read))
+        while waiting:
+            value = waiting.pop()
+            if value in self._traced:
+                continue
+            self._traced.add(value)
+            waiting.extend(value.parents)
+            if _is_weight(value):
+                self.builder.parameter(value.tensor)
+
+
+def _is_weight(value: Value) -> bool:
+    """Scalars are the numbers of formulas, such as an epsilon."""
+    if value.origin == "computed" or value.tensor.dtype in _NOT_WEIGHT_DTYPES:
+        return False
+    return bool(value.shape) if value.origin != "literal" else value.tensor.elements > 1
+
+
+def _is_placeholder_weight(node: Node, result: Value) -> bool:
+    """A model that is stripped of its weights fills each one from a stored shape."""
+    return (
+        node.key == "ConstantOfShape"
+        and node.input(0).origin == "initializer"
+        and is_float(result.tensor.dtype)
+    )
+
+
+def literal(node: Node) -> Value:
+    """Return the value of a Constant node."""
+    if len(node.attributes) != 1 or len(node.outputs) != 1:
+        raise PlacesimError("it needs one value and one output")
+    [(name, attribute)] = node.attributes.items()
+    proto = (
+        attribute.sparse_tensor if attribute.type == AttributeProto.SPARSE_TENSOR else attribute.t
+    )
+    if name in _LITERAL_TYPES:
+        try:
+            proto = numpy_helper.from_array(numpy.array(node.settings[name], _LITERAL_TYPES[name]))
+        except (KeyError, ValueError, OverflowError, NotImplementedError):
+            raise PlacesimError(f"its '{name}' is of another type") from None
+    return values.stored(node.outputs[0], proto, "literal")
+
+
+def _full_mask(name: str, like: Value) -> Value:
+    """Outside training, Dropout's mask keeps everything."""
+    mask = Tensor(name, like.shape, "bool", constant=True)
+    return Value(
+        constant_folding.held_along(mask, ()),
+        TensorProto.BOOL,
+        guessed=like.guessed,
+        stand_ins=like.stand_ins,
+    )

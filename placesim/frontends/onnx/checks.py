@@ -1,0 +1,94 @@
+"""Faults in a node that onnx's shape inference lets through, or does not survive."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from placesim.errors import PlacesimError
+from placesim.formatting import format_shape, pluralise
+from placesim.frontends.onnx import vocabulary
+from placesim.frontends.onnx.node import Node
+from placesim.ir import Tensor
+from placesim.ir.tensor import MAX_RANK
+
+# Inference divides by these, in native code.
+_POSITIVE = ("blocksize", "dilations", "group", "kernel_shape", "num_outputs", "strides")
+_HEADS = ("kv_num_heads", "q_num_heads")
+_ONE_PER_AXIS = ("=axes", "=reps", "=scales", "=shape", "=size")
+_MAX_SETTING = 2**31
+# Some releases find SAME padding by subtracting the stride over and over.
+_MAX_PADDED_AXIS = 2**26
+_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+
+
+def before_inference(node: Node) -> None:
+    """Refuse what could crash native code or make it allocate without bound."""
+    if node.key not in vocabulary.OPERATOR_OF:
+        return
+    settings = node.settings
+    for name in (*_POSITIVE, *_HEADS):
+        found = settings.get(name, ())
+        for size in found if isinstance(found, tuple) else (found,):
+            if not isinstance(size, int) or not 0 < size < _MAX_SETTING:
+                raise PlacesimError(f"its '{name}' cannot be {size}")
+    for role, value in zip(vocabulary.roles(node), node.inputs, strict=True):
+        if value and role in _ONE_PER_AXIS and max(value.shape, default=0) > MAX_RANK:
+            raise PlacesimError(f"its '{role[1:]}' has more than the limit of {MAX_RANK} axes")
+    if settings.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        _padded_axes(node)
+    if check := _CHECKS.get(node.key):
+        check(node)
+
+
+def after_inference(node: Node, outputs: Sequence[Tensor]) -> None:
+    """Refuse shapes that cannot run."""
+    if node.key == "Reshape" and node.input(0).tensor.elements != outputs[0].elements:
+        before, after = format_shape(node.input(0).shape), format_shape(outputs[0].shape)
+        raise PlacesimError(f"{before} cannot be reshaped to {after}")
+
+
+def _equation(node: Node) -> None:
+    equation = str(node.settings.get("equation"))
+    given, _, result = equation.replace(" ", "").partition("->")
+    for term in (*given.split(","), result):
+        if len(term) > MAX_RANK + len("...") or not re.fullmatch(_TERM, term):
+            raise PlacesimError(f"'{equation[:80]}' is not an einsum equation")
+
+
+def _same_rank(node: Node, index: int = 1) -> None:
+    x, other = node.input(0, 3).shape, node.input(index).shape
+    if len(x) != len(other):
+        raise PlacesimError(f"{format_shape(x)} and {format_shape(other)} differ in rank")
+
+
+def _axis(node: Node, name: str, *, from_end: bool) -> None:
+    rank, axis = len(node.input(0).shape), node.integer(name, 0)
+    if not (-rank if from_end else 0) <= axis < rank:
+        raise PlacesimError(f"its '{name}' of {axis} does not fit rank {rank}")
+
+
+def _padded_axes(node: Node) -> None:
+    if max(node.input(0).shape[2:], default=0) > _MAX_PADDED_AXIS:
+        raise PlacesimError(f"auto_pad is limited to axes of {_MAX_PADDED_AXIS:,}")
+
+
+def _outputs(node: Node, count: int) -> None:
+    if len(node.outputs) != count:
+        raise PlacesimError(f"it needs {pluralise(count, 'output')}, not {len(node.outputs)}")
+
+
+def _not_empty(node: Node) -> None:
+    if not node.input(1).tensor.elements:
+        raise PlacesimError("its input 1 is empty")
+
+
+# Releases of onnx up to 1.20, at least, crash or allocate without bound where these do not hold.
+_CHECKS: dict[str, Callable[[Node], None]] = {
+    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "MaxUnpool"), _same_rank),
+    "com.microsoft.FusedConv": _same_rank,
+    "QLinearConv": lambda node: _same_rank(node, 3),
+    "Einsum": _equation,
+    "GatherND": lambda node: _axis(node, "batch_dims", from_end=False),
+    "LayerNormalization": lambda node: _axis(node, "axis", from_end=True),
+    "OneHot": _not_empty,
+    "Split": lambda node: _outputs(node, node.integer("num_outputs", len(node.outputs))),
+}

@@ -1,0 +1,113 @@
+"""The contents of small results, for the arithmetic that exporters do on shapes."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy
+from onnx import ValueInfoProto, helper
+from onnx.reference import ReferenceEvaluator
+
+from placesim.errors import PlacesimError
+from placesim.frontends.onnx import inference, values
+from placesim.frontends.onnx.inference import Partial
+from placesim.frontends.onnx.node import Node
+
+# The work of each is bounded by the sizes of its inputs and outputs, which are checked first.
+_BY_REFERENCE = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat CumSum Div Equal Expand Flatten
+    Floor Gather GatherElements Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg
+    NonZero Not Or Pow Range Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round
+    ScatterElements ScatterND Sign Slice Split Sqrt Squeeze Sub Sum Tile Transpose Unsqueeze Where
+    Xor"""
+# Nodes of the size of a shape are always evaluated. Larger ones share one budget.
+_FREE_ELEMENTS = 64
+_BUDGET_ELEMENTS = 2**21
+
+
+class Evaluator:
+    """Evaluates the nodes of one model."""
+
+    def __init__(self) -> None:
+        self._elements_left = _BUDGET_ELEMENTS
+
+    def contents(self, node: Node, types: Sequence[Partial]) -> list[Any] | None:
+        """An array for each output, or None if they are large or not known before a run."""
+        if node.key in _FROM_SHAPE:
+            return [numpy.array(_FROM_SHAPE[node.key](node), dtype=numpy.int64)]
+        needed = node.given[:1] if node.key == "CastLike" else node.given
+        if node.key not in _EVALUATED or any(value.data is None for value in needed):
+            return None
+        shapes = [value.shape for value in needed]
+        for result in types:
+            if (shape := _largest_shape(node, result)) is None:
+                return None
+            shapes.append(shape)
+        if not self._afford(sum(prod(size or 1 for size in shape) for shape in shapes)):
+            return None
+        rule = _BY_RULE.get(node.key)
+        return rule(node, types[0]) if rule else _by_reference(node, types)
+
+    def _afford(self, elements: int) -> bool:
+        if elements <= _FREE_ELEMENTS:
+            return True
+        self._elements_left -= elements
+        return self._elements_left >= 0
+
+
+def _largest_shape(node: Node, result: Partial) -> tuple[int, ...] | None:
+    """What an output can come to, if that is known and small."""
+    if node.key == "NonZero":
+        return len(node.input(0).shape), node.input(0).tensor.elements
+    shape = tuple(size for size in result.shape or () if size is not None and size >= 0)
+    return shape if shape == result.shape and values.can_hold(shape, result.element_type) else None
+
+
+def _by_reference(node: Node, types: Sequence[Partial]) -> list[Any] | None:
+    schema = inference.schema_of(node)
+    proto = node.proto(node.op_type, schema.attributes if schema else ())
+    feeds = {f"i{index}": value.data for index, value in enumerate(node.inputs) if value}
+    # Given a bare node, the evaluator ignores the opset.
+    ends = ([ValueInfoProto(name=name) for name in names] for names in (feeds, proto.output))
+    graph = helper.make_graph([proto], "node", *ends)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, feeds)
+            arrays = [_typed(each, wanted) for each, wanted in zip(results, types, strict=True)]
+    except IndexError as error:
+        raise PlacesimError(f"it cannot be evaluated: {error}") from None
+    except Exception:  # The reference ops have gaps, and raise whatever numpy does.
+        return None
+    pairs = zip(arrays, types, strict=True)
+    agree = all(array.shape == wanted.shape for array, wanted in pairs if wanted.is_complete)
+    return arrays if agree else None
+
+
+def _typed(data: Any, wanted: Partial) -> Any:
+    with numpy.errstate(all="ignore"):
+        return numpy.asarray(data).astype(helper.tensor_dtype_to_np_dtype(wanted.element_type))
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    shape = node.input(0).shape
+    return shape[node.integer("start", 0) : node.integer("end", len(shape))]
+
+
+def _filled(node: Node, result: Partial) -> list[Any] | None:
+    """The reference op would follow a fill value into an external file."""
+    given = node.attributes.get("value")
+    fill = values.stored("value", given.t, "literal").data if given else numpy.zeros(1)
+    if fill is None or fill.size != 1:
+        return None
+    return [_typed(numpy.full(result.shape, fill.reshape(())), result)]
+
+
+_FROM_SHAPE: dict[str, Callable[[Node], Any]] = {
+    "Shape": _shape,
+    "Size": lambda node: node.input(0).tensor.elements,
+}
+_BY_RULE: dict[str, Callable[[Node, Partial], list[Any] | None]] = {
+    "ConstantOfShape": _filled,
+    "CastLike": lambda node, result: [_typed(node.input(0).data, result)],
+}
+_EVALUATED = {*_BY_REFERENCE.split(), *_BY_RULE}

@@ -1,0 +1,171 @@
+"""The types of a node's outputs, as far as onnx's own inference or a short rule gives them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from onnx import checker, defs, helper, numpy_helper, shape_inference
+
+from placesim.errors import PlacesimError
+from placesim.formatting import format_shape
+from placesim.frontends.onnx import checks, products
+from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.values import Value
+
+# Before these versions, a schema has no inference, or miscounts windows under ceil_mode.
+_LEAST_VERSIONS = {
+    **{"GreaterOrEqual": 16, "LessOrEqual": 16, "Compress": 11},
+    **{"AveragePool": 22, "LpPool": 22, "MaxPool": 22},
+    "LayerNormalization": 17,  # ONNX Runtime writes it into models of any opset.
+}
+_SHAPED_LIKE = {
+    "com.microsoft.FusedConv": "Conv",
+    "com.microsoft.FusedGemm": "Gemm",
+    "com.microsoft.DequantizeLinear": "DequantizeLinear",
+    "com.microsoft.QuantizeLinear": "QuantizeLinear",
+}
+_FAILURES = (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError)
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """A tensor's type with gaps: 0 for an unknown element type, None for a shape or a size."""
+
+    element_type: int = 0
+    shape: tuple[int | None, ...] | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing is unknown."""
+        return bool(self.element_type) and self.shape is not None and None not in self.shape
+
+
+def partial(type_proto: Any, sizes: Mapping[str, int]) -> Partial:
+    """What a TypeProto says, given the sizes of named dimensions."""
+    declared = type_proto.tensor_type
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
+        for dim in declared.shape.dim
+    )
+    return Partial(declared.elem_type, shape if declared.HasField("shape") else None)
+
+
+def schema_of(node: Node) -> Any:
+    """The OpSchema that a node is held to, or None if onnx has none."""
+    if node.key in _SHAPED_LIKE:
+        return _schema(_SHAPED_LIKE[node.key], defs.onnx_opset_version(), "")
+    return _schema(node.op_type, max(node.opset, _LEAST_VERSIONS.get(node.key, 0)), node.domain)
+
+
+def infer(node: Node, *, certain: bool = False) -> list[Partial]:
+    """A type for each output. `certain` leaves out whatever follows from stand-ins."""
+    checks.before_inference(node)
+    if rule := _RULES.get(node.key):
+        return [Partial()] * len(node.outputs) if certain else rule(node)
+    schema = schema_of(node)
+    if schema is None or any(each.HasField("g") for each in node.attributes.values()):
+        return [Partial()] * len(node.outputs)
+    given = {f"i{index}": value for index, value in enumerate(node.inputs) if value}
+    types = {name: _type(value, certain) for name, value in given.items()}
+    data = {
+        name: numpy_helper.from_array(value.data)
+        for name, value in given.items()
+        if value.data is not None and (value.tensor.constant or not (certain and value.stand_ins))
+    }
+    proto = node.proto(schema.name, schema.attributes)
+    try:
+        found = shape_inference.infer_node_outputs(schema, proto, types, data)
+    except (*_FAILURES, IndexError, OverflowError) as error:
+        shapes = ", ".join(f"{each.tensor.dtype} {format_shape(each.shape)}" for each in node.given)
+        cause = " ".join(str(error).rpartition("InferenceError]")[2].split()).rstrip(".")
+        raise PlacesimError(f"it does not fit its inputs ({shapes or 'none'}): {cause}") from None
+    return [partial(found[name], {}) if name in found else Partial() for name in proto.output]
+
+
+@cache
+def _schema(op_type: str, version: int, domain: str) -> Any:
+    try:
+        return defs.get_schema(op_type, min(version, defs.onnx_opset_version()), domain)
+    except defs.SchemaError:
+        return None
+
+
+def _type(value: Value, certain: bool) -> Any:
+    shape = [None] * len(value.shape) if certain and value.tensor.dynamic else value.shape
+    return helper.make_tensor_type_proto(value.element_type, shape)
+
+
+def _not_a_tensor(node: Node) -> list[Partial]:
+    return [Partial()] * len(node.outputs)
+
+
+def _like_input(node: Node) -> list[Partial]:
+    return [Partial(node.input(0).element_type, node.input(0).shape)] * len(node.outputs)
+
+
+def _fused_norm(node: Node) -> list[Partial]:
+    """The result, two statistics, and the sum before it was normalised."""
+    x = node.input(0)
+    whole, statistic = Partial(x.element_type, x.shape), Partial(x.element_type, (*x.shape[:-1], 1))
+    return [statistic if index in (1, 2) else whole for index in range(len(node.outputs))]
+
+
+def _packed_matmul(node: Node) -> list[Partial]:
+    x = node.input(0, 1)
+    return [Partial(x.element_type, (*x.shape[:-1], node.integer("N")))] * len(node.outputs)
+
+
+def _fused_matmul(node: Node) -> list[Partial]:
+    shape, _ = products.fused_matmul_shapes(node)
+    return [Partial(node.input(0).element_type, shape)] * len(node.outputs)
+
+
+def _range(node: Node) -> list[Partial]:
+    """onnx's own count overflows, and evaluation relies on the count to stay small."""
+    bounds, count = [node.input(index) for index in range(3)], None
+    if len(node.inputs) != 3 or any(each.tensor.elements != 1 for each in bounds):
+        raise PlacesimError("it needs one start, one limit and one step")
+    if all(each.data is not None for each in bounds):
+        start, limit, step = (each.data.item() for each in bounds)
+        if not step or not math.isfinite((limit - start) / step):
+            raise PlacesimError(f"a range from {start} to {limit} in steps of {step} has no end")
+        count = max(math.ceil((limit - start) / step), 0)
+    return [Partial(bounds[0].element_type, (count,))] * len(node.outputs)
+
+
+def _stft(node: Node) -> list[Partial]:
+    """onnx infers nothing for a signal without a last axis for its real and imaginary parts."""
+    signal, step, window, frame = node.input(0, 2), node.input(1), *map(node.optional, (2, 3))
+    frames = bins = None
+    length = window.tensor.elements if window else _positive(frame)
+    if length:
+        bins = length // 2 + 1 if node.integer("onesided", 1) else length
+        if hop := _positive(step):
+            frames = max((signal.shape[1] - length) // hop + 1, 0)
+    return [Partial(signal.element_type, (signal.shape[0], frames, bins, 2))] * len(node.outputs)
+
+
+def _positive(value: Value | None) -> int | None:
+    if value is None or value.data is None or value.data.size != 1 or value.data.dtype.kind != "i":
+        return None
+    return int(value.data.item()) if value.data.item() > 0 else None
+
+
+_RULES: dict[str, Callable[[Node], list[Partial]]] = {
+    "Range": _range,
+    "STFT": _stft,
+    "SplitToSequence": _not_a_tensor,
+    "GroupNormalization": _like_input,
+    "MeanVarianceNormalization": _like_input,
+    "SimplifiedLayerNormalization": _fused_norm,
+    "com.microsoft.SkipLayerNormalization": _fused_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": _fused_norm,
+    "com.microsoft.FusedMatMul": _fused_matmul,
+    "com.microsoft.MatMulNBits": _packed_matmul,
+    **{
+        f"com.microsoft.{name}": _like_input
+        for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding")
+    },
+}

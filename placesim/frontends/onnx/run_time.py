@@ -1,0 +1,154 @@
+"""The sizes of an ONNX model that only a run can tell, and the names that `--dim` gives them.
+
+Where a size is computed as a number, such as the limit of a Range, that number is named, so that
+all that follows from it needs no name. Otherwise the axis of the op's output is named.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy
+from onnx import helper
+
+from placesim.errors import PlacesimError
+from placesim.frontends.onnx import inference, vocabulary
+from placesim.frontends.onnx.evaluation import Evaluator
+from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.values import Value
+from placesim.ir import Op
+from placesim.ir.sizes import RunTimeSizes
+from placesim.ir.tensor import MAX_RANK
+
+SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+"""The ops whose data decides how many results they have."""
+_SIZE_ROLES = ("=end", "=k", "=reps", "=shape", "=size")
+_ARITHMETIC = frozenset(
+    """Add Cast Concat Div Equal Gather Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze
+    Where""".split()  # noqa: SIM905
+)
+_MOST_STEPS_BACK = 50
+
+
+class ModelSizes(RunTimeSizes):
+    """The run-time sizes of one reading. Those in `at_most` are taken at their upper bound."""
+
+    def __init__(self, asked: Mapping[str, int], at_most: Collection[str] = ()) -> None:
+        super().__init__(asked)
+        self._at_most = at_most
+        self._evaluator = Evaluator()
+        self._numbers: dict[Value, Value | None] = {}
+        self._masks: dict[Value, str] = {}
+        self._scattered: set[str] = set()
+        self._escaped: set[str] = set()
+
+    def with_numbers(self, node: Node) -> Node:
+        """Return the node with contents for the inputs that state its sizes, if all can be had."""
+        inputs = list(node.inputs)
+        roles = vocabulary.roles(node)
+        missing = [at for at, each in enumerate(inputs) if each and each.data is None]
+        missing = [at for at in missing if roles[at].startswith("=")]
+        if not all(roles[at] in _SIZE_ROLES and _can_name(node.input(at)) for at in missing):
+            return node
+        for at in missing:
+            place = f"the {roles[at][1:]} of {node.op_type} '{node.name}'"
+            inputs[at] = self._number(node.input(at), place) or inputs[at]
+        return replace(node, inputs=tuple(inputs))
+
+    def axis(self, node: Node, output: str, axis: int, stand_in: int) -> tuple[int, str | None]:
+        """Return the size of an output's axis, and its name if that size only stands in."""
+        place = f"the shape of '{output}', from {node.op_type} '{node.name}'"
+        most = None
+        if node.key in SELECTING:
+            output = self._first_selection(node, output)
+            place = f"how many results {node.op_type} '{node.name}' has"
+            source = node.input(1 if node.key == "NonMaxSuppression" else 0)
+            most = None if source.tensor.dynamic else source.tensor.elements
+            stand_in = min(1, source.tensor.elements)
+        name = self.name(output, axis)
+        if self.given(name) is None and name in self._at_most:
+            return node.input(0).tensor.elements, None
+        size = self.size(name, place, stand_in, most)
+        return size, name if self.given(name) is None else None
+
+    def follow(self, node: Node, op: Op) -> None:
+        """Record how the op uses the run-time sizes that reach it."""
+        names = frozenset[str]().union(*(each.stand_ins for each in (*node.given, *node.captured)))
+        if op.kind == "scatter":
+            self._scattered |= names
+        elif op.dims or op.kind == "unknown":
+            self._escaped |= names
+
+    def masked_updates(self, outputs: Collection[Value]) -> set[str]:
+        """Return the sizes of masks that only pick elements to rewrite, as in `x[m] = f(x[m])`.
+
+        Such a size reaches no conv, matmul or output, and the whole tensor bounds its work.
+        """
+        escaped = self._escaped.union(*(each.stand_ins for each in outputs))
+        return {self.name(output, 1) for output in self._masks.values()} & self._scattered - escaped
+
+    def _first_selection(self, node: Node, output: str) -> str:
+        """NonZeros of one tensor have one size."""
+        if node.key != "NonZero":
+            return output
+        return self._masks.setdefault(node.input(0), output)
+
+    def _number(self, value: Value, place: str) -> Value | None:
+        if value.data is not None:
+            return value
+        if value not in self._numbers:
+            if value.producer:
+                self._numbers[value] = self._evaluate(value, value.producer, place)
+            else:
+                name = self.name(value.tensor.name, "value")
+                dtype = helper.tensor_dtype_to_np_dtype(value.element_type)
+                size = self.size(name, place)
+                data = numpy.full(value.shape, size).astype(dtype)
+                if data.item() != size:
+                    raise PlacesimError(f"--dim {name}={size} does not fit a {value.tensor.dtype}")
+                stand_ins = frozenset([name] if self.given(name) is None else [])
+                guessed = value.guessed or bool(stand_ins)
+                self._numbers[value] = replace(
+                    value, data=data, guessed=guessed, stand_ins=stand_ins
+                )
+        return self._numbers[value]
+
+    def _evaluate(self, value: Value, producer: Node, place: str) -> Value | None:
+        inputs = tuple(each and self._number(each, place) for each in producer.inputs)
+        node = replace(producer, inputs=inputs)
+        if len(node.given) < len(producer.given):
+            return None
+        if not (arrays := self._evaluator.contents(node, inference.infer(node))):
+            return None
+        stand_ins = frozenset[str]().union(*(each.stand_ins for each in node.given))
+        return replace(value, data=arrays[0], guessed=node.guessed, stand_ins=stand_ins)
+
+
+def is_size_arithmetic(node: Node) -> bool:
+    """Return whether the node only combines short lists of whole numbers that can all be named."""
+    return (
+        node.key in _ARITHMETIC
+        and len(node.outputs) == 1
+        and all(_is_short_list(each) and _can_name(each) for each in node.given)
+        and _steps_back(node) < _MOST_STEPS_BACK
+    )
+
+
+def _is_short_list(value: Value) -> bool:
+    is_whole = value.tensor.dtype in ("int32", "int64", "bool")
+    return is_whole and value.tensor.elements <= MAX_RANK and not value.tensor.dynamic
+
+
+def _can_name(value: Value) -> bool:
+    """Whether its contents are known, or follow from single numbers that the user can give."""
+    if value.data is not None or value.producer:
+        return True
+    is_number = value.tensor.dtype in ("int32", "int64", "fp32", "fp64")
+    return is_number and value.tensor.elements == 1 and not value.tensor.dynamic
+
+
+def _steps_back(node: Node) -> int:
+    nodes, steps = [node], 0
+    while nodes and steps < _MOST_STEPS_BACK:
+        producers = (each.producer for one in nodes for each in one.given if each.producer)
+        nodes, steps = list({id(each): each for each in producers}.values()), steps + 1
+    return steps

@@ -1,0 +1,99 @@
+"""What names mean inside one graph, branch or function call."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.frontends.onnx.values import Value, text
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """The surroundings of a list of nodes."""
+
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
+    """None for an input of a function that its caller left out."""
+    prefix: str = ""
+    """What goes before the names of inlined ops and tensors."""
+    outer_names: Mapping[str, str] = field(default_factory=dict)
+    """What the caller calls the outputs."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes that the function was called with."""
+    depth: int = 0
+
+    def look_up(self, name: str) -> Value | None:
+        """The value of a name, or None for one that is left out."""
+        if name and text(name) not in self.values:
+            raise PlacesimError(
+                f"tensor '{name}' is no input, initializer or earlier node's output"
+            )
+        return self.values[name] if name else None
+
+    def result(self, name: str) -> Value:
+        """The value of an output of a graph or a function."""
+        if (value := self.look_up(name)) is None:
+            raise PlacesimError("an output is left without a tensor")
+        return value
+
+    def define(self, name: str, value: Value) -> None:
+        """Give a name its value, once."""
+        if name in self.values.maps[0]:
+            raise PlacesimError(f"tensor '{name}' is defined twice")
+        self.values[name] = value
+
+    def full_name(self, name: str) -> str:
+        """What a tensor is to be called in the flat graph."""
+        return self.outer_names.get(name) or self.prefix + text(name)
+
+    def attributes(self, proto: Any) -> dict[str, Any]:
+        """A node's attributes, with those that refer to the function's filled in."""
+        return {
+            text(each.name): self.arguments[each.ref_attr_name] if each.ref_attr_name else each
+            for each in proto.attribute
+            if not each.ref_attr_name or each.ref_attr_name in self.arguments
+        }
+
+
+class Names:
+    """Hands out each name once. ONNX lets nodes share a name, and branches too."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def unique(self, wanted: str) -> str:
+        """The name itself, or else with a number after it."""
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted}#{self._uses[wanted]}"
+        self._uses[name] = 1
+        return name
+
+
+def domain_of(proto: Any) -> str:
+    """The domain of a node, function or opset. The standard one has two names."""
+    return "" if proto.domain == "ai.onnx" else text(proto.domain)
+
+
+def opsets_of(proto: Any) -> dict[str, int]:
+    """The version of each domain that a model or function imports."""
+    return {domain_of(each): each.version for each in proto.opset_import}
+
+
+def bodies(attributes: Iterable[Any]) -> list[Any]:
+    """The graphs among these attributes."""
+    return [
+        body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)
+    ]
+
+
+def names_read(graph: Any) -> Iterator[str]:
+    """Every tensor name that a graph or one inside it reads."""
+    for proto in graph.node:
+        yield from proto.input
+        for body in bodies(proto.attribute):
+            yield from names_read(body)
+    yield from (output.name for output in graph.output)

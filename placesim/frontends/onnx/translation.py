@@ -1,0 +1,117 @@
+"""A node as an op, with MIL's roles and attributes."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from placesim.errors import PlacesimError
+from placesim.frontends.onnx import inference, products, vocabulary
+from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.values import Value
+from placesim.ir import Attribute, Op, Tensor, work
+from placesim.ir.builder import CAPTURED, make_op
+
+_RENAMED = {
+    **{"kernel_shape": "kernel_sizes", "group": "groups", "keepdims": "keep_dims"},
+    **{"pads": "pad", "starts": "begin", "ends": "end", "split": "split_sizes"},
+    **{"transA": "transpose_x", "transB": "transpose_y"},
+}
+_FLAGS = ("keep_dims", "transpose_x", "transpose_y")
+_LONGEST_ATTRIBUTE = 64
+# These work on every axis from `axis` on. Softmax did too, before opset 13.
+_TRAILING = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
+_SPATIAL = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "InstanceNormalization")
+
+
+def operands(node: Node) -> list[tuple[str, Value]]:
+    """The inputs whose values the op reads as it runs, each with its role."""
+    return [
+        (role.lstrip("="), value)
+        for role, value in zip(vocabulary.roles(node), node.inputs, strict=True)
+        if value and not role.startswith("-") and not _is_known_setting(role, value)
+    ] + [(CAPTURED, value) for value in node.captured]
+
+
+def op_of(node: Node, outputs: Sequence[Tensor]) -> Op:
+    """The op. It is an unknown one if stand-in shapes make no product of it."""
+    try:
+        return _op(node, _operator(node, outputs), outputs)
+    except PlacesimError:
+        if not node.guessed:
+            raise
+        return _op(node, None, outputs)
+
+
+def _op(node: Node, operator: str | None, outputs: Sequence[Tensor]) -> Op:
+    tensors = [(role, value.tensor) for role, value in operands(node)]
+    attrs, dims = _attrs(node), None
+    if operator and not (node.key == "Einsum" and operator != "einsum"):
+        shapes = tuple((role, tensor.shape) for role, tensor in tensors)
+        call = work.Call(shapes, attrs, outputs[0].shape, node.guessed)
+        dims = products.dims_of(node) or work.dims_of(operator, call)
+    module = _module(node.name)
+    return make_op(
+        node.name, node.op_type, operator, tensors, outputs, attrs, dims=dims, module=module
+    )
+
+
+def _operator(node: Node, outputs: Sequence[Tensor]) -> str | None:
+    operator = vocabulary.OPERATOR_OF.get(node.key)
+    if operator == "einsum" and len(node.given) != 2:
+        if len(node.given) > 2:
+            return None  # Its work depends on the order in which a runtime takes the operands.
+        return "transpose" if node.input(0).tensor.elements == outputs[0].elements else "reduce_sum"
+    if operator == "cast" and node.input(0).tensor.dtype == outputs[0].dtype:
+        return "identity"
+    if operator == "dropout" and not is_training(node):
+        return "identity"
+    return operator
+
+
+def is_training(node: Node) -> bool:
+    """Whether a Dropout may drop anything."""
+    mode = node.optional(2)
+    return mode is not None and (mode.data is None or bool(mode.data.any()))
+
+
+def _is_known_setting(role: str, value: Value) -> bool:
+    return role.startswith("=") and value.tensor.constant and value.data is not None
+
+
+def _attrs(node: Node) -> dict[str, Attribute]:
+    attrs = {_RENAMED.get(name, name): setting for name, setting in node.settings.items()}
+    for role, value in zip(vocabulary.roles(node), node.inputs, strict=True):
+        if value and _is_known_setting(role, value) and value.data.size:
+            data = value.data
+            attrs[role[1:]] = tuple(data.ravel().tolist()) if data.ndim else data.item()
+    attrs |= {name: bool(attrs[name]) for name in _FLAGS if name in attrs}
+    if node.key in vocabulary.OPERATOR_OF and node.given:
+        attrs |= _implied_axes(node, attrs)
+    return {
+        name: setting
+        for name, setting in attrs.items()
+        if not isinstance(setting, tuple) or len(setting) <= _LONGEST_ATTRIBUTE
+    }
+
+
+def _implied_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribute]:
+    """The axes that ONNX leaves to a default, which may not be MIL's."""
+    axes = tuple(range(len(node.given[0].shape)))
+    schema = inference.schema_of(node)
+    default = schema.attributes.get("axis") if schema else None
+    has_default = default is not None and default.default_value.HasField("i")
+    axis = node.integer("axis", default.default_value.i if default and has_default else -1)
+    if node.key in _TRAILING or (node.key in _SOFTMAXES and node.opset < 13):
+        return {"axes": axes[axis:]}
+    if node.key in _SPATIAL:
+        return {"axes": axes[2:]}
+    if node.key.startswith("Reduce") and not attrs.get("axes") and len(operands(node)) == 1:
+        return {"axes": () if attrs.get("noop_with_empty_axes") else axes}
+    return {"axis": axis} if has_default else {}
+
+
+def _module(name: str) -> str | None:
+    """'layer1.0.conv' for '/layer1/layer1.0/conv/Conv', where a child repeats its parent's name."""
+    parts = [part for part in name.split("/")[:-1] if part]
+    kept = [part for part, child in pairwise([*parts, ""]) if not child.startswith(f"{part}.")]
+    return ".".join(kept) or None

@@ -1,0 +1,95 @@
+"""What is known of a tensor while a model is read. Only small ones have their contents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from onnx import TensorProto, numpy_helper
+
+from placesim.errors import PlacesimError
+from placesim.formatting import format_shape
+from placesim.ir import Tensor
+
+if TYPE_CHECKING:
+    from placesim.frontends.onnx.node import Node
+
+MAX_KNOWN_ELEMENTS = 4096
+
+# The numbers are TensorProto.DataType's, since older releases of onnx lack the later names.
+_PLAIN_TYPES = {
+    **{1: "fp32", 10: "fp16", 11: "fp64", 9: "bool"},
+    **{3: "int8", 5: "int16", 6: "int32", 7: "int64"},
+    **{2: "uint8", 4: "uint16", 12: "uint32", 13: "uint64"},
+}
+_DTYPES = {
+    **_PLAIN_TYPES,
+    **{8: "object", 14: "complex64", 15: "complex128", 16: "bf16"},
+    **{17: "fp8_e4m3", 18: "fp8_e4m3", 19: "fp8_e5m2", 20: "fp8_e5m2"},
+    **{21: "uint4", 22: "int4", 25: "uint2", 26: "int2"},
+    # Small floats that have no dtype of their own count as integers of their width.
+    **{23: "uint4", 24: "uint8", 27: "uint6", 28: "uint6"},
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Value:
+    """A tensor, with what the nodes that read it need to know."""
+
+    tensor: Tensor
+    element_type: int
+    data: Any = None
+    """Its contents as an array. They are in doubt where it has `stand_ins`."""
+    guessed: bool = False
+    """Its shape or contents may differ in a real run, so a misfit is not the file's fault."""
+    origin: str = "computed"
+    """Or 'initializer', or 'literal' for what a node spells out."""
+    parents: tuple["Value", ...] = ()
+    """The constants that it was folded from."""
+    stand_ins: frozenset[str] = frozenset()
+    """The run-time sizes, not given by the user, on which its shape or its `data` depends."""
+    after_misfit: bool = False
+    """It follows a node that did not fit its stand-in inputs, so even its rank is in doubt."""
+    producer: "Node | None" = None
+    """The node that computes it, if that is arithmetic on sizes whose values are not known."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The tensor's shape."""
+        return self.tensor.shape
+
+
+def dtype_of(element_type: int) -> str:
+    """The dtype for one of ONNX's element types."""
+    if element_type not in _DTYPES:
+        raise PlacesimError(f"{element_type} is not an element type that placesim knows")
+    return _DTYPES[element_type]
+
+
+def can_hold(shape: Sequence[int], element_type: int) -> bool:
+    """Whether contents are worth knowing. An empty axis does not excuse a huge one beside it."""
+    return element_type in _PLAIN_TYPES and prod(size or 1 for size in shape) <= MAX_KNOWN_ELEMENTS
+
+
+def stored(name: str, proto: Any, origin: str) -> Value:
+    """The constant in a TensorProto, or in a SparseTensorProto, which counts as dense."""
+    dense = isinstance(proto, TensorProto)
+    element_type = proto.data_type if dense else proto.values.data_type
+    tensor = Tensor(name, tuple(proto.dims), dtype_of(element_type), constant=True)
+    return Value(tensor, element_type, _contents(proto) if dense else None, origin=origin)
+
+
+def text(name: str | bytes) -> str:
+    """A name from the file. Protobuf hands over bytes where they are not UTF-8."""
+    if isinstance(name, bytes):
+        raise PlacesimError(f"the name {name[:60]!r} is damaged: it is not UTF-8")
+    return name
+
+
+def _contents(proto: Any) -> Any:
+    if proto.data_location == TensorProto.EXTERNAL or not can_hold(proto.dims, proto.data_type):
+        return None
+    try:
+        return numpy_helper.to_array(proto)
+    except (ValueError, TypeError, OverflowError):
+        raise PlacesimError(f"its data does not fit its shape {format_shape(proto.dims)}") from None

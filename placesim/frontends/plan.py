@@ -1,0 +1,240 @@
+"""placesim's own plan: a whole graph as versioned JSON. docs/plan-format.md describes it."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from pydantic import Field
+
+from placesim.errors import PlacesimError, located
+from placesim.frontends.source import Source
+from placesim.ir import (
+    AttentionDims,
+    Attribute,
+    Choices,
+    Compression,
+    ConvDims,
+    Graph,
+    Layout,
+    MatmulDims,
+    Op,
+    Recorded,
+    Recording,
+    Tensor,
+)
+from placesim.ir.graph import Structure
+from placesim.ir.settings import Settings
+from placesim.ir.sizes import no_such_size, offer
+from placesim.ir.task_costs import Costs
+from placesim.ir.uncounted import Uncounted
+from placesim.strict_models import Record, check_version, validating
+
+FORMAT = "placesim-plan"
+VERSION = 2
+# A version-1 plan told of skipped rows only in these words, among its warnings.
+_V1_SKIPPED = re.compile(r"Skipped [\d,]+ (of [\d,]+ )?rows?\. At ")
+_DIMS_KEYS = {ConvDims: "conv", MatmulDims: "matmul", AttentionDims: "attention"}
+
+
+class _Tensor(Record):
+    shape: tuple[int, ...]
+    dtype: str
+    constant: bool = False
+    strides: tuple[int, ...] | None = None
+    layout: Layout | None = None
+    compression: Compression | None = None
+    dynamic: bool = False
+
+
+class _Op(Record):
+    name: str
+    kind: str
+    type: str | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()
+    attrs: dict[str, Attribute] = Field(default_factory=dict)
+    conv: ConvDims | None = None
+    matmul: MatmulDims | None = None
+    attention: AttentionDims | None = None
+    label: str | None = None
+    position: int | None = None
+    recorded: Recorded | None = None
+    same_as: str | None = None
+    module: str | None = None
+
+
+class Plan(Record):
+    """A model as a graph of ops. docs/plan-format.md describes each key."""
+
+    format: str
+    version: int
+    name: str | None = None
+    structure: Structure = "dag"
+    needs_conversion: bool = False
+    cut_off: bool = False
+    uncounted: tuple[Uncounted, ...] = ()
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    recording: Recording | None = None
+    choices: Choices | None = None
+    settings: Settings | None = None
+    anchor: dict[str, Any] | None = None
+    costs: Costs | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    parameters: dict[str, _Tensor] = Field(default_factory=dict)
+    tensors: dict[str, _Tensor] = Field(default_factory=dict)
+    ops: tuple[_Op, ...] = Field(fail_fast=True)
+
+
+def recognises(source: Source) -> bool:
+    """Whether the text is JSON that says it is a plan."""
+    return f'"{FORMAT}"' in source.text and (source.json or {}).get("format") == FORMAT
+
+
+def read(source: Source) -> Graph:
+    """The graph that `write` was given."""
+    graph = _graph(source.json or {}, source.name)
+    if graph.structure != "chain" and (asked := offer(source.dims, ())):
+        raise no_such_size(min(asked), "a plan's shapes are fixed")
+    return graph
+
+
+def _graph(data: Mapping[str, Any], name: str) -> Graph:
+    check_version(data.get("version"), VERSION, "version")
+    with validating():
+        plan = Plan.model_validate_json(json.dumps(data))
+    if plan.version == 1:
+        plan = _from_version_1(plan)
+    with located("anchor"):
+        anchor = _graph(plan.anchor, name) if plan.anchor else None
+    tensors = _tensors("tensors", plan.tensors)
+    ops = []
+    for index, op in enumerate(plan.ops):
+        with located(f"ops.{index}"):
+            ops.append(_op(op, tensors))
+    graph = Graph(
+        name if plan.name is None else plan.name,
+        tuple(ops),
+        _lookup(plan.inputs, tensors),
+        _lookup(plan.outputs, tensors),
+        structure=plan.structure,
+        parameters=tuple(_tensors("parameters", plan.parameters).values()),
+        needs_conversion=plan.needs_conversion,
+        cut_off=plan.cut_off,
+        uncounted=plan.uncounted,
+        recording=plan.recording,
+        choices=plan.choices,
+        settings=plan.settings,
+        anchor=anchor,
+        costs=plan.costs,
+        notes=plan.notes,
+        warnings=plan.warnings,
+        format=FORMAT,
+    )
+    if unused := tensors.keys() - graph.tensors.keys():
+        raise PlacesimError(f"tensors.{min(unused)}: no op, input or output uses this tensor")
+    return graph
+
+
+def _from_version_1(plan: Plan) -> Plan:
+    """Return the plan with a gap in the place of each warning that rows were skipped."""
+    fix = "Mend those rows in the source, and convert it again."
+    skipped = [each for each in plan.warnings if _V1_SKIPPED.match(each)]
+    gaps = tuple(Uncounted(code="skipped_row", message=each, fix=fix) for each in skipped)
+    warnings = tuple(each for each in plan.warnings if each not in skipped)
+    return plan.model_copy(update={"uncounted": plan.uncounted + gaps, "warnings": warnings})
+
+
+def write(graph: Graph) -> str:
+    """The plan of a graph, with a line for each tensor and op so that plans diff well.
+
+    It has the lowest version that can hold the graph, so that older releases read what they can.
+    """
+    added = graph.choices and graph.choices.added_ops
+    version = VERSION if graph.settings or graph.uncounted or graph.anchor or added else 1
+    apart = ("ops", "format", "catalog", "parameters", "anchor", "origin")
+    head = {"format": FORMAT, "version": version, **_fields(graph, *apart)}
+    parts = [
+        *(f"{_json(key)}: {_json(value)}" for key, value in head.items()),
+        *([f'"parameters": {_by_name(graph.parameters)}'] if graph.parameters else []),
+        *([f'"anchor": {write(graph.anchor).rstrip()}'] if graph.anchor else []),
+        f'"tensors": {_by_name(graph.tensors.values())}',
+        f'"ops": [{_lines(_json(_op_fields(op)) for op in graph.ops)}]',
+    ]
+    return "{\n " + ",\n ".join(parts) + "\n}\n"
+
+
+def _tensors(key: str, listed: Mapping[str, _Tensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, tensor in listed.items():
+        with located(f"{key}.{name}"):
+            tensors[name] = Tensor(name, **vars(tensor))
+    return tensors
+
+
+def _by_name(tensors: Iterable[Tensor]) -> str:
+    entries = (f"{_json(each.name)}: {_json(_fields(each, 'name'))}" for each in tensors)
+    return f"{{{_lines(entries)}}}"
+
+
+def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
+    dims = [dims for dims in (op.conv, op.matmul, op.attention) if dims]
+    if len(dims) > 1:
+        raise PlacesimError("give only one of conv, matmul and attention")
+    return Op(
+        op.name,
+        op.kind,
+        op.kind if op.type is None else op.type,
+        _lookup(op.inputs, tensors),
+        _lookup(op.outputs, tensors),
+        roles=op.roles,
+        attrs=op.attrs,
+        dims=dims[0] if dims else None,
+        label=op.label,
+        position=op.position,
+        recorded=op.recorded,
+        same_as=op.same_as,
+        module=op.module,
+    )
+
+
+def _lookup(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    try:
+        return tuple(tensors[name] for name in names)
+    except KeyError as error:
+        raise PlacesimError(f"tensor '{error.args[0]}' is not listed under 'tensors'") from None
+
+
+def _op_fields(op: Op) -> dict[str, Any]:
+    return _fields(op, "dims") | ({_DIMS_KEYS[type(op.dims)]: op.dims} if op.dims else {})
+
+
+def _fields(record: Any, *left_out: str) -> dict[str, Any]:
+    """The fields of a dataclass that differ from their defaults."""
+    return {
+        field.name: value
+        for field in dataclasses.fields(record)
+        if field.init
+        and field.name not in left_out
+        and (value := getattr(record, field.name)) != field.default
+        and (value != {} or field.default_factory is dataclasses.MISSING)
+    }
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.name if isinstance(value, Tensor) else _fields(value)
+
+
+def _lines(items: Iterator[str]) -> str:
+    text = ",\n  ".join(items)
+    return f"\n  {text}\n " if text else ""

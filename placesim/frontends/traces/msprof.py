@@ -1,0 +1,282 @@
+"""CANN's kernel_details.csv and op_summary*.csv: a row for each task that a device ran."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from placesim.errors import PlacesimError
+from placesim.formatting import pluralise
+from placesim.frontends import numbers
+from placesim.frontends.cells import Export
+from placesim.frontends.source import Source
+from placesim.frontends.traces import (
+    CUT_OFF,
+    Fault,
+    Row,
+    Trace,
+    busiest,
+    first_of,
+    msprof_ops,
+    msprof_run,
+    on_device,
+    report_cut,
+    report_skipped,
+    values,
+)
+from placesim.frontends.traces.msprof_ops import Cells, Reuse, count
+from placesim.frontends.traces.msprof_run import Span
+from placesim.ir import Attribute, Graph, Op, Recorded, Recording, Tensor
+from placesim.ir.kinds import KINDS
+from placesim.ir.recording import SHAPES_FROM
+
+FORMAT, FAMILY = "msprof", "ascend"
+
+_HEADER = re.compile(r"(?im)^(?=.*\b(?:Accelerator.Core|Task.Type)\b)(?=.*Duration).*$")
+_TENSORS = {
+    f"{side}_{key}": f"{side.upper()} {column}"
+    for side in ("input", "output")
+    for key, column in (("shapes", "SHAPES"), ("dtypes", "DATA TYPES"), ("formats", "FORMATS"))
+}
+_COLUMNS = {
+    "name": "NAME|OP NAME",
+    "type": "TYPE|OP TYPE",
+    "core": "ACCELERATOR CORE|TASK TYPE",
+    "start": "START TIME US|TASK START TIME US",
+    "blocks": "BLOCK DIM|BLOCK NUM",
+    "device": "DEVICE ID",
+    "step": "STEP ID|STEP",
+    "hf32": "HF32 ELIGIBLE",
+    "aic_time": "AICORE TIME US",
+    "aic_cycles": "AIC TOTAL CYCLES",
+    "aiv_time": "AIV TIME US",
+    "aiv_cycles": "AIV TOTAL CYCLES",
+    # A sweep of shapes, as aiconfigurator-npu writes one.
+    "batch": "BATCH",
+    "keys": "SEQ LEN",
+    "quant": "QUANT TYPE",
+    "experts": "NUM EXPERTS",
+    **_TENSORS,
+}
+_KEY_OF = {column: key for key, columns in _COLUMNS.items() for column in columns.split("|")}
+_DURATION = re.compile(r"(TASK |AVERAGE )?DURATION (US|NS|MS|S)")
+_DECIMAL = ("duration", "start", "aic_time", "aiv_time")
+_WHOLE = ("blocks", "aic_cycles", "aiv_cycles", "batch", "keys")
+_SIGNATURE = ("hf32", "blocks", "batch", "keys", "quant", *_TENSORS)
+_COMMUNICATION = re.compile(r"(?i)hccl|hcom|communication|MoeDistribute|\w+AicpuKernel")
+_SPLIT = re.compile(r"(?i)VECTOR|MIX")
+# Such a sweep goes round six copies of a matmul's weights, to keep them out of the L2 cache.
+_COPIES = 6
+# A kernel on at most this part of the cores keeps its count on another chip. Any other takes all.
+_FEW, _MOST_CORES = 0.75, 72
+
+
+@dataclass(slots=True)
+class _Device:
+    ops: list[Op] = field(default_factory=list)
+    cells: list[Cells] = field(default_factory=list)
+    compute: list[Span] = field(default_factory=list)
+    communication: list[Span] = field(default_factory=list)
+    reuse: Reuse = field(default_factory=Reuse)
+
+
+def read(source: Source) -> Trace:
+    """Every kernel as a row, and one device's kernels as the run."""
+    reader = _Reader(source.text)
+    for number, cells in reader.records:
+        try:
+            reader.add(number, cells)
+        except PlacesimError as error:
+            reader.bad.append((number, str(error)))
+    cut_row = reader.table.cut_row
+    devices = {name: each for name, each in reader.devices.items() if each.ops}
+    if not devices:
+        faults = reader.bad or reader.unusable
+        raise PlacesimError(first_of(faults) if faults else "no row is a kernel that computes")
+    row_devices = {
+        n: str(count(cells, "device")) for n, cells in reader.records if "device" in cells
+    }
+    known = {number: device for number, device in row_devices.items() if device in devices}
+    lost = (each for each in (*reader.bad, *reader.unusable) if each[0] != cut_row)
+    skipped = report_skipped(on_device(lost, known, source.model))
+    name, notes = busiest({key: each.ops for key, each in devices.items()}, source.model)
+    device = devices[name]
+    chip, evidence = reader.chip(device)
+    facts = (*reader.facts(), *evidence, *reader.table.notes)
+    activity = msprof_run.activity(device.compute, device.communication)
+    run = Graph(
+        source.name,
+        tuple(device.ops),
+        structure="bag" if reader.has_shapes else "chain",
+        needs_conversion=True,
+        recording=Recording(
+            family=FAMILY,
+            chip=chip,
+            activity=None if reader.is_sweep else activity,
+        ),
+        notes=("This trace lists kernels as they ran, with no edges between them.", *facts, *notes),
+        cut_off=cut_row is not None,
+        uncounted=(*report_cut(cut_row), *skipped),
+        warnings=tuple(reader.doubts(device)),
+        format=FORMAT,
+    )
+    rows = tuple(row for row in reader.rows if row.number != cut_row)
+    bad, unusable = (
+        tuple(fault for fault in faults if fault[0] != cut_row)
+        for faults in (reader.bad + reader.unread, reader.unusable + reader.shapeless)
+    )
+    return Trace(source.name, FORMAT, rows, bad, unusable, facts, run, cut_row)
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        header = _HEADER.search(text)
+        table = Export(text, header) if header else None
+        times = [_DURATION.fullmatch(column) for column in table.columns] if table else []
+        if not table or not (time := next(filter(None, times), None)):
+            raise PlacesimError("no line is a header with the columns Duration(us) and Task Type")
+        self.table = table
+        self.unit, self.is_sweep = time[2].lower(), time[1] == "AVERAGE "
+        self.records = list(_records(table, _KEY_OF | {time[0]: "duration"}))
+        every = [cells for _, cells in self.records]
+        self.has_shapes = any("input_shapes" in c or "output_shapes" in c for c in every)
+        self.has_vector_cores = any(map(_SPLIT.search, {c.get("core", "") for c in every}))
+        launched = (count(cells, "blocks") for cells in every)
+        self.widest = max((each for each in launched if each <= _MOST_CORES), default=0)
+        self.devices: dict[str, _Device] = defaultdict(_Device)
+        self.rows: list[Row] = []
+        self.bad: list[Fault] = []
+        self.unusable: list[Fault] = []
+        self.shapeless: list[Fault] = []
+        self.unread: list[Fault] = []
+        """These two are replayed, but cannot be predicted."""
+        self._ops: dict[tuple[str | None, ...], tuple[Op, int]] = {}
+        """Each with the bytes that it moves."""
+
+    def add(self, number: int, cells: Cells) -> None:
+        if "cut_off" in cells:
+            raise PlacesimError(CUT_OFF)
+        if not cells.keys() & {"type", "core", "name"}:
+            raise PlacesimError("it names no kernel, and may be a total")
+        if "experts" in cells:
+            self.unusable.append((number, "it times a whole layer of experts, and no one kernel"))
+            return
+        time = cells.get("duration", "")
+        communicates = any(_COMMUNICATION.match(cells.get(k, "")) for k in ("core", "type", "name"))
+        if re.fullmatch(r"0+(\.0*)?", time):
+            if not communicates:
+                self.unusable.append((number, "the profiler gave it no time"))
+            return
+        time_ms, device = values.time_ms(time, self.unit), self.devices[str(count(cells, "device"))]
+        span = msprof_run.start_us(cells), time_ms
+        if communicates:
+            device.communication.append(span)
+            return
+        op = self._op(number, cells, time_ms, device.reuse)
+        # Clearing memory is the one kernel that lists nothing even at a level that has shapes.
+        is_listed = "input_shapes" in cells or "output_shapes" in cells or "variant" in op.attrs
+        is_unread = bool(self.unread) and self.unread[-1][0] == number
+        if self.has_shapes and (is_unread or not is_listed):
+            # Nothing but its measured time tells how much work it is.
+            op = replace(op, kind="unknown", same_as=None)
+        device.ops.append(op)
+        device.cells.append(cells)
+        device.compute.append(span)
+        if not (self.has_shapes and is_listed):
+            hint = "" if self.has_shapes else f". {SHAPES_FROM[FAMILY]}"
+            self.shapeless.append((number, f"it has no shapes{hint}"))
+        elif op.recorded and not is_unread:
+            row = Row(number, op.label or op.name, time_ms, op, device=op.recorded.device)
+            self.rows.append(row)
+
+    def chip(self, device: _Device) -> tuple[str | None, list[str]]:
+        """The chip or its design where the rows show it, and a note of how."""
+        if self.has_shapes and (counted := msprof_run.counted(device.cells)):
+            return counted.chip or counted.architecture, [str(counted)]
+        has_vector_work = any(not op.dims and op.kind != "unknown" for op in device.ops)
+        blocks = [count(cells, "blocks") for cells in device.cells]
+        if self.has_vector_cores:
+            return msprof_run.identify_split_design(blocks)
+        has_core_types = any("core" in cells for cells in device.cells)
+        if has_vector_work and has_core_types:
+            return msprof_run.identify_joint_design(blocks, self.widest)
+        return None, []
+
+    def facts(self) -> Iterator[str]:
+        spans = [span for each in self.devices.values() for span in each.communication]
+        if spans:
+            yield f"Communication is kept apart from compute: {pluralise(len(spans), 'row')}."
+        if self.is_sweep:
+            yield "Its times are averages of calls in a loop, so they include the call."
+
+    def doubts(self, device: _Device) -> Iterator[str]:
+        if self.unread:
+            yield f"Replayed without their tensors, which cannot be read: {first_of(self.unread)}."
+        steps = Counter(cells["step"] for cells in device.cells if "step" in cells)
+        if len(steps) > 1:
+            yield f"The trace has {len(steps)} steps, and all of them count."
+
+    def _op(self, number: int, cells: Cells, time_ms: float, reuse: Reuse) -> Op:
+        op_type = msprof_ops.type_of(cells)
+        name, key = f"{op_type}#{number}", (op_type, *map(cells.get, _SIGNATURE))
+        try:
+            if self.has_shapes and key not in self._ops:
+                op = self._annotated(msprof_ops.op_of(name, op_type, cells), cells)
+                self._ops[key] = op, op.read_bytes + op.written_bytes
+        except PlacesimError as error:
+            self.unread.append((number, str(error)))
+        op, moved_bytes = self._ops.get(key) or (msprof_ops.bare(op_type, self.has_shapes), 0)
+        distances = {"reuse_bytes": each} if (each := reuse.distances(op, moved_bytes)) else {}
+        return replace(
+            op,
+            name=name,
+            outputs=tuple(
+                Tensor(f"{name}:out{at}", each.shape, each.dtype, layout=each.layout)
+                for at, each in enumerate(op.outputs)
+            ),
+            attrs={**distances, **op.attrs},
+            label=cells.get("name"),
+            recorded=Recorded(backend=self._device(op, cells), measured_ms=time_ms),
+        )
+
+    def _annotated(self, op: Op, cells: Cells) -> Op:
+        attrs: dict[str, Attribute] = dict(op.attrs)
+        if blocks := count(cells, "blocks"):
+            attrs["blocks"] = blocks
+        if 0 < blocks <= _FEW * self.widest:
+            attrs["cores"] = blocks
+        if op.dims and "hf32" in cells:
+            attrs["hf32"] = cells["hf32"].upper() == "YES"
+        if "dynamic" in cells.get("quant", ""):
+            attrs["quantizes_input"] = True
+        if self.is_sweep:
+            moved = op.read_bytes + op.written_bytes
+            weights = (op.kind == "matmul" and at == 1 for at in range(len(op.inputs)))
+            attrs["reuse_bytes"] = tuple((_COPIES - 1) * moved * each for each in weights)
+            attrs["in_a_loop"] = True
+        return replace(op, attrs=attrs)
+
+    def _device(self, op: Op, cells: Cells) -> str:
+        """The first 910 and the 310P call both of their units AI_CORE."""
+        core = cells.get("core", "").upper().replace("_", "")
+        if "CPU" in core:
+            return "host" if "HOST" in core else "aicpu"
+        is_cube = self.has_vector_cores and core in ("AICORE", "MIXAIC") and op.kind == "unknown"
+        return "cube" if KINDS[op.kind].dims or is_cube else "vector"
+
+
+def _records(table: Export, key_of: dict[str, str]) -> Iterator[tuple[int, Cells]]:
+    columns = [(at, key_of[name]) for at, name in enumerate(table.columns) if name in key_of]
+    for key, times in Counter(key for _, key in columns).items():
+        if times > 1:
+            raise PlacesimError(f"the header has two columns for the {key.replace('_', ' ')}")
+    needed = max(at for at, key in columns if key == "duration" or key in _TENSORS)
+    records = []
+    for number, row in table.rows:
+        given = ((key, row[at]) for at, key in columns if at < len(row))
+        cells = {key: cell for key, cell in given if cell not in ("", "N/A", "NULL", "nan")}
+        records.append(
+            (f"row {number}", cells | ({"cut_off": "yes"} if len(row) <= needed else {}))
+        )
+    numbers.make_plain(records, table.delimiter, _DECIMAL, _WHOLE)
+    return ((number, cells) for (number, _), (_, cells) in zip(table.rows, records, strict=True))

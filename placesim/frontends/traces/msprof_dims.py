@@ -1,0 +1,142 @@
+"""The dimensions of a product, worked out from a profiler's shapes. It lists no attributes."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import isqrt, log, prod
+from typing import NamedTuple
+
+from placesim.errors import PlacesimError
+from placesim.frontends.cann.layouts import FRACTAL_ROWS, FRACTAL_Z, Shape, channels_first
+from placesim.integers import ceil_div, round_up
+from placesim.ir import AttentionDims, Attribute, ConvDims, Dims, Layout, MatmulDims
+
+# Sizes that differ only by a format's padding agree when rounded up to this.
+_PADDING = 64
+# Assumptions: the size of a head where the layout folds the heads away, and bounds that tell
+# [tokens, heads, size] from [batch, tokens, hidden].
+_HEAD_SIZE, _LARGEST_HEAD, _MOST_HEADS = 128, 576, 128
+# CANN's kernels take this one mask for any causal attention, and skip the blocks that it hides.
+_CAUSAL_MASK = (2048, 2048)
+
+
+class Listed(NamedTuple):
+    """A tensor of a row."""
+
+    shape: Shape
+    """The logical one."""
+    dtype: str
+    layout: Layout
+    format: str
+    """As the row names it."""
+
+
+Found = tuple[Dims, dict[str, Attribute]]
+
+
+def matmul(inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
+    """The transposes are those under which the operands give the output."""
+    left, right = ((1, *each.shape)[-max(len(each.shape), 2) :] for each in _first(inputs, 2, 1))
+    out = (1, *_first(outputs, 1, 1)[0].shape)
+
+    def sizes(turned: tuple[bool, ...]) -> tuple[int, ...]:
+        return (*left[-2:][:: 1 - 2 * turned[0]], *right[-2:][:: 1 - 2 * turned[1]])
+
+    def mismatch(turned: tuple[bool, ...]) -> tuple[float, ...]:
+        m, k, depth, n = sizes(turned)
+        pairs = ((k, depth), (n, out[-1]), (m, out[-2]))
+        return tuple(
+            sum(abs(log(round_up(a, step) / round_up(b, step))) for a, b in pairs)
+            for step in (_PADDING, 1)
+        )
+
+    turned = min(product((False, True), repeat=2), key=mismatch)
+    _, k, depth, _ = sizes(turned)
+    if round_up(k, _PADDING) != round_up(depth, _PADDING):
+        raise PlacesimError("its operands make no product")
+    # A grouped matmul deals its rows out among its matrices.
+    rows = prod(out[:-1])
+    batch = min(prod(right[:-2]), rows)
+    dims = MatmulDims(batch=batch, m=ceil_div(rows, batch), k=min(k, depth), n=out[-1])
+    return dims, {"transpose_x": turned[0], "transpose_y": turned[1]}
+
+
+def conv(role: str, inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
+    """`role` is what the kernel makes: the 'output', or the gradient of the 'input' or 'weight'."""
+    first, second = _first(inputs, 2, 3)
+    made = _first(sorted(outputs, key=lambda each: each.layout.format != FRACTAL_Z), 1, 3)[0]
+    # MindSpore lists the output's gradient first.
+    is_turned = {
+        "input": second.layout.format == FRACTAL_Z,
+        "weight": first.shape[1] == made.shape[0] != second.shape[1]
+        or prod(first.shape[2:]) < prod(second.shape[2:]),
+    }
+    if is_turned.get(role):
+        first, second = second, first
+    listed = {
+        "output": (first, second, made),
+        "input": (made, first, second),
+        "weight": (first, made, second),
+    }[role]
+    x, weight, y = (channels_first(each.shape, each.format) for each in listed)
+    groups, kernel = max(x[1] // weight[1], 1), weight[2:]
+    if listed[1].layout.format == FRACTAL_Z:
+        # Small groups are stored merged, so that their channels fill a fractal.
+        merged = ceil_div(round_up(y[1], FRACTAL_ROWS), weight[0])
+        groups = merged if x[1] % merged == 0 else 1
+        kernel = _kernel(ceil_div(weight[1], x[1]), len(x) - 2)
+    dims = ConvDims(
+        batch=x[0],
+        in_channels=x[1],
+        out_channels=y[1],
+        in_size=x[2:],
+        out_size=y[2:],
+        kernel=kernel,
+        groups=groups,
+    )
+    return dims, {}
+
+
+def attention(
+    inputs: Sequence[Listed], outputs: Sequence[Listed], sizes: Mapping[str, int]
+) -> Found:
+    """`sizes` has a benchmark's own 'batch' and 'keys'. Otherwise the layout is a guess."""
+    q, k, v = (each.shape for each in _first(inputs, 3, 3))
+    # The running maximum of a training kernel is [batch, heads, queries, 8].
+    every = (each.shape for each in (*outputs, *inputs[3:]) if each.dtype == "fp32")
+    running = next((shape for shape in every if shape[3:] == (8,)), ())
+    is_causal = any(each.shape == _CAUSAL_MASK for each in inputs[3:])
+    if running and running[2] in q:
+        (batch, heads, queries), keys = running[:3], k[q.index(running[2])]
+    elif len(q) == len(k) == 4:
+        at = min((1, 2), key=lambda axis: (q[axis] % k[axis] > 0, k[axis]))
+        batch, heads, queries, keys = q[0], q[at], q[3 - at], k[3 - at]
+    elif q[-1] <= _LARGEST_HEAD and q[1] <= _MOST_HEADS and len(q) == 3:
+        batch = sizes.get("batch") or (1 if k[2] == q[2] and k[0] == q[0] else q[0])
+        heads, queries, keys = q[1], ceil_div(q[0], batch), sizes.get("keys", k[0])
+        is_causal |= "keys" in sizes and queries > 1
+    else:
+        batch, heads, queries, keys = q[0], ceil_div(prod(q[2:]), _HEAD_SIZE), q[1], k[1]
+    # A paged cache is [pages, tokens, ...], with a table of each sequence's pages.
+    tables = (each.shape for each in inputs[3:] if each.dtype == "int32" and len(each.shape) == 2)
+    if (table := next(tables, None)) and k[0] != table[0]:
+        batch, queries = table[0], ceil_div(batch * queries, table[0])
+        keys = min(table[1], ceil_div(k[0], batch)) * k[1]
+    size = ceil_div(prod(q), batch * heads * queries)
+    value_size = ceil_div(size * prod(v), prod(k))
+    dims = AttentionDims(
+        batch=batch * heads, queries=queries, keys=keys, key_size=size, value_size=value_size
+    )
+    return dims, {"is_causal": is_causal}
+
+
+def _first(listed: Sequence[Listed], count: int, least_rank: int) -> list[Listed]:
+    found = [each for each in listed if len(each.shape) >= least_rank and all(each.shape)]
+    if len(found) < count:
+        raise PlacesimError("it lists too few tensors for its type")
+    return found[:count]
+
+
+def _kernel(positions: int, axes: int) -> Shape:
+    side = isqrt(positions)
+    last = (side, side) if side * side == positions and axes > 1 else (positions,)
+    return (*[1] * (axes - len(last)), *last)

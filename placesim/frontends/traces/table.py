@@ -1,0 +1,195 @@
+"""A plain table of timings. docs/traces.md describes the columns."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.frontends import cells, numbers
+from placesim.frontends.source import Source
+from placesim.frontends.traces import HOST_SHARES, Fault, Row, Trace, ops, values
+from placesim.ir import Op, Tensor
+from placesim.names import as_known, by_name
+
+_COLUMN_OF = by_name(
+    {
+        "op op_type optype operator": "op",
+        "input_shapes input_shape shapes shape inputs": "input_shapes",
+        "output_shapes output_shape outputs output": "output_shapes",
+        "name node": "name",
+        "workload model": "workload",
+        **{name: name for name in ("dtype", "stride", "device", "chip", "host", "plan", "dims")},
+    }
+)
+_DTYPE = "fp32"
+_DEVICES = ("ane", "aicpu")  # Those that people write as several words.
+# Of several columns of times, the earliest here is read.
+_LONGEST_HEADER = 2**16
+_TIMES = ("time", "duration", "latency", "measured", "min", "median", "mean", "")
+_TIME_COLUMNS = {
+    f"{statistic}_{unit}".lstrip("_"): unit for statistic in _TIMES for unit in values.MS_PER_UNIT
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    delimiter: str
+    given: list[str]
+    columns: tuple[str, ...]
+    """With placesim's names for those that it reads, and 'time' for the times."""
+    unit: str
+    unread: tuple[str, ...]
+
+
+def read(source: Source) -> Trace:
+    """The trace in a file."""
+    return trace_of(source.name, source.text)
+
+
+def trace_of(name: str, text: str) -> Trace:
+    """A row that cannot be read is set aside with the cause."""
+    kept = [line for line in text.split("\n") if not line.startswith("#")]
+    header = _header(lines := iter(kept))
+    every = list(cells.numbered(cells.records(list(lines), header.delimiter, header.given)))
+    width, cut_row = len(header.columns), None
+    body = "\n".join([*kept, ""] if text.rpartition("\n")[2].startswith("#") else kept)
+    if cells.is_cut(body, [given for _, given in every], header.delimiter, width, by_hand=True):
+        cut_row, _ = every.pop()
+    table = [(number, given) for number, given in every if not _is_remark(header, given)]
+    records = [(f"row {number}", _record(header, given)) for number, given in table]
+    numbers.make_plain(records, header.delimiter, decimal=["time"], whole=["stride"])
+    rows, bad, taken = list[Row](), list[Fault](), set[str]()
+    workloads: dict[int, str] = {}
+    for (number, given), (_, record) in zip(table, records, strict=True):
+        try:
+            if any(given[len(header.columns) :]):
+                raise PlacesimError(
+                    "it has more cells than the header. Quote a cell that holds commas"
+                )
+            rows.append(_row(number, record, header.unit, taken))
+        except PlacesimError as error:
+            bad.append((number, str(error)))
+            if len(given) == width and "workload" in record:
+                workloads[number] = record["workload"]
+    if not (rows or bad or cut_row):
+        raise PlacesimError(cells.NO_ROWS)
+    return Trace(
+        name,
+        "timing-table",
+        tuple(rows),
+        tuple(bad),
+        notes=(*_notes(header), *cells.note_remarks(len(every) - len(table))),
+        cut_row=cut_row,
+        workloads=workloads,
+    )
+
+
+def _is_remark(header: _Header, given: list[str]) -> bool:
+    """An op may be called 'sum', but no total has shapes."""
+    return cells.is_remark(given) and "input_shapes" not in _record(header, given)
+
+
+def write(rows: Iterable[Row]) -> str:
+    """A table of timed ops."""
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
+    table.writerow(("workload", "op", "input_shapes", "output_shapes", "dtype", "time_us"))
+    for row in rows:
+        if isinstance(op := row.subject, Op):
+            shapes, dtype = (_shapes(op.inputs), _shapes(op.outputs)), op.outputs[0].dtype
+            table.writerow((row.workload, op.type, *shapes, dtype, f"{row.time_ms * 1e3:.6g}"))
+    return text.getvalue()
+
+
+def _notes(header: _Header) -> Iterator[str]:
+    if header.unread:
+        yield f"Columns that are not read: {', '.join(header.unread)}."
+    if "op" in header.columns and "dtype" not in header.columns:
+        yield f"There is no column dtype, so every tensor is taken as {_DTYPE}."
+
+
+def _shapes(tensors: Iterable[Tensor]) -> str:
+    return ";".join("x".join(map(str, tensor.shape or (1,))) for tensor in tensors)
+
+
+def _header(remaining: Iterator[str]) -> _Header:
+    faults = [
+        PlacesimError("no line is a header with the columns op, input_shapes, dtype and time_ms")
+    ]
+    for line in remaining:
+        for delimiter in cells.DELIMITERS if len(line) <= _LONGEST_HEADER else ():
+            given = cells.split(line, delimiter)
+            if len(given) > 1 and {"op", "plan"} & {_COLUMN_OF.get(_name(c)) for c in given}:
+                try:
+                    return _checked(delimiter, given)
+                except PlacesimError as error:  # It may be a title, with the header still to come.
+                    faults.append(error)
+    raise faults[min(1, len(faults) - 1)]
+
+
+def _name(cell: str) -> str:
+    """As `heading`, with 'InputShapes' and 'timeMs' as two words too."""
+    return cells.heading(re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", cell))
+
+
+def _checked(delimiter: str, given: list[str]) -> _Header:
+    names = list(map(_name, given))
+    time = next((name for name in _TIME_COLUMNS if name in names), None)
+    if time is None:
+        raise PlacesimError(
+            "the header has no column of times with a unit: time_ms, time_us, time_ns or time_s"
+        )
+    columns = tuple("time" if name == time else _COLUMN_OF.get(name, "") for name in names)
+    for column in filter(None, columns):
+        if columns.count(column) > 1:
+            raise PlacesimError(f"the header has two columns for {column}")
+    if "op" in columns and "input_shapes" not in columns:
+        raise PlacesimError("the header has no column input_shapes")
+    unread = (name for name, column in zip(names, columns, strict=True) if name and not column)
+    return _Header(delimiter, given, columns, _TIME_COLUMNS[time], tuple(unread))
+
+
+def _record(header: _Header, given: list[str]) -> dict[str, str]:
+    pairs = zip(header.columns, given, strict=False)
+    usual = {} if "dtype" in header.columns else {"dtype": _DTYPE}
+    return usual | {column: cell for column, cell in pairs if cell}
+
+
+def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> Row:
+    time_ms, host = values.time_ms(record.get("time", ""), unit), record.get("host", "").lower()
+    if ("op" in record) == ("plan" in record):
+        raise PlacesimError("it must name either an op or a plan")
+    if host not in ("", *HOST_SHARES):
+        raise unknown_name("host", host, HOST_SHARES)
+    name = record.get("name") or record.get("op") or record["plan"]
+    unique = f"{name}#{number}" if name in taken else name
+    taken.add(unique)
+    return Row(
+        number,
+        name,
+        time_ms,
+        record.get("plan") or _op(unique, record),
+        dims=values.counts(record.get("dims", "")),
+        workload=record.get("workload") or record.get("plan", ""),
+        device=as_known(record.get("device", "").lower(), _DEVICES) or None,
+        chip=record.get("chip"),
+        host=host or None,
+    )
+
+
+def _op(name: str, record: Mapping[str, str]) -> Op:
+    for column in ("input_shapes", "dtype"):
+        if column not in record:
+            raise PlacesimError(f"its {column} is missing")
+    dtype, stride = values.dtype(record["dtype"]), re.sub(r"\.0*$", "", record.get("stride", "1"))
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", stride):
+        raise PlacesimError(f"its stride '{stride}' is not a whole number from 1")
+    inputs, outputs = (
+        [(shape, dtype) for shape in values.shapes(record.get(column, ""))]
+        for column in ("input_shapes", "output_shapes")
+    )
+    if outputs:
+        return ops.as_profiled(name, record["op"], inputs, outputs)
+    return ops.op_of(name, record["op"], inputs, stride=int(stride))

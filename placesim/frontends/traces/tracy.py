@@ -1,0 +1,191 @@
+"""Tracy's ops_perf_results CSV: a row for each kernel that TT-NN ran on each device."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+
+from placesim.errors import PlacesimError
+from placesim.formatting import pluralise
+from placesim.frontends import numbers
+from placesim.frontends.cells import Export
+from placesim.frontends.source import Source
+from placesim.frontends.traces import (
+    CUT_OFF,
+    Fault,
+    Row,
+    Trace,
+    busiest,
+    first_of,
+    on_device,
+    report_cut,
+    report_skipped,
+    tracy_ops,
+    values,
+)
+from placesim.ir import Graph, Op, Recorded, Recording
+
+Cells = Mapping[str, str]
+
+_TIME = "DEVICE KERNEL DURATION NS"
+_HEADER = re.compile(r"(?im)^(?=.*\bOP.CODE\b)(?=.*\bOP.TYPE\b).*$")
+_WHOLE = re.compile(
+    rf"{_TIME}|CORE COUNT|DEVICE (ID|FW (\w+ CYCLE|DURATION NS))"
+    r"|(IN|OUT)PUT \d+ [WZYX]( PAD LOGICAL)?"
+)
+_FALLBACK_TYPES = ("python_fallback", "tt_dnn_cpu")
+_HOST_TYPES = ("signpost", "custom_zone", *_FALLBACK_TYPES)
+# Tracy lists every call to PyTorch, also those that only describe a tensor or lay it out.
+_NO_ARITHMETIC = re.compile(
+    r"\(torch\) (?:__(?:get|getitem|len)__|numel|size|dim|stride|data_ptr|storage_type|detach|to"
+    r"|(?:is_)?contiguous|(?:un)?squeeze|view|reshape|permute|transpose|t|cat|split)"
+)
+_SETTINGS = ("ATTRIBUTES", "CORE COUNT")
+# Where the cores' clocks are not in step, Tracy reports hours for a kernel.
+_LONGEST_MS = 60_000
+# Wormhole runs at 1 GHz and Blackhole at up to 1.35. A Blackhole that is slowed down is not told.
+_CLOCKS_GHZ = {"wormhole": (0.97, 1.03), "blackhole": (1.1, 1.4)}
+_MOST_PASSES = 16
+_LEAST_PASS = 8
+
+
+def read(source: Source) -> Trace:
+    """Every timed kernel as a row, and one device's kernels as the run."""
+    table = _table(source.text)
+    records = [(n, cells, cells.get("OP TYPE", "").lower()) for n, cells in _records(table)]
+    kernels = [(number, cells) for number, cells, kind in records if kind not in _HOST_TYPES]
+    others = Counter(kind for _, _, kind in records if kind in _HOST_TYPES)
+    if not kernels:
+        raise PlacesimError("no row is a kernel on the device, of OP TYPE tt_dnn_device")
+    chip = _architecture([cells for _, cells in kernels])
+    rows, bad, untimed = list[Row](), list[Fault](), list[Fault]()
+    runs: dict[str, list[Op]] = defaultdict(list)
+    devices = {
+        n: cells["DEVICE ID"].removesuffix(".0") for n, cells in kernels if "DEVICE ID" in cells
+    }
+    for number, cells in kernels:
+        try:
+            if cells.get("OP TYPE", "tt_dnn_device").lower() != "tt_dnn_device":
+                raise PlacesimError(f"its OP TYPE '{cells['OP TYPE']}' is not one of Tracy's")
+            op, time_ms = tracy_ops.op_of(number, cells), _time_ms(cells)
+        except PlacesimError as error:
+            if number != table.cut_row:
+                bad.append((number, str(error)))
+            continue
+        recorded = Recorded(backend="tensix", measured_ms=time_ms)
+        runs[devices.get(number, "0")].append(replace(op, recorded=recorded))
+        if number == table.cut_row:
+            continue
+        if time_ms is None:
+            untimed.append((number, "it has no DEVICE KERNEL DURATION"))
+        else:
+            rows.append(Row(number, op.name, time_ms, op, chip=chip))
+    if not runs:
+        raise PlacesimError(first_of(bad or [(kernels[-1][0], CUT_OFF)]))
+    notes = [f"No device time, so left out: {pluralise(n, f'{k} row')}." for k, n in others.items()]
+    if lacking := [key for key in _SETTINGS if not any(key in cells for _, cells in kernels)]:
+        notes.append(f"There is no {' or '.join(lacking)}, so TT-NN's defaults are taken.")
+    notes += table.notes
+    known = {number: device for number, device in devices.items() if device in runs}
+    skipped = report_skipped(on_device(bad, known, source.model))
+    fallbacks = (
+        (number, f"{cells.get('OP CODE', 'it')} ran on the host, and has no device time")
+        for number, cells, kind in records
+        if kind in _FALLBACK_TYPES and not _NO_ARITHMETIC.fullmatch(cells.get("OP CODE", ""))
+    )
+    on_host = report_skipped(fallbacks, "Delete each such row if it is no part of the model.")
+    run = replace(
+        _run(source, runs, chip, notes),
+        cut_off=table.cut_row is not None,
+        uncounted=(*report_cut(table.cut_row), *skipped, *on_host),
+    )
+    return Trace(
+        source.name,
+        "tracy",
+        tuple(rows),
+        tuple(bad),
+        tuple(untimed),
+        tuple(notes),
+        run,
+        table.cut_row,
+    )
+
+
+def _table(text: str) -> Export:
+    header = _HEADER.search(text)
+    if not header:
+        raise PlacesimError("no line is a header with the columns OP CODE and OP TYPE")
+    return Export(text, header)
+
+
+def _records(table: Export) -> Iterator[tuple[int, Cells]]:
+    outputs = (at for at, key in enumerate(table.columns) if key.startswith("OUTPUT 0"))
+    needed, records = (
+        max([table.columns.index(_TIME) if _TIME in table.columns else 0, *outputs]),
+        [],
+    )
+    if table.columns.count(_TIME) > 1:
+        raise PlacesimError("the header has two columns for DEVICE KERNEL DURATION")
+    for number, row in table.rows:
+        given = zip(table.columns, row, strict=False)
+        cells = {key: cell for key, cell in given if cell not in ("", "-", "nan")}
+        records.append(
+            (f"row {number}", cells | ({"CUT OFF": "yes"} if len(row) <= needed else {}))
+        )
+    numbers.make_plain(
+        records, table.delimiter, whole=list(filter(_WHOLE.fullmatch, table.columns))
+    )
+    return ((number, cells) for (number, _), (_, cells) in zip(table.rows, records, strict=True))
+
+
+def _time_ms(cells: Cells) -> float | None:
+    if _TIME not in cells:
+        return None
+    if (time_ms := values.time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
+        raise PlacesimError(
+            f"its kernel took {time_ms / 1e3:,.0f} s, so the cores' clocks were not in step"
+        )
+    return time_ms
+
+
+def _architecture(kernels: Sequence[Cells]) -> str | None:
+    """As the file names it. Older files do not, but their cycles and times give the clock."""
+    if named := next((cells["DEVICE ARCH"] for cells in kernels if "DEVICE ARCH" in cells), None):
+        return named.lower().removesuffix("_b0")
+    clocks = []
+    for cells in kernels:
+        try:
+            start, end = (float(cells[f"DEVICE FW {edge} CYCLE"]) for edge in ("START", "END"))
+            clocks.append((end - start) / float(cells["DEVICE FW DURATION NS"]))
+        except (KeyError, ValueError, ZeroDivisionError):
+            continue
+    clock = median(clocks) if clocks else 0.0
+    return next((name for name, (low, high) in _CLOCKS_GHZ.items() if low < clock < high), None)
+
+
+def _run(
+    source: Source, runs: Mapping[str, list[Op]], chip: str | None, notes: Sequence[str]
+) -> Graph:
+    device, picked = busiest(runs, source.model)
+    notes = ["This trace lists kernels as they ran, with no edges between them.", *notes, *picked]
+    warnings = []
+    if (passes := _passes(runs[device])) > 1:
+        repeats = f"The same kernels come {passes} times over, and all of them count."
+        warnings.append(f"{repeats} If these are passes of one model, divide by {passes}.")
+    return Graph(
+        source.name,
+        tuple(runs[device]),
+        structure="bag",
+        needs_conversion=True,
+        recording=Recording(family="tenstorrent", chip=chip),
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+        format="tracy",
+    )
+
+
+def _passes(ops: Sequence[Op]) -> int:
+    calls = [(op.type, [(each.shape, each.dtype, each.layout) for each in op.inputs]) for op in ops]
+    counts = range(min(_MOST_PASSES, len(calls) // _LEAST_PASS), 1, -1)
+    return next((n for n in counts if calls == calls[: len(calls) // n] * n), 1)

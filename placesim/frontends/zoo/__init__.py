@@ -1,0 +1,88 @@
+"""Public architectures as graphs, named `zoo:NAME`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.frontends.zoo import bert, llama, vision, whisper
+from placesim.ir import Graph
+from placesim.ir.sizes import offer
+
+PREFIX = "zoo:"
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A built-in architecture."""
+
+    title: str
+    dims: Mapping[str, int]
+    """What can be set, with the defaults."""
+    build: Callable[..., Graph]
+    """From the graph's name, and every dimension by keyword."""
+    op_count: int | None = None
+    """Set where the graph is op for op a Core ML export, so that a plan can be matched to it."""
+
+
+def _models() -> Iterator[tuple[str, Model]]:
+    for depth in vision.RESNETS:
+        yield f"resnet{depth}", Model(f"ResNet-{depth}", vision.DIMS, partial(vision.resnet, depth))
+    yield "mobilenet-v2", Model("MobileNetV2", vision.DIMS, vision.mobilenet_v2)
+    for variant, sizes in bert.SIZES.items():
+        yield f"bert-{variant}", Model(f"BERT-{variant}", bert.DIMS | sizes, bert.encoder)
+    for variant, sizes in llama.SIZES.items():
+        decoder = partial(llama.decoder, tied=variant in llama.TIED)
+        for phase, dims in llama.PHASES.items():
+            title = f"Llama-{variant.upper()} {phase}"
+            yield f"llama-{variant}-{phase}", Model(title, dims | sizes, decoder)
+    for variant, size in whisper.SIZES.items():
+        title, encoder = f"Whisper-{variant} encoder", partial(whisper.encoder, size=size)
+        yield (
+            f"whisper-{variant}-encoder",
+            Model(title, {"batch": 1}, encoder, 7 + 21 * size.layers),
+        )
+
+
+MODELS = dict(_models())
+_ALIASES = {
+    "bert": "bert-base",
+    "llama": "llama-3.2-1b-prefill",
+    **{f"llama-{phase}": f"llama-3.2-1b-{phase}" for phase in llama.PHASES},
+    **{f"llama-{variant}": f"llama-{variant}-prefill" for variant in llama.SIZES},
+}
+
+
+def build(name: str, dims: Mapping[str, int]) -> Graph:
+    """The graph of a built-in model, with `dims` in place of its defaults."""
+    name = _full_name(name)
+    model = MODELS[name]
+    offer(dims, model.dims)
+    for key, size in dims.items():
+        if key not in model.dims:
+            raise unknown_name("dimension", key, model.dims)
+        if size < 1:
+            raise PlacesimError(f"--dim {key}={size}: must be 1 or more")
+    sizes = {**model.dims, **dims}
+    graph = model.build(name, **sizes)
+    if not graph.needs_conversion:
+        return graph
+    listed = ", ".join(f"{key}={size}" for key, size in sizes.items())
+    note = f"{model.title} in fp16, at {listed}. Change these with --dim."
+    return replace(graph, notes=(note, *graph.notes), format="zoo")
+
+
+def _full_name(name: str) -> str:
+    if name in MODELS:
+        return name
+    for spelling in (*MODELS, *_ALIASES):
+        if _bare(spelling) == _bare(name):
+            return _ALIASES.get(spelling, spelling)
+    raise PlacesimError(
+        f"{unknown_name('zoo model', name, MODELS)} There are: {', '.join(MODELS)}."
+    )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_.]", "", name.lower())

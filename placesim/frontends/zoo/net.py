@@ -1,0 +1,138 @@
+"""PyTorch's layers as fp16 inference ops, in MIL's roles and axis order."""
+
+from collections.abc import Mapping
+
+from placesim.errors import PlacesimError
+from placesim.integers import ceil_div
+from placesim.ir import Attribute, Tensor
+from placesim.ir.builder import Builder, make_op
+
+Shape = tuple[int, ...]
+_MOST_LAYERS = 1000
+
+
+def constant(name: str, *shape: int) -> Tensor:
+    """A constant that is not learnt."""
+    return Tensor(name, shape, "fp16", constant=True)
+
+
+def check_transformer(layers: int, width: int, heads: int) -> None:
+    """Refuse sizes that no stack of attention layers can have."""
+    if layers > _MOST_LAYERS:
+        raise PlacesimError(f"--dim layers={layers}: the limit is {_MOST_LAYERS:,}")
+    if width % heads:
+        raise PlacesimError(f"heads={heads} does not divide width={width}")
+
+
+class Net(Builder):
+    """A name is a module's path, or 'path:step' for one of several steps in that module."""
+
+    def op(
+        self,
+        name: str,
+        operator: str,
+        operands: Mapping[str, Tensor],
+        shape: Shape | None = None,
+        **attrs: Attribute,
+    ) -> Tensor:
+        """Any op with one output, which by default is shaped like its first operand."""
+        pairs = tuple(operands.items())
+        output = Tensor(name, shape or pairs[0][1].shape, "fp16")
+        module = name.partition(":")[0]
+        return self.add(make_op(name, operator, operator, pairs, [output], attrs, module=module))[0]
+
+    def weight(self, name: str, *shape: int) -> Tensor:
+        """A learnt parameter."""
+        return self.parameter(constant(name, *shape))
+
+    def sum(self, name: str, x: Tensor, y: Tensor) -> Tensor:
+        """`x + y`, shaped like `x`."""
+        return self.op(name, "add", {"x": x, "y": y})
+
+    def conv(
+        self, name: str, x: Tensor, channels: int, kernel: int, stride: int = 1, groups: int = 1
+    ) -> Tensor:
+        """A square convolution without bias."""
+        weight = self.weight(f"{name}.weight", channels, x.shape[1] // groups, kernel, kernel)
+        operands = {"x": x, "weight": weight}
+        return self._windowed(name, "conv", operands, channels, kernel, stride, groups=groups)
+
+    def max_pool(self, name: str, x: Tensor, kernel: int, stride: int) -> Tensor:
+        """A square max pool."""
+        return self._windowed(
+            name, "max_pool", {"x": x}, x.shape[1], kernel, stride, kernel_sizes=(kernel, kernel)
+        )
+
+    def batch_norm(self, name: str, x: Tensor) -> Tensor:
+        """A batch norm with its running statistics."""
+        operands = {
+            "x": x,
+            "mean": constant(f"{name}.running_mean", x.shape[1]),
+            "variance": constant(f"{name}.running_var", x.shape[1]),
+        }
+        return self.op(name, "batch_norm", operands | self._affine(name, x.shape[1]))
+
+    def layer_norm(self, name: str, x: Tensor) -> Tensor:
+        """A layer norm over the last axis."""
+        return self.op(name, "layer_norm", {"x": x} | self._affine(name, x.shape[-1]), axes=(-1,))
+
+    def rms_norm(self, name: str, x: Tensor) -> Tensor:
+        """An RMS norm over the last axis."""
+        gamma = self.weight(f"{name}.weight", x.shape[-1])
+        return self.op(name, "rms_norm", {"x": x, "gamma": gamma}, axes=(-1,))
+
+    def linear(self, name: str, x: Tensor, features: int, bias: bool = True) -> Tensor:
+        """A linear layer on the last axis."""
+        operands = {"x": x, "weight": self.weight(f"{name}.weight", features, x.shape[-1])}
+        if bias:
+            operands["bias"] = self.weight(f"{name}.bias", features)
+        return self.op(name, "linear", operands, (*x.shape[:-1], features))
+
+    def embedding(self, name: str, table: Tensor, indices: Tensor) -> Tensor:
+        """The rows of a table."""
+        shape = (*indices.shape, table.shape[1])
+        return self.op(name, "gather", {"x": table, "indices": indices}, shape, axis=0)
+
+    def token(self, name: str, x: Tensor, position: int) -> Tensor:
+        """One position of [batch, positions, width]."""
+        batch, _, width = x.shape
+        shape = (batch, 1, width)
+        return self.op(name, "slice_by_size", {"x": x}, shape, begin=(0, position, 0), size=shape)
+
+    def heads(self, name: str, x: Tensor, heads: int, depth: int, bias: bool = True) -> Tensor:
+        """A linear layer whose output is split into [batch, heads, positions, depth]."""
+        batch, length, _ = x.shape
+        x = self.linear(name, x, heads * depth, bias)
+        x = self.op(f"{name}:split", "reshape", {"x": x}, (batch, length, heads, depth))
+        return self._swapped(f"{name}:heads", x)
+
+    def attention(self, module: str, operands: Mapping[str, Tensor], **attrs: Attribute) -> Tensor:
+        """Attention, with its heads merged into [batch, positions, width]."""
+        x = self.op(f"{module}:attend", "scaled_dot_product_attention", operands, None, **attrs)
+        batch, heads, length, depth = x.shape
+        x = self._swapped(f"{module}:positions", x)
+        return self.op(f"{module}:merge", "reshape", {"x": x}, (batch, length, heads * depth))
+
+    def _affine(self, name: str, width: int) -> dict[str, Tensor]:
+        roles = {"gamma": "weight", "beta": "bias"}
+        return {role: self.weight(f"{name}.{part}", width) for role, part in roles.items()}
+
+    def _swapped(self, name: str, x: Tensor) -> Tensor:
+        perm = (0, 2, 1, 3)
+        return self.op(name, "transpose", {"x": x}, tuple(x.shape[at] for at in perm), perm=perm)
+
+    def _windowed(
+        self,
+        name: str,
+        operator: str,
+        operands: Mapping[str, Tensor],
+        channels: int,
+        kernel: int,
+        stride: int,
+        **attrs: Attribute,
+    ) -> Tensor:
+        """An odd window, padded by half of its size."""
+        batch, _, *extent = operands["x"].shape
+        shape = (batch, channels, *(ceil_div(size, stride) for size in extent))
+        attrs |= {"strides": (stride, stride), "pad_type": "custom", "pad": (kernel // 2,) * 4}
+        return self.op(name, operator, operands, shape, **attrs)

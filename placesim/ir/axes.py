@@ -1,0 +1,317 @@
+"""Which axes of an op's tensors have to grow together. An axis that is in no link cannot grow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from placesim.ir.dims import AttentionDims, ConvDims, MatmulDims
+from placesim.ir.op import Op
+from placesim.ir.work import lettered
+from placesim.names import by_name
+
+Shape = tuple[int, ...]
+End = tuple[int, int]
+"""A tensor's place among an op's inputs and then its outputs, and one of its axes."""
+
+
+class Link(NamedTuple):
+    """Axes of one op that stand for the same thing."""
+
+    ends: Sequence[End]
+    field: str = ""
+    """The one of the op's named dimensions that counts it."""
+    repeated: Sequence[End] = ()
+    """Axes of size 1 that are broadcast along it. They need not follow it."""
+
+
+def links_of(op: Op, is_batch: bool) -> list[Link]:
+    """The links of any op but a reshape. Only along a sequence may an op pick one position."""
+    shapes = [tensor.shape for tensor in (*op.inputs, *op.outputs)]
+    rule = _RULES.get(op.operator) or _RULES.get(op.kind, _in_place)
+    if not op.inputs or not op.outputs or op.operator == "shape":
+        return [Link([(at, axis)]) for at, shape in enumerate(shapes) for axis in range(len(shape))]
+    if is_batch and rule is _slice and len(shapes[0]) == len(shapes[-1]):
+        found = _mapped(op, range(len(shapes[0])))  # Such as one half of a doubled batch.
+    else:
+        found = rule(op, shapes)
+    links = [link for link in found if all(0 <= axis < len(shapes[at]) for at, axis in link.ends)]
+    if op.kind == "slice" and not is_batch:
+        linked = {end for link in links for end in link.ends}
+        picked = shapes[-1] if len(shapes[-1]) == len(shapes[0]) else (1,) * len(shapes[0])
+        ends = ((0, axis) for axis, size in enumerate(picked) if size == 1)
+        links += [Link([end]) for end in ends if end not in linked]
+    return links
+
+
+def is_reshape(op: Op) -> bool:
+    """Whether it regroups the axes of its input, and keeps the order of the values."""
+    is_whole = op.inputs and [t.elements for t in op.outputs] == [op.inputs[0].elements]
+    return bool(is_whole) and op.kind == "view" and op.operator not in ("broadcast", "empty")
+
+
+def listed(op: Op, rank: int, *keys: str) -> list[int] | None:
+    """The axes that the first of these settings names, if the op has any of them."""
+    given = next((op.attrs[key] for key in keys if key in op.attrs), None)
+    axes = given if isinstance(given, tuple) else (given,)
+    known = [axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank]
+    return known if len(known) == len(axes) else None
+
+
+def mixed_axes(op: Op) -> list[int]:
+    """Return the axes of the first operand along which a softmax, norm or reduction mixes."""
+    if op.kind not in ("softmax", "norm", "reduce") or not op.inputs or not op.outputs:
+        return []
+    x, out = op.inputs[0].shape, op.outputs[0].shape
+    if named := listed(op, len(x), "axes", "axis"):
+        return named
+    if op.kind != "reduce":
+        return [len(x) - 1]
+    kept = {link.ends[0][1] for link in _reduce(op, [x] * len(op.inputs) + [out]) if link.ends[1:]}
+    return [axis for axis in range(len(x)) if axis not in kept]
+
+
+def _broadcasting(shapes: Sequence[Shape], ends: Sequence[End], field: str = "") -> Link:
+    size = max(shapes[at][axis] for at, axis in ends)
+    ones = [(at, axis) for at, axis in ends if shapes[at][axis] == 1]
+    last = ends[-1:] if size == 1 else ()
+    repeated = [end for end in ones if end not in last]
+    return Link([end for end in ends if end not in repeated], field, repeated)
+
+
+def _pointwise(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    for back in range(1, len(shapes[-1]) + 1):
+        ends = [(at, len(each) - back) for at, each in enumerate(shapes) if len(each) >= back]
+        sizes = (1, shapes[-1][-back])
+        yield _broadcasting(shapes, [(at, axis) for at, axis in ends if shapes[at][axis] in sizes])
+
+
+def _in_place(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    """An axis of the first operand lives on where a result has it unchanged."""
+    first, x = len(op.inputs), shapes[0]
+    for axis, size in enumerate(x):
+        same = [at for at in range(first, len(shapes)) if shapes[at][axis : axis + 1] == (size,)]
+        if first in same and len(shapes[first]) == len(x):
+            yield Link([(0, axis), *((at, axis) for at in same)])
+
+
+def _mapped(op: Op, places: Sequence[int | None]) -> Iterator[Link]:
+    """Axis i of the first operand becomes axis places[i] of each result, or is used up."""
+    results = range(len(op.inputs), len(op.inputs) + len(op.outputs))
+    for axis, place in enumerate(places):
+        yield Link([(0, axis), *((at, place) for at in results if place is not None)])
+
+
+def _without(x: Shape, out: Shape, dropped: Sequence[int] | None) -> list[int | None] | None:
+    """Where the axes of x are in `out`. If nothing says which are gone, they are the last."""
+    places: list[int | None] = []
+    at = 0
+    for axis, size in enumerate(x):
+        stays = axis not in dropped if dropped else out[at : at + 1] == (size,)
+        places.append(at if stays else None)
+        at += stays
+    kept = tuple(size for size, place in zip(x, places, strict=True) if place is not None)
+    return places if kept == out else None
+
+
+def _reduce(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    x, out = shapes[0], shapes[len(op.inputs)]
+    axes = listed(op, len(x), "axes", "axis") or ()
+    if len(out) == len(x):
+        kept = (axis not in axes and x[axis] == out[axis] for axis in range(len(x)))
+        yield from _mapped(op, [axis if stays else None for axis, stays in enumerate(kept)])
+    else:
+        yield from _mapped(op, _without(x, out, axes) or _without(x, out, None) or ())
+
+
+def _slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    x, out = shapes[0], shapes[len(op.inputs)]
+    if len(out) != len(x):
+        mask = op.attrs.get("squeeze_mask")
+        dropped = [at for at, gone in enumerate(mask) if gone] if isinstance(mask, tuple) else None
+        places = _without(x, out, dropped or listed(op, len(x), "axis")) or _without(x, out, None)
+        yield from (link for link in _mapped(op, places or ()) if len(link.ends) > 1)
+        return
+    for link in _mapped(op, range(len(x))):
+        sizes = [size for at, axis in link.ends for size in shapes[at][axis : axis + 1]]
+        # Equal parts grow with the whole.
+        if all(size == sizes[0] or (size and size * len(op.outputs) == sizes[0]) for size in sizes):
+            yield link
+
+
+def _transpose(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    x, out = shapes[0], shapes[-1]
+    order = listed(op, len(x), "perm", "permutation", "axes")
+    pair = [listed(op, len(x), *keys) for keys in (("first", "dim0"), ("second", "dim1"))]
+    if order is None:
+        order = list(range(len(x)))
+        if pair[0] and pair[1]:
+            order[pair[0][0]], order[pair[1][0]] = pair[1][0], pair[0][0]
+        elif len(x) == 2 or x[::-1] == out != x:
+            order.reverse()
+    if sorted(order) == list(range(len(x))) and tuple(x[axis] for axis in order) == out:
+        return _mapped(op, [order.index(axis) for axis in range(len(x))])
+    return _in_place(op, shapes)
+
+
+def _broadcast(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    x, out, last = shapes[0], shapes[-1], len(shapes) - 1
+    places = listed(op, len(out), "axes") or ()
+    if len(places) != len(x):
+        places = [*range(len(out) - len(x), len(out))]
+    for axis in range(len(out)):
+        source = [(0, places.index(axis))] if axis in places else []
+        yield _broadcasting(shapes, [*source, (last, axis)])
+
+
+def _concat(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    out, last = shapes[-1], len(shapes) - 1
+    new = listed(op, len(out), "axis") or [0]
+    for axis in range(len(out)):
+        if all(len(shape) == len(out) for shape in shapes):
+            # Along the axis that is joined, parts of one size are copies, as of a doubled batch.
+            if len({shape[axis] for shape in shapes[:-1]}) == 1:
+                yield Link([(at, axis) for at in range(len(shapes))])
+        elif all(len(shape) == len(out) - 1 for shape in shapes[:-1]) and axis not in new:
+            yield Link([*((at, axis - (axis > new[0])) for at in range(last)), (last, axis)])
+
+
+def _gather(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    at = op.roles.index("indices") if "indices" in op.roles else min(1, len(op.inputs) - 1)
+    x, indices, out, last = shapes[0], shapes[at], shapes[-1], len(shapes) - 1
+    axis = (listed(op, len(x), "axis") or [0])[0]
+    for rows in (indices, indices[:-1]):  # StableHLO's indices end in an axis of coordinates.
+        if at and out == (*x[:axis], *rows, *x[axis + 1 :]):
+            yield from (Link([(at, each), (last, axis + each)]) for each in range(len(rows)))
+            for each in (each for each in range(len(x)) if each != axis):
+                yield Link([(0, each), (last, each + (len(rows) - 1) * (each > axis))])
+            if not op.inputs[0].constant:
+                yield Link([(0, axis)])
+            return
+    if (count := op.roles.count("indices")) > 1 and out == (x[0], *x[count:]):
+        # One position of each item, as in x[arange(batch), last].
+        yield _broadcasting(shapes, [(each, 0) for each in range(len(shapes)) if shapes[each]])
+        yield from (Link([(0, each)]) for each in range(1, count))
+    for link in _in_place(op, shapes):
+        along = [(at, link.ends[0][1])] if at and indices == out else []
+        yield Link([*link.ends, *along])
+
+
+def _update(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    """What is written grows with its target where it spans it, and alone where it is a part."""
+    x, others = shapes[0], range(1, len(op.inputs))
+    for link in _in_place(op, shapes):
+        axis = link.ends[0][1]
+        alike = [at for at in others if len(shapes[at]) == len(x) and shapes[at][axis] == x[axis]]
+        yield Link([*link.ends, *((at, axis) for at in alike)])
+    for at in others:
+        yield from (Link([(at, axis)]) for axis in range(len(shapes[at])))
+
+
+def _conv(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    if isinstance(op.dims, ConvDims) and shapes[0][:1] == shapes[-1][:1] == (op.dims.batch,):
+        yield Link([(0, 0), (len(shapes) - 1, 0)], "batch")
+
+
+def _matmul(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    other = op.roles.index("weight") if "weight" in op.roles else 1
+    if not isinstance(op.dims, MatmulDims) or len(op.inputs) < 2:
+        return
+    places = (0, other, len(shapes) - 1)
+    terms = _letters(op, op.dims, [shapes[at] for at in places])
+    for letter in dict.fromkeys(each for term in terms for each in term):
+        pairs = zip(places, terms, strict=True)
+        ends = [(at, term.index(letter)) for at, term in pairs if letter in term]
+        left, right, out = (letter in term for term in terms)
+        field = "k" if not out else "n" if not left else "batch" if right else "m"
+        # No bigger input changes the size of a layer's weights.
+        if field == "batch" or not any(op.inputs[at].constant for at, _ in ends[: left + right]):
+            yield _broadcasting(shapes, ends, field) if field == "batch" else Link(ends, field)
+
+
+def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str]]:
+    """A name for each axis of the two operands and the result. Nothing if they are not known."""
+    x, y, _ = shapes
+    given, arrow, result = str(op.attrs.get("equation", "")).replace(" ", "").partition("->")
+    if arrow and given.count(",") == 1:
+        pairs = zip((*given.split(","), result), shapes, strict=True)
+        terms = [list(lettered(term, shape)) for term, shape in pairs]
+    else:
+        terms = [[str(n) for n in range(len(shape), 0, -1)] for shape in shapes]
+        turned = (op.attrs.get("transpose_x"), op.attrs.get("transpose_y") or "weight" in op.roles)
+        for term, shape, usual, is_turned in zip(terms, (x, y), ("mk", "kn"), turned, strict=False):
+            last = usual[:: -1 if is_turned else 1]
+            fits = len(shape) < 2 or shape[last.index("k") - 2] == dims.k
+            term[-2:] = "k" if len(shape) < 2 else last[:: 1 if fits else -1]
+        outer = max(terms[0][:-2], terms[1][:-2], key=len)
+        terms[2] = [*outer, *"m" * (len(x) > 1), *"n" * (len(y) > 1)]
+    sizes: dict[str, int] = {}
+    for term, shape in zip(terms, shapes, strict=True):
+        if len(term) != len(shape):
+            return [[], [], []]
+        for letter, size in zip(term, shape, strict=True):
+            if size != 1 and sizes.setdefault(letter, size) != size:
+                return [[], [], []]
+    return terms
+
+
+def _attention(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    if not isinstance(op.dims, AttentionDims) or len(op.inputs) < 3:
+        return
+    out, masks = len(op.inputs), range(3, len(op.inputs))
+    if len({len(shapes[at]) for at in (0, 1, 2, out)}) > 1 or len(shapes[0]) < 2:
+        return
+    rank = len(shapes[0])
+    is_usual = (shapes[0][-2], shapes[1][-2]) == (op.dims.queries, op.dims.keys)
+    for axis in range(rank - 2 if is_usual else 1):
+        masked = [(at, axis) for at in masks if len(shapes[at]) == rank and shapes[at][axis] > 1]
+        alone = [(at, axis) for at in masks if len(shapes[at]) == rank and shapes[at][axis] == 1]
+        yield Link([*((at, axis) for at in (0, 1, 2, out)), *masked], "batch", alone)
+    for field, pair, back in (("queries", (0, out), 2), ("keys", (1, 2), 1)) if is_usual else ():
+        masked = [(at, len(shapes[at]) - back) for at in masks if len(shapes[at]) >= back]
+        masked = [(at, axis) for at, axis in masked if shapes[at][axis] > 1]
+        yield Link([*((at, rank - 2) for at in pair), *masked], field)
+
+
+def _recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    x, out = shapes[0], len(op.inputs)
+    if not isinstance(op.dims, MatmulDims) or len(x) != 3 or op.dims.m not in x[:2]:
+        return
+    is_batch_major = bool(op.attrs.get("layout"))  # ONNX's form, whose states are batch-first too.
+    batch = int(x[1] == op.dims.m and not op.attrs.get("batch_first") and not is_batch_major)
+    ends = [(0, batch), (out, len(shapes[out]) - 2 if batch else 0)]
+    for at, tensor in enumerate((*op.inputs, *op.outputs)):
+        axis = 0 if is_batch_major else len(tensor.shape) - 2
+        is_named_state = "".join(op.roles[at : at + 1]).startswith("initial")
+        is_state = len(tensor.shape) == 3 and op.dims.n not in tensor.shape[1:2]
+        is_weight = tensor.constant and not (is_state or (is_named_state and axis == 0))
+        if at not in (0, out) and not is_weight and tensor.shape[axis:][:1] == (op.dims.m,):
+            ends.append((at, axis))
+    yield Link(ends, "m")
+    steps = 1 - batch
+    has_each_step = shapes[out][steps : steps + 1] == (x[steps],)
+    yield Link([(0, steps), (out, steps)] if has_each_step else [(0, steps)], "batch")
+
+
+def _tile(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    added = len(shapes[-1]) - len(shapes[0])
+    return _mapped(op, range(added, len(shapes[-1])) if added >= 0 else ())
+
+
+_RULES: dict[str, Callable[[Op, Sequence[Shape]], Iterator[Link]]] = by_name(
+    {
+        "elementwise activation transcendental": _pointwise,
+        "cumsum": _in_place,
+        "reduce": _reduce,
+        "slice split split_view": _slice,
+        "transpose": _transpose,
+        "broadcast": _broadcast,
+        "concat stack": _concat,
+        "gather": _gather,
+        "update scatter": _update,
+        "conv": _conv,
+        "matmul": _matmul,
+        "attention": _attention,
+        "recurrent": _recurrent,
+        "tile": _tile,
+        "unknown conv_backward attention_backward recurrent_backward": lambda op, shapes: iter(()),
+    }
+)

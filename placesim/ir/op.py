@@ -1,0 +1,108 @@
+"""One operation, and the work that it stands for."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from math import prod
+from operator import attrgetter
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.ir.dims import Dims
+from placesim.ir.kinds import KINDS
+from placesim.ir.recording import Recorded
+from placesim.ir.tensor import Tensor
+
+Scalar = bool | int | float | str
+Attribute = Scalar | tuple[Scalar, ...]
+_UNNAMED = attrgetter("shape", "dtype", "constant", "strides", "layout", "compression", "dynamic")
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """An operation of a model. One from a file without shapes has no inputs or outputs."""
+
+    name: str
+    kind: str
+    """Its class of work, such as 'matmul'."""
+    type: str
+    """Its name in the source's vocabulary, such as 'linear'."""
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    _: KW_ONLY
+    roles: tuple[str, ...] = ()
+    """The parameter that each input is passed as, where the source names them."""
+    attrs: Mapping[str, Attribute] = field(default_factory=dict)
+    dims: Dims | None = None
+    label: str | None = None
+    """A more telling name, where `name` is only a key."""
+    position: int | None = None
+    """Its place among the statements of its source, constants included."""
+    recorded: Recorded | None = None
+    same_as: str | None = None
+    """Its `operator`, where `type` is another vocabulary's name for that."""
+    module: str | None = None
+    """The path of the module that it is in. In a table of several models, its model."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise unknown_name("op kind", self.kind, KINDS)
+        if len(self.roles) not in (0, len(self.inputs)):
+            raise PlacesimError(f"op '{self.name}' needs one role for each input")
+        wanted = KINDS[self.kind].dims
+        if self.dims is not None and type(self.dims) is not wanted:
+            raise PlacesimError(f"op '{self.name}' has dimensions that no {self.kind} op takes")
+        if wanted and self.dims is None and (self.inputs or self.outputs):
+            raise PlacesimError(f"op '{self.name}' is a {self.kind} and needs its dimensions")
+
+    @property
+    def operator(self) -> str:
+        """Its name in the vocabulary that device rules go by."""
+        return self.same_as or self.type
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates, without bias."""
+        return self.dims.macs if self.dims else 0
+
+    @property
+    def flops(self) -> int:
+        """Twice the MACs; for other arithmetic, a small count for each element."""
+        if self.dims:
+            return 2 * self.dims.macs
+        largest = max([0, *[tensor.elements for tensor in (*self.inputs, *self.outputs)]])
+        return KINDS[self.kind].flops_per_element * largest * self._halvings()
+
+    def _halvings(self) -> int:
+        """The stages of an FFT over its `axes`, and 1 for any other op."""
+        if self.kind != "fft" or not self.inputs:
+            return 1
+        given, shape = self.attrs.get("axes", -1), self.inputs[0].shape
+        axes = given if isinstance(given, tuple) else (given,)
+        points = prod(n for at, n in enumerate(shape) if at in axes or at - len(shape) in axes)
+        return (points - 1).bit_length()
+
+    @property
+    def read_bytes(self) -> int:
+        """Bytes read if nothing is cached or fused, with weights at their stored size."""
+        distinct = {tensor.name: tensor for tensor in self.inputs}.values()
+        return sum(round(each.fetched_bytes * touched_fraction(self, each)) for each in distinct)
+
+    @property
+    def written_bytes(self) -> int:
+        """Bytes written if nothing is fused."""
+        written = self.inputs[1:2] if self.kind == "update" else self.outputs
+        return sum(tensor.stored_bytes for tensor in written)
+
+
+def form_of(op: Op) -> Hashable:
+    """All of an op but its names and its record. The layers of a model repeat a few forms."""
+    what = (op.kind, op.type, op.same_as, op.dims, op.roles, len(op.inputs), *op.attrs.items())
+    return what, *map(_UNNAMED, op.inputs), *map(_UNNAMED, op.outputs)
+
+
+def touched_fraction(op: Op, operand: Tensor) -> float:
+    """How much of an operand the op reads: a gather takes a few rows of its table, not all."""
+    if op.kind == "update" and operand == op.inputs[0]:
+        return 0.0
+    if not KINDS[op.kind].reads_part or not operand.elements:
+        return 1.0
+    return min(1.0, sum(tensor.elements for tensor in op.outputs) / operand.elements)

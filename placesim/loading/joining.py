@@ -1,0 +1,175 @@
+"""Giving a compute plan the shapes and edges of a graph, if the two really belong together."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import cache
+from operator import itemgetter
+
+from placesim.errors import PlacesimError
+from placesim.formatting import format_number, format_shape, list_names, pluralise
+from placesim.frontends import zoo
+from placesim.hardware.loader import published_profile
+from placesim.ir import Graph, Op
+from placesim.targets.apple import Apple, share_matching
+from placesim.targets.apple.estimator import Estimator
+
+_Pairs = list[tuple[Op, Op | None]]
+
+_MOST_UNLISTED = 0.10
+_MOST_UNLISTED_BY_NAME = 0.50
+_MOST_MISFITS = 0.15
+_MOST_ZOO_DIFFERENCE_PCT = 5.0
+
+
+def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
+    """The graph with the plan's records. Raises if names or shares say it is another model."""
+    named = _by_output_name(plan, graph)
+    ops = _paired(plan, graph, named)
+    _check_inputs(plan, graph)
+    match = share_matching.compare(_estimator(), ops)
+    warnings = []
+    if match.misfits:
+        worst = match.misfits[0]
+        finding = (
+            f"the shares of {len(match.misfits)} of {pluralise(match.compared, 'op')}: "
+            f"'{worst.op.name}' has {format_number(worst.share_pct)}% where its shapes give "
+            f"{format_number(worst.expected_pct)}%"
+        )
+        if not named and len(match.misfits) > _MOST_MISFITS * match.compared:
+            raise PlacesimError(
+                f"the op names agree, but its shapes do not explain {finding}. "
+                "It is probably another size of the same model"
+            )
+        warnings.append(f"The shapes from {graph_name} do not explain {finding}.")
+    if not match.compared:
+        warnings.append(f"The plan has no costs, so {graph_name} is checked by op names alone.")
+    if unlisted := [op.type for op in ops if op.recorded is None]:
+        warnings.append(
+            f"The plan does not list {pluralise(len(unlisted), 'op')} of {graph_name} "
+            f"({list_names(unlisted)}). They are placed as Core ML's planner would."
+        )
+    note = f"Shapes and edges come from {graph_name}, whose ops match the plan's by name"
+    note += " and by share." if match.compared and not match.misfits else "."
+    return _attached(plan, graph, ops, note, warnings)
+
+
+def recognise(plan: Graph) -> Graph | None:
+    """The plan with the shapes of the zoo model that matches it op for op and share for share."""
+    matches = []
+    for name, model in zoo.MODELS.items():
+        graph = zoo.build(name, {}) if model.op_count == len(plan.ops) else None
+        if graph and _first_difference(list(zip(plan.ops, graph.ops, strict=True))) is None:
+            ops = _paired(plan, graph)
+            match = share_matching.compare(_estimator(), ops)
+            enough = match.compared >= (1 - _MOST_UNLISTED) * len(plan.ops)
+            if enough and not match.misfits and match.difference_pct <= _MOST_ZOO_DIFFERENCE_PCT:
+                matches.append((match.difference_pct, name, graph, ops))
+    if not matches:
+        return None
+    difference_pct, name, graph, ops = min(matches, key=itemgetter(0))
+    note = (
+        f"Recognised as the {zoo.MODELS[name].title} ({zoo.PREFIX}{name}): all {len(plan.ops)} ops "
+        f"match in order, and its shapes reproduce the plan's shares to {difference_pct:.2f}%. "
+        "Shapes and edges come from that built-in graph."
+    )
+    return _attached(plan, graph, ops, note, [])
+
+
+@cache
+def _estimator() -> Estimator:
+    # A plan does not name its chip, and every Apple profile has the same estimator.
+    return Apple(published_profile("apple-m4")).estimator
+
+
+def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: list[str]) -> Graph:
+    renamed = {old.name: new.name for old, new in zip(graph.ops, ops, strict=True)}
+    gaps = (
+        replace(gap, ops=tuple(renamed.get(name, name) for name in gap.ops))
+        for gap in graph.uncounted
+    )
+    return replace(
+        plan,
+        ops=tuple(ops),
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+        structure=graph.structure,
+        parameters=graph.parameters,
+        cut_off=plan.cut_off or graph.cut_off,
+        # The graph brings in the ops that the plan lacks.
+        uncounted=(*(gap for gap in plan.uncounted if gap.code != "skipped_row"), *gaps),
+        notes=(*plan.notes, note, *graph.notes),
+        warnings=(*plan.warnings, *graph.warnings, *warnings),
+    )
+
+
+def _check_inputs(plan: Graph, graph: Graph) -> None:
+    """Times that were measured at one size say nothing of another."""
+    shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
+    for tensor in plan.inputs:
+        if shapes.get(tensor.name, tensor.shape) != tensor.shape:
+            raise PlacesimError(
+                f"its input '{tensor.name}' is {format_shape(shapes[tensor.name])}, and the plan "
+                f"was made for {format_shape(tensor.shape)}"
+            )
+
+
+def _by_output_name(plan: Graph, graph: Graph) -> _Pairs | None:
+    """The pairs, if the plan calls every op what the graph does, as Xcode's reports do."""
+    ops = dict(_keyed(graph))
+    pairs = [(listed, ops.get(key)) for key, listed in _keyed(plan)]
+    return pairs if all(op for _, op in pairs) else None
+
+
+def _keyed(graph: Graph) -> Iterator[tuple[Hashable, Op]]:
+    """An op without outputs is named after its position, so it goes by its turn in its type."""
+    turns: Counter[str] = Counter()
+    for op in graph.ops:
+        nameless = op.name == f"{op.type}:{op.position}"
+        turns[op.type] += nameless
+        yield (op.type, turns[op.type]) if nameless else op.name, op
+
+
+def _by_place(plan: Graph, graph: Graph) -> _Pairs:
+    at: dict[int | None, Op] = {op.position: op for op in graph.ops if op.position is not None}
+    pairs = [(listed, at.get(listed.position)) for listed in plan.ops]
+    if len(plan.ops) == len(graph.ops) and _first_difference(pairs):
+        return list(zip(plan.ops, graph.ops, strict=True))
+    return pairs
+
+
+def _paired(plan: Graph, graph: Graph, named: _Pairs | None = None) -> list[Op]:
+    """The graph's ops under the plan's names, matched as `named`, or by position or order."""
+    pairs = named or _by_place(plan, graph)
+    most_unlisted = _MOST_UNLISTED_BY_NAME if named else _MOST_UNLISTED
+    listed_as = {op.name: listed for listed, op in pairs if op}
+    sizes = f"it has {pluralise(len(graph.ops), 'op')} and the plan {len(plan.ops):,}"
+    if difference := _first_difference(pairs):
+        raise PlacesimError(f"{sizes}; {difference}")
+    if len(listed_as) < max(len(plan.ops), (1 - most_unlisted) * len(graph.ops)):
+        raise PlacesimError(sizes)
+    return [_with_record(op, listed_as.get(op.name)) for op in graph.ops]
+
+
+def _first_difference(pairs: _Pairs) -> str | None:
+    for listed, op in pairs:
+        if op is None:
+            return f"it has no op in the place of the plan's '{listed.name}'"
+        # The key of an op that placesim does not know cannot be told from its parameters.
+        if op.type != listed.type and not (
+            listed.kind == "unknown" and listed.type.startswith(op.type)
+        ):
+            return f"the plan's '{listed.name}' meets its {op.type} '{op.name}'"
+    return None
+
+
+def _with_record(op: Op, listed: Op | None) -> Op:
+    if listed is None:
+        return replace(op, recorded=None)
+    recorded = listed.recorded
+    if recorded and op.recorded:
+        own = op.recorded
+        rejections = {**own.rejections, **recorded.rejections}
+        recorded = replace(recorded, estimates_ms=own.estimates_ms, rejections=rejections)
+    label = op.label or op.name
+    return replace(op, name=listed.name, label=label, position=listed.position, recorded=recorded)

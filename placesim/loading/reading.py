@@ -1,0 +1,168 @@
+"""Getting a graph from whatever the user has, and saving one as a plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from placesim import files, frontends
+from placesim.errors import PlacesimError, located
+from placesim.frontends import plan as plan_format
+from placesim.frontends import zoo
+from placesim.frontends.traces import Trace
+from placesim.gc_paused import uncollected
+from placesim.ir import Graph, modules
+from placesim.ir.sizes import Sizes, offer
+from placesim.loading import joining
+from placesim.loading.sizing import add_step, apply_sizes, check_sizes
+
+# The formats whose readers pick a function or a device themselves.
+_WITH_FUNCTIONS = (
+    "tracy",
+    "msprof",
+    "cann-kernel-config",
+    "mlir",
+    "coreml-mil",
+    "coreml-analytics-mil",
+    "coreml-mlpackage",
+    "coreml-mlperf",
+    "torch-export",
+)
+
+
+@uncollected()
+def load(
+    path: str | Path,
+    *,
+    graph: str | Path | None = None,
+    dims: Mapping[str, int] | None = None,
+    model: str | None = None,
+) -> Graph:
+    """Read a file, a Core ML folder, standard input ('-') or 'zoo:NAME'.
+
+    A compute plan has no shapes. It gets them from `graph`, else from a `model.mil` beside it,
+    else from a zoo model that matches it, and otherwise stays a chain. `dims` sets flexible
+    dimensions by name, and any graph's 'batch', 'seq' and 'INPUT.AXIS'. `model` picks one model of
+    an op table, or one function of a program, which for a compute plan is `graph`. The files are
+    read only now: a later change to them does not reach the graph, at any size.
+    """
+    sizes = check_sizes(dims)
+    first = _read(path, sizes, model)
+    is_for_graph = graph is not None and not _picks(first)
+    first = first if is_for_graph else _picked(first, path, model, sizes)
+    shaped = _shaped(first, path, graph, sizes, model if is_for_graph else None)
+    with located(frontends.describe(path)):
+        return apply_sizes(shaped, sizes)
+
+
+def load_timed(
+    path: str | Path, graph: str | Path | None, dims: Mapping[str, int] | None
+) -> Graph | Trace:
+    """Like `load`, but a trace keeps its times."""
+    sizes = check_sizes(dims)
+    found = _read(path, sizes) if is_zoo(path) else frontends.read_timed(path, sizes, None)
+    if isinstance(found, Trace) and sizes:
+        raise PlacesimError(
+            f"{frontends.describe(path)}: --dim {min(sizes)}: a trace's shapes are fixed"
+        )
+    if isinstance(found, Trace):
+        return found
+    shaped = _shaped(found, path, graph, sizes)
+    with located(frontends.describe(path)):
+        return apply_sizes(shaped, sizes)
+
+
+def is_zoo(path: str | Path) -> bool:
+    """Whether it names a built-in model."""
+    return isinstance(path, str) and path.startswith(zoo.PREFIX)
+
+
+def from_torch(
+    module: Any, example_inputs: Any = (), *, example_kwargs: Mapping[str, Any] | None = None
+) -> Graph:
+    """The graph of a PyTorch module, traced by `torch.export` at the example inputs' shapes.
+
+    Args:
+        module: A `torch.nn.Module`, which may be on the meta device, or an `ExportedProgram`.
+            Call `eval()` on it first to get the inference graph.
+        example_inputs: A tensor, or a tuple of `forward`'s positional arguments.
+        example_kwargs: Its keyword arguments.
+    """
+    from placesim.frontends.aten import fx
+
+    return fx.read(module, example_inputs, example_kwargs or {})
+
+
+def _shaped(
+    model: Graph,
+    path: str | Path,
+    graph: str | Path | None,
+    dims: Sizes,
+    function: str | None = None,
+) -> Graph:
+    if graph is not None:
+        if model.has_shapes or model.costs:
+            own = "costs" if model.costs else "shapes"
+            raise PlacesimError(f"{frontends.describe(path)}: it has its own {own}; drop --graph")
+        return _join(model, graph, dims, function)
+    if model.has_shapes or model.costs or (model.recording and model.recording.activity):
+        return model
+    for sibling in _siblings(path):
+        try:
+            return _join(model, sibling, dims)
+        except PlacesimError as error:
+            model = replace(model, warnings=(*model.warnings, f"Not joined: {error}."))
+    offer(dims, ())
+    with located(frontends.describe(path)):
+        return joining.recognise(model) or model
+
+
+def save(graph: Graph, path: str | Path) -> None:
+    """Write a graph as a placesim plan. If that fails, an existing file stays whole."""
+    files.write_text(path, plan_format.write(graph))
+
+
+def _read(path: str | Path, dims: Sizes, model: str | None = None) -> Graph:
+    if is_zoo(path):
+        dims.read_again = partial(zoo.build, str(path).removeprefix(zoo.PREFIX))
+        with located(str(path)):
+            return dims.read_again(dims)
+    return frontends.read(path, dims, model)
+
+
+def _picks(graph: Graph) -> bool:
+    return (graph.format or "").startswith(_WITH_FUNCTIONS)
+
+
+def _picked(graph: Graph, path: str | Path, model: str | None, dims: Sizes) -> Graph:
+    if model is None or _picks(graph):
+        return graph
+    with located(frontends.describe(path)):
+        return add_step(dims, partial(modules.only_model, wanted=model))(graph)
+
+
+def _join(plan: Graph, path: str | Path, dims: Sizes, function: str | None = None) -> Graph:
+    graph = _picked(_read(path, dims, function), path, function, dims)
+    if not graph.has_shapes:
+        raise PlacesimError(
+            f"{frontends.describe(path)}: it has no shapes either. Give a model.mil"
+        )
+    with located(f"{frontends.describe(path)} is not the graph of plan '{plan.name}'"):
+        # A note outlives the run in a saved plan, so it names the file without its folders.
+        file = Path(path)
+        name = file.parent.name if file.parent.suffix == ".mlmodelc" else file.name
+        return add_step(dims, partial(_join_named, plan, name or frontends.describe(path)))(graph)
+
+
+def _join_named(plan: Graph, name: str, graph: Graph) -> Graph:
+    return joining.join(plan, graph, name)
+
+
+def _siblings(path: str | Path) -> list[Path]:
+    if path == files.STANDARD_STREAM:
+        return []
+    stem = frontends.model_name(path)
+    names = (f"{stem}.mlmodelc/model.mil", f"{stem}.model.mil", f"{stem}.mil", "model.mil")
+    paths = (Path(path).parent / f"{name}{ending}" for name in names for ending in ("", ".gz"))
+    return [sibling for sibling in dict.fromkeys(paths) if files.is_file(sibling)]

@@ -1,0 +1,118 @@
+"""What a user of a runtime can change. A family overrides what is not as on a plain roofline."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple
+
+from placesim.hardware import Profile
+from placesim.ir import Graph
+from placesim.passes import precision
+from placesim.passes.precision import Precision
+
+CHECK_ACCURACY = "check the model's accuracy"
+UNPACKED_FREE = f"if unpacking is free; {CHECK_ACCURACY}"
+
+
+class Lever(NamedTuple):
+    """A change that a user can really make."""
+
+    change: str
+    settings: Mapping[str, Any]
+    """As `Scenario.set` takes them."""
+    caveat: str | None = None
+    """None where the model computes the same afterwards."""
+    least_ms: float = 0.0
+    """A time that it cannot beat, so that a hopeless one need not be simulated."""
+
+
+class WhatIfs:
+    """Precisions, settings and advice for one profile."""
+
+    weights: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16", "int8", "int4")
+    activations: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16", "int8")
+    rates: ClassVar[tuple[str, ...]] = (
+        *("devices.*.*_per_s", "devices.*.*flops", "devices.*.overlaps", "devices.*.caches.*"),
+        *("runtime.switch_ms", "runtime.launch_ms.*", "runtime.kernel_ms.*", "uncertainty.*"),
+    )
+    """The figures that decide how long kernels take, and never which kernels there are."""
+    runtime_settings: ClassVar[frozenset[str]] = frozenset({"rules.converted_float", "rules.fuses"})
+    """The profile keys that say how the user runs the vendor's software.
+
+    They carry over to another chip of the family. Figures of the silicon, such as clocks, do not.
+    """
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+
+    def is_rate(self, key: str) -> bool:
+        """Whether kernels need only be costed again when this figure changes."""
+        return _matches(key, self.rates)
+
+    @property
+    def has_fixed_gaps(self) -> bool:
+        """Whether the wait before a kernel is the same however long the others take."""
+        return True
+
+    def own(self, asked: Precision) -> Precision:
+        """The same in the chip's own types."""
+        return Precision(
+            precision.nearest("weights", asked.weights, self.weights),
+            precision.nearest("activations", asked.activations, self.activations),
+        )
+
+    def figures(self, wanted: Precision) -> Mapping[str, Any]:
+        """The profile's values that stand for a precision."""
+        return {}
+
+    def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
+        """A converted graph with the rest of a precision. Only bytes change, and no rate."""
+        if wanted.activations == "int8":
+            graph = precision.with_floats(graph, "int8", lambda tensor: not tensor.constant)
+            graph = precision.narrow_floats(graph)
+        elif wanted.activations:
+            graph = precision.with_floats(graph, wanted.activations)
+        if (name := wanted.weights) in precision.FLOATS:
+            graph = precision.with_weights(
+                graph, partial(replace, dtype=name, compression=None), *_WEIGHTED
+            )
+        elif name:
+            graph = precision.with_weights(
+                graph, partial(precision.compressed, name=name), *_WEIGHTED
+            )
+        return graph
+
+    def remarks(self, wanted: Precision) -> Iterator[str]:
+        """What the model leaves out at this precision."""
+        yield "That changes bytes here, and not the rate of arithmetic. Unpacking is taken as free."
+        if wanted.activations == "int8" and not wanted.weights:
+            yield "Float weights are held in 16 bits; --set weights=int8 quantises them too."
+
+    def usual(self, graph: Graph) -> Mapping[str, Any]:
+        """The settings that bring a model to the precision that this chip is usually run at."""
+        return {}
+
+    def precision_of(self, graph: Graph) -> str | None:
+        """'fp16', or 'fp16, weights int8', for a converted graph."""
+        activations, weights = precision.mainly(graph)
+        return (
+            activations if weights in (None, activations) else f"{activations}, weights {weights}"
+        )
+
+    def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
+        """How kernels reach the devices that are allowed."""
+        return "op by op"
+
+    def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
+        """The changes of a setting or a precision that are worth simulating."""
+        if precision.mainly(graph)[1] in precision.FLOATS:
+            yield Lever("Quantise the weights to int8", {"weights": "int8"}, UNPACKED_FREE)
+
+
+_WEIGHTED = ("conv", "matmul", "recurrent", "gather")
+
+
+@cache
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

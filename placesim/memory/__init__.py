@@ -1,0 +1,1 @@
+"""Live ranges, memory use and allocators."""

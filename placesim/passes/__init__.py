@@ -1,0 +1,1 @@
+"""Graph-to-graph passes and the analyses that they need. They know no vendor."""

@@ -1,0 +1,76 @@
+"""Find the work of a graph that a result does not count."""
+
+import glob
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from placesim.formatting import list_names
+from placesim.ir import Graph, Op, Uncounted
+
+# The sources' names for ops that hold other ops, for plans that do not declare their gaps.
+_CONTROL_FLOW = frozenset(
+    ("if", "cond", "case", "loop", "while", "while_loop", "for", "scan", "sequencemap", "map_impl")
+)
+
+
+def uncounted_in(
+    graph: Graph, pinned: Collection[str] = (), measured: Collection[str] = ()
+) -> tuple[Uncounted, ...]:
+    """Return every gap of a graph: those that its reader declared, and those that its ops show.
+
+    `pinned` names the ops whose time the user gave, and `measured` those that a profiler timed. A
+    time closes the gap of an unknown op or of a body. Only a measurement also covers sizes.
+    """
+    declared = {gap.code for gap in graph.uncounted}
+    gaps = [
+        gap
+        for gap in graph.uncounted
+        if not (gap.ops and all(name in pinned or name in measured for name in gap.ops))
+    ]
+    if graph.cut_off and "cut_off" not in declared:
+        message = "The file is cut off, so the rest of the model is missing."
+        gaps.append(Uncounted(code="cut_off", message=message, fix="Give the whole file."))
+    if graph.has_shapes:
+        ops = [op for op in graph.ops if op.name not in measured]
+        covered = {name for gap in graph.uncounted for name in gap.ops}.union(pinned)
+        gaps += _unknown_ops([op for op in ops if op.kind == "unknown" and op.name not in covered])
+        # A table counts such a size at its largest, and lists the sizes of the ops that follow.
+        if "stand_in_size" not in declared and graph.structure != "bag":
+            gaps += _stand_in_sizes(ops)
+    return tuple(gaps)
+
+
+def hides_memory(graph: Graph) -> bool:
+    """Return whether a loop or branch body holds tensors that no time pin can account for."""
+    return any(gap.code == "control_flow" for gap in uncounted_in(graph))
+
+
+def _unknown_ops(ops: list[Op]) -> Iterator[Uncounted]:
+    by_type = defaultdict(list)
+    for op in ops:
+        by_type[op.type].append(op.name)
+    for op_type, names in by_type.items():
+        pin = shlex.quote(f"{glob.escape(op_type)}=1.5ms")
+        which = f"{op_type} at '{names[0]}'"
+        if len(names) > 1:
+            which = f"{len(names):,} {op_type} ops, from '{names[0]}' on,"
+        has_body = op_type.rpartition(".")[2].lower() in _CONTROL_FLOW
+        yield Uncounted(
+            code="control_flow" if has_body else "unknown_op",
+            message=f"The body of {which} is not counted."
+            if has_body
+            else f"The work of {which} is unknown, so only inputs and outputs are counted.",
+            fix=f"Give the time of one such op, as in --pin {pin}.",
+            ops=tuple(names),
+        )
+
+
+def _stand_in_sizes(ops: list[Op]) -> Iterator[Uncounted]:
+    names = [tensor.name for op in ops for tensor in op.outputs if tensor.dynamic]
+    if names:
+        yield Uncounted(
+            code="stand_in_size",
+            message=f"These sizes are known only at run time: {list_names(names)}.",
+            fix="Read the model's own file with --dim for each, or export it with fixed sizes.",
+        )

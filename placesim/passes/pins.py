@@ -1,0 +1,47 @@
+"""Pins that give an op's time, such as 'my_op=2.5ms' or 'my_op=gpu 40us'."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from placesim.errors import PlacesimError
+from placesim.ir import Graph
+from placesim.ir.recording import MAX_MS
+from placesim.lowering.placement import matching
+
+_TIME = re.compile(
+    r"(?i)(?:^|\s)([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(s|ms|us|\u00b5s|ns)\s*$"
+)
+_MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
+
+
+def split_pins(pins: Mapping[str, str]) -> tuple[dict[str, str], dict[str, float]]:
+    """Return the pins without their times, and the times in milliseconds, both by pattern."""
+    choices, times_ms = {}, {}
+    for pattern, text in pins.items():
+        match = _TIME.search(text)
+        if match:
+            time_ms = float(match[1]) * _MS_PER_UNIT.get(match[2].lower(), _MS_PER_UNIT["us"])
+            if not 0 <= time_ms <= MAX_MS:
+                raise PlacesimError(f"--pin {pattern}={text}: a time is from 0 to {MAX_MS:.0e} ms")
+            times_ms[pattern] = time_ms
+        if not match or match.start():
+            choices[pattern] = text[: match.start()].strip() if match else text
+    return choices, times_ms
+
+
+def keep_choices(pins: Mapping[str, str], patterns: Collection[str]) -> dict[str, str]:
+    """Return the pins of some patterns whole, and of the other pins only their times."""
+    times_ms = split_pins(pins)[1]
+    return {
+        pattern: text if pattern in patterns else f"{times_ms[pattern]!r}ms"
+        for pattern, text in pins.items()
+        if pattern in patterns or pattern in times_ms
+    }
+
+
+def pinned_times(graph: Graph, pins: Mapping[str, str]) -> dict[str, float]:
+    """Return the time in milliseconds of each op that a pin gives one. A later pin wins."""
+    times_ms = split_pins(pins)[1]
+    if times_ms and not graph.has_shapes:
+        raise PlacesimError(f"--pin {min(times_ms)}: a time needs shapes. {graph.shapes_from}")
+    return {name: ms for pattern, ms in times_ms.items() for name in matching(graph, pattern)}

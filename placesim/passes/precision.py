@@ -1,0 +1,165 @@
+"""A graph at another precision, in words that hold for every chip."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.integers import ceil_div
+from placesim.ir import Compression, Graph, Op, Tensor
+from placesim.ir.rewriting import rewritten, without_idle_cast
+from placesim.names import by_name
+from placesim.passes.operand_order import move_bias_last
+
+BITS = by_name(
+    {
+        "fp32": 32,
+        "fp16 bf16": 16,
+        "int8 palette8 bfp8_b": 8,
+        "palette6": 6,
+        "int4 palette4 bfp4_b": 4,
+        "palette2": 2,
+    }
+)
+FLOATS = ("fp16", "bf16", "fp32", "fp64")
+QUANTISED = ("int8", "uint8", "int4", "uint4")
+_WIDE_FLOATS = ("fp32", "fp64")
+# The defaults of coremltools.optimize: its weight_threshold, and its block_size.
+_LEAST_COMPRESSED, _BLOCK = 2048, 32
+_SCALE_BYTES = 2
+
+
+class Precision(NamedTuple):
+    """What a user asks for. None leaves it as it is."""
+
+    weights: str | None = None
+    activations: str | None = None
+    fidelity: str | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Precision":
+        """From those of some settings that are about precision."""
+        return cls(**{key: str(settings[key]) for key in cls._fields if key in settings})
+
+
+def nearest(key: str, asked: str | None, own: Sequence[str]) -> str | None:
+    """The type that a chip has for the one asked: that one, or else its first of that width."""
+    if asked is None:
+        return None
+    name = asked.lower()
+    if name not in BITS:
+        raise PlacesimError(f"--set {key}: {unknown_name('type', asked, own)}")
+    alike = [each for each in own if BITS[each] == BITS[name]]
+    if not alike:
+        raise PlacesimError(f"--set {key}={asked}: this chip has {', '.join(own)}")
+    return name if name in own else alike[0]
+
+
+def weight_of(op: Op, is_alone: bool) -> Tensor | None:
+    """The weights of a conv or a matmul. A bag marks none, and any lone matrix is taken for one."""
+    if op.kind not in ("conv", "matmul", "recurrent") or len(op.inputs) < 2:
+        return None
+    op = move_bias_last(op)
+    tensor = op.inputs[op.roles.index("weight") if "weight" in op.roles else 1]
+    is_lone = op.kind == "conv" or prod(tensor.shape[:-2]) == 1
+    return tensor if tensor.constant or (is_alone and is_lone) else None
+
+
+def _weight_names(graph: Graph, *kinds: str) -> set[str]:
+    """Return the names of the matrices that are the weights of ops of these kinds.
+
+    A table of integers that a gather reads holds indices, so it is not among them.
+    """
+    is_alone = graph.structure == "bag"
+    ops = [op for op in graph.ops if op.kind in kinds]
+    operands = [weight_of(op, is_alone) for op in ops if op.kind != "gather"]
+    operands += (each for op in ops if op.kind == "recurrent" for each in _cell_weights(op))
+    tables = (op.inputs[0] for op in ops if op.kind == "gather" and op.inputs[0].constant)
+    found = [each for each in operands if each and (is_float(each) or each.dtype in QUANTISED)]
+    found += filter(is_float, (*tables, *graph.parameters))
+    return {each.name for each in found if len(each.shape) > 1}
+
+
+def _cell_weights(op: Op) -> Iterator[Tensor]:
+    """Yield the input and hidden matrices of a recurrent op."""
+    for role, tensor in zip(op.roles, op.inputs, strict=False):
+        if tensor.constant and not role.startswith(("bias", "initial")):
+            yield tensor
+
+
+def with_weights(graph: Graph, change: Callable[[Tensor], Tensor], *kinds: str) -> Graph:
+    """Apply a change to the weights of the ops of these kinds, or warn that there are none."""
+    if not (names := _weight_names(graph, *kinds)):
+        warning = "--set weights changes nothing, as the file marks no op's operand as weights."
+        return replace(graph, warnings=(*graph.warnings, warning))
+    return rewritten(
+        graph, lambda tensor, _: change(tensor) if tensor.name in names else tensor, lambda op: op
+    )
+
+
+def with_floats(graph: Graph, dtype: str, only: Callable[[Tensor], object] = bool) -> Graph:
+    """The graph with its floats, or `only` some of them, in another type."""
+    return rewritten(
+        graph,
+        lambda each, _: replace(each, dtype=dtype) if is_float(each) and only(each) else each,
+        without_idle_cast,
+    )
+
+
+def narrow_floats(graph: Graph) -> Graph:
+    """Hold every wider float in fp16, which is what a step to 8 bits starts from."""
+    return with_floats(graph, "fp16", lambda each: each.dtype in _WIDE_FLOATS)
+
+
+def narrow_float(tensor: Tensor) -> Tensor:
+    """Return the tensor in fp16 if it is a wider float, and otherwise as it is."""
+    return replace(tensor, dtype="fp16") if tensor.dtype in _WIDE_FLOATS else tensor
+
+
+def compressed(tensor: Tensor, name: str) -> Tensor:
+    """Return a weight as it is stored in a type of `BITS` that is narrower than 16 bits.
+
+    A weight that is too small to compress, or that its scales would make no smaller, is held whole
+    in at most 16 bits. A pruned weight keeps its own form where that is the smaller one.
+    """
+    bits, whole = BITS[name], narrow_float(tensor)
+    scheme, scales = "affine", tensor.shape[0]
+    if name.startswith("palette"):
+        scheme, scales = "palette", 2**bits
+    elif bits < 8:
+        scheme, scales = "blockwise", ceil_div(tensor.elements, _BLOCK)
+    stored_bytes = ceil_div(tensor.elements * bits, 8) + _SCALE_BYTES * scales
+    is_pruned = tensor.compression is not None and "sparse" in tensor.compression.schemes
+    rival = whole if is_pruned else replace(whole, compression=None)
+    if tensor.elements <= _LEAST_COMPRESSED:
+        return whole
+    if stored_bytes >= rival.stored_bytes:
+        return rival
+    return replace(tensor, compression=Compression(schemes=(scheme,), stored_bytes=stored_bytes))
+
+
+def is_float(tensor: Tensor) -> bool:
+    """Whether it holds real numbers, as opposed to indices or values that are quantised."""
+    return tensor.dtype in FLOATS or tensor.dtype.startswith("bfp")
+
+
+def mainly(graph: Graph) -> tuple[str | None, str | None]:
+    """The types of the activations and of the weights that most of the arithmetic is in."""
+    activations, weights = Counter[str](), Counter[str]()
+    for op in (each for each in graph.ops if each.inputs):
+        activations[op.inputs[0].dtype] += op.macs or 1
+        if weight := weight_of(op, graph.structure == "bag"):
+            weights[_stored_as(weight)] += weight.elements
+    first, second = (
+        max(each, key=each.__getitem__, default=None) for each in (activations, weights)
+    )
+    return first, second
+
+
+def _stored_as(weight: Tensor) -> str:
+    if not weight.compression or not weight.elements:
+        return weight.dtype
+    bits = 8 * weight.stored_bytes // weight.elements
+    return f"{'palette' if 'palette' in weight.compression.schemes else 'int'}{bits}"

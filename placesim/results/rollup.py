@@ -1,0 +1,232 @@
+"""A schedule of kernels, rolled up to ops, islands, segments and totals."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from placesim.cost.kernel_time import Cost
+from placesim.cost.timing import Timing
+from placesim.ir import Graph, Op
+from placesim.ir.modules import NO_MODULE, groups
+from placesim.lowering.placement import Placement
+from placesim.results.simulation import Island, OpResult, Part, Segment
+from placesim.schedule import Schedule, Slot
+from placesim.targets import Kernel
+
+OVERHEAD = "launches and switches"
+TRANSFERS = "transfers"
+
+
+@dataclass(slots=True)
+class _Spent:
+    """The time of one op or inserted kernel, and the longest kernel that it is part of."""
+
+    kernel: Kernel
+    cost: Cost | None
+    start: float
+    time: float
+    longest: float
+    kernels: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class _Run:
+    first: Kernel
+    slot: Slot
+    time: float = 0.0
+    ops: set[str] = field(default_factory=set)
+
+
+class Rollup:
+    """The views of one schedule. If it is not `in_ms`, its times are only shares."""
+
+    def __init__(
+        self, graph: Graph, placement: Placement, timing: Timing, schedule: Schedule, in_ms: bool
+    ) -> None:
+        self.graph, self.placement, self.timing, self.schedule = graph, placement, timing, schedule
+        self.in_ms = in_ms
+        self.has_overheads = not timing.op_times
+        self.timed = list(zip(timing.kernels, timing.problem.tasks, schedule.slots, strict=True))
+        self.spent = self._spent()
+        self.extra = {
+            OVERHEAD: sum(slot.overhead_ms for slot in schedule.slots),
+            TRANSFERS: sum(copy.end_ms - copy.start_ms for copy in schedule.transfers),
+        }
+        self.op_time = sum(spent.time for spent in self.spent.values())
+        self.all_time = self.op_time + sum(self.extra.values())
+
+    def ops(self) -> Iterator[OpResult]:
+        """The graph's ops in order, then the kernels that the device inserted."""
+        for op in self.graph.ops:
+            yield self._row(op, self.placement.ops[op.name].why.reason)
+        for kernel in self.timing.kernels:
+            if not kernel.ops:
+                yield self._row(Op(kernel.name, "unknown", kernel.kind), kernel.reason)
+
+    def by_device(self) -> tuple[Part, ...]:
+        """Time by device."""
+        return self._parts(lambda name, spent: spent.kernel.device)
+
+    def by_kind(self) -> tuple[Part, ...]:
+        """Time by op kind."""
+        kinds = {op.name: op.kind for op in self.graph.ops}
+        return self._parts(lambda name, spent: kinds.get(name, spent.kernel.kind))
+
+    def by_module(self) -> tuple[Part, ...]:
+        """Time by outermost module, or in a bag by model. Nothing if the ops name none."""
+        group_of = groups(self.graph, (op.module for op in self.graph.ops))
+        modules = {op.name: group_of[op.module] for op in self.graph.ops}
+        if set(modules.values()) <= {NO_MODULE}:
+            return ()
+        return self._parts(lambda name, spent: modules.get(name, NO_MODULE))
+
+    def by_bound(self) -> tuple[Part, ...]:
+        """Time by the resource that limits each kernel."""
+        return self._parts(lambda name, spent: spent.cost.bound if spent.cost else None)
+
+    def conversions(self) -> tuple[Part, ...]:
+        """Time by the kernels that were inserted, or that are a cast or a change of layout."""
+        own = {op.name for op in self.graph.ops if op.operator in ("cast", "relayout")}
+        types = {op.name: op.type for op in self.graph.ops if not self.graph.has_shapes}
+
+        def kernel(name: str, spent: _Spent) -> str | None:
+            is_one = spent.time and (name in own or not spent.kernel.ops)
+            return types.get(name, spent.kernel.kind) if is_one else None
+
+        return tuple(part for part in self._parts(kernel) if part.op_count)
+
+    def islands(self) -> Iterator[Island]:
+        """The runs of ops that are off the target, each with what it costs."""
+        overheads = self._overheads()
+        runs = groupby(
+            self.placement.ops.items(),
+            key=lambda item: (item[1].choice.device, item[1].cause, item[1].why),
+        )
+        for (device, cause, why), run in runs:
+            if cause is None:
+                continue
+            names = tuple(name for name, _ in run)
+            time = sum(self.spent[name].time for name in names)
+            overhead = sum(overheads[name] for name in names)
+            yield Island(
+                device=device,
+                cause=cause,
+                reason=why.reason,
+                rewrite=why.rewrite,
+                ops=names,
+                duration_ms=self._ms(time),
+                overhead_ms=overhead if self.has_overheads else None,
+                share_pct=_percent(time + overhead, self.all_time),
+            )
+
+    def segments(self) -> Iterator[Segment]:
+        """The segments in the order that they start."""
+        runs: list[_Run] = []
+        open_run: dict[str, _Run] = {}
+        by_start = sorted(self.timed, key=lambda each: each[2].start_ms)
+        for kernel, task, slot in by_start:
+            if slot.opens_segment or kernel.device not in open_run:
+                open_run[kernel.device] = _Run(kernel, slot)
+                runs.append(open_run[kernel.device])
+            open_run[kernel.device].time += task.duration_ms
+            open_run[kernel.device].ops.update(kernel.ops)
+        for run in runs:
+            overhead = run.slot.overhead_ms
+            yield Segment(
+                device=run.first.device,
+                first_op=_main_name(run.first),
+                op_count=len(run.ops),
+                start_ms=self._ms(run.slot.start_ms),
+                duration_ms=self._ms(run.time),
+                overhead_ms=overhead if self.has_overheads else None,
+                share_pct=_percent(run.time + overhead, self.all_time),
+            )
+
+    def critical_path(self) -> tuple[str, ...]:
+        """The ops, each of which held up the next."""
+        kernels = (self.timing.kernels[index] for index in self.schedule.critical_path)
+        return tuple(dict.fromkeys(name for each in kernels for name in each.ops or (each.name,)))
+
+    def _spent(self) -> dict[str, _Spent]:
+        spent: dict[str, _Spent] = {}
+        for (kernel, task, slot), cost in zip(self.timed, self.timing.costs, strict=True):
+            start = slot.start_ms
+            for index, name in enumerate(kernel.ops or (kernel.name,)):
+                time = self.timing.op_times.get(name, 0.0 if index else task.duration_ms)
+                if (own := spent.get(name)) is None:
+                    spent[name] = _Spent(kernel, cost, start, time, time, (kernel.kind,))
+                else:
+                    own.start, own.time = min(own.start, start), own.time + time
+                    own.kernels += (kernel.kind,)
+                    if time > own.longest:
+                        own.kernel, own.cost, own.longest = kernel, cost, time
+                start += time
+        return spent
+
+    def _row(self, op: Op, reason: str) -> OpResult:
+        spent = self.spent[op.name]
+        main, cost, how = _main_name(spent.kernel), spent.cost, spent.kernel.reason
+        return OpResult(
+            name=op.name,
+            label=op.label,
+            kind=op.kind if spent.kernel.ops else spent.kernel.kind,
+            type=op.type,
+            shape=op.outputs[0].shape if op.outputs else None,
+            device=spent.kernel.device,
+            reason=f"{reason}; {how}" if reason and how and how != reason else reason or how,
+            share_pct=_percent(spent.time, self.op_time),
+            recorded_share_pct=op.recorded.share_pct if op.recorded else None,
+            start_ms=self._ms(spent.start),
+            duration_ms=self._ms(spent.time),
+            interval_ms=(spent.time * cost.low, spent.time * cost.high) if cost else None,
+            basis=cost.basis if cost else "relative",
+            bound=cost.bound if cost else None,
+            fused_into=None if main == op.name else main,
+            module=op.module,
+            tiles=spent.kernel.tiles if self.graph.has_shapes else None,
+            kernels=spent.kernels,
+            inserted=not spent.kernel.ops,
+        )
+
+    def _parts(self, key: Callable[[str, _Spent], str | None]) -> tuple[Part, ...]:
+        times: dict[str, list[float]] = defaultdict(list)
+        for name, spent in self.spent.items():
+            if group := key(name, spent):
+                times[group].append(spent.time)
+        totals = [(name, len(each), sum(each)) for name, each in times.items()]
+        totals += [(name, 0, time) for name, time in self.extra.items() if time]
+        return tuple(
+            Part(
+                name=name,
+                op_count=n,
+                duration_ms=self._ms(time),
+                share_pct=_percent(time, self.all_time),
+            )
+            for name, n, time in sorted(totals, key=lambda total: -total[2])
+        )
+
+    def _overheads(self) -> dict[str, float]:
+        """Each switch and each extra launch, charged to the op off the target that causes it."""
+        charged: dict[str, float] = defaultdict(float)
+        target = self.placement.target
+        # One launch would be paid with or without islands: the target's first, or else the first.
+        free = next((slot for kernel, _, slot in self.timed if kernel.device == target), None)
+        culprit = ""
+        for kernel, _, slot in self.timed:
+            if kernel.device != target and kernel.ops:
+                culprit = kernel.ops[0]
+            is_free = slot is (free or self.schedule.slots[0]) or not slot.opens_segment
+            charged[culprit] += slot.switch_ms + (0.0 if is_free else slot.launch_ms)
+        return charged
+
+    def _ms(self, time: float) -> float | None:
+        return time if self.in_ms else None
+
+
+def _main_name(kernel: Kernel) -> str:
+    return kernel.ops[0] if kernel.ops else kernel.name
+
+
+def _percent(part: float, whole: float) -> float | None:
+    return 100 * (part / whole) if whole else None

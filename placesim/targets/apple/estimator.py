@@ -1,0 +1,83 @@
+"""A model of Core ML's static cost estimates.
+
+These are what Core ML believes, often far from what a chip does. They explain its placements and
+the shares in its plans, and are never used as times.
+"""
+
+from typing import Literal
+
+from placesim.hardware.quantities import Milliseconds, Rate
+from placesim.ir import Op
+from placesim.strict_models import Record
+
+_PRICED_BY_ELEMENT = frozenset(
+    {
+        *("batch_norm", "expand_dims", "gelu", "identity", "layer_norm", "log", "maximum", "pad"),
+        *("reduce_max", "relu", "reshape", "slice_by_index", "softmax", "split", "square"),
+        "squeeze",
+    }
+)
+
+PRICES = (
+    "weight_element_ms",
+    "gather_element_ms",
+    *(
+        f"{device}.{price}"
+        for device in ("ane", "gpu", "cpu")
+        for price in ("mac_ms", "add_element_ms", "mul_element_ms")
+    ),
+)
+"""The constants that the shares of a plan can tell, relative to `element_ms`."""
+
+
+class Backend(Record):
+    """The constants of one device."""
+
+    launch_ms: Milliseconds
+    exit_ms: Milliseconds
+    mac_ms: Milliseconds
+    add_element_ms: Milliseconds
+    mul_element_ms: Milliseconds
+    weight_factor: Rate = 1.0
+    """What it charges for a weight, as a multiple of `weight_element_ms`."""
+
+
+class Estimator(Record):
+    """The `[estimator]` section of an Apple profile."""
+
+    model_version: Literal[1]
+    element_ms: Milliseconds
+    weight_element_ms: Milliseconds
+    gather_element_ms: Milliseconds
+    switch_ms: Milliseconds
+    ane: Backend
+    gpu: Backend
+    cpu: Backend
+
+    def backend(self, device: str) -> Backend:
+        """The constants of a device."""
+        return {"ane": self.ane, "gpu": self.gpu}.get(device, self.cpu)
+
+    def estimate_ms(self, op: Op, device: str) -> float:
+        """What Core ML would estimate for an op."""
+        rates = self.backend(device)
+        read = sum(tensor.elements for tensor in op.inputs)
+        if op.operator in ("add", "sub"):
+            return read * rates.add_element_ms
+        if op.operator == "mul":
+            return read * rates.mul_element_ms
+        if op.kind == "gather" and op.inputs and device != "ane":
+            return op.inputs[0].elements * self.gather_element_ms
+        # Of a split's outputs, Core ML counts only the first.
+        moved = read + sum(tensor.elements for tensor in op.outputs[:1])
+        weights = sum(tensor.elements for tensor in op.inputs if tensor.constant) if op.dims else 0
+        weight_ms = self.weight_element_ms * rates.weight_factor
+        traffic_ms = (moved - weights) * self.element_ms + weights * weight_ms
+        return max(op.macs * rates.mac_ms, traffic_ms)
+
+
+def is_calibrated(op: Op, device: str) -> bool:
+    """Whether real plans have confirmed the estimate for ops of this type on this device."""
+    if op.operator in ("conv", "matmul"):
+        return device == "ane"
+    return op.operator in _PRICED_BY_ELEMENT or (op.operator in ("add", "mul") and device != "gpu")

@@ -1,0 +1,103 @@
+"""What CANN leaves to its user beside tilings: dtypes, quantising, graph mode and formats."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from placesim.errors import PlacesimError
+from placesim.ir import Graph, Tensor
+from placesim.lowering.runtime_options import CHECK_ACCURACY, UNPACKED_FREE, Lever, WhatIfs
+from placesim.passes import precision
+from placesim.passes.precision import Precision
+from placesim.targets.ascend.quantisation import quantise_inputs
+from placesim.targets.ascend.signatures import is_traced
+
+
+class Cann(WhatIfs):
+    """The cube multiplies int8 by int8. Narrow weights alone are unpacked on their way in."""
+
+    weights = ("fp16", "bf16", "fp32", "int8", "int4")
+    activations = ("fp16", "bf16", "fp32", "int8")
+    rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.pcie.*")
+    runtime_settings = frozenset(
+        {
+            "rules.mode",
+            "rules.converted_float",
+            "rules.hf32_convs",
+            "rules.hf32_matmuls",
+            "rules.weight_format",
+        }
+    )
+
+    @property
+    def has_fixed_gaps(self) -> bool:
+        """Run eagerly, a long kernel hides the launch of the next."""
+        return bool(self.profile.rules["mode"] == "graph")
+
+    def own(self, asked: Precision) -> Precision:
+        """An older chip has no bf16."""
+        lacking = self.profile.rules["lacking_dtypes"]
+        weights, activations = (
+            "fp16" if each in lacking else each for each in super().own(asked)[:2]
+        )
+        if activations == "int8" and weights not in (None, "int8"):
+            raise PlacesimError("--set activations=int8: the weights must then be int8 too")
+        return Precision("int8" if activations == "int8" else weights, activations)
+
+    def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
+        """Apply a precision. What CANN cannot hold in 8 bits or fewer is held in 16."""
+        if wanted.activations == "int8":
+            fuses = self.profile.rules["mode"] == "graph"
+            graph = quantise_inputs(precision.narrow_floats(graph), fuses=fuses)
+        elif wanted.activations:
+            graph = precision.with_floats(graph, wanted.activations)
+        if not (dtype := wanted.weights):
+            return graph
+        kinds = {"matmul", "gather"} | ({"conv"} if wanted.activations == "int8" else set())
+        as_floats = {each.name for op in graph.ops if op.kind not in kinds for each in op.inputs}
+
+        def convert(weight: Tensor) -> Tensor:
+            if dtype in precision.QUANTISED and weight.name in as_floats:
+                return precision.narrow_float(weight)
+            return replace(weight, dtype=dtype)
+
+        return precision.with_weights(graph, convert, "matmul", "conv", "recurrent")
+
+    def remarks(self, wanted: Precision) -> Iterator[str]:
+        """No timing of a product with narrow weights alone is in the fit."""
+        if wanted.activations == "int8":
+            yield "Matmuls and convs with weights take int8 inputs, and other floats have 16 bits."
+        elif wanted.weights in ("int8", "int4"):
+            yield (
+                "Only the matmuls' weights are that narrow, and unpacking them is taken as free. "
+                "A conv's weights have 16 bits unless its activations are int8 too."
+            )
+
+    def usual(self, graph: Graph) -> Mapping[str, Any]:
+        """CANN keeps a model's types, and inference is usually in 16 bits."""
+        is_wide = precision.mainly(graph)[0] in ("fp32", "fp64")
+        return {"activations": "fp16"} if is_wide and not graph.recording else {}
+
+    def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
+        """A profiler's times leave the gaps out."""
+        is_trace = any(map(is_traced, graph.ops)) or not graph.has_shapes
+        return "kernels only" if is_trace else str(self.profile.rules["mode"])
+
+    def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
+        """Graph mode, weights in the cube's own format, and one step down in precision."""
+        mode, (activations, weights) = self.dispatch_of(graph, devices), precision.mainly(graph)
+        if mode == "eager":
+            yield Lever("Compile the model as one graph", {"rules.mode": "graph"})
+        has_matmuls = any(op.kind == "matmul" for op in graph.ops)
+        if mode != "kernels only" and has_matmuls and self.profile.rules["weight_format"] == "ND":
+            change = "Convert the matmuls' weights to FRACTAL_NZ once"
+            yield Lever(change, {"rules.weight_format": "FRACTAL_NZ"})
+        if activations in ("fp32", "fp64"):
+            yield Lever("Run the model in fp16", {"activations": "fp16"}, CHECK_ACCURACY)
+        elif weights in precision.FLOATS and mode != "kernels only":
+            change = "Quantise the weights and activations to int8"
+            yield Lever(change, {"activations": "int8"}, CHECK_ACCURACY)
+            if has_matmuls:
+                yield Lever(
+                    "Quantise the matmuls' weights to int8", {"weights": "int8"}, UNPACKED_FREE
+                )

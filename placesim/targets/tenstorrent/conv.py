@@ -1,0 +1,216 @@
+"""Sliding windows: the halo that each core needs, and the buffers and load of conv2d and pools.
+
+The rules follow tt-metal's conv2d_utils.cpp and conv2d_op_program_factory_common.cpp.
+"""
+
+from math import prod
+from typing import NamedTuple
+
+from placesim.integers import ceil_div, round_up
+from placesim.targets.tenstorrent.counters import Load, Moves, fetch, traffic
+from placesim.targets.tenstorrent.rules import Grid, passes_of
+from placesim.targets.tenstorrent.storage import BLOCK, HEIGHT, L1, TILE, WIDTH, Stored, tile_bytes
+
+# A row of bf16 must be a multiple of L1's 16 bytes.
+_CHANNEL_STEP = 8
+_INDEX_BYTES = 2
+_SCRATCH_BYTES = 64
+
+
+class Axis(NamedTuple):
+    """The height or the width of a sliding window."""
+
+    size: int
+    out: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        """The input that one output spans."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        """The input with the same padding on both sides."""
+        lacking = (self.out - 1) * self.stride + self.reach - self.size
+        return self.size + round_up(max(lacking, 0), 2)
+
+    def cut(self, out: int) -> "Axis":
+        """The part of it that gives so many outputs."""
+        out = min(out, self.out)
+        return self._replace(size=min((out - 1) * self.stride + self.reach, self.size), out=out)
+
+
+class Window(NamedTuple):
+    """A conv or a pool over images. TT-NN runs a grouped conv with dense weights."""
+
+    batch: int
+    height: Axis
+    width: Axis
+    in_channels: int
+    out_channels: int
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """A row for each pixel."""
+        return 1, 1, self.batch * self.height.size * self.width.size, self.in_channels
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """A row for each pixel."""
+        return 1, 1, self.batch * self.height.out * self.width.out, self.out_channels
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The weights as one matrix."""
+        return 1, 1, self.height.kernel * self.width.kernel * self.in_channels, self.out_channels
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a plain matmul."""
+        axes = (self.height, self.width)
+        return all(axis.kernel == axis.stride == 1 and axis.size == axis.out for axis in axes)
+
+    def halo_rows(self, rows: int) -> int:
+        """The input pixels that a run of so many output pixels needs, at the worst start."""
+        down, across, line = self.height, self.width, self.width.padded
+        rows = min(rows, self.output_shape[2])
+        lines = min(ceil_div(rows - 1, across.out), self.batch * down.out - 1)
+        images = min(ceil_div(rows - 1, across.out * down.out), self.batch - 1)
+        return (
+            (rows - 1) * across.stride
+            + lines * (down.stride * line - across.out * across.stride)
+            + images * (down.padded - down.out * down.stride) * line
+            + (down.reach - 1) * line
+            + across.reach
+        )
+
+
+class Conv(NamedTuple):
+    """One launch of conv2d. Sizes are in tiles."""
+
+    window: Window
+    sharding: str
+    grid: Grid
+    block_h: int
+    weights: Stored
+    in_dtype: str
+    out: Stored
+    fidelity: str
+    is_doubled: bool = False
+    has_bias: bool = False
+    in_fp32: bool = False
+    vector: int = 0
+
+    @property
+    def per_core(self) -> Grid:
+        """Each core's share of the output."""
+        *_, rows, channels = self.window.output_shape
+        return ceil_div(rows, TILE * self.grid[0]), ceil_div(channels, TILE * self.grid[1])
+
+    @property
+    def block_w(self) -> int:
+        """The width of a block: one row of the kernel over a core's channels, or all rows."""
+        taps = self.window.width.kernel * (
+            self.window.height.kernel if self.sharding == WIDTH else 1
+        )
+        return ceil_div(taps * channel_shard(self.window, self.grid)[1], TILE)
+
+    @property
+    def depths(self) -> int:
+        """The blocks along the sum."""
+        rows = 1 if self.sharding == WIDTH else self.window.height.kernel
+        return rows * channel_shard(self.window, self.grid)[0]
+
+
+def channel_shard(window: Window, grid: Grid) -> tuple[int, int]:
+    """How many cores share the input's channels, and how many each has."""
+    each = round_up(ceil_div(window.in_channels, grid[1]), _CHANNEL_STEP if grid[1] == 1 else TILE)
+    return ceil_div(window.in_channels, each), each
+
+
+def halo(window: Window, sharding: str, grid: Grid, dtype: str) -> Stored:
+    """The input in rows, with each core's neighbours and padding beside its own pixels."""
+    rows = window.halo_rows(round_up(ceil_div(window.output_shape[2], grid[0]), TILE))
+    columns, channels = channel_shard(window, grid)
+    shape = 1, 1, max(rows, 1) * grid[0], channels * columns
+    return Stored(shape, dtype, True, L1, sharding, (grid[0], columns)).in_rows()
+
+
+def index_bytes(window: Window, grid: Grid) -> int:
+    """What the reader's indices take of L1_SMALL at most, for as long as the program is cached."""
+    return round_up(ceil_div(window.output_shape[2], grid[0]), TILE) * _INDEX_BYTES
+
+
+def buffer_bytes(conv: Conv) -> int:
+    """The circular buffers of each core, less those that lie on the input's or output's shard."""
+    per_m, per_n = conv.per_core
+    in_tile, out_tile = tile_bytes(conv.in_dtype), tile_bytes(conv.out.dtype)
+    block, depth = conv.block_h * conv.block_w, 1 + conv.is_doubled
+    rows_bytes = {
+        HEIGHT: block * depth * in_tile,
+        BLOCK: block * depth * (out_tile + in_tile * (conv.in_dtype != conv.out.dtype)),
+        WIDTH: block * depth * out_tile + 2 * conv.block_w * in_tile,
+    }[conv.sharding]
+    keeps_weights = conv.sharding == HEIGHT and per_m > conv.block_h
+    weights = per_n * (conv.block_w * (conv.depths if keeps_weights else depth) + conv.has_bias)
+    partials = 0 if conv.out.tiled else per_m * per_n
+    tilized = (block + partials) * out_tile
+    return rows_bytes + tilized + weights * tile_bytes(conv.weights.dtype) + _SCRATCH_BYTES
+
+
+def load(conv: Conv) -> Load:
+    """The reader gathers each block's windows, the engine tilizes it, and then it multiplies."""
+    window, (per_m, per_n) = conv.window, conv.per_core
+    k, heights = conv.block_w * conv.depths, ceil_div(per_m, conv.block_h)
+    columns = channel_shard(window, conv.grid)[0]
+    gathered = per_m * k / columns
+    taps = window.height.kernel * (window.width.kernel if window.width.dilation > 1 else 1)
+    reader = Moves(gathers=per_m * TILE * taps, noc_bytes=gathered * tile_bytes(conv.in_dtype))
+    if conv.grid[1] > 1:
+        sent_bytes = per_m * k * tile_bytes(conv.out.dtype)
+        reader = reader.plus(Moves(handshakes=heights * conv.depths, noc_bytes=sent_bytes))
+    fetches = 1 if conv.sharding == HEIGHT else heights
+    writer = fetch(conv.weights, fetches * per_n * k, fetches * conv.depths)
+    if conv.grid[0] > 1:
+        writer = writer.plus(Moves(handshakes=fetches * conv.depths, noc_bytes=writer.noc_bytes))
+    return Load(
+        2 * prod(window.output_shape) * window.weight_shape[2],
+        0,
+        conv.weights.size_bytes,
+        (prod(window.input_shape) + prod(window.output_shape))
+        * tile_bytes(conv.in_dtype)
+        // TILE**2,
+        cost_class="conv",
+        dtype=conv.weights.dtype,
+        cores=conv.grid[0] * conv.grid[1],
+        products=per_m * per_n * k,
+        fidelity_passes=passes_of(conv.fidelity),
+        unpacked_bytes=per_m * per_n * k * tile_bytes(conv.weights.dtype),
+        tile_passes=gathered + per_m * per_n * (conv.depths + conv.has_bias + (not conv.out.tiled)),
+        vector_passes=per_m * per_n * conv.vector,
+        blocks=heights * conv.depths,
+        reader=reader,
+        writer=writer,
+        overlaps=conv.is_doubled,
+        **traffic([(conv.weights, fetches * k * ceil_div(window.out_channels, TILE))]),
+    )
+
+
+def pool_load(window: Window, out: Stored) -> Load:
+    """The window of each output pixel is gathered into tiles, and those are reduced."""
+    pixels, channels = ceil_div(window.output_shape[2], out.grid[0]), out.in_rows().shard[1]
+    taps, row_bytes = window.height.kernel * window.width.kernel, out.in_rows().page_bytes
+    return Load(
+        0,
+        prod(window.output_shape) * taps,
+        0,
+        out.size_bytes * (1 + window.height.stride * window.width.stride),
+        cost_class="pool",
+        dtype=out.dtype,
+        cores=out.grid[0] * out.grid[1],
+        tile_passes=2 * pixels * ceil_div(channels, TILE) * ceil_div(taps, TILE),
+        reader=Moves(gathers=pixels * window.height.kernel, noc_bytes=pixels * taps * row_bytes),
+    )

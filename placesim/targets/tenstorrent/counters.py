@@ -1,0 +1,181 @@
+"""What a kernel asks of its busiest core and of DRAM, and the time of each part.
+
+A core has a reader, a writer and a compute engine, which run at once and pass tiles through
+circular buffers. Each is a lane, and so are DRAM and the network that all cores share.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import sqrt
+from typing import Any, ClassVar, NamedTuple
+
+from placesim.lowering.kernels import Terms, Work
+from placesim.targets.tenstorrent.rules import Rules
+from placesim.targets.tenstorrent.storage import DRAM, Stored
+
+_NOCS = 2
+
+Visit = tuple[Stored, float]
+"""A tensor, and how many of its pages."""
+
+
+class Moves(NamedTuple):
+    """The work of a reader or a writer."""
+
+    dram_reads: float = 0
+    dram_writes: float = 0
+    l1_trips: float = 0
+    """The round trips that it waits for, one after another."""
+    requests: float = 0
+    noc_bytes: float = 0
+    reorders: float = 0
+    """Tiles that it puts together from pieces of rows."""
+    paddings: float = 0
+    """Tiles' worth of padding that it fills in."""
+    rows: float = 0
+    """Pages of a row-major tensor, whose addresses take longer to work out."""
+    gathers: float = 0
+    """Reads from the core's own L1."""
+    handshakes: float = 0
+    """With the other cores of a multicast or a reduction."""
+
+    def plus(self, other: "Moves") -> "Moves":
+        """Both, in turn."""
+        return Moves(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+_IDLE = Moves()
+
+
+def fetch(tensor: Stored, pages: float, trips: float) -> Moves:
+    """Reading some pages of a tensor that is not in the core's own L1."""
+    in_dram = tensor.memory == DRAM
+    moves = Moves(trips * in_dram, 0, trips * (not in_dram), pages, pages * tensor.page_bytes)
+    return moves if tensor.tiled else moves._replace(rows=pages)
+
+
+def store(tensor: Stored, pages: float, trips: float) -> Moves:
+    """Writing them."""
+    moves = fetch(tensor, pages, trips)
+    return moves._replace(dram_reads=0, dram_writes=moves.dram_reads)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load(Work):
+    """A kernel on Tensix cores. Counts are of the busiest core, and bytes in DRAM of all."""
+
+    cores: int = 1
+    products: float = 0
+    """Of 32 x 32 tiles."""
+    fidelity_passes: int = 1
+    unpacked_bytes: float = 0
+    tile_passes: float = 0
+    """Tiles through the unpacker and the packer, with at most simple arithmetic."""
+    vector_passes: float = 0
+    blocks: float = 0
+    """How often the compute engine is set up anew."""
+    reader: Moves = _IDLE
+    writer: Moves = _IDLE
+    dram_bytes: float = 0
+    dram_written_bytes: float = 0
+    """A part of `dram_bytes`."""
+    dram_pages: float = 0
+    gathered_bytes: float = 0
+    scattered_bytes: float = 0
+    """What all cores together read from, and write to, tensors that are interleaved in L1."""
+    linked_bytes: float = 0
+    """What goes to or comes from other chips."""
+    edge_bytes: float = 0
+    """The first block in and the last block out, which nothing overlaps."""
+    restarts: int = 0
+    """How often the pipeline runs dry, as its writer also fetches for the next block."""
+    overlaps: bool = True
+    """False where single buffers make the reader, the writer and the engine wait for each other."""
+    repeats: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transfer(Work):
+    """A copy over PCIe."""
+
+    pages: int
+    to_host: bool
+    crosses_bus: ClassVar[bool] = True
+
+
+def terms(rules: Rules, dram_gb_per_s: float, load: Load) -> Terms:
+    """The terms of a kernel at the profile's rates."""
+    cycles, width = rules.cycles, rules.noc_bytes_per_cycle
+    cycle_ms = load.repeats / (rules.clock_ghz * 1e6)
+    engine = {
+        "matrix_compute": load.products * load.fidelity_passes * cycles.tile_product * cycle_ms,
+        "tile_packing": load.tile_passes * cycles.tile_pass * cycle_ms,
+        "vector_compute": load.vector_passes * cycles.vector_pass * cycle_ms,
+        "block_setup": load.blocks * cycles.block * cycle_ms,
+    }
+    reader, writer = (
+        {
+            "dram_latency": moves.dram_reads * cycles.dram_read * cycle_ms,
+            "dram_write_latency": moves.dram_writes * cycles.dram_write * cycle_ms,
+            "l1_latency": moves.l1_trips * cycles.l1_trip * cycle_ms,
+            "noc_requests": moves.requests * cycles.request * cycle_ms,
+            "row_addressing": moves.rows * cycles.request * cycle_ms,
+            "noc_traffic": moves.noc_bytes / width * cycle_ms,
+            "reordering": moves.reorders * cycles.reorder * cycle_ms,
+            "padding_fill": moves.paddings * cycles.reorder * cycle_ms,
+            "window_gathering": moves.gathers * cycles.request * cycle_ms,
+            "handshakes": moves.handshakes * cycles.l1_trip * cycle_ms,
+        }
+        for moves in (load.reader, load.writer)
+    )
+    core = [engine, reader, writer]
+    if not load.overlaps:
+        core = [engine | {name: reader[name] + writer[name] for name in reader}]
+    dram = {
+        "dram_traffic": load.dram_bytes * load.repeats / (dram_gb_per_s * 1e6),
+        "dram_writing": load.dram_written_bytes * load.repeats / (dram_gb_per_s * 1e6),
+        "dram_pages": load.dram_pages / rules.dram_banks * cycles.dram_page * cycle_ms,
+    }
+    # A cut through the grid crosses one link of each network for each core along its side.
+    bisection = _NOCS * sqrt(load.cores) * width
+    shared = {
+        "read_congestion": load.gathered_bytes / bisection * cycle_ms,
+        "write_congestion": load.scattered_bytes / bisection * cycle_ms,
+    }
+    unpacker = {"unpacking": load.unpacked_bytes / (_NOCS * width) * cycle_ms}
+    links = {"ethernet": load.linked_bytes * load.repeats / (rules.ethernet_gb_per_s * 1e6)}
+    # The first tile passes through the reader, the engine and the writer one after another.
+    stages = sum(any(lane.values()) for lane in (engine, reader, writer))
+    serial = {
+        "dispatch": cycles.start * max(stages, 1) * cycle_ms,
+        "pipeline_fill": load.edge_bytes / width * cycle_ms,
+        "pipeline_restarts": load.restarts * (cycles.dram_read + cycles.dram_write) * cycle_ms,
+    }
+    limit_ms = max(engine["matrix_compute"], dram["dram_traffic"])
+    return Terms((*core, unpacker, dram, shared, links), serial, limit_ms)
+
+
+def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
+    """Large pages go at the link's rate, and small ones at the rate of pages."""
+    pcie = rules.pcie
+    gb_per_s = pcie.read_gb_per_s if transfer.to_host else pcie.write_gb_per_s
+    link_ms = transfer.bytes / (gb_per_s * 1e6)
+    lanes = ({"pcie": link_ms}, {"pcie": transfer.pages * pcie.page_ms})
+    return Terms(lanes, {"pcie_latency": pcie.latency_ms}, link_ms)
+
+
+def traffic(reads: Iterable[Visit], writes: Iterable[Visit] = ()) -> dict[str, Any]:
+    """The fields of a `Load` for what all cores read and write."""
+    fields = Counter[str]()
+    for visits, spread in ((reads, "gathered_bytes"), (writes, "scattered_bytes")):
+        for tensor, pages in visits:
+            if tensor.memory == DRAM:
+                fields["dram_bytes"] += round(pages * tensor.page_bytes)
+                fields["dram_written_bytes"] += round(pages * tensor.page_bytes) * (
+                    visits is writes
+                )
+                fields["dram_pages"] += round(pages)
+            elif not tensor.is_sharded:
+                fields[spread] += round(pages * tensor.page_bytes)
+    return fields

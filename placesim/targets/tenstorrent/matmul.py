@@ -1,0 +1,234 @@
+"""TT-NN's matmul programs: how each splits a product over cores, its buffers and its load.
+
+The rules follow tt-metal's matmul_program_config.cpp and its program factories.
+"""
+
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from placesim.integers import ceil_div, round_up
+from placesim.targets.tenstorrent.counters import Load, Moves, fetch, store, traffic
+from placesim.targets.tenstorrent.rules import Chip, Grid, passes_of
+from placesim.targets.tenstorrent.storage import (
+    BLOCK,
+    DRAM,
+    HEIGHT,
+    TILE,
+    WIDTH,
+    Stored,
+    divisors,
+    tile_bytes,
+    used_grid,
+)
+
+# Which operand is multicast: both, along a rectangle's rows and columns; the first, to cores that
+# share out the columns; the second, to cores that share out the rows.
+MCAST_2D, MCAST_IN0, MCAST_IN1 = "mcast_2d", "mcast_in0", "mcast_in1"
+DRAM_SHARDED = "dram_sharded"
+"""A core beside each DRAM bank, with the weights of that bank."""
+REUSE = "reuse"
+"""Each core has products of its own."""
+MULTI_CORE = "multi_core"
+"""The last resort, which fetches both tiles for each product."""
+SHARDING_OF = {
+    MCAST_2D: BLOCK,
+    MCAST_IN0: WIDTH,
+    MCAST_IN1: HEIGHT,
+    DRAM_SHARDED: WIDTH,
+    REUSE: HEIGHT,
+    MULTI_CORE: HEIGHT,
+}
+_CLASSES = {DRAM_SHARDED: "matmul-dram", MULTI_CORE: "matmul-plain"}
+_NARROW = 8
+_SQUARE_BLOCKS = (16, 8, 4, 2, 1)
+_SCRATCH_BYTES = 64
+
+
+class Product(NamedTuple):
+    """A matmul with its operands. Sizes are in tiles."""
+
+    batch: int
+    """The products that have a second operand of their own. Others are stacked into `m`."""
+    m: int
+    k: int
+    n: int
+    a: Stored
+    b: Stored
+    out: Stored
+    fidelity: str
+    has_bias: bool = False
+    in_fp32: bool = False
+    """Partial sums are kept in fp32."""
+    vector: int = 0
+    """The passes of a fused activation."""
+
+    def rows(self, kind: str) -> int:
+        """The rows of tiles that a program deals out. The others go through a batch in turn."""
+        return self.m * (self.batch if kind in (REUSE, MULTI_CORE) else 1)
+
+
+class Program(NamedTuple):
+    """A program config. Blocks are what a core has in its circular buffers at once."""
+
+    kind: str
+    grid: Grid
+    per_m: int
+    per_n: int
+    block_m: int
+    block_n: int
+    block_k: int
+
+
+def kind_for(sharding: str, batch: int) -> str:
+    """The program that takes or gives tensors sharded this way."""
+    by_rows = REUSE if batch > 1 else MCAST_IN1
+    return {BLOCK: MCAST_2D, WIDTH: MCAST_IN0}.get(sharding, by_rows)
+
+
+def whole_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
+    """The most cores that a program can use."""
+    if kind in (MCAST_2D, DRAM_SHARDED):
+        return chip.grid if kind == MCAST_2D else (1, chip.dram_banks)
+    return (1, cores or chip.cores) if kind == MCAST_IN0 else (cores or chip.cores, 1)
+
+
+def narrow(mm: Product) -> str | None:
+    """The program for an output that is far wider than high, or the reverse."""
+    if max(mm.m, mm.n) // min(mm.m, mm.n) <= _NARROW:
+        return None
+    return MCAST_IN0 if mm.n > mm.m else MCAST_IN1
+
+
+def unaided(chip: Chip, mm: Product) -> tuple[str, Grid, int]:
+    """The program, grid and in0_block_w that TT-NN takes when it is given no config.
+
+    Only with every tensor in DRAM does it use the whole grid. Otherwise each core gets a square
+    of up to 16 x 16 tiles, which can leave most cores idle.
+    """
+    pair = 2 - mm.k % 2
+    if mm.a.is_local:
+        return kind_for(mm.a.sharding, mm.batch), mm.a.grid, max(mm.a.shard[1], 1)
+    if mm.out.is_local:
+        return kind_for(mm.out.sharding, mm.batch), mm.out.grid, pair
+    in_dram = mm.a.memory == mm.b.memory == mm.out.memory == DRAM
+    if narrow(mm) or (in_dram and min(mm.m, mm.n) == 1):
+        kind = MCAST_IN0 if mm.n > mm.m else MCAST_IN1
+        return kind, whole_grid(chip, kind), pair
+    squares = (Program(MCAST_2D, (1, 1), n, n, n, n, 2) for n in _SQUARE_BLOCKS)
+    side = next((p.per_m for p in squares if buffer_bytes(mm, p) <= _room(chip, mm)), 1)
+    grid = ceil_div(mm.m, side), ceil_div(mm.n, side)
+    is_on_grid = grid != (1, 1) and grid[0] <= chip.grid[0] and grid[1] <= chip.grid[1]
+    if is_on_grid and 1 in grid:
+        kind = MCAST_IN0 if grid[0] == 1 else MCAST_IN1
+        return kind, whole_grid(chip, kind), pair
+    if in_dram:
+        return MCAST_2D, chip.grid, 1 if mm.k % chip.grid[1] else mm.k // chip.grid[1]
+    return (MCAST_2D, grid, pair) if is_on_grid else (MULTI_CORE, (chip.cores, 1), 1)
+
+
+@lru_cache(maxsize=16384)
+def program(
+    chip: Chip,
+    mm: Product,
+    kind: str,
+    grid: Grid,
+    block_k: int,
+    keeps_k: bool = False,
+    most_m: int = 0,
+) -> Program:
+    """The program with the largest output block that fits. Only then does `block_k` give way."""
+    grid = used_grid((mm.rows(kind), mm.n), grid) if kind != MULTI_CORE else grid
+    per_m, per_n = ceil_div(mm.rows(kind), grid[0]), ceil_div(mm.n, grid[1])
+    if kind == REUSE:  # A core has whole products, or an equal part of one.
+        per_m = (
+            round_up(per_m, mm.m) if per_m > mm.m else min(d for d in divisors(mm.m) if d >= per_m)
+        )
+        grid = ceil_div(mm.rows(kind), per_m), 1
+    if kind == MULTI_CORE:
+        return Program(kind, grid, 1, ceil_div(mm.rows(kind) * mm.n, grid[0]), 1, 1, 1)
+    blocks = [(min(per_m, mm.m), per_n)]
+    if kind not in (REUSE, DRAM_SHARDED):
+        heights = (each for each in divisors(per_m) if each <= (most_m or per_m))
+        blocks = list(product(heights, divisors(per_n)))
+        blocks.sort(key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
+    depths, room = (block_k,) if keeps_k else divisors(block_k), _room(chip, mm)
+    tries = (Program(kind, grid, per_m, per_n, *each, k) for k in depths for each in blocks)
+    least = Program(kind, grid, per_m, per_n, *blocks[-1], depths[-1])
+    return next((each for each in tries if buffer_bytes(mm, each) <= room), least)
+
+
+def buffer_bytes(mm: Product, p: Program) -> int:
+    """The circular buffers of each core, less those that lie on a tensor's own shard."""
+    a_tile, b_tile, out_tile = (tile_bytes(each.dtype) for each in (mm.a, mm.b, mm.out))
+    depth = 2 if mm.k > p.block_k or mm.batch > 1 else 1
+    reads_in_place = mm.a.is_local and p.kind in (MCAST_IN1, REUSE) and p.block_k == mm.k
+    a_bytes = 0 if reads_in_place else p.block_m * p.block_k * depth * a_tile
+    b_bytes = p.block_n * p.block_k * (depth + (p.kind == DRAM_SHARDED and depth > 1)) * b_tile
+    block = p.block_m * p.block_n
+    out_bytes = 0 if mm.out.is_local and p.kind != DRAM_SHARDED else block * out_tile
+    partial = "fp32" if mm.in_fp32 else "bf16" if mm.k > p.block_k else mm.out.dtype
+    partial_bytes = 0 if partial == mm.out.dtype else block * tile_bytes(partial)
+    scratch = _SCRATCH_BYTES * (mm.a.is_local and p.kind in (MCAST_IN0, MCAST_2D))
+    return (
+        a_bytes + b_bytes + out_bytes + partial_bytes + p.block_n * b_tile * mm.has_bias + scratch
+    )
+
+
+@lru_cache(maxsize=16384)
+def load(mm: Product, p: Program) -> Load:
+    """The reader fetches and multicasts the first operand, and the writer the second."""
+    turns = mm.batch * mm.m // mm.rows(p.kind)
+    down, across = ceil_div(p.per_m, p.block_m), ceil_div(p.per_n, p.block_n)
+    depths = ceil_div(mm.k, p.block_k)
+    blocks, results = turns * down * across * depths, turns * p.per_m * p.per_n
+    a_tiles, b_tiles = (blocks * side * p.block_k for side in (p.block_m, p.block_n))
+    is_shared = p.kind not in (REUSE, MULTI_CORE)
+    reader = _operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
+    writer = _operand(mm.b, b_tiles, blocks, is_shared and p.grid[0] > 1)
+    if p.kind == DRAM_SHARDED:  # A block lies in one piece, and the next is asked for ahead.
+        writer = writer._replace(requests=blocks, dram_reads=0)
+    if not mm.out.is_local:
+        writer = writer.plus(store(mm.out, results, turns * down * across))
+    cores = p.grid[0] * p.grid[1]
+    a_readers, b_readers = p.grid if is_shared else (cores, cores)
+    reads = (
+        (mm.a, min(a_tiles * a_readers, mm.batch * mm.m * mm.k * (across if is_shared else mm.n))),
+        (mm.b, min(b_tiles * b_readers, mm.batch * mm.n * mm.k * (down if is_shared else mm.m))),
+    )
+    visits = traffic(reads, [(mm.out, mm.out.pages)])
+    if p.kind == DRAM_SHARDED:
+        visits["dram_pages"] = 0
+    a_tile, b_tile = tile_bytes(mm.a.dtype), tile_bytes(mm.b.dtype)
+    last_bytes = 0 if mm.out.is_local else p.block_m * p.block_n * mm.out.page_bytes
+    return Load(
+        2 * mm.batch * mm.m * mm.k * mm.n * TILE**3,
+        0,
+        mm.b.size_bytes,
+        mm.a.size_bytes + mm.out.size_bytes,
+        cost_class=_CLASSES.get(p.kind, "matmul"),
+        dtype=mm.b.dtype,
+        cores=cores,
+        products=results * mm.k,
+        fidelity_passes=passes_of(mm.fidelity),
+        unpacked_bytes=results * mm.k * (b_tile if p.block_m <= p.block_n else a_tile),
+        tile_passes=results * (depths + mm.has_bias),
+        vector_passes=results * mm.vector,
+        blocks=blocks,
+        reader=reader,
+        writer=writer,
+        edge_bytes=p.block_k * max(p.block_m * a_tile, p.block_n * b_tile) + last_bytes,
+        restarts=0 if mm.out.is_local or not is_shared else turns * down * across - 1,
+        **visits,
+    )
+
+
+def _operand(tensor: Stored, tiles: int, blocks: int, is_multicast: bool) -> Moves:
+    """A sender waits for each block until all receivers have room."""
+    moves = Moves() if tensor.is_local else fetch(tensor, tiles, blocks)
+    sent = Moves(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype))
+    return moves.plus(sent) if is_multicast else moves
+
+
+def _room(chip: Chip, mm: Product) -> int:
+    return chip.l1_bank_bytes - sum(each.l1_bytes(chip) for each in (mm.a, mm.b, mm.out))

@@ -1,0 +1,200 @@
+"""The recipe of a matmul, and of a conv that is one."""
+
+from dataclasses import replace
+from math import prod
+
+from placesim.errors import PlacesimError
+from placesim.integers import ceil_div
+from placesim.ir import MatmulDims
+from placesim.targets.tenstorrent import knobs, matmul
+from placesim.targets.tenstorrent.knobs import AUTO, Pick
+from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, MCAST_2D, Product, Program
+from placesim.targets.tenstorrent.rules import Chip, Grid
+from placesim.targets.tenstorrent.sequence import Recipe
+from placesim.targets.tenstorrent.signatures import FREE, TRACED, Job
+from placesim.targets.tenstorrent.storage import (
+    BLOCK_FLOATS,
+    DRAM,
+    L1,
+    TILE,
+    WIDTH,
+    Place,
+    Stored,
+    block_grid,
+    largest_divisor,
+)
+
+# tt-mlir's choice, where the sum divides that way.
+_IN0_CORES = 8
+
+
+def product_of(chip: Chip, job: Job, a: Stored, b: Stored, out: Stored, pick: Pick) -> Product:
+    """The job's product in tiles, with these operands."""
+    if isinstance(dims := job.dims, MatmulDims):
+        batch, m, k, n = dims.batch, dims.m, dims.k, dims.n
+    else:
+        batch, m, k, n = 1, prod(out.shape[:-1]), b.shape[-2], b.shape[-1]
+    own = batch if prod(b.shape) > k * n else 1
+    rows = out.tiles[0] if out.shape[-1:] == (n,) else batch * ceil_div(m, TILE)
+    usual = chip.conv_fidelity if job.kind == "conv" else chip.matmul_fidelity
+    if job.mode != FREE and job.kind == "matmul":  # A config also lowers TT-NN's own default.
+        is_low = job.setting("program") or {a.dtype, b.dtype} <= set(BLOCK_FLOATS)
+        usual = "HiFi4" if a.dtype == b.dtype == "fp32" else "LoFi" if is_low else usual
+    return Product(
+        own,
+        max(ceil_div(rows, own), 1),
+        ceil_div(k, TILE),
+        ceil_div(n, TILE),
+        a,
+        b,
+        out,
+        pick.fidelity or knobs.fidelity_of(job.setting("math_fidelity")) or usual,
+        job.has_bias,
+        bool(job.count("fp32_dest_acc_en")),
+        job.vector_passes,
+    )
+
+
+def arrange(recipe: Recipe, job: Job, slots: list[int], out: Stored, pick: Pick) -> int:
+    """Add the kernel and what its program needs before it. Gives the slot of its result."""
+    chip, is_as_recorded = recipe.chip, job.mode != FREE and not pick.lays_out
+    if not is_as_recorded or job.kind == "conv":
+        slots[0] = recipe.tilize(slots[0])
+        slots[1] = recipe.interleave(recipe.tilize(slots[1]))
+    a, b = (recipe.slots[slot] for slot in slots[:2])
+    mm = product_of(chip, job, a, b, out._replace(tiled=True), pick)
+    if is_as_recorded and job.kind == "matmul":
+        program = _as_recorded(chip, job, mm)
+    else:
+        mm, program = _as_picked(recipe, job, slots, mm, pick)
+    recipe.is_inserting, recipe.config, recipe.product = False, program, mm
+    tiling = {"in0_block_w": program.block_k}
+    if pick.count("out_block_h"):
+        tiling["out_block_h"] = program.block_m
+    if program.kind == DRAM_SHARDED:
+        tiling["in0_cores"] = prod(mm.a.grid)
+    elif program.kind != MCAST_2D and not out.is_local and (cores := pick.count("cores")):
+        tiling["cores"] = cores
+    recipe.pick = Pick(out.place, program.kind, tuple(tiling.items()), mm.fidelity)
+    if pick.program in (None, AUTO) and not (pick.tiling or job.setting("program")):
+        recipe.pick = Pick(out.place, AUTO, (), mm.fidelity)
+    buffer_bytes = matmul.buffer_bytes(mm, program)
+    work = matmul.load(mm, program)
+    if job.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
+        work = replace(work, cost_class="matmul-minimal")
+    made = recipe.add("matmul", work, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
+    if recipe.pick.program == AUTO:
+        least_bytes = matmul.buffer_bytes(mm, program._replace(block_m=1, block_n=1))
+        recipe.calls[-1] = recipe.calls[-1]._replace(spare_bytes=buffer_bytes - least_bytes)
+    return made
+
+
+def _as_recorded(chip: Chip, job: Job, mm: Product) -> Program:
+    """The file's config, with TT-NN's own choice for what it does not say."""
+    kind, grid, block_k = matmul.unaided(chip, mm)
+    cores, named, given = job.count("core_count"), job.setting("program"), job.setting("core_grid")
+    if named in matmul.SHARDING_OF:
+        kind = str(named)
+    elif given and not (mm.a.is_local or mm.out.is_local):  # It was told which cores to use.
+        unblocked = matmul.REUSE if mm.batch > 1 else matmul.narrow(mm) or MCAST_2D
+        kind = MCAST_2D if job.setting("in0_block_w") else unblocked
+    if mm.out.is_local and mm.out.sharding == matmul.SHARDING_OF[kind] and kind != DRAM_SHARDED:
+        grid = mm.out.grid
+    elif named or cores:
+        grid = _recorded_grid(chip, job, mm, kind)
+    if (
+        job.mode == TRACED
+        and kind == MCAST_2D
+        and not mm.a.is_local
+        and mm.a.memory == mm.out.memory == DRAM
+    ):
+        block_k = 1 if mm.k % grid[1] else mm.k // grid[1]
+    recorded_k = min(job.count("in0_block_w"), mm.k)
+    program = matmul.program(
+        chip, mm, kind, grid, recorded_k or min(block_k, mm.k), bool(recorded_k)
+    )
+    if job.count("out_block_h") and job.count("out_block_w"):
+        block_m, block_n = min(job.count("out_block_h"), program.per_m), job.count("out_block_w")
+        program = program._replace(block_m=block_m, block_n=min(block_n, program.per_n))
+    return program
+
+
+def _recorded_grid(chip: Chip, job: Job, mm: Product, kind: str) -> Grid:
+    cores, units = job.count("core_count"), (mm.rows(kind), mm.n)
+    grid = matmul.whole_grid(chip, kind, cores)
+    if kind == MCAST_2D and cores:
+        grid = block_grid(units, cores)
+    shares = job.count("per_core_m"), job.count("per_core_n")
+    if all(shares) and kind != DRAM_SHARDED:
+        needed = ceil_div(units[0], shares[0]), ceil_div(units[1], shares[1])
+        return needed if prod(needed) <= prod(grid) else grid
+    return grid
+
+
+def _as_picked(
+    recipe: Recipe, job: Job, slots: list[int], mm: Product, pick: Pick
+) -> tuple[Product, Program]:
+    """The first operand is resharded where the program cannot take it as it is."""
+    chip, wanted = recipe.chip, mm.out
+    kind, grid, block_k = matmul.unaided(chip, mm)
+    if pick.program not in (None, AUTO) or wanted.is_local:
+        is_named = pick.program in matmul.SHARDING_OF
+        kind = str(pick.program) if is_named else matmul.kind_for(wanted.sharding, mm.batch)
+        grid = matmul.whole_grid(chip, kind)
+    if pick.count("cores"):
+        grid = matmul.whole_grid(chip, kind, pick.count("cores"))
+    sharding = matmul.SHARDING_OF[kind]
+    if kind == DRAM_SHARDED:
+        mm = _beside_the_banks(recipe, job, slots, mm, pick)
+    elif wanted.sharding == sharding and _shares_out(mm, kind, wanted):
+        grid = wanted.grid
+    elif wanted.is_local:
+        mm = mm._replace(out=wanted.at(Place(), chip))
+    if mm.a.is_local and not _takes(mm, kind, grid):
+        slots[0] = recipe.place(slots[0], Place())
+    mm = mm._replace(a=recipe.slots[slots[0]])
+    limit = mm.a.shard[1] if mm.a.is_local else mm.k
+    if (pinned := pick.count("in0_block_w")) and limit % pinned:
+        have = "each shard's" if mm.a.is_local else "the sum's"
+        raise PlacesimError(f"in0_block_w:{pinned} does not divide {have} {limit} tiles")
+    block_k = limit if mm.a.is_local else block_k if mm.k % block_k == 0 else 1
+    block_k, most_m = pinned or min(block_k, mm.k), pick.count("out_block_h")
+    return mm, matmul.program(chip, mm, kind, grid, block_k, bool(pinned), most_m)
+
+
+def _shares_out(mm: Product, kind: str, tensor: Stored) -> bool:
+    """Whether a program can deal the rows out as a tensor's shards do."""
+    rows = max(tensor.shard[0], 1)
+    if kind == matmul.REUSE:
+        return not (rows % mm.m and mm.m % rows)
+    return kind != matmul.MULTI_CORE and mm.batch == 1 and tensor.tiles[0] == mm.m
+
+
+def _takes(mm: Product, kind: str, grid: Grid) -> bool:
+    """A core must hold the very rows that it works on."""
+    rows = ceil_div(mm.batch * mm.m, grid[0])
+    is_even = mm.a.tiles[1] == mm.k and mm.k % mm.a.shard[1] == 0
+    is_able = _shares_out(mm, kind, mm.a)
+    return (
+        is_able and is_even and (mm.a.sharding, mm.a.shard[0]) == (matmul.SHARDING_OF[kind], rows)
+    )
+
+
+def in0_cores(chip: Chip, mm: Product) -> int:
+    """The cores that hold the first operand of a DRAM-sharded matmul, unless they are given."""
+    if mm.a.sharding == WIDTH and mm.k % mm.a.grid[1] == 0:
+        return mm.a.grid[1]
+    return largest_divisor(mm.k, min(_IN0_CORES, chip.cores))
+
+
+def _beside_the_banks(
+    recipe: Recipe, job: Job, slots: list[int], mm: Product, pick: Pick
+) -> Product:
+    cores = pick.count("in0_cores") or in0_cores(recipe.chip, mm)
+    if mm.batch * mm.m > 1 or mm.a.tiles != (1, mm.k) or not job.inputs[1].is_fixed:
+        raise PlacesimError("dram_sharded needs at most 32 rows, and weights that are constant")
+    if mm.k % cores:
+        raise PlacesimError(f"in0_cores:{cores} does not divide the sum's {mm.k} tiles")
+    slots[0] = recipe.place(slots[0], Place(L1, WIDTH, (1, cores)))
+    out = mm.out.at(Place(L1, WIDTH, (1, min(cores, mm.n))), recipe.chip)
+    return mm._replace(a=recipe.slots[slots[0]], out=mm.out if mm.out.sharding == WIDTH else out)

@@ -1,0 +1,156 @@
+"""The `[rules]` section of a Tenstorrent profile, and the chip as a program finds it."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, field_validator
+
+from placesim.errors import PlacesimError
+from placesim.hardware import Profile
+from placesim.hardware.quantities import Milliseconds, Rate
+from placesim.ir.operators import checked_names
+from placesim.strict_models import Record
+
+TENSIX, HOST = "tensix", "cpu"
+FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+"""Each takes one more pass through the matrix engine than the one before."""
+MOST_CORES_A_SIDE = 64
+
+Fidelity = Literal["LoFi", "HiFi2", "HiFi3", "HiFi4"]
+Bytes = Annotated[int, Field(ge=0, le=2**40)]
+Alignment = Annotated[int, Field(ge=1, le=4096)]
+Grid = tuple[int, int]
+"""Rows and columns, as MLIR prints them. A user writes columns first, as tt-metal does."""
+
+
+class Cycles(Record):
+    """What one core spends on one of each thing, before fitted factors."""
+
+    tile_product: Rate
+    tile_pass: Rate
+    vector_pass: Rate
+    block: Rate
+    reorder: Rate
+    request: Rate
+    dram_read: Rate
+    dram_write: Rate
+    dram_page: Rate
+    l1_trip: Rate
+    start: Rate
+
+
+class Pcie(Record):
+    """The link to the host."""
+
+    write_gb_per_s: Rate
+    read_gb_per_s: Rate
+    page_ms: Milliseconds
+    latency_ms: Milliseconds
+
+
+class Rules(Record):
+    """The chip, and how the runtime is set up."""
+
+    grid: str
+    most_cores: Annotated[int, Field(ge=1)]
+    clock_ghz: Rate
+    dram_banks: Annotated[int, Field(ge=1, le=4096)]
+    dram_reserved_bytes: Bytes
+    dram_alignment_bytes: Alignment
+    l1_reserved_bytes: Bytes
+    l1_small_bytes: Bytes
+    l1_alignment_bytes: Alignment
+    noc_bytes_per_cycle: Rate
+    ethernet_gb_per_s: Rate
+    cycles: Cycles
+    pcie: Pcie
+    dispatch: Literal["traced", "untraced"]
+    traced_launch_ms: Milliseconds
+    untraced_launch_ms: Milliseconds
+    matmul_fidelity: Fidelity
+    conv_fidelity: Fidelity
+    activation_dtype: Literal["bf16", "fp32", "bfp8_b"]
+    weight_dtype: Literal["bf16", "fp32", "bfp8_b", "bfp4_b"]
+    unsupported_ops: list[str]
+
+    _are_known = field_validator("unsupported_ops")(checked_names)
+
+    @field_validator("grid")
+    @classmethod
+    def _is_a_grid(cls, text: str) -> str:
+        grid_of(text)
+        return text
+
+    @property
+    def launch_ms(self) -> float:
+        """The gap before each kernel."""
+        return self.traced_launch_ms if self.dispatch == "traced" else self.untraced_launch_ms
+
+
+class Chip(NamedTuple):
+    """All that decides a layout, a kernel's blocks or a fit. Rates are no part of it."""
+
+    grid: Grid
+    l1_bytes: int
+    l1_reserved_bytes: int
+    l1_small_bytes: int
+    l1_alignment_bytes: int
+    dram_banks: int
+    dram_bank_bytes: int
+    dram_alignment_bytes: int
+    host_bytes: int
+    matmul_fidelity: str
+    conv_fidelity: str
+
+    @property
+    def cores(self) -> int:
+        """Those that run kernels. Each is also a bank of L1."""
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def l1_bank_bytes(self) -> int:
+        """What tensors and circular buffers share on each core."""
+        return self.l1_bytes - self.l1_reserved_bytes - self.l1_small_bytes
+
+
+def chip_of(profile: Profile, rules: Rules) -> Chip:
+    """The chip as the profile sets it up."""
+    tensix = profile.devices[TENSIX]
+    if tensix.on_chip is None:
+        raise PlacesimError(f"devices.{TENSIX}.on_chip: this key is required")
+    dram_bytes = profile.memories[tensix.memory].capacity_bytes
+    chip = Chip(
+        grid_of(rules.grid),
+        profile.memories[tensix.on_chip].capacity_bytes,
+        rules.l1_reserved_bytes,
+        rules.l1_small_bytes,
+        rules.l1_alignment_bytes,
+        rules.dram_banks,
+        dram_bytes // rules.dram_banks - rules.dram_reserved_bytes,
+        rules.dram_alignment_bytes,
+        profile.memories[profile.devices[HOST].memory].capacity_bytes,
+        rules.matmul_fidelity,
+        rules.conv_fidelity,
+    )
+    if chip.l1_bank_bytes <= 0:
+        raise PlacesimError("rules.l1_reserved_bytes: with l1_small_bytes, it leaves nothing of L1")
+    if chip.dram_bank_bytes <= 0:
+        raise PlacesimError("rules.dram_reserved_bytes: it leaves nothing of a DRAM bank")
+    return chip
+
+
+def passes_of(fidelity: str) -> int:
+    """How often a product goes through the matrix engine."""
+    return FIDELITIES.index(fidelity) + 1
+
+
+def grid_of(text: str) -> Grid:
+    """(7, 8) for '8x7'."""
+    sides = [int(each) if each.isdecimal() and len(each) < 9 else 0 for each in text.split("x")]
+    if len(sides) != 2 or not all(1 <= side <= MOST_CORES_A_SIDE for side in sides):
+        raise PlacesimError(f"'{text}' is not a grid of cores, x by y, such as 8x7")
+    return sides[1], sides[0]
+
+
+def grid_text(grid: Grid) -> str:
+    """'8x7' for (7, 8)."""
+    return f"{grid[1]}x{grid[0]}"

@@ -1,0 +1,123 @@
+"""What TT-NN leaves to its user beside layouts: dtypes, math fidelity and tracing."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from placesim.errors import PlacesimError, unknown_name
+from placesim.ir import Graph, Op, Tensor
+from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, WhatIfs
+from placesim.passes import precision
+from placesim.passes.precision import Precision
+from placesim.targets.tenstorrent.knobs import fidelity_of
+from placesim.targets.tenstorrent.rules import FIDELITIES
+
+_FIGURES = {
+    "weights": ("rules.weight_dtype",),
+    "activations": ("rules.activation_dtype",),
+    "fidelity": ("rules.matmul_fidelity", "rules.conv_fidelity"),
+}
+
+
+class Ttnn(WhatIfs):
+    """A framework's graph takes its precision from the profile. A compiled one has its own."""
+
+    weights = ("bf16", "fp32", "bfp8_b", "bfp4_b")
+    activations = ("bf16", "fp32", "bfp8_b")
+    rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.*_per_*", "rules.cycles.*", "rules.pcie.*")
+    runtime_settings = frozenset(
+        {
+            "rules.dispatch",
+            "rules.activation_dtype",
+            "rules.weight_dtype",
+            "rules.matmul_fidelity",
+            "rules.conv_fidelity",
+            "rules.l1_small_bytes",
+        }
+    )
+
+    def own(self, asked: Precision) -> Precision:
+        """With the fidelity."""
+        if asked.fidelity is not None and not fidelity_of(asked.fidelity):
+            raise PlacesimError(f"--set: {unknown_name('fidelity', asked.fidelity, FIDELITIES)}")
+        return super().own(asked)._replace(fidelity=fidelity_of(asked.fidelity))
+
+    def figures(self, wanted: Precision) -> Mapping[str, Any]:
+        """They hold for what a file does not record."""
+        pairs = wanted._asdict().items()
+        return {key: value for name, value in pairs if value for key in _FIGURES[name]}
+
+    def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
+        """What a file recorded gives way. Only tiled tensors can be block floats."""
+        if wanted.fidelity:
+            graph = replace(graph, ops=tuple(map(_without_fidelity, graph.ops)))
+        if wanted.fidelity and graph.choices:
+            saved = {name: replace(each, fidelity=None) for name, each in graph.choices.ops.items()}
+            graph = replace(graph, choices=replace(graph.choices, ops=saved))
+        if wanted.activations and graph.is_laid_out:
+            is_alone = graph.structure == "bag"
+            kept = {each.name for op in graph.ops if (each := precision.weight_of(op, is_alone))}
+            graph = precision.with_floats(
+                graph,
+                wanted.activations,
+                lambda each: each.layout and each.layout.block and each.name not in kept,
+            )
+        if not (dtype := wanted.weights):
+            return graph
+
+        def convert(weight: Tensor) -> Tensor:
+            # Lowering gives a framework's float weights the profile's type.
+            is_recorded = graph.is_laid_out or weight.dtype in precision.QUANTISED
+            return replace(weight, dtype=dtype) if is_recorded else weight
+
+        return precision.with_weights(graph, convert, "conv", "matmul")
+
+    def remarks(self, wanted: Precision) -> Iterator[str]:
+        """The model covers all three."""
+        return iter(())
+
+    def precision_of(self, graph: Graph) -> str | None:
+        """With the fidelity."""
+        (activations, _), weights = precision.mainly(graph), self._weights(graph)
+        parts = (activations, weights not in (None, activations) and f"weights {weights}")
+        return ", ".join(each for each in (*parts, self._fidelity(graph)) if each) or None
+
+    def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
+        """A profiler's times leave the gaps out."""
+        return "kernels only" if _is_trace(graph) else str(self.profile.rules["dispatch"])
+
+    def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
+        """One step down in each of the weights and the fidelity, and tracing."""
+        if self.profile.rules["dispatch"] == "untraced" and not _is_trace(graph):
+            yield Lever("Capture the run as a trace", {"rules.dispatch": "traced"})
+        weights, fidelity = self._weights(graph), self._fidelity(graph)
+        if weights and (bits := precision.BITS.get(weights, 0)) > 4:
+            narrower = "bfp8_b" if bits > 8 else "bfp4_b"
+            yield Lever(f"Keep the weights in {narrower}", {"weights": narrower}, CHECK_ACCURACY)
+        if fidelity not in (None, "LoFi"):
+            lower = "LoFi" if fidelity == "HiFi2" else "HiFi2"
+            change = f"Lower the math fidelity from {fidelity} to {lower}"
+            yield Lever(change, {"fidelity": lower}, CHECK_ACCURACY)
+
+    def _weights(self, graph: Graph) -> str | None:
+        own = precision.mainly(graph)[1]
+        is_set = own in precision.FLOATS and not graph.is_laid_out
+        return str(self.profile.rules["weight_dtype"]) if is_set else own
+
+    def _fidelity(self, graph: Graph) -> str | None:
+        """That of most of the multiply-accumulates."""
+        macs, chosen = Counter[str](), graph.choices.ops if graph.choices else {}
+        for op in (each for each in graph.ops if each.macs):
+            usual = self.profile.rules["conv_fidelity" if op.kind == "conv" else "matmul_fidelity"]
+            saved = chosen[op.name].fidelity if op.name in chosen else None
+            macs[saved or fidelity_of(op.attrs.get("math_fidelity")) or usual] += op.macs
+        return max(macs, key=macs.__getitem__, default=None)
+
+
+def _without_fidelity(op: Op) -> Op:
+    return replace(op, attrs={k: v for k, v in op.attrs.items() if k != "math_fidelity"})
+
+
+def _is_trace(graph: Graph) -> bool:
+    return any("kernel_name" in op.attrs for op in graph.ops)

@@ -1,0 +1,201 @@
+"""How TT-NN stores a tensor: tiles or rows, pages, shards and banks, exact to the byte."""
+
+from functools import cache, lru_cache
+from math import isqrt, prod
+from typing import NamedTuple
+
+from placesim.integers import ceil_div, round_up
+from placesim.ir import Layout, Tensor
+from placesim.ir.dtypes import DTYPES
+from placesim.targets.tenstorrent.rules import Chip, Grid
+
+TILE = 32
+DRAM, L1, SYSTEM = "dram", "l1", "system_memory"
+INTERLEAVED = "interleaved"
+HEIGHT, WIDTH, BLOCK = SHARDINGS = ("height_sharded", "width_sharded", "block_sharded")
+BLOCK_FLOATS = ("bfp8_b", "bfp4_b")
+
+Shape = tuple[int, ...]
+
+
+@cache
+def tile_bytes(dtype: str) -> int:
+    """One 32 x 32 tile, with the shared exponents of a block format."""
+    return DTYPES[dtype].size_bytes(TILE * TILE)
+
+
+@lru_cache(maxsize=4096)
+def tile_matrix(shape: Shape) -> Grid:
+    """The tiles down and across. Each matrix of a stack is padded on its own."""
+    *outer, height, width = (1, 1, *shape)
+    return prod(outer) * ceil_div(height, TILE), ceil_div(width, TILE)
+
+
+@lru_cache(maxsize=4096)
+def divisors(number: int) -> tuple[int, ...]:
+    """From the largest down. Beyond any real size, only the small ones are sought."""
+    small = [each for each in range(1, isqrt(min(number, 2**24)) + 1) if number % each == 0]
+    return tuple(sorted({1, *small, *(number // each for each in small)}, reverse=True))
+
+
+def largest_divisor(number: int, most: int) -> int:
+    """The largest that is at most `most`."""
+    return next(each for each in divisors(number) if each <= most)
+
+
+def line_of(sharding: str, cores: int) -> Grid | None:
+    """The grid of so many cores, for the shardings that cut along one axis only."""
+    return (cores, 1) if sharding == HEIGHT else (1, cores) if sharding == WIDTH else None
+
+
+def used_grid(units: Grid, grid: Grid) -> Grid:
+    """The cores of a grid that get anything, when each takes an equal share."""
+    down, across = (
+        ceil_div(n, ceil_div(n, g)) if n else 1 for n, g in zip(units, grid, strict=True)
+    )
+    return down, across
+
+
+def block_grid(units: Grid, cores: int) -> Grid:
+    """The likeliest rectangle of so many cores: the least work for each, and then the squarest."""
+    grids = [(rows, cores // rows) for rows in divisors(cores)]
+    plausible = [each for each in grids if max(each) <= max(isqrt(2 * cores), 8)] or grids
+    return min(
+        plausible,
+        key=lambda grid: (prod(map(ceil_div, units, grid)), abs(grid[0] - grid[1]), -grid[0]),
+    )
+
+
+class Place(NamedTuple):
+    """Where a tensor is. A sharded one without a grid takes as many cores as it can use."""
+
+    memory: str = DRAM
+    sharding: str = INTERLEAVED
+    grid: Grid | None = None
+
+
+class Stored(NamedTuple):
+    """A tensor as the chip holds it. `grid` has the shards down and across."""
+
+    shape: Shape
+    dtype: str
+    tiled: bool = True
+    memory: str = DRAM
+    sharding: str = INTERLEAVED
+    grid: Grid = (1, 1)
+
+    @property
+    def place(self) -> Place:
+        """Where it is."""
+        return Place(self.memory, self.sharding, self.grid if self.is_sharded else None)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each bank holds one piece of it, instead of every n-th page."""
+        return self.sharding != INTERLEAVED
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a core finds its share in its own L1."""
+        return self.sharding != INTERLEAVED and self.memory == L1
+
+    @property
+    def tiles(self) -> Grid:
+        """Its tile matrix, were it tiled."""
+        return tile_matrix(self.shape)
+
+    @property
+    def units(self) -> Grid:
+        """What shards are counted in: tiles, or else rows and elements."""
+        return self.tiles if self.tiled else (prod(self.shape[:-1]), prod(self.shape[-1:]))
+
+    @property
+    def shard(self) -> Grid:
+        """The units of one shard. The last shard may be partly empty."""
+        down, across = self.units
+        return ceil_div(down, self.grid[0]), ceil_div(across, self.grid[1])
+
+    @property
+    def page_bytes(self) -> int:
+        """A page is one tile, or one row of a shard."""
+        return (
+            tile_bytes(self.dtype) if self.tiled else DTYPES[self.dtype].size_bytes(self.shard[1])
+        )
+
+    @property
+    def pages(self) -> int:
+        """Those that hold values."""
+        down, across = self.units
+        return down * (across if self.tiled else self.grid[1])
+
+    @property
+    def size_bytes(self) -> int:
+        """Its pages, before they are aligned."""
+        return self.pages * self.page_bytes
+
+    @property
+    def shard_pages(self) -> int:
+        """The pages of one shard."""
+        return prod(self.shard) if self.tiled else self.shard[0]
+
+    def banks(self, chip: Chip) -> int:
+        """How many banks it is dealt out to."""
+        if self.is_sharded:
+            return self.grid[0] * self.grid[1]
+        return {DRAM: chip.dram_banks, L1: chip.cores}.get(self.memory, 1)
+
+    def stored_bytes(self, chip: Chip) -> int:
+        """The size of its buffer: aligned pages, and whole shards."""
+        pages = self.shard_pages * self.banks(chip) if self.is_sharded else self.pages
+        return pages * self._aligned_page_bytes(chip)
+
+    def bank_bytes(self, chip: Chip) -> int:
+        """What every bank of its memory sets aside for it, even a bank that holds none of it."""
+        pages = self.shard_pages if self.is_sharded else ceil_div(self.pages, self.banks(chip))
+        size_bytes = pages * self._aligned_page_bytes(chip)
+        return round_up(size_bytes, 1 if self.memory == SYSTEM else chip.dram_alignment_bytes)
+
+    def l1_bytes(self, chip: Chip) -> int:
+        """What it takes of each core's L1."""
+        return self.bank_bytes(chip) if self.memory == L1 else 0
+
+    def at(self, place: Place, chip: Chip) -> "Stored":
+        """The same values elsewhere."""
+        grid = (1, 1)
+        if place.sharding != INTERLEAVED:
+            most = line_of(place.sharding, chip.cores) or chip.grid
+            grid = place.grid or used_grid(self.tiles, most)
+        return Stored(self.shape, self.dtype, self.tiled, place.memory, place.sharding, grid)
+
+    def in_rows(self) -> "Stored":
+        """Row-major, which has no block formats."""
+        return self._replace(
+            tiled=False, dtype="bf16" if self.dtype in BLOCK_FLOATS else self.dtype
+        )
+
+    def _aligned_page_bytes(self, chip: Chip) -> int:
+        step = {DRAM: chip.dram_alignment_bytes, L1: chip.l1_alignment_bytes}.get(self.memory, 1)
+        return round_up(self.page_bytes, step)
+
+
+def place_of(layout: Layout) -> Place:
+    """The place that a layout names. What it leaves open is interleaved in DRAM."""
+    memory = {"l1_small": L1}.get(layout.memory or "", layout.memory or DRAM)
+    if layout.sharding not in SHARDINGS:
+        return Place(memory)
+    down, across = (1, 1, *layout.shard_grid)[-2:]
+    # MLIR prints some lines of cores as rectangles.
+    grid = line_of(layout.sharding, down * across) or (down, across)
+    return Place(memory, layout.sharding, grid if layout.shard_grid else None)
+
+
+def recorded(tensor: Tensor, chip: Chip, cores: int | None = None) -> Stored:
+    """A tensor in the layout that its file gives. A trace tells only the `cores` of a shard."""
+    if tensor.layout is None:
+        return Stored(tensor.held_shape, tensor.dtype)
+    stored = Stored(tensor.shape, tensor.dtype, tiled=bool(tensor.layout.block))
+    place = place_of(tensor.layout)
+    if cores and place.sharding != INTERLEAVED and place.grid is None:
+        grid = line_of(place.sharding, cores) or block_grid(stored.tiles, cores)
+        place = place._replace(grid=grid)
+    return stored.at(place, chip)

@@ -1,0 +1,191 @@
+"""Kernels that stream pages through the cores once: all but matmul, conv and attention.
+
+They differ most in whether a reader waits for each page before it asks for the next.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import inf, prod
+from typing import NamedTuple
+
+from placesim.integers import ceil_div
+from placesim.names import by_name
+from placesim.targets.tenstorrent.counters import Load, Moves, Visit, fetch, store, traffic
+from placesim.targets.tenstorrent.rules import Chip
+from placesim.targets.tenstorrent.storage import DRAM, TILE, Stored, tile_bytes
+
+
+class Pattern(NamedTuple):
+    """How a kernel works. Passes, blocks and reorders are for each tile."""
+
+    cost_class: str
+    tiles_at_once: float = 1
+    rows_at_once: float = 1
+    """The pages of a tiled or a row-major tensor that share one round trip."""
+    by_rows: bool = False
+    """A core takes whole rows of tiles."""
+    passes: float = 0
+    vector: float = 0
+    reorders: float = 0
+    row_blocks: float = 0
+    """For each row of tiles."""
+    reads_part: bool = False
+    """It reads no more of an operand than it writes."""
+    writes_part: bool = False
+    reshapes: bool = False
+    pads: bool = False
+    in_one_piece: bool = False
+    """It copies a shard that stays on its core at once, and not page by page."""
+
+
+_SHARD = Pattern("copy-shard", inf, inf, reads_part=True)
+_UNSHARD = Pattern("copy-shard-out", inf, inf, writes_part=True)
+PATTERNS = by_name(
+    {
+        "tilize": Pattern("copy-tilize", rows_at_once=TILE, by_rows=True, passes=1),
+        "tilize_with_val_padding": Pattern("copy-tilize-padded", by_rows=True, passes=1, pads=True),
+        "untilize": Pattern("copy-untilize", rows_at_once=TILE, by_rows=True, passes=1),
+        "untilize_with_unpadding": Pattern("copy-untilize-padded", by_rows=True, passes=1),
+        "interleaved_to_sharded interleaved_to_sharded_partial": _SHARD,
+        "sharded_to_interleaved sharded_to_interleaved_partial": _UNSHARD,
+        "reshard": Pattern("copy-shard-across", inf, inf),
+        "move": Pattern("copy-move", in_one_piece=True),
+        "halo untilize_with_halo_v2": Pattern("copy-move-halo", in_one_piece=True),
+        "padded_slice": Pattern("slice-padded", TILE, TILE, reads_part=True),
+        "slice_write": Pattern("slice-write", TILE, TILE, writes_part=True),
+        "copy clone": Pattern("copy"),
+        "typecast": Pattern("cast", passes=1, vector=1),
+        "reshape reshape_view": Pattern("copy-reshape", reorders=1, reshapes=True),
+    }
+)
+BY_KIND = by_name(
+    {
+        "elementwise": Pattern("elementwise", passes=1),
+        "activation transcendental": Pattern("", passes=1, vector=1),
+        "batch_norm": Pattern("batch_norm", passes=4, reorders=0.1),
+        "norm": Pattern("norm", 4, by_rows=True, passes=6, row_blocks=6),
+        "softmax": Pattern("softmax", 4, by_rows=True, passes=4, vector=1, row_blocks=4),
+        "reduce": Pattern("reduce", passes=1),
+        "sort fft": Pattern("sort", by_rows=True, passes=2, vector=TILE),
+        "resize": Pattern("resize", reads_part=True),
+        "cast": PATTERNS["typecast"],
+        "gather": Pattern("gather", rows_at_once=1, reads_part=True),
+        "slice fill": Pattern("", reads_part=True),
+        "collective": Pattern("collective", 4, 4),
+    }
+)
+COPY = Pattern("")
+
+
+def rearranging(given: Stored, made: Stored) -> Pattern:
+    """A permute moves whole tiles, or transposes each, or else builds them anew from rows."""
+    (height, width), (new_height, new_width) = ((1, 1, *each.shape)[-2:] for each in (given, made))
+    if (height, width) == (new_height, new_width):
+        return Pattern("transpose")
+    is_regrouped = len(given.shape) != len(made.shape) and not (height % TILE or new_height % TILE)
+    is_whole = height == new_height or is_regrouped
+    if is_whole and not (width % TILE or new_width % TILE):
+        return Pattern("transpose-heads", 4, by_rows=True)
+    if given.tiled and (height, width) == (new_width, new_height):
+        return Pattern("transpose", passes=1)
+    return Pattern("transpose-rows", rows_at_once=TILE, reorders=1, pads=True)
+
+
+def load(
+    chip: Chip,
+    pattern: Pattern,
+    inputs: Sequence[Stored],
+    outputs: Sequence[Stored],
+    cores: int | None = None,
+) -> Load:
+    """The load of a kernel, on `cores` if a trace says how many it ran on."""
+    if pattern.writes_part and inputs:
+        outputs = [each._replace(shape=inputs[0].shape) for each in outputs]
+    made = sum(prod(each.shape) for each in outputs)
+    reads = [(each, each.pages * _share(pattern, each, outputs, made)) for each in inputs]
+    writes = [(each, each.pages) for each in outputs]
+    whole = [each for each, pages in (*writes, *reads) if pages >= each.pages]
+    lead = max(whole or inputs, key=lambda each: (each.is_local, each.tiled, each.size_bytes))
+    cores, part = _split(chip, pattern, lead, cores)
+    tiles = _tiles(lead) * part
+    untilizes = pattern.in_one_piece and any(a.tiled > b.tiled for a in inputs for b in outputs)
+    written = (
+        store(t, n * part, _trips(pattern, t, n * part)) for t, n in writes if not t.is_local
+    )
+    return Load(
+        0,
+        made,
+        0,
+        round(sum(min(pages, each.pages) * each.page_bytes for each, pages in (*reads, *writes))),
+        cost_class=pattern.cost_class,
+        dtype=(*inputs, *outputs)[0].dtype,
+        cores=cores,
+        tile_passes=tiles * (pattern.passes + untilizes),
+        vector_passes=tiles * pattern.vector,
+        blocks=pattern.row_blocks * tiles * lead.grid[1] / max(lead.tiles[1], 1),
+        reader=_reader(pattern, reads, outputs, part),
+        writer=reduce(Moves.plus, written, Moves()),
+        **traffic(reads, writes),
+    )
+
+
+def buffer_bytes(tensors: Sequence[Stored]) -> int:
+    """Two tiles for each operand that passes through a circular buffer."""
+    return sum(2 * tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local)
+
+
+def _split(chip: Chip, pattern: Pattern, lead: Stored, cores: int | None) -> tuple[int, float]:
+    """The cores at work, and the busiest one's part of it."""
+    if lead.is_local:
+        return prod(lead.grid), lead.shard_pages / max(lead.pages, 1)
+    units = max(lead.tiles[0] if pattern.by_rows else lead.pages, 1)
+    if cores and cores > units:  # Newer kernels also split long rows.
+        units = max(lead.pages, 1)
+    cores = min(cores or chip.cores, units)
+    return cores, ceil_div(units, cores) / units
+
+
+def _tiles(tensor: Stored) -> float:
+    return prod(tensor.tiles) if tensor.tiled else prod(tensor.shape) / TILE**2
+
+
+def _share(pattern: Pattern, tensor: Stored, outputs: Sequence[Stored], made: int) -> float:
+    """How often each page of an operand is read."""
+    if pattern.reads_part:
+        return min(made / max(prod(tensor.shape), 1), 1)
+    out = outputs[0] if outputs else tensor
+    if pattern.reshapes and out.tiled and out.shape[-1:] != tensor.shape[-1:]:
+        # Each row of a new tile comes from another old one.
+        height, width = (min(size, TILE) for size in (1, 1, *out.shape)[-2:])
+        return ceil_div(height * width, TILE) * out.pages / max(tensor.pages, 1)
+    return 1
+
+
+def _trips(pattern: Pattern, tensor: Stored, pages: float) -> float:
+    at_once = pattern.tiles_at_once if tensor.tiled else pattern.rows_at_once
+    if pattern.cost_class == "copy-shard" and not tensor.tiled and tensor.memory == DRAM:
+        at_once = 1  # Each row goes through a scratch buffer that has DRAM's alignment.
+    return max(pages / at_once, 1) if pages else 0
+
+
+def _reader(
+    pattern: Pattern, reads: Sequence[Visit], outputs: Sequence[Stored], part: float
+) -> Moves:
+    is_local = outputs and outputs[0].is_local and all(each.is_local for each, _ in reads)
+    if is_local and not pattern.passes:
+        pages = outputs[0].shard_pages
+        requests = 1 if pattern.in_one_piece else pages
+        return Moves(requests=requests, noc_bytes=pages * outputs[0].page_bytes)
+    tiled = [each for each in outputs if each.tiled]
+    least = max((each.pages * part for each in tiled), default=0) * bool(pattern.passes)
+    # Each core needs all of a small operand.
+    own = [(t, max(n * part, min(n, least * t.tiled))) for t, n in reads if not t.is_local]
+    moves = [fetch(tensor, pages, _trips(pattern, tensor, pages)) for tensor, pages in own]
+    total = reduce(Moves.plus, moves, Moves())
+    if pattern.passes:  # It asks for a page of each operand, and then waits once.
+        dram_reads = max((each.dram_reads for each in moves), default=0)
+        l1_trips = max((each.l1_trips - dram_reads for each in moves), default=0)
+        total = total._replace(dram_reads=dram_reads, l1_trips=max(l1_trips, 0))
+    values = sum(prod(each.shape) / TILE**2 for each in tiled) * part
+    padding = sum(each.pages for each in tiled) * part - values
+    return total._replace(reorders=pattern.reorders * values, paddings=pattern.pads * padding)
