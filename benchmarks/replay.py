@@ -12,9 +12,8 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from loading import RUNS, measure
-
 import placesim
+from loading import RUNS, measure
 
 ROWS = 5_000
 MOST_SECONDS = 2.0

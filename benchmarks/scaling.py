@@ -15,8 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from loading import RUNS, measure
 from workloads import task_graph
+
+from loading import RUNS, measure
 
 SIZES = (10_000, 100_000)
 ROWS = {

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Put the search off during a block or a function that keeps most of what it makes."""
     was_on = gc.isenabled()
     gc.disable()

@@ -15,6 +15,7 @@ from placesim.formatting import format_ms
 from placesim.hardware import Profile
 from placesim.ir import Graph, Uncounted
 from placesim.loading.sizing import at_sizes
+from placesim.lowering.kernels import KernelProgram
 from placesim.lowering.placement import OPTIMAL, Placement, place
 from placesim.memory import uses as memory
 from placesim.passes import porting
@@ -22,7 +23,6 @@ from placesim.passes.completeness import hides_memory, uncounted_in
 from placesim.passes.pins import pinned_times, split_pins
 from placesim.results.simulation import MemoryUse
 from placesim.schedule import Schedule
-from placesim.targets import Lowered
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Run:
     graph: Graph
     """That graph as the chip runs it."""
     placement: Placement
-    lowered: Lowered
+    lowered: KernelProgram
     modelled: Timing
     """The cost model's times with any pinned ones, before a measurement scales them."""
     timed: Timed
@@ -157,7 +157,7 @@ def _costed(
     sized: Graph,
     graph: Graph,
     placement: Placement,
-    lowered: Lowered,
+    lowered: KernelProgram,
 ) -> Run:
     modelled = timing.modelled(setup.family, lowered, pinned_times(graph, scenario.pins))
     timed = _timed(scenario, setup, sized, graph, placement, modelled)

@@ -14,7 +14,8 @@ from placesim.hardware import Profile
 from placesim.hardware.fitted import DataSource
 from placesim.hardware.loader import published_profile
 from placesim.ir import Graph
-from placesim.targets import Family, family_of
+from placesim.lowering.kernels import Target
+from placesim.targets import target_of
 from refit import DATA, apple_data
 from refit.apple_data import Timing
 
@@ -34,9 +35,9 @@ timings = cache(apple_data.timings)
 
 
 @cache
-def published(chip: str) -> Family:
+def published(chip: str) -> Target:
     """A chip at its published rates."""
-    return family_of(published_profile(chip))
+    return target_of(published_profile(chip))
 
 
 def chips() -> dict[str, Chip]:

@@ -12,8 +12,9 @@ from placesim.frontends.traces import Row
 from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile, published_profile
 from placesim.ir import Graph, Op
+from placesim.lowering.kernels import Target
 from placesim.names import by_name
-from placesim.targets import Family, family_of
+from placesim.targets import target_of
 from placesim.targets.ascend import knobs
 from refit import ascend_data as data
 from refit.ascend_data import B1, B2, B3, B4, FIRST, LLM_CHIP, PR950
@@ -39,14 +40,14 @@ _HARDWARE_TERMS = by_name(
 
 
 @cache
-def published(chip: str, mode: str = "graph") -> Family:
+def published(chip: str, mode: str = "graph") -> Target:
     """A chip at its published rates."""
     changes = {"rules.mode": Figure(mode)}
     if chip == LLM_CHIP:
         chip, changes = B4, changes | {"rules.clock_ghz": Figure(1.65)}
     profile = published_profile(chip)
     is_usual = len(changes) == 1 and mode == "graph"
-    return family_of(profile if is_usual else changed_profile(profile, changes))
+    return target_of(profile if is_usual else changed_profile(profile, changes))
 
 
 def chips() -> dict[str, Chip]:

@@ -11,7 +11,7 @@ from placesim.cost.fitting.samples import Part, Sample
 from placesim.hardware import Profile
 from placesim.ir import Graph, Op
 from placesim.lowering import cost_classes
-from placesim.targets import Terms, Work
+from placesim.lowering.kernels import KernelCounters, Terms
 
 
 def plain(profile: Profile, sample: Sample, subject: Op | Graph | str) -> Sample:
@@ -31,10 +31,12 @@ def plain(profile: Profile, sample: Sample, subject: Op | Graph | str) -> Sample
             {"compute": flops / (rates.matrix_tflops * 1e9)},
             {"traffic": size_bytes / (rates.bandwidth_gb_per_s * 1e6)},
         )
-        work = Work(flops, activation_bytes=size_bytes, cost_class=cost_classes.ANY)
+        work = KernelCounters(flops, activation_bytes=size_bytes, cost_class=cost_classes.ANY)
         parts.append(Part(device, work, Terms(lanes, each_op), count))
     if launch_ms:
         parts.append(
-            Part(device, Work(cost_class=cost_classes.HOST), Terms((), {"call": launch_ms}))
+            Part(
+                device, KernelCounters(cost_class=cost_classes.HOST), Terms((), {"call": launch_ms})
+            )
         )
     return replace(sample, parts=tuple(parts), fixed_ms=0.0)

@@ -15,7 +15,7 @@ from placesim.cost.fitting.samples import Chip
 from placesim.frontends.traces import Trace, table
 from placesim.hardware import Profile
 from placesim.hardware.fitted import DataSource
-from placesim.targets import family_of
+from placesim.targets import target_of
 from refit import ROOT, TIMINGS
 
 _CALIBRATION = TIMINGS / "cpu-calibration.csv"
@@ -42,7 +42,7 @@ def peak_rates() -> Profile:
 @cache
 def outcome() -> Outcome:
     """The fit, with its held-out cases."""
-    evidence = Evidence(family_of(peak_rates()), strict=True)
+    evidence = Evidence(target_of(peak_rates()), strict=True)
     evidence.add_trace("cpu", trace(), Path())
     return holdout.fit({peak_rates().name: Chip(peak_rates())}, evidence.samples["cpu"])
 

@@ -16,7 +16,7 @@ from placesim.frontends.traces import Row, table
 from placesim.hardware import Profile
 from placesim.ir import Graph, Op
 from placesim.results.validation import ShareError
-from placesim.targets import family_of
+from placesim.targets import target_of
 from refit import DATA, apple_data, baseline, cpu
 from refit import apple as apple_fit
 
@@ -79,7 +79,7 @@ def cpu_ops() -> list[Pair]:
 
 def cpu_model_ops() -> list[Pair]:
     """The kernels of four real models, timed on another machine of the same make."""
-    evidence = Evidence(family_of(cpu.profile()), strict=False)
+    evidence = Evidence(target_of(cpu.profile()), strict=False)
     trace = table.trace_of("", (DATA / "cpu" / "ort_node_times.csv").read_text())
     evidence.add_trace("", trace, DATA)
     subjects = {row.number: row.subject for row in trace.rows}
@@ -92,7 +92,7 @@ def cpu_models() -> list[Pair]:
     for file, time_ms in cpu.facts()["model_ms"].items():
         graph = load(DATA / "workloads" / "onnx" / file)
         row = Row(1, graph.name.removeprefix("light_"), time_ms, graph)
-        pairs.append(_cpu_pair(sampling.of_model(family_of(cpu.profile()), row, graph), graph))
+        pairs.append(_cpu_pair(sampling.of_model(target_of(cpu.profile()), row, graph), graph))
     return pairs
 
 
@@ -102,7 +102,7 @@ def other_devices() -> list[Pair]:
     for timing in apple_data.off_the_ane():
         profile, row = apple_fit.profile(timing.chip), timing.row
         assert not isinstance(row.subject, Op | str)
-        sample = sampling.of_model(family_of(profile), row, row.subject)
+        sample = sampling.of_model(target_of(profile), row, row.subject)
         pairs.append(Pair(sample, predict(profile, sample)))
     return pairs
 

@@ -11,8 +11,9 @@ from placesim.cost.fitting.samples import Chip, Sample
 from placesim.frontends.traces import Row
 from placesim.hardware import Profile
 from placesim.hardware.loader import published_profile
+from placesim.lowering.kernels import Target
 from placesim.names import by_name
-from placesim.targets import Family, family_of
+from placesim.targets import target_of
 from refit import tenstorrent_data
 from refit.shipping import shipped
 
@@ -33,9 +34,9 @@ _HARDWARE_TERMS = by_name(
 
 
 @cache
-def published(board: str) -> Family:
+def published(board: str) -> Target:
     """A board at its published rates."""
-    return family_of(published_profile(board))
+    return target_of(published_profile(board))
 
 
 def chips() -> dict[str, Chip]:

@@ -14,10 +14,11 @@ from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile
 from placesim.ir import Op
 from placesim.lowering import cost_classes
+from placesim.lowering.kernels import KernelCounters, Terms
 from placesim.lowering.search_space import Option
 from placesim.search.tiling import Bar
-from placesim.targets import Terms, Work, family_of
-from placesim.targets.tenstorrent.counters import Load
+from placesim.targets import target_of
+from placesim.targets.tenstorrent.counters import TensixCounters
 from refit import tenstorrent
 from refit import tenstorrent_data as data
 from refit.experiments import Pair, profiles_of, profiles_without, work_key
@@ -38,7 +39,7 @@ class Total:
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class KernelConfig:
     """The timed choices of one product."""
 
     choices: int
@@ -131,7 +132,7 @@ def gemms() -> list[Pair]:
 
 
 @cache
-def picks() -> dict[str, Pick]:
+def picks() -> dict[str, KernelConfig]:
     """By the product, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
     for path in data.DRAM_SHARDED[:3]:
@@ -154,10 +155,10 @@ def _without_shape(shape: str) -> Profile:
     return fitted_without(lambda sample: sample.name == shape)["tt-p150"]
 
 
-def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> Pick:
+def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> KernelConfig:
     """As the search scores them: the default, where one is marked, wins a tie."""
     bar = Bar(choosing.tie_of(tenstorrent.profile("tt-p150")))
-    samples = sampling.of_ops(family_of(profile), list(data.renamed([row for row, _ in timed])))
+    samples = sampling.of_ops(target_of(profile), list(data.renamed([row for row, _ in timed])))
     scores = [
         (
             bar.score_ms(Option(predict(profile, each).time_ms, 0, (), (), is_default)),
@@ -168,17 +169,19 @@ def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> Pick:
     times_ms = [row.time_ms for row, _ in timed]
     # Of equal scores the slowest counts, so that no measurement helps.
     _, picked_ms = min(scores, key=lambda each: (each[0], -each[1]))
-    return Pick(len(timed), picked_ms, min(times_ms), max(times_ms))
+    return KernelConfig(len(timed), picked_ms, min(times_ms), max(times_ms))
 
 
 def _plain(sample: Sample) -> Sample:
     """A roofline with one set of constants, which knows the cores in use and what is in DRAM."""
     [work] = (part.work for part in sample.parts)
-    assert isinstance(work, Load)
+    assert isinstance(work, TensixCounters)
     lanes = (
         {"compute": work.matrix_flops / work.cores * _PLAIN_MS_PER_FLOP},
         {"core_traffic": work.bytes / work.cores * _PLAIN_MS_PER_BYTE},
         {"dram_traffic": work.dram_bytes * _PLAIN_MS_PER_BYTE / 10},
     )
-    plain = Work(work.matrix_flops, activation_bytes=work.bytes, cost_class=cost_classes.ANY)
+    plain = KernelCounters(
+        work.matrix_flops, activation_bytes=work.bytes, cost_class=cost_classes.ANY
+    )
     return replace(sample, parts=(Part(sample.device, plain, Terms(lanes, {"dispatch": 1e-3})),))

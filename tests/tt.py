@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import placesim
 from placesim.ir import ConvDims, Graph, Layout, Recording, Tensor
 from placesim.ir.builder import make_op
-from placesim.targets import load_family
+from placesim.targets import load_target
 
-N150 = load_family("tt-n150").chip
-P150 = load_family("tt-p150").chip
+N150 = load_target("tt-n150").chip
+P150 = load_target("tt-p150").chip
 
 
 def layout(memory="dram", sharding="interleaved", grid=(), tiled=True):

@@ -14,10 +14,10 @@ from placesim.errors import PlacesimError
 from placesim.formatting import list_names, pluralise
 from placesim.lowering.placement import REWRITTEN, matching
 from placesim.lowering.runtime_options import Lever
-from placesim.lowering.search_space import Tunable
+from placesim.lowering.search_space import TunableTarget
 from placesim.pipeline import Run, run_of
 from placesim.results.simulation import Advice, Island, Result, run_behind
-from placesim.targets import whatifs_of
+from placesim.targets import runtime_options_of
 
 if TYPE_CHECKING:
     from placesim.results.tiling import Tiling
@@ -45,14 +45,14 @@ def advised(
     if is_bounded and len(run.graph.ops) > MOST_OPS:
         note = f"With over {MOST_OPS:,} ops, advice takes a while. Add --advice to get it."
         return replace(result, notes=(*result.notes, note))._of(run)
-    levers = [*whatifs_of(setup.family).levers(run.graph, run.placement.usable)]
+    levers = [*runtime_options_of(setup.family).levers(run.graph, run.placement.usable)]
     # Where the model's float type keeps all of it off the target, no single op is to blame.
     is_all_off = all(placed.cause for placed in run.placement.ops.values())
     is_its_type = is_all_off and any("activations" in lever.settings for lever in levers)
     rewrites = [] if is_its_type else list(_rewrites(run, result))
     found = [_advice(run, lever, after) for lever, after in _tried(run, levers)]
     found += _worth_joining([_advice(run, lever, after) for lever, after in _tried(run, rewrites)])
-    if isinstance(setup.family, Tunable):
+    if isinstance(setup.family, TunableTarget):
         found += _layouts(run, plan)
     useful = [each for each in found if _is_useful(each, result)]
     useful.sort(key=lambda each: (each.fits is False, each.latency_ms))

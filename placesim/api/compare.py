@@ -12,13 +12,13 @@ from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import format_ms, list_names, pluralise
 from placesim.hardware import load_profile
 from placesim.ir import Graph
-from placesim.lowering.search_space import Tunable
+from placesim.lowering.search_space import TunableTarget
 from placesim.passes.precision import mainly
 from placesim.passes.resizing import batch_of
 from placesim.pipeline import Run, run_of, setup_of
 from placesim.results.comparison import Change, Comparison, Diff, Row
 from placesim.results.simulation import Result, run_behind
-from placesim.targets import whatifs_of
+from placesim.targets import runtime_options_of
 
 GROUPINGS = ("kind", "module", "device", "bound")
 _SETS_FLOATS = ("activations", "rules.converted_float")
@@ -112,12 +112,12 @@ def _names(scenarios: Sequence[Scenario], chips: Sequence[str]) -> list[str]:
 def _measured(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
     setup = setup_of(scenario)
     is_set = any(key in scenario.overrides for key in _SETS_FLOATS)
-    if usual := not is_set and whatifs_of(setup.family).usual(scenario.graph):
+    if usual := not is_set and runtime_options_of(setup.family).usual(scenario.graph):
         setup = setup_of(scenario := replace(scenario, overrides={**usual, **scenario.overrides}))
-    whatifs, default = whatifs_of(setup.family), run_of(scenario, setup)
+    whatifs, default = runtime_options_of(setup.family), run_of(scenario, setup)
     before = after = result_of(default, setup)
     how, bar = None, _bar(default, before)
-    if plan and not bar and default.graph.has_shapes and isinstance(setup.family, Tunable):
+    if plan and not bar and default.graph.has_shapes and isinstance(setup.family, TunableTarget):
         tiling, result = planned(scenario, default)
         if _order(result) < _order(before):
             changed = sum(op.verdict == "changed" for op in tiling.ops)

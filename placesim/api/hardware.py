@@ -6,7 +6,7 @@ from typing import Any
 
 from placesim.hardware import ALIASES, Figure, profile_names
 from placesim.hardware.loader import is_system
-from placesim.targets import load_family
+from placesim.targets import load_target
 
 
 def list_hardware() -> list[dict[str, Any]]:
@@ -25,7 +25,7 @@ def describe_hardware(
         names = {"name": system.name, "aliases": [], "description": system.description}
         parts = {"family": system.family, "members": system.devices, "fit": None}
         return names | parts | _cited(system.figures, system.sources)
-    profile = load_family(hw, overrides).profile
+    profile = load_target(hw, overrides).profile
     return {
         "name": profile.name,
         "aliases": [alias for alias, name in ALIASES.items() if name == profile.name],

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from placesim import frontends
 from placesim.errors import PlacesimError, located
-from placesim.ir.kernel_catalog import Catalog, KernelConfig, Variant, slot_text
-from placesim.lowering.kernels import Precompiled
-from placesim.targets import Family
+from placesim.ir.kernel_catalog import Catalog, OpBinaries, Variant, slot_text
+from placesim.lowering.kernels import Precompiled, Target
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +49,7 @@ class Lookup:
     differences: tuple[str, ...]
 
 
-def with_kernels(family: Family, path: str | Path | Catalog | None) -> tuple[Family, Catalog]:
+def with_kernels(family: Target, path: str | Path | Catalog | None) -> tuple[Target, Catalog]:
     """Return the family on which some configs decide dispatch, and those configs.
 
     They are those of a file or a folder, or those that a plan holds.
@@ -117,7 +116,7 @@ def _binary(variant: Variant) -> Binary:
     )
 
 
-def _names(config: KernelConfig, side: str) -> Iterator[str]:
+def _names(config: OpBinaries, side: str) -> Iterator[str]:
     for at, slots in enumerate(zip_longest(*(getattr(each, side) for each in config.variants))):
         slot = next(filter(None, slots), None)
         is_optional = None in slots or (slot and slot.is_optional)
@@ -125,7 +124,7 @@ def _names(config: KernelConfig, side: str) -> Iterator[str]:
         yield (slot.name if slot else str(at)) + ending
 
 
-def _rules(config: KernelConfig) -> Iterator[str]:
+def _rules(config: OpBinaries) -> Iterator[str]:
     every = (slot for each in config.variants for slot in (*each.inputs, *each.outputs) if slot)
     for slot in every:
         if slot.by_width:

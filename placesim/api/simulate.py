@@ -9,7 +9,7 @@ from placesim.api.scenario import Scenario
 from placesim.config.saved_settings import describe_replay
 from placesim.config.setup import Setup
 from placesim.cost import intervals
-from placesim.gc_paused import uncollected
+from placesim.gc_paused import gc_paused
 from placesim.hardware.loader import is_system
 from placesim.ir import Graph
 from placesim.lowering.placement import OPTIMAL, Placement
@@ -71,7 +71,7 @@ def simulated(scenario: Scenario, advise: bool | None = False) -> Result:
         from placesim.api.place.search import as_simulated
 
         return as_simulated(scenario)
-    with uncollected():
+    with gc_paused():
         if has_peers(scenario):
             from placesim.api.place import multi_device
 

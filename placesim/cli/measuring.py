@@ -7,7 +7,8 @@ import typer
 
 import placesim
 from placesim.cli import options
-from placesim.cli.output import CHECK_FAILED, show
+from placesim.cli.output import show
+from placesim.cli.status import CHECK_FAILED
 from placesim.errors import PlacesimError
 from placesim.formatting import printable
 from placesim.progress import progress_bar

@@ -10,10 +10,10 @@ from placesim.formatting import format_ms, format_value, pluralise
 from placesim.hardware.loader import hardware_name, is_system, keys_of
 from placesim.ir import Graph
 from placesim.ir.settings import Settings
-from placesim.lowering.runtime_options import WhatIfs
+from placesim.lowering.runtime_options import RuntimeOptions
 from placesim.passes.pins import split_pins
 from placesim.passes.precision import Precision
-from placesim.targets import load_family, whatifs_of
+from placesim.targets import load_target, runtime_options_of
 
 
 def portable_settings(saved: Settings, hw: str | Path) -> Settings:
@@ -28,8 +28,8 @@ def portable_settings(saved: Settings, hw: str | Path) -> Settings:
     if is_system(hw):
         types = {k: v for k, v in saved.overrides.items() if k in ("weights", "activations")}
         return Settings(hardware=saved.hardware, family=saved.family, overrides=types)
-    family = load_family(hw)
-    whatifs, is_related = whatifs_of(family), family.profile.family == saved.family
+    family = load_target(hw)
+    whatifs, is_related = runtime_options_of(family), family.profile.family == saved.family
     runtime_keys = whatifs.runtime_settings.intersection(keys_of(family.profile))
     overrides = {
         key: value
@@ -61,7 +61,7 @@ def describe_replay(graph: Graph, hw: str | Path, family: str) -> tuple[list[str
     ]
 
 
-def _has_precision(whatifs: WhatIfs, key: str, value: object) -> bool:
+def _has_precision(whatifs: RuntimeOptions, key: str, value: object) -> bool:
     try:
         return key in Precision._fields and bool(
             getattr(whatifs.own(Precision.of({key: value})), key)

@@ -12,28 +12,29 @@ from placesim.hardware import Profile, load_profile
 from placesim.hardware.loader import keys_of, overridden, stock_profile
 from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
+from placesim.lowering.kernels import Target
 from placesim.passes import porting
 from placesim.passes.precision import Precision
-from placesim.targets import Family, family_of, whatifs_of
+from placesim.targets import runtime_options_of, target_of
 
 
 @dataclass(frozen=True)
 class Setup:
     """`overrides` are as the user gave them, and `precision` is in the chip's own types."""
 
-    family: Family
+    family: Target
     hw: str | Path
     overrides: Mapping[str, Any]
     precision: Precision
     kernels: Catalog = ()
 
     @cached_property
-    def stock(self) -> Family:
+    def stock(self) -> Target:
         """The chip that a file's timings are of: no figure is changed, by --set or by a profile.
 
         It has the user's fit, which describes the same chip better and does not change it.
         """
-        return family_of(stock_profile(self.hw).model_copy(update={"fit": self.family.profile.fit}))
+        return target_of(stock_profile(self.hw).model_copy(update={"fit": self.family.profile.fit}))
 
     @property
     def is_stock(self) -> bool:
@@ -48,7 +49,7 @@ class Setup:
             return graph
         if not graph.has_shapes:
             raise PlacesimError(f"another precision needs shapes. {graph.shapes_from}")
-        return whatifs_of(self.family).at_precision(graph, self.precision)
+        return runtime_options_of(self.family).at_precision(graph, self.precision)
 
     def notes(self) -> list[str]:
         """What was changed."""
@@ -62,7 +63,7 @@ class Setup:
                 for key, given, own in zip(asked._fields, asked, self.precision, strict=True)
                 if own
             )
-            remarks = whatifs_of(self.family).remarks(self.precision)
+            remarks = runtime_options_of(self.family).remarks(self.precision)
             notes.append(" ".join((f"The precision is changed: {changes}.", *remarks)))
         return notes
 
@@ -92,7 +93,7 @@ def set_up(
     check_keys(shipped, overrides)
     figures = {key: value for key, value in overrides.items() if key not in Precision._fields}
     family = changed(hw, shipped, figures)
-    whatifs = whatifs_of(family)
+    whatifs = runtime_options_of(family)
     precision = whatifs.own(Precision.of(overrides))
     if implied := whatifs.figures(precision):
         family = changed(hw, shipped, {**figures, **implied})
@@ -100,11 +101,11 @@ def set_up(
     return Setup(family, hw, overrides, precision, catalog)
 
 
-def changed(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Family:
+def changed(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Target:
     """The family of a profile with other figures."""
     profile = overridden(profile, figures) if figures else profile
     with located(f"{hw} with --set" if figures else str(hw)):
-        return family_of(profile)
+        return target_of(profile)
 
 
 def check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:

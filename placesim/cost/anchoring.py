@@ -12,7 +12,7 @@ from placesim.errors import PlacesimError
 from placesim.hardware import Profile
 from placesim.hardware.loader import boards_of
 from placesim.ir import Graph
-from placesim.targets import Work
+from placesim.lowering.kernels import KernelCounters
 
 # Repeats of a kernel in the public traces differ by up to about this much, at a file's median.
 _REPEAT_NOISE = 0.02
@@ -82,7 +82,7 @@ def _doubts(chip: str | None, profile: Profile) -> tuple[str, ...]:
     return ()
 
 
-def _by_op(modelled: Timing) -> dict[str, list[tuple[float, Work]]]:
+def _by_op(modelled: Timing) -> dict[str, list[tuple[float, KernelCounters]]]:
     """Return the predicted time and the work of each op's kernels."""
     kernels = defaultdict(list)
     for kernel, task in zip(modelled.kernels, modelled.problem.tasks, strict=True):

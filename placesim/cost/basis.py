@@ -10,9 +10,9 @@ from placesim.cost.timing import Timing
 from placesim.errors import PlacesimError
 from placesim.formatting import format_ms, format_number, pluralise
 from placesim.ir import Graph, Measured
+from placesim.lowering.kernels import KernelProgram, Target
 from placesim.lowering.placement import Placement, place
 from placesim.schedule import Schedule
-from placesim.targets import Family, Lowered
 
 _SHARES_ONLY = (
     "This plan has no shapes and matches no built-in model, so it gives shares of the vendor's "
@@ -43,7 +43,7 @@ class Before(NamedTuple):
     """A graph and a chip as they were measured."""
 
     graph: Graph
-    family: Family
+    family: Target
     is_edited: bool
     """Whether what is simulated now differs from them."""
 
@@ -59,10 +59,10 @@ def check_total(total_ms: float | None) -> None:
         raise PlacesimError(f"--total-ms must be a positive number of milliseconds, not {total_ms}")
 
 
-def lowered(graph: Graph, family: Family, placement: Placement) -> Lowered:
+def lowered(graph: Graph, family: Target, placement: Placement) -> KernelProgram:
     """The graph's kernels. A bag has no order, so each device gets its kernels in one run."""
     if not graph.ops:
-        return Lowered((), {})
+        return KernelProgram((), {})
     done = (family.lower if graph.has_shapes else timing.one_kernel_each)(graph, placement.choices)
     if graph.structure != "bag":
         return done

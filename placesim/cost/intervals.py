@@ -7,7 +7,7 @@ from placesim.cost.kernel_time import Cost
 from placesim.cost.timing import PINNED_BASIS, Timing
 from placesim.formatting import list_names
 from placesim.hardware import Profile
-from placesim.targets import Kernel
+from placesim.lowering.kernels import Kernel
 
 _NOTABLE_SHARE = 0.1
 _DOUBTS = {

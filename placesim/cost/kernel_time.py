@@ -10,7 +10,7 @@ from typing import NamedTuple
 from placesim.hardware import Profile
 from placesim.hardware.fitted import FittedClass, FittedDevice
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import Terms, Work
+from placesim.lowering.kernels import KernelCounters, Terms
 
 # Assumptions: each doubling beyond the fitted range widens the interval by a tenth each way, and
 # a result mentions it from two doublings on.
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     """'unmeasured' or 'extrapolated', on a fitted device whose data does not cover the kernel."""
 
 
-def cost(profile: Profile, device: str, work: Work, terms: Terms) -> Cost:
+def cost(profile: Profile, device: str, work: KernelCounters, terms: Terms) -> Cost:
     """The cost of work whose terms are known."""
     fitted, assumed = profile.fitted(device), profile.uncertainty[device]
     entry = nearest(fitted, work.cost_class)

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from placesim.ir import Graph, Op, Tensor
 from placesim.ir.op import touched_fraction
-from placesim.lowering.kernels import Work
+from placesim.lowering.kernels import KernelCounters
 from placesim.passes.fusion import work_of
 
 Stays = Callable[[Tensor, Op, Sequence[Op]], bool]
@@ -19,7 +19,7 @@ _MAY_FUSE = ("activation", "batch_norm", "cast", "elementwise", "transcendental"
 class Floored(Protocol):
     """A family that knows better than `least_work` does by itself."""
 
-    def least_work(self, graph: Graph, device: str) -> Iterator[Work | None]:
+    def least_work(self, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
         """As `least_work`."""
 
 
@@ -27,7 +27,7 @@ def least_work(
     graph: Graph,
     fuses: Callable[[Op], bool] = lambda op: op.kind in _MAY_FUSE,
     stays: Stays | None = None,
-) -> Iterator[Work | None]:
+) -> Iterator[KernelCounters | None]:
     """For each op, work that its kernel has at least, or None if it may have no kernel.
 
     What `fuses` is free behind a product. Nothing is counted that comes through a view.

@@ -2,10 +2,10 @@
 
 from placesim.hardware import Profile
 from placesim.hardware.schema import Device
-from placesim.lowering.kernels import Terms, Work
+from placesim.lowering.kernels import KernelCounters, Terms
 
 
-def terms(profile: Profile, device: str, work: Work) -> Terms:
+def terms(profile: Profile, device: str, work: KernelCounters) -> Terms:
     """The terms of some work on one of the profile's devices."""
     rates = profile.devices[device]
     flops_per_ms, bytes_per_ms = rates.matrix_tflops * 1e9, rates.bandwidth_gb_per_s * 1e6

@@ -9,8 +9,8 @@ from types import MappingProxyType
 from placesim.cost.kernel_time import Cost, cost
 from placesim.errors import PlacesimError
 from placesim.ir import Choice, Graph
+from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Target
 from placesim.schedule import Link, Problem, Task
-from placesim.targets import Family, Kernel, Lowered, Work
 
 PINNED_BASIS = "relative"
 """The basis of an op whose time the user gave, as it is of a model whose total the user gave."""
@@ -30,23 +30,23 @@ class Timing:
     main op has all of its time."""
 
 
-def one_kernel_each(graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+def one_kernel_each(graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
     """The lowering of a graph without shapes, of which nothing can be known to fuse."""
-    nothing = Work()
+    nothing = KernelCounters()
     kernels = (
         Kernel(op.name, op.kind, choices[op.name].device, (op.name,), nothing) for op in graph.ops
     )
-    return Lowered(tuple(kernels), {})
+    return KernelProgram(tuple(kernels), {})
 
 
 def modelled(
-    family: Family, lowered: Lowered, pinned_ms: Mapping[str, float] = _NO_TIMES
+    family: Target, lowered: KernelProgram, pinned_ms: Mapping[str, float] = _NO_TIMES
 ) -> Timing:
     """Return times from the cost model and the profile, but for ops whose time the user pinned."""
     profile = family.profile
 
     @cache
-    def cost_of(device: str, work: Work) -> Cost:
+    def cost_of(device: str, work: KernelCounters) -> Cost:
         return cost(profile, device, work, family.terms(device, work))
 
     costs = tuple(cost_of(kernel.device, kernel.work) for kernel in lowered.kernels)

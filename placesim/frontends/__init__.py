@@ -16,7 +16,7 @@ from placesim.frontends import cells, coreml_plan, mlpackage, mlperf, onnx, plan
 from placesim.frontends.mil import reader as mil
 from placesim.frontends.source import Source
 from placesim.frontends.traces import Trace
-from placesim.gc_paused import uncollected
+from placesim.gc_paused import gc_paused
 from placesim.ir import Graph
 from placesim.ir.sizes import Sizes, offer
 
@@ -143,7 +143,7 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
                 dims.read_again = partial(_resize_kernels, configs)
             return configs
         path = trace or _file_in(Path(path))
-    with located(describe(path)), files.opened(path) as stream, uncollected():
+    with located(describe(path)), files.opened(path) as stream, gc_paused():
         source = Source(model_name(path), stream, dims, model, Path(path))
         opening = source.head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
         for pattern, cause in _LOOKALIKES.items():
@@ -172,7 +172,7 @@ def _copy_bytes(source: Source, format_name: str | None) -> bytes:
 
 
 def _read_copy(name: str, data: bytes, model: str | None, path: Path, dims: Sizes) -> Graph:
-    with uncollected():
+    with gc_paused():
         found = _by_its_format(Source(name, io.BytesIO(data), dims, model, path))
     assert isinstance(found, Graph)  # A trace offers no sizes.
     return found
@@ -241,7 +241,7 @@ def _configs_in(folder: Path, dims: Mapping[str, int], model: str | None) -> Gra
         return None
     from placesim.frontends.cann import config
 
-    with located(str(folder)), uncollected():
+    with located(str(folder)), gc_paused():
         return config.read_folder(folder, dims, model)
 
 

@@ -36,7 +36,7 @@ class Variant:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class KernelConfig:
+class OpBinaries:
     """The binaries of one op on one chip."""
 
     op_type: str
@@ -45,7 +45,7 @@ class KernelConfig:
     variants: tuple[Variant, ...]
 
 
-Catalog = tuple[KernelConfig, ...]
+Catalog = tuple[OpBinaries, ...]
 
 
 def slot_text(slot: Slot | None) -> str:

@@ -11,7 +11,7 @@ from placesim.errors import PlacesimError, located
 from placesim.frontends import plan as plan_format
 from placesim.frontends import zoo
 from placesim.frontends.traces import Trace
-from placesim.gc_paused import uncollected
+from placesim.gc_paused import gc_paused
 from placesim.ir import Graph, modules
 from placesim.ir.sizes import Sizes, offer
 from placesim.loading import joining
@@ -31,7 +31,7 @@ _WITH_FUNCTIONS = (
 )
 
 
-@uncollected()
+@gc_paused()
 def load(
     path: str | Path,
     *,

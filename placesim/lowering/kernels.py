@@ -11,7 +11,7 @@ from placesim.schedule import Buffer, Link
 
 
 @dataclass(frozen=True, slots=True)
-class Why:
+class Reason:
     """Why an op is not on a device, and what a user can do about it."""
 
     reason: str
@@ -19,7 +19,7 @@ class Why:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class KernelCounters:
     """All that a kernel's time depends on. Equal work on one device is costed once."""
 
     matrix_flops: int = 0
@@ -59,7 +59,7 @@ class Kernel(NamedTuple):
     device: str
     ops: tuple[str, ...]
     """The ops that it runs, the main one first. Several if fused, none if inserted."""
-    work: Work
+    work: KernelCounters
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     tiles: int = 1
@@ -97,7 +97,7 @@ class Occupancy:
 
 
 @dataclass(frozen=True, slots=True)
-class Lowered:
+class KernelProgram:
     """A graph as kernels, writers before readers, and the buffers that they name."""
 
     kernels: tuple[Kernel, ...]
@@ -137,7 +137,7 @@ class Terms:
         return duration_ms, max(counted, key=counted.__getitem__) if duration_ms else None
 
 
-class Family(Protocol):
+class Target(Protocol):
     """A kind of chip and its vendor's runtime, set up from one profile."""
 
     profile: Profile
@@ -151,22 +151,22 @@ class Family(Protocol):
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
         """The room that a weight takes in a device's own layout."""
 
-    def refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Reason | None:
         """Why the profile's rules keep an op off a device, or None if they do not."""
 
-    def recorded_refusal(self, op: Op, device: str) -> Why:
+    def recorded_refusal(self, op: Op, device: str) -> Reason:
         """The best account of why a file says that a device does not support an op."""
 
     def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
         """The device that the vendor's runtime would pick for each op, of its candidates."""
 
-    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
+    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Reason:
         """Why the runtime passed over `device` for a run of ops that it supports."""
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
         """The kernels that run the graph, given a choice for every op."""
 
-    def terms(self, device: str, work: Work) -> Terms:
+    def terms(self, device: str, work: KernelCounters) -> Terms:
         """The time that some work takes, before any fitted factors."""
 
 
@@ -174,7 +174,7 @@ class Family(Protocol):
 class Precompiled(Protocol):
     """A family whose runtime looks its kernels up in tables, of which a user may have copies."""
 
-    def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> Family:
+    def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> Target:
         """The same chip, on which these tables decide. `warnings` come from reading them."""
 
 

@@ -11,9 +11,9 @@ from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formatting import pluralise
 from placesim.ir import Choice, Graph, Op
 from placesim.ir.op import form_of
-from placesim.lowering.search_space import Tunable
+from placesim.lowering.kernels import Reason, Target
+from placesim.lowering.search_space import TunableTarget
 from placesim.names import as_known
-from placesim.targets import Family, Why
 
 _GLOB = re.compile(r"[*?[]")
 OPTIMAL = "optimal"
@@ -26,7 +26,7 @@ class Placed:
     """Where one op runs."""
 
     choice: Choice
-    why: Why
+    why: Reason
     cause: str | None = None
     """Why it is off the target: 'unsupported', 'not_chosen' or 'pinned'. None if it is on it."""
 
@@ -50,12 +50,12 @@ class Placement:
 
 @lru_cache
 def _on_target(device: str, reason: str) -> Placed:
-    return Placed(Choice(device=device), Why(reason))
+    return Placed(Choice(device=device), Reason(reason))
 
 
 def place(
     graph: Graph,
-    family: Family,
+    family: Target,
     policy: str | None,
     compute_units: str | None,
     pins: Mapping[str, str],
@@ -66,7 +66,7 @@ def place(
 
 def placer_of(
     graph: Graph,
-    family: Family,
+    family: Target,
     policy: str | None,
     compute_units: str | None,
     pins: Mapping[str, str],
@@ -82,10 +82,10 @@ def placer_of(
     return placer
 
 
-def pinned(graph: Graph, family: Family, pattern: str, text: str) -> dict[str, Choice]:
+def pinned(graph: Graph, family: Target, pattern: str, text: str) -> dict[str, Choice]:
     """The choice of each op that a pin matches: a device, or a layout and a tiling."""
     names, text = matching(graph, pattern), as_known(text, family.profile.devices)
-    if text in family.profile.devices or not isinstance(family, Tunable):
+    if text in family.profile.devices or not isinstance(family, TunableTarget):
         return dict.fromkeys(names, Choice(device=text))
     with located(f"--pin {pattern}={text}"):
         return dict.fromkeys(names, family.choice_of(text))
@@ -111,7 +111,7 @@ class Placer:
     """One policy on one graph, with the ops that are pinned."""
 
     def __init__(
-        self, graph: Graph, family: Family, policy: str | None, compute_units: str | None
+        self, graph: Graph, family: Target, policy: str | None, compute_units: str | None
     ) -> None:
         self.graph, self.family, self.compute_units = graph, family, compute_units
         self.fallback = family.profile.runtime.fallback
@@ -148,7 +148,7 @@ class Placer:
                     refused.append(why.reason)
                 else:
                     cause = None if choice.device in self.home else "pinned"
-                    self.pinned[op.name] = Placed(choice, Why(f"pinned by {source}"), cause)
+                    self.pinned[op.name] = Placed(choice, Reason(f"pinned by {source}"), cause)
         if refused:
             self.warnings.append(
                 f"Ignored {source} for {pluralise(len(refused), 'op')}: {refused[0]}."
@@ -187,7 +187,7 @@ class Placer:
             )
         return device
 
-    def refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Reason | None:
         """What the vendor's tool recorded outranks the profile's rules."""
         record = op.recorded
         # Of an accelerator's devices, the first multiplies matrices and the last does the rest.

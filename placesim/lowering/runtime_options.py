@@ -27,7 +27,7 @@ class Lever(NamedTuple):
     """A time that it cannot beat, so that a hopeless one need not be simulated."""
 
 
-class WhatIfs:
+class RuntimeOptions:
     """Precisions, settings and advice for one profile."""
 
     weights: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16", "int8", "int4")

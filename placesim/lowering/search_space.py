@@ -116,7 +116,7 @@ class Space(Protocol):
 
 
 @runtime_checkable
-class Tunable(Protocol):
+class TunableTarget(Protocol):
     """A family whose runtime takes layouts and tilings from its user."""
 
     def choice_of(self, text: str) -> Choice:

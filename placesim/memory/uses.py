@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from placesim.cost.timing import Timing
 from placesim.hardware import Profile
+from placesim.lowering.kernels import KernelProgram
+from placesim.memory.usage import memory_usage
 from placesim.results.simulation import MemoryUse
-from placesim.schedule import Schedule, memory_usage
-from placesim.targets import Lowered
+from placesim.schedule import Schedule
 
 
 def uses(
-    profile: Profile, lowered: Lowered, timing: Timing, done: Schedule, is_known: bool
+    profile: Profile, lowered: KernelProgram, timing: Timing, done: Schedule, is_known: bool
 ) -> tuple[MemoryUse, ...]:
     """The sums of the buffers, and then the memories that the family accounts for itself."""
     own = list(_replayed(lowered, done))
@@ -39,7 +40,7 @@ def _summed(
         )
 
 
-def _replayed(lowered: Lowered, done: Schedule) -> Iterator[MemoryUse]:
+def _replayed(lowered: KernelProgram, done: Schedule) -> Iterator[MemoryUse]:
     """Each memory as the family's own allocator filled it."""
     for memory in lowered.memory:
         held = (memory.held_bytes[kernel.name] for kernel in lowered.kernels)

@@ -8,14 +8,14 @@ from typing import Any
 from placesim.ir import AttentionDims, Choice, Graph, Op, Tensor
 from placesim.ir.kinds import KINDS
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import Work
+from placesim.lowering.kernels import KernelCounters
 
 _BIAS_TYPES = ("add", "batch_norm", "maximum", "minimum", "mul", "sub")
 Readers = Mapping[str, set[str | None]]
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class FusionGroup:
     """What becomes one kernel."""
 
     ops: list[Op]
@@ -78,30 +78,30 @@ def readers_of(graph: Graph) -> dict[str, set[str | None]]:
 def fused(
     graph: Graph,
     choices: Mapping[str, Choice],
-    fuses: Callable[[Step, Op], bool],
+    fuses: Callable[[FusionGroup, Op], bool],
     readers: Readers | None = None,
-) -> list[Step]:
+) -> list[FusionGroup]:
     """An op may join the step that writes its latest operand, if nothing else reads that."""
     readers = readers or readers_of(graph)
-    steps: list[Step] = []
+    groups: list[FusionGroup] = []
     writer: dict[str, int] = {}
     segment, previous = 0, None
     for op in graph.ops:
         device = choices[op.name].device
         segment, previous = segment + (device != previous), device
         at, name = max([(-1, ""), *[(writer.get(t.name, -1), t.name) for t in op.inputs]])
-        may_join = at >= 0 and len(readers[name]) == 1 and steps[at].segment == segment
-        if may_join and steps[at].takes(op) and fuses(steps[at], op):
-            steps[at].add(op)
+        may_join = at >= 0 and len(readers[name]) == 1 and groups[at].segment == segment
+        if may_join and groups[at].takes(op) and fuses(groups[at], op):
+            groups[at].add(op)
         else:
-            at = len(steps)
-            steps.append(Step([op], device, segment, graph.structure != "bag"))
+            at = len(groups)
+            groups.append(FusionGroup([op], device, segment, graph.structure != "bag"))
         for tensor in op.outputs:
             writer[tensor.name] = at
-    return steps
+    return groups
 
 
-def flowing(op: Op) -> list[Tensor]:
+def activation_inputs(op: Op) -> list[Tensor]:
     """The operands that are not constants."""
     return [tensor for tensor in op.inputs if not tensor.constant]
 
@@ -111,12 +111,12 @@ def is_scale_or_bias(op: Op) -> bool:
     constants = (tensor for tensor in op.inputs if tensor.constant)
     return (
         op.operator in _BIAS_TYPES
-        and len(flowing(op)) == 1
+        and len(activation_inputs(op)) == 1
         and all(sum(size > 1 for size in each.held_shape) <= 1 for each in constants)
     )
 
 
-def work_of(op: Op, weight_bytes: float, activation_bytes: float, **more: Any) -> Work:
+def work_of(op: Op, weight_bytes: float, activation_bytes: float, **more: Any) -> KernelCounters:
     """The arithmetic of the kernel that an op leads, with what else a family has counted."""
     # An op that only moves data still passes each element through the vector units, as a product
     # does with its results.
@@ -125,7 +125,7 @@ def work_of(op: Op, weight_bytes: float, activation_bytes: float, **more: Any) -
     if isinstance(op.dims, AttentionDims):
         vector_flops = op.dims.scores * KINDS["softmax"].flops_per_element
     typed = op.inputs if op.dims else op.outputs or op.inputs
-    return Work(
+    return KernelCounters(
         2 * op.macs,
         vector_flops,
         round(weight_bytes),

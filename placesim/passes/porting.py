@@ -7,10 +7,10 @@ from math import prod
 from placesim.errors import PlacesimError
 from placesim.ir import ConvDims, Graph, Op, Tensor
 from placesim.ir.rewriting import as_view, rewritten
-from placesim.targets import Family
+from placesim.lowering.kernels import Target
 
 
-def for_family(graph: Graph, family: Family) -> Graph:
+def for_family(graph: Graph, family: Target) -> Graph:
     """The graph that the family's runtime would be given."""
     name = family.profile.family
     if graph.catalog and graph.recording and graph.recording.family != name:

@@ -7,7 +7,7 @@ from placesim.passes.resizing import batch_of
 from placesim.report.simulation import basis_in_words, latency
 from placesim.results.checks import Check, fit_in_words
 from placesim.results.simulation import Result, run_behind
-from placesim.targets import family_of, whatifs_of
+from placesim.targets import runtime_options_of, target_of
 
 
 def verdict(result: Result) -> str:
@@ -47,7 +47,7 @@ def decision(result: Result) -> str | None:
 def facts(result: Result) -> Iterator[tuple[str, str, str]]:
     """The name, the value and a remark of each headline."""
     run = run_behind(result)
-    whatifs = whatifs_of(family_of(run.profile))
+    whatifs = runtime_options_of(target_of(run.profile))
     yield "Latency", *latency(result)
     yield "Basis", result.basis, basis_in_words(result)
     for use in (each for each in result.memory if each.level == run.main_level and each.peak_bytes):

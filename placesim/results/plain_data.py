@@ -3,12 +3,12 @@
 from dataclasses import is_dataclass
 from typing import Any
 
-from placesim.gc_paused import uncollected
+from placesim.gc_paused import gc_paused
 
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
-@uncollected()
+@gc_paused()
 def as_dict(record: Any, *left_out: str) -> dict[str, Any]:
     """Like `dataclasses.asdict`, which copies every number and takes ten times as long."""
     names = record.__dataclass_fields__

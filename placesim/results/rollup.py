@@ -9,10 +9,10 @@ from placesim.cost.kernel_time import Cost
 from placesim.cost.timing import Timing
 from placesim.ir import Graph, Op
 from placesim.ir.modules import NO_MODULE, groups
+from placesim.lowering.kernels import Kernel
 from placesim.lowering.placement import Placement
 from placesim.results.simulation import Island, OpResult, Part, Segment
 from placesim.schedule import Schedule, Slot
-from placesim.targets import Kernel
 
 OVERHEAD = "launches and switches"
 TRANSFERS = "transfers"

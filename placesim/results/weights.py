@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from placesim.formatting import format_bytes
 from placesim.ir import Graph
+from placesim.lowering.kernels import KernelCounters, Target
 from placesim.results.simulation import Result, Weights
-from placesim.targets import Family, Work
 
 
-def on_each_device(graph: Graph, family: Family) -> Iterator[Weights]:
+def on_each_device(graph: Graph, family: Target) -> Iterator[Weights]:
     """Nothing for a graph without weights."""
     weights, profile = graph.weights, family.profile
     for name, device in profile.devices.items() if weights else ():
@@ -20,11 +20,11 @@ def on_each_device(graph: Graph, family: Family) -> Iterator[Weights]:
             stored_bytes=stored_bytes,
             capacity_bytes=capacity_bytes,
             fits=stored_bytes <= capacity_bytes,
-            stream_ms=family.terms(name, Work(weight_bytes=stored_bytes)).limit_ms,
+            stream_ms=family.terms(name, KernelCounters(weight_bytes=stored_bytes)).limit_ms,
         )
 
 
-def bounded(result: Result, family: Family) -> Result:
+def bounded(result: Result, family: Target) -> Result:
     """The result of a file that is cut off: what its ops or its weights need, whichever is more."""
     bound_ms, memory, notes = result.latency_ms or 0.0, list(result.memory), result.notes
     for weights in (each for each in result.weights if each.device == result.target):

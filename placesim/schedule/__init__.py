@@ -1,6 +1,5 @@
 """Costed tasks in, a schedule out. Knows no file format and no vendor."""
 
-from placesim.memory.usage import Usage, memory_usage
 from placesim.schedule.check import violations
 from placesim.schedule.problem import Buffer, Link, Problem, Schedule, Slot, Task, Transfer
 from placesim.schedule.simulator import run
@@ -13,8 +12,6 @@ __all__ = [
     "Slot",
     "Task",
     "Transfer",
-    "Usage",
-    "memory_usage",
     "run",
     "violations",
 ]

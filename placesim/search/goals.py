@@ -9,7 +9,7 @@ from placesim.search.budget import Budget
 from placesim.search.list_scheduling import Lister
 from placesim.search.refining import Goal
 from placesim.search.serial import Serial
-from placesim.search.solution import Found
+from placesim.search.solution import Solution
 
 
 def in_turn() -> Goal:
@@ -20,7 +20,7 @@ def in_turn() -> Goal:
 def at_once(seed: int) -> Goal:
     """The latency where devices run at once."""
 
-    def best(model: Serial, start: Assignment, budget: Budget) -> Found:
+    def best(model: Serial, start: Assignment, budget: Budget) -> Solution:
         lister = Lister(work := _roomy(model))
         return makespan.shortest(work, [lister.heft() or lister.fixed(start)], budget, seed)
 
@@ -31,7 +31,7 @@ def pipelined(seed: int) -> Goal:
     """The period."""
     from placesim.search import period
 
-    def best(model: Serial, start: Assignment, budget: Budget) -> Found | None:
+    def best(model: Serial, start: Assignment, budget: Budget) -> Solution | None:
         contiguous, free = period.fastest(_roomy(model), [start], budget, seed, any_split=True)
         if contiguous is None or free is None:
             return free

@@ -9,14 +9,14 @@ from placesim.search import bounds
 from placesim.search.branching import Schedules
 from placesim.search.budget import Budget
 from placesim.search.list_scheduling import Listed, Lister, Penalties
-from placesim.search.solution import Found, is_better
+from placesim.search.solution import Solution, is_better
 
 MOST_BRANCHED = 24
 _THRIFTS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _TURNS_PER_TASK = 10
 
 
-def shortest(work: Workload, starts: Sequence[Listed], budget: Budget, seed: int) -> Found:
+def shortest(work: Workload, starts: Sequence[Listed], budget: Budget, seed: int) -> Solution:
     """The best schedule that the budget finds. It is no longer than any of `starts`, which fit."""
     count, devices = len(work.tasks), len(work.devices)
     prices, steps = bounds.prices(work), (count + sum(map(len, work.inputs))) * devices
@@ -38,7 +38,7 @@ def shortest(work: Workload, starts: Sequence[Listed], budget: Budget, seed: int
     best = search.best
     if best.is_reversed:
         best = search.listers[False].fixed(best.devices, _mirrored(best))
-    return Found(best.devices, best.makespan_ms, bound_ms, method, best.by_start())
+    return Solution(best.devices, best.makespan_ms, bound_ms, method, best.by_start())
 
 
 def _mirrored(listed: Listed) -> list[int]:

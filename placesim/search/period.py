@@ -11,7 +11,7 @@ from placesim.search.branching import Splits
 from placesim.search.budget import Budget
 from placesim.search.groups import coarsened, contracted, expanded
 from placesim.search.orders import Orders
-from placesim.search.solution import Found, is_better
+from placesim.search.solution import Solution, is_better
 from placesim.search.stages import Stages
 
 MOST_BRANCHED = 48
@@ -25,7 +25,7 @@ _CLUSTER_HEAT = 0.1
 
 def fastest(
     work: Workload, starts: Sequence[Assignment], budget: Budget, seed: int, *, any_split: bool
-) -> tuple[Found | None, Found | None]:
+) -> tuple[Solution | None, Solution | None]:
     """The best contiguous split if one fits, and with `any_split` the best of all.
 
     That is no slower than any of `starts`, which fit.
@@ -37,8 +37,8 @@ def fastest(
     def period_ms(assignment: Assignment) -> float:
         return max(units.loads_ms(assignment))
 
-    def found(assignment: Assignment, method: str) -> Found:
-        return Found(expanded(assignment, unit_of), period_ms(assignment), bound_ms, method)
+    def found(assignment: Assignment, method: str) -> Solution:
+        return Solution(expanded(assignment, unit_of), period_ms(assignment), bound_ms, method)
 
     orders = Orders(work, unit_of)
     staged = _staged(units, orders, bound_ms, budget.part(0.25 if any_split else 1), random)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from placesim.schedule.workload import Assignment
 from placesim.search.budget import Budget
 from placesim.search.serial import Serial
-from placesim.search.solution import Found, is_better
+from placesim.search.solution import Solution, is_better
 
 _MOST_PROPOSALS = 12
 _MOST_NEIGHBOURS = 24
@@ -37,7 +37,7 @@ class Goal(NamedTuple):
 
     value_ms: Callable[[Serial, Assignment], float]
     """For the model that never overstates, this does not either."""
-    best: Callable[[Serial, Assignment, Budget], Found | None]
+    best: Callable[[Serial, Assignment, Budget], Solution | None]
     """The best placement for a model, given the best so far."""
     is_sum: bool
 
@@ -57,7 +57,7 @@ class Refiner:
         self.best: Assignment = ()
         self.record = Trial(True, inf)
 
-    def found(self, starts: Sequence[Assignment], budget: Budget) -> Found:
+    def found(self, starts: Sequence[Assignment], budget: Budget) -> Solution:
         """The best placement that the budget finds. Every start is weighed, whatever is left."""
         for start in starts:
             self._try(start, budget)
@@ -76,7 +76,7 @@ class Refiner:
             method = f"{method.removesuffix(' and local search')} and local search"
         if self._may_gain(bound_ms) and self._exhausted(budget):
             bound_ms, method = self.record.value_ms, "simulating all that could be better"
-        return Found(self.best, self.record.value_ms, bound_ms, method)
+        return Solution(self.best, self.record.value_ms, bound_ms, method)
 
     def _may_gain(self, least_ms: float) -> bool:
         return self.record.overflows or is_better(least_ms, self.record.value_ms)

@@ -13,7 +13,7 @@ from placesim.schedule.workload import Assignment, Workload
 from placesim.search import solver
 from placesim.search.budget import Budget
 from placesim.search.cuts import Cut
-from placesim.search.solution import Found
+from placesim.search.solution import Solution
 
 # HiGHS has absolute tolerances, so the least that all tasks take is scaled to this.
 _SCALED_TOTAL = 1e5
@@ -64,7 +64,7 @@ class Serial:
         return rests[:0:-1]
 
 
-def quickest(serial: Serial, budget: Budget) -> Found | None:
+def quickest(serial: Serial, budget: Budget) -> Solution | None:
     """The optimum, by the cheapest method that gives it. None if nothing fits.
 
     If the solver has to stop, it is the optimum without copies and memories, which may not fit.
@@ -81,10 +81,10 @@ def quickest(serial: Serial, budget: Budget) -> Found | None:
     solved, bound_ms = programmed(serial, budget)
     if solved is None:
         return None if bound_ms == inf else found
-    return Found(solved, serial.latency_ms(solved), max(bound_ms, found.bound_ms), "HiGHS")
+    return Solution(solved, serial.latency_ms(solved), max(bound_ms, found.bound_ms), "HiGHS")
 
 
-def _shortest_path(serial: Serial) -> Found:
+def _shortest_path(serial: Serial) -> Solution:
     path: list[int] = []
     bound_ms = 0.0
     for rests in serial.rests_ms():
@@ -92,10 +92,10 @@ def _shortest_path(serial: Serial) -> Found:
         ways = [serial.toll_ms(before, device) + ms for device, ms in enumerate(rests)]
         bound_ms = bound_ms if path else min(ways)
         path.append(ways.index(min(ways)))
-    return Found(path, serial.latency_ms(path), bound_ms, "dynamic programming")
+    return Solution(path, serial.latency_ms(path), bound_ms, "dynamic programming")
 
 
-def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Found:
+def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Solution:
     work, (inner, outer) = serial.work, used
     costs_ms = [(costs[inner], costs[outer]) for costs in work.costs_ms]
     first = costs_ms[0]
@@ -109,7 +109,7 @@ def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Found:
         cut.add_flow(flow, *(route.time_ms(flow.size) for route in routes))
     bound_ms, inside = cut.solve(None, most_ms)
     assignment = [inner if each else outer for each in inside]
-    return Found(assignment, serial.latency_ms(assignment), bound_ms, "a minimum cut")
+    return Solution(assignment, serial.latency_ms(assignment), bound_ms, "a minimum cut")
 
 
 def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float]:

@@ -9,7 +9,7 @@ TIE = 1e-9
 """Times that differ by less than this part are equal."""
 
 
-class Found(NamedTuple):
+class Solution(NamedTuple):
     """The best placement that was seen."""
 
     assignment: Assignment

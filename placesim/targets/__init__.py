@@ -6,27 +6,25 @@ from typing import Any
 
 from placesim.errors import located, unknown_name
 from placesim.hardware import Profile, load_profile
-from placesim.lowering.kernels import Family, Kernel, Lowered, Terms, Why, Work
-from placesim.lowering.runtime_options import WhatIfs
+from placesim.lowering.kernels import Target
+from placesim.lowering.runtime_options import RuntimeOptions
 from placesim.targets.apple import Apple
 from placesim.targets.roofline import Roofline
 
-__all__ = ["FAMILIES", "Family", "Kernel", "Lowered", "Terms", "Why", "Work", "load_family"]
 
-
-def _tenstorrent(profile: Profile) -> Family:
+def _tenstorrent(profile: Profile) -> Target:
     from placesim.targets.tenstorrent import Tenstorrent
 
     return Tenstorrent(profile)
 
 
-def _ascend(profile: Profile) -> Family:
+def _ascend(profile: Profile) -> Target:
     from placesim.targets.ascend import Ascend
 
     return Ascend(profile)
 
 
-FAMILIES: dict[str, Callable[[Profile], Family]] = {
+TARGETS: dict[str, Callable[[Profile], Target]] = {
     "apple": Apple,
     "ascend": _ascend,
     "roofline": Roofline,
@@ -34,21 +32,21 @@ FAMILIES: dict[str, Callable[[Profile], Family]] = {
 }
 
 
-def load_family(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Family:
+def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
     """A profile in the hands of its family, which checks the sections that only it understands."""
     profile = load_profile(hw, overrides)
     with located(f"{hw} with --set" if overrides else str(hw)):
-        return family_of(profile)
+        return target_of(profile)
 
 
-def whatifs_of(family: Family) -> WhatIfs:
+def runtime_options_of(family: Target) -> RuntimeOptions:
     """What a user of the family's runtime can change."""
-    kind: type[WhatIfs] = getattr(family, "whatifs", WhatIfs)
+    kind: type[RuntimeOptions] = getattr(family, "whatifs", RuntimeOptions)
     return kind(family.profile)
 
 
-def family_of(profile: Profile) -> Family:
+def target_of(profile: Profile) -> Target:
     """The family that a profile names, set up from it."""
-    if profile.family not in FAMILIES:
-        raise unknown_name("family", profile.family, FAMILIES)
-    return FAMILIES[profile.family](profile)
+    if profile.family not in TARGETS:
+        raise unknown_name("family", profile.family, TARGETS)
+    return TARGETS[profile.family](profile)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from placesim.hardware import Profile
 from placesim.ir import Graph, Tensor
-from placesim.lowering.kernels import Kernel, Work
-from placesim.passes.fusion import Step
+from placesim.lowering.kernels import Kernel, KernelCounters
+from placesim.passes.fusion import FusionGroup
 from placesim.schedule import Buffer
 
 
@@ -27,7 +27,7 @@ class Block:
 
 def blocks_of(
     graph: Graph,
-    steps: Sequence[Step],
+    groups: Sequence[FusionGroup],
     accelerator: str | None = None,
     edge_bytes: Callable[[Tensor], int] = lambda tensor: 0,
 ) -> dict[str, Block]:
@@ -40,9 +40,9 @@ def blocks_of(
     # An op of a bag stands for one in the middle of a model, with its tensors in main memory.
     has_edges = graph.structure != "bag"
     blocks = {tensor.name: Block(tensor, tensor.stored_bytes, kept=has_edges) for tensor in given}
-    made_by: dict[str, Step] = {}
+    made_by: dict[str, FusionGroup] = {}
 
-    def hand_over(tensor: Tensor, reader: Step | None) -> Block:
+    def hand_over(tensor: Tensor, reader: FusionGroup | None) -> Block:
         block = blocks[tensor.name]
         maker = made_by.get(tensor.name)
         if has_edges and (maker and maker.segment) != (reader and reader.segment):
@@ -51,15 +51,15 @@ def blocks_of(
                 block.size_bytes = max(block.size_bytes, edge_bytes(tensor))
         return block
 
-    for index, step in enumerate(steps):
-        read = [hand_over(tensor, step) for tensor in step.inputs]
-        for tensor in step.outputs:
-            made_by[tensor.name] = step
-        if read and (step.is_view or step.head.kind == "update"):
-            blocks.update(dict.fromkeys((tensor.name for tensor in step.outputs), read.pop(0)))
+    for index, group in enumerate(groups):
+        read = [hand_over(tensor, group) for tensor in group.inputs]
+        for tensor in group.outputs:
+            made_by[tensor.name] = group
+        if read and (group.is_view or group.head.kind == "update"):
+            blocks.update(dict.fromkeys((tensor.name for tensor in group.outputs), read.pop(0)))
         else:
-            private = has_edges and step.device == accelerator
-            for tensor in step.outputs:
+            private = has_edges and group.device == accelerator
+            for tensor in group.outputs:
                 blocks[tensor.name] = Block(tensor, tensor.stored_bytes, index, private=private)
         for block in dict.fromkeys(read):
             block.readers.append(index)
@@ -69,12 +69,12 @@ def blocks_of(
 
 
 def buffers_of(
-    profile: Profile, steps: Sequence[Step], blocks: Mapping[str, Block]
+    profile: Profile, groups: Sequence[FusionGroup], blocks: Mapping[str, Block]
 ) -> Iterator[Buffer]:
     """A buffer for each tensor, in the main memory of the device that first has it."""
     for name, block in blocks.items():
         user = block.writer if block.writer is not None else next(iter(block.readers), 0)
-        memory = profile.devices[steps[user].device].memory
+        memory = profile.devices[groups[user].device].memory
         if name == block.tensor.name:
             yield Buffer(name, block.size_bytes, memory, block.kept)
         else:
@@ -82,17 +82,19 @@ def buffers_of(
             yield Buffer(name, 0, memory)
 
 
-def kernel_of(step: Step, blocks: Mapping[str, Block], work: Work, tiles: int = 1) -> Kernel:
+def kernel_of(
+    group: FusionGroup, blocks: Mapping[str, Block], work: KernelCounters, tiles: int = 1
+) -> Kernel:
     """The kernel of a step. It reads its operands, and whatever they are views of."""
-    names = [tensor.name for tensor in step.inputs]
-    roots = [] if step.is_view else [blocks[name].tensor.name for name in names]
+    names = [tensor.name for tensor in group.inputs]
+    roots = [] if group.is_view else [blocks[name].tensor.name for name in names]
     return Kernel(
-        name=step.head.name,
-        kind=step.head.kind,
-        device=step.device,
-        ops=tuple([op.name for op in step.ops]),
+        name=group.head.name,
+        kind=group.head.kind,
+        device=group.device,
+        ops=tuple([op.name for op in group.ops]),
         work=work,
         reads=tuple(names if roots == names else dict.fromkeys(names + roots)),
-        writes=tuple([tensor.name for tensor in step.outputs]),
+        writes=tuple([tensor.name for tensor in group.outputs]),
         tiles=tiles,
     )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile
 from placesim.ir import Graph, Op
-from placesim.lowering.kernels import Why
+from placesim.lowering.kernels import Reason
 
 
 class FirstAble:
-    """The part of a `Family` that puts each op on the first device that supports it."""
+    """The part of a `Target` that puts each op on the first device that supports it."""
 
     profile: Profile
 
@@ -21,14 +21,14 @@ class FirstAble:
             )
         return tuple(dict.fromkeys((self.profile.runtime.accelerator, *self.profile.devices)))
 
-    def recorded_refusal(self, op: Op, device: str) -> Why:
+    def recorded_refusal(self, op: Op, device: str) -> Reason:
         """A file gives no reason."""
-        return Why(f"the file says that the {device} does not support it")
+        return Reason(f"the file says that the {device} does not support it")
 
     def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
         """Each op's best candidate."""
         return [devices[0] for devices in candidates]
 
-    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
+    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Reason:
         """Only a file puts an op elsewhere."""
-        return Why("the file says so")
+        return Reason("the file says so")

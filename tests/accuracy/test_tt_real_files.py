@@ -14,7 +14,7 @@ import placesim
 from helpers import is_in_the_manual
 from placesim.integers import ceil_div
 from placesim.targets.tenstorrent import conv, layout_audit, matmul, sliding_window
-from placesim.targets.tenstorrent.storage import Stored
+from placesim.targets.tenstorrent.storage import TensorSpec
 from refit import markdown, tenstorrent_tables
 from refit import tenstorrent_data as timings
 from refit import tenstorrent_experiments as experiments
@@ -39,7 +39,7 @@ def dump(folder, tmp_path_factory):
 
 
 def stored(shape, dtype, layout, config):
-    tensor = Stored(
+    tensor = TensorSpec(
         tuple(map(int, re.findall(r"\d+", shape))),
         DTYPES.get(dtype[9:], dtype[9:].lower()),
         layout.endswith("TILE"),
@@ -127,7 +127,7 @@ def test_the_matmuls_of_the_dump_have_our_circular_buffers(dump):
                     f" using (tensor_id) where operation_id = {number} order by {side}_index"
                 )
             )
-            product = matmul.Product(1, 1, *b.tiles, a, b, out, "HiFi2")
+            product = matmul.Matmul(1, 1, *b.tiles, a, b, out, "HiFi2")
             programs = (
                 matmul.program(N150, product, "mcast_in0", out.grid, k, True) for k in (1, 2, 4, 8)
             )
@@ -142,10 +142,11 @@ def test_the_configs_that_l1_refused_need_more_than_all_that_ran(folder):
     for row in timings.table(timings.DRAM_SHARDED[0]):
         k, n, cores = int(row["K"]), int(row["N"]), int(row["in0_cores"])
         a, out = (
-            Stored((32, side), "bf16", True, "l1", "width_sharded", (1, cores)) for side in (k, n)
+            TensorSpec((32, side), "bf16", True, "l1", "width_sharded", (1, cores))
+            for side in (k, n)
         )
-        product = matmul.Product(
-            1, 1, k // 32, n // 32, a, Stored((k, n), f"{row['dtype']}_b"), out, "HiFi2"
+        product = matmul.Matmul(
+            1, 1, k // 32, n // 32, a, TensorSpec((k, n), f"{row['dtype']}_b"), out, "HiFi2"
         )
         program = matmul.program(
             P150, product, "dram_sharded", (1, 8), int(row["in0_block_w"]), True

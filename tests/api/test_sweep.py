@@ -17,7 +17,7 @@ from placesim.api.sweep import outcomes
 from placesim.report import layout
 from placesim.report.sweep import page
 from placesim.results import sweep
-from placesim.targets import load_family, whatifs_of
+from placesim.targets import load_target, runtime_options_of
 
 BASE = Scenario(placesim.load(EXAMPLE), "ane")
 GRID = {
@@ -44,13 +44,13 @@ def is_as_simulated(base, row, keys):
 
 @pytest.mark.parametrize("hw", ["ane", "tt-n150", "ascend", "cpu"])
 def test_the_short_way_equals_a_simulation_for_every_rate(hw, monkeypatch):
-    family = load_family(hw)
+    family = load_target(hw)
     rates = {
         key: not figure.value
         if isinstance(figure.value, bool)
         else type(figure.value)(figure.value * 1.5)
         for key, figure in family.profile.figures.items()
-        if whatifs_of(family).is_rate(key) and not key.endswith(".low")
+        if runtime_options_of(family).is_rate(key) and not key.endswith(".low")
     }
     evaluator, runs = outcomes.Evaluator(BASE.set(hw=hw)), []
     run_of = outcomes.run_of

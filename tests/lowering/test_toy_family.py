@@ -7,8 +7,8 @@ from helpers import ROOT, blob, by_name, compute_plan, model, peaks, t
 from placesim import Tensor, targets
 from placesim.cost import roofline
 from placesim.ir import Layout
+from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Reason
 from placesim.schedule import Buffer
-from placesim.targets import Kernel, Lowered, Why, Work
 
 TOY = ROOT / "tests/released/profile-v1.toml"
 
@@ -26,7 +26,7 @@ class Toy:
         return graph
 
     def refusal(self, op, device):
-        return Why("no softmax here") if (op.kind, device) == ("softmax", "npu") else None
+        return Reason("no softmax here") if (op.kind, device) == ("softmax", "npu") else None
 
     recorded_refusal = refusal
 
@@ -34,7 +34,7 @@ class Toy:
         return [options[0] for options in candidates]
 
     def not_chosen(self, graph, placed, run, device):
-        return Why("a whim")
+        return Reason("a whim")
 
     def weight_bytes(self, tensor, device):
         return tensor.stored_bytes
@@ -50,20 +50,25 @@ class Toy:
             if op.kind == "matmul":
                 kernels += self._matmul(op, ops.pop(0), sizes)
                 continue
-            reads, work = tuple(each.name for each in op.inputs), Work(vector_flops=op.flops)
+            reads, work = (
+                tuple(each.name for each in op.inputs),
+                KernelCounters(vector_flops=op.flops),
+            )
             device = choices[op.name].device
             kernels.append(self._kernel(op.name, device, (op.name,), work, reads, op.name))
         homes = {name: each.device for each in kernels for name in each.writes}
         memories = {name: self.profile.devices[homes.get(name, "npu")].memory for name in sizes}
-        return Lowered(tuple(kernels), {n: Buffer(n, sizes[n], memories[n]) for n in sizes})
+        return KernelProgram(tuple(kernels), {n: Buffer(n, sizes[n], memories[n]) for n in sizes})
 
     def _matmul(self, op, relu, sizes):
         x, weight = op.inputs
         tiled = Tensor("tiled", x.shape, x.dtype, layout=Layout(block=(32, 32)))
         sizes |= {"tiled": tiled.stored_bytes, "half": sizes.pop(op.name) // 2}
-        half, both = Work(matrix_flops=op.flops // 2), (op.name, relu.name)
+        half, both = KernelCounters(matrix_flops=op.flops // 2), (op.name, relu.name)
         return [
-            self._kernel("tilize", "npu", (), Work(vector_flops=1024), (x.name,), "tiled"),
+            self._kernel(
+                "tilize", "npu", (), KernelCounters(vector_flops=1024), (x.name,), "tiled"
+            ),
             self._kernel("top", "npu", both, half, ("tiled", weight.name), "half"),
             self._kernel("bottom", "npu", both, half, ("tiled", weight.name, "half"), relu.name),
         ]
@@ -83,7 +88,7 @@ class Toy:
 
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
-    monkeypatch.setitem(targets.FAMILIES, "toy", Toy)
+    monkeypatch.setitem(targets.TARGETS, "toy", Toy)
 
 
 @pytest.fixture

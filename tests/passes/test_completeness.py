@@ -11,7 +11,7 @@ from placesim import PlacesimError, Scenario
 from placesim.ir import Uncounted
 from tt import Net
 
-FAMILIES = ["ane", "cpu", "tt-n150", "ascend"]
+TARGETS = ["ane", "cpu", "tt-n150", "ascend"]
 MATMUL_ROW = 'aten.mm.default,1,"((T([1, 32768], f16), T([32768, {}], f16)), {{}})"\n'
 
 
@@ -46,13 +46,13 @@ def incomplete(request, tmp_path):
     return request.param, path
 
 
-@pytest.mark.parametrize("hw", FAMILIES)
+@pytest.mark.parametrize("hw", TARGETS)
 def test_a_whole_model_is_complete(hw):
     result = placesim.simulate(model("softmax"), hw)
     assert (result.complete, result.uncounted, result.fits) == (True, (), True)
 
 
-@pytest.mark.parametrize("hw", FAMILIES)
+@pytest.mark.parametrize("hw", TARGETS)
 def test_a_gap_makes_the_latency_a_lower_bound(cli, incomplete, hw):
     code, path = incomplete
     data = json.loads(cli("simulate", path, "--hw", hw, "--json")[1])
@@ -88,7 +88,7 @@ def test_a_search_claims_no_optimum(hw):
     assert (best.complete, best.optimal, best.fits) == (False, False, None)
 
 
-@pytest.mark.parametrize("hw", [*FAMILIES, "tt-p150-x4"])
+@pytest.mark.parametrize("hw", [*TARGETS, "tt-p150-x4"])
 @pytest.mark.parametrize("time", ["2.5ms", "2500 us", "0.0025s"])
 def test_a_pin_supplies_the_time_of_each_op(hw, time):
     graph = model("mystery", "mystery")

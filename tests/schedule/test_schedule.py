@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from placesim.schedule import Buffer, Link, Problem, Task, memory_usage, violations
+from placesim.memory.usage import memory_usage
+from placesim.schedule import Buffer, Link, Problem, Task, violations
 from placesim.schedule.simulator import run
 
 # a feeds b and c, which feed d. Only c is on the CPU.

@@ -14,7 +14,7 @@ from placesim import PlacesimError
 from placesim.hardware import load_profile
 from tt import nets
 
-FAMILIES = ["ane", "cpu", "tt-n150", "ascend"]
+TARGETS = ["ane", "cpu", "tt-n150", "ascend"]
 RATE = re.compile(r"(devices|rules)\..*(flops|gb_per_s|clock_ghz|bytes_per_cycle.*)")
 DELAY = re.compile(r"(runtime|rules)\.(cycles\..*|.*_ms(\..*)?)")
 FOLLOWING = re.compile(r"devices\.(tensix|cube)\.matrix_tflops|devices\.vector\..*")
@@ -33,7 +33,7 @@ def speedups(hw):
     ]
 
 
-@pytest.mark.parametrize("hw", FAMILIES)
+@pytest.mark.parametrize("hw", TARGETS)
 def test_a_faster_chip_is_never_slower_on_the_same_placement(hw):
     @settings(max_examples=60)
     @given(
@@ -52,7 +52,7 @@ def test_a_faster_chip_is_never_slower_on_the_same_placement(hw):
     check()
 
 
-@pytest.mark.parametrize("hw", FAMILIES)
+@pytest.mark.parametrize("hw", TARGETS)
 def test_no_latency_beats_a_lower_bound(hw):
     @settings(max_examples=20)
     @given(nets())

@@ -8,6 +8,7 @@ from placesim.api.place import device_limits
 from placesim.api.place.device_limits import Forbidden
 from placesim.errors import PlacesimError
 from placesim.ir import Choice, Op
+from placesim.lowering.kernels import Reason, Target
 from placesim.lowering.placement import (
     OPTIMAL,
     REWRITTEN,
@@ -19,13 +20,13 @@ from placesim.lowering.placement import (
 )
 from placesim.pipeline import Run
 from placesim.schedule.workload import Assignment
-from placesim.targets import Family, Why, whatifs_of
+from placesim.targets import runtime_options_of
 
 
 class Allowed:
     """`usual` is the scenario's run under its default policy. Devices go by index."""
 
-    def __init__(self, usual: Run, family: Family, forbidden: Forbidden) -> None:
+    def __init__(self, usual: Run, family: Target, forbidden: Forbidden) -> None:
         self.usual, self.family, scenario = usual, family, usual.scenario
         self.devices = list(family.profile.devices)
         self.placer = placer_of(
@@ -49,7 +50,7 @@ class Allowed:
         """What each built-in policy would do, as far as it is allowed. The usual one is first."""
         yield self._nearest(self.usual.placement)
         scenario, graph = self.usual.scenario, self.usual.graph
-        levers = whatifs_of(self.family).levers(graph, self.usual.placement.usable)
+        levers = runtime_options_of(self.family).levers(graph, self.usual.placement.usable)
         others = (
             []
             if scenario.compute_units
@@ -80,7 +81,7 @@ class Allowed:
             names = set(matching(graph, pattern))
             if text != REWRITTEN and text in self.devices and not names & pinned.keys():
                 op = next(op for op in graph.ops if op.name in names)
-                why = self.placer.refusal(op, text) or Why("")
+                why = self.placer.refusal(op, text) or Reason("")
                 raise PlacesimError(
                     f"--pin {pattern}={text}: '{op.name}' cannot run there: {why.reason}"
                 )
@@ -110,12 +111,12 @@ class Allowed:
         kept, target = self.usual.placement.ops[op.name].choice, self.placer.target
         choice = kept if kept.device == device else Choice(device=device)
         if device in self.placer.home:
-            return Placed(choice, Why("chosen by the search"))
+            return Placed(choice, Reason("chosen by the search"))
         if self.banned.get(op.name, set()).intersection(self.placer.home):
-            return Placed(choice, Why(f"kept off the {target} by --forbid"), "pinned")
+            return Placed(choice, Reason(f"kept off the {target} by --forbid"), "pinned")
         if all(whys := [self.placer.refusal(op, each) for each in self.placer.home]) and whys[0]:
             return Placed(
                 choice, replace(whys[0], reason=f"unsupported: {whys[0].reason}"), "unsupported"
             )
         reason = f"supported but not chosen: the search finds the {device} better here"
-        return Placed(choice, Why(reason), "not_chosen")
+        return Placed(choice, Reason(reason), "not_chosen")

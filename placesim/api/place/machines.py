@@ -15,13 +15,12 @@ from placesim.cost.timing import Timing
 from placesim.hardware import Profile
 from placesim.hardware.schema import Device, Memory, Runtime
 from placesim.ir import Choice, Graph
-from placesim.lowering.kernels import Failure
+from placesim.lowering.kernels import Failure, Kernel, KernelCounters, KernelProgram, Reason
 from placesim.lowering.placement import Placed, Placement
 from placesim.pipeline import Run
 from placesim.results.simulation import PEERS, Load, Result
 from placesim.schedule import Buffer
 from placesim.schedule.workload import Assignment, Workload
-from placesim.targets import Kernel, Lowered, Why, Work
 
 
 class Unit(NamedTuple):
@@ -76,16 +75,16 @@ class Machine:
         work, ops = self.work, self.graph.ops
         buffers = self._held(assignment)
         problem = replace(work.problem(assignment, order), buffers=buffers)
-        kernels, costs, nothing = [], [], Work()
+        kernels, costs, nothing = [], [], KernelCounters()
         for at, task in zip(order, problem.tasks, strict=True):
             name, unit = task.name, self.units[assignment[at]]
             kind = "task" if self.graph.costs and ops[at].kind == "unknown" else ops[at].kind
             kernels.append(Kernel(name, kind, task.device, (name,), nothing))
             low, high, basis = unit.trust.low, unit.trust.high, unit.trust.basis
             costs.append(Cost(task.duration_ms, unit.bounds.get(name), low, high, basis))
-        usual = [Placed(Choice(device=name), Why(why)) for name in work.devices]
+        usual = [Placed(Choice(device=name), Reason(why)) for name in work.devices]
         placed = {
-            op.name: Placed(usual[device].choice, Why(self.reasons[at]))
+            op.name: Placed(usual[device].choice, Reason(self.reasons[at]))
             if at in self.reasons
             else usual[device]
             for at, (op, device) in enumerate(zip(ops, assignment, strict=True))
@@ -103,7 +102,7 @@ class Machine:
             self.graph,
             self.graph,
             Placement(policy, work.devices[0], placed, tuple(self.warnings), tuple(work.devices)),
-            Lowered(timing.kernels, buffers, tuple(self.notes), failures=failures),
+            KernelProgram(timing.kernels, buffers, tuple(self.notes), failures=failures),
             timing,
             Timed(timing, intervals.basis(timing)),
             schedule.run(problem),

@@ -15,7 +15,7 @@ from placesim.api.simulate import result_of
 from placesim.config.setup import Setup
 from placesim.errors import PlacesimError, located
 from placesim.formatting import pluralise
-from placesim.lowering.search_space import Tunable
+from placesim.lowering.search_space import TunableTarget
 from placesim.pipeline import Run, moved, run_of, setup_of
 from placesim.results.checks import fit_in_words
 from placesim.results.placement import Searched
@@ -24,7 +24,7 @@ from placesim.schedule.workload import Assignment
 from placesim.search import goals
 from placesim.search.budget import DEFAULT_S, Budget
 from placesim.search.refining import Refiner, Trial
-from placesim.search.solution import Found
+from placesim.search.solution import Solution
 
 _STEPS_PER_KERNEL = 150
 _STEPS_PER_TRIAL = 1000
@@ -68,7 +68,7 @@ class _Chip:
         self.scale = self._scale()
         self.last: Run | None = None
 
-    def search(self, budget: Budget, seed: int) -> tuple[Run, Found]:
+    def search(self, budget: Budget, seed: int) -> tuple[Run, Solution]:
         usual = self.usual
         floor = surrogate.floor_of(usual, self.setup.family, self.allowed.options)
         if self.objective == "throughput":
@@ -151,7 +151,7 @@ def _loads(run: Run) -> Iterator[Load]:
         yield Load(device=name, op_count=counts[name], load_ms=load_ms, copies_ms=extra_ms[name])
 
 
-def _notes(run: Run, usual: Run, setup: Setup, found: Found, objective: str) -> Iterator[str]:
+def _notes(run: Run, usual: Run, setup: Setup, found: Solution, objective: str) -> Iterator[str]:
     if run.profile.estimator and run.placement.choices != usual.placement.choices:
         yield (
             "Core ML takes no device for a single op. To get this placement, cut the model where "
@@ -159,7 +159,7 @@ def _notes(run: Run, usual: Run, setup: Setup, found: Found, objective: str) -> 
         )
     if objective == "throughput":
         yield "The period needs several inputs in flight, and devices that do not slow each other."
-    if isinstance(setup.family, Tunable) and found.bound_ms < 0.999 * (run.latency_ms or 0.0):
+    if isinstance(setup.family, TunableTarget) and found.bound_ms < 0.999 * (run.latency_ms or 0.0):
         yield (
             "The bound has each kernel at the chip's physical limit, so most of the gap is not a "
             "matter of placement. `placesim tile` looks for better layouts."

@@ -11,16 +11,15 @@ from math import inf
 from placesim.api.place import workloads
 from placesim.cost import lower_bounds
 from placesim.cost.kernel_time import cost
-from placesim.lowering.kernels import Hosted
-from placesim.lowering.search_space import Tunable
+from placesim.lowering.kernels import Hosted, KernelCounters, Target
+from placesim.lowering.search_space import TunableTarget
 from placesim.passes.pins import pinned_times
 from placesim.pipeline import Run
 from placesim.schedule.workload import Route, Workload
 from placesim.search.serial import Serial
-from placesim.targets import Family, Work
 
 
-def floor_of(run: Run, family: Family, options: Sequence[Sequence[int]]) -> Serial:
+def floor_of(run: Run, family: Target, options: Sequence[Sequence[int]]) -> Serial:
     """`options` are the devices that each op may have, by their place in the profile."""
     graph, profile = run.graph, family.profile
     devices, runtime = list(profile.devices), profile.runtime
@@ -59,15 +58,15 @@ def floor_of(run: Run, family: Family, options: Sequence[Sequence[int]]) -> Seri
     return Serial(work, launch_ms, runtime.switch_ms * in_turn, list(map(memories.index, memories)))
 
 
-def _least_ms(run: Run, family: Family, device: str) -> list[float]:
+def _least_ms(run: Run, family: Target, device: str) -> list[float]:
     profile = family.profile
-    if isinstance(family, Tunable) and device in profile.runtime.with_partners(
+    if isinstance(family, TunableTarget) and device in profile.runtime.with_partners(
         run.placement.target
     ):
         return _physical_ms(run, family, device)
 
     @cache
-    def time_ms(work: Work | None) -> float:
+    def time_ms(work: KernelCounters | None) -> float:
         return cost(profile, device, work, family.terms(device, work)).duration_ms if work else 0.0
 
     own = (
@@ -78,7 +77,7 @@ def _least_ms(run: Run, family: Family, device: str) -> list[float]:
     return list(map(time_ms, (own or lower_bounds.least_work)(run.graph)))
 
 
-def _physical_ms(run: Run, family: Family, device: str) -> list[float]:
+def _physical_ms(run: Run, family: Target, device: str) -> list[float]:
     """On a card, neighbours settle layouts too, so only a kernel's limit is sure."""
     least_ms, floor = dict.fromkeys(run.placement.ops, 0.0), family.profile.floor(device)
     limit_ms = cache(lambda work: family.terms(device, work).limit_ms * floor)
@@ -89,7 +88,7 @@ def _physical_ms(run: Run, family: Family, device: str) -> list[float]:
     return list(least_ms.values())
 
 
-def _route(family: Family, source: str, target: str) -> Route:
+def _route(family: Target, source: str, target: str) -> Route:
     profile = family.profile
     for link in profile.links.values():
         if (link.source, link.target) == (source, target):
@@ -101,7 +100,7 @@ def _route(family: Family, source: str, target: str) -> Route:
     return Route()
 
 
-def _weights(run: Run, family: Family) -> list[int]:
+def _weights(run: Run, family: Target) -> list[int]:
     """By op, those that it is the first to read."""
     seen, sizes = set[str](), []
     for op in run.graph.ops:

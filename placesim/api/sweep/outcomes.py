@@ -16,10 +16,11 @@ from placesim.cost import kernel_time
 from placesim.errors import PlacesimError
 from placesim.formatting import printable
 from placesim.hardware import Profile
+from placesim.lowering.kernels import KernelCounters
 from placesim.lowering.placement import OPTIMAL
-from placesim.lowering.runtime_options import WhatIfs
+from placesim.lowering.runtime_options import RuntimeOptions
 from placesim.pipeline import Run, fallback_pct, run_of, setup_of
-from placesim.targets import Work, load_family, whatifs_of
+from placesim.targets import load_target, runtime_options_of
 
 _MOST_KEPT = 256
 
@@ -46,7 +47,7 @@ class _Tally:
 
     profile: Profile
     target: str
-    kernels: Mapping[tuple[str, Work], int]
+    kernels: Mapping[tuple[str, KernelCounters], int]
     segments: Mapping[str, int]
     gaps_ms: float
     outcome: Outcome
@@ -78,7 +79,7 @@ class Evaluator:
 
     def __init__(self, base: Scenario) -> None:
         self.base = base
-        self._whatifs: dict[Hashable, WhatIfs] = {}
+        self._whatifs: dict[Hashable, RuntimeOptions] = {}
         self._tallies: dict[Hashable, _Tally | None] = {}
 
     def outcome(self, settings: Mapping[str, Any]) -> Outcome:
@@ -103,7 +104,7 @@ class Evaluator:
     def _split(self, scenario: Scenario) -> tuple[dict[str, Any], Scenario]:
         """The figures that are only rates, and the scenario without them."""
         if scenario._chip not in self._whatifs:
-            self._whatifs[scenario._chip] = whatifs_of(load_family(scenario._chip))
+            self._whatifs[scenario._chip] = runtime_options_of(load_target(scenario._chip))
         is_rate = self._whatifs[scenario._chip].is_rate
         rates = {name: value for name, value in scenario.overrides.items() if is_rate(name)}
         return rates, scenario.set(dict.fromkeys(rates))

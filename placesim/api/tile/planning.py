@@ -11,7 +11,7 @@ from placesim.api.simulate import result_of
 from placesim.errors import PlacesimError, located
 from placesim.ir import Choice, Graph
 from placesim.lowering.placement import REWRITTEN, pinned
-from placesim.lowering.search_space import Tunable
+from placesim.lowering.search_space import TunableTarget
 from placesim.passes.pins import keep_choices
 from placesim.pipeline import Run, run_of, setup_of
 from placesim.results.simulation import Result, run_behind
@@ -54,14 +54,14 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
         cause = "it has no ops" if graph.has_shapes else f"it has no shapes. {graph.shapes_from}"
         raise PlacesimError(f"{graph.name}: there is nothing to lay out, as {cause}")
     rewrites = {pattern: text for pattern, text in pins.items() if text == REWRITTEN}
-    is_tunable = isinstance(family, Tunable)
+    is_tunable = isinstance(family, TunableTarget)
     moves = {k: v for k, v in pins.items() if v in family.profile.devices or not is_tunable}
     unpinned = replace(scenario, pins=keep_choices(scenario.pins, moves | rewrites))
     run = like if like and like.scenario == unpinned else run_of(unpinned, setup, like)
     graph, ported, before = run.sized, run.graph, result_of(run, setup)
     choices = run.placement.choices
     with located(graph.name):
-        if isinstance(family, Tunable):
+        if isinstance(family, TunableTarget):
             fixed: dict[str, Choice] = {}
             for pattern in (each for each in pins if each not in moves | rewrites):
                 fixed |= pinned(ported, family, pattern, pins[pattern])

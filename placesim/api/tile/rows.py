@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields, replace
 from placesim.cost import anchoring
 from placesim.hardware import Profile
 from placesim.ir import Choice, Graph, Op
+from placesim.lowering.kernels import Target
 from placesim.lowering.search_space import Space, StoredTensor
 from placesim.results.simulation import Result
 from placesim.results.tiling import Alternative, TiledOp
 from placesim.schedule import Buffer
 from placesim.search import tiling as search
 from placesim.search.tiling import Bar, Step
-from placesim.targets import Family
 
 # An assumption, for a profile that has no held-out error of its own.
 _UNFITTED_TIE = 0.5
@@ -41,7 +41,7 @@ def tie_of(profile: Profile) -> float:
     return fitted.op_error.median_error if fitted and fitted.op_error else _UNFITTED_TIE
 
 
-def searched(family: Family, space: Space, graph: Graph, before: Result) -> Found:
+def searched(family: Target, space: Space, graph: Graph, before: Result) -> Found:
     """`before` is the simulation of the default."""
     is_bag = graph.structure == "bag"
     bar = Bar(tie_of(family.profile), 0.0 if is_bag else _LEAST_SHARE * (before.latency_ms or 0))
@@ -133,7 +133,7 @@ def _row(ops: Sequence[Op], chosen: Alternative, default: Alternative) -> TiledO
 
 
 def as_the_runtime_does(
-    family: Family, graph: Graph, result: Result, buffers: Mapping[str, Buffer]
+    family: Target, graph: Graph, result: Result, buffers: Mapping[str, Buffer]
 ) -> Found:
     """For a runtime that takes no choices, what it is expected to do by itself."""
     groups: dict[str, list[Op]] = {}

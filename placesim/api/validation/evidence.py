@@ -21,8 +21,8 @@ from placesim.hardware import ALIASES
 from placesim.ir import Graph, Op
 from placesim.ir.uncounted import Uncounted
 from placesim.loading import reading
+from placesim.lowering.kernels import Target
 from placesim.passes.completeness import uncounted_in
-from placesim.targets import Family
 
 Paths = str | Path | Sequence[str | Path]
 # No chip is this far from its profile, and neighbouring units are a thousand times apart.
@@ -35,7 +35,7 @@ _ON_CHIP = 32
 class Evidence:
     """Timings and compute plans, by the file that has them."""
 
-    family: Family
+    family: Target
     strict: bool
     """Whether a bad row is an error. Otherwise it is skipped, and listed in `uncounted`."""
     samples: dict[str, list[Sample]] = field(default_factory=dict)

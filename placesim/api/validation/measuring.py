@@ -10,7 +10,7 @@ from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
 from placesim.passes.precision import Precision
 from placesim.results.validation import FitReport, Validation
-from placesim.targets import family_of
+from placesim.targets import target_of
 
 
 def validate(
@@ -108,6 +108,6 @@ def calibrate(
     if trace is not None:
         files.write_text(trace, text)
     timings = table.trace_of("calibration", text)
-    evidence = Evidence(family_of(machine.profile(setup, timings.rows)), False, warnings=warnings)
+    evidence = Evidence(target_of(machine.profile(setup, timings.rows)), False, warnings=warnings)
     evidence.add_trace(str(trace or "calibration"), timings, Path())
     return refining.refine(evidence, output, setup.note)

@@ -12,16 +12,16 @@ from placesim.errors import PlacesimError
 from placesim.frontends.traces import Row
 from placesim.ir import Choice, Graph, Op, Recording
 from placesim.lowering import cost_classes
+from placesim.lowering.kernels import Kernel, KernelCounters, Target, Terms
 from placesim.lowering.placement import place
 from placesim.passes import porting
-from placesim.targets import Family, Kernel, Terms, Work
 
 # Assumptions that a fit starts from: a call with no launch in the profile, and a host's copy.
 _CALL_MS = 0.01
 _COPY_BYTES_PER_MS = 1e7
 
 
-def of_ops(family: Family, rows: Sequence[Row]) -> Iterator[Sample]:
+def of_ops(family: Target, rows: Sequence[Row]) -> Iterator[Sample]:
     """The samples of the rows that time one op. An op runs as timed, with no conversion."""
     timed = [(row, row.subject) for row in rows if isinstance(row.subject, Op)]
     choices = {
@@ -42,7 +42,7 @@ def of_ops(family: Family, rows: Sequence[Row]) -> Iterator[Sample]:
         yield _sample(family, row, device, op.kind, parts, 0.0)
 
 
-def of_model(family: Family, row: Row, graph: Graph, setup: Setup | None = None) -> Sample:
+def of_model(family: Target, row: Row, graph: Graph, setup: Setup | None = None) -> Sample:
     """The sample of a whole model, placed as `simulate` would, with the row's device as policy.
 
     `setup` gives the model the user's precision.
@@ -63,7 +63,7 @@ def of_model(family: Family, row: Row, graph: Graph, setup: Setup | None = None)
     return _sample(family, row, device, WHOLE_MODEL, parts, max(fixed_ms, 0.0))
 
 
-def _unit(family: Family, op: Op) -> str:
+def _unit(family: Target, op: Op) -> str:
     """The accelerator, or the one of its partners that takes such an op."""
     runtime = family.profile.runtime
     if not runtime.partners:
@@ -71,7 +71,7 @@ def _unit(family: Family, op: Op) -> str:
     return next(each for each in family.usable_devices(None) if not family.refusal(op, each))
 
 
-def _graphs(family: Family, timed: Sequence[tuple[Row, Op]]) -> Iterator[Graph]:
+def _graphs(family: Target, timed: Sequence[tuple[Row, Op]]) -> Iterator[Graph]:
     """An op that a host calls is a model of its own. Any other stands in the middle of one."""
     recording = Recording(family=family.profile.family)
     if inner := tuple(op for row, op in timed if not row.host):
@@ -83,7 +83,7 @@ def _graphs(family: Family, timed: Sequence[tuple[Row, Op]]) -> Iterator[Graph]:
 
 
 def _sample(
-    family: Family, row: Row, device: str, kind: str, parts: tuple[Part, ...], fixed_ms: float
+    family: Target, row: Row, device: str, kind: str, parts: tuple[Part, ...], fixed_ms: float
 ) -> Sample:
     return Sample(
         chip=family.profile.name,
@@ -98,12 +98,12 @@ def _sample(
     )
 
 
-def _parts(family: Family, kernels: Sequence[Kernel]) -> tuple[Part, ...]:
+def _parts(family: Target, kernels: Sequence[Kernel]) -> tuple[Part, ...]:
     counts = Counter((kernel.device, kernel.work) for kernel in kernels)
     return tuple(Part(*key, family.terms(*key), count) for key, count in counts.items())
 
 
-def _host(family: Family, device: str, op: Op, includes: str | None) -> Iterator[Part]:
+def _host(family: Target, device: str, op: Op, includes: str | None) -> Iterator[Part]:
     if includes is None:
         return
     given, made = (
@@ -116,5 +116,7 @@ def _host(family: Family, device: str, op: Op, includes: str | None) -> Iterator
         "copy_out": made / _COPY_BYTES_PER_MS,
     }
     yield Part(
-        device, Work(activation_bytes=given + made, cost_class=cost_classes.HOST), Terms((), terms)
+        device,
+        KernelCounters(activation_bytes=given + made, cost_class=cost_classes.HOST),
+        Terms((), terms),
     )

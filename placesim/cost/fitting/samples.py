@@ -7,7 +7,7 @@ from statistics import median
 
 from placesim.cost import kernel_time
 from placesim.hardware import Profile
-from placesim.targets import Terms, Work
+from placesim.lowering.kernels import KernelCounters, Terms
 
 WHOLE_MODEL = "whole model"
 
@@ -41,7 +41,7 @@ class Part:
     """Equal kernels within one timing."""
 
     device: str
-    work: Work
+    work: KernelCounters
     terms: Terms
     count: int = 1
 

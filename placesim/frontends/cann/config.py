@@ -10,7 +10,7 @@ from placesim.errors import PlacesimError, located, unknown_name
 from placesim.frontends.cann import layouts, names, variants
 from placesim.frontends.source import Source
 from placesim.ir import Graph
-from placesim.ir.kernel_catalog import KernelConfig, Slot, Variant
+from placesim.ir.kernel_catalog import OpBinaries, Slot, Variant
 
 _LISTS = ("op_list", "binList", "binListWithLoadPriority")
 _SOC = re.compile(r"(?i)(?:ascend\d{3}|kirin)\w*")
@@ -28,7 +28,7 @@ def read(source: Source) -> Graph:
 
 def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
     """The same for every config under a folder, or None if it has none."""
-    catalog, faults = list[KernelConfig](), list[tuple[str, str]]()
+    catalog, faults = list[OpBinaries](), list[tuple[str, str]]()
     for path in _candidates(folder):
         try:
             with files.opened(path, is_input=False) as stream:
@@ -68,7 +68,7 @@ def _soc(path: Path | None) -> str | None:
     return next((each.lower() for each in folders if _SOC.fullmatch(each)), None)
 
 
-def _config(source: Source) -> KernelConfig:
+def _config(source: Source) -> OpBinaries:
     data = source.json or {}
     entries = [(f"{key}.{at}", each) for key in _LISTS for at, each in enumerate(_list(data, key))]
     if not entries:
@@ -80,7 +80,7 @@ def _config(source: Source) -> KernelConfig:
     op_type = data.get("op_type", found[0].binary.partition("_")[0])
     if not isinstance(op_type, str) or not op_type:
         raise PlacesimError("op_type: must be the op's name")
-    return KernelConfig(op_type=op_type, soc=_soc(source.path), variants=tuple(found))
+    return OpBinaries(op_type=op_type, soc=_soc(source.path), variants=tuple(found))
 
 
 def _variant(entry: Mapping[str, Any]) -> Variant:

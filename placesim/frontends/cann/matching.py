@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from placesim.errors import PlacesimError, unknown_name
 from placesim.frontends.cann import layouts, names
 from placesim.ir.dtypes import DTYPES
-from placesim.ir.kernel_catalog import KernelConfig, Slot, Variant, slot_text
+from placesim.ir.kernel_catalog import OpBinaries, Slot, Variant, slot_text
 from placesim.names import by_name
 
 _WIDER = by_name(
@@ -74,7 +74,7 @@ def parse(text: str) -> Signature:
     return Signature(tensors[0], tensors[1] if len(tensors) > 1 else (), attrs)
 
 
-def answer(config: KernelConfig, call: Signature) -> Answer:
+def answer(config: OpBinaries, call: Signature) -> Answer:
     """Of the nearest, one that lossless casts reach comes first, and then the narrowest."""
     known = {name for variant in config.variants for name in variant.attrs}
     if strangers := call.attrs.keys() - known:

@@ -20,7 +20,7 @@ from placesim.ir import (
     Tensor,
     Uncounted,
 )
-from placesim.ir.kernel_catalog import Catalog, KernelConfig, Slot
+from placesim.ir.kernel_catalog import Catalog, OpBinaries, Slot
 from placesim.ir.operators import KIND_OF
 from placesim.ir.sizes import offer
 
@@ -80,7 +80,7 @@ def graph_of(
 
 
 def _picked(catalog: Catalog, model: str) -> Catalog:
-    def titles(config: KernelConfig) -> list[str]:
+    def titles(config: OpBinaries) -> list[str]:
         own = [config.soc, f"{config.soc}/{config.op_type}"] if config.soc else []
         return [config.op_type, *own]
 
@@ -91,7 +91,7 @@ def _picked(catalog: Catalog, model: str) -> Catalog:
     return found
 
 
-def _ops(config: KernelConfig, shape: tuple[int, int], before: int) -> Iterator[Op]:
+def _ops(config: OpBinaries, shape: tuple[int, int], before: int) -> Iterator[Op]:
     operator = names.meaning(config.op_type).operator
     kind = KIND_OF.get(operator or "", "unknown")
     dims = _dims(kind, *shape)

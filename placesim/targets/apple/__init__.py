@@ -6,7 +6,7 @@ from placesim.cost import roofline
 from placesim.errors import PlacesimError, unknown_name
 from placesim.hardware import Profile
 from placesim.ir import Choice, Graph, Op, Tensor
-from placesim.lowering.kernels import Lowered, Terms, Why, Work
+from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
 from placesim.strict_models import validating
 from placesim.targets.apple import conversion, lowering, planner, storage, support
 from placesim.targets.apple.estimator import Estimator
@@ -14,7 +14,7 @@ from placesim.targets.apple.runtime_options import COMPUTE_UNITS, CoreML
 
 
 class Apple:
-    """The `Family` of Apple's chips."""
+    """The `Target` of Apple's chips."""
 
     whatifs = CoreML
 
@@ -42,11 +42,11 @@ class Apple:
         """Apple's devices keep weights dense and unpadded."""
         return storage.weight_bytes(self.rules, tensor, device)
 
-    def refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Reason | None:
         """Every limit that the op breaks."""
         return support.refusal(self.rules, op, device)
 
-    def recorded_refusal(self, op: Op, device: str) -> Why:
+    def recorded_refusal(self, op: Op, device: str) -> Reason:
         """The broken limit, Core ML's own words, or the usual cause for this op."""
         return support.recorded_refusal(self.rules, op, device)
 
@@ -54,18 +54,18 @@ class Apple:
         """Core ML's shortest path."""
         return planner.Planner(self.estimator, graph).place(candidates)
 
-    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Why:
+    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Reason:
         """What the planner would have saved, against what it charges for the detour."""
         return planner.Planner(self.estimator, graph).explain(devices, run, device)
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
         """Fused kernels, with the ANE's intermediates on chip where they fit or tile."""
         return lowering.lower(self.profile, self.rules, graph, choices)
 
-    def least_work(self, graph: Graph, device: str) -> Iterator[Work | None]:
+    def least_work(self, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
         """What each op does at least, wherever its neighbours run."""
         return lowering.least_work(self.profile, graph, device)
 
-    def terms(self, device: str, work: Work) -> Terms:
+    def terms(self, device: str, work: KernelCounters) -> Terms:
         """A roofline at the profile's rates."""
         return roofline.terms(self.profile, device, work)

@@ -8,8 +8,8 @@ from placesim.cost import lower_bounds
 from placesim.hardware import Profile
 from placesim.ir import Choice, Graph, Op, Tensor
 from placesim.ir.op import touched_fraction
-from placesim.lowering.kernels import Lowered, Work
-from placesim.passes.fusion import Step, work_of
+from placesim.lowering.kernels import KernelCounters, KernelProgram
+from placesim.passes.fusion import FusionGroup, work_of
 from placesim.schedule import Buffer
 from placesim.targets.apple import fusion, notes, residency, storage
 from placesim.targets.apple.residency import Tiling
@@ -17,49 +17,55 @@ from placesim.targets.apple.support import Rules
 from placesim.targets.buffers import Block, blocks_of, buffers_of, kernel_of
 
 
-def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+def lower(
+    profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]
+) -> KernelProgram:
     """Fuse, size the buffers, tile, and count each kernel's work."""
-    steps = fusion.steps_of(graph, choices)
-    blocks = blocks_of(graph, steps, "ane", partial(storage.bytes_for_ane, rules))
-    buffers = {buffer.name: buffer for buffer in buffers_of(profile, steps, blocks)}
+    groups = fusion.steps_of(graph, choices)
+    blocks = blocks_of(graph, groups, "ane", partial(storage.bytes_for_ane, rules))
+    buffers = {buffer.name: buffer for buffer in buffers_of(profile, groups, blocks)}
     tiled, capacity_bytes = Tiling(), None
     if on_chip := profile.devices["ane"].on_chip:
         capacity_bytes = profile.memories[on_chip].capacity_bytes
-        tiled = residency.tile(steps, blocks, capacity_bytes)
+        tiled = residency.tile(groups, blocks, capacity_bytes)
         for block, size_bytes in tiled.on_chip_bytes.items():
             buffers[block.tensor.name] = Buffer(block.tensor.name, size_bytes, on_chip)
-    kernels, view = [], Work(launches=0, cost_class="view")
-    for at, step in enumerate(steps):
+    kernels, view = [], KernelCounters(launches=0, cost_class="view")
+    for at, group in enumerate(groups):
         tiles, work = 1, view
-        if not step.is_view:
+        if not group.is_view:
             tiles = tiled.tiles.get(at, 1)
-            work = _work(step, blocks, tiled, tiles, capacity_bytes)
-        kernels.append(kernel_of(step, blocks, work, tiles))
-    return Lowered(tuple(kernels), buffers, notes.of(steps, blocks, tiled))
+            work = _work(group, blocks, tiled, tiles, capacity_bytes)
+        kernels.append(kernel_of(group, blocks, work, tiles))
+    return KernelProgram(tuple(kernels), buffers, notes.of(groups, blocks, tiled))
 
 
 def _work(
-    step: Step, blocks: Mapping[str, Block], tiled: Tiling, tiles: int, capacity_bytes: int | None
-) -> Work:
-    op = step.head
-    again = {tensor.name for tensor in residency.refetched(step)} if tiles > 1 else ()
+    group: FusionGroup,
+    blocks: Mapping[str, Block],
+    tiled: Tiling,
+    tiles: int,
+    capacity_bytes: int | None,
+) -> KernelCounters:
+    op = group.head
+    again = {tensor.name for tensor in residency.refetched(group)} if tiles > 1 else ()
     traffic = {True: 0.0, False: 0.0}  # by whether the tensor is a constant
     refetched_bytes = 0
-    for tensor in step.inputs:
+    for tensor in group.inputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
             wasted = tensor.fetched_bytes - tensor.stored_bytes
             # A re-layout writes a row-major copy, which the op then reads.
-            copied = 2 * tensor.stored_bytes * storage.needs_relayout(step, tensor)
+            copied = 2 * tensor.stored_bytes * storage.needs_relayout(group, tensor)
             one_pass = block.size_bytes + wasted + copied
             traffic[block.tensor.constant] += one_pass * touched_fraction(op, tensor)
             refetched_bytes += one_pass * (tiles - 1) * (tensor.name in again)
-    for tensor in step.outputs:
+    for tensor in group.outputs:
         if (block := blocks[tensor.name]) not in tiled.on_chip_bytes:
             traffic[False] += op.written_bytes if op.kind == "update" else block.size_bytes
-    if step.device != "ane":
+    if group.device != "ane":
         return work_of(op, traffic[True], traffic[False])
     if tiles == 1 and capacity_bytes:
-        refetched_bytes = residency.blocked_refetch_bytes(step, capacity_bytes)
+        refetched_bytes = residency.blocked_refetch_bytes(group, capacity_bytes)
     padding = _padding(op, blocks)
     return work_of(
         op,
@@ -72,7 +78,7 @@ def _work(
     )
 
 
-def least_work(profile: Profile, graph: Graph, device: str) -> Iterator[Work | None]:
+def least_work(profile: Profile, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
     """The ANE may keep any result on chip that fits, or that can pass on in tiles."""
     if device != "ane":
         yield from lower_bounds.least_work(graph, fusion.fuses)

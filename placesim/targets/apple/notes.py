@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from placesim.formatting import format_bytes, format_shape, pluralise
-from placesim.passes.fusion import Step
+from placesim.passes.fusion import FusionGroup
 from placesim.targets.apple.residency import Tiling, works_along_last_axis
 from placesim.targets.apple.storage import needs_relayout
 from placesim.targets.buffers import Block
@@ -17,33 +17,35 @@ _SLOW_TOPK = (
 )
 
 
-def of(steps: Sequence[Step], blocks: Mapping[str, Block], tiled: Tiling) -> tuple[str, ...]:
+def of(
+    groups: Sequence[FusionGroup], blocks: Mapping[str, Block], tiled: Tiling
+) -> tuple[str, ...]:
     """The notes on one lowered graph."""
     distinct = list(dict.fromkeys(blocks.values()))
-    has_topk = any(step.head.operator == "topk" and step.device == "ane" for step in steps)
-    found = (*_spills(steps, distinct, tiled), *_growth(distinct), *_relayouts(steps))
+    has_topk = any(group.head.operator == "topk" and group.device == "ane" for group in groups)
+    found = (*_spills(groups, distinct, tiled), *_growth(distinct), *_relayouts(groups))
     return (*found, *[_SLOW_TOPK] * has_topk)
 
 
-def _relayouts(steps: Sequence[Step]) -> Iterator[str]:
-    strided = [(step, t) for step in steps for t in step.inputs if needs_relayout(step, t)]
+def _relayouts(groups: Sequence[FusionGroup]) -> Iterator[str]:
+    strided = [(group, t) for group in groups for t in group.inputs if needs_relayout(group, t)]
     if strided:
-        step, worst = max(strided, key=lambda pair: pair[1].stored_bytes)
+        group, worst = max(strided, key=lambda pair: pair[1].stored_bytes)
         extra_bytes = sum(t.fetched_bytes + t.stored_bytes for _, t in strided)
         yield (
             f"The ANE is assumed to copy {pluralise(len(strided), 'strided operand')} into "
             f"row-major order, which adds {format_bytes(extra_bytes)} of traffic. "
-            f"The largest is {format_shape(worst.shape)} at {step.head.name}."
+            f"The largest is {format_shape(worst.shape)} at {group.head.name}."
         )
 
 
-def _spills(steps: Sequence[Step], blocks: list[Block], tiled: Tiling) -> Iterator[str]:
+def _spills(groups: Sequence[FusionGroup], blocks: list[Block], tiled: Tiling) -> Iterator[str]:
     spilled = [
-        (block.size_bytes, steps[reader].head)
+        (block.size_bytes, groups[reader].head)
         for block in blocks
         if block.private and block not in tiled.on_chip_bytes
         for reader in block.readers
-        if block.size_bytes >= _NOTABLE_SPILL_BYTES and works_along_last_axis(steps[reader].head)
+        if block.size_bytes >= _NOTABLE_SPILL_BYTES and works_along_last_axis(groups[reader].head)
     ]
     if spilled:
         size_bytes, op = max(spilled, key=lambda pair: pair[0])

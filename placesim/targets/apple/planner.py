@@ -13,7 +13,7 @@ from placesim.formatting import format_ms
 from placesim.ir import Graph, Op, Recording
 from placesim.ir.op import form_of
 from placesim.ir.recording import device_of
-from placesim.lowering.kernels import Why
+from placesim.lowering.kernels import Reason
 from placesim.targets.apple.estimator import Estimator
 
 _TIE_MS = 1e-9
@@ -46,11 +46,11 @@ class Planner:
                 reached[backend] = total_ms + estimate_ms
             totals = reached
         path = [self._cheapest_way(totals, None)[0]]
-        for step in reversed(came_from[1:]):
-            path.append(step[path[-1]])
+        for group in reversed(came_from[1:]):
+            path.append(group[path[-1]])
         return [device_of(backend or "") for backend in reversed(path)]
 
-    def explain(self, devices: Sequence[str], run: range, target: str) -> Why:
+    def explain(self, devices: Sequence[str], run: range, target: str) -> Reason:
         """Why a run of ops that `target` supports is not on it."""
         name, them = target.upper(), "it" if len(run) == 1 else "them"
         before = devices[run.start - 1] if run.start else None
@@ -62,8 +62,8 @@ class Planner:
         rewrite = "give the model more work for each call" if whole_model else _JOIN_UP.format(name)
         if not self.graph.has_shapes:
             if toll_ms <= 0:
-                return Why(f"Core ML's estimate for {them} is lower off the {name}")
-            return Why(f"Core ML expects the {name} to save less than {toll}", rewrite)
+                return Reason(f"Core ML's estimate for {them} is lower off the {name}")
+            return Reason(f"Core ML expects the {name} to save less than {toll}", rewrite)
         saving_ms = sum(
             self._best_ms(self.graph.ops[at], devices[at])
             - self._best_ms(self.graph.ops[at], target)
@@ -71,7 +71,7 @@ class Planner:
         )
         saves = f"the {name} would save {format_ms(saving_ms) if saving_ms > 0 else 'nothing'}"
         if saving_ms > toll_ms + _TIE_MS:
-            return Why(
+            return Reason(
                 "Core ML chose so, but placesim's model of its planner would not: "
                 f"it finds the {name} {format_ms(saving_ms - toll_ms)} cheaper"
             )
@@ -80,8 +80,8 @@ class Planner:
         )
         basis = "Core ML's estimate" if is_recorded else "a model of Core ML's estimate"
         if toll_ms <= 0:
-            return Why(f"by {basis}, {saves}")
-        return Why(f"by {basis} {saves} on {them}, against {toll}", rewrite)
+            return Reason(f"by {basis}, {saves}")
+        return Reason(f"by {basis} {saves} on {them}, against {toll}", rewrite)
 
     def _estimates(self, op: Op, device: str) -> dict[str, float]:
         return _recorded(op, device) or {device: self.estimator.estimate_ms(op, device)}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from placesim.integers import ceil_div
 from placesim.ir import MatmulDims, Op, Tensor
-from placesim.passes.fusion import Step
+from placesim.passes.fusion import FusionGroup
 from placesim.passes.operand_order import move_bias_last
 from placesim.targets.buffers import Block
 
@@ -54,10 +54,10 @@ class _Chain(NamedTuple):
         return 2 * self.passed_bytes - (self.tiles(capacity_bytes) - 1) * self.refetched_bytes
 
 
-def tile(steps: Sequence[Step], blocks: Mapping[str, Block], capacity_bytes: int) -> Tiling:
+def tile(groups: Sequence[FusionGroup], blocks: Mapping[str, Block], capacity_bytes: int) -> Tiling:
     """Decide what stays in an on-chip memory of the given size."""
     tiling = Tiling()
-    held = [0] * len(steps)
+    held = [0] * len(groups)
     lives = {block: _lifetime(block) for block in blocks.values() if block.private}
 
     def keep(block: Block, size_bytes: int) -> None:
@@ -65,7 +65,7 @@ def tile(steps: Sequence[Step], blocks: Mapping[str, Block], capacity_bytes: int
         for index in lives[block]:
             held[index] += size_bytes
 
-    for links, tiles in _chains(steps, list(lives), capacity_bytes):
+    for links, tiles in _chains(groups, list(lives), capacity_bytes):
         for block in links:
             keep(block, ceil_div(block.size_bytes, tiles))
             tiling.tiles.update(dict.fromkeys(lives[block], tiles))
@@ -77,17 +77,17 @@ def tile(steps: Sequence[Step], blocks: Mapping[str, Block], capacity_bytes: int
     return tiling
 
 
-def refetched(step: Step) -> list[Tensor]:
+def refetched(group: FusionGroup) -> list[Tensor]:
     """The operands that each tile of a step needs whole: all but the one that flows through."""
-    if not step.head.dims:
+    if not group.head.dims:
         return []
-    operands = sorted(step.inputs, key=lambda tensor: (not tensor.constant, tensor.elements))
+    operands = sorted(group.inputs, key=lambda tensor: (not tensor.constant, tensor.elements))
     return operands[:-1]
 
 
-def blocked_refetch_bytes(step: Step, capacity_bytes: int) -> int:
+def blocked_refetch_bytes(group: FusionGroup, capacity_bytes: int) -> int:
     """Where neither operand of a product fits on chip, each block of one needs all of the other."""
-    op = move_bias_last(step.head)
+    op = move_bias_last(group.head)
     if op.kind not in ("conv", "matmul") or len(op.inputs) < 2:
         return 0
     is_batched = isinstance(op.dims, MatmulDims) and len(op.inputs[1].shape) > 2
@@ -111,11 +111,11 @@ def _lifetime(block: Block) -> range:
 
 
 def _chains(
-    steps: Sequence[Step], private: Sequence[Block], capacity_bytes: int
+    groups: Sequence[FusionGroup], private: Sequence[Block], capacity_bytes: int
 ) -> Iterator[tuple[list[Block], int]]:
     chain, links = _Chain(), list[Block]()
-    for block in filter(lambda block: _is_link(steps, block), private):
-        writer, reader = steps[block.writer or 0], steps[block.readers[0]]
+    for block in filter(lambda block: _is_link(groups, block), private):
+        writer, reader = groups[block.writer or 0], groups[block.readers[0]]
         if links and links[-1].readers != [block.writer]:
             yield links, chain.tiles(capacity_bytes)
             chain, links = _Chain(), []
@@ -127,8 +127,8 @@ def _chains(
         yield links, chain.tiles(capacity_bytes)
 
 
-def _extended(chain: _Chain, block: Block, joining: Sequence[Step]) -> _Chain:
-    weights = sum(tensor.stored_bytes for step in joining for tensor in refetched(step))
+def _extended(chain: _Chain, block: Block, joining: Sequence[FusionGroup]) -> _Chain:
+    weights = sum(tensor.stored_bytes for group in joining for tensor in refetched(group))
     return _Chain(
         last_bytes=block.size_bytes,
         widest_bytes=max(chain.widest_bytes, chain.last_bytes + block.size_bytes),
@@ -137,16 +137,16 @@ def _extended(chain: _Chain, block: Block, joining: Sequence[Step]) -> _Chain:
     )
 
 
-def _is_link(steps: Sequence[Step], block: Block) -> bool:
+def _is_link(groups: Sequence[FusionGroup], block: Block) -> bool:
     """Whether the block goes from one step straight to the next, and both can work in tiles."""
     if len(block.readers) != 1:
         return False
     first, last = block.writer or 0, block.readers[0]
     return (
-        len(steps[first].outputs) == 1
-        and (last == first + 1 or all(steps[at].is_view for at in range(first + 1, last)))
-        and works_in_tiles(steps[first].head)
-        and works_in_tiles(steps[last].head)
+        len(groups[first].outputs) == 1
+        and (last == first + 1 or all(groups[at].is_view for at in range(first + 1, last)))
+        and works_in_tiles(groups[first].head)
+        and works_in_tiles(groups[last].head)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from placesim.ir import Graph
-from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, WhatIfs
+from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, RuntimeOptions
 from placesim.passes import precision
 from placesim.passes.precision import Precision
 
@@ -16,7 +16,7 @@ COMPUTE_UNITS = {
 }
 
 
-class CoreML(WhatIfs):
+class CoreML(RuntimeOptions):
     """The types are those of coremltools.optimize."""
 
     weights = ("fp16", "fp32", "int8", "int4", "palette8", "palette6", "palette4", "palette2")

@@ -6,7 +6,7 @@ from math import prod
 from placesim.integers import ceil_div
 from placesim.ir import Tensor
 from placesim.ir.dtypes import DTYPES
-from placesim.passes.fusion import Step
+from placesim.passes.fusion import FusionGroup
 from placesim.targets.apple.support import Rules
 
 
@@ -32,11 +32,11 @@ def weight_bytes(rules: Rules, tensor: Tensor, device: str) -> int:
     return bytes_for_ane(rules, tensor)
 
 
-def needs_relayout(step: Step, tensor: Tensor) -> bool:
+def needs_relayout(group: FusionGroup, tensor: Tensor) -> bool:
     """The ANE works on tiles of row-major tensors, though a matmul can read one transposed."""
-    if step.device != "ane" or not tensor.strides or tensor.is_contiguous or step.is_view:
+    if group.device != "ane" or not tensor.strides or tensor.is_contiguous or group.is_view:
         return False
-    if step.head.kind != "matmul" or len(tensor.shape) < 2:
+    if group.head.kind != "matmul" or len(tensor.shape) < 2:
         return True
     shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (tensor.shape, tensor.strides))
     return not replace(tensor, shape=shape, strides=strides, layout=None).is_contiguous

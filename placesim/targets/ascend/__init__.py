@@ -11,14 +11,14 @@ from placesim.hardware import Profile
 from placesim.hardware.loader import with_derived
 from placesim.ir import Choice, Graph, Op, Tensor
 from placesim.ir.kernel_catalog import Catalog
-from placesim.lowering.kernels import Lowered, Terms, Why, Work
+from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
 from placesim.schedule import Link
 from placesim.strict_models import validating
 from placesim.targets.ascend import conversion, counters, knobs
 from placesim.targets.ascend.binary_lookup import Lookup
 from placesim.targets.ascend.compilation import Compilation
 from placesim.targets.ascend.dispatch import Dispatcher
-from placesim.targets.ascend.kernel_selection import Call, Recipe
+from placesim.targets.ascend.kernel_selection import Call, KernelSequence
 from placesim.targets.ascend.lowering import Lowering
 from placesim.targets.ascend.rules import AICPU, CUBE, DEVICES, HOST, Rules, chip_of
 from placesim.targets.ascend.runtime_options import Cann
@@ -29,7 +29,7 @@ from placesim.targets.fallback import FirstAble
 
 
 class Ascend(FirstAble):
-    """The `Family` of Ascend's chips. One chip is simulated."""
+    """The `Target` of Ascend's chips. One chip is simulated."""
 
     whatifs = Cann
 
@@ -43,7 +43,7 @@ class Ascend(FirstAble):
         self._replaced = warn_of_replaced(profile, self.profile)
         self.catalog, self.warnings = catalog, warnings
         self.dispatcher = Dispatcher(self.rules, Lookup(catalog, self.rules.socs))
-        self._times_ms: dict[tuple[str, Work], float] = {}
+        self._times_ms: dict[tuple[str, KernelCounters], float] = {}
 
     def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> "Ascend":
         """The same chip, on which these configs decide for the ops that they cover."""
@@ -61,28 +61,28 @@ class Ascend(FirstAble):
         """Without a reader, a weight's format is not known, and its padding is left out."""
         return tensor.stored_bytes
 
-    def refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Reason | None:
         """Either unit of the AI Core gives the reason that keeps an op off both."""
         if device == HOST or (op.recorded and op.recorded.device == device and is_traced(op)):
             return None
         if not (op.inputs or op.outputs):
             is_there = op.recorded is None or op.recorded.device == device
-            return None if is_there else Why("CANN ran it elsewhere")
+            return None if is_there else Reason("CANN ran it elsewhere")
         route = self.dispatcher.route(op)
         if device == route.device:
             return None
         if device == AICPU:
             is_able = route.device != HOST and self.dispatcher.has_aicpu_kernel(op)
-            return None if is_able else Why(f"the AI CPU has no {op.operator}")
+            return None if is_able else Reason(f"the AI CPU has no {op.operator}")
         work = "multiplies matrices" if device == CUBE else "multiplies no matrices"
-        return route.why or Why(f"the {device} unit {'only ' * (device == CUBE)}{work}")
+        return route.why or Reason(f"the {device} unit {'only ' * (device == CUBE)}{work}")
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
         """CANN's kernels, with the Casts and TransData between them."""
         compilation = Compilation(self.chip, self.dispatcher, graph, choices)
-        recipes = compilation.recipes()
-        done = Lowering(self.profile, compilation).lowered(recipes, self._time_ms)
-        notes = tuple(self._notes(compilation, recipes))
+        sequences = compilation.sequences()
+        done = Lowering(self.profile, compilation).lowered(sequences, self._time_ms)
+        notes = tuple(self._notes(compilation, sequences))
         failures = (*conversion.launch_failures(graph, self.chip), *done.failures)
         warnings = (*done.warnings, *self._doubts())
         return replace(done, notes=notes, warnings=warnings, failures=failures)
@@ -97,9 +97,9 @@ class Ascend(FirstAble):
         """Each op's format, and its blocks or tiles."""
         return Space(Compilation(self.chip, self.dispatcher, graph, choices), pins, self._time_ms)
 
-    def terms(self, device: str, work: Work) -> Terms:
+    def terms(self, device: str, work: KernelCounters) -> Terms:
         """Pipes for a kernel on the AI Cores, PCIe for a copy, and a roofline for the CPUs."""
-        if isinstance(work, counters.Load):
+        if isinstance(work, counters.AiCoreCounters):
             return counters.terms(self.chip, self.profile.runtime.kernel_ms.get(device, 0.0), work)
         if isinstance(work, counters.Transfer):
             return counters.transfer_terms(self.rules, work)
@@ -115,16 +115,20 @@ class Ascend(FirstAble):
             self._times_ms[key] = cost(self.profile, *key, self.terms(*key)).duration_ms
         return self._times_ms[key]
 
-    def _notes(self, compilation: Compilation, recipes: Sequence[Recipe]) -> Iterator[str]:
+    def _notes(
+        self, compilation: Compilation, sequences: Sequence[KernelSequence]
+    ) -> Iterator[str]:
         tasks, rules = compilation.tasks, self.rules
         if self.catalog:
-            covered = [task for task in tasks if self.dispatcher.lookup.configs(task.step.head)]
-            kernels = f" ({list_names(task.order.job.kernel for task in covered)})" * bool(covered)
+            covered = [task for task in tasks if self.dispatcher.lookup.configs(task.group.head)]
+            kernels = f" ({list_names(task.order.signature.kernel for task in covered)})" * bool(
+                covered
+            )
             yield (
                 f"The kernel configs cover {len(covered):,} of {pluralise(len(tasks), 'op')}"
                 f"{kernels}. The profile's rules decide for any others."
             )
-        if all(task.order.job.is_traced for task in tasks):
+        if all(task.order.signature.is_traced for task in tasks):
             return
         if rules.mode == "eager":
             yield (
@@ -134,8 +138,8 @@ class Ascend(FirstAble):
             return
         agreed = sum(
             bool(each.form.layout and not each.constant and not calls)
-            for recipe in recipes
-            for each, calls in zip(recipe.main.job.inputs, recipe.before, strict=True)
+            for sequence in sequences
+            for each, calls in zip(sequence.main.signature.inputs, sequence.before, strict=True)
         )
         cancelled = f" {pluralise(agreed, 'pair')} of TransData cancel, as neighbours agree."
         yield (

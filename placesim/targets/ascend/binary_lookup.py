@@ -7,14 +7,14 @@ from typing import NamedTuple
 from placesim.frontends.cann import matching, names
 from placesim.frontends.cann.matching import Answer, Given, Signature
 from placesim.ir import Op
-from placesim.ir.kernel_catalog import Catalog, KernelConfig, Slot
+from placesim.ir.kernel_catalog import Catalog, OpBinaries, Slot
 from placesim.targets.ascend.signatures import is_inexact, is_traced
 
 
 class Found(NamedTuple):
     """The best answer of an op's configs."""
 
-    config: KernelConfig
+    config: OpBinaries
     answer: Answer
     inputs: tuple[int | None, ...]
     """For each slot, the op's input that fills it."""
@@ -26,11 +26,11 @@ class Lookup:
     def __init__(self, catalog: Catalog, socs: Sequence[str]) -> None:
         own = [each for each in catalog if each.soc is None or each.soc in socs]
         self.other_socs = [] if own else sorted({str(each.soc) for each in catalog})
-        self.by_stem: dict[str, list[KernelConfig]] = defaultdict(list)
+        self.by_stem: dict[str, list[OpBinaries]] = defaultdict(list)
         for config in own or catalog:
             self.by_stem[names.stem(config.op_type)].append(config)
 
-    def configs(self, op: Op) -> list[KernelConfig]:
+    def configs(self, op: Op) -> list[OpBinaries]:
         """Those of a traced kernel's own type, or of any op that runs a graph's operator."""
         if is_traced(op):
             return [each for each in self._of(names.stem(op.type)) if each.op_type == op.type]
@@ -47,11 +47,11 @@ class Lookup:
             found.append(Found(config, matching.answer(config, call), filled))
         return min(found, key=lambda each: len(each.answer.differences))
 
-    def _of(self, stem: str) -> list[KernelConfig]:
+    def _of(self, stem: str) -> list[OpBinaries]:
         return self.by_stem.get(stem, [])
 
 
-def _aligned(config: KernelConfig, dtypes: Sequence[str]) -> Iterator[int | None]:
+def _aligned(config: OpBinaries, dtypes: Sequence[str]) -> Iterator[int | None]:
     """Inputs fill slots in order, but for those in which CANN passes a setting as integers."""
     at = 0
     for place in range(max(len(variant.inputs) for variant in config.variants)):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from placesim.lowering.kernels import Terms, Work
+from placesim.lowering.kernels import KernelCounters, Terms
 from placesim.targets.ascend.rules import Chip, Rules
-from placesim.targets.ascend.signatures import Job, Operand
+from placesim.targets.ascend.signatures import Operand, OpSignature
 
 # Assumptions that the fit starts from: the part of the shorter of arithmetic and HBM traffic that
 # the longer does not hide, and a call in a benchmark's loop.
@@ -51,7 +51,7 @@ _SERIAL = tuple(name for name in Pipes._fields if not any(name in lane for lane 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Load(Work):
+class AiCoreCounters(KernelCounters):
     """A kernel on the AI Cores."""
 
     cores: int
@@ -65,7 +65,7 @@ class Load(Work):
 
 
 @dataclass(frozen=True, slots=True)
-class Transfer(Work):
+class Transfer(KernelCounters):
     """A copy over PCIe."""
 
     crosses_bus: ClassVar[bool] = True
@@ -73,32 +73,32 @@ class Transfer(Work):
 
 def load_of(
     chip: Chip,
-    job: Job,
+    signature: OpSignature,
     cores: int,
     pipes: Pipes,
     *,
     flops: tuple[int, int],
     reloaded_bytes: float = 0,
     bypasses_l2: bool = False,
-) -> Load:
+) -> AiCoreCounters:
     """`flops` are the cube's and the vector unit's. Reloads come from the L2 cache."""
-    read, written = moved_bytes(job.inputs), moved_bytes(job.outputs)
-    weights = moved_bytes([each for each in job.inputs if each.constant])
-    cold = sum(each.moved_bytes * (1 if bypasses_l2 else each.cold) for each in job.inputs)
+    read, written = moved_bytes(signature.inputs), moved_bytes(signature.outputs)
+    weights = moved_bytes([each for each in signature.inputs if each.constant])
+    cold = sum(each.moved_bytes * (1 if bypasses_l2 else each.cold) for each in signature.inputs)
     # The cache writes back only what no longer fits.
     spilled = min(max(written + read * (not bypasses_l2) - chip.rules.l2_bytes, 0), written)
-    return Load(
+    return AiCoreCounters(
         *flops,
         weights,
         read + written - weights,
-        cost_class=job.cost_class,
-        dtype="fp16" if job.dims and job.dtype == "bf16" else job.dtype,
+        cost_class=signature.cost_class,
+        dtype="fp16" if signature.dims and signature.dtype == "bf16" else signature.dtype,
         cores=cores,
         pipes=pipes,
         l2_bytes=round(read + written + reloaded_bytes),
         hbm_read_bytes=round(cold),
         hbm_written_bytes=spilled,
-        is_in_a_loop=bool(job.count("in_a_loop")),
+        is_in_a_loop=bool(signature.count("in_a_loop")),
     )
 
 
@@ -107,7 +107,7 @@ def moved_bytes(operands: Sequence[Operand]) -> int:
     return sum(each.moved_bytes for each in operands)
 
 
-def terms(chip: Chip, dispatch_ms: float, load: Load) -> Terms:
+def terms(chip: Chip, dispatch_ms: float, load: AiCoreCounters) -> Terms:
     """The pipes run side by side, with the L2 cache and the HBM that all cores share."""
     rules = chip.rules
     per_ms, hbm_per_ms = rules.clock_ghz * 1e6, chip.hbm_gb_per_s * 1e6

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from placesim.frontends.cann import matching, names
 from placesim.ir import Op
-from placesim.lowering.kernels import Why
+from placesim.lowering.kernels import Reason
 from placesim.targets.ascend import signatures
 from placesim.targets.ascend.binary_lookup import Found, Lookup
 from placesim.targets.ascend.rules import AICPU, CUBE, HOST, VECTOR, Rules
@@ -31,7 +31,7 @@ class Route(NamedTuple):
     dtype: str | None = None
     """The dtype that it computes in, where that is not its own."""
     remark: str = ""
-    why: Why | None = None
+    why: Reason | None = None
     """Why it is off the AI Cores."""
     miss: Miss | None = None
 
@@ -63,7 +63,7 @@ class Dispatcher:
         """It has run, so a config can only name its binary."""
         device = op.recorded.device if op.recorded else _unit(op)
         if device not in (CUBE, VECTOR):
-            return Route(device, why=Why(_as_recorded(op), _rewrite(op, self._listed(op))))
+            return Route(device, why=Reason(_as_recorded(op), _rewrite(op, self._listed(op))))
         if not self.lookup.configs(op):
             return Route(device)
         found = self.lookup.find(op, [t.dtype for t in op.inputs], _dtype_made(op, always=True))
@@ -78,7 +78,7 @@ class Dispatcher:
         if is_object or op.operator in rules.host_ops or op.kind in rules.host_ops:
             lacking = "no tensors of objects" if is_object else f"no kernel for {op.operator}"
             rewrite = "Move it to the start or the end of the model, or build it from other ops."
-            return Route(HOST, why=Why(f"the device has {lacking}", rewrite))
+            return Route(HOST, why=Reason(f"the device has {lacking}", rewrite))
         listed, cast = self._listed(op), self._cast(op, own)
         dtype = own if _holds(listed, own) else cast if _holds(listed, cast) else None
         if self.lookup.configs(op) and (route := self._looked_up(op, own, dtype)):
@@ -95,9 +95,9 @@ class Dispatcher:
             return _route(op, own, dtype, inputs, remark)
         lacking = f"the AI Core has no {kernel} for {own}"
         if self.has_aicpu_kernel(op):
-            return Route(AICPU, why=Why(lacking, _rewrite(op, listed)))
+            return Route(AICPU, why=Reason(lacking, _rewrite(op, listed)))
         refused = f"{lacking}, and the AI CPU has none, so aclnn refuses it (error 161002)"
-        return Route(HOST, why=Why(refused, _rewrite(op, listed)))
+        return Route(HOST, why=Reason(refused, _rewrite(op, listed)))
 
     def _listed(self, op: Op) -> Sequence[str] | None:
         """None for an op that no list covers, which is not thereby unsupported."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from placesim.frontends.cann.layouts import ND, NZ
 from placesim.ir import AttentionDims
-from placesim.lowering.kernels import Work
+from placesim.lowering.kernels import KernelCounters
 from placesim.targets.ascend import (
     attention,
     cube,
@@ -17,20 +17,20 @@ from placesim.targets.ascend import (
 from placesim.targets.ascend.counters import Transfer, moved_bytes
 from placesim.targets.ascend.cube import Blocks
 from placesim.targets.ascend.dispatch import Route
-from placesim.targets.ascend.knobs import Pick
+from placesim.targets.ascend.knobs import KernelConfig
 from placesim.targets.ascend.rules import AICPU, CUBE, HOST, VECTOR, Chip
-from placesim.targets.ascend.signatures import Form, Job, Operand
+from placesim.targets.ascend.signatures import Operand, OpSignature, TensorFormat
 from placesim.targets.ascend.vector import Tiles
 
-_NO_WORK = Work(launches=0, cost_class="view")
+_NO_WORK = KernelCounters(launches=0, cost_class="view")
 
 
 class Call(NamedTuple):
     """One kernel."""
 
-    job: Job
+    signature: OpSignature
     device: str
-    work: Work
+    work: KernelCounters
     cut: Blocks | Tiles | None = None
     needs: Mapping[str, int] = {}
     """The bytes in each of a core's buffers."""
@@ -39,7 +39,7 @@ class Call(NamedTuple):
 class Order(NamedTuple):
     """All that a job's kernels depend on, beside its inputs' forms and the user's pick."""
 
-    job: Job
+    signature: OpSignature
     device: str
     route: Route
     dtypes: tuple[str, ...]
@@ -51,7 +51,7 @@ class Order(NamedTuple):
     """It stands for an op amid others that agree on formats."""
 
 
-class Recipe(NamedTuple):
+class KernelSequence(NamedTuple):
     """A job's own kernel, and the conversions of each of its inputs and outputs."""
 
     before: tuple[tuple[Call, ...], ...]
@@ -69,27 +69,33 @@ class Recipe(NamedTuple):
         return [call for some in (*self.before, (self.main,), *self.after) for call in some]
 
     @property
-    def made(self) -> tuple[Form, ...]:
+    def made(self) -> tuple[TensorFormat, ...]:
         """The forms that its outputs are left in."""
-        pairs = zip(self.main.job.outputs, self.after, strict=True)
-        return tuple((calls[-1].job.outputs[0] if calls else each).form for each, calls in pairs)
+        pairs = zip(self.main.signature.outputs, self.after, strict=True)
+        return tuple(
+            (calls[-1].signature.outputs[0] if calls else each).form for each, calls in pairs
+        )
 
 
-def recipe_of(chip: Chip, order: Order, given: Sequence[Form], pick: Pick) -> Recipe:
+def recipe_of(
+    chip: Chip, order: Order, given: Sequence[TensorFormat], config: KernelConfig
+) -> KernelSequence:
     """Weights are converted once, when the model is loaded, unless it runs eagerly."""
-    job, is_core = order.job, order.device in (CUBE, VECTOR)
-    if job.is_traced:
-        main = call_of(chip, job, order.device, dict(pick.tiling))
-        [name] = tensor_formats.formats_of(chip.rules, job)
-        none = ((),) * len(job.inputs), ((),) * len(job.outputs)
-        return Recipe(none[0], main, none[1], name, (name,), _ignored(pick, main, (name,)))
-    lying = job._replace(inputs=_in_forms(job.inputs, given))
-    formats = tuple(tensor_formats.formats_of(chip.rules, lying)) if is_core else (ND,)
-    name = pick.format if pick.format and pick.format in formats else formats[0]
-    taken = _as_taken(chip, order, lying, name)
+    signature, is_core = order.signature, order.device in (CUBE, VECTOR)
+    if signature.is_traced:
+        main = call_of(chip, signature, order.device, dict(config.tiling))
+        [name] = tensor_formats.formats_of(chip.rules, signature)
+        none = ((),) * len(signature.inputs), ((),) * len(signature.outputs)
+        return KernelSequence(
+            none[0], main, none[1], name, (name,), _ignored(config, main, (name,))
+        )
+    stored = signature._replace(inputs=_in_forms(signature.inputs, given))
+    formats = tuple(tensor_formats.formats_of(chip.rules, stored)) if is_core else (ND,)
+    name = config.format if config.format and config.format in formats else formats[0]
+    taken = _as_taken(chip, order, stored, name)
     before = tuple(
         () if _is_ready(chip, order, have, want) else tuple(_conversions(chip, have, want.form))
-        for have, want in zip(lying.inputs, taken.inputs, strict=True)
+        for have, want in zip(stored.inputs, taken.inputs, strict=True)
     )
     inputs = (
         each._replace(cold=_just_written(chip, each)) if calls else each
@@ -98,59 +104,68 @@ def recipe_of(chip: Chip, order: Order, given: Sequence[Form], pick: Pick) -> Re
     taken = taken._replace(inputs=tuple(inputs))
     main = Call(taken, order.device, _NO_WORK)
     if not order.is_view:
-        main = call_of(chip, taken, order.device, dict(pick.tiling))
+        main = call_of(chip, taken, order.device, dict(config.tiling))
     after = tuple(
         tuple(_conversions(chip, made._replace(cold=_just_written(chip, made)), own.form))
         if leaves_plain and not made.form.is_on_host
         else ()
         for made, own, leaves_plain in zip(
-            taken.outputs, job.outputs, order.leaves_plain, strict=True
+            taken.outputs, signature.outputs, order.leaves_plain, strict=True
         )
     )
-    return Recipe(before, main, after, name, formats, _ignored(pick, main, formats))
+    return KernelSequence(before, main, after, name, formats, _ignored(config, main, formats))
 
 
-def call_of(chip: Chip, job: Job, device: str, asked: Mapping[str, int]) -> Call:
+def call_of(chip: Chip, signature: OpSignature, device: str, asked: Mapping[str, int]) -> Call:
     """One kernel, cut as asked and otherwise as usual."""
     if device in (AICPU, HOST):
-        flops = 2 * job.dims.macs if job.dims else 0, vector.flops_of(job)
-        moved = moved_bytes((*job.inputs, *job.outputs))
-        work = Work(*flops, activation_bytes=moved, cost_class=job.kind, dtype=job.dtype)
-        return Call(job, device, work)
-    if isinstance(job.dims, AttentionDims):
-        return Call(job, device, attention.load(chip, job, job.dims))
-    if job.dims:
-        product = matmul_shapes.product_of(chip.rules, job)
-        blocks = cube.blocks_of(chip, product, asked)
-        load = cube.load(chip, job, product, blocks)
-        return Call(job, device, load, blocks, cube.needs(product, blocks))
-    tiles = vector.tiles_of(chip, job, asked)
-    return Call(job, device, vector.load(chip, job, tiles), tiles, vector.needs(job, tiles))
+        flops = 2 * signature.dims.macs if signature.dims else 0, vector.flops_of(signature)
+        moved = moved_bytes((*signature.inputs, *signature.outputs))
+        work = KernelCounters(
+            *flops, activation_bytes=moved, cost_class=signature.kind, dtype=signature.dtype
+        )
+        return Call(signature, device, work)
+    if isinstance(signature.dims, AttentionDims):
+        return Call(signature, device, attention.load(chip, signature, signature.dims))
+    if signature.dims:
+        matmul = matmul_shapes.matmul_in_fractals(chip.rules, signature)
+        blocks = cube.blocks_of(chip, matmul, asked)
+        load = cube.load(chip, signature, matmul, blocks)
+        return Call(signature, device, load, blocks, cube.needs(matmul, blocks))
+    tiles = vector.tiles_of(chip, signature, asked)
+    return Call(
+        signature,
+        device,
+        vector.load(chip, signature, tiles),
+        tiles,
+        vector.needs(signature, tiles),
+    )
 
 
-def _in_forms(operands: Sequence[Operand], wanted: Sequence[Form]) -> tuple[Operand, ...]:
+def _in_forms(operands: Sequence[Operand], wanted: Sequence[TensorFormat]) -> tuple[Operand, ...]:
     return tuple(each._replace(form=form) for each, form in zip(operands, wanted, strict=True))
 
 
-def _as_taken(chip: Chip, order: Order, lying: Job, name: str) -> Job:
+def _as_taken(chip: Chip, order: Order, stored: OpSignature, name: str) -> OpSignature:
     """The job with its tensors as its kernel takes and leaves them."""
-    own, dtype = order.job.dtype, order.route.dtype or order.job.dtype
+    own, dtype = order.signature.dtype, order.route.dtype or order.signature.dtype
     dtypes, is_on_host = order.dtypes, order.device == HOST
-    if order.is_view and lying.inputs:  # It passes on whatever it is given.
-        first = lying.inputs[0].form
+    if order.is_view and stored.inputs:  # It passes on whatever it is given.
+        first = stored.inputs[0].form
         dtypes, dtype, is_on_host = (first.dtype, *dtypes[1:]), first.dtype, first.is_on_host
-    made = [dtype if each.form.dtype == own else each.form.dtype for each in lying.outputs]
-    typed = lying._replace(
+    made = [dtype if each.form.dtype == own else each.form.dtype for each in stored.outputs]
+    typed = stored._replace(
         dtype=dtype,
         inputs=tuple(
             each._replace(form=each.form._replace(dtype=wanted))
-            for each, wanted in zip(lying.inputs, dtypes, strict=True)
+            for each, wanted in zip(stored.inputs, dtypes, strict=True)
         ),
-        outputs=_in_forms(lying.outputs, [Form(each) for each in made]),
+        outputs=_in_forms(stored.outputs, [TensorFormat(each) for each in made]),
     )
     inputs, outputs = (
         _in_forms(
-            side, [Form(t.form.dtype, x, is_on_host) for t, x in zip(side, found, strict=True)]
+            side,
+            [TensorFormat(t.form.dtype, x, is_on_host) for t, x in zip(side, found, strict=True)],
         )
         for side, found in zip(
             (typed.inputs, typed.outputs),
@@ -174,17 +189,17 @@ def _just_written(chip: Chip, operand: Operand) -> float:
     return float(operand.size_bytes > chip.rules.l2_bytes / 2)
 
 
-def _conversions(chip: Chip, operand: Operand, wanted: Form) -> Iterator[Call]:
+def _conversions(chip: Chip, operand: Operand, wanted: TensorFormat) -> Iterator[Call]:
     for form in tensor_formats.steps_between(operand.form, wanted):
-        job = signatures.conversion(operand, form)
+        signature = signatures.conversion(operand, form)
         if form.is_on_host != operand.form.is_on_host:
             copy = Transfer(activation_bytes=operand.size_bytes, cost_class="copy")
-            yield Call(job._replace(kernel="Memcpy"), HOST, copy)
+            yield Call(signature._replace(kernel="Memcpy"), HOST, copy)
         else:
-            yield call_of(chip, job, VECTOR, {})
+            yield call_of(chip, signature, VECTOR, {})
         operand = operand._replace(form=form, cold=_just_written(chip, operand))
 
 
-def _ignored(pick: Pick, main: Call, formats: Sequence[str]) -> tuple[str, ...]:
-    keys = (key for key, _ in pick.tiling if main.cut is None or key not in main.cut._fields)
-    return (*keys, *([pick.format] if pick.format and pick.format not in formats else []))
+def _ignored(config: KernelConfig, main: Call, formats: Sequence[str]) -> tuple[str, ...]:
+    keys = (key for key, _ in config.tiling if main.cut is None or key not in main.cut._fields)
+    return (*keys, *([config.format] if config.format and config.format not in formats else []))

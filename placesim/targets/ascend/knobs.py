@@ -26,7 +26,7 @@ _USUAL_MOST = 2**16
 _IDLE = {"split_m": 0, "split_n": 0, "split_k": 1, **dict.fromkeys(_FLAGS, 0)}
 
 
-class Pick(NamedTuple):
+class KernelConfig(NamedTuple):
     """What is left empty is as usual."""
 
     tiling: tuple[tuple[str, int], ...] = ()
@@ -38,7 +38,7 @@ class Pick(NamedTuple):
         return bool(self.tiling or self.format)
 
 
-def pick_of(choice: Choice) -> Pick:
+def pick_of(choice: Choice) -> KernelConfig:
     """A choice from a pin or from a plan, checked."""
     if choice.fidelity or choice.program:
         raise PlacesimError("an Ascend kernel has no fidelity or program to choose")
@@ -53,13 +53,13 @@ def pick_of(choice: Choice) -> Pick:
             raise PlacesimError(f"{key} must be from 1 to {most:,}, not {value:,}")
         if key in ("base_m", "base_n") and value % FRACTAL_ROWS:
             raise PlacesimError(f"{key} must be a multiple of {FRACTAL_ROWS}, a fractal's side")
-    return Pick(tuple(sorted(choice.tiling.items())), name)
+    return KernelConfig(tuple(sorted(choice.tiling.items())), name)
 
 
-def choice_of(pick: Pick, device: str) -> Choice:
+def choice_of(config: KernelConfig, device: str) -> Choice:
     """As a plan keeps it."""
-    layout = Layout(format=pick.format) if pick.format else None
-    return Choice(device=device, layout=layout, tiling=dict(pick.tiling))
+    layout = Layout(format=config.format) if config.format else None
+    return Choice(device=device, layout=layout, tiling=dict(config.tiling))
 
 
 def parse(text: str) -> Choice:
@@ -77,7 +77,7 @@ def parse(text: str) -> Choice:
             tiling |= _values(key, value)
         else:
             raise unknown_name("choice", word, [*_FORMATS, *_GROUPS, *_KEYS])
-    choice = choice_of(Pick(tuple(tiling.items()), name), device)
+    choice = choice_of(KernelConfig(tuple(tiling.items()), name), device)
     pick_of(choice)
     return choice
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from placesim.ir import Graph
-from placesim.passes.fusion import Step
+from placesim.passes.fusion import FusionGroup
 
 # An assumption: a tensor starts to leave when the traffic since its last use is this part of the
 # cache, and is gone when that traffic is this part.
@@ -12,31 +12,31 @@ _GRADES = 8
 _NEVER = -1
 
 
-def moved_bytes(step: Step) -> int:
+def moved_bytes(group: FusionGroup) -> int:
     """What it puts through the cache."""
-    return 0 if step.is_view else step.head.read_bytes + step.ops[-1].written_bytes
+    return 0 if group.is_view else group.head.read_bytes + group.ops[-1].written_bytes
 
 
 def cold_parts(
-    graph: Graph, steps: Sequence[Step], traffic: Sequence[int], l2_bytes: int
+    graph: Graph, groups: Sequence[FusionGroup], traffic: Sequence[int], l2_bytes: int
 ) -> Iterator[list[float]]:
     """For each step's inputs, from each step's moved bytes. A model runs again and again."""
     touched: dict[str, int] = {}
     moved, whole, has_edges = 0, sum(traffic), graph.structure == "dag"
-    for step, own in zip(steps, traffic, strict=True):
+    for group, own in zip(groups, traffic, strict=True):
         if has_edges:
-            since = [moved - touched.get(each.name, moved - whole + own) for each in step.inputs]
-            last = moved - (since[0] if step.is_view and since else 0)
-            touched.update((each.name, last) for each in (*step.inputs, *step.outputs))
+            since = [moved - touched.get(each.name, moved - whole + own) for each in group.inputs]
+            last = moved - (since[0] if group.is_view and since else 0)
+            touched.update((each.name, last) for each in (*group.inputs, *group.outputs))
             moved += own
         else:
-            since = [whole - own if each < 0 else each for each in _as_listed(step)]
+            since = [whole - own if each < 0 else each for each in _as_listed(group)]
         yield [_cold((each + own) / l2_bytes) for each in since]
 
 
-def _as_listed(step: Step) -> list[int]:
+def _as_listed(group: FusionGroup) -> list[int]:
     """A trace's own guess. Otherwise weights are cold, and the rest was just written."""
-    listed, inputs = step.head.attrs.get("reuse_bytes"), step.inputs
+    listed, inputs = group.head.attrs.get("reuse_bytes"), group.inputs
     if isinstance(listed, tuple) and len(listed) == len(inputs):
         return [each if isinstance(each, int) else _NEVER for each in listed]
     return [_NEVER if each.constant else 0 for each in inputs]

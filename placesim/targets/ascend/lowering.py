@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from placesim.formatting import format_shape, pluralise
 from placesim.frontends.cann.layouts import ND
 from placesim.hardware import Profile
-from placesim.lowering.kernels import Failure, Kernel, Lowered, Occupancy
+from placesim.lowering.kernels import Failure, Kernel, KernelProgram, Occupancy
 from placesim.schedule import Buffer
 from placesim.targets.ascend import knobs, overflow
 from placesim.targets.ascend.compilation import Compilation, Task, idle_picks
-from placesim.targets.ascend.counters import Load
-from placesim.targets.ascend.kernel_selection import Call, Recipe
+from placesim.targets.ascend.counters import AiCoreCounters
+from placesim.targets.ascend.kernel_selection import Call, KernelSequence
 from placesim.targets.ascend.rules import BUFFERS, CUBE, HOST, UB, VECTOR
-from placesim.targets.ascend.signatures import Form, Operand
+from placesim.targets.ascend.signatures import Operand, TensorFormat
 
 Held = tuple[str, ...]
 """The buffers that a reader of a tensor waits for: its own, and what it is a view of."""
@@ -30,46 +30,50 @@ class Lowering:
         self.buffers: dict[str, Buffer] = {}
         self.held: dict[str, Held] = {}
         self.reasons: dict[int, str] = {}
-        self.copies: dict[tuple[str, Form], Held] = {}
+        self.copies: dict[tuple[str, TensorFormat], Held] = {}
 
-    def lowered(self, recipes: Sequence[Recipe], time_ms: Callable[[Call], float]) -> Lowered:
+    def lowered(
+        self, sequences: Sequence[KernelSequence], time_ms: Callable[[Call], float]
+    ) -> KernelProgram:
         """The whole graph."""
         failures: list[Failure] = []
-        for task, recipe in zip(self.compilation.tasks, recipes, strict=True):
-            self._add(task, recipe)
-            failures += self._failures(task, recipe)
+        for task, sequence in zip(self.compilation.tasks, sequences, strict=True):
+            self._add(task, sequence)
+            failures += self._failures(task, sequence)
         gaps = self._gaps(time_ms)
-        return Lowered(
+        return KernelProgram(
             tuple(
                 k._replace(launch_ms=ms) if ms else k
                 for k, ms in zip(self.kernels, gaps, strict=True)
             ),
             self.buffers,
-            warnings=tuple(idle_picks(recipes)),
+            warnings=tuple(idle_picks(sequences)),
             memory=tuple(self._occupancy()),
             failures=tuple(failures),
         )
 
-    def _add(self, task: Task, recipe: Recipe) -> None:
-        op, main, ops = task.step.head, recipe.main, tuple(op.name for op in task.step.ops)
-        operands = zip(task.reads, recipe.before, main.job.inputs, strict=True)
+    def _add(self, task: Task, sequence: KernelSequence) -> None:
+        op, main, ops = task.group.head, sequence.main, tuple(op.name for op in task.group.ops)
+        operands = zip(task.reads, sequence.before, main.signature.inputs, strict=True)
         read = [self._fetched(name, calls, taken, op.name) for name, calls, taken in operands]
         is_in_place = (task.order.is_view or op.kind == "update") and read
-        for name, made, calls in zip(task.writes, main.job.outputs, recipe.after, strict=True):
+        for name, made, calls in zip(
+            task.writes, main.signature.outputs, sequence.after, strict=True
+        ):
             self._buffer(name, made, name in self.returned and not calls, bool(is_in_place))
             self.held[name] = (name, read[0][-1]) if is_in_place else (name,)
             if is_in_place and name in self.returned and not calls:
                 self.buffers[read[0][-1]] = self.buffers[read[0][-1]]._replace(kept=True)
         reads = tuple(dict.fromkeys(name for held in read for name in held))
-        if (key := id(recipe)) not in self.reasons:
-            self.reasons[key] = _how(task, recipe)
+        if (key := id(sequence)) not in self.reasons:
+            self.reasons[key] = _how(task, sequence)
         self._run(main, op.name, ops, reads, task.writes, self.reasons[key])
-        for name, calls in zip(task.writes, recipe.after, strict=True):
+        for name, calls in zip(task.writes, sequence.after, strict=True):
             self.held[name] = self._converted(name, calls, op.name, name in self.returned)
 
     def _fetched(self, name: str, calls: Sequence[Call], taken: Operand, op: str) -> Held:
         if name not in self.held:
-            self._buffer(name, calls[0].job.inputs[0] if calls else taken, self.has_edges)
+            self._buffer(name, calls[0].signature.inputs[0] if calls else taken, self.has_edges)
             self.held[name] = (name,)
         if not calls:
             return self.held[name]
@@ -81,8 +85,8 @@ class Lowering:
     def _converted(self, name: str, calls: Sequence[Call], op: str, kept: bool = False) -> Held:
         held = self.held[name]
         for call in calls:
-            given, made = call.job.inputs[0], call.job.outputs[0]
-            kernel = f"{op}/{call.job.kernel}#{len(self.kernels)}"
+            given, made = call.signature.inputs[0], call.signature.outputs[0]
+            kernel = f"{op}/{call.signature.kernel}#{len(self.kernels)}"
             self._buffer(copy := f"{kernel}\0", made, kept and call is calls[-1])
             reason = (
                 f"inserted for {op}: {format_shape(given.shape)} {_change(given.form, made.form)}"
@@ -98,7 +102,7 @@ class Lowering:
         self.kernels.append(
             Kernel(
                 name=name,
-                kind=call.job.kernel if call.work.launches else "view",
+                kind=call.signature.kernel if call.work.launches else "view",
                 device=call.device,
                 ops=ops,
                 work=call.work,
@@ -112,17 +116,17 @@ class Lowering:
         memory = self.profile.devices[HOST if tensor.form.is_on_host else CUBE].memory
         self.buffers[name] = Buffer(name, 0 if is_view else tensor.size_bytes, memory, kept)
 
-    def _failures(self, task: Task, recipe: Recipe) -> Iterator[Failure]:
-        name, miss = task.step.head.name, task.order.route.miss
+    def _failures(self, task: Task, sequence: KernelSequence) -> Iterator[Failure]:
+        name, miss = task.group.head.name, task.order.route.miss
         if miss:
             yield Failure(op=name, error="launch error", message=miss.message, change=miss.change)
-        yield from overflow.failures(self.compilation.chip, name, recipe.main)
+        yield from overflow.failures(self.compilation.chip, name, sequence.main)
 
     def _gaps(self, time_ms: Callable[[Call], float]) -> Iterator[float]:
         """Run eagerly, the device waits for a kernel that the host has not yet launched."""
         rules, ahead_ms = self.compilation.chip.rules, 0.0
         for call in self.calls:
-            if call.job.is_traced or not call.work.launches or call.device == HOST:
+            if call.signature.is_traced or not call.work.launches or call.device == HOST:
                 ahead_ms *= call.device != HOST
                 yield 0.0
             elif self.compilation.is_eager:
@@ -147,18 +151,18 @@ class Lowering:
             )
 
 
-def _how(task: Task, recipe: Recipe) -> str:
+def _how(task: Task, sequence: KernelSequence) -> str:
     """'Conv2D on 24 cores in NC1HWC0', and what dispatch has to say."""
-    main, remark = recipe.main, task.order.route.remark
-    if not isinstance(main.work, Load):
+    main, remark = sequence.main, task.order.route.remark
+    if not isinstance(main.work, AiCoreCounters):
         return remark
-    where = f" in {recipe.format}" if recipe.format != ND else ""
-    cut = f", {knobs.text_of(knobs.said(main.cut))}" if task.pick.tiling and main.cut else ""
-    how = f"{main.job.kernel} on {pluralise(main.work.cores, 'core')}{where}{cut}"
+    where = f" in {sequence.format}" if sequence.format != ND else ""
+    cut = f", {knobs.text_of(knobs.said(main.cut))}" if task.config.tiling and main.cut else ""
+    how = f"{main.signature.kernel} on {pluralise(main.work.cores, 'core')}{where}{cut}"
     return "; ".join(filter(None, (how, remark)))
 
 
-def _change(given: Form, made: Form) -> str:
+def _change(given: TensorFormat, made: TensorFormat) -> str:
     if given.is_on_host != made.is_on_host:
         return "to the host" if made.is_on_host else "from the host"
     is_cast = given.dtype != made.dtype

@@ -6,19 +6,19 @@ from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.ir import Graph, Tensor
-from placesim.lowering.runtime_options import CHECK_ACCURACY, UNPACKED_FREE, Lever, WhatIfs
+from placesim.lowering.runtime_options import CHECK_ACCURACY, UNPACKED_FREE, Lever, RuntimeOptions
 from placesim.passes import precision
 from placesim.passes.precision import Precision
 from placesim.targets.ascend.quantisation import quantise_inputs
 from placesim.targets.ascend.signatures import is_traced
 
 
-class Cann(WhatIfs):
+class Cann(RuntimeOptions):
     """The cube multiplies int8 by int8. Narrow weights alone are unpacked on their way in."""
 
     weights = ("fp16", "bf16", "fp32", "int8", "int4")
     activations = ("fp16", "bf16", "fp32", "int8")
-    rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.pcie.*")
+    rates = (*RuntimeOptions.rates, "rules.clock_ghz", "rules.pcie.*")
     runtime_settings = frozenset(
         {
             "rules.mode",

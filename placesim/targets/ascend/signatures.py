@@ -12,7 +12,7 @@ from placesim.ir.dtypes import DTYPES
 from placesim.ir.op import touched_fraction
 from placesim.lowering import cost_classes
 from placesim.names import by_name
-from placesim.passes.fusion import Step, is_scale_or_bias
+from placesim.passes.fusion import FusionGroup, is_scale_or_bias
 
 _SETTINGS = (
     *("axes", "axis", "perm", "transpose_x", "transpose_y", "is_causal"),
@@ -31,7 +31,7 @@ _VARIANTS = by_name(
 _SIDE_ROLES = ("cond", "indices", "mask")
 
 
-class Form(NamedTuple):
+class TensorFormat(NamedTuple):
     """How a tensor is held."""
 
     dtype: str
@@ -49,7 +49,7 @@ class Operand(NamedTuple):
     """A tensor as one kernel meets it."""
 
     shape: Shape
-    form: Form
+    form: TensorFormat
     constant: bool = False
     touched: float = 1.0
     cold: float = 1.0
@@ -71,7 +71,7 @@ class Operand(NamedTuple):
         return round(self.size_bytes * self.touched)
 
 
-class Job(NamedTuple):
+class OpSignature(NamedTuple):
     """An op, with those that are fused onto it."""
 
     kernel: str
@@ -100,11 +100,11 @@ def is_traced(op: Op) -> bool:
     return any(each.layout and each.layout.format for each in (*op.outputs, *op.inputs))
 
 
-def moves_nothing(step: Step) -> bool:
+def moves_nothing(group: FusionGroup) -> bool:
     """A view, or a transpose that only moves axes of size 1, which CANN takes for a reshape."""
-    op, perm = step.head, step.head.attrs.get("perm")
-    if op.kind != "transpose" or len(step.ops) > 1 or len(op.inputs) != 1 or is_traced(op):
-        return step.is_view
+    op, perm = group.head, group.head.attrs.get("perm")
+    if op.kind != "transpose" or len(group.ops) > 1 or len(op.inputs) != 1 or is_traced(op):
+        return group.is_view
     given, made = ([n for n in t.shape if n != 1] for t in (op.inputs[0], op.outputs[0]))
     if isinstance(perm, tuple) and set(perm) == set(range(len(op.inputs[0].shape))):
         moved = [int(at) for at in perm if op.inputs[0].shape[int(at)] != 1]
@@ -128,48 +128,48 @@ def is_inexact(dtype: str) -> bool:
     return dtype.startswith(("fp", "bf", "hifloat", "complex"))
 
 
-def job_of(step: Step, cold: Sequence[float]) -> Job:
+def job_of(group: FusionGroup, cold: Sequence[float]) -> OpSignature:
     """`cold` has a part for each of the step's inputs."""
-    op = step.head
+    op = group.head
     settings = {key: op.attrs[key] for key in _SETTINGS if key in op.attrs}
     # A product has its scale and bias in its weights, and does a relu on the way out of L0C.
-    free = (each.operator == "relu" or is_scale_or_bias(each) for each in step.ops[1:] if op.dims)
-    if fused := len(step.ops) - 1 - sum(free):
+    free = (each.operator == "relu" or is_scale_or_bias(each) for each in group.ops[1:] if op.dims)
+    if fused := len(group.ops) - 1 - sum(free):
         settings["fused"] = fused
     traced = is_traced(op)
     inputs = tuple(
         _operand(tensor, touched, part)
-        for tensor, touched, part in zip(step.inputs, _read(step, traced), cold, strict=True)
+        for tensor, touched, part in zip(group.inputs, _read(group, traced), cold, strict=True)
     )
-    return Job(
+    return OpSignature(
         op.type if traced or op.kind == "unknown" else names.kernel_of(op.operator),
         op.operator,
         op.kind,
         _class_of(op),
         leading(op).dtype,
         inputs,
-        tuple(_written(step, inputs)),
+        tuple(_written(group, inputs)),
         op.dims,
         tuple(settings.items()),
         traced,
     )
 
 
-def signature(op: Op) -> Hashable:
+def row_key(op: Op) -> Hashable:
     """The same for the repeats of a trace's row, which share their inputs."""
     made = ((each.shape, each.dtype, each.layout, each.strides) for each in op.outputs)
     meaning = op.type, op.same_as, op.kind, op.roles, op.recorded and op.recorded.backend
     return *meaning, op.inputs, op.dims, *map(op.attrs.get, _SETTINGS), *made
 
 
-def conversion(given: Operand, form: Form) -> Job:
+def conversion(given: Operand, form: TensorFormat) -> OpSignature:
     """The Cast or TransData that changes one thing about a tensor."""
     made = Operand(given.shape, form)
     given = given._replace(touched=1.0)
     if form.dtype != given.form.dtype:
-        return Job("Cast", "cast", "cast", "cast", given.form.dtype, (given,), (made,))
+        return OpSignature("Cast", "cast", "cast", "cast", given.form.dtype, (given,), (made,))
     cost_class = _relayout_class(given.form.layout, form.layout)
-    return Job("TransData", "relayout", "copy", cost_class, form.dtype, (given,), (made,))
+    return OpSignature("TransData", "relayout", "copy", cost_class, form.dtype, (given,), (made,))
 
 
 @lru_cache(maxsize=2**14)
@@ -179,13 +179,15 @@ def _padded(shape: Shape, layout: Layout | None) -> int:
 
 def _operand(tensor: Tensor, touched: float = 1.0, cold: float = 1.0) -> Operand:
     layout = tensor.layout if tensor.layout and tensor.layout.format != ND else None
-    return Operand(tensor.held_shape, Form(tensor.dtype, layout), tensor.constant, touched, cold)
+    return Operand(
+        tensor.held_shape, TensorFormat(tensor.dtype, layout), tensor.constant, touched, cold
+    )
 
 
-def _read(step: Step, traced: bool) -> Iterator[float]:
+def _read(group: FusionGroup, traced: bool) -> Iterator[float]:
     """A scatter's kernel works in place, and leaves the rest of its target alone."""
-    op, made = step.head, [each.shape for each in step.outputs]
-    for tensor in step.inputs:
+    op, made = group.head, [each.shape for each in group.outputs]
+    for tensor in group.inputs:
         is_target = op.kind in ("scatter", "update") and tensor.shape in made
         is_folded = tensor.constant and tensor not in op.inputs
         is_replaced = traced and op.type == "Assign" and tensor is op.inputs[0]
@@ -193,10 +195,10 @@ def _read(step: Step, traced: bool) -> Iterator[float]:
         yield 0.0 if is_idle or op.kind == "fill" else touched_fraction(op, tensor)
 
 
-def _written(step: Step, inputs: Sequence[Operand]) -> Iterator[Operand]:
-    op = step.head
+def _written(group: FusionGroup, inputs: Sequence[Operand]) -> Iterator[Operand]:
+    op = group.head
     updates = max((each.elements for each in inputs if each.touched), default=0)
-    for tensor in step.outputs:
+    for tensor in group.outputs:
         is_partial = op.kind in ("scatter", "update") and tensor.elements
         yield _operand(tensor, min(updates / tensor.elements, 1.0) if is_partial else 1.0)
 

@@ -7,7 +7,7 @@ from placesim.frontends.cann.layouts import FRACTAL_Z, NC1HWC0, ND, NZ, Shape
 from placesim.ir import ConvDims, Layout
 from placesim.ir.dtypes import DTYPES
 from placesim.targets.ascend.rules import Rules
-from placesim.targets.ascend.signatures import Form, Job, Operand
+from placesim.targets.ascend.signatures import Operand, OpSignature, TensorFormat
 
 Layouts = tuple[list[Layout | None], list[Layout | None]]
 """Of a kernel's inputs and outputs. None is ND."""
@@ -16,44 +16,48 @@ _POINTWISE = ("activation", "cast", "elementwise", "transcendental")
 _BY_ROWS = ("layer_norm", "softmax")
 
 
-def formats_of(rules: Rules, job: Job) -> list[str]:
+def formats_of(rules: Rules, signature: OpSignature) -> list[str]:
     """Those that its kernel can work in, the usual one first. `job` has its inputs as they lie."""
-    if job.is_traced:
-        return [next((each.form.format for each in job.outputs), ND)]
-    if job.kind.startswith("conv") or (job.kind == "pool" and _is_image(job)):
+    if signature.is_traced:
+        return [next((each.form.format for each in signature.outputs), ND)]
+    if signature.kind.startswith("conv") or (signature.kind == "pool" and _is_image(signature)):
         return [rules.conv_format]
-    if job.kind == "matmul":
+    if signature.kind == "matmul":
         return list(dict.fromkeys((rules.matmul_format, NZ)))
     held = {ND: 0}
-    for each in (each for each in job.inputs if not each.constant):
-        if _can_follow(job, each):
+    for each in (each for each in signature.inputs if not each.constant):
+        if _can_follow(signature, each):
             held[each.form.format] = held.get(each.form.format, 0) + each.size_bytes
     # A tie goes to the cube's format, which the next product is likely to want.
     return sorted(held, key=lambda name: (-held[name], name == ND))
 
 
-def layouts_in(rules: Rules, job: Job, name: str) -> Layouts:
+def layouts_in(rules: Rules, signature: OpSignature, name: str) -> Layouts:
     """The layouts of a kernel that works in one of its formats."""
-    inputs: list[Layout | None] = [None] * len(job.inputs)
-    outputs: list[Layout | None] = [None] * len(job.outputs)
-    if job.kind == "matmul":
-        for at, each in enumerate(job.inputs[:2]):
+    inputs: list[Layout | None] = [None] * len(signature.inputs)
+    outputs: list[Layout | None] = [None] * len(signature.outputs)
+    if signature.kind == "matmul":
+        for at, each in enumerate(signature.inputs[:2]):
             is_weight = each.constant and at == 1 and rules.weight_format == NZ
             inputs[at] = _layout(rules, NZ, each) if name == NZ or is_weight else None
-        outputs[:1] = [_layout(rules, NZ, each) if name == NZ else None for each in job.outputs[:1]]
-    elif name != ND and isinstance(job.dims, ConvDims):
-        return _of_a_conv(rules, job, job.dims)
+        outputs[:1] = [
+            _layout(rules, NZ, each) if name == NZ else None for each in signature.outputs[:1]
+        ]
+    elif name != ND and isinstance(signature.dims, ConvDims):
+        return _of_a_conv(rules, signature, signature.dims)
     elif name != ND:
-        lead = next((each for each in job.inputs if each.form.format == name), job.inputs[0])
-        layout = lead.form.layout or _layout(rules, name, lead, _pooled_channels(job))
+        lead = next(
+            (each for each in signature.inputs if each.form.format == name), signature.inputs[0]
+        )
+        layout = lead.form.layout or _layout(rules, name, lead, _pooled_channels(signature))
         inputs, outputs = (
             [layout if _is_alike(each, lead, layout) else None for each in side]
-            for side in (job.inputs, job.outputs)
+            for side in (signature.inputs, signature.outputs)
         )
     return inputs, outputs
 
 
-def steps_between(given: Form, wanted: Form) -> Iterator[Form]:
+def steps_between(given: TensorFormat, wanted: TensorFormat) -> Iterator[TensorFormat]:
     """Each is one kernel's result. The narrower dtype is the one that is moved or copied."""
     form = given
     if wanted.is_on_host and not form.is_on_host:
@@ -78,7 +82,7 @@ def _layout(rules: Rules, name: str, operand: Operand, channels: int = 1) -> Lay
     return layouts.layout_of(name, rank, c0, channels) if rank >= 2 + (name != NZ) else None
 
 
-def _of_a_conv(rules: Rules, job: Job, dims: ConvDims) -> Layouts:
+def _of_a_conv(rules: Rules, signature: OpSignature, dims: ConvDims) -> Layouts:
     def layout(operand: Operand, is_filter: bool, channels: int) -> Layout | None:
         shape, rank = operand.shape, len(operand.shape)
         if is_filter:
@@ -88,20 +92,23 @@ def _of_a_conv(rules: Rules, job: Job, dims: ConvDims) -> Layouts:
         return _layout(rules, NC1HWC0, operand, rank - 1 if is_last else 1)
 
     def is_filter(at: int, shape: Shape) -> bool:
-        return at == 1 if job.kind == "conv" else shape[2:] == dims.kernel != dims.out_size
+        return at == 1 if signature.kind == "conv" else shape[2:] == dims.kernel != dims.out_size
 
     return (
-        [layout(t, is_filter(at, t.shape), dims.in_channels) for at, t in enumerate(job.inputs)],
-        [layout(t, is_filter(0, t.shape), dims.out_channels) for t in job.outputs],
+        [
+            layout(t, is_filter(at, t.shape), dims.in_channels)
+            for at, t in enumerate(signature.inputs)
+        ],
+        [layout(t, is_filter(0, t.shape), dims.out_channels) for t in signature.outputs],
     )
 
 
-def _is_image(job: Job) -> bool:
-    return bool(job.inputs and job.outputs) and len(job.inputs[0].shape) == 4
+def _is_image(signature: OpSignature) -> bool:
+    return bool(signature.inputs and signature.outputs) and len(signature.inputs[0].shape) == 4
 
 
-def _pooled_channels(job: Job) -> int:
-    given, made = job.inputs[0].shape, job.outputs[0].shape
+def _pooled_channels(signature: OpSignature) -> int:
+    given, made = signature.inputs[0].shape, signature.outputs[0].shape
     return 1 if given[1:2] == made[1:2] else len(given) - 1
 
 
@@ -118,25 +125,27 @@ def _is_alike(operand: Operand, lead: Operand, layout: Layout | None) -> bool:
     return operand.shape[axis] > 1 or lead.shape[axis] == 1
 
 
-def _can_follow(job: Job, lead: Operand) -> bool:
+def _can_follow(signature: OpSignature, lead: Operand) -> bool:
     """Whether a kernel with no format of its own can work in that of one of its inputs."""
     layout, rank = lead.form.layout, len(lead.shape)
     if layout is None:
         return True
-    axis, made = _channels(layout), [each.shape for each in job.outputs]
-    if job.kind == "view":
+    axis, made = _channels(layout), [each.shape for each in signature.outputs]
+    if signature.kind == "view":
         return made == [lead.shape] or (axis is None and made[0][-2:] == lead.shape[-2:])
-    if job.kind in _POINTWISE or (job.kind == "batch_norm" and axis is not None):
-        others = (each for each in job.inputs if not each.constant and each.elements > 1)
+    if signature.kind in _POINTWISE or (signature.kind == "batch_norm" and axis is not None):
+        others = (each for each in signature.inputs if not each.constant and each.elements > 1)
         return made == [lead.shape] and all(_is_alike(each, lead, layout) for each in others)
-    axes = job.setting("axes") or job.setting("axis")
+    axes = signature.setting("axes") or signature.setting("axis")
     given = axes if isinstance(axes, tuple) else () if axes is None else (axes,)
     along = {each % rank for each in given if isinstance(each, int)}
     if axis is None:
-        return job.operator in _BY_ROWS and along <= {rank - 1}
-    if job.operator == "concat":
-        sizes = (each.shape[axis] for each in job.inputs if len(each.shape) == rank)
+        return signature.operator in _BY_ROWS and along <= {rank - 1}
+    if signature.operator == "concat":
+        sizes = (each.shape[axis] for each in signature.inputs if len(each.shape) == rank)
         return along != {axis} or all(size % layout.block[-1] == 0 for size in sizes)
     keeps_channels = len(made[0]) == rank and made[0][axis] == lead.shape[axis] if made else False
     is_spatial = bool(along) and not along & {0, axis}
-    return (job.kind == "reduce" and is_spatial) or (job.kind == "resize" and keeps_channels)
+    return (signature.kind == "reduce" and is_spatial) or (
+        signature.kind == "resize" and keeps_channels
+    )

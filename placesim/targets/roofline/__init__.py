@@ -9,7 +9,7 @@ from placesim.hardware import Profile
 from placesim.ir import Choice, Graph, Op, Tensor
 from placesim.ir.dtypes import is_float
 from placesim.ir.rewriting import noted, rewritten, without_idle_cast
-from placesim.lowering.kernels import Lowered, Terms, Why, Work
+from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
 from placesim.strict_models import validating
 from placesim.targets.fallback import FirstAble
 from placesim.targets.roofline import lowering
@@ -17,7 +17,7 @@ from placesim.targets.roofline.rules import Rules
 
 
 class Roofline(FirstAble):
-    """The `Family` whose runtime puts each op on the first device that supports it."""
+    """The `Target` whose runtime puts each op on the first device that supports it."""
 
     def __init__(self, profile: Profile) -> None:
         if profile.estimator:
@@ -45,19 +45,19 @@ class Roofline(FirstAble):
         """Weights stay as they are stored."""
         return tensor.stored_bytes
 
-    def refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Reason | None:
         """The accelerator lacks the operators and kinds that the profile lists."""
         runtime, lacking = self.profile.runtime, self.rules.unsupported_ops
         if device == runtime.accelerator != runtime.fallback and (
             op.operator in lacking or op.kind in lacking
         ):
-            return Why(f"the profile says that the {device} has no {op.operator}")
+            return Reason(f"the profile says that the {device} has no {op.operator}")
         return None
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
         """Fused kernels, with reorders around those that work on blocks of channels."""
         return lowering.lower(self.profile, self.rules, graph, choices)
 
-    def terms(self, device: str, work: Work) -> Terms:
+    def terms(self, device: str, work: KernelCounters) -> Terms:
         """A roofline at the profile's rates."""
         return roofline.terms(self.profile, device, work)

@@ -13,34 +13,38 @@ from placesim.ir import Choice, ConvDims, Graph, Op, Tensor
 from placesim.ir.builder import make_op
 from placesim.ir.op import touched_fraction
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import Kernel, Lowered, Work
-from placesim.passes.fusion import Step, flowing, fused, is_scale_or_bias, work_of
+from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram
+from placesim.passes.fusion import FusionGroup, activation_inputs, fused, is_scale_or_bias, work_of
 from placesim.targets.buffers import blocks_of, buffers_of, kernel_of
 from placesim.targets.roofline.rules import Rules
 
 
-def lower(profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+def lower(
+    profile: Profile, rules: Rules, graph: Graph, choices: Mapping[str, Choice]
+) -> KernelProgram:
     """Fuse, insert reorders, and count each kernel's work."""
-    steps = fused(graph, choices, lambda step, op: rules.fuses and _fuses(step, op))
-    blocks = blocks_of(graph, steps)
+    groups = fused(graph, choices, lambda group, op: rules.fuses and _fuses(group, op))
+    blocks = blocks_of(graph, groups)
     layouts = _Layouts(rules.channel_block if graph.structure == "dag" else 1)
     kernels: list[Kernel] = []
-    for step in steps:
-        kernels += layouts.reorders(step)
-        kernels.append(kernel_of(step, blocks, _work(step, rules.channel_block)))
-    buffers = {buffer.name: buffer for buffer in buffers_of(profile, steps, blocks)}
-    return Lowered(tuple(kernels), buffers)
+    for group in groups:
+        kernels += layouts.reorders(group)
+        kernels.append(kernel_of(group, blocks, _work(group, rules.channel_block)))
+    buffers = {buffer.name: buffer for buffer in buffers_of(profile, groups, blocks)}
+    return KernelProgram(tuple(kernels), buffers)
 
 
-def _fuses(step: Step, op: Op) -> bool:
+def _fuses(group: FusionGroup, op: Op) -> bool:
     if op.kind == "activation":
-        return cost_classes.of(op) == "activation" and len(flowing(op)) == 1
-    has_sum = any(len(flowing(each)) > 1 for each in step.ops[1:])
-    return not has_sum and (is_scale_or_bias(op) or (step.head.kind == "conv" and _is_sum(op)))
+        return cost_classes.of(op) == "activation" and len(activation_inputs(op)) == 1
+    has_sum = any(len(activation_inputs(each)) > 1 for each in group.ops[1:])
+    return not has_sum and (is_scale_or_bias(op) or (group.head.kind == "conv" and _is_sum(op)))
 
 
 def _is_sum(op: Op) -> bool:
-    return op.operator == "add" and len({t.name for t in flowing(op)}) == 2 and _is_even(op)
+    return (
+        op.operator == "add" and len({t.name for t in activation_inputs(op)}) == 2 and _is_even(op)
+    )
 
 
 def _is_even(op: Op) -> bool:
@@ -48,13 +52,13 @@ def _is_even(op: Op) -> bool:
     return len({tensor.shape for tensor in op.inputs}) == 1
 
 
-def _work(step: Step, channel_block: int) -> Work:
-    op = step.head
-    if step.is_view:
-        return Work(cost_class="view", dtype=step.outputs[0].dtype)
-    traffic = {True: 0.0, False: float(step.ops[-1].written_bytes)}  # by whether it is a constant
+def _work(group: FusionGroup, channel_block: int) -> KernelCounters:
+    op = group.head
+    if group.is_view:
+        return KernelCounters(cost_class="view", dtype=group.outputs[0].dtype)
+    traffic = {True: 0.0, False: float(group.ops[-1].written_bytes)}  # by whether it is a constant
     # Fused scales and biases are folded into the weights.
-    for tensor in (each for each in step.inputs if each in op.inputs or not each.constant):
+    for tensor in (each for each in group.inputs if each in op.inputs or not each.constant):
         traffic[tensor.constant] += tensor.fetched_bytes * touched_fraction(op, tensor)
     work = work_of(op, traffic[True], traffic[False])
     if not isinstance(op.dims, ConvDims) or not op.macs:
@@ -77,23 +81,23 @@ class _Layouts:
         self.blocked: set[str] = set()
         self.copied: set[str] = set()
 
-    def reorders(self, step: Step) -> Iterator[Kernel]:
+    def reorders(self, group: FusionGroup) -> Iterator[Kernel]:
         """The copies that a step needs first."""
         if self.block == 1:
             return
-        wants_blocks = self._wants_blocks(step.head)
-        for tensor in step.inputs:
+        wants_blocks = self._wants_blocks(group.head)
+        for tensor in group.inputs:
             # A conv reads an image with few channels as it is.
             is_image = len(tensor.shape) == 4 and tensor.shape[1] >= self.block
             differs = (tensor.name in self.blocked) != (wants_blocks and is_image)
             if differs and not tensor.constant and tensor.name not in self.copied:
                 self.copied.add(tensor.name)
-                yield _reorder(tensor, step, wants_blocks)
+                yield _reorder(tensor, group, wants_blocks)
         if wants_blocks:
-            self.blocked.update(tensor.name for tensor in step.outputs)
+            self.blocked.update(tensor.name for tensor in group.outputs)
 
     def _wants_blocks(self, op: Op) -> bool:
-        operands = flowing(op)
+        operands = activation_inputs(op)
         if not operands or any(len(each.shape) != 4 or each.dtype != "fp32" for each in operands):
             return False
         if op.operator == "conv":
@@ -110,7 +114,7 @@ class _Layouts:
         return keeps and all(each.name in self.blocked for each in operands)
 
 
-def _reorder(tensor: Tensor, reader: Step, into_blocks: bool) -> Kernel:
+def _reorder(tensor: Tensor, reader: FusionGroup, into_blocks: bool) -> Kernel:
     name = f"{tensor.name}:reorder"
     op = make_op(name, "relayout", "relayout", [("x", tensor)], [replace(tensor, name=name)])
     layout = "blocks of channels" if into_blocks else "plain rows"

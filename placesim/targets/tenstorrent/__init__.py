@@ -9,7 +9,7 @@ from placesim.errors import PlacesimError
 from placesim.hardware import Profile, load_profile, profile_names
 from placesim.hardware.loader import with_derived
 from placesim.ir import Choice, Graph, Op, Tensor
-from placesim.lowering.kernels import Lowered, Terms, Why, Work
+from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
 from placesim.schedule import Link
 from placesim.strict_models import validating
 from placesim.targets.derived import warn_of_replaced
@@ -28,13 +28,13 @@ from placesim.targets.tenstorrent.runtime_options import Ttnn
 from placesim.targets.tenstorrent.sequence import Call
 from placesim.targets.tenstorrent.signatures import FREE, TRACED
 from placesim.targets.tenstorrent.space import Space
-from placesim.targets.tenstorrent.storage import TILE, Stored
+from placesim.targets.tenstorrent.storage import TILE, TensorSpec
 
 _PEAK = f"devices.{TENSIX}.matrix_tflops"
 
 
 class Tenstorrent(FirstAble):
-    """The `Family` of Tenstorrent's boards. One chip of a board is simulated."""
+    """The `Target` of Tenstorrent's boards. One chip of a board is simulated."""
 
     whatifs = Ttnn
 
@@ -48,7 +48,7 @@ class Tenstorrent(FirstAble):
         self.chip = chip_of(profile, self.rules)
         self.profile = self._with_peak(profile)
         self._replaced = warn_of_replaced(profile, self.profile)
-        self._times_ms: dict[Work, float] = {}
+        self._times_ms: dict[KernelCounters, float] = {}
 
     def convert(self, graph: Graph) -> Graph:
         """The graph in the dtypes that the chip has."""
@@ -61,43 +61,43 @@ class Tenstorrent(FirstAble):
         is_conv = len(tensor.shape) > 2 and tensor.shape[-1] < TILE and tensor.shape[0] > 1
         shape = (tensor.elements // tensor.shape[0], tensor.shape[0]) if is_conv else tensor.shape
         is_cast = len(shape) > 1 and tensor.dtype == self.rules.activation_dtype
-        return Stored(shape, self.rules.weight_dtype if is_cast else tensor.dtype).size_bytes
+        return TensorSpec(shape, self.rules.weight_dtype if is_cast else tensor.dtype).size_bytes
 
-    def refusal(self, op: Op, device: str) -> Why | None:
+    def refusal(self, op: Op, device: str) -> Reason | None:
         """TT-NN lacks the operators and kinds that the profile lists, and complex numbers."""
         lacking, tensors = self.rules.unsupported_ops, (*op.inputs, *op.outputs)
         if device == HOST or any(each.layout for each in tensors):
             return None
         rewrite = "Move it to the start or the end of the model, or build it from other ops."
         if op.kind == "unknown":
-            return Why(f"placesim knows no TT-NN op for {op.type}", rewrite)
+            return Reason(f"placesim knows no TT-NN op for {op.type}", rewrite)
         if op.operator in lacking or op.kind in lacking:
-            return Why(f"TT-NN has no {op.operator}", rewrite)
+            return Reason(f"TT-NN has no {op.operator}", rewrite)
         if dtype := next(
             (t.dtype for t in tensors if t.dtype.startswith(("complex", "obj"))), None
         ):
-            return Why(f"the cores have no {dtype}", rewrite)
+            return Reason(f"the cores have no {dtype}", rewrite)
         return None
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowered:
+    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
         """TT-NN's kernels, and the allocator's verdict on them."""
         compilation = Compilation(self._as_compiled_for(graph), self.rules, graph, choices)
-        recipes = compilation.recipes(compilation.picks)
-        replay = compilation.replay(recipes)
+        sequences = compilation.sequences(compilation.picks)
+        replay = compilation.replay(sequences)
         # A kernel that was traced did fit, whatever is guessed here of its shards.
         replay.failures = [
-            each for each in replay.failures if compilation.tasks[each[0]].job.mode != TRACED
+            each for each in replay.failures if compilation.tasks[each[0]].signature.mode != TRACED
         ]
-        done = lowering.lowered(compilation, recipes, replay)
+        done = lowering.lowered(compilation, sequences, replay)
         notes, warnings = layout_audit.remarks(graph, compilation.chip)
-        notes += [*self._notes(compilation), *layout_audit.padding_notes(recipes)]
+        notes += [*self._notes(compilation), *layout_audit.padding_notes(sequences)]
         done = replace(
             done, notes=tuple(notes), warnings=(*done.warnings, *warnings, *self._replaced)
         )
         if not replay.failures:
             return done
         space = Space(compilation, {}, self._time_ms)
-        return replace(done, failures=tuple(remedies.explained(space, recipes, replay)))
+        return replace(done, failures=tuple(remedies.explained(space, sequences, replay)))
 
     def choice_of(self, text: str) -> Choice:
         """From words such as 'height_sharded:56 act_block_h:2'."""
@@ -115,9 +115,9 @@ class Tenstorrent(FirstAble):
             self._time_ms,
         )
 
-    def terms(self, device: str, work: Work) -> Terms:
+    def terms(self, device: str, work: KernelCounters) -> Terms:
         """Lanes for a kernel on the cores, PCIe for a copy, and a roofline for the host."""
-        if isinstance(work, counters.Load):
+        if isinstance(work, counters.TensixCounters):
             return counters.terms(self.rules, self.profile.devices[TENSIX].bandwidth_gb_per_s, work)
         if isinstance(work, counters.Transfer):
             return counters.transfer_terms(self.rules, work)
@@ -164,7 +164,7 @@ class Tenstorrent(FirstAble):
         return (figure.value, figure.source) != (built_in.value, built_in.source)
 
     def _notes(self, compilation: Compilation) -> Iterator[str]:
-        chip, modes = compilation.chip, {task.job.mode for task in compilation.tasks}
+        chip, modes = compilation.chip, {task.signature.mode for task in compilation.tasks}
         if chip != self.chip:
             yield (
                 f"As the file describes its chip, the grid is {grid_text(chip.grid)} and "
@@ -173,7 +173,7 @@ class Tenstorrent(FirstAble):
         if modes == {TRACED}:
             yield "The gaps between kernels depend on the host's code, and are left out."
             return
-        if FREE in modes and not any(pick.is_set for pick in compilation.picks):
+        if FREE in modes and not any(config.is_set for config in compilation.picks):
             yield (
                 "Tensors are tiled and interleaved in DRAM, with TT-NN's default configs. "
                 "`placesim tile` looks for better ones."

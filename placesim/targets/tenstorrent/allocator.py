@@ -11,7 +11,7 @@ from math import inf
 from placesim.integers import round_up
 from placesim.lowering.kernels import Failure
 from placesim.targets.tenstorrent.rules import Chip, grid_text
-from placesim.targets.tenstorrent.storage import BLOCK, DRAM, L1, SYSTEM, Stored
+from placesim.targets.tenstorrent.storage import BLOCK, DRAM, L1, SYSTEM, TensorSpec
 
 L1_SMALL = "l1_small"
 
@@ -85,7 +85,7 @@ class Allocator:
             SYSTEM: Bank(chip.host_bytes),
         }
 
-    def tensor(self, op: str, name: Hashable, tensor: Stored) -> Failure | None:
+    def tensor(self, op: str, name: Hashable, tensor: TensorSpec) -> Failure | None:
         """Allocate a tensor for an op."""
         chip, memory = self.chip, tensor.memory if tensor.memory in self.banks else DRAM
         size_bytes, banks = tensor.bank_bytes(chip), tensor.banks(chip)

@@ -8,10 +8,10 @@ from math import prod
 from typing import NamedTuple
 
 from placesim.ir import ConvDims, Op, Tensor
-from placesim.passes.fusion import Step, flowing
+from placesim.passes.fusion import FusionGroup, activation_inputs
 from placesim.targets.tenstorrent.storage import Shape
 
-Turns = tuple[tuple[str, Shape], ...]
+LayoutTransform = tuple[tuple[str, Shape], ...]
 """A 'permute' or a 'reshape' to each shape, in order."""
 
 _FOLLOWING_KINDS = ("elementwise", "activation", "transcendental", "batch_norm", "cast", "resize")
@@ -30,10 +30,10 @@ class Form(NamedTuple):
     """The shape in which a kernel takes or gives a tensor, and the turns before or after it."""
 
     shape: Shape
-    turns: Turns = ()
+    transform: LayoutTransform = ()
 
 
-class Images:
+class ChannelsLast:
     """Goes through a graph's steps in order."""
 
     def __init__(self, outputs: set[str]) -> None:
@@ -41,26 +41,26 @@ class Images:
         self.axes: dict[str, int] = {}
         """The channels' axis of each tensor that is kept flat."""
 
-    def forms(self, step: Step) -> tuple[list[Form], list[Form], int | None]:
+    def forms(self, group: FusionGroup) -> tuple[list[Form], list[Form], int | None]:
         """Those of its head's inputs and of its outputs, and the axis of an image's channels."""
-        op = step.head
-        lead = next((each for each in flowing(op) if each.name in self.axes), None)
+        op = group.head
+        lead = next((each for each in activation_inputs(op) if each.name in self.axes), None)
         axis = out_axis = self.axes[lead.name] if lead else None
         if op.kind in ("conv", "pool") and op.inputs and len(op.inputs[0].shape) > 2:
             lead = op.inputs[0]
             axis = out_axis = _channel_axis(op, self.axes.get(lead.name))
-        elif lead and axis is not None and step.outputs:
+        elif lead and axis is not None and group.outputs:
             out_axis = _kept_axis(op, lead, axis)
             is_pooled = op.kind == "reduce" and _is_per_channel(lead, axis, op.outputs[0])
             axis = None if out_axis is None and not is_pooled else axis
         rank = len(lead.shape) if lead else 0
         inputs = [self._taken(op, each, axis, rank) for each in op.inputs]
-        return inputs, [self._given(each, out_axis) for each in step.outputs], axis
+        return inputs, [self._given(each, out_axis) for each in group.outputs], axis
 
-    def plain(self, step: Step) -> tuple[list[Form], list[Form]]:
+    def plain(self, group: FusionGroup) -> tuple[list[Form], list[Form]]:
         """The forms for a step that takes and gives tensors in their own shapes."""
-        inputs = [self._taken(step.head, each, None, 0) for each in step.head.inputs]
-        return inputs, [Form(each.held_shape) for each in step.outputs]
+        inputs = [self._taken(group.head, each, None, 0) for each in group.head.inputs]
+        return inputs, [Form(each.held_shape) for each in group.outputs]
 
     def _taken(self, op: Op, tensor: Tensor, axis: int | None, rank: int) -> Form:
         shape, held = tensor.held_shape, self.axes.get(tensor.name)
@@ -127,11 +127,11 @@ def _flat(shape: Shape, axis: int) -> Shape:
     return 1, 1, prod(_without(shape, axis)), shape[axis]
 
 
-def _flattening(shape: Shape, axis: int) -> Turns:
-    turn = (("permute", (*_without(shape, axis), shape[axis])),) * (axis < len(shape) - 1)
-    return (*turn, ("reshape", _flat(shape, axis)))
+def _flattening(shape: Shape, axis: int) -> LayoutTransform:
+    transform = (("permute", (*_without(shape, axis), shape[axis])),) * (axis < len(shape) - 1)
+    return (*transform, ("reshape", _flat(shape, axis)))
 
 
-def _unflattening(shape: Shape, axis: int) -> Turns:
-    turn = (("permute", shape),) * (axis < len(shape) - 1)
-    return (("reshape", (*_without(shape, axis), shape[axis])), *turn)
+def _unflattening(shape: Shape, axis: int) -> LayoutTransform:
+    transform = (("permute", shape),) * (axis < len(shape) - 1)
+    return (("reshape", (*_without(shape, axis), shape[axis])), *transform)

@@ -10,11 +10,11 @@ from placesim.ir import Choice, Graph
 from placesim.lowering.kernels import Failure
 from placesim.targets.tenstorrent import kernel_selection, knobs, signatures
 from placesim.targets.tenstorrent.allocator import Allocator
-from placesim.targets.tenstorrent.knobs import Pick
+from placesim.targets.tenstorrent.knobs import KernelConfig
 from placesim.targets.tenstorrent.rules import Chip, Rules
-from placesim.targets.tenstorrent.sequence import Recipe
-from placesim.targets.tenstorrent.signatures import Job
-from placesim.targets.tenstorrent.storage import L1, Stored, recorded
+from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.signatures import OpSignature
+from placesim.targets.tenstorrent.storage import L1, TensorSpec, recorded
 
 
 @dataclass(slots=True)
@@ -37,27 +37,27 @@ class Compilation:
     ) -> None:
         self.chip, self.rules, self.graph, self.choices = chip, rules, graph, choices
         self.tasks = list(signatures.tasks(chip, graph, choices, rules.weight_dtype))
-        numbers: dict[Job, int] = {}
-        self.numbers = [numbers.setdefault(task.job, len(numbers)) for task in self.tasks]
+        numbers: dict[OpSignature, int] = {}
+        self.numbers = [numbers.setdefault(task.signature, len(numbers)) for task in self.tasks]
         """Equal jobs have one number."""
         self.unused: list[str] = []
         """The ops whose choice says something that does not apply to them."""
         self.picks = [self.pick_of(at, choices) for at in range(len(self.tasks))]
         self.given = {each.name: recorded(each, chip) for each in graph.inputs}
-        self._recipes: dict[Hashable, Recipe] = {}
+        self._recipes: dict[Hashable, KernelSequence] = {}
 
-    def pick_of(self, at: int, choices: Mapping[str, Choice]) -> Pick:
+    def pick_of(self, at: int, choices: Mapping[str, Choice]) -> KernelConfig:
         """What the choices for a task's ops come to. The main op's counts most."""
-        task, pick = self.tasks[at], Pick()
-        for op in reversed(task.step.ops):
+        task, config = self.tasks[at], KernelConfig()
+        for op in reversed(task.group.ops):
             choice = choices.get(op.name)
             if choice and choice.is_tuned:
                 with located(f"the choice for '{op.name}'"):
-                    pick = pick.under(knobs.pick_of(choice, self.chip))
-        if not pick.is_set:
-            return pick
-        if (applied := knobs.applying(task.job, pick)) != pick:
-            self.unused.append(task.step.head.name)
+                    config = config.under(knobs.pick_of(choice, self.chip))
+        if not config.is_set:
+            return config
+        if (applied := knobs.applying(task.signature, config)) != config:
+            self.unused.append(task.group.head.name)
         return applied
 
     def warnings(self) -> Iterator[str]:
@@ -70,48 +70,52 @@ class Compilation:
 
     def launch_ms(self, at: int) -> float:
         """The gap before each of a task's kernels. A trace's times are without it."""
-        return 0.0 if self.tasks[at].job.mode == signatures.TRACED else self.rules.launch_ms
+        return 0.0 if self.tasks[at].signature.mode == signatures.TRACED else self.rules.launch_ms
 
-    def inputs(self, at: int, made: Mapping[str, Stored]) -> tuple[Stored, ...]:
+    def inputs(self, at: int, made: Mapping[str, TensorSpec]) -> tuple[TensorSpec, ...]:
         """A task's inputs as it finds them, given what earlier ones have made."""
         task = self.tasks[at]
         return tuple(
             operand.home
             if operand.is_fixed
             else made.get(name) or self.given.get(name, operand.home)
-            for name, operand in zip(task.reads, task.job.inputs, strict=True)
+            for name, operand in zip(task.reads, task.signature.inputs, strict=True)
         )
 
-    def recipe(self, at: int, inputs: tuple[Stored, ...], pick: Pick) -> Recipe:
+    def sequence(
+        self, at: int, inputs: tuple[TensorSpec, ...], config: KernelConfig
+    ) -> KernelSequence:
         """The recipe of a task."""
-        key = self.numbers[at], inputs, pick
-        if (recipe := self._recipes.get(key)) is None:
-            with located(f"op '{self.tasks[at].step.head.name}'"):
-                recipe = kernel_selection.arrange(self.chip, self.tasks[at].job, inputs, pick)
-            self._recipes[key] = recipe
-        return recipe
+        key = self.numbers[at], inputs, config
+        if (sequence := self._recipes.get(key)) is None:
+            with located(f"op '{self.tasks[at].group.head.name}'"):
+                sequence = kernel_selection.arrange(
+                    self.chip, self.tasks[at].signature, inputs, config
+                )
+            self._recipes[key] = sequence
+        return sequence
 
-    def recipes(self, chosen: Sequence[Pick]) -> list[Recipe]:
+    def sequences(self, chosen: Sequence[KernelConfig]) -> list[KernelSequence]:
         """Those of all tasks, with a pick for each."""
-        made: dict[str, Stored] = {}
-        recipes = []
-        for at, (task, pick) in enumerate(zip(self.tasks, chosen, strict=True)):
-            recipes.append(recipe := self.recipe(at, self.inputs(at, made), pick))
-            made.update(zip(task.writes, recipe.made, strict=True))
-        return recipes
+        made: dict[str, TensorSpec] = {}
+        sequences = []
+        for at, (task, config) in enumerate(zip(self.tasks, chosen, strict=True)):
+            sequences.append(sequence := self.sequence(at, self.inputs(at, made), config))
+            made.update(zip(task.writes, sequence.made, strict=True))
+        return sequences
 
-    def replay(self, recipes: Sequence[Recipe]) -> Replay:
+    def replay(self, sequences: Sequence[KernelSequence]) -> Replay:
         """A tensor is freed after its last reader. In a bag, each op has the chip to itself."""
-        replay, every = Replay(), list(enumerate(recipes))
+        replay, every = Replay(), list(enumerate(sequences))
         for run in [[each] for each in every] if self.graph.structure == "bag" else [every]:
             self._replay(replay, run)
         return replay
 
-    def _replay(self, replay: Replay, run: Sequence[tuple[int, Recipe]]) -> None:
+    def _replay(self, replay: Replay, run: Sequence[tuple[int, KernelSequence]]) -> None:
         allocator, (names, owners) = Allocator(self.chip), self._buffers(run)
         ends: dict[Hashable, tuple[int, int]] = {}
-        for at, recipe in run:
-            for index, call in enumerate(recipe.calls):
+        for at, sequence in run:
+            for index, call in enumerate(sequence.calls):
                 ends.update({names[at][slot]: (at, index) for slot in (*call.reads, *call.writes)})
         for output in self.graph.outputs:
             ends.pop(owners.get(output.name), None)
@@ -125,10 +129,10 @@ class Compilation:
                 replay.crowding.setdefault(at, [each for each in older if each[1] != at])
 
         for at, name, tensor in self._resident(run, names):
-            note(at, allocator.tensor(self.tasks[at].step.head.name, name, tensor))
+            note(at, allocator.tensor(self.tasks[at].group.head.name, name, tensor))
             ends.pop(name, None)
-        for at, recipe in run:
-            for failure in self._run(replay, allocator, at, recipe, names[at], ends):
+        for at, sequence in run:
+            for failure in self._run(replay, allocator, at, sequence, names[at], ends):
                 note(at, failure)
 
     def _run(
@@ -136,19 +140,19 @@ class Compilation:
         replay: Replay,
         allocator: Allocator,
         at: int,
-        recipe: Recipe,
+        sequence: KernelSequence,
         names: Sequence[Hashable],
         ends: Mapping[Hashable, tuple[int, int]],
     ) -> Iterator[Failure | None]:
-        op = self.tasks[at].step.head.name
-        for index, call in enumerate((*recipe.calls, *[None] * recipe.is_view)):
+        op = self.tasks[at].group.head.name
+        for index, call in enumerate((*sequence.calls, *[None] * sequence.is_view)):
             used = [names[slot] for slot in (*call.reads, *call.writes)] if call else []
             done = [name for name in used if ends.get(name) == (at, index)]
             buffer_bytes = 0
             if call:
                 if call.kernel == "move":  # It frees its input first, and may overlap it.
                     allocator.free(used[0])
-                yield from (allocator.tensor(op, names[s], recipe.slots[s]) for s in call.writes)
+                yield from (allocator.tensor(op, names[s], sequence.slots[s]) for s in call.writes)
                 yield allocator.small(op, call.work, call.small_bytes) if call.small_bytes else None
                 buffer_bytes = allocator.granted(call.buffer_bytes, call.spare_bytes)
                 yield allocator.buffers(op, buffer_bytes)
@@ -159,27 +163,29 @@ class Compilation:
                 allocator.free(name)
 
     def _buffers(
-        self, run: Sequence[tuple[int, Recipe]]
+        self, run: Sequence[tuple[int, KernelSequence]]
     ) -> tuple[dict[int, list[Hashable]], dict[str, Hashable]]:
         """The buffer of each task's slots, and of each tensor: a name, or its task and slot."""
         names, owners = dict[int, list[Hashable]](), dict[str, Hashable]()
-        for at, recipe in run:
+        for at, sequence in run:
             task = self.tasks[at]
             own: list[Hashable] = [owners.get(name, name) for name in task.reads]
-            for slot in range(recipe.input_count, len(recipe.slots)):
-                own.append(own[recipe.roots[slot]] if slot in recipe.roots else (at, slot))
-            owners.update(zip(task.writes, (own[slot] for slot in recipe.results), strict=True))
+            for slot in range(sequence.input_count, len(sequence.slots)):
+                own.append(own[sequence.roots[slot]] if slot in sequence.roots else (at, slot))
+            owners.update(zip(task.writes, (own[slot] for slot in sequence.results), strict=True))
             names[at] = own
         return names, owners
 
     @staticmethod
     def _resident(
-        run: Sequence[tuple[int, Recipe]], names: Mapping[int, Sequence[Hashable]]
-    ) -> Iterator[tuple[int, Hashable, Stored]]:
+        run: Sequence[tuple[int, KernelSequence]], names: Mapping[int, Sequence[Hashable]]
+    ) -> Iterator[tuple[int, Hashable, TensorSpec]]:
         """The weights and inputs, which are there from the start to the end."""
         seen = set()
-        for at, recipe in run:
-            for name, tensor in zip(names[at][: recipe.input_count], recipe.slots, strict=False):
+        for at, sequence in run:
+            for name, tensor in zip(
+                names[at][: sequence.input_count], sequence.slots, strict=False
+            ):
                 if isinstance(name, str) and name not in seen:
                     seen.add(name)
                     yield at, name, tensor

@@ -7,9 +7,17 @@ from math import prod
 from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
-from placesim.targets.tenstorrent.counters import Load, Moves, fetch, traffic
+from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, traffic
 from placesim.targets.tenstorrent.rules import Grid, passes_of
-from placesim.targets.tenstorrent.storage import BLOCK, HEIGHT, L1, TILE, WIDTH, Stored, tile_bytes
+from placesim.targets.tenstorrent.storage import (
+    BLOCK,
+    HEIGHT,
+    L1,
+    TILE,
+    WIDTH,
+    TensorSpec,
+    tile_bytes,
+)
 
 # A row of bf16 must be a multiple of L1's 16 bytes.
 _CHANNEL_STEP = 8
@@ -95,9 +103,9 @@ class Conv(NamedTuple):
     sharding: str
     grid: Grid
     block_h: int
-    weights: Stored
+    weights: TensorSpec
     in_dtype: str
-    out: Stored
+    out: TensorSpec
     fidelity: str
     is_doubled: bool = False
     has_bias: bool = False
@@ -131,12 +139,12 @@ def channel_shard(window: Window, grid: Grid) -> tuple[int, int]:
     return ceil_div(window.in_channels, each), each
 
 
-def halo(window: Window, sharding: str, grid: Grid, dtype: str) -> Stored:
+def halo(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
     """The input in rows, with each core's neighbours and padding beside its own pixels."""
     rows = window.halo_rows(round_up(ceil_div(window.output_shape[2], grid[0]), TILE))
     columns, channels = channel_shard(window, grid)
     shape = 1, 1, max(rows, 1) * grid[0], channels * columns
-    return Stored(shape, dtype, True, L1, sharding, (grid[0], columns)).in_rows()
+    return TensorSpec(shape, dtype, True, L1, sharding, (grid[0], columns)).in_rows()
 
 
 def index_bytes(window: Window, grid: Grid) -> int:
@@ -161,22 +169,24 @@ def buffer_bytes(conv: Conv) -> int:
     return rows_bytes + tilized + weights * tile_bytes(conv.weights.dtype) + _SCRATCH_BYTES
 
 
-def load(conv: Conv) -> Load:
+def load(conv: Conv) -> TensixCounters:
     """The reader gathers each block's windows, the engine tilizes it, and then it multiplies."""
     window, (per_m, per_n) = conv.window, conv.per_core
     k, heights = conv.block_w * conv.depths, ceil_div(per_m, conv.block_h)
     columns = channel_shard(window, conv.grid)[0]
     gathered = per_m * k / columns
     taps = window.height.kernel * (window.width.kernel if window.width.dilation > 1 else 1)
-    reader = Moves(gathers=per_m * TILE * taps, noc_bytes=gathered * tile_bytes(conv.in_dtype))
+    reader = NocTraffic(gathers=per_m * TILE * taps, noc_bytes=gathered * tile_bytes(conv.in_dtype))
     if conv.grid[1] > 1:
         sent_bytes = per_m * k * tile_bytes(conv.out.dtype)
-        reader = reader.plus(Moves(handshakes=heights * conv.depths, noc_bytes=sent_bytes))
+        reader = reader.plus(NocTraffic(handshakes=heights * conv.depths, noc_bytes=sent_bytes))
     fetches = 1 if conv.sharding == HEIGHT else heights
     writer = fetch(conv.weights, fetches * per_n * k, fetches * conv.depths)
     if conv.grid[0] > 1:
-        writer = writer.plus(Moves(handshakes=fetches * conv.depths, noc_bytes=writer.noc_bytes))
-    return Load(
+        writer = writer.plus(
+            NocTraffic(handshakes=fetches * conv.depths, noc_bytes=writer.noc_bytes)
+        )
+    return TensixCounters(
         2 * prod(window.output_shape) * window.weight_shape[2],
         0,
         conv.weights.size_bytes,
@@ -199,11 +209,11 @@ def load(conv: Conv) -> Load:
     )
 
 
-def pool_load(window: Window, out: Stored) -> Load:
+def pool_load(window: Window, out: TensorSpec) -> TensixCounters:
     """The window of each output pixel is gathered into tiles, and those are reduced."""
     pixels, channels = ceil_div(window.output_shape[2], out.grid[0]), out.in_rows().shard[1]
     taps, row_bytes = window.height.kernel * window.width.kernel, out.in_rows().page_bytes
-    return Load(
+    return TensixCounters(
         0,
         prod(window.output_shape) * taps,
         0,
@@ -212,5 +222,7 @@ def pool_load(window: Window, out: Stored) -> Load:
         dtype=out.dtype,
         cores=out.grid[0] * out.grid[1],
         tile_passes=2 * pixels * ceil_div(channels, TILE) * ceil_div(taps, TILE),
-        reader=Moves(gathers=pixels * window.height.kernel, noc_bytes=pixels * taps * row_bytes),
+        reader=NocTraffic(
+            gathers=pixels * window.height.kernel, noc_bytes=pixels * taps * row_bytes
+        ),
     )

@@ -9,11 +9,11 @@ from placesim.errors import PlacesimError
 from placesim.integers import ceil_div, round_up
 from placesim.targets.tenstorrent import conv, knobs
 from placesim.targets.tenstorrent.conv import Conv, Window
-from placesim.targets.tenstorrent.counters import Load
-from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, Pick
+from placesim.targets.tenstorrent.counters import TensixCounters
+from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, KernelConfig
 from placesim.targets.tenstorrent.rules import Chip, Grid
-from placesim.targets.tenstorrent.sequence import Recipe, moving_load
-from placesim.targets.tenstorrent.signatures import FREE, Job
+from placesim.targets.tenstorrent.sequence import KernelSequence, moving_load
+from placesim.targets.tenstorrent.signatures import FREE, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     DRAM,
@@ -22,8 +22,8 @@ from placesim.targets.tenstorrent.storage import (
     SHARDINGS,
     SYSTEM,
     TILE,
-    Place,
-    Stored,
+    MemoryConfig,
+    TensorSpec,
     largest_divisor,
     line_of,
     used_grid,
@@ -39,9 +39,9 @@ class _Launch(NamedTuple):
     """One slice, or the whole."""
 
     window: Window
-    shard: Stored
-    halo: Stored
-    out: Stored
+    shard: TensorSpec
+    halo: TensorSpec
+    out: TensorSpec
     conv: Conv | None
     """None for a pool."""
 
@@ -50,7 +50,7 @@ class _Launch(NamedTuple):
         return conv.buffer_bytes(self.conv) if self.conv else 0
 
     @property
-    def load(self) -> Load:
+    def load(self) -> TensixCounters:
         return conv.load(self.conv) if self.conv else conv.pool_load(self.window, self.out)
 
     def peak_bytes(self, chip: Chip) -> int:
@@ -62,10 +62,10 @@ class _Planner(NamedTuple):
     """What TT-NN works out when it is called."""
 
     chip: Chip
-    job: Job
-    x: Stored
-    out: Stored
-    pick: Pick
+    signature: OpSignature
+    x: TensorSpec
+    out: TensorSpec
+    config: KernelConfig
 
     def launch(self, window: Window, is_sliced: bool = False) -> _Launch:
         """With the sharding that is asked for, or else the one that takes the least L1."""
@@ -76,42 +76,46 @@ class _Planner(NamedTuple):
         return min((first, *able), key=lambda each: each.peak_bytes(self.chip))
 
     def sharded(self, window: Window, sharding: str, is_sliced: bool) -> _Launch:
-        is_conv, grid = self.job.kind == "conv", self._grid(window, sharding)
-        out = Stored(window.output_shape, self.out.dtype, True, L1, sharding, grid)
+        is_conv, grid = self.signature.kind == "conv", self._grid(window, sharding)
+        out = TensorSpec(window.output_shape, self.out.dtype, True, L1, sharding, grid)
         out = out if is_conv and self.out.tiled else out.in_rows()
         dtype = "fp32" if self.x.dtype == "fp32" else "bf16"
         halo = conv.halo(window, sharding, grid, dtype)
-        shard = Stored(window.input_shape, self.x.dtype, self.x.tiled, L1, sharding, halo.grid)
+        shard = TensorSpec(window.input_shape, self.x.dtype, self.x.tiled, L1, sharding, halo.grid)
         if is_sliced or not shard.tiled:
             shard = shard.in_rows()._replace(shape=(*shard.shape[:3], halo.shape[3]))
         if not is_conv:
             return _Launch(window, shard, halo, out, None)
         return _Launch(window, shard, halo, out, self.conv(window, out, dtype))
 
-    def conv(self, window: Window, out: Stored, dtype: str) -> Conv:
-        job, pick = self.job, self.pick
+    def conv(self, window: Window, out: TensorSpec, dtype: str) -> Conv:
+        signature, config = self.signature, self.config
         rows = ceil_div(window.output_shape[2], TILE * out.grid[0])
-        asked = pick.count("act_block_h") or job.count("act_block_h_ntiles")
-        asked = asked or job.count("act_block_h_override") // TILE
+        asked = config.count("act_block_h") or signature.count("act_block_h_ntiles")
+        asked = asked or signature.count("act_block_h_override") // TILE
         # Left to shard by itself, TT-NN takes the least block. Otherwise it takes the whole shard.
         asked = asked or (
-            rows if job.mode != FREE and len(self._shardings()) == 1 and not pick.lays_out else 1
+            rows
+            if signature.mode != FREE and len(self._shardings()) == 1 and not config.lays_out
+            else 1
         )
-        is_doubled = dict(pick.tiling).get("double_buffer", job.count("enable_act_double_buffer"))
-        recorded = knobs.fidelity_of(job.setting("math_fidelity"))
+        is_doubled = dict(config.tiling).get(
+            "double_buffer", signature.count("enable_act_double_buffer")
+        )
+        recorded = knobs.fidelity_of(signature.setting("math_fidelity"))
         return Conv(
             window,
             out.sharding if out.is_sharded else HEIGHT,
             out.grid,
             largest_divisor(rows, asked),
-            job.inputs[1].home,
+            signature.inputs[1].home,
             dtype,
             out,
-            pick.fidelity or recorded or self.chip.conv_fidelity,
+            config.fidelity or recorded or self.chip.conv_fidelity,
             bool(is_doubled),
-            job.has_bias,
-            bool(job.count("fp32_dest_acc_en")),
-            job.vector_passes,
+            signature.has_bias,
+            bool(signature.count("fp32_dest_acc_en")),
+            signature.vector_passes,
         )
 
     def slicing(self, window: Window) -> tuple[str, int]:
@@ -133,12 +137,12 @@ class _Planner(NamedTuple):
         return next(iter(axes.items()))
 
     def _asked_slices(self) -> tuple[str | None, int]:
-        for key, count in reversed(self.pick.tiling):
+        for key, count in reversed(self.config.tiling):
             if key.endswith("slices"):
                 return key.removesuffix("slices")[:-1] or None, count
-        recorded = str(None if self.pick.lays_out else self.job.setting("slice_type"))
+        recorded = str(None if self.config.lays_out else self.signature.setting("slice_type"))
         if recorded in ("dram_height", "dram_width"):
-            return recorded.removeprefix("dram_"), self.job.count("num_slices")
+            return recorded.removeprefix("dram_"), self.signature.count("num_slices")
         return None, int(recorded == "l1_full")
 
     def cut(self, window: Window, axis: str, count: int) -> Window:
@@ -164,83 +168,101 @@ class _Planner(NamedTuple):
 
     def _shardings(self) -> tuple[str, ...]:
         asked = (
-            WINDOW_PROGRAMS.get(self.pick.program or ""),
+            WINDOW_PROGRAMS.get(self.config.program or ""),
             *(each.sharding for each in (self.out, self.x) if each.is_local),
-            self.job.setting("shard_layout"),
+            self.signature.setting("shard_layout"),
         )
         return next(((str(each),) for each in asked if each in SHARDINGS), SHARDINGS)
 
     def _grid(self, window: Window, sharding: str) -> Grid:
         if self.out.is_local and self.out.sharding == sharding:
             return self.out.grid
-        cores = self.pick.count("cores") or self.chip.cores
+        cores = self.config.count("cores") or self.chip.cores
         most = line_of(sharding, cores) or self.chip.grid
-        if self.x.is_local and self.x.sharding == sharding and not self.pick.program:
+        if self.x.is_local and self.x.sharding == sharding and not self.config.program:
             most = self.x.grid
-        return used_grid(Stored(window.output_shape, "bf16").tiles, most)
+        return used_grid(TensorSpec(window.output_shape, "bf16").tiles, most)
 
 
-def traced(recipe: Recipe, job: Job, window: Window, slots: list[int], pick: Pick) -> list[int]:
+def traced(
+    sequence: KernelSequence,
+    signature: OpSignature,
+    window: Window,
+    slots: list[int],
+    config: KernelConfig,
+) -> list[int]:
     """A kernel of a trace, whose halo is a row of its own."""
-    x, out = recipe.slots[slots[0]], job.outputs[0]
-    planner = _Planner(recipe.chip, job, x, out, pick._replace(place=None, program=None))
-    made = planner.conv(window, out, x.dtype) if job.kind == "conv" else None
-    recipe.is_inserting, recipe.pick = False, Pick(out.place, fidelity=made and made.fidelity)
-    recipe.add(_name(job), _Launch(window, x, x, out, made).load, tuple(slots), *job.outputs)
-    return list(recipe.calls[-1].writes)
+    x, out = sequence.slots[slots[0]], signature.outputs[0]
+    planner = _Planner(sequence.chip, signature, x, out, config._replace(place=None, program=None))
+    made = planner.conv(window, out, x.dtype) if signature.kind == "conv" else None
+    sequence.is_inserting, sequence.config = (
+        False,
+        KernelConfig(out.place, fidelity=made and made.fidelity),
+    )
+    sequence.add(
+        _name(signature), _Launch(window, x, x, out, made).load, tuple(slots), *signature.outputs
+    )
+    return list(sequence.calls[-1].writes)
 
 
 def arrange(
-    recipe: Recipe, job: Job, window: Window, slots: list[int], out: Stored, pick: Pick
+    sequence: KernelSequence,
+    signature: OpSignature,
+    window: Window,
+    slots: list[int],
+    out: TensorSpec,
+    config: KernelConfig,
 ) -> int:
     """Add all that one call of TT-NN runs. Gives the slot of its result."""
-    if recipe.slots[slots[0]].memory == SYSTEM:
-        slots[0] = recipe.place(slots[0], Place())
-    recipe.is_inserting, x = False, recipe.slots[slots[0]]
-    planner = _Planner(recipe.chip, job, x, out, pick)
+    if sequence.slots[slots[0]].memory == SYSTEM:
+        slots[0] = sequence.place(slots[0], MemoryConfig())
+    sequence.is_inserting, x = False, sequence.slots[slots[0]]
+    planner = _Planner(sequence.chip, signature, x, out, config)
     axis, count = planner.slicing(window)
     # Slices are whole tiles wide, so fewer may cover the image.
     count = ceil_div(window.output_shape[2], planner.cut(window, axis, count).output_shape[2])
     part = planner.cut(window, axis, count) if count > 1 else window
     launch = planner.launch(part, count > 1)
-    tiling = {"cores": pick.count("cores"), f"{axis}_slices": count * (count > 1)}
+    tiling = {"cores": config.count("cores"), f"{axis}_slices": count * (count > 1)}
     if launch.conv:
         tiling |= {"act_block_h": launch.conv.block_h, "double_buffer": int(launch.conv.is_doubled)}
-    overruled = "double_buffer" * job.count("enable_act_double_buffer")
+    overruled = "double_buffer" * signature.count("enable_act_double_buffer")
     settled = tuple((key, value) for key, value in tiling.items() if value or key == overruled)
     fidelity = launch.conv and launch.conv.fidelity
-    recipe.pick = Pick(out.place, _PROGRAM_OF[launch.out.sharding], settled, fidelity)
-    recipe.config, first = launch.conv, len(recipe.calls)
+    sequence.config = KernelConfig(out.place, _PROGRAM_OF[launch.out.sharding], settled, fidelity)
+    sequence.program_config, first = launch.conv, len(sequence.calls)
     if count == 1:
-        return _whole(recipe, job, launch, slots)
-    recipe.slicing = axis, count
+        return _whole(sequence, signature, launch, slots)
+    sequence.slicing = axis, count
     given = x._replace(shape=part.input_shape)
-    slicing = moving_load(recipe.chip, "padded_slice", given, launch.shard)
-    slots[0] = recipe.add("padded_slice", slicing, (slots[0],), launch.shard)
-    made = _whole(recipe, job, launch, slots)
-    writing = moving_load(recipe.chip, "slice_write", launch.out, out)
-    made = recipe.add("slice_write", writing, (made,), out._replace(tiled=launch.out.tiled))
-    for at, call in enumerate(recipe.calls[first:], first):
-        if isinstance(call.work, Load):
-            recipe.calls[at] = call._replace(work=replace(call.work, repeats=count))
+    slicing = moving_load(sequence.chip, "padded_slice", given, launch.shard)
+    slots[0] = sequence.add("padded_slice", slicing, (slots[0],), launch.shard)
+    made = _whole(sequence, signature, launch, slots)
+    writing = moving_load(sequence.chip, "slice_write", launch.out, out)
+    made = sequence.add("slice_write", writing, (made,), out._replace(tiled=launch.out.tiled))
+    for at, call in enumerate(sequence.calls[first:], first):
+        if isinstance(call.work, TensixCounters):
+            sequence.calls[at] = call._replace(work=replace(call.work, repeats=count))
     return made
 
 
-def _whole(recipe: Recipe, job: Job, launch: _Launch, slots: list[int]) -> int:
-    given, slot = recipe.slots[slots[0]], slots[0]
+def _whole(
+    sequence: KernelSequence, signature: OpSignature, launch: _Launch, slots: list[int]
+) -> int:
+    given, slot = sequence.slots[slots[0]], slots[0]
     (rows, columns), wanted = given.grid, launch.shard
     # The halo can take rows from any core of the same sharding.
     if (given.sharding, columns) != (wanted.sharding, wanted.grid[1]) or rows < wanted.grid[0] / 2:
         kernel = "reshard" if given.is_sharded else "interleaved_to_sharded"
-        slot = recipe.stream(kernel, slot, wanted)
-    is_freed = slot >= recipe.input_count or job.count("deallocate_activation")
-    made = recipe.stream("halo", slot, launch.halo)
-    if is_freed and recipe.slots[slot].memory == L1:
-        made = recipe.stream("move", made, launch.halo)
+        slot = sequence.stream(kernel, slot, wanted)
+    is_freed = slot >= sequence.input_count or signature.count("deallocate_activation")
+    made = sequence.stream("halo", slot, launch.halo)
+    if is_freed and sequence.slots[slot].memory == L1:
+        made = sequence.stream("move", made, launch.halo)
     kept = () if is_freed else (slot,)
-    in_dram = job.count("config_tensors_in_dram")
-    return recipe.add(
-        _name(job),
+    in_dram = signature.count("config_tensors_in_dram")
+    return sequence.add(
+        _name(signature),
         launch.load,
         (made, *slots[1:], *kept),
         launch.out,
@@ -249,5 +271,5 @@ def _whole(recipe: Recipe, job: Job, launch: _Launch, slots: list[int]) -> int:
     )
 
 
-def _name(job: Job) -> str:
-    return "conv2d" if job.kind == "conv" else "pool2d"
+def _name(signature: OpSignature) -> str:
+    return "conv2d" if signature.kind == "conv" else "pool2d"

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import Any, ClassVar, NamedTuple
 
-from placesim.lowering.kernels import Terms, Work
+from placesim.lowering.kernels import KernelCounters, Terms
 from placesim.targets.tenstorrent.rules import Rules
-from placesim.targets.tenstorrent.storage import DRAM, Stored
+from placesim.targets.tenstorrent.storage import DRAM, TensorSpec
 
 _NOCS = 2
 
-Visit = tuple[Stored, float]
+Visit = tuple[TensorSpec, float]
 """A tensor, and how many of its pages."""
 
 
-class Moves(NamedTuple):
+class NocTraffic(NamedTuple):
     """The work of a reader or a writer."""
 
     dram_reads: float = 0
@@ -40,29 +40,29 @@ class Moves(NamedTuple):
     handshakes: float = 0
     """With the other cores of a multicast or a reduction."""
 
-    def plus(self, other: "Moves") -> "Moves":
+    def plus(self, other: "NocTraffic") -> "NocTraffic":
         """Both, in turn."""
-        return Moves(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return NocTraffic(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
-_IDLE = Moves()
+_IDLE = NocTraffic()
 
 
-def fetch(tensor: Stored, pages: float, trips: float) -> Moves:
+def fetch(tensor: TensorSpec, pages: float, trips: float) -> NocTraffic:
     """Reading some pages of a tensor that is not in the core's own L1."""
     in_dram = tensor.memory == DRAM
-    moves = Moves(trips * in_dram, 0, trips * (not in_dram), pages, pages * tensor.page_bytes)
+    moves = NocTraffic(trips * in_dram, 0, trips * (not in_dram), pages, pages * tensor.page_bytes)
     return moves if tensor.tiled else moves._replace(rows=pages)
 
 
-def store(tensor: Stored, pages: float, trips: float) -> Moves:
+def store(tensor: TensorSpec, pages: float, trips: float) -> NocTraffic:
     """Writing them."""
     moves = fetch(tensor, pages, trips)
     return moves._replace(dram_reads=0, dram_writes=moves.dram_reads)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Load(Work):
+class TensixCounters(KernelCounters):
     """A kernel on Tensix cores. Counts are of the busiest core, and bytes in DRAM of all."""
 
     cores: int = 1
@@ -75,8 +75,8 @@ class Load(Work):
     vector_passes: float = 0
     blocks: float = 0
     """How often the compute engine is set up anew."""
-    reader: Moves = _IDLE
-    writer: Moves = _IDLE
+    reader: NocTraffic = _IDLE
+    writer: NocTraffic = _IDLE
     dram_bytes: float = 0
     dram_written_bytes: float = 0
     """A part of `dram_bytes`."""
@@ -96,7 +96,7 @@ class Load(Work):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Transfer(Work):
+class Transfer(KernelCounters):
     """A copy over PCIe."""
 
     pages: int
@@ -104,7 +104,7 @@ class Transfer(Work):
     crosses_bus: ClassVar[bool] = True
 
 
-def terms(rules: Rules, dram_gb_per_s: float, load: Load) -> Terms:
+def terms(rules: Rules, dram_gb_per_s: float, load: TensixCounters) -> Terms:
     """The terms of a kernel at the profile's rates."""
     cycles, width = rules.cycles, rules.noc_bytes_per_cycle
     cycle_ms = load.repeats / (rules.clock_ghz * 1e6)
@@ -166,7 +166,7 @@ def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
 
 
 def traffic(reads: Iterable[Visit], writes: Iterable[Visit] = ()) -> dict[str, Any]:
-    """The fields of a `Load` for what all cores read and write."""
+    """The fields of a `TensixCounters` for what all cores read and write."""
     fields = Counter[str]()
     for visits, spread in ((reads, "gathered_bytes"), (writes, "scattered_bytes")):
         for tensor, pages in visits:

@@ -4,28 +4,28 @@ from collections.abc import Mapping
 
 from placesim.ir import Choice, Graph, Op
 from placesim.passes import fusion
-from placesim.passes.fusion import Step
+from placesim.passes.fusion import FusionGroup
 from placesim.targets.tenstorrent.rules import HOST
 from placesim.targets.tenstorrent.storage import TILE
 
 
-def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[Step]:
+def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[FusionGroup]:
     """Products take their bias, batch norm and activation, and heads are joined in one kernel."""
     if graph.is_laid_out:
         return fusion.fused(graph, choices, lambda *_: False)
-    readers, found = fusion.readers_of(graph), list[Step]()
-    for step in fusion.fused(graph, choices, _fuses, readers):
+    readers, found = fusion.readers_of(graph), list[FusionGroup]()
+    for group in fusion.fused(graph, choices, _fuses, readers):
         last = found[-1] if found else None
-        is_alone = last and all(readers[each.name] == {step.head.name} for each in last.outputs)
+        is_alone = last and all(readers[each.name] == {group.head.name} for each in last.outputs)
         if (
             last
             and is_alone
-            and last.device == step.device != HOST
-            and _joins_heads(last, step.head)
+            and last.device == group.device != HOST
+            and _joins_heads(last, group.head)
         ):
-            last.add(step.head)
+            last.add(group.head)
         else:
-            found.append(step)
+            found.append(group)
     return found
 
 
@@ -37,16 +37,16 @@ def padded_by_halos(graph: Graph) -> set[str]:
     return {op.name for op in pads if set() < readers[op.outputs[0].name] <= windows}
 
 
-def _fuses(step: Step, op: Op) -> bool:
-    is_applied = op.kind == "activation" and len(fusion.flowing(op)) == 1
-    is_folded = step.head.kind == "conv" or op.operator in ("add", "maximum")
-    return step.device != HOST and (is_applied or (is_folded and fusion.is_scale_or_bias(op)))
+def _fuses(group: FusionGroup, op: Op) -> bool:
+    is_applied = op.kind == "activation" and len(fusion.activation_inputs(op)) == 1
+    is_folded = group.head.kind == "conv" or op.operator in ("add", "maximum")
+    return group.device != HOST and (is_applied or (is_folded and fusion.is_scale_or_bias(op)))
 
 
-def _joins_heads(step: Step, op: Op) -> bool:
+def _joins_heads(group: FusionGroup, op: Op) -> bool:
     """[B, H, S, D] to [B, S, H, D], and that to [..., H * D]."""
-    tensors = (*step.head.inputs[:1], *step.outputs, *op.outputs)
-    if (step.ops[-1].operator, op.kind, len(tensors)) != ("transpose", "view", 3):
+    tensors = (*group.head.inputs[:1], *group.outputs, *op.outputs)
+    if (group.ops[-1].operator, op.kind, len(tensors)) != ("transpose", "view", 3):
         return False
     given, turned, made = (each.shape for each in tensors)
     if len(given) != 4 or given[3] % TILE:

@@ -7,7 +7,7 @@ from placesim.errors import PlacesimError, unknown_name
 from placesim.ir import Choice, Layout
 from placesim.targets.tenstorrent import matmul, storage
 from placesim.targets.tenstorrent.rules import FIDELITIES, TENSIX, Chip, grid_of, grid_text
-from placesim.targets.tenstorrent.signatures import Job
+from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     DRAM,
@@ -16,7 +16,7 @@ from placesim.targets.tenstorrent.storage import (
     SHARDINGS,
     TILE,
     WIDTH,
-    Place,
+    MemoryConfig,
 )
 
 AUTO = "auto"
@@ -32,10 +32,10 @@ _KEYS = tuple(
 _FIDELITY_OF = {name.lower(): name for name in FIDELITIES}
 
 
-class Pick(NamedTuple):
+class KernelConfig(NamedTuple):
     """What is None or absent is left to the file, or else to TT-NN."""
 
-    place: Place | None = None
+    place: MemoryConfig | None = None
     """That of the output."""
     program: str | None = None
     tiling: tuple[tuple[str, int], ...] = ()
@@ -55,12 +55,12 @@ class Pick(NamedTuple):
         """A value of the tiling, or 0."""
         return next((value for name, value in self.tiling if name == key), 0)
 
-    def under(self, pin: "Pick") -> "Pick":
+    def under(self, pin: "KernelConfig") -> "KernelConfig":
         """This pick, with whatever the pin settles. A pinned sharding is the op's own, too."""
         own = (matmul.SHARDING_OF | WINDOW_PROGRAMS).get(self.program or "")
         is_other = pin.place and pin.place.sharding not in (storage.INTERLEAVED, own)
         tiling = {} if pin.program == AUTO else dict(self.tiling)
-        return Pick(
+        return KernelConfig(
             pin.place or self.place,
             pin.program or (None if is_other else self.program),
             tuple((tiling | dict(pin.tiling)).items()),
@@ -73,22 +73,24 @@ def fidelity_of(text: object) -> str | None:
     return _FIDELITY_OF.get(str(text).lower())
 
 
-def applying(job: Job, pick: Pick) -> Pick:
+def applying(signature: OpSignature, config: KernelConfig) -> KernelConfig:
     """The part of a pick that means something for a job."""
     words: tuple[str, ...] = ()
-    if job.kind == "matmul" or (job.kind == "conv" and job.window and job.window.is_pointwise):
+    if signature.kind == "matmul" or (
+        signature.kind == "conv" and signature.window and signature.window.is_pointwise
+    ):
         words = _MATMUL_WORDS
-    elif job.window:
-        words = _CONV_WORDS if job.kind == "conv" else _POOL_WORDS
-    return Pick(
-        pick.place if job.outputs and job.kind != "update" else None,
-        pick.program if pick.program in words else None,
-        tuple(item for item in pick.tiling if item[0] in words),
-        pick.fidelity if job.dims else None,
+    elif signature.window:
+        words = _CONV_WORDS if signature.kind == "conv" else _POOL_WORDS
+    return KernelConfig(
+        config.place if signature.outputs and signature.kind != "update" else None,
+        config.program if config.program in words else None,
+        tuple(item for item in config.tiling if item[0] in words),
+        config.fidelity if signature.dims else None,
     )
 
 
-def pick_of(choice: Choice, chip: Chip) -> Pick:
+def pick_of(choice: Choice, chip: Chip) -> KernelConfig:
     """A choice out of a plan or a pin, checked."""
     layout, place = choice.layout, None
     if layout:
@@ -105,54 +107,56 @@ def pick_of(choice: Choice, chip: Chip) -> Pick:
         most = chip.cores if key.endswith("cores") else 1 if key == "double_buffer" else 2**24
         if not (key != "double_buffer") <= value <= most:
             raise PlacesimError(f"{key}:{value} is out of range; the most is {most:,}")
-    return Pick(place, choice.program, tuple(choice.tiling.items()), choice.fidelity)
+    return KernelConfig(place, choice.program, tuple(choice.tiling.items()), choice.fidelity)
 
 
-def choice_of(pick: Pick) -> Choice:
+def choice_of(config: KernelConfig) -> Choice:
     """A pick as a plan keeps it."""
-    layout = pick.place and Layout(
+    layout = config.place and Layout(
         block=(TILE, TILE),
-        memory=pick.place.memory,
-        sharding=pick.place.sharding,
-        shard_grid=pick.place.grid or (),
+        memory=config.place.memory,
+        sharding=config.place.sharding,
+        shard_grid=config.place.grid or (),
     )
     return Choice(
         device=TENSIX,
         layout=layout,
-        tiling=dict(pick.tiling),
-        fidelity=pick.fidelity,
-        program=pick.program,
+        tiling=dict(config.tiling),
+        fidelity=config.fidelity,
+        program=config.program,
     )
 
 
-def parse(text: str) -> Pick:
+def parse(text: str) -> KernelConfig:
     """From words such as 'height_sharded:56 act_block_h:2 LoFi'."""
-    pick = Pick()
+    config = KernelConfig()
     for word, _, value in (each.partition(":") for each in re.findall(r"[^,+\s]+", text.lower())):
         if word in SHARDINGS:
-            pick = pick._replace(place=Place(L1, word, _grid(word, value) if value else None))
+            config = config._replace(
+                place=MemoryConfig(L1, word, _grid(word, value) if value else None)
+            )
         elif word in _KEYS:
-            pick = pick._replace(tiling=(*pick.tiling, (word, _count(word, value))))
+            config = config._replace(tiling=(*config.tiling, (word, _count(word, value))))
         elif value or word not in (DRAM, L1, *_PROGRAMS, *_FIDELITY_OF):
             known = (TENSIX, "cpu", DRAM, L1, *SHARDINGS, *_PROGRAMS, *_KEYS, *_FIDELITY_OF)
             raise unknown_name("choice", f"{word}:{value}" if value else word, known)
         elif word in _PROGRAMS:
-            pick = pick._replace(program=word)
+            config = config._replace(program=word)
         elif word in _FIDELITY_OF:
-            pick = pick._replace(fidelity=_FIDELITY_OF[word])
+            config = config._replace(fidelity=_FIDELITY_OF[word])
         else:
-            pick = pick._replace(place=Place(word))
-    return pick
+            config = config._replace(place=MemoryConfig(word))
+    return config
 
 
-def text_of(pick: Pick) -> str:
+def text_of(config: KernelConfig) -> str:
     """What `parse` reads."""
-    tiling = (f"{key}:{value}" for key, value in pick.tiling)
-    parts = (pick.place and place_text(pick.place), pick.program, *tiling, pick.fidelity)
+    tiling = (f"{key}:{value}" for key, value in config.tiling)
+    parts = (config.place and place_text(config.place), config.program, *tiling, config.fidelity)
     return " ".join(filter(None, parts))
 
 
-def place_text(place: Place) -> str:
+def place_text(place: MemoryConfig) -> str:
     """'dram', 'l1' or 'block_sharded:8x7'."""
     if place.sharding == storage.INTERLEAVED or place.grid is None:
         return place.sharding if place.sharding in SHARDINGS else place.memory

@@ -13,8 +13,16 @@ from placesim.targets.tenstorrent import storage
 from placesim.targets.tenstorrent.compilation import Compilation
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import Recipe
-from placesim.targets.tenstorrent.storage import DRAM, L1, TILE, WIDTH, Place, Shape, Stored
+from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.storage import (
+    DRAM,
+    L1,
+    TILE,
+    WIDTH,
+    MemoryConfig,
+    Shape,
+    TensorSpec,
+)
 
 AGREES, OLDER_RULE, LEFT_OVER, DIFFERS = "agrees", "older rule", "left over", "differs"
 _EXPLANATIONS = {
@@ -77,9 +85,9 @@ def _verdict(tensor: Tensor, chip: Chip) -> str:
     return OLDER_RULE if stored.tiled and recorded == expected(tensor, chip, older) else DIFFERS
 
 
-def padding_notes(recipes: Sequence[Recipe]) -> Iterator[str]:
+def padding_notes(sequences: Sequence[KernelSequence]) -> Iterator[str]:
     """Where much of what the kernels write is padding."""
-    made = [each.slots[slot] for each in recipes for call in each.calls for slot in call.writes]
+    made = [each.slots[slot] for each in sequences for call in each.calls for slot in call.writes]
     stored_bytes = sum(each.size_bytes for each in made)
     wasted_bytes = stored_bytes - sum(map(_logical_bytes, made))
     if wasted_bytes > _NOTABLE_WASTE * stored_bytes:
@@ -90,16 +98,18 @@ def padding_notes(recipes: Sequence[Recipe]) -> Iterator[str]:
         )
 
 
-def tensors(compilation: Compilation, recipes: Sequence[Recipe]) -> Iterator[StoredTensor]:
+def tensors(
+    compilation: Compilation, sequences: Sequence[KernelSequence]
+) -> Iterator[StoredTensor]:
     """Those that kernels read or write, in order of first use."""
-    found: dict[str, Stored] = {}
-    for task, recipe in zip(compilation.tasks, recipes, strict=True):
-        for name, stored in zip(task.reads, recipe.slots, strict=False):
+    found: dict[str, TensorSpec] = {}
+    for task, sequence in zip(compilation.tasks, sequences, strict=True):
+        for name, stored in zip(task.reads, sequence.slots, strict=False):
             found.setdefault(name, stored)
-        if recipe.program == DRAM_SHARDED:
-            banks = Place(DRAM, WIDTH, (1, recipe.chip.dram_banks))
-            found[task.reads[1]] = recipe.slots[1].at(banks, recipe.chip)
-        found.update(zip(task.writes, recipe.made, strict=True))
+        if sequence.program == DRAM_SHARDED:
+            banks = MemoryConfig(DRAM, WIDTH, (1, sequence.chip.dram_banks))
+            found[task.reads[1]] = sequence.slots[1].at(banks, sequence.chip)
+        found.update(zip(task.writes, sequence.made, strict=True))
     chip, named = compilation.chip, compilation.graph.tensors
     checked = verdicts(compilation.graph, chip)
     written = {name for task in compilation.tasks for name in task.writes}
@@ -126,5 +136,5 @@ def tensors(compilation: Compilation, recipes: Sequence[Recipe]) -> Iterator[Sto
         )
 
 
-def _logical_bytes(tensor: Stored) -> int:
+def _logical_bytes(tensor: TensorSpec) -> int:
     return DTYPES[tensor.dtype].size_bytes(prod(tensor.shape))

@@ -3,29 +3,31 @@
 from collections.abc import Iterator, Sequence
 
 from placesim.formatting import format_shape, pluralise
-from placesim.lowering.kernels import Kernel, Lowered, Occupancy, Work
+from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Occupancy
 from placesim.schedule import Buffer
 from placesim.targets.tenstorrent import knobs
 from placesim.targets.tenstorrent.allocator import L1_SMALL
 from placesim.targets.tenstorrent.compilation import Compilation, Replay
-from placesim.targets.tenstorrent.counters import Load
+from placesim.targets.tenstorrent.counters import TensixCounters
 from placesim.targets.tenstorrent.rules import HOST, TENSIX
-from placesim.targets.tenstorrent.sequence import Call, Recipe
+from placesim.targets.tenstorrent.sequence import Call, KernelSequence
 from placesim.targets.tenstorrent.signatures import Task
-from placesim.targets.tenstorrent.storage import DRAM, L1, SYSTEM, Stored
+from placesim.targets.tenstorrent.storage import DRAM, L1, SYSTEM, TensorSpec
 
-_NO_WORK = Work(launches=0, cost_class="view")
+_NO_WORK = KernelCounters(launches=0, cost_class="view")
 
 
-def lowered(compilation: Compilation, recipes: Sequence[Recipe], replay: Replay) -> Lowered:
+def lowered(
+    compilation: Compilation, sequences: Sequence[KernelSequence], replay: Replay
+) -> KernelProgram:
     """The scheduler only keeps the order, so its buffers are empty tokens."""
     kernels = [
         kernel
-        for at, recipe in enumerate(recipes)
-        for kernel in _kernels(compilation.tasks[at], recipe, compilation.launch_ms(at))
+        for at, sequence in enumerate(sequences)
+        for kernel in _kernels(compilation.tasks[at], sequence, compilation.launch_ms(at))
     ]
     names = (name for kernel in kernels for name in (*kernel.reads, *kernel.writes))
-    return Lowered(
+    return KernelProgram(
         tuple(kernels),
         {name: Buffer(name, 0, DRAM) for name in names},
         warnings=tuple(compilation.warnings()),
@@ -33,22 +35,22 @@ def lowered(compilation: Compilation, recipes: Sequence[Recipe], replay: Replay)
     )
 
 
-def _how(recipe: Recipe) -> str:
+def _how(sequence: KernelSequence) -> str:
     """'mcast_2d on 64 cores at HiFi2, into dram'."""
-    pick, work = recipe.pick, recipe.main_call
-    if work is None or not isinstance(work.work, Load):
+    config, work = sequence.config, sequence.main_call
+    if work is None or not isinstance(work.work, TensixCounters):
         return ""
-    program = recipe.program or work.kernel
-    fidelity = f" at {pick.fidelity}" if pick.fidelity else ""
-    slices = f" in {recipe.slicing[1]} slices" if recipe.slicing else ""
-    place = f", into {knobs.place_text(pick.place)}" if pick.place else ""
+    program = sequence.program or work.kernel
+    fidelity = f" at {config.fidelity}" if config.fidelity else ""
+    slices = f" in {sequence.slicing[1]} slices" if sequence.slicing else ""
+    place = f", into {knobs.place_text(config.place)}" if config.place else ""
     return f"{program} on {pluralise(work.work.cores, 'core')}{fidelity}{slices}{place}"
 
 
-def _kernels(task: Task, recipe: Recipe, launch_ms: float) -> Iterator[Kernel]:
-    ops, main = tuple(op.name for op in task.step.ops), recipe.main_call
-    reads, last = task.reads, len(recipe.calls) - 1
-    for index, call in enumerate(recipe.calls):
+def _kernels(task: Task, sequence: KernelSequence, launch_ms: float) -> Iterator[Kernel]:
+    ops, main = tuple(op.name for op in task.group.ops), sequence.main_call
+    reads, last = task.reads, len(sequence.calls) - 1
+    for index, call in enumerate(sequence.calls):
         name = ops[0] if call is main else f"{ops[0]}/{call.kernel}#{index}"
         writes = task.writes if index == last and main else (f"{ops[0]}/\0{index}",)
         yield Kernel(
@@ -60,23 +62,23 @@ def _kernels(task: Task, recipe: Recipe, launch_ms: float) -> Iterator[Kernel]:
             reads=reads,
             writes=writes,
             tiles=max(call.launches, 1),
-            reason=_why(recipe, call, ops[0]) if call.is_inserted else _how(recipe),
+            reason=_why(sequence, call, ops[0]) if call.is_inserted else _how(sequence),
             launch_ms=launch_ms * call.launches,
         )
         reads = writes
     if main is None:
-        view = Kernel(name=ops[0], kind="view", device=task.step.device, ops=ops, work=_NO_WORK)
+        view = Kernel(name=ops[0], kind="view", device=task.group.device, ops=ops, work=_NO_WORK)
         yield view._replace(reads=reads, writes=task.writes)
 
 
-def _why(recipe: Recipe, call: Call, op: str) -> str:
-    given, made = (recipe.slots[slots[0]] for slots in (call.reads, call.writes))
+def _why(sequence: KernelSequence, call: Call, op: str) -> str:
+    given, made = (sequence.slots[slots[0]] for slots in (call.reads, call.writes))
     if given.shape != made.shape:
         return f"inserted for {op}: {format_shape(given.shape)} to {format_shape(made.shape)}"
     return f"inserted for {op}: {_layout(given)} to {_layout(made)}"
 
 
-def _layout(tensor: Stored) -> str:
+def _layout(tensor: TensorSpec) -> str:
     return (
         f"{tensor.dtype} {'tiles' if tensor.tiled else 'rows'} in {knobs.place_text(tensor.place)}"
     )

@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
-from placesim.targets.tenstorrent.counters import Load, Moves, fetch, store, traffic
+from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, store, traffic
 from placesim.targets.tenstorrent.rules import Chip, Grid, passes_of
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
@@ -16,7 +16,7 @@ from placesim.targets.tenstorrent.storage import (
     HEIGHT,
     TILE,
     WIDTH,
-    Stored,
+    TensorSpec,
     divisors,
     tile_bytes,
     used_grid,
@@ -45,7 +45,7 @@ _SQUARE_BLOCKS = (16, 8, 4, 2, 1)
 _SCRATCH_BYTES = 64
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """A matmul with its operands. Sizes are in tiles."""
 
     batch: int
@@ -53,9 +53,9 @@ class Product(NamedTuple):
     m: int
     k: int
     n: int
-    a: Stored
-    b: Stored
-    out: Stored
+    a: TensorSpec
+    b: TensorSpec
+    out: TensorSpec
     fidelity: str
     has_bias: bool = False
     in_fp32: bool = False
@@ -93,14 +93,14 @@ def whole_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
     return (1, cores or chip.cores) if kind == MCAST_IN0 else (cores or chip.cores, 1)
 
 
-def narrow(mm: Product) -> str | None:
+def narrow(mm: Matmul) -> str | None:
     """The program for an output that is far wider than high, or the reverse."""
     if max(mm.m, mm.n) // min(mm.m, mm.n) <= _NARROW:
         return None
     return MCAST_IN0 if mm.n > mm.m else MCAST_IN1
 
 
-def unaided(chip: Chip, mm: Product) -> tuple[str, Grid, int]:
+def unaided(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
     """The program, grid and in0_block_w that TT-NN takes when it is given no config.
 
     Only with every tensor in DRAM does it use the whole grid. Otherwise each core gets a square
@@ -130,7 +130,7 @@ def unaided(chip: Chip, mm: Product) -> tuple[str, Grid, int]:
 @lru_cache(maxsize=16384)
 def program(
     chip: Chip,
-    mm: Product,
+    mm: Matmul,
     kind: str,
     grid: Grid,
     block_k: int,
@@ -158,7 +158,7 @@ def program(
     return next((each for each in tries if buffer_bytes(mm, each) <= room), least)
 
 
-def buffer_bytes(mm: Product, p: Program) -> int:
+def buffer_bytes(mm: Matmul, p: Program) -> int:
     """The circular buffers of each core, less those that lie on a tensor's own shard."""
     a_tile, b_tile, out_tile = (tile_bytes(each.dtype) for each in (mm.a, mm.b, mm.out))
     depth = 2 if mm.k > p.block_k or mm.batch > 1 else 1
@@ -176,12 +176,12 @@ def buffer_bytes(mm: Product, p: Program) -> int:
 
 
 @lru_cache(maxsize=16384)
-def load(mm: Product, p: Program) -> Load:
+def load(mm: Matmul, p: Program) -> TensixCounters:
     """The reader fetches and multicasts the first operand, and the writer the second."""
-    turns = mm.batch * mm.m // mm.rows(p.kind)
+    passes = mm.batch * mm.m // mm.rows(p.kind)
     down, across = ceil_div(p.per_m, p.block_m), ceil_div(p.per_n, p.block_n)
     depths = ceil_div(mm.k, p.block_k)
-    blocks, results = turns * down * across * depths, turns * p.per_m * p.per_n
+    blocks, results = passes * down * across * depths, passes * p.per_m * p.per_n
     a_tiles, b_tiles = (blocks * side * p.block_k for side in (p.block_m, p.block_n))
     is_shared = p.kind not in (REUSE, MULTI_CORE)
     reader = _operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
@@ -189,7 +189,7 @@ def load(mm: Product, p: Program) -> Load:
     if p.kind == DRAM_SHARDED:  # A block lies in one piece, and the next is asked for ahead.
         writer = writer._replace(requests=blocks, dram_reads=0)
     if not mm.out.is_local:
-        writer = writer.plus(store(mm.out, results, turns * down * across))
+        writer = writer.plus(store(mm.out, results, passes * down * across))
     cores = p.grid[0] * p.grid[1]
     a_readers, b_readers = p.grid if is_shared else (cores, cores)
     reads = (
@@ -201,7 +201,7 @@ def load(mm: Product, p: Program) -> Load:
         visits["dram_pages"] = 0
     a_tile, b_tile = tile_bytes(mm.a.dtype), tile_bytes(mm.b.dtype)
     last_bytes = 0 if mm.out.is_local else p.block_m * p.block_n * mm.out.page_bytes
-    return Load(
+    return TensixCounters(
         2 * mm.batch * mm.m * mm.k * mm.n * TILE**3,
         0,
         mm.b.size_bytes,
@@ -218,17 +218,17 @@ def load(mm: Product, p: Program) -> Load:
         reader=reader,
         writer=writer,
         edge_bytes=p.block_k * max(p.block_m * a_tile, p.block_n * b_tile) + last_bytes,
-        restarts=0 if mm.out.is_local or not is_shared else turns * down * across - 1,
+        restarts=0 if mm.out.is_local or not is_shared else passes * down * across - 1,
         **visits,
     )
 
 
-def _operand(tensor: Stored, tiles: int, blocks: int, is_multicast: bool) -> Moves:
+def _operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bool) -> NocTraffic:
     """A sender waits for each block until all receivers have room."""
-    moves = Moves() if tensor.is_local else fetch(tensor, tiles, blocks)
-    sent = Moves(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype))
+    moves = NocTraffic() if tensor.is_local else fetch(tensor, tiles, blocks)
+    sent = NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype))
     return moves.plus(sent) if is_multicast else moves
 
 
-def _room(chip: Chip, mm: Product) -> int:
+def _room(chip: Chip, mm: Matmul) -> int:
     return chip.l1_bank_bytes - sum(each.l1_bytes(chip) for each in (mm.a, mm.b, mm.out))

@@ -7,19 +7,19 @@ from placesim.errors import PlacesimError
 from placesim.integers import ceil_div
 from placesim.ir import MatmulDims
 from placesim.targets.tenstorrent import knobs, matmul
-from placesim.targets.tenstorrent.knobs import AUTO, Pick
-from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, MCAST_2D, Product, Program
+from placesim.targets.tenstorrent.knobs import AUTO, KernelConfig
+from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, MCAST_2D, Matmul, Program
 from placesim.targets.tenstorrent.rules import Chip, Grid
-from placesim.targets.tenstorrent.sequence import Recipe
-from placesim.targets.tenstorrent.signatures import FREE, TRACED, Job
+from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK_FLOATS,
     DRAM,
     L1,
     TILE,
     WIDTH,
-    Place,
-    Stored,
+    MemoryConfig,
+    TensorSpec,
     block_grid,
     largest_divisor,
 )
@@ -28,19 +28,28 @@ from placesim.targets.tenstorrent.storage import (
 _IN0_CORES = 8
 
 
-def product_of(chip: Chip, job: Job, a: Stored, b: Stored, out: Stored, pick: Pick) -> Product:
+def matmul_in_tiles(
+    chip: Chip,
+    signature: OpSignature,
+    a: TensorSpec,
+    b: TensorSpec,
+    out: TensorSpec,
+    config: KernelConfig,
+) -> Matmul:
     """The job's product in tiles, with these operands."""
-    if isinstance(dims := job.dims, MatmulDims):
+    if isinstance(dims := signature.dims, MatmulDims):
         batch, m, k, n = dims.batch, dims.m, dims.k, dims.n
     else:
         batch, m, k, n = 1, prod(out.shape[:-1]), b.shape[-2], b.shape[-1]
     own = batch if prod(b.shape) > k * n else 1
     rows = out.tiles[0] if out.shape[-1:] == (n,) else batch * ceil_div(m, TILE)
-    usual = chip.conv_fidelity if job.kind == "conv" else chip.matmul_fidelity
-    if job.mode != FREE and job.kind == "matmul":  # A config also lowers TT-NN's own default.
-        is_low = job.setting("program") or {a.dtype, b.dtype} <= set(BLOCK_FLOATS)
+    usual = chip.conv_fidelity if signature.kind == "conv" else chip.matmul_fidelity
+    if (
+        signature.mode != FREE and signature.kind == "matmul"
+    ):  # A config also lowers TT-NN's own default.
+        is_low = signature.setting("program") or {a.dtype, b.dtype} <= set(BLOCK_FLOATS)
         usual = "HiFi4" if a.dtype == b.dtype == "fp32" else "LoFi" if is_low else usual
-    return Product(
+    return Matmul(
         own,
         max(ceil_div(rows, own), 1),
         ceil_div(k, TILE),
@@ -48,83 +57,96 @@ def product_of(chip: Chip, job: Job, a: Stored, b: Stored, out: Stored, pick: Pi
         a,
         b,
         out,
-        pick.fidelity or knobs.fidelity_of(job.setting("math_fidelity")) or usual,
-        job.has_bias,
-        bool(job.count("fp32_dest_acc_en")),
-        job.vector_passes,
+        config.fidelity or knobs.fidelity_of(signature.setting("math_fidelity")) or usual,
+        signature.has_bias,
+        bool(signature.count("fp32_dest_acc_en")),
+        signature.vector_passes,
     )
 
 
-def arrange(recipe: Recipe, job: Job, slots: list[int], out: Stored, pick: Pick) -> int:
+def arrange(
+    sequence: KernelSequence,
+    signature: OpSignature,
+    slots: list[int],
+    out: TensorSpec,
+    config: KernelConfig,
+) -> int:
     """Add the kernel and what its program needs before it. Gives the slot of its result."""
-    chip, is_as_recorded = recipe.chip, job.mode != FREE and not pick.lays_out
-    if not is_as_recorded or job.kind == "conv":
-        slots[0] = recipe.tilize(slots[0])
-        slots[1] = recipe.interleave(recipe.tilize(slots[1]))
-    a, b = (recipe.slots[slot] for slot in slots[:2])
-    mm = product_of(chip, job, a, b, out._replace(tiled=True), pick)
-    if is_as_recorded and job.kind == "matmul":
-        program = _as_recorded(chip, job, mm)
+    chip, is_as_recorded = sequence.chip, signature.mode != FREE and not config.lays_out
+    if not is_as_recorded or signature.kind == "conv":
+        slots[0] = sequence.tilize(slots[0])
+        slots[1] = sequence.interleave(sequence.tilize(slots[1]))
+    a, b = (sequence.slots[slot] for slot in slots[:2])
+    mm = matmul_in_tiles(chip, signature, a, b, out._replace(tiled=True), config)
+    if is_as_recorded and signature.kind == "matmul":
+        program = _as_recorded(chip, signature, mm)
     else:
-        mm, program = _as_picked(recipe, job, slots, mm, pick)
-    recipe.is_inserting, recipe.config, recipe.product = False, program, mm
+        mm, program = _as_picked(sequence, signature, slots, mm, config)
+    sequence.is_inserting, sequence.program_config, sequence.product = False, program, mm
     tiling = {"in0_block_w": program.block_k}
-    if pick.count("out_block_h"):
+    if config.count("out_block_h"):
         tiling["out_block_h"] = program.block_m
     if program.kind == DRAM_SHARDED:
         tiling["in0_cores"] = prod(mm.a.grid)
-    elif program.kind != MCAST_2D and not out.is_local and (cores := pick.count("cores")):
+    elif program.kind != MCAST_2D and not out.is_local and (cores := config.count("cores")):
         tiling["cores"] = cores
-    recipe.pick = Pick(out.place, program.kind, tuple(tiling.items()), mm.fidelity)
-    if pick.program in (None, AUTO) and not (pick.tiling or job.setting("program")):
-        recipe.pick = Pick(out.place, AUTO, (), mm.fidelity)
+    sequence.config = KernelConfig(out.place, program.kind, tuple(tiling.items()), mm.fidelity)
+    if config.program in (None, AUTO) and not (config.tiling or signature.setting("program")):
+        sequence.config = KernelConfig(out.place, AUTO, (), mm.fidelity)
     buffer_bytes = matmul.buffer_bytes(mm, program)
     work = matmul.load(mm, program)
-    if job.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
+    if signature.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
         work = replace(work, cost_class="matmul-minimal")
-    made = recipe.add("matmul", work, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
-    if recipe.pick.program == AUTO:
+    made = sequence.add("matmul", work, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
+    if sequence.config.program == AUTO:
         least_bytes = matmul.buffer_bytes(mm, program._replace(block_m=1, block_n=1))
-        recipe.calls[-1] = recipe.calls[-1]._replace(spare_bytes=buffer_bytes - least_bytes)
+        sequence.calls[-1] = sequence.calls[-1]._replace(spare_bytes=buffer_bytes - least_bytes)
     return made
 
 
-def _as_recorded(chip: Chip, job: Job, mm: Product) -> Program:
+def _as_recorded(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
     """The file's config, with TT-NN's own choice for what it does not say."""
     kind, grid, block_k = matmul.unaided(chip, mm)
-    cores, named, given = job.count("core_count"), job.setting("program"), job.setting("core_grid")
+    cores, named, given = (
+        signature.count("core_count"),
+        signature.setting("program"),
+        signature.setting("core_grid"),
+    )
     if named in matmul.SHARDING_OF:
         kind = str(named)
     elif given and not (mm.a.is_local or mm.out.is_local):  # It was told which cores to use.
         unblocked = matmul.REUSE if mm.batch > 1 else matmul.narrow(mm) or MCAST_2D
-        kind = MCAST_2D if job.setting("in0_block_w") else unblocked
+        kind = MCAST_2D if signature.setting("in0_block_w") else unblocked
     if mm.out.is_local and mm.out.sharding == matmul.SHARDING_OF[kind] and kind != DRAM_SHARDED:
         grid = mm.out.grid
     elif named or cores:
-        grid = _recorded_grid(chip, job, mm, kind)
+        grid = _recorded_grid(chip, signature, mm, kind)
     if (
-        job.mode == TRACED
+        signature.mode == TRACED
         and kind == MCAST_2D
         and not mm.a.is_local
         and mm.a.memory == mm.out.memory == DRAM
     ):
         block_k = 1 if mm.k % grid[1] else mm.k // grid[1]
-    recorded_k = min(job.count("in0_block_w"), mm.k)
+    recorded_k = min(signature.count("in0_block_w"), mm.k)
     program = matmul.program(
         chip, mm, kind, grid, recorded_k or min(block_k, mm.k), bool(recorded_k)
     )
-    if job.count("out_block_h") and job.count("out_block_w"):
-        block_m, block_n = min(job.count("out_block_h"), program.per_m), job.count("out_block_w")
+    if signature.count("out_block_h") and signature.count("out_block_w"):
+        block_m, block_n = (
+            min(signature.count("out_block_h"), program.per_m),
+            signature.count("out_block_w"),
+        )
         program = program._replace(block_m=block_m, block_n=min(block_n, program.per_n))
     return program
 
 
-def _recorded_grid(chip: Chip, job: Job, mm: Product, kind: str) -> Grid:
-    cores, units = job.count("core_count"), (mm.rows(kind), mm.n)
+def _recorded_grid(chip: Chip, signature: OpSignature, mm: Matmul, kind: str) -> Grid:
+    cores, units = signature.count("core_count"), (mm.rows(kind), mm.n)
     grid = matmul.whole_grid(chip, kind, cores)
     if kind == MCAST_2D and cores:
         grid = block_grid(units, cores)
-    shares = job.count("per_core_m"), job.count("per_core_n")
+    shares = signature.count("per_core_m"), signature.count("per_core_n")
     if all(shares) and kind != DRAM_SHARDED:
         needed = ceil_div(units[0], shares[0]), ceil_div(units[1], shares[1])
         return needed if prod(needed) <= prod(grid) else grid
@@ -132,37 +154,41 @@ def _recorded_grid(chip: Chip, job: Job, mm: Product, kind: str) -> Grid:
 
 
 def _as_picked(
-    recipe: Recipe, job: Job, slots: list[int], mm: Product, pick: Pick
-) -> tuple[Product, Program]:
+    sequence: KernelSequence,
+    signature: OpSignature,
+    slots: list[int],
+    mm: Matmul,
+    config: KernelConfig,
+) -> tuple[Matmul, Program]:
     """The first operand is resharded where the program cannot take it as it is."""
-    chip, wanted = recipe.chip, mm.out
+    chip, wanted = sequence.chip, mm.out
     kind, grid, block_k = matmul.unaided(chip, mm)
-    if pick.program not in (None, AUTO) or wanted.is_local:
-        is_named = pick.program in matmul.SHARDING_OF
-        kind = str(pick.program) if is_named else matmul.kind_for(wanted.sharding, mm.batch)
+    if config.program not in (None, AUTO) or wanted.is_local:
+        is_named = config.program in matmul.SHARDING_OF
+        kind = str(config.program) if is_named else matmul.kind_for(wanted.sharding, mm.batch)
         grid = matmul.whole_grid(chip, kind)
-    if pick.count("cores"):
-        grid = matmul.whole_grid(chip, kind, pick.count("cores"))
+    if config.count("cores"):
+        grid = matmul.whole_grid(chip, kind, config.count("cores"))
     sharding = matmul.SHARDING_OF[kind]
     if kind == DRAM_SHARDED:
-        mm = _beside_the_banks(recipe, job, slots, mm, pick)
+        mm = _beside_the_banks(sequence, signature, slots, mm, config)
     elif wanted.sharding == sharding and _shares_out(mm, kind, wanted):
         grid = wanted.grid
     elif wanted.is_local:
-        mm = mm._replace(out=wanted.at(Place(), chip))
+        mm = mm._replace(out=wanted.at(MemoryConfig(), chip))
     if mm.a.is_local and not _takes(mm, kind, grid):
-        slots[0] = recipe.place(slots[0], Place())
-    mm = mm._replace(a=recipe.slots[slots[0]])
+        slots[0] = sequence.place(slots[0], MemoryConfig())
+    mm = mm._replace(a=sequence.slots[slots[0]])
     limit = mm.a.shard[1] if mm.a.is_local else mm.k
-    if (pinned := pick.count("in0_block_w")) and limit % pinned:
+    if (pinned := config.count("in0_block_w")) and limit % pinned:
         have = "each shard's" if mm.a.is_local else "the sum's"
         raise PlacesimError(f"in0_block_w:{pinned} does not divide {have} {limit} tiles")
     block_k = limit if mm.a.is_local else block_k if mm.k % block_k == 0 else 1
-    block_k, most_m = pinned or min(block_k, mm.k), pick.count("out_block_h")
+    block_k, most_m = pinned or min(block_k, mm.k), config.count("out_block_h")
     return mm, matmul.program(chip, mm, kind, grid, block_k, bool(pinned), most_m)
 
 
-def _shares_out(mm: Product, kind: str, tensor: Stored) -> bool:
+def _shares_out(mm: Matmul, kind: str, tensor: TensorSpec) -> bool:
     """Whether a program can deal the rows out as a tensor's shards do."""
     rows = max(tensor.shard[0], 1)
     if kind == matmul.REUSE:
@@ -170,7 +196,7 @@ def _shares_out(mm: Product, kind: str, tensor: Stored) -> bool:
     return kind != matmul.MULTI_CORE and mm.batch == 1 and tensor.tiles[0] == mm.m
 
 
-def _takes(mm: Product, kind: str, grid: Grid) -> bool:
+def _takes(mm: Matmul, kind: str, grid: Grid) -> bool:
     """A core must hold the very rows that it works on."""
     rows = ceil_div(mm.batch * mm.m, grid[0])
     is_even = mm.a.tiles[1] == mm.k and mm.k % mm.a.shard[1] == 0
@@ -180,7 +206,7 @@ def _takes(mm: Product, kind: str, grid: Grid) -> bool:
     )
 
 
-def in0_cores(chip: Chip, mm: Product) -> int:
+def in0_cores(chip: Chip, mm: Matmul) -> int:
     """The cores that hold the first operand of a DRAM-sharded matmul, unless they are given."""
     if mm.a.sharding == WIDTH and mm.k % mm.a.grid[1] == 0:
         return mm.a.grid[1]
@@ -188,13 +214,17 @@ def in0_cores(chip: Chip, mm: Product) -> int:
 
 
 def _beside_the_banks(
-    recipe: Recipe, job: Job, slots: list[int], mm: Product, pick: Pick
-) -> Product:
-    cores = pick.count("in0_cores") or in0_cores(recipe.chip, mm)
-    if mm.batch * mm.m > 1 or mm.a.tiles != (1, mm.k) or not job.inputs[1].is_fixed:
+    sequence: KernelSequence,
+    signature: OpSignature,
+    slots: list[int],
+    mm: Matmul,
+    config: KernelConfig,
+) -> Matmul:
+    cores = config.count("in0_cores") or in0_cores(sequence.chip, mm)
+    if mm.batch * mm.m > 1 or mm.a.tiles != (1, mm.k) or not signature.inputs[1].is_fixed:
         raise PlacesimError("dram_sharded needs at most 32 rows, and weights that are constant")
     if mm.k % cores:
         raise PlacesimError(f"in0_cores:{cores} does not divide the sum's {mm.k} tiles")
-    slots[0] = recipe.place(slots[0], Place(L1, WIDTH, (1, cores)))
-    out = mm.out.at(Place(L1, WIDTH, (1, min(cores, mm.n))), recipe.chip)
-    return mm._replace(a=recipe.slots[slots[0]], out=mm.out if mm.out.sharding == WIDTH else out)
+    slots[0] = sequence.place(slots[0], MemoryConfig(L1, WIDTH, (1, cores)))
+    out = mm.out.at(MemoryConfig(L1, WIDTH, (1, min(cores, mm.n))), sequence.chip)
+    return mm._replace(a=sequence.slots[slots[0]], out=mm.out if mm.out.sharding == WIDTH else out)

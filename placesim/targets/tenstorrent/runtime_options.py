@@ -7,7 +7,7 @@ from typing import Any
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.ir import Graph, Op, Tensor
-from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, WhatIfs
+from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, RuntimeOptions
 from placesim.passes import precision
 from placesim.passes.precision import Precision
 from placesim.targets.tenstorrent.knobs import fidelity_of
@@ -20,12 +20,18 @@ _FIGURES = {
 }
 
 
-class Ttnn(WhatIfs):
+class Ttnn(RuntimeOptions):
     """A framework's graph takes its precision from the profile. A compiled one has its own."""
 
     weights = ("bf16", "fp32", "bfp8_b", "bfp4_b")
     activations = ("bf16", "fp32", "bfp8_b")
-    rates = (*WhatIfs.rates, "rules.clock_ghz", "rules.*_per_*", "rules.cycles.*", "rules.pcie.*")
+    rates = (
+        *RuntimeOptions.rates,
+        "rules.clock_ghz",
+        "rules.*_per_*",
+        "rules.cycles.*",
+        "rules.pcie.*",
+    )
     runtime_settings = frozenset(
         {
             "rules.dispatch",

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from placesim.lowering.kernels import Work
+from placesim.lowering.kernels import KernelCounters
 from placesim.targets.tenstorrent import streaming
-from placesim.targets.tenstorrent.channels_last import Turns
+from placesim.targets.tenstorrent.channels_last import LayoutTransform
 from placesim.targets.tenstorrent.conv import Conv
-from placesim.targets.tenstorrent.counters import Load, Transfer
-from placesim.targets.tenstorrent.knobs import Pick
-from placesim.targets.tenstorrent.matmul import Product, Program
+from placesim.targets.tenstorrent.counters import TensixCounters, Transfer
+from placesim.targets.tenstorrent.knobs import KernelConfig
+from placesim.targets.tenstorrent.matmul import Matmul, Program
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.storage import DRAM, SYSTEM, TILE, Place, Shape, Stored
+from placesim.targets.tenstorrent.storage import DRAM, SYSTEM, TILE, MemoryConfig, Shape, TensorSpec
 
 _PLACING = {
     (False, False): "copy",
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     """One kernel."""
 
     kernel: str
-    work: Work
+    work: KernelCounters
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     buffer_bytes: int = 0
@@ -40,37 +40,37 @@ class Call(NamedTuple):
     @property
     def is_on_host(self) -> bool:
         """Whether the host runs it, or drives it over PCIe."""
-        return not isinstance(self.work, Load)
+        return not isinstance(self.work, TensixCounters)
 
     @property
     def launches(self) -> int:
         """One for each slice."""
-        return self.work.repeats if isinstance(self.work, Load) else 0
+        return self.work.repeats if isinstance(self.work, TensixCounters) else 0
 
 
 @dataclass(slots=True, eq=False)
-class Recipe:
+class KernelSequence:
     """The first slots are the job's inputs."""
 
     chip: Chip
-    slots: list[Stored]
+    slots: list[TensorSpec]
     input_count: int
     roots: dict[int, int] = field(default_factory=dict)
     """For a view, the slot whose bytes it shows."""
     calls: list[Call] = field(default_factory=list)
     results: tuple[int, ...] = ()
     is_inserting: bool = True
-    asked: Pick = field(default_factory=Pick)
-    pick: Pick = field(default_factory=Pick)
+    asked: KernelConfig = field(default_factory=KernelConfig)
+    config: KernelConfig = field(default_factory=KernelConfig)
     """What it comes to, with nothing left open."""
-    config: Program | Conv | None = None
-    product: Product | None = None
+    program_config: Program | Conv | None = None
+    product: Matmul | None = None
     is_conv: bool = False
     slicing: tuple[str, int] | None = None
     """The axis along which a conv is cut, and into how many."""
 
     @property
-    def made(self) -> list[Stored]:
+    def made(self) -> list[TensorSpec]:
         """The job's outputs, as it leaves them."""
         return [self.slots[slot] for slot in self.results]
 
@@ -89,7 +89,11 @@ class Recipe:
     @property
     def program(self) -> str | None:
         """The one that runs, where the pick leaves it to TT-NN too."""
-        return self.config.kind if isinstance(self.config, Program) else self.pick.program
+        return (
+            self.program_config.kind
+            if isinstance(self.program_config, Program)
+            else self.config.program
+        )
 
     def root(self, slot: int) -> int:
         """The slot that owns a slot's bytes."""
@@ -98,9 +102,9 @@ class Recipe:
     def add(
         self,
         kernel: str,
-        work: Work,
+        work: KernelCounters,
         reads: tuple[int, ...],
-        *made: Stored,
+        *made: TensorSpec,
         buffer_bytes: int = 0,
         small_bytes: int = 0,
     ) -> int:
@@ -111,7 +115,7 @@ class Recipe:
         self.calls.append(call)
         return len(self.slots) - len(made)
 
-    def stream(self, kernel: str, slot: int, made: Stored) -> int:
+    def stream(self, kernel: str, slot: int, made: TensorSpec) -> int:
         """Add a kernel that only moves one tensor."""
         given = self.slots[slot]
         buffer_bytes = streaming.buffer_bytes((given, made))
@@ -124,9 +128,9 @@ class Recipe:
         self.slots.append(self.slots[slot]._replace(shape=shape))
         return len(self.slots) - 1
 
-    def turn(self, slot: int, turns: Turns) -> int:
+    def transform(self, slot: int, transform: LayoutTransform) -> int:
         """Permute and reshape a tensor."""
-        for kernel, shape in turns:
+        for kernel, shape in transform:
             given = self.slots[slot]
             if given.memory == SYSTEM or (kernel == "reshape" and is_view(given, shape)):
                 slot = self.view(slot, shape)
@@ -137,9 +141,9 @@ class Recipe:
 
     def interleave(self, slot: int) -> int:
         """The tensor as it is, or in DRAM if it is sharded."""
-        return self.place(slot, Place()) if self.slots[slot].is_sharded else slot
+        return self.place(slot, MemoryConfig()) if self.slots[slot].is_sharded else slot
 
-    def place(self, slot: int, place: Place) -> int:
+    def place(self, slot: int, place: MemoryConfig) -> int:
         """The tensor in another place."""
         return self.convert(slot, self.slots[slot].at(place, self.chip))
 
@@ -149,18 +153,20 @@ class Recipe:
         memory = DRAM if given.memory == SYSTEM else given.memory
         return self.convert(slot, given._replace(tiled=True, memory=memory))
 
-    def convert(self, slot: int, wanted: Stored) -> int:
+    def convert(self, slot: int, wanted: TensorSpec) -> int:
         """Add what it takes to give a tensor of the same shape another layout, dtype and place."""
-        for _ in Stored._fields:
+        for _ in TensorSpec._fields:
             given = self.slots[slot]
             if given[1:] == wanted[1:]:
                 break
             slot = self._towards(slot, given, wanted._replace(shape=given.shape))
         return slot
 
-    def _towards(self, slot: int, given: Stored, wanted: Stored) -> int:
+    def _towards(self, slot: int, given: TensorSpec, wanted: TensorSpec) -> int:
         if given.memory == wanted.memory == SYSTEM:
-            work = Work(activation_bytes=given.size_bytes + wanted.size_bytes, cost_class="copy")
+            work = KernelCounters(
+                activation_bytes=given.size_bytes + wanted.size_bytes, cost_class="copy"
+            )
             return self.add("to_layout", work, (slot,), wanted)
         if given.memory == SYSTEM:
             return self._transfer(slot, given._replace(memory=DRAM))
@@ -177,7 +183,7 @@ class Recipe:
             return self._transfer(slot, wanted)
         return self.stream(_PLACING[given.is_sharded, wanted.is_sharded], slot, wanted)
 
-    def _transfer(self, slot: int, made: Stored) -> int:
+    def _transfer(self, slot: int, made: TensorSpec) -> int:
         to_host = made.memory == SYSTEM
         work = Transfer(
             activation_bytes=made.size_bytes, cost_class="copy", pages=made.pages, to_host=to_host
@@ -197,7 +203,7 @@ class Recipe:
         return peak_bytes
 
 
-def is_view(tensor: Stored, shape: Shape) -> bool:
+def is_view(tensor: TensorSpec, shape: Shape) -> bool:
     """Whether a reshape leaves every page as it is."""
     (height, width), (new_height, new_width) = ((1, 1, *s)[-2:] for s in (tensor.shape, shape))
     is_whole = height == new_height or not (height % TILE or new_height % TILE)
@@ -205,7 +211,7 @@ def is_view(tensor: Stored, shape: Shape) -> bool:
 
 
 @lru_cache(maxsize=16384)
-def moving_load(chip: Chip, kernel: str, given: Stored, made: Stored) -> Load:
+def moving_load(chip: Chip, kernel: str, given: TensorSpec, made: TensorSpec) -> TensixCounters:
     """The load of a kernel that only moves one tensor."""
     is_turned = kernel == "permute"
     pattern = streaming.rearranging(given, made) if is_turned else streaming.PATTERNS[kernel]

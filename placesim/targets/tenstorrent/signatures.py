@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from placesim.ir import Attribute, Choice, Dims, Graph, Op, Tensor
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import Work
-from placesim.passes import fusion as steps
-from placesim.passes.fusion import Step
+from placesim.lowering.kernels import KernelCounters
+from placesim.passes.fusion import FusionGroup, work_of
 from placesim.targets.tenstorrent import fusion, sliding_window, storage
-from placesim.targets.tenstorrent.channels_last import Form, Images, Turns
+from placesim.targets.tenstorrent.channels_last import ChannelsLast, Form, LayoutTransform
 from placesim.targets.tenstorrent.conv import Window
 from placesim.targets.tenstorrent.rules import HOST, MOST_CORES_A_SIDE, Chip
-from placesim.targets.tenstorrent.storage import SYSTEM, Stored
+from placesim.targets.tenstorrent.storage import SYSTEM, TensorSpec
 
 FREE, RECORDED, TRACED = "free", "recorded", "traced"
 """A framework's op, a call of TT-NN with its layouts, or one kernel out of a trace."""
@@ -34,14 +33,14 @@ _SETTINGS = frozenset(
 class Operand(NamedTuple):
     """An input of a job."""
 
-    home: Stored
+    home: TensorSpec
     """As its file has it, or else tiled in DRAM, in the shape that the kernel takes."""
     is_fixed: bool = False
     """It is prepared before the run, in whatever layout is needed."""
-    turns: Turns = ()
+    transform: LayoutTransform = ()
 
 
-class Job(NamedTuple):
+class OpSignature(NamedTuple):
     """One step."""
 
     operator: str
@@ -49,18 +48,18 @@ class Job(NamedTuple):
     cost_class: str
     mode: str
     inputs: tuple[Operand, ...]
-    outputs: tuple[Stored, ...]
+    outputs: tuple[TensorSpec, ...]
     dims: Dims | None = None
     window: Window | None = None
     settings: tuple[tuple[str, Attribute], ...] = ()
-    turns: Turns = ()
+    transform: LayoutTransform = ()
     """Those of an output that the model returns."""
     has_bias: bool = False
     activation: str | None = None
     """The operator that is fused onto its output."""
     is_free: bool = False
     """It only gives its input another name."""
-    host_work: Work | None = None
+    host_work: KernelCounters | None = None
 
     def setting(self, key: str) -> Attribute | None:
         """What its file says."""
@@ -82,8 +81,8 @@ class Job(NamedTuple):
 class Task(NamedTuple):
     """A job in its graph."""
 
-    step: Step
-    job: Job
+    group: FusionGroup
+    signature: OpSignature
     reads: tuple[str, ...]
     writes: tuple[str, ...]
 
@@ -96,25 +95,26 @@ def vector_passes(function: str) -> int:
 
 def tasks(chip: Chip, graph: Graph, choices: Mapping[str, Choice], weights: str) -> Iterator[Task]:
     """The graph's steps in order. `weights` is the dtype of a framework's weights."""
-    images, is_bag = Images({each.name for each in graph.outputs}), graph.structure == "bag"
+    images, is_bag = ChannelsLast({each.name for each in graph.outputs}), graph.structure == "bag"
     padded = fusion.padded_by_halos(graph)
-    for step in fusion.steps_of(graph, choices):
-        op = step.head
+    for group in fusion.steps_of(graph, choices):
+        op = group.head
         has_layouts = any(each.layout for each in (*op.inputs, *op.outputs))
         mode = TRACED if "kernel_name" in op.attrs else RECORDED if has_layouts else FREE
-        is_open = mode == FREE and step.device != HOST
-        taken, given, axis = images.forms(step) if is_open else (*images.plain(step), None)
+        is_open = mode == FREE and group.device != HOST
+        taken, given, axis = images.forms(group) if is_open else (*images.plain(group), None)
         is_renamed = (op.kind == "transpose" and axis is not None) or (op.kind == "view" and is_bag)
-        job = _job(chip, step, mode, axis, given)
+        signature = _job(chip, group, mode, axis, given)
         read = [at for at in range(len(op.inputs)) if _is_read(op, at, mode)]
-        job = job._replace(
+        signature = signature._replace(
             inputs=tuple(
-                _operand(chip, job, op.inputs[at], taken[at], at, weights, is_bag) for at in read
+                _operand(chip, signature, op.inputs[at], taken[at], at, weights, is_bag)
+                for at in read
             ),
             is_free=is_open and (is_renamed or op.name in padded),
         )
         reads = tuple(op.inputs[at].name for at in read)
-        yield Task(step, job, reads, tuple(each.name for each in step.outputs))
+        yield Task(group, signature, reads, tuple(each.name for each in group.outputs))
 
 
 def _is_read(op: Op, at: int, mode: str) -> bool:
@@ -126,18 +126,22 @@ def _is_read(op: Op, at: int, mode: str) -> bool:
     return op.kind != "view" and not is_number
 
 
-def _job(chip: Chip, step: Step, mode: str, axis: int | None, given: Sequence[Form]) -> Job:
-    op, fused = step.head, step.ops[1:]
+def _job(
+    chip: Chip, group: FusionGroup, mode: str, axis: int | None, given: Sequence[Form]
+) -> OpSignature:
+    op, fused = group.head, group.ops[1:]
     outputs = [
-        Stored(form.shape, each.dtype) if mode == FREE else storage.recorded(each, chip, _cores(op))
-        for each, form in zip(step.outputs, given, strict=True)
+        TensorSpec(form.shape, each.dtype)
+        if mode == FREE
+        else storage.recorded(each, chip, _cores(op))
+        for each, form in zip(group.outputs, given, strict=True)
     ]
     activations = [each.operator for each in fused if each.kind == "activation"]
     host_work = None
-    if step.device == HOST:
-        outputs = [Stored(each.shape, each.dtype, memory=SYSTEM).in_rows() for each in outputs]
-        host_work = steps.work_of(op, 0, op.read_bytes + op.written_bytes)
-    return Job(
+    if group.device == HOST:
+        outputs = [TensorSpec(each.shape, each.dtype, memory=SYSTEM).in_rows() for each in outputs]
+        host_work = work_of(op, 0, op.read_bytes + op.written_bytes)
+    return OpSignature(
         op.operator,
         op.kind,
         cost_classes.of(op),
@@ -149,7 +153,7 @@ def _job(chip: Chip, step: Step, mode: str, axis: int | None, given: Sequence[Fo
         if op.kind in ("conv", "pool") and op.inputs and op.outputs
         else None,
         tuple(item for item in op.attrs.items() if item[0] in _SETTINGS),
-        given[0].turns if given else (),
+        given[0].transform if given else (),
         has_bias=len(op.inputs) > 2 or len(fused) > len(activations),
         activation=activations[0] if activations else None,
         host_work=host_work,
@@ -162,20 +166,37 @@ def _cores(op: Op) -> int | None:
 
 
 def _operand(
-    chip: Chip, job: Job, tensor: Tensor, form: Form, at: int, weights: str, is_alone: bool
+    chip: Chip,
+    signature: OpSignature,
+    tensor: Tensor,
+    form: Form,
+    at: int,
+    weights: str,
+    is_alone: bool,
 ) -> Operand:
-    home = Stored(form.shape, tensor.dtype)
-    if job.mode != FREE:
-        home = storage.recorded(tensor, chip, job.count("core_count"))
-    is_weight = at == 1 and job.kind in ("conv", "matmul") and job.host_work is None
-    if is_weight and job.mode == FREE and (tensor.constant or is_alone) and tensor.dtype[0] in "bf":
+    home = TensorSpec(form.shape, tensor.dtype)
+    if signature.mode != FREE:
+        home = storage.recorded(tensor, chip, signature.count("core_count"))
+    is_weight = at == 1 and signature.kind in ("conv", "matmul") and signature.host_work is None
+    if (
+        is_weight
+        and signature.mode == FREE
+        and (tensor.constant or is_alone)
+        and tensor.dtype[0] in "bf"
+    ):
         home = home._replace(dtype=weights)
-    if job.window and job.kind == "conv" and at and job.mode != TRACED and job.host_work is None:
-        shape = job.window.weight_shape if is_weight else (1, job.window.out_channels)
-        return Operand(Stored(shape, home.dtype), is_fixed=True)
-    if job.host_work and (tensor.constant or is_alone):
-        home = Stored(home.shape, home.dtype, memory=SYSTEM).in_rows()
-    elif job.kind == "gather" and at == 0 and job.mode == FREE and tensor.constant:
+    if (
+        signature.window
+        and signature.kind == "conv"
+        and at
+        and signature.mode != TRACED
+        and signature.host_work is None
+    ):
+        shape = signature.window.weight_shape if is_weight else (1, signature.window.out_channels)
+        return Operand(TensorSpec(shape, home.dtype), is_fixed=True)
+    if signature.host_work and (tensor.constant or is_alone):
+        home = TensorSpec(home.shape, home.dtype, memory=SYSTEM).in_rows()
+    elif signature.kind == "gather" and at == 0 and signature.mode == FREE and tensor.constant:
         home = home.in_rows()
     is_fixed = tensor.constant or is_alone
-    return Operand(home, is_fixed, () if is_fixed else form.turns)
+    return Operand(home, is_fixed, () if is_fixed else form.transform)

@@ -7,11 +7,11 @@ from math import prod
 from placesim.integers import ceil_div
 from placesim.ir import AttentionDims
 from placesim.targets.tenstorrent import signatures, streaming
-from placesim.targets.tenstorrent.counters import Load, Moves, fetch, store, traffic
+from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, store, traffic
 from placesim.targets.tenstorrent.rules import Chip, passes_of
-from placesim.targets.tenstorrent.signatures import Job
-from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, Stored, tile_bytes
-from placesim.targets.tenstorrent.streaming import Pattern
+from placesim.targets.tenstorrent.signatures import OpSignature
+from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, TensorSpec, tile_bytes
+from placesim.targets.tenstorrent.streaming import StreamPattern
 
 _ON_THE_MATRIX_ENGINE = ("add", "mul", "sub")
 _SAMPLING = ("affine", "resample", "resize_bilinear", "upsample_bilinear")
@@ -22,71 +22,83 @@ _CHUNK_TILES = 4
 
 
 def load(
-    chip: Chip, job: Job, inputs: Sequence[Stored], outputs: Sequence[Stored], fidelity: str
-) -> Load:
+    chip: Chip,
+    signature: OpSignature,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    fidelity: str,
+) -> TensixCounters:
     """`fidelity` is for attention."""
-    cores = job.count("core_count") or None
-    if isinstance(job.dims, AttentionDims) and len(inputs) > 1 and outputs:
-        return _attention(job, job.dims, inputs, outputs[0], cores or chip.cores, fidelity)
-    if job.kind == "update" and inputs:
+    cores = signature.count("core_count") or None
+    if isinstance(signature.dims, AttentionDims) and len(inputs) > 1 and outputs:
+        return _attention(
+            signature, signature.dims, inputs, outputs[0], cores or chip.cores, fidelity
+        )
+    if signature.kind == "update" and inputs:
         # It writes its second operand into its first.
         inputs, outputs = inputs[:2][-1:], [inputs[0]._replace(shape=inputs[:2][-1].shape)]
-    if job.setting("kernel_name") in streaming.PATTERNS:  # A further operand is its destination.
+    if (
+        signature.setting("kernel_name") in streaming.PATTERNS
+    ):  # A further operand is its destination.
         inputs = inputs[:1]
-    pattern = _pattern(job, inputs, outputs)
-    if job.kind == "elementwise" and len(inputs) > 1 and any(map(_is_uneven, inputs)):
+    pattern = _pattern(signature, inputs, outputs)
+    if signature.kind == "elementwise" and len(inputs) > 1 and any(map(_is_uneven, inputs)):
         # A binary op then goes page by page, as if its operands were interleaved.
         inputs, outputs = ([_spread(each) for each in some] for some in (inputs, outputs))
     work = streaming.load(chip, pattern, inputs, outputs, cores)
-    if job.operator in ("group_norm", "instance_norm") and outputs:
-        return _in_groups(work, job.count("num_groups") or _GROUPS, outputs[0])
-    if job.kind == "collective":
+    if signature.operator in ("group_norm", "instance_norm") and outputs:
+        return _in_groups(work, signature.count("num_groups") or _GROUPS, outputs[0])
+    if signature.kind == "collective":
         return replace(work, linked_bytes=max(each.size_bytes for each in (*inputs, *outputs)))
-    if job.operator in _SAMPLING and inputs and outputs:
+    if signature.operator in _SAMPLING and inputs and outputs:
         return _sampled(work, inputs[0].in_rows(), outputs[0])
     return work
 
 
-def _pattern(job: Job, inputs: Sequence[Stored], outputs: Sequence[Stored]) -> Pattern:
-    if job.kind == "transpose" and inputs and outputs:
+def _pattern(
+    signature: OpSignature, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> StreamPattern:
+    if signature.kind == "transpose" and inputs and outputs:
         return streaming.rearranging(inputs[0], outputs[0])
-    if named := streaming.PATTERNS.get(str(job.setting("kernel_name"))):
+    if named := streaming.PATTERNS.get(str(signature.setting("kernel_name"))):
         return named
-    kind = "reduce" if job.kind == "pool" else job.kind
+    kind = "reduce" if signature.kind == "pool" else signature.kind
     pattern = streaming.BY_KIND.get(kind, streaming.COPY)
-    pattern = pattern._replace(cost_class=pattern.cost_class or job.cost_class)
-    functions = job.setting("functions")
+    pattern = pattern._replace(cost_class=pattern.cost_class or signature.cost_class)
+    functions = signature.setting("functions")
     if isinstance(functions, tuple) and pattern.passes:
         pattern = pattern._replace(vector=sum(map(signatures.vector_passes, map(str, functions))))
-    elif job.kind in ("activation", "transcendental"):
-        pattern = pattern._replace(vector=signatures.vector_passes(job.operator))
-    if job.kind != "elementwise" or not outputs:
+    elif signature.kind in ("activation", "transcendental"):
+        pattern = pattern._replace(vector=signatures.vector_passes(signature.operator))
+    if signature.kind != "elementwise" or not outputs:
         return (
-            pattern._replace(cost_class="reduce-running") if job.operator == "cumsum" else pattern
+            pattern._replace(cost_class="reduce-running")
+            if signature.operator == "cumsum"
+            else pattern
         )
     edge = outputs[0].shape[-2:]
     spread = (prod(each.shape) > 1 and each.shape[-2:] != edge for each in inputs[:2])
     if any(spread):
         return pattern._replace(cost_class="elementwise-broadcast", reorders=1, pads=True)
-    if job.operator not in _ON_THE_MATRIX_ENGINE:
+    if signature.operator not in _ON_THE_MATRIX_ENGINE:
         return pattern._replace(cost_class="elementwise-vector", vector=max(pattern.vector, 1))
     return pattern
 
 
-def _is_uneven(tensor: Stored) -> bool:
+def _is_uneven(tensor: TensorSpec) -> bool:
     return tensor.is_local and any(
         n % each for n, each in zip(tensor.units, tensor.shard, strict=True) if each
     )
 
 
-def _spread(tensor: Stored) -> Stored:
+def _spread(tensor: TensorSpec) -> TensorSpec:
     return tensor._replace(sharding=INTERLEAVED, grid=(1, 1))
 
 
-def _in_groups(work: Load, groups: int, out: Stored) -> Load:
+def _in_groups(work: TensixCounters, groups: int, out: TensorSpec) -> TensixCounters:
     """A core goes over its rows once for each group, and all that share a group then meet."""
     own = ceil_div(groups, out.grid[1])
-    meetings = Moves(handshakes=own * work.cores / out.grid[1])
+    meetings = NocTraffic(handshakes=own * work.cores / out.grid[1])
     return replace(
         work,
         cost_class="norm-group",
@@ -96,7 +108,7 @@ def _in_groups(work: Load, groups: int, out: Stored) -> Load:
     )
 
 
-def _sampled(work: Load, image: Stored, out: Stored) -> Load:
+def _sampled(work: TensixCounters, image: TensorSpec, out: TensorSpec) -> TensixCounters:
     """Each output pixel waits for the rows of its four neighbours."""
     channels = max(prod(image.shape[-1:]), 1)
     pixels = prod(out.shape) / channels / work.cores
@@ -109,22 +121,27 @@ def _sampled(work: Load, image: Stored, out: Stored) -> Load:
 
 
 def _attention(
-    job: Job, dims: AttentionDims, inputs: Sequence[Stored], out: Stored, cores: int, fidelity: str
-) -> Load:
+    signature: OpSignature,
+    dims: AttentionDims,
+    inputs: Sequence[TensorSpec],
+    out: TensorSpec,
+    cores: int,
+    fidelity: str,
+) -> TensixCounters:
     """Flash attention: each chunk of queries streams the keys and values past itself."""
     query, *cache = inputs[:3]
     shared = min(max(prod(cache[0].shape) // max(dims.keys * dims.key_size, 1), 1), dims.batch or 1)
     # In a decode step, the heads that share a cache make the rows of one tile.
     heads, rows = (shared, 1) if dims.queries == 1 else (dims.batch, ceil_div(dims.queries, TILE))
-    keys = ceil_div(dims.keys, TILE) / (2 if job.count("is_causal") and rows > 1 else 1)
+    keys = ceil_div(dims.keys, TILE) / (2 if signature.count("is_causal") and rows > 1 else 1)
     depth = ceil_div(dims.key_size, TILE) + ceil_div(dims.value_size, TILE)
     chunks = max(heads * ceil_div(rows, _CHUNK_TILES), 1)
     cores = cores if dims.queries == 1 else min(cores, chunks)
     part = 1 / cores if dims.queries == 1 else ceil_div(chunks, cores) / chunks
     scores, fetched = heads * rows * keys * part, chunks * keys * depth
     blocks = chunks * keys / _CHUNK_TILES * part
-    return Load(
-        2 * dims.macs // (2 if job.count("is_causal") else 1),
+    return TensixCounters(
+        2 * dims.macs // (2 if signature.count("is_causal") else 1),
         dims.scores,
         0,
         sum(each.size_bytes for each in (query, *cache, out)),
@@ -138,7 +155,7 @@ def _attention(
         vector_passes=scores,
         blocks=blocks,
         reader=fetch(cache[0]._replace(tiled=True), fetched * part, 2 * blocks),
-        writer=Moves() if out.is_local else store(out, out.pages * part, chunks * part),
+        writer=NocTraffic() if out.is_local else store(out, out.pages * part, chunks * part),
         **traffic(
             [(query, query.pages), (cache[0]._replace(tiled=True), fetched)], [(out, out.pages)]
         ),

@@ -9,9 +9,9 @@ from placesim.ir import Choice
 from placesim.lowering.search_space import Node, Option, Setting, State, StoredTensor
 from placesim.targets.tenstorrent import candidates, knobs, layout_audit, ttnn_arguments
 from placesim.targets.tenstorrent.compilation import Compilation
-from placesim.targets.tenstorrent.counters import Load
-from placesim.targets.tenstorrent.sequence import Call, Recipe
-from placesim.targets.tenstorrent.storage import DRAM, L1, Stored
+from placesim.targets.tenstorrent.counters import TensixCounters
+from placesim.targets.tenstorrent.sequence import Call, KernelSequence
+from placesim.targets.tenstorrent.storage import DRAM, L1, TensorSpec
 
 # A tensor that waits longer than this many jobs for its last reader stays out of L1. It would save
 # one write and one read, and crowd all that runs in between.
@@ -19,7 +19,7 @@ _LONGEST_STAY = 24
 
 
 class Space:
-    """States are numbers, each of which stands for a `Stored`."""
+    """States are numbers, each of which stands for a `TensorSpec`."""
 
     api = "ttnn arguments"
 
@@ -34,7 +34,7 @@ class Space:
         self.warnings: Sequence[str] = list(compilation.warnings())
         self.nodes: Sequence[Node] = [
             Node(
-                tuple(op.name for op in task.step.ops),
+                tuple(op.name for op in task.group.ops),
                 task.reads,
                 task.writes,
                 pin.is_set,
@@ -54,10 +54,10 @@ class Space:
         self.resting = {
             name: each
             for task in tasks
-            for name, each in zip(task.writes, task.job.outputs, strict=True)
+            for name, each in zip(task.writes, task.signature.outputs, strict=True)
         }
-        self.stored: dict[Stored, int] = {}
-        self.states: list[Stored] = []
+        self.stored: dict[TensorSpec, int] = {}
+        self.states: list[TensorSpec] = []
         self._kinds = self._node_kinds()
         self._options: dict[Hashable, list[Option]] = {}
         self._defaults: dict[Hashable, Option] = {}
@@ -81,27 +81,27 @@ class Space:
         """A saved choice, or else the file's layout, or else TT-NN's."""
         key = self._kinds[at], states
         if key not in self._defaults:
-            recipe = self.compilation.recipe(
+            sequence = self.compilation.sequence(
                 at, self._inputs(at, states), self.compilation.picks[at]
             )
-            self._defaults[key] = self._option(at, recipe, is_default=True)
+            self._defaults[key] = self._option(at, sequence, is_default=True)
         return self._defaults[key]
 
-    def tried(self, at: int, inputs: tuple[Stored, ...]) -> Iterator[Option]:
+    def tried(self, at: int, inputs: tuple[TensorSpec, ...]) -> Iterator[Option]:
         """Every candidate that TT-NN would take. A pin that leaves none raises."""
         compilation, pin, saved = self.compilation, self.pins[at], self.compilation.picks[at]
         found = candidates.of(
-            compilation.chip, compilation.tasks[at].job, inputs, self.is_movable[at]
+            compilation.chip, compilation.tasks[at].signature, inputs, self.is_movable[at]
         )
         found = [each._replace(fidelity=saved.fidelity) for each in found]
         if pin.is_set:
             found = list(dict.fromkeys(each.under(pin) for each in (saved, *found)))
         errors = []
-        for pick in found:
+        for config in found:
             try:
                 # Under a pin, the default is the usual pick with no more changed than it says.
-                is_usual = pin.is_set and pick == saved.under(pin)
-                yield self._option(at, compilation.recipe(at, inputs, pick), is_usual)
+                is_usual = pin.is_set and config == saved.under(pin)
+                yield self._option(at, compilation.sequence(at, inputs, config), is_usual)
             except PlacesimError as error:
                 errors.append(error)
         if pin.is_set and len(errors) == len(found):
@@ -114,22 +114,22 @@ class Space:
 
     def choice(self, option: Option) -> Choice:
         """With nothing left open, unless it follows a config that only the file can state."""
-        return knobs.choice_of(option.plan.asked if option.is_default else option.plan.pick)
+        return knobs.choice_of(option.plan.asked if option.is_default else option.plan.config)
 
     def setting(self, at: int, option: Option) -> Setting:
         """The words of a pin, and the arguments of the call."""
         if option in self._settings:
             return self._settings[option]
-        recipe: Recipe = option.plan
-        work = recipe.main_call and recipe.main_call.work
-        is_on_host = self.compilation.tasks[at].job.host_work is not None
+        sequence: KernelSequence = option.plan
+        work = sequence.main_call and sequence.main_call.work
+        is_on_host = self.compilation.tasks[at].signature.host_work is not None
         self._settings[option] = Setting(
-            choice="cpu" if is_on_host else knobs.text_of(recipe.pick),
-            kernels=tuple(call.kernel for call in recipe.calls),
-            program=recipe.program,
-            cores=work.cores if isinstance(work, Load) else None,
-            tiling=dict(recipe.pick.tiling),
-            config=ttnn_arguments.text(recipe),
+            choice="cpu" if is_on_host else knobs.text_of(sequence.config),
+            kernels=tuple(call.kernel for call in sequence.calls),
+            program=sequence.program,
+            cores=work.cores if isinstance(work, TensixCounters) else None,
+            tiling=dict(sequence.config.tiling),
+            config=ttnn_arguments.text(sequence),
         )
         return self._settings[option]
 
@@ -152,28 +152,30 @@ class Space:
         )
         return [kinds.setdefault(each, len(kinds)) for each in described]
 
-    def _inputs(self, at: int, states: tuple[State, ...]) -> tuple[Stored, ...]:
+    def _inputs(self, at: int, states: tuple[State, ...]) -> tuple[TensorSpec, ...]:
         usual = self.compilation.inputs(at, self.resting)
         pairs = zip(usual, states, strict=True)
         return tuple(
             self.states[state] if isinstance(state, int) else each for each, state in pairs
         )
 
-    def _option(self, at: int, recipe: Recipe, is_default: bool) -> Option:
-        made, states = recipe.made, list[State]()
-        for tensor, usual in zip(made, self.compilation.tasks[at].job.outputs, strict=True):
+    def _option(self, at: int, sequence: KernelSequence, is_default: bool) -> Option:
+        made, states = sequence.made, list[State]()
+        for tensor, usual in zip(made, self.compilation.tasks[at].signature.outputs, strict=True):
             if tensor not in self.stored:
                 self.stored[tensor] = len(self.states)
                 self.states.append(tensor)
             states.append(
                 None if tensor == usual and tensor.memory == DRAM else self.stored[tensor]
             )
-        held_bytes = tuple(each.l1_bytes(recipe.chip) for each in made)
+        held_bytes = tuple(each.l1_bytes(sequence.chip) for each in made)
         time_ms = sum(
             self.time_ms(call) + call.launches * self.compilation.launch_ms(at)
-            for call in recipe.calls
+            for call in sequence.calls
         )
-        return Option(time_ms, recipe.peak_bytes(), tuple(states), held_bytes, is_default, recipe)
+        return Option(
+            time_ms, sequence.peak_bytes(), tuple(states), held_bytes, is_default, sequence
+        )
 
     def _thinned(self, options: Sequence[Option]) -> list[Option]:
         front: list[Option] = []

@@ -66,7 +66,7 @@ def block_grid(units: Grid, cores: int) -> Grid:
     )
 
 
-class Place(NamedTuple):
+class MemoryConfig(NamedTuple):
     """Where a tensor is. A sharded one without a grid takes as many cores as it can use."""
 
     memory: str = DRAM
@@ -74,7 +74,7 @@ class Place(NamedTuple):
     grid: Grid | None = None
 
 
-class Stored(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor as the chip holds it. `grid` has the shards down and across."""
 
     shape: Shape
@@ -85,9 +85,9 @@ class Stored(NamedTuple):
     grid: Grid = (1, 1)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> MemoryConfig:
         """Where it is."""
-        return Place(self.memory, self.sharding, self.grid if self.is_sharded else None)
+        return MemoryConfig(self.memory, self.sharding, self.grid if self.is_sharded else None)
 
     @property
     def is_sharded(self) -> bool:
@@ -159,15 +159,15 @@ class Stored(NamedTuple):
         """What it takes of each core's L1."""
         return self.bank_bytes(chip) if self.memory == L1 else 0
 
-    def at(self, place: Place, chip: Chip) -> "Stored":
+    def at(self, place: MemoryConfig, chip: Chip) -> "TensorSpec":
         """The same values elsewhere."""
         grid = (1, 1)
         if place.sharding != INTERLEAVED:
             most = line_of(place.sharding, chip.cores) or chip.grid
             grid = place.grid or used_grid(self.tiles, most)
-        return Stored(self.shape, self.dtype, self.tiled, place.memory, place.sharding, grid)
+        return TensorSpec(self.shape, self.dtype, self.tiled, place.memory, place.sharding, grid)
 
-    def in_rows(self) -> "Stored":
+    def in_rows(self) -> "TensorSpec":
         """Row-major, which has no block formats."""
         return self._replace(
             tiled=False, dtype="bf16" if self.dtype in BLOCK_FLOATS else self.dtype
@@ -178,22 +178,22 @@ class Stored(NamedTuple):
         return round_up(self.page_bytes, step)
 
 
-def place_of(layout: Layout) -> Place:
+def place_of(layout: Layout) -> MemoryConfig:
     """The place that a layout names. What it leaves open is interleaved in DRAM."""
     memory = {"l1_small": L1}.get(layout.memory or "", layout.memory or DRAM)
     if layout.sharding not in SHARDINGS:
-        return Place(memory)
+        return MemoryConfig(memory)
     down, across = (1, 1, *layout.shard_grid)[-2:]
     # MLIR prints some lines of cores as rectangles.
     grid = line_of(layout.sharding, down * across) or (down, across)
-    return Place(memory, layout.sharding, grid if layout.shard_grid else None)
+    return MemoryConfig(memory, layout.sharding, grid if layout.shard_grid else None)
 
 
-def recorded(tensor: Tensor, chip: Chip, cores: int | None = None) -> Stored:
+def recorded(tensor: Tensor, chip: Chip, cores: int | None = None) -> TensorSpec:
     """A tensor in the layout that its file gives. A trace tells only the `cores` of a shard."""
     if tensor.layout is None:
-        return Stored(tensor.held_shape, tensor.dtype)
-    stored = Stored(tensor.shape, tensor.dtype, tiled=bool(tensor.layout.block))
+        return TensorSpec(tensor.held_shape, tensor.dtype)
+    stored = TensorSpec(tensor.shape, tensor.dtype, tiled=bool(tensor.layout.block))
     place = place_of(tensor.layout)
     if cores and place.sharding != INTERLEAVED and place.grid is None:
         grid = line_of(place.sharding, cores) or block_grid(stored.tiles, cores)

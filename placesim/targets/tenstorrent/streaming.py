@@ -10,12 +10,19 @@ from typing import NamedTuple
 
 from placesim.integers import ceil_div
 from placesim.names import by_name
-from placesim.targets.tenstorrent.counters import Load, Moves, Visit, fetch, store, traffic
+from placesim.targets.tenstorrent.counters import (
+    NocTraffic,
+    TensixCounters,
+    Visit,
+    fetch,
+    store,
+    traffic,
+)
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.storage import DRAM, TILE, Stored, tile_bytes
+from placesim.targets.tenstorrent.storage import DRAM, TILE, TensorSpec, tile_bytes
 
 
-class Pattern(NamedTuple):
+class StreamPattern(NamedTuple):
     """How a kernel works. Passes, blocks and reorders are for each tile."""
 
     cost_class: str
@@ -38,66 +45,68 @@ class Pattern(NamedTuple):
     """It copies a shard that stays on its core at once, and not page by page."""
 
 
-_SHARD = Pattern("copy-shard", inf, inf, reads_part=True)
-_UNSHARD = Pattern("copy-shard-out", inf, inf, writes_part=True)
+_SHARD = StreamPattern("copy-shard", inf, inf, reads_part=True)
+_UNSHARD = StreamPattern("copy-shard-out", inf, inf, writes_part=True)
 PATTERNS = by_name(
     {
-        "tilize": Pattern("copy-tilize", rows_at_once=TILE, by_rows=True, passes=1),
-        "tilize_with_val_padding": Pattern("copy-tilize-padded", by_rows=True, passes=1, pads=True),
-        "untilize": Pattern("copy-untilize", rows_at_once=TILE, by_rows=True, passes=1),
-        "untilize_with_unpadding": Pattern("copy-untilize-padded", by_rows=True, passes=1),
+        "tilize": StreamPattern("copy-tilize", rows_at_once=TILE, by_rows=True, passes=1),
+        "tilize_with_val_padding": StreamPattern(
+            "copy-tilize-padded", by_rows=True, passes=1, pads=True
+        ),
+        "untilize": StreamPattern("copy-untilize", rows_at_once=TILE, by_rows=True, passes=1),
+        "untilize_with_unpadding": StreamPattern("copy-untilize-padded", by_rows=True, passes=1),
         "interleaved_to_sharded interleaved_to_sharded_partial": _SHARD,
         "sharded_to_interleaved sharded_to_interleaved_partial": _UNSHARD,
-        "reshard": Pattern("copy-shard-across", inf, inf),
-        "move": Pattern("copy-move", in_one_piece=True),
-        "halo untilize_with_halo_v2": Pattern("copy-move-halo", in_one_piece=True),
-        "padded_slice": Pattern("slice-padded", TILE, TILE, reads_part=True),
-        "slice_write": Pattern("slice-write", TILE, TILE, writes_part=True),
-        "copy clone": Pattern("copy"),
-        "typecast": Pattern("cast", passes=1, vector=1),
-        "reshape reshape_view": Pattern("copy-reshape", reorders=1, reshapes=True),
+        "reshard": StreamPattern("copy-shard-across", inf, inf),
+        "move": StreamPattern("copy-move", in_one_piece=True),
+        "halo untilize_with_halo_v2": StreamPattern("copy-move-halo", in_one_piece=True),
+        "padded_slice": StreamPattern("slice-padded", TILE, TILE, reads_part=True),
+        "slice_write": StreamPattern("slice-write", TILE, TILE, writes_part=True),
+        "copy clone": StreamPattern("copy"),
+        "typecast": StreamPattern("cast", passes=1, vector=1),
+        "reshape reshape_view": StreamPattern("copy-reshape", reorders=1, reshapes=True),
     }
 )
 BY_KIND = by_name(
     {
-        "elementwise": Pattern("elementwise", passes=1),
-        "activation transcendental": Pattern("", passes=1, vector=1),
-        "batch_norm": Pattern("batch_norm", passes=4, reorders=0.1),
-        "norm": Pattern("norm", 4, by_rows=True, passes=6, row_blocks=6),
-        "softmax": Pattern("softmax", 4, by_rows=True, passes=4, vector=1, row_blocks=4),
-        "reduce": Pattern("reduce", passes=1),
-        "sort fft": Pattern("sort", by_rows=True, passes=2, vector=TILE),
-        "resize": Pattern("resize", reads_part=True),
+        "elementwise": StreamPattern("elementwise", passes=1),
+        "activation transcendental": StreamPattern("", passes=1, vector=1),
+        "batch_norm": StreamPattern("batch_norm", passes=4, reorders=0.1),
+        "norm": StreamPattern("norm", 4, by_rows=True, passes=6, row_blocks=6),
+        "softmax": StreamPattern("softmax", 4, by_rows=True, passes=4, vector=1, row_blocks=4),
+        "reduce": StreamPattern("reduce", passes=1),
+        "sort fft": StreamPattern("sort", by_rows=True, passes=2, vector=TILE),
+        "resize": StreamPattern("resize", reads_part=True),
         "cast": PATTERNS["typecast"],
-        "gather": Pattern("gather", rows_at_once=1, reads_part=True),
-        "slice fill": Pattern("", reads_part=True),
-        "collective": Pattern("collective", 4, 4),
+        "gather": StreamPattern("gather", rows_at_once=1, reads_part=True),
+        "slice fill": StreamPattern("", reads_part=True),
+        "collective": StreamPattern("collective", 4, 4),
     }
 )
-COPY = Pattern("")
+COPY = StreamPattern("")
 
 
-def rearranging(given: Stored, made: Stored) -> Pattern:
+def rearranging(given: TensorSpec, made: TensorSpec) -> StreamPattern:
     """A permute moves whole tiles, or transposes each, or else builds them anew from rows."""
     (height, width), (new_height, new_width) = ((1, 1, *each.shape)[-2:] for each in (given, made))
     if (height, width) == (new_height, new_width):
-        return Pattern("transpose")
+        return StreamPattern("transpose")
     is_regrouped = len(given.shape) != len(made.shape) and not (height % TILE or new_height % TILE)
     is_whole = height == new_height or is_regrouped
     if is_whole and not (width % TILE or new_width % TILE):
-        return Pattern("transpose-heads", 4, by_rows=True)
+        return StreamPattern("transpose-heads", 4, by_rows=True)
     if given.tiled and (height, width) == (new_width, new_height):
-        return Pattern("transpose", passes=1)
-    return Pattern("transpose-rows", rows_at_once=TILE, reorders=1, pads=True)
+        return StreamPattern("transpose", passes=1)
+    return StreamPattern("transpose-rows", rows_at_once=TILE, reorders=1, pads=True)
 
 
 def load(
     chip: Chip,
-    pattern: Pattern,
-    inputs: Sequence[Stored],
-    outputs: Sequence[Stored],
+    pattern: StreamPattern,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
     cores: int | None = None,
-) -> Load:
+) -> TensixCounters:
     """The load of a kernel, on `cores` if a trace says how many it ran on."""
     if pattern.writes_part and inputs:
         outputs = [each._replace(shape=inputs[0].shape) for each in outputs]
@@ -112,7 +121,7 @@ def load(
     written = (
         store(t, n * part, _trips(pattern, t, n * part)) for t, n in writes if not t.is_local
     )
-    return Load(
+    return TensixCounters(
         0,
         made,
         0,
@@ -124,17 +133,19 @@ def load(
         vector_passes=tiles * pattern.vector,
         blocks=pattern.row_blocks * tiles * lead.grid[1] / max(lead.tiles[1], 1),
         reader=_reader(pattern, reads, outputs, part),
-        writer=reduce(Moves.plus, written, Moves()),
+        writer=reduce(NocTraffic.plus, written, NocTraffic()),
         **traffic(reads, writes),
     )
 
 
-def buffer_bytes(tensors: Sequence[Stored]) -> int:
+def buffer_bytes(tensors: Sequence[TensorSpec]) -> int:
     """Two tiles for each operand that passes through a circular buffer."""
     return sum(2 * tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local)
 
 
-def _split(chip: Chip, pattern: Pattern, lead: Stored, cores: int | None) -> tuple[int, float]:
+def _split(
+    chip: Chip, pattern: StreamPattern, lead: TensorSpec, cores: int | None
+) -> tuple[int, float]:
     """The cores at work, and the busiest one's part of it."""
     if lead.is_local:
         return prod(lead.grid), lead.shard_pages / max(lead.pages, 1)
@@ -145,11 +156,13 @@ def _split(chip: Chip, pattern: Pattern, lead: Stored, cores: int | None) -> tup
     return cores, ceil_div(units, cores) / units
 
 
-def _tiles(tensor: Stored) -> float:
+def _tiles(tensor: TensorSpec) -> float:
     return prod(tensor.tiles) if tensor.tiled else prod(tensor.shape) / TILE**2
 
 
-def _share(pattern: Pattern, tensor: Stored, outputs: Sequence[Stored], made: int) -> float:
+def _share(
+    pattern: StreamPattern, tensor: TensorSpec, outputs: Sequence[TensorSpec], made: int
+) -> float:
     """How often each page of an operand is read."""
     if pattern.reads_part:
         return min(made / max(prod(tensor.shape), 1), 1)
@@ -161,7 +174,7 @@ def _share(pattern: Pattern, tensor: Stored, outputs: Sequence[Stored], made: in
     return 1
 
 
-def _trips(pattern: Pattern, tensor: Stored, pages: float) -> float:
+def _trips(pattern: StreamPattern, tensor: TensorSpec, pages: float) -> float:
     at_once = pattern.tiles_at_once if tensor.tiled else pattern.rows_at_once
     if pattern.cost_class == "copy-shard" and not tensor.tiled and tensor.memory == DRAM:
         at_once = 1  # Each row goes through a scratch buffer that has DRAM's alignment.
@@ -169,19 +182,19 @@ def _trips(pattern: Pattern, tensor: Stored, pages: float) -> float:
 
 
 def _reader(
-    pattern: Pattern, reads: Sequence[Visit], outputs: Sequence[Stored], part: float
-) -> Moves:
+    pattern: StreamPattern, reads: Sequence[Visit], outputs: Sequence[TensorSpec], part: float
+) -> NocTraffic:
     is_local = outputs and outputs[0].is_local and all(each.is_local for each, _ in reads)
     if is_local and not pattern.passes:
         pages = outputs[0].shard_pages
         requests = 1 if pattern.in_one_piece else pages
-        return Moves(requests=requests, noc_bytes=pages * outputs[0].page_bytes)
+        return NocTraffic(requests=requests, noc_bytes=pages * outputs[0].page_bytes)
     tiled = [each for each in outputs if each.tiled]
     least = max((each.pages * part for each in tiled), default=0) * bool(pattern.passes)
     # Each core needs all of a small operand.
     own = [(t, max(n * part, min(n, least * t.tiled))) for t, n in reads if not t.is_local]
     moves = [fetch(tensor, pages, _trips(pattern, tensor, pages)) for tensor, pages in own]
-    total = reduce(Moves.plus, moves, Moves())
+    total = reduce(NocTraffic.plus, moves, NocTraffic())
     if pattern.passes:  # It asks for a page of each operand, and then waits once.
         dram_reads = max((each.dram_reads for each in moves), default=0)
         l1_trips = max((each.l1_trips - dram_reads for each in moves), default=0)

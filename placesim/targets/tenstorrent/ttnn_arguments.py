@@ -8,10 +8,10 @@ from placesim.integers import ceil_div
 from placesim.targets.tenstorrent import matmul
 from placesim.targets.tenstorrent.conv import Conv
 from placesim.targets.tenstorrent.knobs import AUTO
-from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, Product, Program
+from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, Matmul, Program
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import Recipe
-from placesim.targets.tenstorrent.storage import BLOCK, SYSTEM, TILE, Stored, largest_divisor
+from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.storage import BLOCK, SYSTEM, TILE, TensorSpec, largest_divisor
 
 _CLASSES = {
     matmul.MCAST_2D: "MultiCast",
@@ -25,30 +25,30 @@ _SUBBLOCK_TILES = 8
 _LINE_WIDTH = 92
 
 
-def text(recipe: Recipe) -> str | None:
+def text(sequence: KernelSequence) -> str | None:
     """What is not an argument of the call is a comment."""
-    indents = ((line, "#     " if line[0] == "#" else "    ") for line in _lines(recipe))
+    indents = ((line, "#     " if line[0] == "#" else "    ") for line in _lines(sequence))
     wrap = partial(textwrap.fill, width=_LINE_WIDTH, break_long_words=False)
     return "\n".join(wrap(line, subsequent_indent=indent) for line, indent in indents) or None
 
 
-def _lines(recipe: Recipe) -> Iterator[str]:
-    chip, main = recipe.chip, recipe.main_call
-    if main is None or main.is_on_host or not recipe.results:
+def _lines(sequence: KernelSequence) -> Iterator[str]:
+    chip, main = sequence.chip, sequence.main_call
+    if main is None or main.is_on_host or not sequence.results:
         return
-    made = result = recipe.made[0]
-    if recipe.product and isinstance(recipe.config, Program):
-        made = recipe.product.out
-        yield from _matmul(recipe, recipe.product, recipe.config)
-    elif isinstance(recipe.config, Conv):
-        yield from _conv(recipe, recipe.config)
-    if recipe.pick.fidelity and recipe.pick.program != AUTO:
+    made = result = sequence.made[0]
+    if sequence.product and isinstance(sequence.program_config, Program):
+        made = sequence.product.out
+        yield from _matmul(sequence, sequence.product, sequence.program_config)
+    elif isinstance(sequence.program_config, Conv):
+        yield from _conv(sequence, sequence.program_config)
+    if sequence.config.fidelity and sequence.config.program != AUTO:
         # Given a program config and no more, TT-NN would drop to LoFi.
-        conv = recipe.config if isinstance(recipe.config, Conv) else None
-        kernel = recipe.product or conv
+        conv = sequence.program_config if isinstance(sequence.program_config, Conv) else None
+        kernel = sequence.product or conv
         accumulation = ", fp32_dest_acc_en=True" * bool(kernel and kernel.in_fp32)
         key = "compute_config" if conv else "compute_kernel_config"
-        fidelity = f"math_fidelity=ttnn.MathFidelity.{recipe.pick.fidelity}"
+        fidelity = f"math_fidelity=ttnn.MathFidelity.{sequence.config.fidelity}"
         yield f"{key}=ttnn.WormholeComputeKernelConfig({fidelity}{accumulation}),"
     if made.memory != SYSTEM:
         yield f"memory_config={_memory(chip, made)},"
@@ -56,7 +56,7 @@ def _lines(recipe: Recipe) -> Iterator[str]:
         yield f"# Then ttnn.to_memory_config(result, {_memory(chip, result)})"
 
 
-def _memory(chip: Chip, tensor: Stored) -> str:
+def _memory(chip: Chip, tensor: TensorSpec) -> str:
     if not tensor.is_sharded:
         return f"ttnn.{tensor.memory.upper()}_MEMORY_CONFIG"
     (rows, columns), (y, x) = tensor.grid, chip.grid
@@ -72,13 +72,13 @@ def _memory(chip: Chip, tensor: Stored) -> str:
     )
 
 
-def _matmul(recipe: Recipe, mm: Product, p: Program) -> Iterator[str]:
-    chip = recipe.chip
-    if recipe.is_conv:
+def _matmul(sequence: KernelSequence, mm: Matmul, p: Program) -> Iterator[str]:
+    chip = sequence.chip
+    if sequence.is_conv:
         yield "# A 1x1 conv: these are for ttnn.linear on the flat image."
-    if mm.a.place != recipe.slots[0].place:
+    if mm.a.place != sequence.slots[0].place:
         yield f"# First ttnn.to_memory_config(input, {_memory(chip, mm.a)})"
-    if p.kind not in _CLASSES or recipe.pick.program == AUTO:
+    if p.kind not in _CLASSES or sequence.config.program == AUTO:
         return
     arguments: dict[str, object] = {"in0_block_w": p.block_k, "per_core_M": p.per_m}
     if p.kind == DRAM_SHARDED:
@@ -111,14 +111,14 @@ def _matmul(recipe: Recipe, mm: Product, p: Program) -> Iterator[str]:
     yield f"program_config=ttnn.MatmulMultiCoreReuse{_CLASSES[p.kind]}ProgramConfig({listed}),"
 
 
-def _conv(recipe: Recipe, conv: Conv) -> Iterator[str]:
+def _conv(sequence: KernelSequence, conv: Conv) -> Iterator[str]:
     yield (
         f"conv_config=ttnn.Conv2dConfig(shard_layout=ttnn.TensorMemoryLayout.{conv.sharding.upper()}"
         f", act_block_h_override={conv.block_h * TILE}, enable_act_double_buffer={conv.is_doubled}"
         f", enable_weights_double_buffer={conv.is_doubled}),"
     )
     slicing = "ttnn.Conv2dL1FullSliceConfig"
-    if recipe.slicing:
-        kind, count = f"ttnn.Conv2dDRAMSlice{recipe.slicing[0].title()}", recipe.slicing[1]
+    if sequence.slicing:
+        kind, count = f"ttnn.Conv2dDRAMSlice{sequence.slicing[0].title()}", sequence.slicing[1]
         slicing = f"ttnn.Conv2dSliceConfig(slice_type={kind}, num_slices={count})"
     yield f"slice_config={slicing},"

@@ -8,7 +8,7 @@ import placesim
 from helpers import PEAK_RATES, by_name
 from placesim.targets.tenstorrent import matmul
 from placesim.targets.tenstorrent.conv import Axis, Window
-from placesim.targets.tenstorrent.storage import Stored
+from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import Net, kernels, layout, one_matmul
 
 
@@ -106,8 +106,8 @@ def test_l1_can_be_four_times_slower():
 
 
 def test_a_matmuls_buffers_by_hand():
-    a, b, out = (Stored((256, 256), dtype) for dtype in ("bf16", "bfp8_b", "bf16"))
-    product = matmul.Product(1, 8, 8, 8, a, b, out, "HiFi2", has_bias=True, in_fp32=True)
+    a, b, out = (TensorSpec((256, 256), dtype) for dtype in ("bf16", "bfp8_b", "bf16"))
+    product = matmul.Matmul(1, 8, 8, 8, a, b, out, "HiFi2", has_bias=True, in_fp32=True)
     program = matmul.Program("mcast_2d", (2, 4), 4, 2, 4, 2, 2)
     expected = 4 * 2 * 2 * 2048 + 2 * 2 * 2 * 1088 + 8 * 2048 + 8 * 4096 + 2 * 1088
     assert matmul.buffer_bytes(product, program) == expected

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from placesim.targets.tenstorrent.allocator import Allocator, Bank
-from placesim.targets.tenstorrent.storage import Place, Stored, tile_bytes
+from placesim.targets.tenstorrent.storage import MemoryConfig, TensorSpec, tile_bytes
 from tt import N150, P150
 
 
@@ -16,16 +16,16 @@ def test_the_bytes_of_a_tile():
 
 
 def test_each_matrix_of_a_stack_is_padded_on_its_own():
-    stack = Stored((2, 3, 50, 70), "bf16")
+    stack = TensorSpec((2, 3, 50, 70), "bf16")
     assert (stack.tiles, stack.stored_bytes(N150)) == ((12, 3), 36 * 2048)
-    assert (Stored((), "fp32").tiles, Stored((33,), "fp32").tiles) == ((1, 1), (1, 2))
+    assert (TensorSpec((), "fp32").tiles, TensorSpec((33,), "fp32").tiles) == ((1, 1), (1, 2))
 
 
 def test_a_row_is_a_page_that_each_memory_aligns():
-    rows = Stored((100, 3), "bf16", tiled=False)
+    rows = TensorSpec((100, 3), "bf16", tiled=False)
     assert [rows.stored_bytes(chip) for chip in (N150, P150)] == [100 * 32, 100 * 64]
-    assert rows.at(Place("l1"), N150).stored_bytes(N150) == 100 * 16
-    assert rows.at(Place("system_memory"), N150).stored_bytes(N150) == 600
+    assert rows.at(MemoryConfig("l1"), N150).stored_bytes(N150) == 100 * 16
+    assert rows.at(MemoryConfig("system_memory"), N150).stored_bytes(N150) == 600
     assert rows.bank_bytes(N150) == 9 * 32
 
 
@@ -40,7 +40,7 @@ def test_a_row_is_a_page_that_each_memory_aligns():
     ],
 )
 def test_shards(shape, sharding, grid, shard):
-    tensor = Stored(shape, "bf16").at(Place("l1", sharding, grid), N150)
+    tensor = TensorSpec(shape, "bf16").at(MemoryConfig("l1", sharding, grid), N150)
     assert tuple(32 * side for side in tensor.shard) == shard
     assert tensor.bank_bytes(N150) == shard[0] * shard[1] * 2
 
@@ -48,19 +48,19 @@ def test_shards(shape, sharding, grid, shard):
 @pytest.mark.parametrize(
     ("tensor", "grid", "total", "banks", "each"),
     [  # tt-metal#14840, tt-xla#4760, tt-metal#40266, tt-xla#4130, tt-xla#1722, tt-metal#8501
-        (Stored((6, 16, 384, 384), "fp32", memory="l1"), (7, 8), 56623104, 56, 1011712),
-        (Stored((4096, 10240), "fp32"), (8, 8), 167772160, 12, 13983744),
-        (Stored((4562176 * 32, 32), "fp32"), (8, 8), 18686672896, 12, 1557225472),
-        (Stored((28672 * 32, 32), "bf16"), (8, 8), 58720256, 12, 4894720),
+        (TensorSpec((6, 16, 384, 384), "fp32", memory="l1"), (7, 8), 56623104, 56, 1011712),
+        (TensorSpec((4096, 10240), "fp32"), (8, 8), 167772160, 12, 13983744),
+        (TensorSpec((4562176 * 32, 32), "fp32"), (8, 8), 18686672896, 12, 1557225472),
+        (TensorSpec((28672 * 32, 32), "bf16"), (8, 8), 58720256, 12, 4894720),
         (
-            Stored((4096, 2048), "bf16", True, "l1", "height_sharded", (8, 1)),
+            TensorSpec((4096, 2048), "bf16", True, "l1", "height_sharded", (8, 1)),
             (8, 8),
             16777216,
             8,
             2097152,
         ),
         (
-            Stored((44 * 7420, 64), "bf16", False, "l1", "height_sharded", (44, 1)),
+            TensorSpec((44 * 7420, 64), "bf16", False, "l1", "height_sharded", (44, 1)),
             (8, 8),
             41789440,
             44,
@@ -96,7 +96,7 @@ def test_l1_small_is_a_pool_of_its_own():
 
 def test_a_clash_of_192_bytes_goes_with_less_l1_small():
     # tt-metal#54876: buffers end at 1563264, and with 4096 B of L1_SMALL a tensor is at 1563072.
-    held = Stored((1, (1572864 - 4096 - 1563072) // 2), "bf16", False, "l1")
+    held = TensorSpec((1, (1572864 - 4096 - 1563072) // 2), "bf16", False, "l1")
     found = []
     for small_bytes in (4096, 2048):
         allocator = Allocator(P150._replace(l1_small_bytes=small_bytes))
@@ -114,7 +114,7 @@ def test_buffers_beyond_l1():
 
 def test_free_bytes_in_pieces_do_not_help():
     allocator = Allocator(N150._replace(dram_bank_bytes=4 * 2048))
-    one, two = (Stored((32 * 12, 32 * n), "bf16") for n in (1, 2))
+    one, two = (TensorSpec((32 * 12, 32 * n), "bf16") for n in (1, 2))
     assert [allocator.tensor("op", name, one) for name in "abcd"] == [None] * 4
     allocator.free("a")
     allocator.free("c")
