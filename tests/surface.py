@@ -1,6 +1,7 @@
-"""The public API as lines of text: names, arguments, attributes, flags and JSON keys.
+"""What the package offers, as lines in the form of tests/released/api.txt.
 
-After an addition, run: python tests/surface.py > tests/released/api.txt
+That file holds only the lines that the manual shows, and only those are promised. When the manual
+gains a name, an argument, a flag or a JSON key, copy its line from: python tests/surface.py
 """
 
 import dataclasses
@@ -16,41 +17,52 @@ from placesim.cli.commands import app
 
 
 def of_function(name, function):
+    """Yield a line for each argument. `_` stands for any name, where only the position is shown."""
     yield f"{name}()"
     for at, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.name != "self" and not each.name.startswith("_"):
-            place = "" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else f" at {at}"
-            default = "" if each.default is each.empty else f"={each.default!r}"
-            yield f"{name}({each.name}{default}){place}"
+        default = "" if each.default is each.empty else f"={each.default!r}"
+        if each.kind is each.VAR_KEYWORD:
+            yield f"{name}(**)"
+        elif each.kind is each.KEYWORD_ONLY:
+            yield f"{name}({each.name}{default})"
+        elif each.name != "self":
+            yield from (f"{name}({word}{default}) at {at}" for word in (each.name, "_"))
+
+
+def of_class(name, cls):
+    yield name
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    if fields and cls.__dataclass_params__.frozen:
+        yield f"{name} is a frozen dataclass"
+    for member in {*(each.name for each in fields), *dir(cls)} - set(dir(ValueError)):
+        if not member.startswith("_"):
+            value, path = getattr(cls, member, None), f"{name}.{member}"
+            yield from of_function(path, value) if inspect.isfunction(value) else [path]
+
+
+def exports():
+    public = {name: getattr(placesim, name) for name in placesim.__all__ if name != "plots"}
+    plots = placesim.plots
+    return public | {f"plots.{name}": getattr(plots, name) for name in plots.__all__}
 
 
 def of_python():
-    public = {name: getattr(placesim, name) for name in placesim.__all__}
-    public |= {f"plots.{name}": getattr(placesim.plots, name) for name in placesim.plots.__all__}
-    for name, value in public.items():
-        if inspect.isfunction(value) or name in ("Scenario", "Graph", "Op", "Tensor"):
+    for name, value in exports().items():
+        if inspect.isfunction(value) or value is placesim.Scenario:
             yield from of_function(name, value)
         if inspect.isclass(value):
-            yield name
-            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-            members = {*(each.name for each in fields), *set(dir(value)) - set(dir(ValueError))}
-            for member in (each for each in members if not each.startswith("_")):
-                method = getattr(value, member, None)
-                is_method = inspect.isfunction(method)
-                yield from (
-                    of_function(f"{name}.{member}", method) if is_method else [f"{name}.{member}"]
-                )
+            yield from of_class(name, value)
 
 
 def of_commands():
     for name, command in typer.main.get_command(app).commands.items():
         for parameter in command.params:
-            for flag in (*parameter.opts, *parameter.secondary_opts):
-                yield f"placesim {name} {flag}"
+            flags = (*parameter.opts, *parameter.secondary_opts)
+            yield from (f"placesim {name} {flag}" for flag in flags if flag.startswith("-"))
 
 
 def keys_of(prefix, value):
-    """Those of an object, and of the objects in its lists."""
+    """Yield the keys of a JSON object, and of the objects in its lists."""
     for key, each in value.items():
         yield f"{prefix}{key}"
         for item in each if isinstance(each, list | tuple) else ():

@@ -18,6 +18,7 @@ from placesim.hardware.loader import is_system, load_profile
 from placesim.hardware.system import load_system
 
 RELEASED = ROOT / "tests/released"
+PROMISED = set((RELEASED / "api.txt").read_text().splitlines())
 PLANS = sorted(RELEASED.glob("plan-*.json"))
 PROFILES = sorted(RELEASED.glob("*.toml"))
 
@@ -36,10 +37,12 @@ def figures_in(data):
     )
 
 
-def test_the_public_api_is_as_released():
-    released, now = set((RELEASED / "api.txt").read_text().splitlines()), set(surface.lines())
-    assert released - now == set(), "a program may rely on these"
-    assert now - released == set(), "these are new: see tests/surface.py"
+def test_what_the_manual_showed_still_works():
+    assert PROMISED - set(surface.lines()) == set(), "a program may rely on these"
+
+
+def test_every_export_is_promised():
+    assert surface.exports().keys() <= {line.removesuffix("()") for line in PROMISED}
 
 
 @pytest.mark.parametrize("path", PLANS, ids=names(PLANS))
