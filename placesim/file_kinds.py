@@ -1,19 +1,12 @@
 """The kinds of file that placesim writes, told apart by content and never by name."""
 
-import codecs
 import csv
 import json
 import re
 import tomllib
 from enum import Enum
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from placesim import charsets
 
 _SWEEP_COLUMNS = {"latency_ms", "basis", "pareto", "id"}
 _TIMINGS_COLUMNS = {"workload", "op", "input_shapes", "output_shapes", "dtype", "time_us"}
@@ -46,7 +39,7 @@ def identify(data: bytes) -> FileKind | None:
         return FileKind.PNG
     if _PDF_PLOT.match(data):
         return FileKind.PDF
-    text = data.decode(encoding_of(data), errors="replace").lstrip("\ufeff").lstrip()
+    text = charsets.decode(data).text.lstrip()
     if text.startswith("{"):
         return _identify_json(text)
     if text.startswith("<"):
@@ -59,11 +52,6 @@ def identify(data: bytes) -> FileKind | None:
     if _delimiter(text, _TIMINGS_COLUMNS):
         return FileKind.TIMINGS
     return FileKind.PROFILE if _is_profile(text) else None
-
-
-def encoding_of(data: bytes) -> str:
-    """Return the encoding that a byte order mark names, or UTF-8 if there is no mark."""
-    return next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
 
 
 def sweep_delimiter(text: str) -> str | None:

@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from placesim import charsets
 from placesim.errors import PlacesimError
-from placesim.file_kinds import BYTE_ORDER_MARKS, FileKind, identify
+from placesim.file_kinds import FileKind, identify
 
 MAX_FILE_BYTES = 512 * 2**20
 STANDARD_STREAM = "-"
@@ -93,7 +94,7 @@ def read_all(stream: BinaryIO, limit_bytes: int | None = None) -> bytes:
 
 def text_of(stream: BinaryIO) -> str:
     """The text of an opened file, decoded and with '\\n' line ends."""
-    text = _decode(read_all(stream)).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = charsets.decode(read_all(stream)).text.replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\xa0", " ")  # Text copied from a web page is indented with these.
     if not text or text.isspace():
         raise PlacesimError("the file is empty")
@@ -102,10 +103,13 @@ def text_of(stream: BinaryIO) -> str:
     return text
 
 
-def read_text(path: str | Path) -> str:
-    """The text of a file, or of standard input for '-'."""
+def read_text(path: str | Path, *, is_utf_8: bool = False) -> str:
+    """Return the text of a file, or of standard input for '-'.
+
+    `is_utf_8` is for placesim's own files, and spares the start-up time of detecting an encoding.
+    """
     with opened(path) as stream:
-        return text_of(stream)
+        return read_all(stream).decode() if is_utf_8 else text_of(stream)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -269,19 +273,6 @@ def _within_limit(stream: IO[bytes] | gzip.GzipFile, limit_bytes: int | None = N
 def _check_size(size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
         raise PlacesimError(f"larger than the limit of {limit_bytes // 2**20:,} MiB")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            try:
-                return data.decode(encoding)
-            except UnicodeDecodeError as error:
-                raise PlacesimError(f"byte {error.start}: not valid {encoding} text") from None
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _cause(error: OSError) -> str:

@@ -67,8 +67,8 @@ def _runtime() -> tuple[Any, list[str]]:
         return import_module("placesim.calibration.ort_runner"), []
     except ImportError:
         warning = (
-            "ONNX Runtime is not installed, so this profile is of numpy, which is far slower on "
-            "most ops. In placesim's checkout, run: pip install '.[onnxruntime]'"
+            "ONNX Runtime or onnx is not installed, so this profile is of numpy, which is far "
+            "slower on most ops. In placesim's checkout, run: pip install '.[onnxruntime]'"
         )
         return import_module("placesim.calibration.numpy_runner"), [warning]
 

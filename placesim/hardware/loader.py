@@ -198,7 +198,7 @@ def _is_platform(path: Path, text: str) -> bool:
 
 def _layer(path: Path) -> tuple[_Figures, Path | None]:
     """One file's figures, and the file that it extends."""
-    text = files.read_text(path)
+    text = files.read_text(path, is_utf_8=_FOLDER in path.parents)
     if _is_platform(path, text):
         return _of_platform(path, text)
     data = _parsed(text)

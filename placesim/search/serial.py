@@ -117,18 +117,18 @@ def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float
     work, program = serial.work, solver.Program()
     scale = _SCALED_TOTAL / (sum(map(min, work.costs_ms)) + max(serial.launch_ms) or 1.0)
     chosen = [
-        {d: program.variable(scale * work.costs_ms[task][d], whole=True) for d in options}
+        {d: program.add_variable(scale * work.costs_ms[task][d], is_integer=True) for d in options}
         for task, options in enumerate(work.options)
     ]
     for task, variables in enumerate(chosen):
-        program.require(((each, 1) for each in variables.values()), 1, 1)
+        program.add_constraint(((each, 1) for each in variables.values()), 1, 1)
         for device, variable in variables.items():
             if toll_ms := serial.launch_ms[device] + serial.switch_ms * bool(task):
                 stays = (
                     [(chosen[task - 1][device], 1)] if task and device in chosen[task - 1] else []
                 )
-                toll = program.variable(scale * toll_ms)
-                program.require([(toll, 1), (variable, -1), *stays], 0, inf)
+                toll = program.add_variable(scale * toll_ms)
+                program.add_constraint([(toll, 1), (variable, -1), *stays], 0, inf)
     _add_copies(program, work, chosen, scale)
     for pool in (each for each in set(serial.pools) if work.room[each] < inf):
         held = (
@@ -137,7 +137,7 @@ def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float
             for device, variable in variables.items()
             if serial.pools[device] == pool
         )
-        program.require(held, 0, min(work.room[pool], 1))
+        program.add_constraint(held, 0, min(work.room[pool], 1))
     solution = solver.solve(program, budget.spend)
     budget.spend(30 * len(program.costs))
     if solution is None or (values := solution.values) is None:
@@ -156,6 +156,6 @@ def _add_copies(
             for origin, variable in chosen[source].items():
                 by_time[work.routes[origin][device].time_ms(size)].append((variable, -1))
             for time_ms in filter(None, by_time):
-                copy = program.variable(scale * time_ms)
+                copy = program.add_variable(scale * time_ms)
                 for there in (chosen[task][device] for task in targets if device in chosen[task]):
-                    program.require([(copy, 1), (there, -1), *by_time[time_ms]], -1, inf)
+                    program.add_constraint([(copy, 1), (there, -1), *by_time[time_ms]], -1, inf)

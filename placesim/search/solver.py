@@ -1,134 +1,135 @@
-"""SciPy's HiGHS, in a process of its own.
+"""Mixed-integer linear programs, solved by SciPy's HiGHS in a worker process.
 
-It can overrun a time limit, it does not hear Ctrl-C, and it may print to standard output. Apart, it
-can be ended at any moment. Run as a program, this file is that process.
+HiGHS can overrun a time limit, ignores Ctrl-C and may print to standard output, while a worker can
+be killed at any moment. The pool is loky's, because the standard library's imports `__main__`
+again, which would rerun a script that has no guard.
 """
 
-import atexit
 import os
-import pickle
 import signal
-import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from placesim.signals import defer_interrupt
+
 _POLL_S = 0.02
+# An idle worker ends after this long, so none outlives a parent that was killed.
+_IDLE_S = 30
 _MOST_NODES = 2000
 _INFEASIBLE = 2
+
+_idle_pools: dict[int, Any] = {}
+"""A pool that has SciPy loaded, by the id of the process that owns it. A fork cannot use it."""
 
 
 @dataclass
 class Program:
-    """The least sum of costs, over variables from 0 to 1."""
+    """A linear program that minimises the sum of its costs, over variables from 0 to 1."""
 
     costs: list[float] = field(default_factory=list)
-    whole: list[bool] = field(default_factory=list)
-    entries: list[tuple[int, int, float]] = field(default_factory=list)
+    integrality: list[bool] = field(default_factory=list)
+    coefficients: list[tuple[int, int, float]] = field(default_factory=list)
+    """The constraint matrix, as its rows, columns and values."""
     limits: list[tuple[float, float]] = field(default_factory=list)
 
-    def variable(self, cost: float, *, whole: bool = False) -> int:
-        """A new variable's index."""
+    def add_variable(self, cost: float, *, is_integer: bool = False) -> int:
+        """Add a variable, and return its index."""
         self.costs.append(cost)
-        self.whole.append(whole)
+        self.integrality.append(is_integer)
         return len(self.costs) - 1
 
-    def require(self, terms: Iterable[tuple[int, float]], low: float, high: float) -> None:
-        """Hold a sum of variables, each times its factor, between two limits."""
-        self.entries += [(len(self.limits), variable, factor) for variable, factor in terms]
+    def add_constraint(self, terms: Iterable[tuple[int, float]], low: float, high: float) -> None:
+        """Hold a sum of variables, each times its coefficient, between two limits."""
+        self.coefficients += [(len(self.limits), variable, factor) for variable, factor in terms]
         self.limits.append((low, high))
 
 
 class Solution(NamedTuple):
-    """With no values and an infinite bound, it is proof that there is none."""
+    """The best values found, and a lower bound. An infinite bound proves infeasibility."""
 
     values: list[float] | None
     bound: float
 
 
-_idle: list[subprocess.Popen[bytes]] = []
+def solve(program: Program, may_continue: Callable[[], bool]) -> Solution | None:
+    """Return the solution, or None as soon as `may_continue` is false.
 
-
-def solve(program: Program, may_go_on: Callable[[], bool]) -> Solution | None:
-    """None if it had to stop. A result never depends on the clock, so it is the same each time."""
-    if not may_go_on():
+    A solution never depends on the clock, so it is the same on every run.
+    """
+    if not may_continue():
         return None
-    process, answers = _idle.pop() if _idle else _started(), list[Any]()
+    from concurrent.futures import BrokenExecutor, wait
 
-    def ask() -> None:
-        assert process.stdin
-        assert process.stdout
-        try:
-            pickle.dump(vars(program), process.stdin)
-            process.stdin.flush()
-            answers.append(pickle.load(process.stdout))
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            pass  # It was ended, and there is no answer.
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
+    pool, solution = _idle_pools.pop(os.getpid(), None) or _create_pool(), None
     try:
-        while thread.is_alive() and may_go_on():
-            thread.join(_POLL_S)
+        with defer_interrupt(), _allow_children():
+            future = pool.submit(_run_highs, program)
+        while not future.done() and may_continue():
+            wait([future], _POLL_S)
+        solution = future.result() if future.done() else None
+    except BrokenExecutor:
+        pass  # The worker was killed, perhaps for its memory. The search has other methods.
     finally:
-        if is_done := bool(answers):
-            _idle.append(process)
-        else:
-            _end(process)
-    return Solution(*answers[0]) if is_done else None
+        if solution is None or _idle_pools.setdefault(os.getpid(), pool) is not pool:
+            pool.shutdown(kill_workers=True)
+    return solution
 
 
-def _started() -> subprocess.Popen[bytes]:
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    # -P keeps this folder's modules from hiding the standard library's.
-    return subprocess.Popen([sys.executable, "-P", __file__], stderr=subprocess.DEVNULL, **pipes)
+def close_idle_pool() -> None:
+    """End the worker that this process keeps for its next program."""
+    if pool := _idle_pools.pop(os.getpid(), None):
+        pool.shutdown(kill_workers=True)
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
+def _create_pool() -> Any:
+    from multiprocessing import get_context, util
+
+    from loky import ProcessPoolExecutor
+
+    # The first lock starts multiprocessing's resource tracker, which would unblock Ctrl-C later.
+    get_context("spawn").Lock()
+    # A sweep's worker joins its children before it ends, and runs no `atexit` handler.
+    util.Finalize(None, close_idle_pool, exitpriority=100)
+    return ProcessPoolExecutor(1, timeout=_IDLE_S, initializer=_silence_worker)
+
+
+@contextmanager
+def _allow_children() -> Iterator[None]:
+    """Let a daemonic process, such as a worker of Dask, start a process in this block."""
+    from multiprocessing import current_process
+
+    process = current_process()
+    was_daemon, process.daemon = process.daemon, False
     try:
-        process.__exit__(None, None, None)
-    except OSError:
-        process.wait()
+        yield
+    finally:
+        process.daemon = was_daemon
 
 
-@atexit.register
-def _end_the_idle() -> None:
-    while _idle:
-        _end(_idle.pop())
+def _silence_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _solved(program: Program) -> tuple[list[float] | None, float]:
+def _run_highs(program: Program) -> Solution:
     import numpy
     from scipy import optimize, sparse
 
-    rows, columns, factors = zip(*program.entries, strict=True)
+    rows, columns, factors = zip(*program.coefficients, strict=True)
     shape = (len(program.limits), len(program.costs))
-    found = optimize.milp(
+    result = optimize.milp(
         program.costs,
-        integrality=program.whole,
+        integrality=program.integrality,
         bounds=optimize.Bounds(0, 1),
         constraints=optimize.LinearConstraint(
             sparse.csr_matrix((factors, (rows, columns)), shape), *numpy.array(program.limits).T
         ),
         options={"node_limit": _MOST_NODES, "mip_rel_gap": 1e-9},
     )
-    if found.x is None:
-        return None, numpy.inf if found.status == _INFEASIBLE else 0.0
-    return found.x.tolist(), float(found.mip_dual_bound)
-
-
-def _serve() -> None:
-    """The programs are the parent's own, never a file's."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with os.fdopen(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)
-        while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-            pickle.dump(_solved(Program(**pickle.load(sys.stdin.buffer))), answers)
-            answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+    if result.x is None:
+        return Solution(None, numpy.inf if result.status == _INFEASIBLE else 0.0)
+    return Solution(result.x.tolist(), float(result.mip_dual_bound))

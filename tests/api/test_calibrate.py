@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import placesim
-from placesim.calibration import numpy_runner, onnx_model, session, suite
+from placesim.calibration import numpy_runner, ort_runner, session, suite
 from placesim.calibration.network import Network
 
 
@@ -18,7 +18,7 @@ def test_numpy_computes_what_onnx_runtime_does(net, tmp_path):
     feeds = {name: draw.random(net.shapes[name], np.float32) for name in net.inputs}
     runner.given |= feeds
     ours = runner.run()
-    theirs = onnxruntime.InferenceSession(onnx_model.encode(net)).run(net.outputs, feeds)
+    theirs = onnxruntime.InferenceSession(ort_runner.to_onnx(net)).run(net.outputs, feeds)
     for name, expected in zip(net.outputs, theirs, strict=True):
         assert ours[name].shape == expected.shape == net.shapes[name]
         np.testing.assert_allclose(ours[name], expected, rtol=2e-3)

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import pairwise, product
 from math import inf
@@ -88,10 +90,44 @@ def test_the_serial_methods_agree_with_brute_force():
 
 def test_the_solver_is_ended_when_it_may_not_go_on():
     program, asked = solver.Program(), iter([True, False])
-    program.require([(program.variable(1.0, whole=True), 1)], 1, 1)
-    solver._end_the_idle()
+    program.add_constraint([(program.add_variable(1.0, is_integer=True), 1)], 1, 1)
+    solver.close_idle_pool()
     assert solver.solve(program, lambda: next(asked)) is None
     assert solver.solve(program, lambda: True) == ([1.0], 1.0)
+
+
+UNGUARDED = """
+import multiprocessing, os, signal
+from placesim.search import solver
+
+print("started", flush=True)
+program = solver.Program()
+program.add_constraint([(program.add_variable(3.0, is_integer=True), 1)], 1, 1)
+
+def interrupt_the_group():
+    os.killpg(0, signal.SIGINT)
+    return True
+
+signal.signal(signal.SIGINT, lambda *_: None)
+print(solver.solve(program, interrupt_the_group).bound, flush=True)
+child = multiprocessing.get_context("fork").Process(
+    target=lambda: print(solver.solve(program, lambda: True).bound), daemon=True
+)
+child.start()
+child.join()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and process groups")
+def test_the_solver_serves_an_unguarded_script_and_its_daemons_through_ctrl_c(write):
+    done = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", write(UNGUARDED, "script.py")],
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+        timeout=25,
+    )
+    assert (done.stdout.split(), done.stderr) == (["started", "3.0", "3.0"], "")
 
 
 @st.composite

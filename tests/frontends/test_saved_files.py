@@ -7,14 +7,14 @@ import json
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cann
 import placesim
 import tt
 from helpers import EXAMPLE, ROOT, compute_plan, damaged, source, survives
-from placesim import PlacesimError, frontends
+from placesim import PlacesimError, charsets, frontends
 from placesim.frontends.traces import Trace, table
 
 ARGS = "((T([8, 64], f16), T([8, 64], f16)), {})"
@@ -118,6 +118,30 @@ def test_any_table(read, name, way):
     delimiter, change = SPREADSHEETS[way]
     rows = list(csv.reader(io.StringIO(TABLES[name])))
     assert read(as_csv(change(rows), delimiter)) == read(TABLES[name])
+
+
+def test_a_trace_from_a_chinese_windows(write):
+    names = ("编码器第一层的加法", "第二层的激活函数", "注意力之后的残差连接", "输出层的激活函数")
+    rows = (cann.row("Relu", 100 * at, 7.5, "512,1024", "512,1024") for at in range(4))
+    text = cann.trace(*rows, header=cann.OP_SUMMARY).replace("aclnn_Relu", "{}").format(*names)
+    graph = placesim.load(write(text.encode("gbk"), "op_summary.csv"))
+    assert [(op.label, op.recorded.measured_ms) for op in graph.ops] == [(n, 0.0075) for n in names]
+
+
+@given(st.text(max_size=12), st.sampled_from([0, 10, 300]))
+@example("矩阵乘法", 10)
+@example("# coding: gbk é", 0)
+def test_valid_utf_8_is_never_taken_for_a_code_page(name, rows):
+    filler = "b,linear,8x4;16x4,fp16,cpu,2.125\n" * rows
+    text = f"name,op\n{filler}{name},relu\n{filler}{filler}"
+    assert charsets.decode(text.encode()).text == text
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "cp1251", "big5"])
+def test_another_code_page_garbles_no_number(read, encoding):
+    name = "Ђ…слой" if encoding == "cp1251" else "、計算。"
+    text = TABLES["timings"].replace("Größe", name)
+    assert read(text.encode(encoding))[-1] == read(text)[-1]
 
 
 def times_of(cells, delimiter):

@@ -1,6 +1,5 @@
 """The cells of a sweep's CSV file, as placesim wrote them or as a spreadsheet saved them again."""
 
-import codecs
 import csv
 import io
 from collections import Counter
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from placesim import file_kinds
+from placesim import charsets, file_kinds
 from placesim.errors import PlacesimError
 
 
@@ -28,27 +27,21 @@ class Sheet:
 
     columns: list[Column] = field(default_factory=list)
     rows: list[Cells] = field(default_factory=list)
-    has_byte_order_mark: bool = False
+    encoding: str = "utf_8"
 
     def encode(self) -> bytes:
-        """Return the table as CSV in UTF-8. Bytes that `parse` could not decode are unchanged."""
+        """Return the table as CSV. It keeps its code page, so a wrong guess harms no cell."""
         text = io.StringIO()
         table = csv.writer(text, lineterminator="\n")
         table.writerow(column.name for column in self.columns)
         table.writerows(map(row.get, self.columns) for row in self.rows)
-        data = text.getvalue().encode(errors="surrogateescape")
-        # Without its mark, Excel would misread all but ASCII.
-        return codecs.BOM_UTF8 + data if self.has_byte_order_mark and not data.isascii() else data
+        cells = text.getvalue()
+        return cells.encode("ascii" if cells.isascii() else self.encoding, "backslashreplace")
 
 
 def parse(data: bytes) -> Sheet:
     """Return the table in a sweep's file, with any delimiter and encoding. It may be empty."""
-    encoding = file_kinds.encoding_of(data)
-    try:
-        text = data.decode(encoding, errors="surrogateescape")
-    except UnicodeDecodeError as error:
-        raise PlacesimError(f"byte {error.start}: not valid {encoding} text") from None
-    has_mark, text = encoding != "utf-8" or text.startswith("\ufeff"), text.lstrip("\ufeff")
+    text, encoding, has_mark = charsets.decode(data)
     if not text.strip():
         return Sheet()
     if not (delimiter := file_kinds.sweep_delimiter(text)):
@@ -61,7 +54,9 @@ def parse(data: bytes) -> Sheet:
             f"line {reader.line_num}: not valid CSV ({error}), so its rows cannot be kept"
         ) from None
     columns = _number_repeats(header + [""] * (max(map(len, lines), default=0) - len(header)))
-    return Sheet(columns, [dict(zip(columns, line, strict=False)) for line in lines], has_mark)
+    rows = [dict(zip(columns, line, strict=False)) for line in lines]
+    # Without its mark, Excel would misread all but ASCII.
+    return Sheet(columns, rows, "utf_8_sig" if has_mark else encoding.replace("ascii", "utf_8"))
 
 
 def merge_columns(old: Sequence[Column], new: Sequence[Column]) -> list[Column]:
