@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -28,6 +29,7 @@ from placesim.ir.graph import Structure
 from placesim.ir.settings import Settings
 from placesim.ir.sizes import no_such_size, offer
 from placesim.ir.task_costs import Costs
+from placesim.ir.tensor import MAX_VALUE_ELEMENTS, Number, check_rank, pack_value
 from placesim.ir.uncounted import Uncounted
 from placesim.strict_models import Record, check_version, validating
 
@@ -35,7 +37,11 @@ FORMAT = "placesim-plan"
 VERSION = 2
 # A version-1 plan told of skipped rows only in these words, among its warnings.
 _V1_SKIPPED = re.compile(r"Skipped [\d,]+ (of [\d,]+ )?rows?\. At ")
+# It told of a changed batch only in a note that starts like this.
+_V1_RESIZED = re.compile(r"The batch goes from \d+ to (\d{1,18})\.")
 _DIMS_KEYS = {ConvDims: "conv", MatmulDims: "matmul", AttentionDims: "attention"}
+# JSON has no number for infinity, which attention masks hold.
+_Number = int | float | Literal["inf", "-inf"]
 
 
 class _Tensor(Record):
@@ -46,6 +52,7 @@ class _Tensor(Record):
     layout: Layout | None = None
     compression: Compression | None = None
     dynamic: bool = False
+    value: tuple[_Number, ...] | None = None
 
 
 class _Op(Record):
@@ -64,6 +71,8 @@ class _Op(Record):
     recorded: Recorded | None = None
     same_as: str | None = None
     module: str | None = None
+    scalars: dict[str, _Number] = Field(default_factory=dict)
+    sources: tuple[str, ...] = ()
 
 
 class Plan(Record):
@@ -85,6 +94,7 @@ class Plan(Record):
     costs: Costs | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    batch_size: int | None = None
     parameters: dict[str, _Tensor] = Field(default_factory=dict)
     tensors: dict[str, _Tensor] = Field(default_factory=dict)
     ops: tuple[_Op, ...] = Field(fail_fast=True)
@@ -133,6 +143,7 @@ def _graph(data: Mapping[str, Any], name: str) -> Graph:
         costs=plan.costs,
         notes=plan.notes,
         warnings=plan.warnings,
+        batch_size=plan.batch_size,
         format=FORMAT,
     )
     if unused := tensors.keys() - graph.tensors.keys():
@@ -146,7 +157,9 @@ def _from_version_1(plan: Plan) -> Plan:
     skipped = [each for each in plan.warnings if _V1_SKIPPED.match(each)]
     gaps = tuple(Uncounted(code="skipped_row", message=each, fix=fix) for each in skipped)
     warnings = tuple(each for each in plan.warnings if each not in skipped)
-    return plan.model_copy(update={"uncounted": plan.uncounted + gaps, "warnings": warnings})
+    batches = [int(found[1]) for found in map(_V1_RESIZED.match, plan.notes) if found]
+    update = {"uncounted": plan.uncounted + gaps, "warnings": warnings}
+    return plan.model_copy(update=update | {"batch_size": batches[-1] if batches else None})
 
 
 def write(graph: Graph) -> str:
@@ -154,8 +167,7 @@ def write(graph: Graph) -> str:
 
     It has the lowest version that can hold the graph, so that older releases read what they can.
     """
-    added = graph.choices and graph.choices.added_ops
-    version = VERSION if graph.settings or graph.uncounted or graph.anchor or added else 1
+    version = 1 if _fits_version_1(graph) else VERSION
     apart = ("ops", "format", "catalog", "parameters", "anchor", "origin")
     head = {"format": FORMAT, "version": version, **_fields(graph, *apart)}
     parts = [
@@ -168,16 +180,48 @@ def write(graph: Graph) -> str:
     return "{\n " + ",\n ".join(parts) + "\n}\n"
 
 
+def _fits_version_1(graph: Graph) -> bool:
+    added = graph.choices and graph.choices.added_ops
+    return not (
+        any((graph.settings, graph.uncounted, graph.anchor, graph.batch_size, added))
+        or any(op.scalars or op.sources for op in graph.ops)
+        or any(each.value for each in (*graph.tensors.values(), *graph.parameters))
+    )
+
+
 def _tensors(key: str, listed: Mapping[str, _Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for name, tensor in listed.items():
         with located(f"{key}.{name}"):
-            tensors[name] = Tensor(name, **vars(tensor))
+            fields: dict[str, Any] = {**vars(tensor), "value": _read_value(tensor)}
+            tensors[name] = Tensor(name, **fields)
     return tensors
 
 
+def _read_value(tensor: _Tensor) -> tuple[Number, ...] | None:
+    if tensor.value is None:
+        return None
+    check_rank(len(tensor.shape))
+    value = pack_value(tensor.value, math.prod(tensor.shape), tensor.dtype)
+    if value is None or not tensor.constant:
+        raise PlacesimError(
+            "a value needs a constant, and one number for all its elements or for each of at "
+            f"most {MAX_VALUE_ELEMENTS}"
+        )
+    return value
+
+
+def _write_number(number: Number) -> Number | str:
+    return str(number) if number in (math.inf, -math.inf) else number
+
+
+def _tensor_fields(tensor: Tensor) -> dict[str, Any]:
+    value = {"value": list(map(_write_number, tensor.value))} if tensor.value else {}
+    return _fields(tensor, "name") | value
+
+
 def _by_name(tensors: Iterable[Tensor]) -> str:
-    entries = (f"{_json(each.name)}: {_json(_fields(each, 'name'))}" for each in tensors)
+    entries = (f"{_json(each.name)}: {_json(_tensor_fields(each))}" for each in tensors)
     return f"{{{_lines(entries)}}}"
 
 
@@ -199,6 +243,10 @@ def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
         recorded=op.recorded,
         same_as=op.same_as,
         module=op.module,
+        scalars=tuple(
+            (role, float(n) if isinstance(n, str) else n) for role, n in op.scalars.items()
+        ),
+        sources=op.sources,
     )
 
 
@@ -210,7 +258,10 @@ def _lookup(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> tuple[Tens
 
 
 def _op_fields(op: Op) -> dict[str, Any]:
-    return _fields(op, "dims") | ({_DIMS_KEYS[type(op.dims)]: op.dims} if op.dims else {})
+    fields = _fields(op, "dims") | ({_DIMS_KEYS[type(op.dims)]: op.dims} if op.dims else {})
+    if op.scalars:
+        fields["scalars"] = {role: _write_number(number) for role, number in op.scalars}
+    return fields
 
 
 def _fields(record: Any, *left_out: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from placesim.ir.graph import Graph, check_count
 from placesim.ir.kinds import KINDS
 from placesim.ir.op import Attribute, Op
 from placesim.ir.operators import KIND_OF
-from placesim.ir.tensor import Tensor
+from placesim.ir.tensor import Number, Tensor
 from placesim.ir.uncounted import Uncounted
 
 Operands = Sequence[tuple[str, Tensor]]
@@ -35,6 +35,7 @@ def make_op(
     *,
     dims: Dims | None = None,
     module: str | None = None,
+    scalars: Mapping[str, Number] | None = None,
 ) -> Op:
     """An op of any vocabulary. An `operator` of None is an unknown one.
 
@@ -61,6 +62,9 @@ def make_op(
         dims=dims,
         same_as=None if operator == op_type else operator,
         module=module,
+        scalars=tuple(each for each in scalars.items() if not math.isnan(each[1]))
+        if scalars
+        else (),
     )
 
 

@@ -1,5 +1,6 @@
 """Element types and the bytes that they take."""
 
+import struct
 from dataclasses import dataclass
 
 
@@ -33,8 +34,22 @@ DTYPES: dict[str, DType] = {
     # Class labels and other values that are not numbers, counted as one reference each.
     "object": DType(64),
 }
+_STRUCT_CODES = {
+    **{"bool": "?", "bf16": "f", "fp16": "e", "fp32": "f", "fp64": "d"},
+    **{"int8": "b", "int16": "h", "int32": "i", "int64": "q"},
+    **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
+}
 
 
 def is_float(dtype: str) -> bool:
     """Whether it is an IEEE-like float or a block float."""
     return dtype.startswith(("fp", "bf"))
+
+
+def unpack_elements(data: bytes, dtype: str) -> tuple[int | float, ...]:
+    """Return the numbers in little-endian bytes, or none for a packed dtype or a partial one."""
+    if dtype not in _STRUCT_CODES or len(data) % DTYPES[dtype].size_bytes(1):
+        return ()
+    if dtype == "bf16":  # It is the upper half of an fp32.
+        data = b"".join(bytes(2) + data[at : at + 2] for at in range(0, len(data), 2))
+    return tuple(number for (number,) in struct.iter_unpack(f"<{_STRUCT_CODES[dtype]}", data))

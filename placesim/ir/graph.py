@@ -64,6 +64,8 @@ class Graph(Table):
     notes: tuple[str, ...] = ()
     """How the graph came about, where a reader of results should know."""
     warnings: tuple[str, ...] = ()
+    batch_size: int | None = None
+    """The size that resizing last gave its batch, which tells the batch from other axes."""
     format: str | None = field(default=None, compare=False)
     """The format of the file that it was read from."""
     catalog: Catalog = field(default=(), compare=False)

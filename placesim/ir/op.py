@@ -9,7 +9,7 @@ from placesim.errors import PlacesimError, unknown_name
 from placesim.ir.dims import Dims
 from placesim.ir.kinds import KINDS
 from placesim.ir.recording import Recorded
-from placesim.ir.tensor import Tensor
+from placesim.ir.tensor import Number, Tensor
 
 Scalar = bool | int | float | str
 Attribute = Scalar | tuple[Scalar, ...]
@@ -41,6 +41,10 @@ class Op:
     """Its `operator`, where `type` is another vocabulary's name for that."""
     module: str | None = None
     """The path of the module that it is in. In a table of several models, its model."""
+    scalars: tuple[tuple[str, Number], ...] = ()
+    """The operands that its source writes as plain numbers, by role. They take no memory."""
+    sources: tuple[str, ...] = ()
+    """The names of the model's ops that a pass replaced with this one. Empty for an op as read."""
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -57,6 +61,16 @@ class Op:
     def operator(self) -> str:
         """Its name in the vocabulary that device rules go by."""
         return self.same_as or self.type
+
+    def scalar(self, role: str) -> Number | None:
+        """Return the number that is passed as `role`, or None if that is not one known number.
+
+        The source may have written it as a plain number, a uniform constant or an attribute.
+        """
+        if role in self.roles:
+            return self.inputs[self.roles.index(role)].scalar
+        number = dict(self.scalars).get(role, self.attrs.get(role))
+        return number if isinstance(number, int | float) else None
 
     @property
     def macs(self) -> int:

@@ -1,16 +1,22 @@
 """Tensors: a logical shape and dtype, and what is known of how they are stored."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.integers import ceil_div, round_up
-from placesim.ir.dtypes import DTYPES
+from placesim.ir.dtypes import DTYPES, is_float
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**60
 # The cache line of most processors, and the burst of DDR memory.
 BURST_BYTES = 64
+# A shape or a permutation of any rank fits.
+MAX_VALUE_ELEMENTS = MAX_RANK
+
+Number = int | float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +80,11 @@ class Tensor:
     compression: Compression | None = None
     dynamic: bool = False
     """The true shape is known only at run time, and `shape` stands in for it."""
+    value: tuple[Number, ...] | None = field(default=None, hash=False)
+    """The elements of a small constant in row-major order, or None if they are not known.
+
+    A constant of any size whose elements are all equal has that one number here.
+    """
     elements: int = field(init=False, repr=False, compare=False)
     """How many values the tensor holds."""
     stored_bytes: int = field(init=False, repr=False, compare=False)
@@ -96,6 +107,11 @@ class Tensor:
             raise PlacesimError(f"tensor '{self.name}' has a layout of another rank")
         object.__setattr__(self, "elements", elements)
         object.__setattr__(self, "stored_bytes", self._stored_bytes())
+
+    @property
+    def scalar(self) -> Number | None:
+        """The number that every element equals, or None if no such number is known."""
+        return self.value[0] if self.value and len(self.value) == 1 else None
 
     @property
     def logical_bytes(self) -> int:
@@ -147,6 +163,29 @@ class Tensor:
                 break
             run *= size
         return run
+
+
+def pack_value(numbers: Sequence[Any], elements: int, dtype: str) -> tuple[Number, ...] | None:
+    """Return `Tensor.value` for a tensor's numbers, or for one number that fills it.
+
+    Returns None if they are too many, are not real numbers, or do not fit the tensor.
+    """
+    if not elements or len(numbers) not in (1, elements) or dtype.startswith(("object", "complex")):
+        return None
+    if numbers.count(numbers[0]) == len(numbers):
+        numbers = numbers[:1]
+    if len(numbers) > MAX_VALUE_ELEMENTS:
+        return None
+    try:
+        if dtype == "bool":
+            return tuple(int(bool(each)) for each in numbers)
+        if is_float(dtype):
+            floats = tuple(map(float, numbers))
+            return None if any(map(math.isnan, floats)) else floats
+        integers = tuple(map(int, numbers))
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return integers if max(map(abs, integers)) < 2**64 else None
 
 
 def check_rank(rank: int) -> None:

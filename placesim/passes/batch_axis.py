@@ -1,6 +1,5 @@
 """Which axes of a graph's inputs are its batch and its sequence, from how its ops use them."""
 
-import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum, auto
@@ -12,9 +11,6 @@ from placesim.ir.graph import Graph
 from placesim.ir.op import Op
 from placesim.ir.tensor import Tensor
 from placesim.passes.dim_propagation import InputAxis, Spread
-
-# The note that resizing leaves. A saved plan keeps it.
-_RESIZED = re.compile(r"The batch goes from \d+ to (\d+)\.")
 
 
 class Use(Enum):
@@ -207,8 +203,7 @@ def _choose_axis(graph: Graph, lead: Tensor, *, is_flexible: bool = False) -> Tr
     cause = f"the ops do not tell which axis of {described} is the batch"
     if Use.PICKED in first.uses and free and not carried:
         raise _ambiguity(cause, [each.seed for each in (first, *free)])
-    earlier = [int(found[1]) for note in graph.notes if (found := _RESIZED.match(note))]
-    settled = [each for each in (first, *best) if [each.size] == earlier[-1:]]
+    settled = [each for each in (first, *best) if each.size == graph.batch_size]
     if settled or not best or (is_flexible and not is_mixed):
         return (settled or [first])[0]
     if is_mixed and len(best) == 1 and (carried or first.uses & _MIXING != {Use.REDUCED}):

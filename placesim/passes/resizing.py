@@ -134,6 +134,7 @@ def _resize_towers(graph: Graph, name: str, size: int, towers: list[list[InputAx
         new,
         recording=graph.recording and replace(graph.recording, measured=None, activity=None),
         notes=(*graph.notes, note),
+        batch_size=size if name == "batch" else graph.batch_size,
         anchor=graph.anchor or (graph if graph.is_timed else None),
     )
 
@@ -217,7 +218,8 @@ class _Growth:
         shape = list(tensor.shape)
         for mark in marks:
             shape[mark.axis] = shape[mark.axis] * self.size // self._old
-        grown = replace(tensor, shape=tuple(shape), strides=None, compression=None)
+        value = None if tensor.scalar is None else tensor.value
+        grown = replace(tensor, shape=tuple(shape), strides=None, compression=None, value=value)
         if not tensor.strides:
             return grown
         held = {axis for axis, step in enumerate(tensor.strides) if step}

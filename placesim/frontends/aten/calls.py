@@ -11,12 +11,20 @@ from placesim.frontends.aten.vocabulary import KEYWORDS, OPERATOR_OF, base_name,
 from placesim.ir import AttentionDims, Attribute, ConvDims, Dims, MatmulDims, Op, Tensor, work
 from placesim.ir.builder import Operands, make_op
 from placesim.ir.operators import KIND_OF
+from placesim.ir.tensor import Number
 
 # Eager PyTorch only changes strides for these. What that costs shows in the op that reads them.
 _EAGER_VIEWS = {"transpose": "identity", "slice_by_index": "identity", "split": "split_view"}
 # A compiler removes these from a graph.
 _NEEDLESS_COPIES = ("clone", "contiguous", "lift_fresh_copy")
 _UNNAMED = "arg"
+# A signature calls the first two operands x and y. These ops give them other roles.
+_ROLES = {
+    "rsub": {"x": "y", "y": "x"},
+    "where": {"x": "a", "y": "b"},
+    "masked_fill": {"x": "b", "y": "a"},
+}
+_OPERANDS = ("x", "y", "value")
 _PLAIN = frozenset({bool, int, float, str})
 
 
@@ -64,8 +72,28 @@ class Call:
             operator = self._operator(operands, outputs, eager)
             dims = self._dims(operator, outputs[0].shape) if operator else None
             attrs = self._attrs()
+        scalars = self._scalars(operator)
+        if roles := _ROLES.get(self.name):
+            operands = [(roles.get(role, role), tensor) for role, tensor in operands]
+            scalars = {roles.get(role, role): number for role, number in scalars.items()}
         op_type = self.target.removeprefix("torch.").removeprefix("ops.")
-        return make_op(name, op_type, operator, operands, outputs, attrs, dims=dims, module=module)
+        return make_op(
+            name,
+            op_type,
+            operator,
+            operands,
+            outputs,
+            attrs,
+            dims=dims,
+            module=module,
+            scalars=scalars,
+        )
+
+    def _scalars(self, operator: str | None) -> dict[str, Number]:
+        """Return the operands that are Python numbers, by role."""
+        if operator == "fill" and ("ones" in self.name or "zero" in self.name):
+            return {"value": int("ones" in self.name)}
+        return {role: self.args[role] for role in _OPERANDS if _is_number(self.args.get(role))}
 
     def _operator(self, operands: Operands, outputs: Sequence[Tensor], eager: bool) -> str | None:
         operator = OPERATOR_OF.get(self.name)
@@ -86,12 +114,14 @@ class Call:
     def _attrs(self) -> dict[str, Attribute]:
         attrs: dict[str, Attribute] = {}
         for key, arg in self.args.items():
-            if key.startswith(_UNNAMED):
+            if key.startswith(_UNNAMED) or (key in _OPERANDS and _is_number(arg)):
                 continue
             if type(arg) in _PLAIN:
                 attrs[key] = arg
             elif isinstance(arg, list) and arg and _PLAIN.issuperset(map(type, arg)):
                 attrs[key] = tuple(arg)
+        if attrs.get("alpha") == 1 and self.name in ("add", "sub", "rsub"):
+            del attrs["alpha"]
         if "normalized" in attrs:
             attrs["axes"] = tuple(range(-len(self.args["normalized"]), 0))
         return attrs
@@ -134,6 +164,10 @@ class Call:
         gates = matrices[0][0]
         depth = sum(map(prod, matrices)) // gates
         return MatmulDims(batch=passes * prod(steps), m=batch, k=depth, n=gates)
+
+
+def _is_number(arg: Any) -> bool:
+    return isinstance(arg, float) or (isinstance(arg, int) and abs(arg) < 2**64)
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from placesim.errors import PlacesimError, missing_extra
 from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, tensor_of
 from placesim.ir import Graph, Tensor
 from placesim.ir.sizes import RunTimeSizes
+from placesim.ir.tensor import MAX_VALUE_ELEMENTS, pack_value
 
 
 def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph:
@@ -22,6 +24,8 @@ def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph
             # Tied weights are one parameter under several names.
             key = id(exported.state_dict.get(spec.target, node))
             if key not in shared:
+                stored = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
+                value = _with_value(value, stored)
                 shared[key] = program.placeholder(value, spec.kind.name.lower())
             value = shared[key]
         given.append(value)
@@ -29,6 +33,17 @@ def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph
     program.uncounted += sizes.uncounted("Save the program with torch.export.save, and give")
     name = "exported program" if exported is module else type(module).__name__
     return program.graph(name, list(_tensors(outputs)), format="torch-export")
+
+
+def _with_value(tensor: Tensor, stored: Any) -> Tensor:
+    """Return a small constant with the elements of the PyTorch tensor `stored`, if it has any."""
+    if stored is None or tensor.elements > MAX_VALUE_ELEMENTS:
+        return tensor
+    try:
+        numbers = stored.flatten().tolist()
+    except RuntimeError:  # Meta, fake and sparse tensors have no list of elements.
+        return tensor
+    return replace(tensor, value=pack_value(numbers, tensor.elements, tensor.dtype))
 
 
 def _exported(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Any:

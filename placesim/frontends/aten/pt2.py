@@ -1,6 +1,7 @@
 """The archive that torch.export.save writes.
 
-Only its JSON is read. PyTorch's own loader unpickles, which would run code from the file.
+Only its JSON and its small raw tensors are read. PyTorch's own loader unpickles, which would run
+code from the file.
 """
 
 import io
@@ -9,7 +10,8 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
 
 from placesim import files
 from placesim.errors import PlacesimError, located, unknown_name
@@ -18,11 +20,15 @@ from placesim.frontends import arithmetic
 from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, tensor_of
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Tensor
+from placesim.ir.dtypes import unpack_elements
 from placesim.ir.graph import check_count
 from placesim.ir.sizes import RunTimeSizes, offer, offer_axes
+from placesim.ir.tensor import MAX_VALUE_ELEMENTS, check_rank, dense_strides, pack_value
 
 _MEMBER = re.compile(r"(?:.*/)?(?:models/([^/]+)|serialized_exported_program)\.json")
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+# A member's stated size may be false. Only these methods stop unpacking at the size asked for.
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 # ScalarType, in torch/_export/serde/schema.py.
 _DTYPES = dict(
     enumerate("u8 i8 i16 i32 i64 f16 f32 f64 c32 c64 c128 b8 bf16".split(), 1)  # noqa: SIM905
@@ -31,17 +37,24 @@ _DTYPES = dict(
 )
 
 
+class _Stored(NamedTuple):
+    """Where the archive keeps a weight or a constant."""
+
+    member: str
+    data: bytes = b""
+    """Its raw elements in row-major order, if they are few."""
+
+
 def read(source: Source) -> Graph:
     """The graph of the archive's model, at its example shapes unless `--dim` says otherwise."""
     try:
         with zipfile.ZipFile(source.stream) as archive:
             member = _member(archive.namelist(), source.model)
             whole = _json(archive, member)
-            config = _name_config(member)
-            weights = _json(archive, config) if config in archive.namelist() else {}
+            stored = _find_stored(archive, member)
         data = whole["graph_module"]
         reader = _Reader(data["graph"], source.dims, whole.get("range_constraints", {}))
-        return reader.graph(source.name, data, weights)
+        return reader.graph(source.name, data, stored)
     except PlacesimError:
         raise
     except RecursionError:
@@ -57,13 +70,42 @@ def strip_weights(source: Source) -> bytes:
     small = io.BytesIO()
     with zipfile.ZipFile(source.stream) as archive, zipfile.ZipFile(small, "w") as copy:
         member = _member(archive.namelist(), source.model)
-        for name in {member, _name_config(member)}.intersection(archive.namelist()):
+        short = (each.member for each in _find_stored(archive, member).values() if each.data)
+        for name in {member, *_name_configs(member), *short}.intersection(archive.namelist()):
             copy.writestr(name, archive.read(name))
     return small.getvalue()
 
 
-def _name_config(member: str) -> str:
-    return re.sub(r"models/(.+)\.json", r"data/weights/\1_weights_config.json", member)
+def _name_configs(member: str) -> list[str]:
+    """Return the names of the members that list a model's weights and its constants."""
+    pattern, parts = r"models/(.+)\.json", ("weights", "constants")
+    names = (re.sub(pattern, rf"data/{part}/\1_{part}_config.json", member) for part in parts)
+    return [name for name in names if name != member]
+
+
+def _find_stored(archive: zipfile.ZipFile, member: str) -> dict[str, _Stored]:
+    """Return where each weight and constant of a model is stored, by its name in the model."""
+    stored, members = {}, set(archive.namelist())
+    for config in members.intersection(_name_configs(member)):
+        for name, entry in _json(archive, config).get("config", {}).items():
+            path = f"{config.rpartition('/')[0]}/{entry.get('path_name', name)}"
+            is_raw = path in members and not entry.get("use_pickle", True)
+            data = _read_short(archive, path, entry["tensor_meta"]) if is_raw else b""
+            stored[name] = _Stored(path, data)
+    return stored
+
+
+def _read_short(archive: zipfile.ZipFile, member: str, meta: Mapping[str, Any]) -> bytes:
+    """Return the bytes of a short, row-major tensor, and none for any other."""
+    entry = archive.getinfo(member)
+    if entry.file_size > 8 * MAX_VALUE_ELEMENTS or entry.compress_type not in _METHODS:
+        return b""
+    sizes, strides = (tuple(each["as_int"] for each in meta[key]) for key in ("sizes", "strides"))
+    check_rank(len(sizes))
+    if strides != dense_strides(tuple(map(int, sizes))):
+        return b""
+    with archive.open(entry) as stream:
+        return stream.read(entry.file_size)
 
 
 def _member(members: Sequence[str], wanted: str | None) -> str:
@@ -86,8 +128,7 @@ def _json(archive: zipfile.ZipFile, member: str) -> Any:
     entry = archive.getinfo(member)
     if entry.file_size > files.MAX_FILE_BYTES:
         raise PlacesimError(f"{member} is over the limit of {format_bytes(files.MAX_FILE_BYTES)}")
-    # The stated size may be false. Only these methods stop unpacking at the size that is asked for.
-    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    if entry.compress_type not in _METHODS:
         raise PlacesimError(f"{member} is compressed in a way that torch.export.save does not use")
     with archive.open(entry) as stream:
         return json.loads(stream.read(entry.file_size + 1))
@@ -130,7 +171,7 @@ class _Reader:
         if sizes := [f"{key}={self._size(key, each)}" for key, each in open_axes.items()]:
             self.program.notes.append(f"Dynamic sizes, which --dim sets: {', '.join(sizes)}.")
 
-    def graph(self, name: str, data: Mapping[str, Any], weights: Mapping[str, Any]) -> Graph:
+    def graph(self, name: str, data: Mapping[str, Any], stored: Mapping[str, _Stored]) -> Graph:
         given: list[Any] = []
         shared: dict[str, Tensor] = {}
         for arg, spec in zip(
@@ -140,11 +181,15 @@ class _Reader:
             for key in _names([arg]):
                 label = str(fields.get(f"{kind}_name", key))
                 # Tied weights are stored once, under several names.
-                stored = weights.get("config", {}).get(label, {}).get("path_name", label)
-                if stored not in shared:
+                member, raw = stored.get(label, _Stored(label))
+                if member not in shared:
                     tensor = self._tensor(label, data["graph"]["tensor_values"][key])
-                    shared[stored] = self.program.placeholder(tensor, kind)
-                given.append(shared[stored])
+                    if raw and kind != "user_input" and len(raw) == tensor.logical_bytes:
+                        numbers = unpack_elements(raw, tensor.dtype)
+                        value = pack_value(numbers, tensor.elements, tensor.dtype)
+                        tensor = replace(tensor, value=value)
+                    shared[member] = self.program.placeholder(tensor, kind)
+                given.append(shared[member])
         outputs = self._run(data["graph"], given, "")
         self.sizes.check(self.input_dims)
         self.program.uncounted += self.sizes.uncounted()
@@ -226,4 +271,6 @@ def _value(arg: Mapping[str, Any], values: Mapping[str, Tensor]) -> Any:
     if kind in ("as_optional_tensors", "as_sym_ints"):
         return [_value(each, values) for each in value]
     is_plain = kind.removesuffix("s") in ("as_bool", "as_int", "as_float", "as_string")
+    if kind == "as_float":  # Infinity is written as a string.
+        return float(value)
     return value if is_plain else None

@@ -11,6 +11,7 @@ from placesim.frontends.mil.vocabulary import COMPRESSION_OF
 from placesim.ir import Attribute, Compression, Tensor
 from placesim.ir.dtypes import DTYPES
 from placesim.ir.op import Scalar
+from placesim.ir.tensor import pack_value
 
 MOST_SETTING_ELEMENTS = 256
 _DTYPE_NAMES = {"fp8e4m3fn": "fp8_e4m3", "fp8e5m2": "fp8_e5m2"}
@@ -52,12 +53,12 @@ def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -
 def constant(name: str, declared: Type, data: Any) -> Value:
     """A constant. Weights keep only their shape and dtype."""
     tensor = tensor_of(name, declared)
-    tensor = Tensor(name, tensor.shape, tensor.dtype, constant=True)
-    if tensor.elements > MOST_SETTING_ELEMENTS:
-        return Value(tensor)
-    items = tuple(_flattened(plain(data)))
-    is_known = len(items) <= MOST_SETTING_ELEMENTS and all(isinstance(i, Scalar) for i in items)
-    return Value(tensor, items if is_known else None)
+    items = value = None
+    if tensor.elements <= MOST_SETTING_ELEMENTS:
+        flat = tuple(_flattened(plain(data)))
+        if len(flat) <= MOST_SETTING_ELEMENTS and all(isinstance(i, Scalar) for i in flat):
+            items, value = flat, pack_value(flat, tensor.elements, tensor.dtype)
+    return Value(Tensor(name, tensor.shape, tensor.dtype, constant=True, value=value), items)
 
 
 def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> Value:

@@ -1,5 +1,6 @@
 """What passes between the reader and a dialect's table."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
@@ -9,8 +10,11 @@ from string import ascii_lowercase, ascii_uppercase
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape, pluralise
 from placesim.frontends.mlir.attributes import integers
+from placesim.frontends.mlir.scalars import parse_number
 from placesim.ir import Attribute, ConvDims, Dims, MatmulDims, Op, Tensor
 from placesim.ir.builder import make_op
+from placesim.ir.dtypes import DTYPES
+from placesim.ir.tensor import Number
 from placesim.names import by_name
 
 Shape = tuple[int, ...]
@@ -21,7 +25,7 @@ _ROLES = {
     "scaled_dot_product_attention": "query key value attn_mask",
     "batch_norm batch_norm_training": "x gamma beta mean variance",
     "layer_norm rms_norm": "x gamma beta",
-    "select": "cond x y",
+    "select": "cond a b",
     "gather": "x indices",
     "scatter": "x indices updates",
     "cache_update": "x update begin",
@@ -55,6 +59,7 @@ class Node:
     dims: Dims | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    scalars: dict[str, Number] = field(default_factory=dict)
 
     @property
     def base_name(self) -> str:
@@ -67,13 +72,28 @@ class Node:
             raise PlacesimError(f"it needs {pluralise(count, 'operand')} and a result")
         return [tensor.shape for tensor in (*self.inputs[:count], self.outputs[0])]
 
+    def take_scalar(self, role: str, attribute: str) -> None:
+        """Make the number under an attribute's name the operand `role`, if the node has one."""
+        if found := re.search(rf"\b{attribute} = ([\w.+-]+) : (b?f|[su]?i)(\d+)", self.text):
+            dtype = {"f": "fp", "bf": "bf"}.get(found[2], "int") + found[3]
+            if dtype in DTYPES and (number := parse_number(found[1], dtype)) is not None:
+                self.scalars[role] = number
+                self.attrs.pop(attribute, None)
+
     def op(self) -> Op:
         """The op that it stands for."""
         roles = _ROLES_OF.get(self.operator or "", ["x", "y"])
         operands = list(zip(chain(roles, repeat(roles[-1])), self.inputs, strict=False))
         attrs = {_SETTING_OF.get(key, key): value for key, value in self.attrs.items()}
         return make_op(
-            self.name, self.type, self.operator, operands, self.outputs, attrs, dims=self.dims
+            self.name,
+            self.type,
+            self.operator,
+            operands,
+            self.outputs,
+            attrs,
+            dims=self.dims,
+            scalars=self.scalars,
         )
 
 

@@ -25,6 +25,7 @@ from placesim.frontends.mlir.syntax import QUOTED, VALUE, Function, Statement
 from placesim.frontends.mlir.types import TensorType
 from placesim.ir import Op, Tensor
 from placesim.ir.builder import CAPTURED, make_op, skipped_body
+from placesim.ir.constant_folding import expand_value
 
 _DIALECTS = {
     **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
@@ -213,8 +214,6 @@ class Frame:
         return self._placed(made, types)
 
     def _add(self, op: Op) -> tuple[Tensor, ...]:
-        if op.outputs and (values := scalars.numbers(op, self.program.numbers)):
-            self.program.numbers[op.outputs[0].name] = values
         return self.program.add(op, once=self.once)
 
     @staticmethod
@@ -294,9 +293,7 @@ class Frame:
         operands = self._operands(statement)
         tensors = [each for each in operands if isinstance(each, Tensor)]
         if "dynamic_" in statement.op:
-            given = (
-                self.program.numbers.get(t.name) if isinstance(t, Tensor) else t for t in operands
-            )
+            given = (expand_value(t) if isinstance(t, Tensor) else t for t in operands)
             if shape := dynamic.stated(declared, statement.op, list(given)):
                 return shape
             is_certain &= not statement.op.endswith(("iota", "real_dynamic_slice", "dynamic_pad"))

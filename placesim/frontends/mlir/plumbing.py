@@ -29,14 +29,11 @@ def _constant(program: Program, statement: Statement, _: list[Any], name: str) -
     tensor = fixed(name, declared)
     if statement.op == "util.unfoldable_constant":  # IREE's tests feed a model with these.
         return [program.input(tensor)]
-    tensor = replace(tensor, constant=True)
-    if tensor.dtype in ("int32", "int64") and tensor.elements <= MAX_RANK:
-        written = attributes.parse(f"all = {statement.text[statement.text.find('dense<') :]}")
-        if values := attributes.integers(written.get("all")):
-            program.numbers[name] = (values * tensor.elements)[: tensor.elements]
+    tensor = replace(tensor, constant=True, value=scalars.parse_dense(statement.text, tensor))
     if _ONE_VALUE.search(statement.text) or tensor.elements == 1:
         return [constant_folding.held_along(tensor, ())]
-    if name not in program.numbers:
+    is_shape = tensor.dtype in ("int32", "int64") and tensor.elements <= MAX_RANK
+    if not (is_shape and tensor.value):
         program.literals.append(tensor)
     return [tensor]
 
@@ -55,9 +52,8 @@ def _empty(program: Program, statement: Statement, operands: list[Any], name: st
 def _size(program: Program, statement: Statement, operands: list[Any], name: str) -> list[Any]:
     settings = attributes.parse(statement.head)
     axis = settings.get("dim", settings.get("dimension"))
-    if (size := scalars.computed("tensor.dim", [*operands, axis])) is not None:
-        program.numbers[name] = (size,)
-    return [Tensor(name, (), "int32", constant=True)]
+    size = scalars.computed("tensor.dim", [*operands, axis])
+    return [Tensor(name, (), "int32", constant=True, value=None if size is None else (size,))]
 
 
 def _load(program: Program, statement: Statement, _: list[Any], __: str) -> list[Any]:

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import cast
 
 from placesim.errors import PlacesimError, located
 from placesim.formatting import clip
 from placesim.frontends.functions import MOST_PREFIX_CHARACTERS
+from placesim.frontends.mlir.scalars import parse_dense
 from placesim.frontends.mlir.syntax import SYMBOL, Module, Statement
 from placesim.frontends.mlir.types import TensorType, Types
 from placesim.ir import Tensor
@@ -33,8 +35,6 @@ class Program(Builder):
         """What is written to state, and so outlives the run."""
         self.destinations: set[str] = set()
         """Empty tensors, which some dialects pass to an op as the place for its result."""
-        self.numbers: dict[str, tuple[int, ...]] = {}
-        """The values of short integer tensors, in which StableHLO computes dynamic shapes."""
         self._calls: Counter[str] = Counter()
         self._states: set[Tensor] = set()
         self._globals: dict[str, Tensor | None] = {}
@@ -73,7 +73,9 @@ class Program(Builder):
         [declared] = self.types.of_results(f":{typed[1]}" if typed else statement.text, 1)
         tensor = fixed(_PREFIX.sub("", symbol), declared) if declared else None
         is_state = re.search(r"\b(?:is_)?mutable\b", statement.text.replace(symbol, ""))
-        self._globals[symbol] = self.parameter(tensor) if tensor and not is_state else tensor
+        if tensor and not is_state:
+            tensor = self.parameter(replace(tensor, value=parse_dense(statement.text, tensor)))
+        self._globals[symbol] = tensor
 
 
 def fixed(name: str, declared: TensorType, shape: tuple[int | None, ...] | None = None) -> Tensor:

@@ -2,16 +2,20 @@
 
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from placesim.ir import Op
-from placesim.ir.tensor import MAX_RANK
+from placesim.ir import Tensor
+from placesim.ir.dtypes import DTYPES, is_float, unpack_elements
+from placesim.ir.tensor import Number, pack_value
 from placesim.names import by_name
 
 _LITERAL = re.compile(r'(?:value\s*=\s*|^\s*)("[^"]*"|true\b|false\b|-?\d[\w.+-]*)')
+_DENSE = re.compile(r"dense<([^<>]*)>")
+_RAW = re.compile(r'"0x((?:[0-9A-Fa-f]{2})*)"')
+_ELEMENT = re.compile(r"[^\s,\[\]]+")
 _RULES: dict[str, Callable[..., Any]] = {
     "torch.aten.add.int arith.addi": operator.add,
     "torch.aten.sub.int arith.subi": operator.sub,
@@ -33,12 +37,6 @@ _RULE_OF: dict[str, Callable[..., Any]] = {
     "torch.aten.__getitem__.t": operator.getitem,
     "torch.derefine": lambda value: value,
 }
-_ARITH_OF = {
-    "add": "arith.addi",
-    "sub": "arith.subi",
-    "mul": "arith.muli",
-    "real_div": "arith.divsi",
-}
 _LARGEST = 2**63
 
 
@@ -53,8 +51,7 @@ def literal(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(word)
-    # MLIR writes infinity and NaN as their bits.
-    return float("inf") if word.startswith("0x") else word.strip('"')
+    return parse_number(word, "fp64") if word.startswith("0x") else word.strip('"')
 
 
 def computed(op: str, operands: Sequence[Any]) -> Any:
@@ -68,14 +65,24 @@ def computed(op: str, operands: Sequence[Any]) -> Any:
     return None
 
 
-def numbers(op: Op, known: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:
-    """The values of an op's result, if it only joins or combines known short integer tensors."""
-    if not op.inputs or not all(each.name in known for each in op.inputs):
+def parse_number(word: str, dtype: str) -> Number | None:
+    """Return the value of one element as MLIR prints it. A float in hexadecimal is its bits."""
+    if word in ("true", "false"):
+        return int(word == "true")
+    with suppress(OverflowError, ValueError):
+        if word.startswith("0x") and is_float(dtype):
+            bits = int(word, 16).to_bytes(DTYPES[dtype].size_bytes(1), "little")
+            return next(iter(unpack_elements(bits, dtype)), None)
+        return float(word) if is_float(dtype) else int(word, 0)
+    return None
+
+
+def parse_dense(text: str, tensor: Tensor) -> tuple[Number, ...] | None:
+    """Return `Tensor.value` for the `dense<...>` literal in a statement's text."""
+    if not (found := _DENSE.search(text)):
         return None
-    operands = [known[each.name] for each in op.inputs]
-    if op.operator in ("broadcast", "cast", "concat", "reshape"):
-        values = [value for operand in operands for value in operand]
+    if raw := _RAW.fullmatch(found[1]):
+        numbers: Sequence[Any] = unpack_elements(bytes.fromhex(raw[1]), tensor.dtype)
     else:
-        arith = _ARITH_OF.get(op.operator, "")
-        values = [computed(arith, column) for column in zip(*operands, strict=False)]
-    return tuple(values) if None not in values and len(values) <= MAX_RANK else None
+        numbers = [parse_number(word, tensor.dtype) for word in _ELEMENT.findall(found[1])]
+    return None if None in numbers else pack_value(numbers, tensor.elements, tensor.dtype)

@@ -111,10 +111,21 @@ def describe(node: Node) -> None:
         node.operator = _COMPARISONS[direction[1]]
     elif name == "custom_call":
         _custom_call(node)
-    elif name == "clamp":
+    else:
+        _arrange_operands(node)
+
+
+def _arrange_operands(node: Node) -> None:
+    """Put the operands in their operator's order, without those that only give a shape."""
+    if (name := node.base_name) == "clamp":
         node.inputs = [*node.inputs[1:2], *node.inputs[:1], *node.inputs[2:]]
-    elif name in ("dynamic_reshape", "dynamic_broadcast_in_dim", "constant_like"):
-        node.inputs = node.inputs[: name != "constant_like"]
+    elif name in ("dynamic_reshape", "dynamic_broadcast_in_dim"):
+        node.inputs = node.inputs[:1]
+    elif name == "constant_like":
+        node.inputs = []
+        node.take_scalar("value", "value")
+    elif name == "cbrt":
+        node.scalars["y"] = 1 / 3
 
 
 def _orders(layout: re.Match[str]) -> list[list[int]]:

@@ -223,7 +223,9 @@ def _attention(node: Node) -> None:
 
 def _cache_update(node: Node) -> None:
     if not node.outputs and node.inputs:
-        node.outputs = [replace(node.inputs[0], name=node.name, constant=False, compression=None)]
+        node.outputs = [
+            replace(node.inputs[0], name=node.name, constant=False, compression=None, value=None)
+        ]
 
 
 def _embedding(node: Node) -> None:
@@ -244,6 +246,12 @@ def _broadcast(node: Node) -> None:
         node.attrs["repeats"] = node.attrs.pop("broadcast_dimensions")
 
 
+def _fill(node: Node) -> None:
+    if node.base_name in ("zeros", "ones"):
+        node.scalars["value"] = int(node.base_name == "ones")
+    node.take_scalar("value", "fill_value")
+
+
 def _mesh_shard(node: Node) -> None:
     if node.attrs.get("shard_type") == "identity":  # It only retypes what is already sharded.
         node.operator = "identity"
@@ -261,4 +269,6 @@ _RULES: dict[str, Callable[[Node], None]] = {
     "upsample_nearest_neighbor": _upsample,
     "broadcast": _broadcast,
     "mesh_shard": _mesh_shard,
+    "fill": _fill,
+    "pow_scalar": lambda node: node.take_scalar("y", "rhs"),
 }

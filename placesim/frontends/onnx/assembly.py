@@ -83,8 +83,10 @@ class Assembly:
             self._declare_weights(parents)
             parents = ()
         tensors = self.builder.add(op, once=once)
-        pairs = zip(found, tensors, strict=True)
-        return [replace(value, tensor=tensor, parents=parents) for value, tensor in pairs]
+        return [
+            replace(value, tensor=_with_evaluated(tensor, value), parents=parents)
+            for value, tensor in zip(found, tensors, strict=True)
+        ]
 
     def _possible_weights(self, node: Node) -> tuple[Value, ...]:
         """What multiplies an activation's quantisation scale is a weight's scale."""
@@ -104,6 +106,12 @@ class Assembly:
             waiting.extend(value.parents)
             if _is_weight(value):
                 self.builder.parameter(value.tensor)
+
+
+def _with_evaluated(tensor: Tensor, result: Value) -> Tensor:
+    """Return a folded result with the contents that evaluation found, if they are certain."""
+    is_certain = tensor.constant and not result.stand_ins
+    return values.with_value(tensor, result.data) if is_certain else tensor
 
 
 def _is_weight(value: Value) -> bool:

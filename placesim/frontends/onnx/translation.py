@@ -6,9 +6,10 @@ from itertools import pairwise
 from placesim.errors import PlacesimError
 from placesim.frontends.onnx import inference, products, vocabulary
 from placesim.frontends.onnx.node import Node
-from placesim.frontends.onnx.values import Value
+from placesim.frontends.onnx.values import Value, stored
 from placesim.ir import Attribute, Op, Tensor, work
 from placesim.ir.builder import CAPTURED, make_op
+from placesim.ir.tensor import Number
 
 _RENAMED = {
     **{"kernel_shape": "kernel_sizes", "group": "groups", "keepdims": "keep_dims"},
@@ -51,8 +52,24 @@ def _op(node: Node, operator: str | None, outputs: Sequence[Tensor]) -> Op:
         dims = products.dims_of(node) or work.dims_of(operator, call)
     module = _module(node.name)
     return make_op(
-        node.name, node.op_type, operator, tensors, outputs, attrs, dims=dims, module=module
+        node.name,
+        node.op_type,
+        operator,
+        tensors,
+        outputs,
+        attrs,
+        dims=dims,
+        module=module,
+        scalars=_fill_value(node) if operator == "fill" else None,
     )
+
+
+def _fill_value(node: Node) -> dict[str, Number]:
+    given = node.attributes.get("value")
+    number = (
+        stored("value", given.t, "literal").tensor.scalar if given and given.t.data_type else 0.0
+    )
+    return {} if number is None else {"value": number}
 
 
 def _operator(node: Node, outputs: Sequence[Tensor]) -> str | None:

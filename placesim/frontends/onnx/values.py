@@ -1,15 +1,17 @@
 """What is known of a tensor while a model is read. Only small ones have their contents."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+import numpy
 from onnx import TensorProto, numpy_helper
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape
 from placesim.ir import Tensor
+from placesim.ir.tensor import MAX_VALUE_ELEMENTS, pack_value
 
 if TYPE_CHECKING:
     from placesim.frontends.onnx.node import Node
@@ -76,7 +78,22 @@ def stored(name: str, proto: Any, origin: str) -> Value:
     dense = isinstance(proto, TensorProto)
     element_type = proto.data_type if dense else proto.values.data_type
     tensor = Tensor(name, tuple(proto.dims), dtype_of(element_type), constant=True)
-    return Value(tensor, element_type, _contents(proto) if dense else None, origin=origin)
+    data = _contents(proto) if dense else None
+    is_bf16 = dense and element_type == TensorProto.BFLOAT16
+    tensor = with_value(tensor, _bf16_contents(proto) if is_bf16 else data)
+    return Value(tensor, element_type, data, origin=origin)
+
+
+def with_value(tensor: Tensor, data: Any) -> Tensor:
+    """Return a constant with the array `data` as its value, if that is short or uniform."""
+    if data is None or not data.size:
+        return tensor
+    flat = data.ravel()
+    if flat.size > MAX_VALUE_ELEMENTS:
+        if flat[0] != flat[-1] or (flat != flat[0]).any():
+            return tensor
+        flat = flat[:1]
+    return replace(tensor, value=pack_value(flat.tolist(), tensor.elements, tensor.dtype))
 
 
 def text(name: str | bytes) -> str:
@@ -93,3 +110,11 @@ def _contents(proto: Any) -> Any:
         return numpy_helper.to_array(proto)
     except (ValueError, TypeError, OverflowError):
         raise PlacesimError(f"its data does not fit its shape {format_shape(proto.dims)}") from None
+
+
+def _bf16_contents(proto: Any) -> Any:
+    """Return a short bf16 tensor as fp32, whose upper half has the same bits, or else None."""
+    if prod(proto.dims) > MAX_VALUE_ELEMENTS or len(proto.raw_data) % 2:
+        return None
+    bits = numpy.frombuffer(proto.raw_data, "<u2") if proto.raw_data else list(proto.int32_data)
+    return (numpy.array(bits, numpy.int64).astype(numpy.uint32) << 16).view(numpy.float32)
