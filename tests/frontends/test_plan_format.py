@@ -59,11 +59,11 @@ def test_a_failed_write_leaves_the_old_file(write, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
-    path = write("old", "plan.json")
+    path = write(VERSION_1, "plan.json")
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(PlacesimError, match="cannot be written: no space left"):
         placesim.save(placesim.load(EXAMPLE), path)
-    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+    assert [file.read_text() for file in path.parent.iterdir()] == [VERSION_1]
 
 
 @st.composite
