@@ -2,13 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from placesim.hardware.quantities import Rate, Uncertainty
 from placesim.strict_models import Record
-
-MODEL_VERSION = 1
-"""Names the formulas of the terms that the factors multiply."""
 
 Amount = Annotated[float, Field(ge=0)]
 Tally = Annotated[int, Field(ge=0)]
@@ -63,18 +60,9 @@ class Fit(Record):
     """All that was learnt from measurements."""
 
     model_version: int
+    """The version of the family's cost model, whose terms the factors multiply."""
     enabled: bool = True
     note: str | None = None
     """What every result that rests on this fit is to say."""
     data: list[DataSource] = Field(default_factory=list)
     devices: dict[str, FittedDevice] = Field(default_factory=dict)
-
-    @field_validator("model_version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version != MODEL_VERSION:
-            raise ValueError(
-                f"these factors are for cost model {version}, and this placesim has "
-                f"{MODEL_VERSION}. Upgrade placesim, or fit again"
-            )
-        return version

@@ -11,6 +11,7 @@ from typing import Any
 
 from placesim import files
 from placesim.errors import PlacesimError, located, unknown_name
+from placesim.hardware.migrations import Layer, migrate
 from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
 from placesim.strict_models import Record, check_version, validating
 
@@ -175,8 +176,16 @@ def _shipped(path: Path) -> Profile:
 
 
 def _layers(first: Path) -> _Figures:
-    """A file's figures, over those of all that it extends."""
-    return {key: figure for own in reversed(_chain(first).values()) for key, figure in own.items()}
+    """Return a file's figures over those of all that it extends, each migrated if it is old."""
+    chain = _chain(first)
+    family = next((own["family"].value for own in chain.values() if "family" in own), None)
+    merged: _Figures = {}
+    for at, (path, own) in enumerate(reversed(chain.items())):
+        if isinstance(family, str):
+            with located(str(first) if at == len(chain) - 1 else f"{first}: extends: {path}"):
+                migrate(Layer(own, has_parent=at > 0), family)
+        merged |= own
+    return merged
 
 
 def _chain(first: Path) -> dict[Path, _Figures]:

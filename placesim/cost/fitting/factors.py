@@ -11,7 +11,8 @@ from placesim.cost.fitting import intervals, priors, solver
 from placesim.cost.fitting.intervals import Misses
 from placesim.cost.fitting.samples import Chip, Chips, Part, Sample, predict
 from placesim.hardware import Profile
-from placesim.hardware.fitted import MODEL_VERSION, Fit, FittedClass, FittedDevice
+from placesim.hardware.fitted import Fit, FittedClass, FittedDevice
+from placesim.hardware.migrations import model_version
 from placesim.hardware.quantities import Uncertainty
 from placesim.ir.kinds import KINDS
 from placesim.lowering import cost_classes
@@ -57,7 +58,7 @@ class Fitted:
         chip = self.chips[name]
         before = chip.profile.fit
         if before is None or not before.enabled:
-            before = Fit(model_version=MODEL_VERSION)
+            before = Fit(model_version=model_version(chip.profile.family))
         devices = {each: self._device(chip, each, own, borrowed) for each in sorted(self.seen)}
         fit = before.model_copy(update={"devices": before.devices | devices})
         return chip.profile.model_copy(update={"fit": fit})

@@ -1,0 +1,171 @@
+"""Each family's cost-model version, and the steps that bring an older profile up to it.
+
+A fitted factor is only right for the formula that it was fitted under, and a user's timings are
+not at hand when a profile is opened. So whoever changes a family's terms, classes or keys appends
+a `Revision` to `REVISIONS`, with the steps that keep an older profile's predictions where they
+were. docs/profiles.md says which step suits which change.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from placesim.errors import PlacesimError
+from placesim.hardware.schema import Figure
+
+VERSION_KEY = "fit.model_version"
+# Factors must be positive, and this is the least that a profile may hold.
+_NEGLIGIBLE = 1e-9
+_FACTOR = re.compile(r"(fit\.devices\.[^.]+\.classes\.([^.]+)\.factors\.)[^.]+")
+_INTERVAL_END = re.compile(r"fit\.devices\..+[._]interval\.(low|high)")
+_HELD_OUT_ERROR = re.compile(r"fit\.devices\.[^.]+\.(op|model)_error\..+")
+
+
+@dataclass(slots=True)
+class Layer:
+    """One file's own figures by dotted key, which a step edits in place."""
+
+    figures: dict[str, Figure]
+    has_parent: bool
+
+    def factor_tables(self) -> Iterator[tuple[str, str]]:
+        """Yield the key prefix of each fitted class's factors, and the name of that class."""
+        matches = filter(None, map(_FACTOR.fullmatch, self.figures))
+        yield from {match[1]: match[2] for match in matches}.items()
+
+
+Step = Callable[[Layer], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    """One change to a family's cost model."""
+
+    steps: Sequence[Step]
+    widening: float = 1.0
+    """How far the steps may leave a prediction from the old one, as a factor. 1 is exact."""
+
+
+REVISIONS: Mapping[str, Sequence[Revision]] = {
+    "apple": (),
+    "ascend": (),
+    "roofline": (),
+    "tenstorrent": (),
+}
+"""Each family's revisions, oldest first. The first leads from version 1 to version 2."""
+
+
+def model_version(family: str) -> int:
+    """Return the version of a family's cost model in this release."""
+    return 1 + len(REVISIONS.get(family, ()))
+
+
+def migrate(layer: Layer, family: str) -> None:
+    """Bring a file's figures up to the family's cost model. A file with no version has 1."""
+    figures, newest = layer.figures, model_version(family)
+    version = figures.get(VERSION_KEY, Figure(1)).value
+    if type(version) is not int or version < 1:
+        raise PlacesimError(f"{VERSION_KEY}: must be a whole number from 1")
+    if version > newest:
+        raise PlacesimError(
+            f"{VERSION_KEY}: these factors are for cost model {version} of the {family} family, "
+            f"and this placesim has {newest}. Upgrade placesim, or fit again"
+        )
+    widening = 1.0
+    for revision in REVISIONS.get(family, ())[version - 1 :]:
+        widening *= revision.widening
+        for step in revision.steps:
+            step(layer)
+    if VERSION_KEY in figures:
+        figures[VERSION_KEY] = Figure(newest)
+        if widening > 1:
+            _mark_approximate(figures, widening, version)
+
+
+def add_figure(key: str, value: object, note: str) -> Step:
+    """Give a profile that extends nothing a new key, at the value that the old code assumed."""
+
+    def step(layer: Layer) -> None:
+        if not layer.has_parent:
+            layer.figures.setdefault(key, Figure(value, "assumption", note))
+
+    return step
+
+
+def rename_figure(old: str, new: str) -> Step:
+    """Move a figure to another key, with its source."""
+
+    def step(layer: Layer) -> None:
+        if old in layer.figures:
+            layer.figures[new] = layer.figures.pop(old)
+
+    return step
+
+
+def add_term(term: str) -> Step:
+    """Switch a new term off, since the old factors already hold the time that it stands for."""
+
+    def step(layer: Layer) -> None:
+        # A file with no version only adjusts its parent's fit, which has a factor for the term.
+        if VERSION_KEY in layer.figures:
+            for table, _ in layer.factor_tables():
+                layer.figures.setdefault(table + term, Figure(_NEGLIGIBLE))
+
+    return step
+
+
+def split_term(old: str, *parts: str) -> Step:
+    """Give a term's factor to each of the terms that now add up to it. One part is a rename."""
+
+    def step(layer: Layer) -> None:
+        for table, _ in layer.factor_tables():
+            if factor := layer.figures.pop(table + old, None):
+                layer.figures.update((table + part, factor) for part in parts)
+
+    return step
+
+
+def rescale_term(term: str, growth: float, by_class: Mapping[str, float] | None = None) -> Step:
+    """Divide a term's factors by its `growth`: its new time over its old, for typical kernels.
+
+    `by_class` has the growth for those cost classes, or kinds of op, in which it differs.
+    """
+
+    def step(layer: Layer) -> None:
+        for table, name in layer.factor_tables():
+            own = by_class or {}
+            ratio = own.get(name, own.get(name.partition("-")[0], growth))
+            # A whole fit that names no factor for a term has a factor of 1.
+            implied = Figure(1.0) if VERSION_KEY in layer.figures else None
+            factor = layer.figures.get(table + term, implied)
+            if factor and type(factor.value) in (int, float):
+                value = max(factor.value / ratio, _NEGLIGIBLE)
+                layer.figures[table + term] = replace(factor, value=value)
+
+    return step
+
+
+def split_class(old: str, new: str) -> Step:
+    """Give a new cost class the factors, range and interval of the one that held its kernels."""
+
+    def step(layer: Layer) -> None:
+        for key, figure in list(layer.figures.items()):
+            layer.figures.setdefault(key.replace(f".classes.{old}.", f".classes.{new}."), figure)
+
+    return step
+
+
+def _mark_approximate(figures: dict[str, Figure], widening: float, version: int) -> None:
+    """Widen a fit's intervals, drop its held-out errors, which no longer hold, and add a note."""
+    for key, figure in list(figures.items()):
+        if _HELD_OUT_ERROR.fullmatch(key):
+            del figures[key]
+        elif (end := _INTERVAL_END.fullmatch(key)) and type(figure.value) in (int, float):
+            factor = widening if end[1] == "high" else 1 / widening
+            figures[key] = replace(figure, value=figure.value * factor)
+    note = (
+        f"This profile was fitted with cost model {version}, and its factors are carried over "
+        "approximately. `placesim fit` on its timings makes them exact again."
+    )
+    own = figures.get("fit.note")
+    figures["fit.note"] = Figure(f"{own.value} {note}" if own else note)
