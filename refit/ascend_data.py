@@ -44,6 +44,8 @@ ATTENTION = ("sweeps/FusedInferAttentionScore.csv", "sweeps/FusedInferAttentionS
 FRAMEWORK_OPS = "sweeps/framework_op_times.csv"
 ADD_LADDER, MATMUL_LADDER = (f"micro/{op}_8192_tiling_ladder.csv" for op in ("add", "matmul"))
 
+# aiconfigurator-npu goes round this many copies of a matmul's weights, to keep them out of L2.
+_WEIGHT_COPIES = 6
 # The benchmark's ops whose results follow from their inputs, with the type of their one kernel.
 _FRAMEWORK_TYPES = {
     **{name: name for name in ("Mish", "Sigmoid", "Gelu", "Maximum", "RmsNorm", "Softmax")},
@@ -62,7 +64,16 @@ def trace(path: str) -> tuple[Row, ...]:
     """The rows of a profiler's file, or of a sweep."""
     found = frontends.read_timed(FOLDER / path, {}, None)
     assert isinstance(found, Trace)
-    return found.rows
+    return tuple(map(_with_rotated_weights, found.rows)) if path in GEMMS.values() else found.rows
+
+
+def _with_rotated_weights(row: Row) -> Row:
+    """Return a row of a GEMM sweep, whose weights were last read a few calls before."""
+    op = row.subject
+    assert isinstance(op, Op)
+    since_bytes = (_WEIGHT_COPIES - 1) * (op.read_bytes + op.written_bytes)
+    reuse = tuple(since_bytes if at == 1 else 0 for at in range(len(op.inputs)))
+    return replace(row, subject=replace(op, attrs={**op.attrs, "reuse_bytes": reuse}))
 
 
 @cache

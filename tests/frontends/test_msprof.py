@@ -180,3 +180,11 @@ def test_a_damaged_trace_is_read_or_refused(text):
     for hw in ("ascend", "ane") if graph.has_shapes else ("ascend",):
         json.dumps(placesim.simulate(graph, hw).to_dict(), allow_nan=False)
     assert plan.read(source(plan.write(graph))) == graph
+
+
+def test_averaged_times_are_of_calls_in_a_loop_with_cold_weights(load):
+    [op] = load(
+        "Accelerator Core,Input Shapes,Input Data Types,Output Shapes,Output Data Types,"
+        'Average Duration(us)\nAI_CORE,"8,256;512,256",DT_BF16;DT_BF16,"8,512",DT_BF16,5.2\n'
+    ).ops
+    assert (op.kind, op.attrs["in_a_loop"], op.attrs["reuse_bytes"]) == ("matmul", True, (0, -1))

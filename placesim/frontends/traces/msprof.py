@@ -65,8 +65,6 @@ _WHOLE = ("blocks", "aic_cycles", "aiv_cycles", "batch", "keys")
 _SIGNATURE = ("hf32", "blocks", "batch", "keys", "quant", *_TENSORS)
 _COMMUNICATION = re.compile(r"(?i)hccl|hcom|communication|MoeDistribute|\w+AicpuKernel")
 _SPLIT = re.compile(r"(?i)VECTOR|MIX")
-# Such a sweep goes round six copies of a matmul's weights, to keep them out of the L2 cache.
-_COPIES = 6
 # A kernel on at most this part of the cores keeps its count on another chip. Any other takes all.
 _FEW, _MOST_CORES = 0.75, 72
 
@@ -250,9 +248,8 @@ class _Reader:
         if "dynamic" in cells.get("quant", ""):
             attrs["quantizes_input"] = True
         if self.is_sweep:
-            moved = op.read_bytes + op.written_bytes
             weights = (op.kind == "matmul" and at == 1 for at in range(len(op.inputs)))
-            attrs["reuse_bytes"] = tuple((_COPIES - 1) * moved * each for each in weights)
+            attrs["reuse_bytes"] = tuple(-1 if is_weight else 0 for is_weight in weights)
             attrs["in_a_loop"] = True
         return replace(op, attrs=attrs)
 
