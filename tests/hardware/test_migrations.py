@@ -97,34 +97,30 @@ def test_a_built_in_fit_needs_no_migration(name):
     assert "fit" not in data or data["fit"]["model_version"] == model_version(data["family"])
 
 
-FORMULAS = {
-    "rescaled": (
-        lambda ms: {"dispatch": 5 * ms},
-        [migrations.rescale_term("dispatch", 5)],
-    ),
-    "split": (
-        lambda ms: {"queueing": 30 * ms, "launch": 10 * ms},
-        [
-            migrations.rescale_term("dispatch", 40),
-            migrations.split_term("dispatch", "queueing", "launch"),
-        ],
-    ),
-    "added": (
-        lambda ms: {"dispatch": ms, "barrier": 0.01},
-        [migrations.add_term("barrier")],
-    ),
-}
+def formulas(term):
+    """Return ways to change a term, each with what its time becomes and the steps that undo it."""
+    rescale, split = migrations.rescale_term, migrations.split_term
+    return {
+        "rescaled": (lambda ms: {term: 5 * ms}, [rescale(term, 5)]),
+        "split": (
+            lambda ms: {"queueing": 30 * ms, "launch": 10 * ms},
+            [rescale(term, 40), split(term, "queueing", "launch")],
+        ),
+        "added": (lambda ms: {term: ms, "barrier": 0.01}, [migrations.add_term("barrier")]),
+    }
 
 
-@pytest.mark.parametrize("change", FORMULAS)
+@pytest.mark.parametrize("change", formulas(""))
 @pytest.mark.parametrize("name", NAMES)
 def test_steps_undo_a_change_of_formula(revise, change_terms, name, change):
-    formula, steps = FORMULAS[change]
+    # A timing on the ANE has the host's call in the place of a dispatch.
+    term = "matrix_compute" if name == "apple" else "dispatch"
+    formula, steps = formulas(term)[change]
     before = [op.predicted_ms for op in validate(name).ops]
 
     def changed(terms):
-        others = {term: ms for term, ms in terms.items() if term != "dispatch"}
-        return others | (formula(terms["dispatch"]) if "dispatch" in terms else {})
+        others = {each: ms for each, ms in terms.items() if each != term}
+        return others | (formula(terms[term]) if term in terms else {})
 
     change_terms(name, changed)
     assert [op.predicted_ms for op in validate(name).ops] != pytest.approx(before, rel=0.01)
