@@ -10,7 +10,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from placesim.errors import PlacesimError, located
+from placesim.frontends.onnx.vocabulary import OPERATOR_OF as ONNX_OPERATOR_OF
 from placesim.frontends.source import Source
+from placesim.frontends.spellings import canonicalise
 from placesim.ir import (
     AttentionDims,
     Attribute,
@@ -26,6 +28,7 @@ from placesim.ir import (
     Tensor,
 )
 from placesim.ir.graph import Structure
+from placesim.ir.operators import find_operator
 from placesim.ir.settings import Settings
 from placesim.ir.sizes import no_such_size, offer
 from placesim.ir.task_costs import Costs
@@ -125,7 +128,8 @@ def _graph(data: Mapping[str, Any], name: str) -> Graph:
     ops = []
     for index, op in enumerate(plan.ops):
         with located(f"ops.{index}"):
-            ops.append(_op(op, tensors))
+            made = _op(op, tensors)
+            ops.append(_respell(made) if plan.version == 1 else made)
     graph = Graph(
         name if plan.name is None else plan.name,
         tuple(ops),
@@ -162,6 +166,25 @@ def _from_version_1(plan: Plan) -> Plan:
     return plan.model_copy(update=update | {"batch_size": batches[-1] if batches else None})
 
 
+def _respell(op: Op) -> Op:
+    """Return an op of a version-1 plan, which kept its source's spellings, with canonical ones."""
+    if not op.attrs:
+        return op
+    attrs, scalars = dict(op.attrs), []
+    if op.type in ONNX_OPERATOR_OF and "pad" in attrs:  # It is in ONNX's order.
+        attrs["pads"] = attrs.pop("pad")
+    for role in "xy" if op.type.startswith(("aten", "prims")) else ():
+        if isinstance(number := attrs.get(role), int | float):
+            scalars.append((role, number))
+            del attrs[role]
+    attrs = canonicalise(
+        find_operator(op), op.type, attrs, len(op.inputs[0].shape) if op.inputs else 0
+    )
+    if attrs == op.attrs:
+        return op
+    return dataclasses.replace(op, attrs=attrs, scalars=(*op.scalars, *scalars))
+
+
 def write(graph: Graph) -> str:
     """The plan of a graph, with a line for each tensor and op so that plans diff well.
 
@@ -184,7 +207,7 @@ def _fits_version_1(graph: Graph) -> bool:
     added = graph.choices and graph.choices.added_ops
     return not (
         any((graph.settings, graph.uncounted, graph.anchor, graph.batch_size, added))
-        or any(op.scalars or op.sources for op in graph.ops)
+        or any(op.scalars or op.sources or _respell(op) is not op for op in graph.ops)
         or any(each.value for each in (*graph.tensors.values(), *graph.parameters))
     )
 

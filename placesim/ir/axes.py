@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from placesim.ir.dims import AttentionDims, ConvDims, MatmulDims
 from placesim.ir.op import Op
-from placesim.ir.work import lettered
-from placesim.names import by_name
+from placesim.ir.shapes import Shape, label_axes
 
-Shape = tuple[int, ...]
 End = tuple[int, int]
 """A tensor's place among an op's inputs and then its outputs, and one of its axes."""
 
@@ -23,13 +21,14 @@ class Link(NamedTuple):
     """Axes of size 1 that are broadcast along it. They need not follow it."""
 
 
-def links_of(op: Op, is_batch: bool) -> list[Link]:
+def apply_rule(
+    rule: Callable[[Op, Sequence[Shape]], Iterator[Link]], op: Op, is_batch: bool
+) -> list[Link]:
     """The links of any op but a reshape. Only along a sequence may an op pick one position."""
     shapes = [tensor.shape for tensor in (*op.inputs, *op.outputs)]
-    rule = _RULES.get(op.operator) or _RULES.get(op.kind, _in_place)
     if not op.inputs or not op.outputs or op.operator == "shape":
         return [Link([(at, axis)]) for at, shape in enumerate(shapes) for axis in range(len(shape))]
-    if is_batch and rule is _slice and len(shapes[0]) == len(shapes[-1]):
+    if is_batch and rule is link_slice and len(shapes[0]) == len(shapes[-1]):
         found = _mapped(op, range(len(shapes[0])))  # Such as one half of a doubled batch.
     else:
         found = rule(op, shapes)
@@ -48,9 +47,12 @@ def is_reshape(op: Op) -> bool:
     return bool(is_whole) and op.kind == "view" and op.operator not in ("broadcast", "empty")
 
 
-def listed(op: Op, rank: int, *keys: str) -> list[int] | None:
-    """The axes that the first of these settings names, if the op has any of them."""
-    given = next((op.attrs[key] for key in keys if key in op.attrs), None)
+def named_axes(op: Op, rank: int, name: str | None = None) -> list[int] | None:
+    """Return the op's `axes` or its one `axis`, counted from 0, or None if it has no valid ones.
+
+    `name` reads another attribute instead.
+    """
+    given = op.attrs.get(name) if name else op.attrs.get("axes", op.attrs.get("axis"))
     axes = given if isinstance(given, tuple) else (given,)
     known = [axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank]
     return known if len(known) == len(axes) else None
@@ -61,11 +63,13 @@ def mixed_axes(op: Op) -> list[int]:
     if op.kind not in ("softmax", "norm", "reduce") or not op.inputs or not op.outputs:
         return []
     x, out = op.inputs[0].shape, op.outputs[0].shape
-    if named := listed(op, len(x), "axes", "axis"):
+    if named := named_axes(op, len(x)):
         return named
     if op.kind != "reduce":
         return [len(x) - 1]
-    kept = {link.ends[0][1] for link in _reduce(op, [x] * len(op.inputs) + [out]) if link.ends[1:]}
+    kept = {
+        link.ends[0][1] for link in link_reduce(op, [x] * len(op.inputs) + [out]) if link.ends[1:]
+    }
     return [axis for axis in range(len(x)) if axis not in kept]
 
 
@@ -77,14 +81,14 @@ def _broadcasting(shapes: Sequence[Shape], ends: Sequence[End], field: str = "")
     return Link([end for end in ends if end not in repeated], field, repeated)
 
 
-def _pointwise(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_pointwise(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     for back in range(1, len(shapes[-1]) + 1):
         ends = [(at, len(each) - back) for at, each in enumerate(shapes) if len(each) >= back]
         sizes = (1, shapes[-1][-back])
         yield _broadcasting(shapes, [(at, axis) for at, axis in ends if shapes[at][axis] in sizes])
 
 
-def _in_place(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_unchanged(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     """An axis of the first operand lives on where a result has it unchanged."""
     first, x = len(op.inputs), shapes[0]
     for axis, size in enumerate(x):
@@ -112,9 +116,9 @@ def _without(x: Shape, out: Shape, dropped: Sequence[int] | None) -> list[int | 
     return places if kept == out else None
 
 
-def _reduce(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_reduce(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     x, out = shapes[0], shapes[len(op.inputs)]
-    axes = listed(op, len(x), "axes", "axis") or ()
+    axes = named_axes(op, len(x)) or ()
     if len(out) == len(x):
         kept = (axis not in axes and x[axis] == out[axis] for axis in range(len(x)))
         yield from _mapped(op, [axis if stays else None for axis, stays in enumerate(kept)])
@@ -122,12 +126,12 @@ def _reduce(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         yield from _mapped(op, _without(x, out, axes) or _without(x, out, None) or ())
 
 
-def _slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     x, out = shapes[0], shapes[len(op.inputs)]
     if len(out) != len(x):
         mask = op.attrs.get("squeeze_mask")
         dropped = [at for at, gone in enumerate(mask) if gone] if isinstance(mask, tuple) else None
-        places = _without(x, out, dropped or listed(op, len(x), "axis")) or _without(x, out, None)
+        places = _without(x, out, named_axes(op, len(x)) or dropped) or _without(x, out, None)
         yield from (link for link in _mapped(op, places or ()) if len(link.ends) > 1)
         return
     for link in _mapped(op, range(len(x))):
@@ -137,24 +141,20 @@ def _slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
             yield link
 
 
-def _transpose(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_transpose(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     x, out = shapes[0], shapes[-1]
-    order = listed(op, len(x), "perm", "permutation", "axes")
-    pair = [listed(op, len(x), *keys) for keys in (("first", "dim0"), ("second", "dim1"))]
-    if order is None:
+    if (order := named_axes(op, len(x), "perm")) is None:
         order = list(range(len(x)))
-        if pair[0] and pair[1]:
-            order[pair[0][0]], order[pair[1][0]] = pair[1][0], pair[0][0]
-        elif len(x) == 2 or x[::-1] == out != x:
+        if len(x) == 2 or x[::-1] == out != x:
             order.reverse()
     if sorted(order) == list(range(len(x))) and tuple(x[axis] for axis in order) == out:
         return _mapped(op, [order.index(axis) for axis in range(len(x))])
-    return _in_place(op, shapes)
+    return link_unchanged(op, shapes)
 
 
-def _broadcast(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_broadcast(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     x, out, last = shapes[0], shapes[-1], len(shapes) - 1
-    places = listed(op, len(out), "axes") or ()
+    places = named_axes(op, len(out)) or ()
     if len(places) != len(x):
         places = [*range(len(out) - len(x), len(out))]
     for axis in range(len(out)):
@@ -162,9 +162,9 @@ def _broadcast(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         yield _broadcasting(shapes, [*source, (last, axis)])
 
 
-def _concat(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_concat(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     out, last = shapes[-1], len(shapes) - 1
-    new = listed(op, len(out), "axis") or [0]
+    new = named_axes(op, len(out)) or [0]
     for axis in range(len(out)):
         if all(len(shape) == len(out) for shape in shapes):
             # Along the axis that is joined, parts of one size are copies, as of a doubled batch.
@@ -174,10 +174,10 @@ def _concat(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
             yield Link([*((at, axis - (axis > new[0])) for at in range(last)), (last, axis)])
 
 
-def _gather(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_gather(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     at = op.roles.index("indices") if "indices" in op.roles else min(1, len(op.inputs) - 1)
     x, indices, out, last = shapes[0], shapes[at], shapes[-1], len(shapes) - 1
-    axis = (listed(op, len(x), "axis") or [0])[0]
+    axis = (named_axes(op, len(x)) or [0])[0]
     for rows in (indices, indices[:-1]):  # StableHLO's indices end in an axis of coordinates.
         if at and out == (*x[:axis], *rows, *x[axis + 1 :]):
             yield from (Link([(at, each), (last, axis + each)]) for each in range(len(rows)))
@@ -190,15 +190,15 @@ def _gather(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         # One position of each item, as in x[arange(batch), last].
         yield _broadcasting(shapes, [(each, 0) for each in range(len(shapes)) if shapes[each]])
         yield from (Link([(0, each)]) for each in range(1, count))
-    for link in _in_place(op, shapes):
+    for link in link_unchanged(op, shapes):
         along = [(at, link.ends[0][1])] if at and indices == out else []
         yield Link([*link.ends, *along])
 
 
-def _update(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_update(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     """What is written grows with its target where it spans it, and alone where it is a part."""
     x, others = shapes[0], range(1, len(op.inputs))
-    for link in _in_place(op, shapes):
+    for link in link_unchanged(op, shapes):
         axis = link.ends[0][1]
         alike = [at for at in others if len(shapes[at]) == len(x) and shapes[at][axis] == x[axis]]
         yield Link([*link.ends, *((at, axis) for at in alike)])
@@ -206,12 +206,12 @@ def _update(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         yield from (Link([(at, axis)]) for axis in range(len(shapes[at])))
 
 
-def _conv(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_conv(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     if isinstance(op.dims, ConvDims) and shapes[0][:1] == shapes[-1][:1] == (op.dims.batch,):
         yield Link([(0, 0), (len(shapes) - 1, 0)], "batch")
 
 
-def _matmul(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_matmul(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     other = op.roles.index("weight") if "weight" in op.roles else 1
     if not isinstance(op.dims, MatmulDims) or len(op.inputs) < 2:
         return
@@ -233,7 +233,7 @@ def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str
     given, arrow, result = str(op.attrs.get("equation", "")).replace(" ", "").partition("->")
     if arrow and given.count(",") == 1:
         pairs = zip((*given.split(","), result), shapes, strict=True)
-        terms = [list(lettered(term, shape)) for term, shape in pairs]
+        terms = [list(label_axes(term, shape)) for term, shape in pairs]
     else:
         terms = [[str(n) for n in range(len(shape), 0, -1)] for shape in shapes]
         turned = (op.attrs.get("transpose_x"), op.attrs.get("transpose_y") or "weight" in op.roles)
@@ -242,7 +242,7 @@ def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str
             fits = len(shape) < 2 or shape[last.index("k") - 2] == dims.k
             term[-2:] = "k" if len(shape) < 2 else last[:: 1 if fits else -1]
         outer = max(terms[0][:-2], terms[1][:-2], key=len)
-        terms[2] = [*outer, *"m" * (len(x) > 1), *"n" * (len(y) > 1)]
+        terms[2] = [*outer, *(name for name, shape in (("m", x), ("n", y)) if len(shape) > 1)]
     sizes: dict[str, int] = {}
     for term, shape in zip(terms, shapes, strict=True):
         if len(term) != len(shape):
@@ -253,7 +253,7 @@ def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str
     return terms
 
 
-def _attention(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_attention(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     if not isinstance(op.dims, AttentionDims) or len(op.inputs) < 3:
         return
     out, masks = len(op.inputs), range(3, len(op.inputs))
@@ -271,7 +271,7 @@ def _attention(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         yield Link([*((at, rank - 2) for at in pair), *masked], field)
 
 
-def _recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     x, out = shapes[0], len(op.inputs)
     if not isinstance(op.dims, MatmulDims) or len(x) != 3 or op.dims.m not in x[:2]:
         return
@@ -291,27 +291,10 @@ def _recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     yield Link([(0, steps), (out, steps)] if has_each_step else [(0, steps)], "batch")
 
 
-def _tile(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+def link_tile(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     added = len(shapes[-1]) - len(shapes[0])
     return _mapped(op, range(added, len(shapes[-1])) if added >= 0 else ())
 
 
-_RULES: dict[str, Callable[[Op, Sequence[Shape]], Iterator[Link]]] = by_name(
-    {
-        "elementwise activation transcendental": _pointwise,
-        "cumsum": _in_place,
-        "reduce": _reduce,
-        "slice split split_view": _slice,
-        "transpose": _transpose,
-        "broadcast": _broadcast,
-        "concat stack": _concat,
-        "gather": _gather,
-        "update scatter": _update,
-        "conv": _conv,
-        "matmul": _matmul,
-        "attention": _attention,
-        "recurrent": _recurrent,
-        "tile": _tile,
-        "unknown conv_backward attention_backward recurrent_backward": lambda op, shapes: iter(()),
-    }
-)
+def link_nothing(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
+    return iter(())

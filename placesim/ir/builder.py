@@ -9,12 +9,12 @@ from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.formatting import list_names, pluralise
-from placesim.ir import constant_folding, work
+from placesim.ir import constant_folding
 from placesim.ir.dims import Dims
 from placesim.ir.graph import Graph, check_count
 from placesim.ir.kinds import KINDS
 from placesim.ir.op import Attribute, Op
-from placesim.ir.operators import KIND_OF
+from placesim.ir.operators import KIND_OF, check_window, infer_dims
 from placesim.ir.tensor import Number, Tensor
 from placesim.ir.uncounted import Uncounted
 
@@ -42,7 +42,7 @@ def make_op(
     Without `dims`, they are read off operands that are in MIL's axis order.
     """
     kind = KIND_OF[operator] if operator else "unknown"
-    work.check_window(kind, attrs or {})
+    check_window(kind, attrs or {})
     attrs = {key: value for key, value in (attrs or {}).items() if _is_finite(value)}
     roles, inputs = zip(*operands, strict=True) if operands else ((), ())
     if operator == "broadcast" and inputs and len(outputs) == 1:
@@ -50,7 +50,7 @@ def make_op(
     if operator and dims is None and KINDS[kind].dims:
         shapes = tuple((role, tensor.shape) for role, tensor in operands)
         out, guessed = outputs[0].shape if outputs else (), any(each.dynamic for each in inputs)
-        dims = work.dims_of(operator, work.Call(shapes, attrs, out, guessed))
+        dims = infer_dims(operator, shapes, attrs, out, guessed)
     return Op(
         name,
         kind,

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape
 from placesim.ir import axes
-from placesim.ir.axes import End, Link, Shape
+from placesim.ir.axes import End, Link
 from placesim.ir.graph import Graph
 from placesim.ir.op import Op
+from placesim.ir.operators import links_of
+from placesim.ir.shapes import Shape
 
 
 class InputAxis(NamedTuple):
@@ -110,7 +112,7 @@ class Spread:
 
     def _linked(self, op: Op) -> None:
         if op.name not in self.links:
-            self.links[op.name] = axes.links_of(op, self.is_batch)
+            self.links[op.name] = links_of(op, self.is_batch)
         links = self.links[op.name]
         for link in links:
             if source := self._source(op, link):
@@ -179,7 +181,7 @@ def _likeliest(op: Op, source: Shape, axis: int, found: list[Mark], shape: Shape
     size = source[axis]
     if size == 1 and op.operator in ("expand_dims", "squeeze"):
         longer = max(source, shape, key=len)
-        ones = axes.listed(op, len(longer), "axes", "axis") or ()
+        ones = axes.named_axes(op, len(longer)) or ()
         kept = [each for each in range(len(longer)) if each not in ones]
         if len(kept) == min(len(source), len(shape)):
             pairs = enumerate(kept) if longer is shape else ((k, at) for at, k in enumerate(kept))

@@ -9,8 +9,9 @@ import pytest
 import placesim
 from helpers import PEAK_RATES
 from placesim import PlacesimError
-from placesim.frontends.aten import arguments, inference
+from placesim.frontends.aten import arguments
 from placesim.frontends.aten.calls import Call
+from placesim.frontends.aten.shapes import infer_outputs
 
 REFUSED = {
     "linalg": "linalg dialect is not read",
@@ -46,7 +47,7 @@ def test_op_logs_have_pytorchs_flops(data):
 def test_every_output_shape_is_the_meta_devices(data):
     rows = [row for row in expected(data, "op_log_rows.csv.gz") if row["status"] == "ok"]
     for row in rows:
-        outputs = inference.outputs_of(Call.of(row["op"], *arguments.parse(row["args"], "x")), "y")
+        outputs = infer_outputs(Call.of(row["op"], *arguments.parse(row["args"], "x")), "y")
         shapes = [",".join(map(str, tensor.shape)) for tensor in outputs]
         assert shapes == re.findall(r"\[(.*?)\]", row["outputs"]), row
     assert len(rows) == 4224

@@ -141,7 +141,7 @@ def test_a_scenario_reads_a_flexible_source_again_unless_the_graph_was_edited():
 
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 2, 4]), max_size=4).map(tuple)
 SETTINGS = st.dictionaries(
-    st.sampled_from(["axis", "axes", "perm", "first", "dim1"]),
+    st.sampled_from(["axis", "axes", "perm"]),
     st.sampled_from([0, 1, -1, 9, (), (0, 0), (1, 0), "x"]),
     max_size=2,
 )

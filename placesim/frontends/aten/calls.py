@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.frontends.aten.vocabulary import KEYWORDS, OPERATOR_OF, base_name, signature_of
-from placesim.ir import AttentionDims, Attribute, ConvDims, Dims, MatmulDims, Op, Tensor, work
+from placesim.frontends.spellings import canonicalise
+from placesim.integers import ceil_div
+from placesim.ir import Attribute, MatmulDims, Op, Tensor
 from placesim.ir.builder import Operands, make_op
 from placesim.ir.operators import KIND_OF
+from placesim.ir.shapes import BAD_ARGUMENTS
 from placesim.ir.tensor import Number
 
 # Eager PyTorch only changes strides for these. What that costs shows in the op that reads them.
@@ -54,6 +57,12 @@ class Call:
                 named["axes" if is_axes else KEYWORDS.get(key, key)] = arg
         return cls(target, name, named)
 
+    @property
+    def operator(self) -> str | None:
+        """The canonical operator that says what it computes, or None if it is unknown."""
+        operator = OPERATOR_OF.get(self.name)
+        return "conv_transpose" if operator == "conv" and self.args.get("transposed") else operator
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor among the arguments, with its argument's name."""
         for role, arg in self.args.items():
@@ -68,26 +77,28 @@ class Call:
         """The op, as it runs in a compiled graph or else in eager PyTorch."""
         operands = [pair for pair in self.tensors() if not pair[0].startswith("_")]
         operands.sort(key=lambda pair: pair[0] not in ("x", "query"))
-        with fitting():
+        with translate_errors():
             operator = self._operator(operands, outputs, eager)
-            dims = self._dims(operator, outputs[0].shape) if operator else None
-            attrs = self._attrs()
+            attrs, dims = self.attrs(), None
+            if KIND_OF.get(operator or "") == "recurrent":
+                dims = self._recurrent(2 if operator == "recurrent_backward" else 1)
         scalars = self._scalars(operator)
         if roles := _ROLES.get(self.name):
             operands = [(roles.get(role, role), tensor) for role, tensor in operands]
             scalars = {roles.get(role, role): number for role, number in scalars.items()}
         op_type = self.target.removeprefix("torch.").removeprefix("ops.")
-        return make_op(
-            name,
-            op_type,
-            operator,
-            operands,
-            outputs,
-            attrs,
-            dims=dims,
-            module=module,
-            scalars=scalars,
-        )
+        with translate_errors():
+            return make_op(
+                name,
+                op_type,
+                operator,
+                operands,
+                outputs,
+                attrs,
+                dims=dims,
+                module=module,
+                scalars=scalars,
+            )
 
     def _scalars(self, operator: str | None) -> dict[str, Number]:
         """Return the operands that are Python numbers, by role."""
@@ -96,13 +107,11 @@ class Call:
         return {role: self.args[role] for role in _OPERANDS if _is_number(self.args.get(role))}
 
     def _operator(self, operands: Operands, outputs: Sequence[Tensor], eager: bool) -> str | None:
-        operator = OPERATOR_OF.get(self.name)
+        operator = self.operator
         if operator == "cast" and operands[0][1].dtype == outputs[0].dtype:
             return "copy" if eager else "identity"
         if not eager and self.name in _NEEDLESS_COPIES:
             return "identity"
-        if operator == "conv" and self.args.get("transposed"):
-            return "conv_transpose"
         if operator == "batch_norm" and self.args.get("train") is True:
             return "batch_norm_training"
         if operator == "dropout" and not self.args.get("train"):
@@ -111,50 +120,51 @@ class Call:
             return None
         return _EAGER_VIEWS.get(operator, operator) if eager and operator else operator
 
-    def _attrs(self) -> dict[str, Attribute]:
+    def attrs(self) -> dict[str, Attribute]:
+        """Return the arguments that are no operands, as canonical attributes."""
         attrs: dict[str, Attribute] = {}
         for key, arg in self.args.items():
             if key.startswith(_UNNAMED) or (key in _OPERANDS and _is_number(arg)):
                 continue
             if type(arg) in _PLAIN:
                 attrs[key] = arg
-            elif isinstance(arg, list) and arg and _PLAIN.issuperset(map(type, arg)):
+            elif (
+                isinstance(arg, list)
+                and (arg or key in ("perm", "sizes"))
+                and _PLAIN.issuperset(map(type, arg))
+            ):
                 attrs[key] = tuple(arg)
         if attrs.get("alpha") == 1 and self.name in ("add", "sub", "rsub"):
             del attrs["alpha"]
-        if "normalized" in attrs:
-            attrs["axes"] = tuple(range(-len(self.args["normalized"]), 0))
-        return attrs
+        x = self.args.get("x")
+        shape = x.shape if isinstance(x, Tensor) else ()
+        self._spell_out(attrs, shape)
+        return canonicalise(self.operator, f"aten.{self.name}", attrs, len(shape))
 
-    def _dims(self, operator: str, out: tuple[int, ...]) -> Dims | None:
-        """The dimensions that MIL's rules would not find."""
-        if operator == "einsum":
-            return work.contraction(self.args["equation"], [t.shape for t in self.args["values"]])
-        if operator == "attention_backward":
-            # It recomputes the scores: three products over keys' features, and two over values'.
-            query, key, value = (self.args[role].shape for role in ("query", "key", "value"))
-            return AttentionDims(
-                batch=prod(query[:-2]),
-                queries=query[-2],
-                keys=key[-2],
-                key_size=3 * query[-1],
-                value_size=2 * value[-1],
-            )
-        if KIND_OF[operator] == "recurrent":
-            return self._recurrent(2 if operator == "recurrent_backward" else 1)
-        return self._conv(operator, out) if operator.startswith("conv") else None
-
-    def _conv(self, operator: str, out: tuple[int, ...]) -> Dims | None:
-        x, weight = self.args["x"].shape, self.args["weight"].shape
-        backward = operator == "conv_backward"
-        batch = (1,) * (len(weight) - len(x))
-        out = self.args["grad"].shape if backward else out
-        call = work.Call((("x", batch + x), ("weight", weight)), self._attrs(), batch + out)
-        transposed = operator == "conv_transpose" or self.args.get("transposed")
-        dims = work.dims_of("conv_transpose" if transposed else "conv", call)
-        if backward and isinstance(dims, ConvDims):
-            return replace(dims, passes=sum(map(bool, self.args["mask"][:2])))
-        return dims
+    def _spell_out(self, attrs: dict[str, Any], x: tuple[int, ...]) -> None:
+        """Add the attributes that the op's name or PyTorch's defaults imply."""
+        operator = self.operator or ""
+        if "pool" in operator and "kernel_sizes" in attrs:
+            attrs.setdefault("strides", attrs["kernel_sizes"])
+        elif "pool" in operator and type(attrs.get("sizes")) is int:
+            attrs["size"] = attrs.pop("sizes")
+        elif self.name in ("t", "mT") and len(x) > 1:
+            attrs |= {"first": -2, "second": -1}
+        elif self.name in ("t", "numpy_T"):
+            attrs["perm"] = tuple(range(len(x)))[::-1]
+        elif self.name in ("select", "slice"):
+            attrs.setdefault("axis", 0)
+            attrs |= {"squeeze_mask": (True,)} if self.name == "select" else {}
+        elif self.name == "unbind":
+            attrs |= {"split_size": 1, "squeeze": True}
+        elif operator == "split" and type(size := attrs.get("sizes")) is int:
+            del attrs["sizes"]
+            is_count = self.name == "chunk"
+            attrs["split_size"] = ceil_div(x[attrs.get("axis", 0)], size) if is_count else size
+        elif operator.startswith("upsample") and "sizes" not in attrs:
+            last = list(self.args.values())[-1]
+            if isinstance(last, list) and all(map(_is_number, last)):
+                attrs["scales"] = tuple(last)
 
     def _recurrent(self, passes: int) -> MatmulDims:
         """Each step multiplies by every weight matrix of every layer and direction."""
@@ -171,11 +181,11 @@ def _is_number(arg: Any) -> bool:
 
 
 @contextmanager
-def fitting() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     """Rules take arguments to be as PyTorch wants them. This words the failure if they are not."""
     try:
         yield
     except PlacesimError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+    except BAD_ARGUMENTS:
         raise PlacesimError("its arguments are not those that this op takes") from None

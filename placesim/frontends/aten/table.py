@@ -8,7 +8,7 @@ from placesim.errors import PlacesimError
 from placesim.formatting import list_names
 from placesim.frontends import cells as table_cells
 from placesim.frontends import numbers
-from placesim.frontends.aten import arguments, inference, rows
+from placesim.frontends.aten import arguments, rows, shapes
 from placesim.frontends.aten.calls import Call
 from placesim.frontends.bag import Bag
 from placesim.frontends.source import Source
@@ -69,7 +69,7 @@ def _op(row: rows.Row, number: int) -> tuple[Op, bool]:
         raise PlacesimError("a row needs an op and its arguments, as in ((T([2, 3], f16),), {})")
     call = Call.of(row.op, *arguments.parse(row.args, f"row{number}"))
     name = f"{call.name}@{number}"
-    inferred = inference.outputs_of(call, name)
+    inferred = shapes.infer_outputs(call, name)
     first = [replace(tensor, name=name, strides=None) for _, tensor in call.tensors()][:1]
     if not (outputs := inferred or first):
         raise PlacesimError(f"{row.op} has no tensor to cost it by")

@@ -8,14 +8,15 @@ from dataclasses import replace
 from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frontends import functions
-from placesim.frontends.mil import analytics, flexible, shapes, values
+from placesim.frontends.mil import analytics, flexible, values
 from placesim.frontends.mil.syntax import Blob, Block, Function, Operand, Parser, Statement, Type
 from placesim.frontends.mil.values import Value
 from placesim.frontends.mil.vocabulary import COMPRESSION_OF, DATA_ROLES, WRAPPERS
 from placesim.frontends.source import Source
-from placesim.ir import Attribute, Graph, Op, Tensor, Uncounted, work
+from placesim.frontends.spellings import canonicalise
+from placesim.ir import Attribute, Graph, Op, Tensor, Uncounted
 from placesim.ir.builder import CAPTURED, cut_text, skipped_body
-from placesim.ir.operators import KIND_OF
+from placesim.ir.operators import KIND_OF, check_window, infer_dims
 from placesim.ir.sizes import RunTimeSizes
 
 _HEADER = re.compile(r"program\s*\(\s*\d+\.\d+\s*\)")
@@ -154,20 +155,24 @@ class _Builder:
     ) -> list[Value]:
         inputs, attrs = _data_and_settings(operands)
         kind = KIND_OF.get(statement.op, "unknown")
-        work.check_window(kind, attrs)
+        rank = len(inputs[0][1].shape) if inputs else 0
+        attrs = canonicalise(statement.op, statement.op, attrs, rank)
+        check_window(kind, attrs)
         captured = self._captured(statement.blocks, ChainMap(self.scope), str(position))
         tensors = dict.fromkeys(value.tensor for value in captured if value.items is None)
         inputs += [(CAPTURED, tensor) for tensor in tensors]
+        call = flexible.Call(statement.op, operands)
         results = [
-            self._result(statement, name, declared, shapes.Operands(operands, index))
+            self._result(call, index, name, declared)
             for index, (declared, name) in enumerate(statement.outputs)
         ]
         outputs = tuple(value.tensor for value in results)
-        call = work.Call(
+        dims = infer_dims(
+            statement.op,
             tuple((role, tensor.shape) for role, tensor in inputs),
             attrs,
             outputs[0].shape if outputs else (),
-            guessed=any(tensor.dynamic for _, tensor in inputs),
+            lenient=any(tensor.dynamic for _, tensor in inputs),
         )
         op = Op(
             outputs[0].name if outputs else f"{statement.op}:{position}",
@@ -177,7 +182,7 @@ class _Builder:
             outputs,
             roles=tuple(role for role, _ in inputs),
             attrs=attrs,
-            dims=work.dims_of(statement.op, call),
+            dims=dims,
             position=position,
             recorded=analytics.recorded(statement.attrs),
         )
@@ -214,15 +219,13 @@ class _Builder:
                     yield from self._captured(inner.blocks, scope, at)
             yield from (scope[name] for name in block.outputs if name in scope)
 
-    def _result(
-        self, statement: Statement, name: str, declared: Type, operands: shapes.Operands
-    ) -> Value:
+    def _result(self, call: flexible.Call, index: int, name: str, declared: Type) -> Value:
         sizes, dynamic = declared.shape, False
         if None in sizes:
-            inferred = shapes.infer_shape(statement.op, operands)
-            dynamic, self.is_flexible = operands.has_stand_in, True
+            inferred = call.infer_shape(index)
+            dynamic, self.is_flexible = call.has_stand_in, True
             if inferred is None or len(inferred) != len(sizes):
-                place = f"the shape of '{name}', from {statement.op}"
+                place = f"the shape of '{name}', from {call.operator}"
                 inferred, dynamic = self.sizes.shape(name, sizes, place)
             sizes = tuple(
                 new if old is None else old for old, new in zip(sizes, inferred, strict=True)
@@ -232,9 +235,9 @@ class _Builder:
             return Value(replace(tensor, dynamic=True))
         followed = self.is_flexible and tensor.elements <= _MOST_FOLLOWED_ELEMENTS
         if followed and "int" in tensor.dtype:
-            items = shapes.infer_items(statement.op, operands)
+            items = call.infer_items()
             if items and len(items) <= _MOST_FOLLOWED_ELEMENTS:
-                return Value(tensor, items, operands.has_stand_in)
+                return Value(tensor, items, call.has_stand_in)
         return Value(tensor)
 
 

@@ -11,13 +11,13 @@ from placesim.errors import PlacesimError
 from placesim.formatting import format_shape, pluralise
 from placesim.frontends.mlir.attributes import integers
 from placesim.frontends.mlir.scalars import parse_number
+from placesim.frontends.spellings import canonicalise
 from placesim.ir import Attribute, ConvDims, Dims, MatmulDims, Op, Tensor
 from placesim.ir.builder import make_op
 from placesim.ir.dtypes import DTYPES
+from placesim.ir.shapes import Shape
 from placesim.ir.tensor import Number
 from placesim.names import by_name
-
-Shape = tuple[int, ...]
 
 _ROLES = {
     "conv conv_transpose": "x weight bias",
@@ -33,16 +33,6 @@ _ROLES = {
     "concat": "values",
 }
 _ROLES_OF = by_name({operators: roles.split() for operators, roles in _ROLES.items()})
-# The dialects' names for the settings that device rules read.
-_SETTINGS = {
-    "axes": ("dimensions", "dim_arg", "broadcast_dimensions", "dims"),
-    "axis": ("dimension", "dim"),
-    "kernel_sizes": ("window_dimensions", "kernel_size", "kernel"),
-    "strides": ("window_strides", "stride"),
-    "transpose_x": ("transpose_a",),
-    "transpose_y": ("transpose_b",),
-}
-_SETTING_OF = {theirs: ours for ours, names in _SETTINGS.items() for theirs in names}
 
 
 @dataclass(slots=True)
@@ -80,11 +70,16 @@ class Node:
                 self.scalars[role] = number
                 self.attrs.pop(attribute, None)
 
+    def canonical_attrs(self) -> dict[str, Attribute]:
+        """Return its attributes as its operator spells them."""
+        rank = len(self.inputs[0].shape) if self.inputs else 0
+        return canonicalise(self.operator, self.type, self.attrs, rank)
+
     def op(self) -> Op:
         """The op that it stands for."""
         roles = _ROLES_OF.get(self.operator or "", ["x", "y"])
         operands = list(zip(chain(roles, repeat(roles[-1])), self.inputs, strict=False))
-        attrs = {_SETTING_OF.get(key, key): value for key, value in self.attrs.items()}
+        attrs = self.canonical_attrs()
         return make_op(
             self.name,
             self.type,
@@ -151,14 +146,8 @@ def dot_dims(
     `paired` are those axes in the right operand. With them, the node gets its equation.
     """
     left, right, out = node.shapes(2)
-    axes = (*batch_axes, *summed_axes)
-    shared = "".join(ascii_lowercase[at] for at in _picked(tuple(range(len(left))), axes))
-    if paired and len(paired) == len(shared):
-        letters = dict(zip(paired, shared, strict=True))
-        x, y = ascii_lowercase[: len(left)], ascii_uppercase[: len(right)]
-        y = "".join(letters.get(axis, own) for axis, own in enumerate(y))
-        free = "".join(each for each in x + y if each not in shared)
-        node.attrs["equation"] = f"{x},{y}->{shared[: len(batch_axes)]}{free}"
+    if equation := dot_equation(left, right, batch_axes, summed_axes, paired):
+        node.attrs["equation"] = equation
     batch, k = prod(_picked(left, batch_axes)), prod(_picked(left, summed_axes))
     m, n = (prod(shape) // max(batch * k, 1) for shape in (left, right))
     if k and batch * m * n != prod(out):
@@ -166,6 +155,25 @@ def dot_dims(
             f"{format_shape(left)} times {format_shape(right)} does not give {format_shape(out)}"
         )
     return MatmulDims(batch=batch, m=m, k=k, n=n)
+
+
+def dot_equation(
+    left: Shape,
+    right: Shape,
+    batch_axes: Sequence[int],
+    summed_axes: Sequence[int],
+    paired: Sequence[int],
+) -> str | None:
+    """Return the einsum equation of a dot_general, or None if `paired` does not match its axes."""
+    axes = _picked(tuple(range(len(left))), (*batch_axes, *summed_axes))
+    shared = "".join(ascii_lowercase[at] for at in axes)
+    if not paired or len(paired) != len(shared):
+        return None
+    letters = dict(zip(paired, shared, strict=True))
+    x = ascii_lowercase[: len(left)]
+    y = "".join(letters.get(axis, own) for axis, own in enumerate(ascii_uppercase[: len(right)]))
+    free = "".join(each for each in x + y if each not in shared)
+    return f"{x},{y}->{shared[: len(batch_axes)]}{free}"
 
 
 def first_of(attrs: Mapping[str, Attribute], *names: str) -> Attribute | None:

@@ -8,14 +8,13 @@ from typing import Any
 from placesim.errors import PlacesimError
 from placesim.frontends import arithmetic
 from placesim.frontends.aten.program import is_unbacked
-from placesim.frontends.mlir import attributes
 from placesim.frontends.mlir.functions import Argument
-from placesim.frontends.mlir.syntax import QUOTED, Function, Module, Statement
+from placesim.frontends.mlir.syntax import QUOTED, Function, Module
 from placesim.ir import Tensor
 from placesim.ir.operators import KIND_OF
+from placesim.ir.shapes import Shape, broadcast
 from placesim.ir.sizes import RunTimeSizes, check_names, offer, offer_axes
 
-Shape = tuple[int, ...]
 Open = tuple[int | None, ...]
 
 _NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
@@ -142,34 +141,6 @@ def stated(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
     return tuple(lists[-1]) if takes_shape and lists else None
 
 
-def rearranged(statement: Statement, shapes: Sequence[Shape]) -> Shape | None:
-    """The result of a StableHLO op that only drops, keeps or reorders its operands' axes."""
-    name = statement.op.partition("hlo.")[2]
-    if name not in ("dot_general", "reduce", "transpose") or not shapes:
-        return None
-    # The custom form writes a product's axes as 'left x right'.
-    text = re.sub(
-        r"\b(\w+)_dims = (\[[^][]*\]) x ",
-        r"lhs_\1_dimensions = \2, rhs_\1_dimensions = ",
-        statement.head,
-    )
-    attrs = attributes.parse(text)
-
-    def axes(*keys: str) -> list[int]:
-        return [axis for key in keys for axis in attributes.integers(attrs.get(key))]
-
-    def without(shape: Shape, *keys: str) -> list[int]:
-        return [size for axis, size in enumerate(shape) if axis not in axes(*keys)]
-
-    if name == "reduce":
-        return tuple(without(shapes[0], "dimensions"))
-    kept = axes("dims", "permutation", "lhs_batching_dimensions")
-    sizes = [shapes[0][axis] for axis in kept if 0 <= axis < len(shapes[0])]
-    for side, shape in zip(("lhs", "rhs"), shapes if name == "dot_general" else (), strict=False):
-        sizes += without(shape, f"{side}_batching_dimensions", f"{side}_contracting_dimensions")
-    return tuple(sizes)
-
-
 def follow(
     declared: Open, operator: str | None, operands: Sequence[Tensor], open_sizes: set[int]
 ) -> Shape | None:
@@ -177,7 +148,7 @@ def follow(
     kind = KIND_OF.get(operator or "")
     alike = [each.shape for each in operands if len(each.shape) == len(declared)]
     if kind in _POINTWISE and alike:
-        return tuple(map(max, zip(*alike, strict=True)))
+        return broadcast(*alike, lenient=True)
     fixed = prod(size for size in declared if size is not None)
     if operator in _KEEPING_ELEMENTS and declared.count(None) == 1 and fixed:
         fill = (

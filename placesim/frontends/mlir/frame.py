@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from placesim.errors import PlacesimError
-from placesim.frontends.aten import inference
+from placesim.frontends.aten import shapes as aten_shapes
 from placesim.frontends.aten.calls import Call
 from placesim.frontends.aten.vocabulary import OPERATOR_OF as ATEN_OPERATOR_OF
 from placesim.frontends.mlir import (
@@ -26,6 +26,7 @@ from placesim.frontends.mlir.types import TensorType
 from placesim.ir import Op, Tensor
 from placesim.ir.builder import CAPTURED, make_op, skipped_body
 from placesim.ir.constant_folding import expand_value
+from placesim.ir.shapes import Shape
 
 _DIALECTS = {
     **dict.fromkeys(("stablehlo", "mhlo", "chlo"), stablehlo),
@@ -178,7 +179,7 @@ class Frame:
         operator = ATEN_OPERATOR_OF.get(call.name)
         if not any(types):
             name = self.prefix + "".join(statement.results[:1])
-            if operator == "split" and (parts := inference.outputs_of(call, name)):
+            if operator == "split" and (parts := aten_shapes.infer_outputs(call, name)):
                 return [list(self._add(call.op(name, parts)))]
             return [scalars.computed(statement.op, self._operands(statement))] * len(types)
         outputs = self._outputs(statement, types, operator, call)
@@ -254,7 +255,7 @@ class Frame:
         if call and (
             declared.dtype is None or (shape is None and (is_certain or not declared.shape))
         ):
-            for inferred in (inference.outputs_of(call, name) or ())[at : at + 1]:
+            for inferred in (aten_shapes.infer_outputs(call, name) or ())[at : at + 1]:
                 declared = replace(declared, dtype=declared.dtype or inferred.dtype)
                 if shape is None and inferred.dynamic:
                     written = declared.shape or (None, *inferred.shape[1:])
@@ -273,7 +274,7 @@ class Frame:
         return replace(tensor, dynamic=True) if stands_in else tensor
 
     def _named(
-        self, statement: Statement, name: str, declared: TensorType, like: dynamic.Shape = ()
+        self, statement: Statement, name: str, declared: TensorType, like: Shape = ()
     ) -> Tensor:
         """Return a result whose open sizes only the file's bindings or the user can give."""
         sizes, place = self.program.sizes, self._place(statement, name)
@@ -289,7 +290,7 @@ class Frame:
 
     def _followed(
         self, statement: Statement, declared: dynamic.Open, operator: str | None, is_certain: bool
-    ) -> dynamic.Shape | None:
+    ) -> Shape | None:
         operands = self._operands(statement)
         tensors = [each for each in operands if isinstance(each, Tensor)]
         if "dynamic_" in statement.op:
@@ -299,7 +300,7 @@ class Frame:
             is_certain &= not statement.op.endswith(("iota", "real_dynamic_slice", "dynamic_pad"))
             if statement.op.endswith("broadcast_in_dim"):
                 is_certain &= all(each.constant for each in tensors[1:])
-        if shape := dynamic.rearranged(statement, [each.shape for each in tensors]):
+        if shape := stablehlo.infer_shape(statement, [each.shape for each in tensors]):
             return shape if len(shape) == len(declared) else None
         open_sizes = set().union(*(self.open_sizes.get(name, ()) for name in statement.operands))
         return dynamic.follow(declared, operator, tensors, open_sizes if is_certain else set())

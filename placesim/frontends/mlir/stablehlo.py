@@ -1,14 +1,24 @@
 """StableHLO, with MHLO and CHLO, which name their ops alike."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from placesim.errors import PlacesimError
-from placesim.frontends.mlir import tenstorrent
+from placesim.frontends.mlir import attributes, tenstorrent
 from placesim.frontends.mlir.attributes import integers
-from placesim.frontends.mlir.dialect import Node, dot_dims, first_of, general_conv, named_orders
-from placesim.frontends.mlir.syntax import SYMBOL
-from placesim.ir import work
-from placesim.ir.operators import vocabulary
+from placesim.frontends.mlir.dialect import (
+    Node,
+    dot_dims,
+    dot_equation,
+    first_of,
+    general_conv,
+    named_orders,
+)
+from placesim.frontends.mlir.syntax import SYMBOL, Statement
+from placesim.frontends.spellings import canonicalise
+from placesim.ir import Attribute
+from placesim.ir.operators import infer_shapes, vocabulary
+from placesim.ir.shapes import BAD_ARGUMENTS, Shape
 
 OPERATOR_OF = vocabulary(
     {
@@ -98,13 +108,9 @@ def describe(node: Node) -> None:
     elif name == "dot":
         node.dims = dot_dims(node, (), (-1,))
     elif name == "dot_general":
-        batch = first_of(attrs, "batching_dims", "lhs_batching_dimensions")
-        summed = first_of(attrs, "contracting_dims", "lhs_contracting_dimensions")
-        node.dims = dot_dims(node, integers(batch), integers(summed), _right_axes(node))
+        node.dims = dot_dims(node, *_dot_axes(attrs, node.text))
     elif name == "einsum":
-        equation = str(first_of(attrs, "config", "einsum_config"))
-        attrs["equation"] = equation
-        node.dims = work.contraction(equation, node.shapes(2)[:2])
+        attrs["equation"] = str(first_of(attrs, "config", "einsum_config"))
     elif name in ("reduce", "reduce_window"):
         _reduction(node)
     elif node.operator == "equal" and (direction := _COMPARISON.search(node.text)):
@@ -113,6 +119,24 @@ def describe(node: Node) -> None:
         _custom_call(node)
     else:
         _arrange_operands(node)
+
+
+def infer_shape(statement: Statement, shapes: Sequence[Shape]) -> Shape | None:
+    """Return the shape of a dot_general, a reduce or a transpose, and None for any other op."""
+    name = statement.op.partition("hlo.")[2]
+    if name not in ("dot_general", "reduce", "transpose"):
+        return None
+    operator, attrs = OPERATOR_OF[name], attributes.parse(statement.head)
+    try:
+        if name == "dot_general":
+            left, right = shapes
+            if not (equation := dot_equation(left, right, *_dot_axes(attrs, statement.head))):
+                return (*left, *right)
+            attrs["equation"] = equation
+        attrs = canonicalise(operator, statement.op, attrs, len(shapes[0]))
+        return infer_shapes(operator, list(zip("xy", shapes, strict=False)), attrs)[0]
+    except BAD_ARGUMENTS:
+        return None
 
 
 def _arrange_operands(node: Node) -> None:
@@ -138,14 +162,17 @@ def _orders(layout: re.Match[str]) -> list[list[int]]:
     return orders
 
 
-def _right_axes(node: Node) -> list[int]:
-    """A dot_general's batch axes, and then its summed ones, in its second operand."""
+def _dot_axes(attrs: Mapping[str, Attribute], text: str) -> tuple[Shape, Shape, Shape]:
+    """Return a dot_general's left batch axes, its left summed axes, and both on the right."""
+    batch = integers(first_of(attrs, "batching_dims", "lhs_batching_dimensions"))
+    summed = integers(first_of(attrs, "contracting_dims", "lhs_contracting_dimensions"))
     patterns = (
         rf"(?:rhs_{role}_dimensions\s*=|{role}_dims\s*=\s*\[[\d, ]*\]\s*x)\s*\[([\d, ]{{0,99}})\]"
         for role in ("batching", "contracting")
     )
-    found = (re.search(pattern, node.text) for pattern in patterns)
-    return [int(axis) for each in found if each for axis in re.findall(r"\d+", each[1])]
+    found = (re.search(pattern, text) for pattern in patterns)
+    right = (int(axis) for each in found if each for axis in re.findall(r"\d+", each[1]))
+    return batch, summed, tuple(right)
 
 
 def _reduction(node: Node) -> None:

@@ -9,7 +9,8 @@ from placesim.errors import PlacesimError
 from placesim.frontends.mlir.attributes import integers
 from placesim.frontends.mlir.dialect import Node, conv_dims, dot_dims, general_conv, named_orders
 from placesim.ir import AttentionDims, ConvDims, Recording
-from placesim.ir.operators import vocabulary
+from placesim.ir.operators import bind_arguments, check_window, vocabulary
+from placesim.ir.shapes import BAD_ARGUMENTS, count_windows
 
 OPERATOR_OF = vocabulary(
     {
@@ -166,24 +167,21 @@ def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> Con
     axes = _WAYS[0 if "input_depth" in node.attrs else 1 :]
     in_size = tuple(_size(node, f"input_{axis}") for axis in axes)
     x, weight, out = node.shapes(2)
-    kernel, out_size = integers(node.attrs.get("kernel_size")) or weight[2:], []
-    strides, pads, gaps, extras = (
-        (integers(node.attrs.get(name)) or (default,)) * len(axes)
-        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0))
-    )
-    # Four values are top, bottom, left and right.
-    both_sides = len(integers(node.attrs.get("padding"))) == 2 * len(axes)
-    for at, (size, width) in enumerate(zip(in_size, kernel, strict=False)):
-        pad = sum(pads[2 * at : 2 * at + 2]) if both_sides else 2 * pads[at]
-        reach, step = gaps[at] * (width - 1) + 1, max(strides[at], 1)
-        grown = (size - 1) * step - pad + reach + extras[at]
-        out_size.append(grown if transposed else (size + pad - reach) // step + 1)
+    attrs = node.canonical_attrs()
+    check_window("conv", attrs)
+    kernel = integers(attrs.get("kernel_sizes")) or weight[2:]
+    try:
+        out_size = count_windows(bind_arguments("conv", (), attrs), in_size, kernel, transposed)
+    except BAD_ARGUMENTS:
+        raise PlacesimError(
+            "its window needs a size, a stride and a padding for each axis"
+        ) from None
     dims = ConvDims(
         batch=_size(node, "batch_size"),
         in_channels=_size(node, "in_channels", prod(x[-1:])),
         out_channels=_size(node, "out_channels", prod(out[-1:])),
         in_size=in_size,
-        out_size=tuple(out_size),
+        out_size=out_size,
         kernel=kernel,
         groups=_size(node, "groups", 1),
         transposed=transposed,

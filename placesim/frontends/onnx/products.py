@@ -1,12 +1,12 @@
 """The named dimensions of products whose operands are not in MIL's order."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 from math import prod
 
 from placesim.errors import PlacesimError
 from placesim.frontends.onnx.node import Node
-from placesim.ir import AttentionDims, Dims, MatmulDims, work
+from placesim.ir import AttentionDims, Dims, MatmulDims
+from placesim.ir.shapes import broadcast
 
 
 def dims_of(node: Node) -> Dims | None:
@@ -20,7 +20,7 @@ def fused_matmul_shapes(node: Node) -> tuple[tuple[int, ...], MatmulDims]:
     (*left, m, k), (*right, inner, n) = _arranged(node, 0, "A"), _arranged(node, 1, "B")
     if k != inner and not node.guessed:
         raise PlacesimError(f"its operands' inner sizes differ: {k} and {inner}")
-    batch = [max(pair) for pair in zip_longest(left[::-1], right[::-1], fillvalue=0)][::-1]
+    batch = broadcast(tuple(left), tuple(right), lenient=True)
     return (*batch, m, n), MatmulDims(batch=prod(batch), m=m, k=k, n=n)
 
 
@@ -29,11 +29,6 @@ def _arranged(node: Node, index: int, letter: str) -> tuple[int, ...]:
     if node.integer(f"transBatch{letter}", 0):
         shape = (*shape[1:-1], shape[0], shape[-1])
     return (*shape[:-2], shape[-1], shape[-2]) if node.integer(f"trans{letter}", 0) else shape
-
-
-def _einsum(node: Node) -> MatmulDims:
-    equation = str(node.settings.get("equation"))
-    return work.contraction(equation, [value.shape for value in node.given])
 
 
 def _recurrent(node: Node) -> MatmulDims:
@@ -68,7 +63,6 @@ def _packed_matmul(node: Node) -> MatmulDims:
 
 
 _RULES: dict[str, Callable[[Node], Dims]] = {
-    "Einsum": _einsum,
     "GRU": _recurrent,
     "LSTM": _recurrent,
     "RNN": _recurrent,

@@ -7,16 +7,12 @@ from placesim.errors import PlacesimError
 from placesim.frontends.onnx import inference, products, vocabulary
 from placesim.frontends.onnx.node import Node
 from placesim.frontends.onnx.values import Value, stored
-from placesim.ir import Attribute, Op, Tensor, work
+from placesim.frontends.spellings import canonicalise
+from placesim.ir import Attribute, Op, Tensor
 from placesim.ir.builder import CAPTURED, make_op
+from placesim.ir.operators import infer_dims
 from placesim.ir.tensor import Number
 
-_RENAMED = {
-    **{"kernel_shape": "kernel_sizes", "group": "groups", "keepdims": "keep_dims"},
-    **{"pads": "pad", "starts": "begin", "ends": "end", "split": "split_sizes"},
-    **{"transA": "transpose_x", "transB": "transpose_y"},
-}
-_FLAGS = ("keep_dims", "transpose_x", "transpose_y")
 _LONGEST_ATTRIBUTE = 64
 # These work on every axis from `axis` on. Softmax did too, before opset 13.
 _TRAILING = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -45,11 +41,11 @@ def op_of(node: Node, outputs: Sequence[Tensor]) -> Op:
 
 def _op(node: Node, operator: str | None, outputs: Sequence[Tensor]) -> Op:
     tensors = [(role, value.tensor) for role, value in operands(node)]
-    attrs, dims = _attrs(node), None
-    if operator and not (node.key == "Einsum" and operator != "einsum"):
+    attrs, dims = _attrs(node, operator), None
+    if operator:
         shapes = tuple((role, tensor.shape) for role, tensor in tensors)
-        call = work.Call(shapes, attrs, outputs[0].shape, node.guessed)
-        dims = products.dims_of(node) or work.dims_of(operator, call)
+        out = outputs[0].shape
+        dims = products.dims_of(node) or infer_dims(operator, shapes, attrs, out, node.guessed)
     module = _module(node.name)
     return make_op(
         node.name,
@@ -95,15 +91,21 @@ def _is_known_setting(role: str, value: Value) -> bool:
     return role.startswith("=") and value.tensor.constant and value.data is not None
 
 
-def _attrs(node: Node) -> dict[str, Attribute]:
-    attrs = {_RENAMED.get(name, name): setting for name, setting in node.settings.items()}
+def _attrs(node: Node, operator: str | None) -> dict[str, Attribute]:
+    attrs = node.settings
     for role, value in zip(vocabulary.roles(node), node.inputs, strict=True):
         if value and _is_known_setting(role, value) and value.data.size:
             data = value.data
-            attrs[role[1:]] = tuple(data.ravel().tolist()) if data.ndim else data.item()
-    attrs |= {name: bool(attrs[name]) for name in _FLAGS if name in attrs}
+            attrs["pads" if role == "=pad" else role[1:]] = (
+                tuple(data.ravel().tolist()) if data.ndim else data.item()
+            )
     if node.key in vocabulary.OPERATOR_OF and node.given:
-        attrs |= _implied_axes(node, attrs)
+        attrs = attrs | _implied_axes(node, attrs)
+        if operator and operator.startswith("reduce_") and node.key != "Einsum":
+            attrs.setdefault("keepdims", 1)
+    attrs = canonicalise(
+        operator, node.op_type, attrs, len(node.given[0].shape) if node.given else 0
+    )
     return {
         name: setting
         for name, setting in attrs.items()
@@ -120,6 +122,8 @@ def _implied_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribut
     axis = node.integer("axis", default.default_value.i if default and has_default else -1)
     if node.key in _TRAILING or (node.key in _SOFTMAXES and node.opset < 13):
         return {"axes": axes[axis:]}
+    if node.key == "Transpose" and "perm" not in attrs:
+        return {"perm": axes[::-1]}
     if node.key in _SPATIAL:
         return {"axes": axes[2:]}
     if node.key.startswith("Reduce") and not attrs.get("axes") and len(operands(node)) == 1:

@@ -5,12 +5,12 @@ from math import prod
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape
-from placesim.frontends.aten.shapes import Shape, broadcast
 from placesim.frontends.onnx.vocabulary import OPERATOR_OF
 from placesim.integers import ceil_div
 from placesim.ir import Attribute, Op, Tensor
 from placesim.ir.builder import make_op
 from placesim.ir.operators import KIND_OF
+from placesim.ir.shapes import Shape, broadcast
 from placesim.names import by_name
 
 Typed = tuple[Shape, str]
