@@ -21,14 +21,16 @@ def located(place: str) -> Iterator[None]:
 
 
 def missing_extra(what: str, extra: str) -> PlacesimError:
-    """The error for an optional package that is not installed, with the line that installs it."""
+    """Return the error for an optional package that is not installed, with the line that installs
+    it.
+    """
     return PlacesimError(
         f"{what} needs an optional package. In placesim's checkout, run: pip install '.[{extra}]'"
     )
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> PlacesimError:
-    """The error for a mistyped name: it offers the nearest known one, or lists a short set."""
+    """Return the error for a mistyped name: it offers the nearest known one, or lists a short set."""
     names = list(known)
     hints = []
     ends_alike = [known for known in names if known.endswith((f"-{name}", f".{name}"))]

@@ -59,10 +59,10 @@ def protect_inputs() -> Iterator[None]:
 
 @contextmanager
 def opened(path: str | Path, *, is_input: bool = True) -> Iterator[BinaryIO]:
-    """A file, or standard input for '-', unzipped and seekable.
+    """Open a file, or standard input for '-', as a decompressed and seekable stream.
 
-    Errors give the cause alone, so that the caller can say which file it was. A search through
-    a folder passes `is_input=False`, as it may come across the command's own earlier output.
+    Errors give the cause alone, so that the caller can say which file it was. A search through a
+    folder passes `is_input=False`, as it may come across the command's own earlier output.
     """
     try:
         with ExitStack() as stack:
@@ -85,7 +85,7 @@ def opened(path: str | Path, *, is_input: bool = True) -> Iterator[BinaryIO]:
 
 
 def read_all(stream: BinaryIO, limit_bytes: int | None = None) -> bytes:
-    """The bytes of an opened file."""
+    """Return the bytes of an opened file."""
     limit_bytes = limit_bytes or MAX_FILE_BYTES
     _check_size(stream.seek(0, os.SEEK_END), limit_bytes)
     stream.seek(0)
@@ -93,7 +93,10 @@ def read_all(stream: BinaryIO, limit_bytes: int | None = None) -> bytes:
 
 
 def text_of(stream: BinaryIO) -> str:
-    """The text of an opened file, decoded and with '\\n' line ends."""
+    """Return the decoded text of an opened file, with '\\n' line ends.
+
+    A binary or empty file raises.
+    """
     text = charsets.decode(read_all(stream)).text.replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\xa0", " ")  # Text copied from a web page is indented with these.
     if not text or text.isspace():
@@ -124,7 +127,7 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 def write_bytes(path: str | Path, data: bytes) -> None:
-    """Like `write_text`, for a file."""
+    """Replace `path` with `data` in one step, unless it holds a file of another kind."""
     with _writing(path):
         if is_stream(path):
             # A pipe or a device cannot be swapped for a file. Its reader may stop early.
@@ -178,12 +181,12 @@ def is_stream(path: str | Path) -> bool:
 
 
 def is_file(path: Path) -> bool:
-    """Like `Path.is_file`, but false where that raises, as it does for an overlong name."""
+    """Return whether the path is a file. An overlong name gives False, where `Path` raises."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
 def is_folder(path: Path) -> bool:
-    """Like `Path.is_dir`, but false where that raises."""
+    """Return whether the path is a folder. An overlong name gives False, where `Path` raises."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
@@ -244,7 +247,7 @@ def _unzip(data: bytes) -> bytes:
 
 
 def _lone_table(stream: BinaryIO) -> BinaryIO | None:
-    """What a zip archive holds, if that is one CSV file. Other archives are a format's own."""
+    """Return the CSV file in a zip archive that holds nothing else, or None for any other file."""
     stream.seek(0)
     if stream.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
         return None
@@ -262,7 +265,7 @@ def _lone_table(stream: BinaryIO) -> BinaryIO | None:
 
 
 def _within_limit(stream: IO[bytes] | gzip.GzipFile, limit_bytes: int | None = None) -> bytes:
-    """One large read would claim room for the whole limit, however small the file."""
+    """Read a stream in chunks up to the size limit. One large read would allocate the whole limit."""
     data = io.BytesIO()
     while chunk := stream.read(_CHUNK_BYTES):
         _check_size(data.tell() + len(chunk), limit_bytes or MAX_FILE_BYTES)

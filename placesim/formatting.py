@@ -1,4 +1,4 @@
-"""Counts, sizes and times as a reader wants them in a sentence."""
+"""Formatting of counts, sizes and times for sentences and tables."""
 
 import math
 import re
@@ -10,23 +10,23 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: str) -> str:
-    """The text with each character that could steer a terminal spelled out."""
+    """Return the text with each character that could steer a terminal spelled out."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def clip(text: str, width: int) -> str:
-    """A long name with its middle left out, since both ends of a name tell something."""
+    """Shorten a text to `width` by leaving out its middle, since both ends of a name matter."""
     keep = (width - 3) // 2
     return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
 
 
 def pluralise(number: int, noun: str) -> str:
-    """'1 op', '1,024 ops'."""
+    """Return a count with its noun, as in '1 op' or '1,024 ops'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def list_names(names: Iterable[str], most: int = 4) -> str:
-    """'conv x2, pad and 3 more', in order of first appearance."""
+    """List names in order of first appearance, as in 'conv x2, pad and 3 more'."""
     counts = list(Counter(names).items())
     shown = ", ".join(name if n == 1 else f"{name} x{n:,}" for name, n in counts[:most])
     rest = sum(n for _, n in counts[most:])
@@ -34,7 +34,7 @@ def list_names(names: Iterable[str], most: int = 4) -> str:
 
 
 def format_number(value: float, digits: int = 3) -> str:
-    """A number to `digits` significant figures, never in scientific notation."""
+    """Format a number to `digits` significant figures, never in scientific notation."""
     if value == 0:
         return "0"
     decimals = digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
@@ -42,12 +42,11 @@ def format_number(value: float, digits: int = 3) -> str:
 
 
 def format_ms(value_ms: float) -> str:
-    """'0.125 ms'."""
     return f"{format_number(value_ms)} ms"
 
 
 def format_bytes(size_bytes: float) -> str:
-    """A size in binary units: '2.00 MiB'."""
+    """Format a size in binary units, as in '2.00 MiB'."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size_bytes >= scale:
             return f"{format_number(size_bytes / scale)} {unit}"
@@ -55,7 +54,7 @@ def format_bytes(size_bytes: float) -> str:
 
 
 def format_value(value: object, thousands: str = "") -> str:
-    """A profile's value: 'true', '1,024', 'fp16, fp32'."""
+    """Format a profile's value, as in 'true', '1,024' or 'fp16, fp32'."""
     if isinstance(value, list):
         return ", ".join(map(str, value)) or "none"
     if isinstance(value, bool):
@@ -64,26 +63,25 @@ def format_value(value: object, thousands: str = "") -> str:
 
 
 def format_shape(sizes: Iterable[int]) -> str:
-    """'[1, 80, 3000]'."""
     return f"[{', '.join(map(str, sizes))}]"
 
 
 def format_pct(value_pct: float | None) -> str:
-    """'12.5%', and nothing for an unknown share."""
+    """Format a percentage, as in '12.5%'. None gives an empty string."""
     if value_pct is None:
         return ""
     return "<0.1%" if 0 < value_pct < 0.05 else f"{value_pct:.1f}%"
 
 
 def format_ratio(value: float | None) -> str:
-    """'4.2%' for 0.042, and '42%' for 0.42."""
+    """Format a fraction as a percentage: '4.2%' for 0.042, and '42%' for 0.42."""
     if value is None:
         return ""
     return f"{value:.1%}" if value < 0.0995 else f"{value:,.0%}"
 
 
 def format_si(value: float) -> str:
-    """A count with a metric prefix: '1.14 T'."""
+    """Format a count with a metric prefix, as in '1.14 T'."""
     for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= scale:
             return f"{format_number(value / scale)} {prefix}"

@@ -9,19 +9,19 @@ from placesim.errors import missing_extra, unknown_name
 from placesim.formatting import clip, format_number, pluralise, printable
 
 Rows = Iterable[Any]
-"""Dataclasses, or mappings from a column's name."""
+"""A table's rows, as dataclasses or as mappings by column name."""
 
 _MOST_SHOWN = 20
 _LONGEST_CELL = 90
 
 
 class Table:
-    """Gives `to_frame()`, and a table in Jupyter, to a class that says what its rows are."""
+    """A mixin that gives `to_frame()` and a table in Jupyter to a class that defines `_tables`."""
 
     __slots__ = ()
 
     def to_frame(self, table: str | None = None) -> Any:
-        """A pandas DataFrame of its main table, or of another one by name."""
+        """Return the main table, or another one by name, as a pandas DataFrame."""
         try:
             import pandas
         except ImportError:
@@ -32,15 +32,15 @@ class Table:
         return pandas.DataFrame(map(_as_mapping, tables[table or next(iter(tables))]))
 
     def _tables(self) -> dict[str, Rows]:
-        """By name, the main one first."""
+        """Return the tables by name, the main one first."""
         raise NotImplementedError
 
     def _columns(self) -> tuple[str, ...]:
-        """Those that a notebook shows, if not all."""
+        """Return the columns that a notebook shows. An empty tuple means all."""
         return ()
 
     def _remarks(self) -> Iterable[str]:
-        """What a notebook shows below the table."""
+        """Return what a notebook shows below the table."""
         return getattr(self, "warnings", ())
 
     def _repr_html_(self) -> str:
@@ -51,7 +51,7 @@ class Table:
         head = "".join(f"<th style='text-align:left'>{_text(key)}</th>" for key in keys)
         body = "".join(f"<tr>{''.join(_cell(row[key]) for key in keys)}</tr>" for row in shown)
         more = sum(1 for _ in rows)
-        remarks = [f"{pluralise(more, 'more row')} in to_frame()."] * bool(more)
+        remarks = [f"{pluralise(more, 'more row')} in to_frame()."] if more else []
         below = "".join(f"<p>{_text(each)}</p>" for each in (*remarks, *self._remarks()))
         return (
             f"<div class='tex2jax_ignore mathjax_ignore'><p><b>{_text(repr(self)[1:-1])}</b></p>"
@@ -79,7 +79,7 @@ def _shown(value: Any) -> str:
 
 
 def _text(text: str) -> str:
-    """A dollar sign gets an element of its own, so that no front end takes it for a formula's."""
+    """Escape text for HTML. A dollar sign gets its own element, so that MathJax ignores it."""
     from html import escape
 
     return escape(printable(text)).replace("$", "<span>$</span>")

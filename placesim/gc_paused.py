@@ -1,4 +1,4 @@
-"""Python's search for garbage, which takes a third of the time on a large graph and finds none."""
+"""Pausing the garbage collector, which takes a third of the time on a large graph to no effect."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Put the search off during a block or a function that keeps most of what it makes."""
+    """Disable garbage collection in a block or a function that keeps most of what it allocates."""
     was_on = gc.isenabled()
     gc.disable()
     try:

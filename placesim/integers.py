@@ -1,11 +1,10 @@
-"""Whole-number arithmetic."""
+"""Integer arithmetic."""
 
 
 def ceil_div(total: int, parts: int) -> int:
-    """The largest part when `total` is dealt out."""
     return -(-total // parts)
 
 
 def round_up(size: int, step: int) -> int:
-    """The next multiple of `step`."""
+    """Return the least multiple of `step` that is not below `size`."""
     return ceil_div(size, step) * step

@@ -14,12 +14,12 @@ _OTHER_NAMES = {
 
 
 def by_name(table: Mapping[str, Entry]) -> dict[str, Entry]:
-    """{'a': entry, 'b': entry} for {'a b': entry}."""
+    """Expand keys that list several names: {'a b': entry} gives {'a': entry, 'b': entry}."""
     return {name: entry for names, entry in table.items() for name in names.split()}
 
 
 def as_known(name: str, known: Collection[str]) -> str:
-    """The one known name that differs from it in case and spacing alone, or else the name."""
+    """Return the one known name that differs from `name` only in case and spacing, or else `name`."""
     if name in known:
         return name
     spellings = (bare := _bare(name), _OTHER_NAMES.get(bare))

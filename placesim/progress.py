@@ -10,7 +10,10 @@ _REDRAW_S = 0.1
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """A bar on standard error. A log gets a line for each quarter instead."""
+    """Show a progress bar on standard error, and yield the function that updates it.
+
+    Where that is no terminal, a line is printed for each quarter.
+    """
     from rich import progress
     from rich.console import Console
 

@@ -1,4 +1,4 @@
-"""Ctrl-C and other signals."""
+"""Handling and deferring Ctrl-C and other signals."""
 
 import signal
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 
 @contextmanager
 def handling(number: int, handler: Any) -> Iterator[None]:
-    """Another handler of a signal for a while. Only the main thread can set one."""
+    """Install a signal handler for the block. Outside the main thread it does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     old = signal.signal(number, handler) if is_main else None
     try:

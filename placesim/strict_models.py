@@ -1,4 +1,4 @@
-"""pydantic at the borders: one strict base model, and its errors worded as placesim's."""
+"""The strict pydantic base model for files, and its errors as `PlacesimError`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from placesim.errors import PlacesimError
 
-_PLAINER = {
-    "missing": "this key is required",
-    "extra_forbidden": "unknown key",
-    "unexpected_keyword_argument": "unknown key",
-}
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_PLAINER = {"missing": "this key is required", **dict.fromkeys(_UNKNOWN_KEY, "unknown key")}
 
 
 class Record(BaseModel):
@@ -31,7 +28,7 @@ def validating(*section: str) -> Iterator[None]:
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
         # A mistyped key is both unknown and missing, and the unknown one is the better clue.
-        first = min(errors, key=lambda error: _PLAINER.get(error["type"]) != "unknown key")
+        first = min(errors, key=lambda error: error["type"] not in _UNKNOWN_KEY)
         place = ".".join(str(part) for part in (*section, *first["loc"]))
         cause = _PLAINER.get(first["type"], first["msg"].removeprefix("Value error, "))
         cause = cause[:1].lower() + cause[1:]

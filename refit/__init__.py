@@ -8,13 +8,13 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("PLACESIM_DATA", ROOT.parent / "shared")) / "data"
-"""The public measurements, which are not ours to ship."""
+"""The folder of public measurements, which are not ours to ship."""
 TIMINGS = ROOT / "refit" / "timings"
-"""Our own."""
+"""The folder of the timings that this project took itself."""
 
 
 def origin(path: str) -> dict[str, Any]:
-    """The repository, path and commit that a file under `DATA` was published at."""
+    """Return the repository, path and commit that a file under `DATA` was published at."""
     lines = (line.split("\t") for line in (DATA / "SOURCES.tsv").read_text().splitlines())
     found = next(cells[1:4] for cells in lines if cells[0] == path)
     return dict(zip(("repository", "path", "commit"), found, strict=True))

@@ -36,12 +36,12 @@ timings = cache(apple_data.timings)
 
 @cache
 def published(chip: str) -> Target:
-    """A chip at its published rates."""
+    """Return the target for a chip at its published rates."""
     return target_of(published_profile(chip))
 
 
 def chips() -> dict[str, Chip]:
-    """What the fit starts from."""
+    """Return the chips that the fit starts from."""
     return {
         chip: Chip(published(chip).profile, ("apple", generation))
         for generation, members in apple_data.GENERATIONS.items()
@@ -51,19 +51,19 @@ def chips() -> dict[str, Chip]:
 
 @cache
 def outcome() -> Outcome:
-    """The fit, with its held-out cases."""
+    """Return the fit, with its held-out cases."""
     return holdout.fit(chips(), map(_sample, timings()))
 
 
 @cache
 def plan() -> Graph:
-    """The compute plan that the estimator is fitted to."""
+    """Return the compute plan that the estimator is fitted to."""
     return load(DATA / "apple" / "plans" / PLAN)
 
 
 @cache
 def profile(chip: str) -> Profile:
-    """A chip's profile as it is shipped."""
+    """Return a chip's profile as it is shipped."""
     has_ops = any(each.chip == chip and not each.is_model for each in outcome().samples)
     sources, note = [*_sources(timings()), _PLAN_SOURCE], None if has_ops else _BORROWED
     fitted = refining.with_sources(outcome().profiles[chip], sources, note)

@@ -27,7 +27,7 @@ GENERATIONS = {
     "H16": ("apple-a16", "apple-m4"),
     "H17": ("apple-a17-pro", "apple-m5", "apple-m5-pro"),
 }
-"""As ane-guide's chapter 12 groups the Neural Engines."""
+"""The chips by generation of Neural Engine, as ane-guide's chapter 12 groups them."""
 CHIPS = sorted(chip for chips in GENERATIONS.values() for chip in chips)
 
 _DEVICES = {"GPU": "gpu", "CPU": "cpu"}
@@ -63,7 +63,7 @@ class Timing:
 
 
 def timings() -> list[Timing]:
-    """All of them. A row's number is its place in this list."""
+    """Return all timings of the ANE. A row's number is its place in this list."""
     found = [
         *_sweeps(),
         *_streams(),
@@ -75,7 +75,7 @@ def timings() -> list[Timing]:
 
 
 def off_the_ane() -> Iterator[Timing]:
-    """Whole models on the GPU and the CPU."""
+    """Yield the timings of whole models on the GPU and the CPU."""
     for record in _records("whole_models"):
         if record["unit_requested"] in ("GPU", "CPU") and record["workload"] in _WHISPER_SIZES:
             device = record["unit_requested"].lower()
@@ -108,7 +108,7 @@ def _op(op_type: str, *shapes: tuple[int, ...], out: tuple[int, ...] | None = No
 def _timing(
     record: _Record, chip: str, workload: str, subject: Op | Graph, host: str | None = None
 ) -> Timing:
-    """A workload is one benchmark on one chip."""
+    """Return a record as a timing, whose workload is one benchmark on one chip."""
     value, device = float(record["value"]), _DEVICES.get(record["unit_requested"], "ane")
     time_ms = value / 1e3 if record["unit"] == "us" else value
     if record["unit"] == "TFLOP/s" and isinstance(subject, Op):
@@ -122,7 +122,7 @@ def _timing(
 
 
 def _sweeps() -> Iterator[Timing]:
-    """ANEForge's, timed from Python, with the host's copies of each input and output."""
+    """Yield ANEForge's sweeps, which were timed from Python and include the host's copies."""
     for record in _records("op_sweeps"):
         sweep = record["workload"].split()[0]
         if record["unit_requested"] != "ANE":
@@ -141,7 +141,7 @@ def _sweeps() -> Iterator[Timing]:
 
 
 def _streams() -> Iterator[Timing]:
-    """anemll-bench gives a rate and a time, whose product is the weights that one row passes."""
+    """Yield anemll-bench's timings, each as a linear layer with the bytes that its rate implies."""
     for rate, time in pairwise(_records("microbenchmarks")):
         if "streaming" in rate["workload"] and rate["unit"] == "GB/s" and _profile(rate) in CHIPS:
             rows = round(float(rate["value"]) * float(time["value"]) * 1e6 / 2 / _LM_HEAD_WIDTH)
@@ -150,7 +150,7 @@ def _streams() -> Iterator[Timing]:
 
 
 def _lone_ops() -> Iterator[Timing]:
-    """ane-guide's convs, whose 'M1' is mostly an M1 Max, and maderix's matmuls."""
+    """Yield ane-guide's convs, whose 'M1' is mostly an M1 Max, and maderix's matmuls."""
     for record in _records("microbenchmarks"):
         workload, sizes = record["workload"], _numbers(record["shape"])
         if workload == "square matmul":
@@ -166,7 +166,7 @@ def _lone_ops() -> Iterator[Timing]:
 
 
 def _conv_stacks() -> Iterator[Timing]:
-    """Eight convs and one more op. The study times a topk by what it adds to a slice's time."""
+    """Yield the timings of eight convs and one more op. A topk's is what it adds to a slice's."""
     sliced_ms = 0.0
     for record in _records("microbenchmarks"):
         last = record["workload"].partition("8 convs + ")[2]
@@ -209,7 +209,7 @@ def _model(record: _Record) -> Timing | None:
 
 
 def _in_4_bits(tensor: Tensor, _: Op | None) -> Tensor:
-    """ExecuTorch's pull request 8436 exports this model with 4-bit weights."""
+    """Return a weight matrix in 4 bits, as ExecuTorch's pull request 8436 exports this model."""
     if not tensor.constant or len(tensor.shape) != 2:
         return tensor
     packed = Compression(schemes=("affine",), stored_bytes=tensor.elements // 2)

@@ -22,7 +22,7 @@ from refit.shipping import shipped
 
 BUILT_IN = (FIRST, B1, B2, B3, B4, PR950)
 FITTED_AS = {FIRST: FIRST, PR950: PR950, **dict.fromkeys((B1, B2, B3, B4, LLM_CHIP), B2)}
-"""The A2 chips differ only in cores, clock and memory, which the terms have. They share factors."""
+"""The chip whose factors each chip shares. The A2 chips differ only in what the terms model."""
 FRAMEWORK, GEMM, ATTENTION, LADDERS = "Framework ops", "GEMM sweep", "Attention sweep", "Ladders"
 CONVS = "Framework convs"
 # An assumption: each generation has kernels of its own.
@@ -36,12 +36,12 @@ _HARDWARE_TERMS = by_name(
         aliased_rows pipeline_fill stalls""": False,
     }
 )
-"""With whether the profile cites its rate. The other terms depend on how a kernel is written."""
+"""The terms that only the hardware sets, each with whether the profile cites its rate."""
 
 
 @cache
 def published(chip: str, mode: str = "graph") -> Target:
-    """A chip at its published rates."""
+    """Return the target for a chip at its published rates."""
     changes = {"rules.mode": Figure(mode)}
     if chip == LLM_CHIP:
         chip, changes = B4, changes | {"rules.clock_ghz": Figure(1.65)}
@@ -51,7 +51,7 @@ def published(chip: str, mode: str = "graph") -> Target:
 
 
 def chips() -> dict[str, Chip]:
-    """What the fit starts from."""
+    """Return the chips that the fit starts from."""
     return {
         name: Chip(published(name).profile, ("ascend",), _UNLIKENESS, _HARDWARE_TERMS)
         for name in dict.fromkeys(FITTED_AS.values())
@@ -59,7 +59,7 @@ def chips() -> dict[str, Chip]:
 
 
 def sampled(chip: str, rows: Iterable[Row], workload: str, is_scored: bool = True) -> list[Sample]:
-    """The samples of some rows that were timed on a chip."""
+    """Return the samples of some rows that were timed on a chip."""
     return [
         replace(each, chip=FITTED_AS[chip], workload=workload, is_scored=is_scored)
         for each in sampling.of_ops(published(chip), list(rows))
@@ -67,13 +67,13 @@ def sampled(chip: str, rows: Iterable[Row], workload: str, is_scored: bool = Tru
 
 
 def pinned(chip: str, cases: Iterable[tuple[Row, str]]) -> list[Sample]:
-    """The samples of a ladder, each under the words of its pin."""
+    """Return the samples of a ladder, each under the words of its pin."""
     rows = [replace(row, choice=knobs.parse(pin)) for row, pin in cases]
     return sampled(chip, rows, LADDERS, is_scored=False)
 
 
 def conv_with_conversions(row: Row) -> Sample:
-    """A framework's call of one conv on an A2, which is the sum of its kernels."""
+    """Return the sample of a framework's conv on an A2, which is the sum of its kernels."""
     op = row.subject
     assert isinstance(op, Op)
     graph = Graph(op.name, (op,), op.inputs[:1], op.outputs)
@@ -84,7 +84,7 @@ def conv_with_conversions(row: Row) -> Sample:
 
 @cache
 def traces() -> dict[str, list[Sample]]:
-    """The samples of each workload's file."""
+    """Return the samples of each workload's file."""
     return {
         path: sampled(chip, data.trace(path), workload)
         for workload, (chip, paths) in data.WORKLOADS.items()
@@ -94,7 +94,7 @@ def traces() -> dict[str, list[Sample]]:
 
 @cache
 def benchmarks() -> dict[str, list[Sample]]:
-    """The sweeps are easier to predict than workloads, so they set neither intervals nor errors."""
+    """Return the benchmarks' samples by file. Sweeps and ladders set no interval and no error."""
     found = {path: sampled(B2, data.trace(path), GEMM, False) for path in data.GEMMS.values()}
     for path in data.ATTENTION:
         found[path] = sampled(B2, data.trace(path)[::_EVERY_NTH], ATTENTION, False)
@@ -113,19 +113,19 @@ def benchmarks() -> dict[str, list[Sample]]:
 
 
 def samples() -> list[Sample]:
-    """All that is fitted."""
+    """Return all the samples that are fitted."""
     return [each for some in (*traces().values(), *benchmarks().values()) for each in some]
 
 
 @cache
 def outcome() -> Outcome:
-    """The fit, with its held-out cases."""
+    """Return the fit, with its held-out cases."""
     return holdout.fit(chips(), samples())
 
 
 @cache
 def profile(chip: str) -> Profile:
-    """A chip's profile as it is shipped."""
+    """Return a chip's profile as it is shipped."""
     fitted = outcome().profiles[FITTED_AS[chip]]
     return shipped(published(chip).profile, fitted, traces() | benchmarks())
 

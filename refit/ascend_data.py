@@ -38,7 +38,7 @@ WORKLOADS = {
         }.items()
     },
 }
-"""Each with its chip and its files."""
+"""The chip and the files of each workload."""
 GEMMS = {"bf16": "sweeps/MatMulV2.csv", "W8A8": "sweeps/QuantBatchMatmulV3.csv"}
 ATTENTION = ("sweeps/FusedInferAttentionScore.csv", "sweeps/FusedInferAttentionScore_Decode.csv")
 FRAMEWORK_OPS = "sweeps/framework_op_times.csv"
@@ -61,7 +61,7 @@ _MATMUL_DEPTHS = ("1", "1", "1", "1", "2", "8x4")
 
 @cache
 def trace(path: str) -> tuple[Row, ...]:
-    """The rows of a profiler's file, or of a sweep."""
+    """Return the rows of a profiler's file, or of a sweep."""
     found = frontends.read_timed(FOLDER / path, {}, None)
     assert isinstance(found, Trace)
     return tuple(map(_with_rotated_weights, found.rows)) if path in GEMMS.values() else found.rows
@@ -78,12 +78,12 @@ def _with_rotated_weights(row: Row) -> Row:
 
 @cache
 def table(path: str) -> list[dict[str, str]]:
-    """The records of any other file."""
+    """Return the records of a CSV file that is no trace."""
     return list(csv.DictReader((FOLDER / path).read_text().splitlines()))
 
 
 def framework_ops(chip: str) -> Iterator[Row]:
-    """The cases that are one kernel on a 910B2. The 950's kernels are not listed."""
+    """Yield the cases that are one kernel on a 910B2. The 950's kernels are not listed."""
     records = table(FRAMEWORK_OPS)
     single = {_case(each) for each in records if re.fullmatch(r"\S+ x1", each["kernels_launched"])}
     for number, cells in enumerate(records, 1):
@@ -95,7 +95,7 @@ def framework_ops(chip: str) -> Iterator[Row]:
 
 
 def framework_convs(chip: str) -> Iterator[Row]:
-    """Each is a framework's conv, with whatever conversions it launches."""
+    """Yield the timings of a framework's convs, each with the conversions that it launches."""
     for number, cells in enumerate(table(FRAMEWORK_OPS), 1):
         if cells["operator"].endswith("Conv2D") and f"ascend-{cells['chip'].lower()}" == chip:
             (x, weight, bias), attrs = json.loads(cells["input_shapes"]), json.loads(cells["attrs"])
@@ -108,7 +108,7 @@ def framework_convs(chip: str) -> Iterator[Row]:
 
 
 def add_ladder(chip: str) -> Iterator[tuple[Row, str]]:
-    """Each case with its pin. A step keeps those before it."""
+    """Yield each case of the Add tuning ladder with its pin. A step keeps those before it."""
     steps = ["buffers:1"]
     for number, cells in enumerate(table(ADD_LADDER), 1):
         if cells["chip"].startswith("A2" if chip == B1 else "950"):
@@ -119,7 +119,7 @@ def add_ladder(chip: str) -> Iterator[tuple[Row, str]]:
 
 
 def matmul_ladder() -> Iterator[tuple[Row, str]]:
-    """Cases 0 to 5 on an A2. The later ones change what the model does not have."""
+    """Yield the matmul ladder's cases 0 to 5 with their pins. Later ones are not modelled."""
     steps = zip(table(MATMUL_LADDER), _MATMUL_STEPS, _MATMUL_DEPTHS, strict=False)
     for number, (cells, split, depth) in enumerate(steps, 1):
         base = "x".join(cells[f"base{axis}"] for axis in "MNK")
@@ -173,7 +173,7 @@ def _kernel(
     outputs: Sequence[tuple[Sequence[int], str]],
     settings: Mapping[str, Any],
 ) -> Op:
-    """As a profiler would list it, with inputs that no earlier kernel has left in the cache."""
+    """Build an op as a profiler would list it, with inputs that are not in the cache."""
     cells = {}
     for side, tensors in (("input", inputs), ("output", outputs)):
         cells[f"{side}_shapes"] = ";".join(",".join(map(str, shape)) for shape, _ in tensors)

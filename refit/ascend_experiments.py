@@ -17,7 +17,7 @@ _GEMM_FOLDS = 5
 
 @cache
 def rows(workload: str) -> dict[str, list[Pair]]:
-    """Each row of each of a workload's files, with the workload left out."""
+    """Predict each row of each of a workload's files, with the workload left out."""
     chip, paths = data.WORKLOADS[workload]
     others = (
         each
@@ -31,7 +31,7 @@ def rows(workload: str) -> dict[str, list[Pair]]:
 
 
 def kernels(workload: str) -> list[Pair]:
-    """The same with each kernel once, at the median of its repeats."""
+    """Predict each distinct kernel of a workload that is left out, at the median of its repeats."""
     every = [each for pairs in rows(workload).values() for each in pairs]
     by_parts = {each.sample.parts[0].work: each for each in every}
     return [
@@ -42,7 +42,7 @@ def kernels(workload: str) -> list[Pair]:
 
 @cache
 def gemms() -> dict[str, list[Pair]]:
-    """Each row of the two sweeps, with the shape of its weights left out of both."""
+    """Predict each row of the two GEMM sweeps, with the shape of its weights left out of both."""
     every = [
         (name, each) for name, path in data.GEMMS.items() for each in ascend.benchmarks()[path]
     ]
@@ -64,7 +64,7 @@ def gemms() -> dict[str, list[Pair]]:
 
 @cache
 def ladders() -> dict[str, list[Pair]]:
-    """Each ladder's cases, by a fit that has seen no ladder."""
+    """Predict each ladder's cases, by a fit that has seen no ladder."""
     profiles, adds = (
         _without(lambda s: s.workload == ascend.LADDERS),
         ascend.benchmarks()[data.ADD_LADDER],

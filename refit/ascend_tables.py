@@ -18,7 +18,7 @@ _ERRORS = ("placesim", "Plain roofline")
 
 
 def tables() -> dict[str, str]:
-    """Markdown, by the name in the marks."""
+    """Return Ascend's Markdown tables, by the names in their marks."""
     gemms = experiments.gemms()
     gemms = gemms | {"**Both**": [each for pairs in gemms.values() for each in pairs]}
     return {
@@ -49,26 +49,26 @@ def tables() -> dict[str, str]:
 
 
 def workloads() -> str:
-    """The table of the A2 traces."""
+    """Return the table of the A2 traces."""
     header = ("Workload left out", "Distinct kernels", *_ERRORS, "Every row", "Total")
     return markdown.table(header, 1, _workloads())
 
 
 def rank_correlation(pairs: Sequence[Pair]) -> float:
-    """Spearman's, between the predicted and the measured times."""
+    """Return Spearman's correlation between the predicted and the measured times."""
     times = ((each.estimate.time_ms, each.sample.measured_ms) for each in pairs)
     return float(spearmanr(*zip(*times, strict=True))[0])
 
 
 def ratios(pairs: Sequence[Pair]) -> tuple[float, float]:
-    """placesim's and the plain roofline's total, over the measured one."""
+    """Return placesim's and the plain roofline's total time, each over the measured one."""
     measured_ms = sum(each.sample.measured_ms for each in pairs)
     ours = sum(each.estimate.time_ms for each in pairs)
     return ours / measured_ms, sum(each.plain_ms or 0 for each in pairs) / measured_ms
 
 
 def of_chips(is_first: bool) -> list[str]:
-    """The workloads of the first 910, or those of the A2 chips."""
+    """Return the workloads of the first 910, or those of the A2 chips."""
     return [name for name, (chip, _) in data.WORKLOADS.items() if (chip == data.FIRST) == is_first]
 
 

@@ -15,7 +15,7 @@ from placesim.lowering.kernels import KernelCounters, Terms
 
 
 def plain(profile: Profile, sample: Sample, subject: Op | Graph | str) -> Sample:
-    """The same timing with the roofline's terms."""
+    """Return a sample with the plain roofline's terms in the place of its own."""
     assert not isinstance(subject, str)
     ops = subject.ops if isinstance(subject, Graph) else (subject,)
     device, runtime = sample.device, profile.runtime

@@ -23,25 +23,25 @@ _CALIBRATION = TIMINGS / "cpu-calibration.csv"
 
 @cache
 def facts() -> Any:
-    """The machine's `setup`, and `model_ms`: the times of the models that test the fit."""
+    """Return the machine's `setup`, and `model_ms`: the times of the models that test the fit."""
     return json.loads((TIMINGS / "cpu.json").read_text())
 
 
 @cache
 def trace() -> Trace:
-    """The calibration's timings."""
+    """Return the calibration's timings."""
     return table.trace_of("cpu", _CALIBRATION.read_text())
 
 
 @cache
 def peak_rates() -> Profile:
-    """What the fit starts from."""
+    """Return the profile at peak rates that the fit starts from."""
     return machine.profile(Setup(**facts()["setup"]), trace().rows)
 
 
 @cache
 def outcome() -> Outcome:
-    """The fit, with its held-out cases."""
+    """Return the fit, with its held-out cases."""
     evidence = Evidence(target_of(peak_rates()), strict=True)
     evidence.add_trace("cpu", trace(), Path())
     return holdout.fit({peak_rates().name: Chip(peak_rates())}, evidence.samples["cpu"])
@@ -49,7 +49,7 @@ def outcome() -> Outcome:
 
 @cache
 def profile() -> Profile:
-    """The profile as it is shipped."""
+    """Return the profile as it is shipped."""
     [fitted] = outcome().profiles.values()
     source = DataSource(path=_CALIBRATION.relative_to(ROOT).as_posix(), rows=len(trace().rows))
     return refining.with_sources(fitted, [source], Setup(**facts()["setup"]).note)

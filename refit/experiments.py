@@ -30,7 +30,7 @@ _MEL_GRAPH = "whisper-base.MelSpectrogram.model.mil"
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """One timing, with both predictions."""
+    """One timing, with placesim's prediction and the plain roofline's."""
 
     sample: Sample
     estimate: Estimate
@@ -38,7 +38,7 @@ class Pair:
 
 
 def profiles_of(chips: Chips, samples: Sequence[Sample]) -> dict[str, Profile]:
-    """One fit, with no intervals of its own."""
+    """Fit the chips to the samples once, with no intervals of their own."""
     fitted = Fitted(chips, samples)
     return {name: fitted.profile(name, Misses(), Misses()) for name in chips}
 
@@ -46,19 +46,19 @@ def profiles_of(chips: Chips, samples: Sequence[Sample]) -> dict[str, Profile]:
 def profiles_without(
     chips: Chips, samples: Sequence[Sample], is_left_out: Callable[[Sample], bool]
 ) -> dict[str, Profile]:
-    """A repeat of what is left out goes with it."""
+    """Fit the chips without some samples, and without any repeats of those."""
     out = {work_key(each) for each in samples if is_left_out(each)}
     return profiles_of(chips, distinct(each for each in samples if work_key(each) not in out))
 
 
 def work_key(sample: Sample) -> tuple[object, ...]:
-    """The same for repeats of one kernel."""
+    """Return a key that is equal for repeats of one kernel on one chip."""
     return sample.chip, *(part.work for part in sample.parts)
 
 
 @cache
 def apple(split: str) -> list[Pair]:
-    """Apple's timings, with each 'workload', 'chip' or 'benchmark' left out."""
+    """Predict Apple's timings, with each 'workload', 'chip' or 'benchmark' left out."""
     chips, outcome, timings = apple_fit.chips(), apple_fit.outcome(), apple_fit.timings()
     most = MOST_FOLDS if split == "workload" else len(outcome.samples)
     folds = holdout.folds_by(outcome.samples, _SPLITS[split], most)
@@ -72,13 +72,13 @@ def apple(split: str) -> list[Pair]:
 
 
 def cpu_ops() -> list[Pair]:
-    """The calibration's kernels, with their networks left out."""
+    """Predict the calibration's kernels, with their networks left out."""
     folds = holdout.folds_by(cpu.outcome().samples, _SPLITS["workload"], MOST_FOLDS)
     return _paired(cpu.outcome().cases, holdout.held_out(_cpu_chips(), _plain_cpu_ops(), folds))
 
 
 def cpu_model_ops() -> list[Pair]:
-    """The kernels of four real models, timed on another machine of the same make."""
+    """Predict the kernels of four real models, timed on another machine of the same make."""
     evidence = Evidence(target_of(cpu.profile()), strict=False)
     trace = table.trace_of("", (DATA / "cpu" / "ort_node_times.csv").read_text())
     evidence.add_trace("", trace, DATA)
@@ -87,7 +87,7 @@ def cpu_model_ops() -> list[Pair]:
 
 
 def cpu_models() -> list[Pair]:
-    """Real models, none of which the calibration times."""
+    """Predict real models on the CPU, none of which the calibration times."""
     pairs = []
     for file, time_ms in cpu.facts()["model_ms"].items():
         graph = load(DATA / "workloads" / "onnx" / file)
@@ -97,7 +97,7 @@ def cpu_models() -> list[Pair]:
 
 
 def other_devices() -> list[Pair]:
-    """Whole models on Apple's GPU and CPU, to which nothing is fitted."""
+    """Predict whole models on Apple's GPU and CPU, to which nothing is fitted."""
     pairs = []
     for timing in apple_data.off_the_ane():
         profile, row = apple_fit.profile(timing.chip), timing.row
@@ -108,7 +108,7 @@ def other_devices() -> list[Pair]:
 
 
 def estimator() -> dict[str, ShareError]:
-    """The plan that it is fitted to, and one that it is not."""
+    """Return the estimator's error on the plan that it is fitted to, and on another."""
     profile = apple_fit.profile("apple-m4")
     mel = load(
         DATA / "apple" / "plans" / "whisper-medium.MelSpectrogram.mlcomputeplan.json",

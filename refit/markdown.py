@@ -11,23 +11,23 @@ _TIMES = ("Measured", "placesim", "90% interval", "Plain roofline")
 
 
 def error(pair: Pair) -> float:
-    """As a fraction of the measured time."""
+    """Return placesim's error as a fraction of the measured time."""
     return pair.estimate.error(pair.sample.measured_ms)
 
 
 def median_error(pairs: Iterable[Pair]) -> str:
-    """placesim's, as a cell."""
+    """Return placesim's median error as a table's cell."""
     return format_ratio(median(map(error, pairs)))
 
 
 def compared(pairs: Sequence[Pair]) -> tuple[str, str, str]:
-    """The count, placesim's median error, and the plain roofline's."""
+    """Return the count, placesim's median error, and the plain roofline's."""
     plain = median(abs((each.plain_ms or 0) / each.sample.measured_ms - 1) for each in pairs)
     return f"{len(pairs):,}", median_error(pairs), format_ratio(plain)
 
 
 def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
-    """A row of median errors for each group."""
+    """Return a table with a row of median errors for each group."""
 
     def cells(pairs: Sequence[Pair]) -> Iterable[str]:
         covered = sum(each.estimate.covers(each.sample.measured_ms) for each in pairs) / len(pairs)
@@ -38,7 +38,7 @@ def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
 
 
 def times(labels: Sequence[str], pairs: Mapping[str, Pair]) -> str:
-    """A row for each timing."""
+    """Return a table with a row of measured and predicted times for each timing."""
 
     def cells(pair: Pair) -> Iterable[str]:
         measured_ms = pair.sample.measured_ms
@@ -56,6 +56,6 @@ def times(labels: Sequence[str], pairs: Mapping[str, Pair]) -> str:
 
 
 def table(header: Sequence[str], labels: int, rows: Iterable[Sequence[str]]) -> str:
-    """The first `labels` columns are set left."""
+    """Return a Markdown table whose first `labels` columns are aligned left."""
     rule = ["---"] * labels + ["--:"] * (len(header) - labels)
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))

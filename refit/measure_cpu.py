@@ -21,7 +21,7 @@ _ROUNDS, _RUNS_A_ROUND = 15, 3
 
 
 def model_times_ms(paths: list[Path]) -> list[float]:
-    """Each model's least time on one thread, without the profiler, over interleaved runs."""
+    """Return each model's least time on one thread, without the profiler, over interleaved runs."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     models = [onnxruntime.InferenceSession(path, options) for path in paths]

@@ -9,7 +9,7 @@ from refit import origin
 
 
 def shipped(published: Profile, fitted: Profile, samples: Mapping[str, Sized]) -> Profile:
-    """A chip's own figures with a sibling's fit. `samples` are by their file."""
+    """Return a chip's own figures with a sibling's fit. `samples` are by their file."""
     sources = [
         DataSource(**origin(f"{published.family}/{path}"), rows=len(some))
         for path, some in samples.items()

@@ -16,7 +16,7 @@ _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def tables() -> dict[str, str]:
-    """Markdown, by the name in the marks."""
+    """Return the Markdown tables of Apple's chips and the CPU, by the names in their marks."""
     by_workload, by_chip, by_benchmark = map(experiments.apple, ("workload", "chip", "benchmark"))
     cpu_ops, cpu_models = experiments.cpu_ops(), experiments.cpu_models()
     model_ops = experiments.cpu_model_ops()
@@ -65,7 +65,7 @@ def tables() -> dict[str, str]:
 
 
 def page() -> str:
-    """The page with its tables renewed."""
+    """Return the page with its tables renewed."""
     new = tables() | tenstorrent_tables.tables() | ascend_tables.tables()
     return _MARKED.sub(lambda mark: mark[1] + new[mark[2]] + mark[3], PAGE.read_text())
 

@@ -18,8 +18,7 @@ from refit import tenstorrent_data
 from refit.shipping import shipped
 
 BOARDS = {"wormhole": ("tt-n150", "tt-n300"), "blackhole": ("tt-p150", "tt-p100a")}
-"""A trace names only its architecture. The first board stands for it, and the others share its
-factors."""
+"""The boards of each architecture. The first is fitted, and the others share its factors."""
 BENCHMARKS = "benchmarks"
 # An assumption: the two architectures run the same kernels, on cores that differ.
 _UNLIKENESS = 0.3
@@ -30,17 +29,17 @@ _HARDWARE_TERMS = by_name(
         write_congestion""": False,
     }
 )
-"""With whether the profile cites its rate. The other terms depend on how a kernel is written."""
+"""The terms that only the hardware sets, each with whether the profile cites its rate."""
 
 
 @cache
 def published(board: str) -> Target:
-    """A board at its published rates."""
+    """Return the target for a board at its published rates."""
     return target_of(published_profile(board))
 
 
 def chips() -> dict[str, Chip]:
-    """What the fit starts from."""
+    """Return the chips that the fit starts from."""
     return {
         board: Chip(published(board).profile, ("tenstorrent",), _UNLIKENESS, _HARDWARE_TERMS)
         for board, *_ in BOARDS.values()
@@ -48,7 +47,7 @@ def chips() -> dict[str, Chip]:
 
 
 def sampled(rows: Sequence[Row], workload: str) -> list[Sample]:
-    """The samples of some rows, each with its place among them as its `row`."""
+    """Return the samples of some rows, each with its place among them as its `row`."""
     own = [replace(row, workload=workload) for row in tenstorrent_data.renamed(rows)]
     return [
         sample
@@ -60,7 +59,7 @@ def sampled(rows: Sequence[Row], workload: str) -> list[Sample]:
 
 @cache
 def traces() -> dict[str, list[Sample]]:
-    """The samples of each model's file."""
+    """Return the samples of each model's file."""
     return {
         file: sampled(tenstorrent_data.trace(file), model)
         for model, files in tenstorrent_data.MODELS.items()
@@ -70,7 +69,7 @@ def traces() -> dict[str, list[Sample]]:
 
 @cache
 def benchmarks() -> dict[str, list[Sample]]:
-    """They are easier to predict than models, so they set neither intervals nor errors."""
+    """Return the benchmarks' samples by file. They set no interval and no error."""
     return {
         path: [replace(each, is_scored=False) for each in sampled(rows, BENCHMARKS)]
         for path, rows in tenstorrent_data.benchmarks().items()
@@ -78,19 +77,19 @@ def benchmarks() -> dict[str, list[Sample]]:
 
 
 def samples() -> list[Sample]:
-    """All that is fitted."""
+    """Return all the samples that are fitted."""
     return [each for some in (*traces().values(), *benchmarks().values()) for each in some]
 
 
 @cache
 def outcome() -> Outcome:
-    """The fit, with its held-out cases."""
+    """Return the fit, with its held-out cases."""
     return holdout.fit(chips(), samples())
 
 
 @cache
 def profile(board: str) -> Profile:
-    """A board's profile as it is shipped."""
+    """Return a board's profile as it is shipped."""
     [first] = (boards[0] for boards in BOARDS.values() if board in boards)
     files = {f"traces/{file}.csv.gz": some for file, some in traces().items()} | benchmarks()
     return shipped(published(board).profile, outcome().profiles[first], files)

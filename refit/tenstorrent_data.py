@@ -30,7 +30,7 @@ OLD_MODELS = {
     "SegFormer": ("segformer_encoder_2024_10_04",),
     "DistilBERT": ("distilbert_2024_09_13",),
 }
-"""Never fitted: most of their time is in the slow tilize and untilize of 2024."""
+"""Traces that are never fitted, as most of their time is in the slow tilize of 2024."""
 GEMM = "micro/gemm_flops.csv"
 DRAM_SHARDED = tuple(
     f"sweeps/dram_sharded_{name}.csv"
@@ -51,13 +51,13 @@ Cells = Mapping[str, str]
 
 @cache
 def trace(name: str) -> tuple[Row, ...]:
-    """The rows of a model's trace."""
+    """Return the rows of a model's trace."""
     return _rows(f"traces/{name}.csv.gz")
 
 
 @cache
 def benchmarks() -> dict[str, list[Row]]:
-    """The rows of each sweep and microbenchmark, by its file."""
+    """Return the rows of each sweep and microbenchmark, by its file."""
     found = {f"sweeps/{name}": _thinned(_rows(f"sweeps/{name}")) for name in _SWEEPS}
     found["micro/conv2d_ci_targets.csv"] = list(_convs())
     found[GEMM] = list(map(gemm, table(GEMM)))
@@ -67,12 +67,12 @@ def benchmarks() -> dict[str, list[Row]]:
 
 
 def table(path: str) -> list[dict[str, str]]:
-    """The records of a CSV file."""
+    """Return the records of a CSV file."""
     return list(csv.DictReader((FOLDER / path).read_text().splitlines()))
 
 
 def gemm(cells: Cells) -> Row:
-    """The report gives the host's time, and the device's as a part of the ideal."""
+    """Return a row of the GEMM report, whose device time follows from its utilisation."""
     m, k, n = (int(cells[key]) for key in "mkn")
     (chip, clock_ghz), (x, y) = _BOARDS[cells["board"]], map(int, re.findall(r"\d+", cells["grid"]))
     dtype, fidelity = _DTYPES[cells["dtype"][9:].lower()], cells["math_fidelity"][13:]
@@ -92,7 +92,7 @@ def gemm(cells: Cells) -> Row:
 
 
 def decode_matmuls(cells: Cells) -> Iterator[Row]:
-    """32 rows times a weight matrix. What a sweep does not state is as in its sister sweeps."""
+    """Yield a sweep's matmuls of 32 rows. What it does not state is as in its sister sweeps."""
     k, n = int(cells.get("K", 23040)), int(cells.get("N", 3072))
     cores = int(cells.get("in0_cores") or cells.get("cores") or 8)
     dtype, is_sharded = cells.get("dtype", "bfp8") + "_b", cells.get("kernel", "ds").lower() == "ds"
@@ -112,7 +112,7 @@ def decode_matmuls(cells: Cells) -> Iterator[Row]:
 
 
 def reported_matmuls(issue: str) -> Iterator[Row]:
-    """The bf16 products of a report in tt-metal's tracker, which are never fitted."""
+    """Yield the bf16 matmuls of a report in tt-metal's tracker, which are never fitted."""
     for cells in table("memory/reported_matmul_timings.csv"):
         if cells["url"].endswith(issue):
             m, k, n = (int(cells[key]) for key in "mkn")
@@ -132,7 +132,9 @@ def _rows(path: str) -> tuple[Row, ...]:
 
 
 def _convs() -> Iterator[Row]:
-    """The targets of tt-metal's own tests, each the time of the conv kernel on the whole grid."""
+    """Yield the targets of tt-metal's own tests, each the time of the conv kernel on the whole
+    grid.
+    """
     for cells in table("micro/conv2d_ci_targets.csv"):
         n = {key: int(value) for key, value in cells.items() if value.isdecimal()}
         size, kernel = (n["input_height"], n["input_width"]), (n["kernel_h"], n["kernel_w"])
@@ -173,14 +175,14 @@ def _tensor(
 def _kernel(
     operator: str, tensors: Sequence[Tensor], attrs: dict[str, Attribute], dims: Dims
 ) -> Op:
-    """The last tensor is its output."""
+    """Build a kernel's op, whose output is the last of the tensors."""
     *inputs, output = tensors
     attrs = attrs | {"kernel_name": operator}
     return Node("", operator, inputs, [output], attrs, operator=operator, dims=dims).op()
 
 
 def renamed(rows: Sequence[Row]) -> Iterator[Row]:
-    """Rows of several files, each with names of its own."""
+    """Yield the rows with unique names for their ops and tensors, so that files can be mixed."""
     for at, row in enumerate(rows):
         op = row.subject
         assert isinstance(op, Op)

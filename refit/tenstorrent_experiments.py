@@ -30,7 +30,7 @@ _PLAIN_MS_PER_FLOP, _PLAIN_MS_PER_BYTE = 1e-9, 1e-7
 
 @dataclass(frozen=True, slots=True)
 class Total:
-    """The sum over some rows."""
+    """How the predicted sum of some rows compares with the measured sum."""
 
     seen_ratio: float
     """Predicted over measured, for the classes of kernel that the fit had."""
@@ -40,7 +40,7 @@ class Total:
 
 @dataclass(frozen=True, slots=True)
 class KernelConfig:
-    """The timed choices of one product."""
+    """The times of one matmul's timed configs, and of the one that the planner picks."""
 
     choices: int
     picked_ms: float
@@ -49,19 +49,19 @@ class KernelConfig:
 
 
 def fitted_without(is_left_out: Callable[[Sample], bool]) -> dict[str, Profile]:
-    """Profiles by board."""
+    """Return each board's profile, fitted without some samples."""
     return profiles_without(tenstorrent.chips(), tenstorrent.samples(), is_left_out)
 
 
 @cache
 def without(model: str) -> dict[str, Profile]:
-    """The profiles that have seen none of a model's files."""
+    """Return the profiles that have seen none of a model's files."""
     return fitted_without(lambda sample: sample.workload == model)
 
 
 @cache
 def ops(model: str) -> list[Pair]:
-    """A model's distinct kernels, with its files left out."""
+    """Predict a model's distinct kernels, with its files left out."""
     intervals = {work_key(sample): each for sample, each in tenstorrent.outcome().cases}
     chips = {
         name: Chip(chip.profile, chip.groups, 1.0) for name, chip in tenstorrent.chips().items()
@@ -79,13 +79,13 @@ def ops(model: str) -> list[Pair]:
 
 
 def rows(model: str, files: Iterable[str]) -> list[Pair]:
-    """Every row of some of a model's files, as `validate` counts them, with the model left out."""
+    """Predict every row of some of a model's files, with the model left out."""
     own = (each for file in files for each in tenstorrent.traces()[file])
     return [Pair(each, predict(without(model)[each.chip], each)) for each in own]
 
 
 def total(model: str, files: Iterable[str]) -> Total:
-    """The sum over some of a model's files, with the model left out."""
+    """Compare the predicted and measured sums of a model's files, with the model left out."""
     seen = {
         each.parts[0].work.cost_class for each in tenstorrent.samples() if each.workload != model
     }
@@ -99,7 +99,7 @@ def total(model: str, files: Iterable[str]) -> Total:
 
 
 def old_rows(model: str) -> list[Pair]:
-    """A trace of 2024, by profiles that have seen no file of its model."""
+    """Predict a trace of 2024, by profiles that have seen no file of its model."""
     found = (each for file in data.OLD_MODELS[model] for each in data.trace(file))
     samples = tenstorrent.sampled(list(found), model)
     return [Pair(each, predict(without(model)[each.chip], each)) for each in samples]
@@ -107,7 +107,7 @@ def old_rows(model: str) -> list[Pair]:
 
 @cache
 def halves(model: str, file: str) -> list[Pair]:
-    """Each half of a trace's distinct kernels, after `fit` on the other half.
+    """Predict each half of a trace's distinct kernels, after a fit to the other half.
 
     The fit starts from profiles that have not seen the model, as a user's would.
     """
@@ -121,7 +121,7 @@ def halves(model: str, file: str) -> list[Pair]:
 
 @cache
 def gemms() -> list[Pair]:
-    """Each row of the GEMM report, with its shape left out in every dtype and config."""
+    """Predict each row of the GEMM report, with its shape left out in every dtype and config."""
     samples = tenstorrent.benchmarks()[data.GEMM]
     folds, pairs = holdout.folds_by(samples, lambda each: each.name, _GEMM_FOLDS), []
     for fold in range(_GEMM_FOLDS):
@@ -133,7 +133,7 @@ def gemms() -> list[Pair]:
 
 @cache
 def picks() -> dict[str, KernelConfig]:
-    """By the product, whose rows are left out of the fit."""
+    """Return the planner's pick for each matmul, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
     for path in data.DRAM_SHARDED[:3]:
         for cells in data.table(path):
@@ -156,7 +156,7 @@ def _without_shape(shape: str) -> Profile:
 
 
 def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> KernelConfig:
-    """As the search scores them: the default, where one is marked, wins a tie."""
+    """Pick among timed configs as the search does, where a marked default wins a tie."""
     bar = Bar(choosing.tie_of(tenstorrent.profile("tt-p150")))
     samples = sampling.of_ops(target_of(profile), list(data.renamed([row for row, _ in timed])))
     scores = [
@@ -173,7 +173,7 @@ def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> KernelConfig:
 
 
 def _plain(sample: Sample) -> Sample:
-    """A roofline with one set of constants, which knows the cores in use and what is in DRAM."""
+    """Return a sample with the terms of a roofline that knows only its cores and DRAM bytes."""
     [work] = (part.work for part in sample.parts)
     assert isinstance(work, TensixCounters)
     lanes = (

@@ -14,7 +14,7 @@ _CLOSE = 1.1
 
 
 def tables() -> dict[str, str]:
-    """Markdown, by the name in the marks."""
+    """Return Tenstorrent's Markdown tables, by the names in their marks."""
     by_model = {model: experiments.ops(model) for model in data.MODELS}
     groups: dict[str, list[Pair]] = {}
     for chip, name in _ARCHITECTURES.items():

@@ -1,4 +1,4 @@
-"""This machine, and its profile before a fit: what the system says, and the best rates timed."""
+"""Describing this machine, and building its profile at peak rates before a fit."""
 
 import os
 import platform
@@ -24,7 +24,7 @@ _SYSCTL = {"l2": "hw.l2cachesize", "l3": "hw.l3cachesize", "dram": "hw.memsize"}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Setup:
-    """What a calibration ran on."""
+    """The machine and the runtime that a calibration ran on."""
 
     processor: str
     runtime: str
@@ -32,26 +32,25 @@ class Setup:
     fuses: bool
     channel_block: int
     capacity_bytes: Mapping[str, int]
-    """Of 'l2', 'l3' and 'dram', as far as the system tells them."""
+    """The sizes of 'l2', 'l3' and 'dram', as far as the operating system reports them."""
 
     @property
     def description(self) -> str:
-        """The machine, the threads and the runtime."""
+        """Return the machine, the threads and the runtime."""
         return f"{self.processor}, {pluralise(self.threads, 'thread')}, {self.runtime}"
 
     @property
     def note(self) -> str:
-        """What results are to say of it."""
+        """Return the note that results from this machine's profile carry."""
         return f"Times are for {self.description}. `placesim calibrate` measures another machine."
 
 
 def cores() -> int:
-    """How many threads can run at once."""
     return os.cpu_count() or 1
 
 
 def setup(runtime: str, threads: int, fuses: bool, channel_block: int) -> Setup:
-    """This machine under a runtime."""
+    """Describe this machine's processor and memories, together with a runtime's settings."""
     named = re.search(r"^model name\s*: (.+)", _text(Path("/proc/cpuinfo")), re.MULTILINE)
     processor = named[1] if named else _sysctl("machdep.cpu.brand_string") or platform.processor()
     return Setup(
@@ -65,7 +64,7 @@ def setup(runtime: str, threads: int, fuses: bool, channel_block: int) -> Setup:
 
 
 def profile(machine: Setup, rows: Sequence[Row]) -> Profile:
-    """A roofline at the best rates that any of the timed ops reached."""
+    """Return a roofline profile at the best rates that any of the timed ops reached."""
     timed = [(row.subject, row.time_ms) for row in rows if isinstance(row.subject, Op)]
     known = machine.capacity_bytes
     sizes = {level: _cited(size, "system") for level, size in known.items()}
@@ -124,7 +123,7 @@ def _best(rates: Iterable[float]) -> dict[str, Any]:
 
 
 def _bandwidth(timed: Sequence[tuple[Op, float]], beyond_bytes: int) -> dict[str, Any]:
-    """The best rate of ops that move more than so many bytes, or else of the largest."""
+    """Return the best bandwidth of the ops that move more than `beyond_bytes`, or of the largest."""
     moved = [(op.read_bytes + op.written_bytes, ms) for op, ms in timed if op.kind != "view"]
     least = min(beyond_bytes, max(moved)[0] // 2)
     return _best(size / time_ms / 1e6 for size, time_ms in moved if size > least)

@@ -19,7 +19,7 @@ Array = Any
 
 
 class Runner:
-    """One network, ready to run. The caller limits numpy's threads."""
+    """Runs and times one network in numpy. The caller limits numpy's threads."""
 
     def __init__(self, net: Network, threads: int, scratch: Path) -> None:
         self.net = net
@@ -28,7 +28,7 @@ class Runner:
         self.least_ms = [float("inf")] * len(net.nodes)
 
     def run(self) -> Mapping[str, Array]:
-        """Run it once. A tensor is freed after its last use, as a runtime would."""
+        """Run the network once. A tensor is freed after its last use, as a runtime would do."""
         values = dict(self.given)
         last_use = {name: at for at, node in enumerate(self.net.nodes) for name in node.inputs}
         for at, node in enumerate(self.net.nodes):
@@ -39,7 +39,7 @@ class Runner:
         return values
 
     def rows(self) -> Sequence[Row]:
-        """Each op's least time."""
+        """Return each op's least time so far."""
         rows = []
         for at, node in enumerate(self.net.nodes):
             *inputs, output = (
@@ -53,7 +53,7 @@ class Runner:
 def _shifted(
     x: Array, kernel_shape: list[int], strides: list[int], pads: list[int]
 ) -> Iterator[Array]:
-    """The input as each position of a window sees it."""
+    """Yield the strided view of the input at each position of a window."""
     (kernel, _), (stride, _), pad = kernel_shape, strides, pads[0]
     x = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)]) if pad else x
     height, width = (size - kernel + 1 for size in x.shape[2:])
@@ -62,7 +62,7 @@ def _shifted(
 
 
 def _conv(x: Array, weight: Array, bias: Array, group: int, **window: list[int]) -> Array:
-    """Dense, as one product with the unfolded input, or depthwise."""
+    """Compute a depthwise conv, or a dense one as a matmul with the unfolded input."""
     views = list(_shifted(x, **window))
     if group > 1:
         taps = weight.reshape(group, -1, 1, 1)

@@ -18,7 +18,7 @@ _IR_VERSION, _OPSET = 8, 17
 
 
 class Runner:
-    """One network, ready to run."""
+    """Runs one network in ONNX Runtime, with its profiler on."""
 
     def __init__(self, net: Network, threads: int, scratch: Path) -> None:
         options = onnxruntime.SessionOptions()
@@ -34,11 +34,10 @@ class Runner:
         self.feeds = {name: np.full(net.shapes[name], 0.5, np.float32) for name in net.inputs}
 
     def run(self) -> None:
-        """Run it once."""
         self.session.run(None, self.feeds)
 
     def rows(self) -> Sequence[Row]:
-        """Each kernel's least time. It cannot run after this."""
+        """End the profiling, and return each kernel's least time."""
         return ort.trace_of("", json.loads(Path(self.session.end_profiling()).read_bytes())).rows
 
 

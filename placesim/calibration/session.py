@@ -34,7 +34,7 @@ _NOISY = 1.3
 def measure(
     quick: bool, threads: int, progress: Callable[[str, float], None]
 ) -> tuple[Setup, list[Row], list[str]]:
-    """What was measured on, each kernel's least time, and warnings."""
+    """Time the suite, and return the machine's description, each kernel's least time, and warnings."""
     effort, start = _EFFORTS[quick], perf_counter()
     runtime, warnings = _runtime()
 
@@ -74,7 +74,7 @@ def _runtime() -> tuple[Any, list[str]]:
 
 
 def _rounds(runners: dict[str, Any], deadline: float, report: Callable[[str], None]) -> float:
-    """Run every network in turn until the time is up. Gives a typical run over the best."""
+    """Run every network in turn until the deadline. Return a typical run's time over the best."""
     seconds: dict[str, list[float]] = {name: [] for name in runners}
     for done in range(1, _MOST_ROUNDS + 1):
         began = perf_counter()
@@ -90,7 +90,7 @@ def _rounds(runners: dict[str, Any], deadline: float, report: Callable[[str], No
 
 
 def _channel_block(runtime: Any, scratch: Path) -> int:
-    """A runtime that works on blocks of channels pads a lone channel to one block."""
+    """Return the runtime's channel block, which is what it pads a single channel to."""
     net = Network("probe")
     net.conv(net.input(1, 3, 64, 64), 1, 3)
     runner = runtime.Runner(net, 1, scratch)

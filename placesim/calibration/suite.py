@@ -13,7 +13,7 @@ _SIDES = (160, 192, 208, 240, 256)
 
 
 def networks(each: int) -> Iterator[Network]:
-    """So many networks of each design. A larger suite starts with the smaller one."""
+    """Yield `each` networks of every design. A larger suite starts with the smaller one."""
     for index in range(each):
         for design in _DESIGNS:
             net = Network(f"{design.__name__.lstrip('_')}-{index + 1}")
@@ -22,7 +22,7 @@ def networks(each: int) -> Iterator[Network]:
 
 
 def _stem(net: Network, draw: Random, channels: int) -> str:
-    """An image, brought to about a quarter of its side."""
+    """Add an input image, and the layers that bring it to about a quarter of its side."""
     side, kernel = draw.choice(_SIDES), draw.choice((3, 5, 7))
     x = net.conv_relu(net.input(1, 3, side, side), channels, kernel, 2)
     return net.pool("MaxPool", x, 3, 2)
@@ -77,7 +77,7 @@ def _branched(net: Network, draw: Random, index: int) -> None:
 
 
 def _normed(net: Network, draw: Random, _: int) -> None:
-    """Norms, scales and biases that have no conv before them to be folded into."""
+    """Add norms, scales and biases that have no conv before them to be folded into."""
     growth = draw.choice((16, 48))
     x = _stem(net, draw, 96)
     for _ in range(4):
@@ -105,7 +105,7 @@ def _attention(net: Network, draw: Random, index: int) -> None:
 
 
 def _streams(net: Network, draw: Random, index: int) -> None:
-    """Ops that memory limits, from a few kilobytes to more than most caches hold."""
+    """Add memory-bound ops, on tensors from a few kilobytes to more than most caches hold."""
     for power in range(index % 3, 12, 3):
         rows, width = 2**power * draw.randint(4, 6), 512
         x = net.input(rows, width)
@@ -117,7 +117,7 @@ def _streams(net: Network, draw: Random, index: int) -> None:
 
 
 def _vectors(net: Network, draw: Random, index: int) -> None:
-    """A few rows through more weights than a cache holds."""
+    """Add matmuls of a few rows with more weights than a cache holds."""
     x = net.input((1, 1, 1, 4)[index % 4], 512 * draw.randint(5, 12))
     for features in (3072, 512 * draw.randint(5, 10), 1536, 640):
         x = net.op("Relu", net.dense(x, features))

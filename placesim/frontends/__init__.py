@@ -1,4 +1,4 @@
-"""File formats, told apart by content. Knows no device."""
+"""Readers of file formats, which are told apart by content and know no device."""
 
 import codecs
 import io
@@ -25,10 +25,10 @@ class Format(Protocol):
     """What a format's module provides."""
 
     def recognises(self, source: Source) -> bool:
-        """Whether the text is meant to be of this format, whole or not."""
+        """Return whether the text is meant to be of this format, whole or not."""
 
     def read(self, source: Source) -> Graph | Trace:
-        """What it holds, or a `PlacesimError` that names the place and the cause."""
+        """Return the file's content, or raise a `PlacesimError` that names the place and the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class _Lazy:
     patterns: tuple[str, ...] = ()
     magic: bytes = b""
     within: int | None = None
-    """How much of the text is searched."""
+    """How many characters of the text are searched, or None for all."""
 
     def recognises(self, source: Source) -> bool:
         if self.magic:
@@ -128,14 +128,14 @@ _LOOKALIKES = {
 
 
 def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) -> Graph:
-    """The graph in a file, in a compiled model's folder, or on standard input for '-'."""
+    """Read the graph in a file, in a compiled model's folder, or on standard input for '-'."""
     found = read_timed(path, dims, model)
     with located(describe(path)):
         return found.graph(model) if isinstance(found, Trace) else found
 
 
 def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> Graph | Trace:
-    """Like `read`, but a trace keeps its times."""
+    """Read a file or a folder as a graph, or as a `Trace` if it holds timings."""
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         trace = _trace_in(Path(path))
         if configs := not trace and _configs_in(Path(path), dims, model):
@@ -209,12 +209,12 @@ def _has_only_a_header(source: Source) -> bool:
 
 
 def describe(path: str | Path) -> str:
-    """What to call an input in a message."""
+    """Return the name of an input for a message."""
     return "standard input" if path == files.STANDARD_STREAM else str(path)
 
 
 def model_name(path: str | Path) -> str:
-    """'Encoder' for Encoder.mlcomputeplan.json and for Encoder.mlmodelc/model.mil."""
+    """Return a model's name from its path, such as 'Encoder' for Encoder.mlmodelc/model.mil."""
     if path == files.STANDARD_STREAM:
         return describe(path)
     file = Path(path).absolute()
@@ -226,7 +226,7 @@ def model_name(path: str | Path) -> str:
 
 
 def _trace_in(folder: Path) -> Path | None:
-    """The kernels in a folder that CANN's profiler wrote."""
+    """Return the file of kernels in a folder that CANN's profiler wrote, if there is one."""
     for pattern in _PROFILER_FILES:
         found = sorted(folder.glob(pattern))
         if len(found) > 1:

@@ -16,7 +16,7 @@ from placesim.ir.uncounted import Uncounted
 
 
 class Bag:
-    """Rows stand alone, so one that cannot be read is skipped, and listed as uncounted."""
+    """Collects an op table's rows. One that cannot be read is skipped, and listed as uncounted."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
@@ -30,7 +30,7 @@ class Bag:
 
     @contextmanager
     def row(self, place: str, model: str | None = None) -> Iterator[int]:
-        """Read one row, and give its number from 1. `model` is the one that it is surely of."""
+        """Yield a row's number from 1, and skip the row if the block raises. `model` is its model."""
         self._rows += 1
         try:
             yield self._rows
@@ -53,7 +53,7 @@ class Bag:
         return calls
 
     def graph(self, source: Source, format_name: str, **fields: Any) -> Graph:
-        """The bag. `fields` are further fields of `Graph`."""
+        """Return the ops as a graph with no edges. `fields` are further fields of `Graph`."""
         if asked := offer(source.dims, ()):
             raise PlacesimError(f"--dim {min(asked)}: an op table's shapes are fixed")
         if not self.ops and self._skipped:

@@ -20,7 +20,7 @@ _OPERANDS_HEADING = re.compile(r"(?:\w+_)?(?:args|arguments|inputs|shapes)")
 
 
 def split(line: str, delimiter: str, strict: bool = False) -> list[str]:
-    """A line's cells, stripped. One that is no valid CSV is a single cell."""
+    """Return a line's stripped cells. A line that is not valid CSV is a single cell."""
     if delimiter == "|":
         return [cell.strip(" \t`") for cell in line.strip().strip("|").split("|")]
     try:
@@ -31,14 +31,15 @@ def split(line: str, delimiter: str, strict: bool = False) -> list[str]:
 
 
 def heading(cell: str) -> str:
-    """A column's name, whatever its case and spacing: 'Time (µs)' is 'time_us'."""
+    """Normalise a column's name, so that 'Time (µs)' becomes 'time_us'."""
     return "_".join(re.findall("[a-z0-9]+", re.sub("[\xb5\u03bc]", "u", cell.lower())))
 
 
 def records(lines: Sequence[str], delimiter: str, header: Sequence[str]) -> Iterator[list[str]]:
-    """The cells of each row below a header. Blank rows, rules and the header again are no rows.
+    """Yield the cells of each row below a header.
 
-    A quoted cell may go on over several lines, but a stray quote takes no other row with it.
+    Blank rows, rules and the header again are no rows. A quoted cell may go on over several lines,
+    but a stray quote takes no other row with it.
     """
     at = 0
     while at < len(lines):
@@ -144,7 +145,7 @@ def note_remarks(count: int) -> Iterator[str]:
 
 
 def numbered(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
-    """Rows from 1, up to the limit."""
+    """Yield each row with its number from 1, and raise beyond the limit of rows."""
     for number, row in enumerate(rows, 1):
         if number > MAX_OPS:
             raise PlacesimError(f"it has more than the limit of {MAX_OPS:,} rows")
@@ -152,6 +153,6 @@ def numbered(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
 
 
 def unwrapped(line: str) -> str | None:
-    """A line of code out of the cell that a gist's page shows it in, or None if it is in none."""
+    """Return a line of code without the bars that a gist's page shows round it, or None."""
     line = line.rstrip()
     return line[1:].rstrip("| ") if len(line) > 1 and line[0] == line[-1] == "|" else None

@@ -42,13 +42,13 @@ class _Entry(Record):
 
 
 def recognises(source: Source) -> bool:
-    """Whether the text is JSON with a plan's entries."""
+    """Return whether the text is JSON with a plan's entries."""
     entries = (source.json or {}).values()
     return any(isinstance(entry, dict) and "dispatch" in entry for entry in entries)
 
 
 def read(source: Source) -> Graph:
-    """The plan's ops as a chain."""
+    """Read the plan's ops as a chain."""
     ops: list[Op] = []
     weights: list[Op] = []
     unread: set[str] = set()

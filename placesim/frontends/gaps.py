@@ -1,4 +1,4 @@
-"""What the readers of tables and traces say of the rows that they could not count."""
+"""Records of the work that the readers of tables and traces could not count."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ _LONGEST_CAUSE = 1000
 
 
 def report_skipped(rows: Iterable[tuple[str, str]], fix: str = MEND_ROW) -> Iterator[Uncounted]:
-    """Yield a gap for each cause, from pairs of a place and a cause. Late causes share one gap."""
+    """Yield a record for each cause, from pairs of a place and a cause. Late causes share one."""
     places_of = defaultdict(list)
     for place, cause in rows:
         places_of[cause].append(place)
@@ -30,7 +30,7 @@ def report_skipped(rows: Iterable[tuple[str, str]], fix: str = MEND_ROW) -> Iter
 
 
 def report_cut(place: str | None) -> Iterator[Uncounted]:
-    """Yield the gap of a file that ends within the row at `place`, or nothing for None."""
+    """Yield the record of a file that ends within the row at `place`, or nothing for None."""
     if place is not None:
         yield Uncounted(
             code="cut_off",
@@ -45,7 +45,7 @@ def may_be_wanted(model: str | None, wanted: str | None) -> bool:
 
 
 def report_missing_shares(total_pct: float) -> Iterator[Uncounted]:
-    """Yield a gap if the ops of a compute plan lack part of Core ML's estimate for the model."""
+    """Yield a record if the ops of a compute plan add up to less than the whole model."""
     if 0 < total_pct < 99:
         yield Uncounted(
             code="skipped_row",

@@ -31,12 +31,12 @@ _CHIP = re.compile(r"\b[AM]\d+( Pro| Max| Ultra)?\b")
 
 
 def recognises(source: Source) -> bool:
-    """Whether the text is JSON with a report's results."""
+    """Return whether the text is JSON with a report's results."""
     return "deviceResults" in (source.json or {})
 
 
 def read(source: Source) -> Graph:
-    """The report's ops as a chain, with its measured latency."""
+    """Read the report's ops as a chain, with its measured latency."""
     with validating():
         report = Report.model_validate(source.json)
     measured = _measured(report)

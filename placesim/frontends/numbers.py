@@ -45,7 +45,7 @@ def make_plain(
 
 
 class _Column:
-    """Rewrites the numbers that can be read in one way, and keeps the others for later."""
+    """One column of numbers. Those with one reading are rewritten at once, the others by `settle`."""
 
     def __init__(self, records: Sequence[Record], key: str, is_whole: bool) -> None:
         self.key, self.is_whole, self.bare = key, is_whole, 0

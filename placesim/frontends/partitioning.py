@@ -49,7 +49,7 @@ class _File(_Part):
 
 
 def read(source: Source) -> Graph:
-    """A task graph on acc0, acc1, ... and cpu0, ..., under the paper's cost rule."""
+    """Read a task graph on acc0, acc1, ... and cpu0, ..., under the paper's cost rule."""
     with validating():
         file = _File.model_validate(source.json or {})
     names = _names(file.nodes)
@@ -84,7 +84,7 @@ def read(source: Source) -> Graph:
 
 
 def _names(nodes: list[_Node]) -> dict[int, str]:
-    """The file's names if they tell all nodes apart, and else the ids."""
+    """Return each node's name by its id. If the file's names are not unique, the ids serve."""
     for number, count in Counter(node.id for node in nodes).items():
         if count > 1:
             raise PlacesimError(f"nodes: {count} have the id {number}")

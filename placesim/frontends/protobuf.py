@@ -10,7 +10,7 @@ _VARINT, _LENGTH_DELIMITED = 0, 2
 
 
 def top_level_fields(stream: BinaryIO) -> set[int]:
-    """The numbers of a model's fields, as far as the bytes are protobuf.
+    """Return the numbers of a model's fields, as far as the bytes are protobuf.
 
     ONNX and Core ML models both open with a small version number as field 1.
     """
@@ -29,7 +29,7 @@ def top_level_fields(stream: BinaryIO) -> set[int]:
 
 
 def parsed(message: Any, data: bytes, damaged: str) -> Any:
-    """The bytes as a class of message. `damaged` is what to say if they are not one."""
+    """Parse bytes as a class of protobuf message, or raise `damaged` if they are not one."""
     from google.protobuf.message import DecodeError
 
     try:

@@ -25,7 +25,7 @@ _LISTS_OF_OPS = ("ops", "tasks", "nodes")
 
 @dataclass(frozen=True)
 class Source:
-    """What a reader is given."""
+    """An opened input file, with the options that its reader is given."""
 
     name: str
     """The model's name, as far as the file's name tells it."""
@@ -37,18 +37,18 @@ class Source:
 
     @cached_property
     def head(self) -> bytes:
-        """The first bytes, by which a binary format is known."""
+        """Return the first bytes, by which a binary format is known."""
         self.stream.seek(0)
         return self.stream.read(_HEAD_BYTES)
 
     @cached_property
     def text(self) -> str:
-        """The decoded text. A binary file raises."""
+        """Return the decoded text. A binary file raises."""
         return files.text_of(self.stream)
 
     @cached_property
     def json(self) -> dict[str, Any] | None:
-        """The JSON object in the text, or None if there is none. A broken one raises."""
+        """Return the JSON object in the text, or None if there is none. A broken one raises."""
         start = _OBJECT_START.search(self.text)
         if start is None or self.text.lstrip().startswith("["):
             return None
@@ -65,12 +65,14 @@ class Source:
 
     @property
     def records(self) -> list[dict[str, Any]] | None:
-        """The rows of a table in JSON or JSON Lines, or None if the text is neither."""
+        """Return the rows of a table in JSON or JSON Lines, or None if the text is neither."""
         return self._table[0] or None
 
     @property
     def is_last_record_cut(self) -> bool:
-        """Whether the text is JSON Lines that end within a record, which `records` leaves out."""
+        """Return whether the text is JSON Lines that end within a record, which `records` leaves
+        out.
+        """
         return self._table[1]
 
     @cached_property
@@ -111,7 +113,7 @@ def _decoded(text: str, start: int) -> tuple[Any, int]:
 
 
 def _rows(data: Any) -> list[dict[str, Any]]:
-    """A table as a list, as pandas writes one, or as Hugging Face serves one."""
+    """Return the rows of a JSON table: a list, pandas' forms, or a page of Hugging Face's."""
     match data:
         case list():
             return [_record(each) for each in data]
@@ -140,7 +142,7 @@ def _record(row: Any) -> dict[str, Any]:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A text that is only repeated leaves no doubt."""
+    """Build a JSON object, and refuse a repeated key unless it repeats the same string."""
     data = dict(pairs)
     if len(data) < len(pairs):
         counts = Counter(key for key, _ in pairs)

@@ -44,7 +44,7 @@ class File(Record):
 
 
 def read(source: Source) -> Graph:
-    """The tasks as ops, with their costs."""
+    """Read the tasks as ops, with their costs."""
     with validating():
         file = File.model_validate(source.json or {})
     if not file.tasks:

@@ -36,7 +36,7 @@ _LEAST_OPERANDS = {"conv": 2, "matmul": 2, "gather": 2, "scatter": 2, "elementwi
 
 
 def read(source: Source) -> Graph:
-    """One op for each row that has a tensor."""
+    """Read an op table as a bag, with one op for each row that has a tensor."""
     bag, handles = Bag(), 0
     for place, cells in _json_rows(source) if source.records else _rows(source.text):
         if cells is None:
@@ -91,7 +91,7 @@ def _json_rows(source: Source) -> Iterator[tuple[str, Cells | None]]:
 
 
 def _as_cell(value: Any, separator: str = " ") -> str:
-    """A JSON value as the Markdown table would have it."""
+    """Return a JSON value as the Markdown table would have it."""
     if isinstance(value, list):
         return separator.join(_as_cell(each) for each in value)
     if not isinstance(value, dict):

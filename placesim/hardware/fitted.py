@@ -22,7 +22,7 @@ class FittedClass(Record):
     flops: Span = Field(default_factory=lambda: [0.0, 0.0])
     bytes: Span = Field(default_factory=lambda: [0.0, 0.0])
     dtypes: list[str] = Field(default_factory=list)
-    """With none, it was never timed, and only follows related classes."""
+    """The dtypes that were timed. A class with none only follows related classes."""
     interval: Uncertainty | None = None
 
 
@@ -57,12 +57,12 @@ class DataSource(Record):
 
 
 class Fit(Record):
-    """All that was learnt from measurements."""
+    """The `[fit]` section of a profile, which holds all that was learnt from measurements."""
 
     model_version: int
     """The version of the family's cost model, whose terms the factors multiply."""
     enabled: bool = True
     note: str | None = None
-    """What every result that rests on this fit is to say."""
+    """A note that every result which rests on this fit carries."""
     data: list[DataSource] = Field(default_factory=list)
     devices: dict[str, FittedDevice] = Field(default_factory=dict)

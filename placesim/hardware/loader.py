@@ -39,17 +39,17 @@ class _Cited(Record):
 
 
 def profile_names() -> list[str]:
-    """The names of the built-in profiles."""
+    """Return the names of the built-in profiles."""
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
 def system_names() -> list[str]:
-    """The names of the built-in systems of several chips."""
+    """Return the names of the built-in systems of several chips."""
     return sorted(path.stem for path in _SYSTEMS.glob("*.toml"))
 
 
 def is_system(hw: str | Path) -> bool:
-    """Whether it describes several chips."""
+    """Return whether a name or a file describes a system of several chips."""
     path = _find(hw, Path())
     return path.parent != _FOLDER and _is_system(_layers(path))
 
@@ -86,12 +86,12 @@ def _architecture(name: str) -> str | None:
 
 
 def figures_of(hw: str | Path) -> _Figures:
-    """All that a file and those that it extends say, unchecked."""
+    """Return the unvalidated figures of a file and of all that it extends."""
     return _layers(_find(hw, Path()))
 
 
 def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
-    """A profile by name, alias or path, with `overrides` by dotted key laid over it."""
+    """Load a profile by name, alias or path, with `overrides` by dotted key laid over it."""
     path = _find(hw, Path())
     figures = None if path.parent == _FOLDER else _layers(path)
     with located(str(hw)):
@@ -104,7 +104,7 @@ def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> 
 
 
 def overridden(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
-    """The profile with a user's values by dotted key."""
+    """Return the profile with a user's values by dotted key. An unknown key raises."""
     with located("--set"):
         is_plain = overrides.keys() <= profile.figures.keys()
         known = profile.figures if is_plain else keys_of(profile)
@@ -112,24 +112,24 @@ def overridden(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
 
 
 def as_figures(overrides: Mapping[str, Any], known: Collection[str]) -> _Figures:
-    """A user's values, each of which must have a known key."""
+    """Return a user's values as figures. A key that is not `known` raises."""
     for key in sorted(key for key in overrides if key not in known):
         raise unknown_name("key", key, known)
     return {key: Figure(_whole(value), "override") for key, value in overrides.items()}
 
 
 def keys_of(profile: Profile) -> list[str]:
-    """What a user can set."""
+    """Return the dotted keys that a user can set on a profile."""
     return [*profile.figures, *_optional_keys(profile)]
 
 
 def published_profile(name: str) -> Profile:
-    """What the fit of a built-in profile starts from: the chip's published figures."""
+    """Return a built-in chip at its published figures, from which its fit starts."""
     return _validated(_layers(_FOLDER / "spec" / f"{name}.toml"))
 
 
 def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
-    """The profile with other figures by dotted key, checked as a file's would be."""
+    """Return the profile with other figures by dotted key, checked as a file's would be."""
     # The fit is most of a profile, and one that stays as it is needs no second check.
     is_refit = any(key.startswith("fit.") for key in figures)
     keys = set(_IDENTITY) - (set() if is_refit else {"fit"})
@@ -139,7 +139,10 @@ def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
 
 
 def with_derived(profile: Profile, values: Mapping[str, tuple[float, str]]) -> Profile:
-    """The profile with figures that follow from others. Each value comes with what it follows."""
+    """Return the profile with derived figures, each given as its value and what it follows from.
+
+    If the user has set one of them, that raises.
+    """
     changed = {}
     for key, (value, cause) in values.items():
         if (figure := profile.figures[key]).source == "override":
@@ -150,7 +153,7 @@ def with_derived(profile: Profile, values: Mapping[str, tuple[float, str]]) -> P
 
 
 def profile_of(table: Mapping[str, Any]) -> Profile:
-    """The profile of a parsed file that extends nothing."""
+    """Return the profile of a parsed file that extends nothing."""
     return _validated(dict(_flattened(table, "")))
 
 
@@ -269,7 +272,7 @@ def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Fig
 
 
 def _whole(value: Any) -> Any:
-    """Lets a count be written as 8e9. An int is still accepted wherever a float is."""
+    """Turn a large whole float into an int, so that a count can be written as 8e9."""
     return int(value) if isinstance(value, float) and value >= 1e6 and value.is_integer() else value
 
 
@@ -279,7 +282,7 @@ def _validated(figures: _Figures) -> Profile:
 
 
 def nested(figures: Mapping[str, Figure]) -> dict[str, Any]:
-    """The values as tables, and under 'figures' those that a user may see and set."""
+    """Return the values as nested tables, with those that a user may set also under 'figures'."""
     tables: dict[str, Any] = {}
     for key, figure in figures.items():
         *sections, name = key.split(".")

@@ -30,7 +30,7 @@ class Platform(NamedTuple):
 
 
 def read(text: str, file: str, known: Sequence[str]) -> Platform:
-    """`known` has the names of the built-in profiles."""
+    """Read a platform_config file. `known` has the names of the built-in profiles."""
     ini = _Ini(text)
     soc = ini.text("version", "soc_version") or file
     versions = {ini.text("version", key).lower() for key in ("aic_version", "short_soc_version")}
@@ -88,7 +88,7 @@ class _Ini:
         return (name and self.parser[name].get(key)) or ""
 
     def given(self, section: str, key: str) -> int:
-        """0 where it is missing or empty."""
+        """Return a key's whole number, or 0 if it is missing or empty."""
         value = self.text(section, key) or "0"
         if not re.fullmatch("[0-9]{1,18}", value):
             raise PlacesimError(
@@ -97,7 +97,7 @@ class _Ini:
         return int(value)
 
     def number(self, section: str, *keys: str) -> int:
-        """The first of some keys that is above 0."""
+        """Return the first of the keys' values that is above 0, and raise if there is none."""
         if found := next(filter(None, (self.given(section, key) for key in keys)), 0):
             return found
         title = {"socinfo": "SoCInfo", "aicorespec": "AICoreSpec"}[section]

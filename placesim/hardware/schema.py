@@ -1,4 +1,4 @@
-"""What a profile holds. docs/profiles.md describes each key."""
+"""The schema of a chip's profile. docs/profiles.md describes each key."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
@@ -34,7 +34,7 @@ class Device(Record):
 
     matrix_tflops: Rate
     vector_gflops: Rate | None = None
-    """None where memory, never arithmetic, limits ops without multiply-accumulates."""
+    """The rate of ops without multiply-accumulates, or None where only memory limits them."""
     bandwidth_gb_per_s: Rate
     memory: str
     on_chip: str | None = None
@@ -67,21 +67,21 @@ class Runtime(Record):
     accelerator: str
     fallback: str
     partners: list[str] = Field(default_factory=list)
-    """The devices that are one accelerator with it, and take the ops that it cannot."""
+    """The devices that form one accelerator with `accelerator`, and take the ops that it cannot."""
     label: str | None = None
-    """What reports call that accelerator."""
+    """The name that reports give to the accelerator with its partners."""
     concurrent: bool = False
     switch_ms: Milliseconds = 0.0
     launch_ms: dict[str, Milliseconds] = Field(default_factory=dict)
     kernel_ms: dict[str, Milliseconds] = Field(default_factory=dict)
 
     def label_of(self, device: str) -> str:
-        """What reports call a device, with its partners."""
+        """Return the name that reports give to a device with its partners."""
         is_labelled = self.accelerator in self.with_partners(device)
         return self.label if self.label and is_labelled else device.upper()
 
     def with_partners(self, device: str) -> tuple[str, ...]:
-        """A device, and then any that are one accelerator with it."""
+        """Return a device, and then any that are one accelerator with it."""
         group = (self.accelerator, *self.partners)
         return tuple(dict.fromkeys((device, *group))) if device in group else (device,)
 
@@ -94,9 +94,9 @@ class Profile(Record):
     description: str = ""
     family: str
     chip: str | None = None
-    """The built-in profile that it derives from. Timings of another chip do not apply to it."""
+    """The built-in profile that this one derives from. Timings of another chip do not apply."""
     architecture: str | None = None
-    """What it shares with other boards whose timings do apply, where files name only that."""
+    """The chip's architecture, which decides whether a trace applies that names only that."""
     sources: dict[str, str] = Field(default_factory=dict)
     devices: dict[str, Device]
     memories: dict[str, Memory]
@@ -104,23 +104,23 @@ class Profile(Record):
     runtime: Runtime
     uncertainty: dict[str, Uncertainty]
     rules: dict[str, Any] = Field(default_factory=dict)
-    """What the devices support. The family checks it."""
+    """The family's own settings and support rules, which the family validates."""
     estimator: dict[str, Any] = Field(default_factory=dict)
-    """A model of the vendor's own cost estimates. The family checks it."""
+    """A model of the vendor's own cost estimates, which the family validates."""
     fit: Fit | None = None
     figures: dict[str, Figure] = Field(default_factory=dict, repr=False)
     """Every value outside `fit` by its dotted key, with its source."""
 
     def fitted(self, device: str) -> FittedDevice | None:
-        """The fit that is in use for a device."""
+        """Return the fit that is in use for a device."""
         return self.fit.devices.get(device) if self.fit and self.fit.enabled else None
 
     def is_of(self, chip: str | None) -> bool:
-        """Whether what was recorded on a chip holds for it. None is a chip that is not known."""
+        """Return whether timings recorded on `chip` apply to this profile. None is an unknown chip."""
         return chip in (None, self.chip or self.name, self.architecture)
 
     def floor(self, device: str) -> float:
-        """The least time of a kernel on a device, as a part of its time at peak rates."""
+        """Return the least time of a kernel on a device, as a part of its time at peak rates."""
         return (self.fitted(device) or FittedDevice()).floor
 
     @model_validator(mode="after")

@@ -21,7 +21,7 @@ class Member(Record):
     profile: str
     count: Annotated[int, Field(ge=1, le=MOST_DEVICES)] = 1
     memory_bytes: Count | None = None
-    """Of each, in place of its profile's main memory."""
+    """Each chip's memory, in place of its profile's main memory."""
 
 
 class Wire(Record):
@@ -37,7 +37,7 @@ class Wire(Record):
 
 
 class System(Record):
-    """Each chip is one device, which runs one op at a time."""
+    """Several chips and their links. Each chip is one device, which runs one op at a time."""
 
     format_version: int
     name: str
@@ -50,7 +50,7 @@ class System(Record):
 
     @property
     def devices(self) -> dict[str, str]:
-        """The member of each device: 'card0', 'card1', or the member's own name if it is one."""
+        """Return each device's member. Several chips are 'card0', 'card1', and one is 'card'."""
         return {
             f"{name}{at}" if member.count > 1 else name: name
             for name, member in self.members.items()
@@ -58,7 +58,7 @@ class System(Record):
         }
 
     def wires(self) -> Iterator[tuple[str, str, Wire]]:
-        """Each direct link, after its source and target device."""
+        """Yield the source device, the target device and the figures of each direct link."""
         for wire in self.links.values():
             sources, targets = self._named(wire.source), self._named(wire.target)
             pairs = product(sources, targets) if sources != targets else permutations(sources, 2)
@@ -66,7 +66,8 @@ class System(Record):
             for source, target in ring if wire.topology == "ring" else pairs:
                 if source != target:
                     yield source, target, wire
-                    yield from [(target, source, wire)] * wire.both_ways
+                    if wire.both_ways:
+                        yield target, source, wire
 
     def _named(self, name: str) -> list[str]:
         return [device for device, member in self.devices.items() if name in (device, member)]
@@ -88,7 +89,7 @@ class System(Record):
 
 
 def load_system(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> System:
-    """A system by name or path, with `overrides` by dotted key laid over it."""
+    """Load a system by name or path, with `overrides` by dotted key laid over it."""
     figures = loader.figures_of(hw)
     with located(str(hw)):
         system = _validated(figures)

@@ -1,4 +1,4 @@
-"""A profile as TOML."""
+"""Writing a profile as TOML."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,10 +11,10 @@ from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
 
 
 def write(profile: Profile, heading: str, parent: tuple[str, Profile] | None = None) -> str:
-    """The text of a file that stands alone, or that extends `parent` by its name.
+    """Return the text of a file that stands alone, or that extends `parent` by its name.
 
-    Factors hold only for the rates that they were fitted at. A file that stands alone keeps
-    those rates, whatever a later release makes of the profile that it came from.
+    Factors hold only for the rates that they were fitted at. A file that stands alone keeps those
+    rates, whatever a later release makes of the profile that it came from.
     """
     extends, base = parent or (None, None)
     tables: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -1,1 +1,1 @@
-"""Searches that yield choices. They know no vendor."""
+"""Searches for placements and tilings. They know no vendor."""

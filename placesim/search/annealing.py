@@ -16,7 +16,11 @@ _LARGEST_CLUSTER = 200
 
 
 class Annealer:
-    """Improves assignments of one workload without groups."""
+    """Lowers the period of a workload without groups by simulated annealing.
+
+    A move takes a cluster of tasks that large flows tie together, as moving one alone would cut
+    those.
+    """
 
     def __init__(self, work: Workload, random: Random) -> None:
         self.work, self.random = work, random
@@ -33,7 +37,7 @@ class Annealer:
     def annealed(
         self, start: Assignment, heat: float, bound_ms: float, budget: Budget
     ) -> Assignment:
-        """The best that it meets while cooling from `heat`, a part of the period."""
+        """Return the best assignment met while cooling from `temperature`, a part of the period."""
         tally, random, total = Tally(self.work, start), self.random.random, budget.steps
         best, best_ms = start, tally.period_ms()
         steps = 10 * len(start)
@@ -60,7 +64,7 @@ class Annealer:
         return best
 
     def _moves(self, tally: Tally) -> list[tuple[int, int]]:
-        """A cluster goes to a neighbour's device or to any, at times in exchange for another."""
+        """Draw a move of a cluster to another device, at times in exchange for another cluster."""
         random, devices = self.random.random, tally.devices
         task = int(random() * len(devices))
         source, options = devices[task], self.work.options[task]
@@ -101,7 +105,7 @@ class Annealer:
 
 
 def _strain(loads_ms: list[float], power: float) -> float:
-    """A norm that nears the largest load as the power grows, and still sees the others."""
+    """Return the p-norm of the loads, which nears the largest load as `power` grows."""
     most_ms = max(loads_ms)
     total: float = sum([(ms / most_ms) ** power for ms in loads_ms if ms > 0])
     return float(most_ms * total ** (1 / power))

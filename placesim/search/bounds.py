@@ -1,4 +1,4 @@
-"""Lower bounds: what no placement of a workload can beat."""
+"""Lower bounds on the makespan and the period of a workload."""
 
 from math import inf
 
@@ -12,7 +12,7 @@ _PRICED_COSTS = 3e7
 
 
 def prices(work: Workload) -> list[float]:
-    """Weights of the devices that add up to 1.
+    """Return a weight for each device, such that the weights add up to 1.
 
     The busiest device's load is at least any such mean of all loads, and that mean is least with
     each task where it is cheapest. These weights make it as large as they can, by raising the price
@@ -41,7 +41,7 @@ def prices(work: Workload) -> list[float]:
 
 
 def tails_ms(work: Workload) -> list[list[float]]:
-    """By task and device, the least time from its start to the end, if no device is ever busy."""
+    """Return, by task and device, the least time from its start to the end if no device is busy."""
     tails = [[inf] * len(work.devices) for _ in work.tasks]
     for task in reversed(range(len(work.tasks))):
         for device in work.options[task]:
@@ -54,7 +54,7 @@ def tails_ms(work: Workload) -> list[list[float]]:
 
 
 def makespan_ms(work: Workload, weights: list[float], tails: list[list[float]] | None) -> float:
-    """The longer of the mean load and the longest path. Without `tails`, transfers are free."""
+    """Bound the makespan by the mean load and the longest path. Without `tails`, copies are free."""
     if tails:
         return max(sum(least_ms(work, weights)), *map(min, tails))
     ends_ms: list[float] = []
@@ -64,7 +64,7 @@ def makespan_ms(work: Workload, weights: list[float], tails: list[list[float]] |
 
 
 def period_ms(work: Workload, weights: list[float], budget: Budget) -> float:
-    """The larger of the mean load, and the least load of whichever device has some heavy task.
+    """Bound the period by the mean load, and by the least load of a device with a heavy task.
 
     That device pays for each neighbour of the task, either by running it or by a copy.
     """
@@ -88,7 +88,7 @@ def period_ms(work: Workload, weights: list[float], budget: Budget) -> float:
 
 
 def _tolls_ms(work: Workload, first: int) -> list[tuple[float, float]]:
-    """By flow, the least that a device of one kind pays to send it, and to receive it."""
+    """Return, by flow, the least that a device of one kind pays to send it and to receive it."""
     kind = kinds(work)
     pairs = [(a, b) for a in range(len(kind)) for b in range(len(kind)) if a != b]
     out = {work.routes[a][b] for a, b in pairs if kind[a] == first}

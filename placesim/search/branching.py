@@ -11,7 +11,7 @@ from placesim.search.solution import TIE
 
 
 class Schedules:
-    """Every schedule in which no task waits for nothing, built in the order that tasks start."""
+    """Branch and bound over every schedule without needless waits, in the order that tasks start."""
 
     def __init__(
         self, work: Workload, prices: list[float], tails_ms: list[list[float]], budget: Budget
@@ -28,7 +28,7 @@ class Schedules:
         self.best: tuple[Assignment, list[int]] | None = None
 
     def search(self, to_beat_ms: float) -> bool:
-        """Whether it got through them all. `best` is then the best one below `to_beat_ms`."""
+        """Keep the best schedule below `to_beat_ms` in `best`, and return whether that is proven."""
         self.best_ms = to_beat_ms
         return self._extend(0.0, sum(self.least_ms), 0.0)
 
@@ -58,7 +58,9 @@ class Schedules:
         return True
 
     def _ways(self, now_ms: float) -> list[tuple[float, float, int, int]]:
-        """Each next step, after the least makespan that it leaves. None if a task is hopeless."""
+        """Return each next step with its bound on the makespan, or none if a task cannot end in
+        time.
+        """
         ways, last = [], self.order[-1] if self.order else -1
         for task in (task for task, unmet in enumerate(self.unmet) if not unmet):
             least_ms, tails_ms = inf, self.tails_ms[task]
@@ -104,7 +106,7 @@ class Schedules:
 
 
 class Splits:
-    """Every assignment of a workload without groups, heaviest task first, for the least period."""
+    """Branch and bound for the least period of a workload without groups, heaviest task first."""
 
     def __init__(self, work: Workload, prices: list[float], budget: Budget) -> None:
         self.work, self.prices, self.budget = work, prices, budget
@@ -115,7 +117,7 @@ class Splits:
         self.best: Assignment | None = None
 
     def search(self, to_beat_ms: float) -> bool:
-        """Whether it got through them all. `best` is then the best one below `to_beat_ms`."""
+        """Keep the best assignment below `to_beat_ms` in `best`, and return whether that is proven."""
         self.best_ms = to_beat_ms
         return self._extend(0, sum(self.least_ms))
 

@@ -23,7 +23,7 @@ class _Clock:
 
 
 class Budget:
-    """The steps that are left, and the clock."""
+    """The steps and the time that a search has left."""
 
     def __init__(self, limit_s: float, whole: Budget | None = None) -> None:
         self.steps = limit_s * _STEPS_PER_S
@@ -34,20 +34,20 @@ class Budget:
 
     @property
     def stopped_by(self) -> str | None:
-        """'clock' or 'interrupt', if either has cut the search short."""
+        """Return 'clock' or 'interrupt' if either has cut the search short, or else None."""
         return self._clock.stopped_by
 
     @property
     def seconds(self) -> float:
-        """What the clock has left."""
+        """Return the time that is left until the deadline."""
         return max(self._clock.deadline_s - time.monotonic(), 0.0)
 
     def part(self, share: float) -> Budget:
-        """A share of the steps that are left. What it spends, this one spends too."""
+        """Return a budget with a share of the remaining steps, which also spends from this one."""
         return Budget(share * self.steps / _STEPS_PER_S, self)
 
     def spend(self, steps: float = 0) -> bool:
-        """Count some work, and say whether to go on."""
+        """Count some steps, and return whether the search may go on."""
         self.steps -= steps
         if self._whole:
             return self._whole.spend(steps) and self.steps > 0
@@ -57,5 +57,5 @@ class Budget:
         return self.steps > 0 and not clock.stopped_by
 
     def interrupt(self, *_: object) -> None:
-        """End the search with what it has. It serves as a signal's handler."""
+        """Stop the search, which keeps its best result. This can serve as a signal handler."""
         self._clock.stopped_by = "interrupt"

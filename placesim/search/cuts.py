@@ -10,7 +10,10 @@ _MOST = 2**30 - 1
 
 
 class Cut:
-    """Each task is inside or outside, and `costs_ms` has what it costs in each place."""
+    """The cheapest split of tasks in two, as a minimum cut (Stone, 1977).
+
+    Each task is inside or outside, and `costs_ms` has what it costs in each place.
+    """
 
     def __init__(self, costs_ms: Sequence[tuple[float, float]]) -> None:
         self.count = len(costs_ms)
@@ -24,11 +27,11 @@ class Cut:
                 self.add(self.source, task, outside_ms - inside_ms)
 
     def add(self, inner: int, outer: int, cost_ms: float) -> None:
-        """A cost that is due if the one is inside and the other outside."""
+        """Add a cost that is due if task `inner` is inside and task `outer` is outside."""
         self.arcs.append((inner, outer, cost_ms))
 
     def add_flow(self, flow: Flow, outward_ms: float, inward_ms: float) -> None:
-        """A cost that is due once, however many of its targets are on the other side."""
+        """Add a flow's cost, which is due once however many of its targets are on the other side."""
         leaving, entering, self.nodes = self.nodes, self.nodes + 1, self.nodes + 2
         self.add(flow.source, leaving, outward_ms)
         self.add(entering, flow.source, inward_ms)
@@ -37,7 +40,7 @@ class Cut:
             self.add(target, entering, inf)
 
     def solve(self, inside: int | None, most_ms: float) -> tuple[float, list[bool]]:
-        """The least cost, rounded down, and which tasks are then inside.
+        """Return the least cost, rounded down, and which tasks are then inside.
 
         `inside` is a task that must be. `most_ms` is the cost of any one way that is allowed.
         """

@@ -6,7 +6,10 @@ _Charges = tuple[tuple[int, float], ...]
 
 
 class Tally:
-    """A task that is `nowhere` costs nothing yet, and neither do its flows."""
+    """The loads of an assignment, updated as single tasks move.
+
+    A task that is `nowhere` costs nothing yet, and neither do its flows.
+    """
 
     def __init__(self, work: Workload, assignment: Assignment = ()) -> None:
         self.work, self.nowhere = work, len(work.devices)
@@ -30,11 +33,11 @@ class Tally:
             self.move(task, device)
 
     def period_ms(self) -> float:
-        """The largest load."""
+        """Return the largest load."""
         return max(self.loads_ms)
 
     def move(self, task: int, device: int) -> int:
-        """Put a task on another device. Gives the steps that this took."""
+        """Put a task on another device, and return the budget steps that this took."""
         old, costs, size = self.devices[task], self._costs_ms[task], self.work.sizes[task]
         self.devices[task] = device
         self.loads_ms[old] -= costs[old]

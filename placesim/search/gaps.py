@@ -9,7 +9,10 @@ _STRETCH = 48
 
 
 class Gaps:
-    """In order of time. The last has no end, and any too short for `shortest_ms` is forgotten."""
+    """A device's idle slots, in order of time.
+
+    The last has no end, and any slot shorter than `shortest_ms` is dropped.
+    """
 
     __slots__ = ("_longest_ms", "_marks_ms", "ends_ms", "shortest_ms", "starts_ms")
 
@@ -19,7 +22,7 @@ class Gaps:
         self._marks_ms, self._longest_ms = [0.0], [inf]
 
     def first(self, ready_ms: float, cost_ms: float) -> tuple[int, float]:
-        """The first gap that can hold a task, and when it would start there."""
+        """Return the first slot that can hold a task, and when the task would start there."""
         starts_ms, ends_ms = self.starts_ms, self.ends_ms
         at = nearest = bisect_left(ends_ms, ready_ms + cost_ms)
         while starts_ms[at] + cost_ms > ends_ms[at]:
@@ -27,7 +30,7 @@ class Gaps:
         return at, starts_ms[at] if starts_ms[at] > ready_ms else ready_ms
 
     def fill(self, at: int, start_ms: float, end_ms: float) -> None:
-        """Take a span out of a gap."""
+        """Mark a span of one slot as busy."""
         starts_ms, ends_ms, before_ms = self.starts_ms, self.ends_ms, self.starts_ms[at]
         if end_ms + self.shortest_ms <= ends_ms[at]:
             starts_ms[at] = end_ms
@@ -38,7 +41,10 @@ class Gaps:
             ends_ms.insert(at, start_ms)
 
     def _far(self, at: int, cost_ms: float) -> int:
-        """Gaps only shrink, so a stretch whose longest was too short once can be passed over."""
+        """Return the first slot from `at` on that is long enough.
+
+        Slots only shrink, so a stretch whose longest was once too short is skipped.
+        """
         starts_ms, ends_ms, marks_ms = self.starts_ms, self.ends_ms, self._marks_ms
         added = starts_ms[bisect_left(starts_ms, marks_ms[-1]) + _STRETCH :: _STRETCH]
         marks_ms += added

@@ -13,12 +13,12 @@ from placesim.search.solution import Solution
 
 
 def in_turn() -> Goal:
-    """The latency where one kernel runs at a time."""
+    """Return the objective of least latency, where one kernel runs at a time."""
     return Goal(Serial.latency_ms, lambda model, _, budget: serial.quickest(model, budget), True)
 
 
 def at_once(seed: int) -> Goal:
-    """The latency where devices run at once."""
+    """Return the objective of least latency, where devices run concurrently."""
 
     def best(model: Serial, start: Assignment, budget: Budget) -> Solution:
         lister = Lister(work := _roomy(model))
@@ -28,7 +28,7 @@ def at_once(seed: int) -> Goal:
 
 
 def pipelined(seed: int) -> Goal:
-    """The period."""
+    """Return the objective of least period, for a pipeline of inputs."""
     from placesim.search import period
 
     def best(model: Serial, start: Assignment, budget: Budget) -> Solution | None:

@@ -1,4 +1,4 @@
-"""What a search can treat as one: the tasks of a group, and devices that are alike."""
+"""Making a workload smaller: contracting groups of tasks, and finding interchangeable devices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from placesim.schedule.workload import Assignment, Flow, Workload
 
 
 def contracted(work: Workload) -> tuple[Workload, list[int]]:
-    """A workload with a task for each group, and each task's place in it.
+    """Return a workload with a task for each group, and each task's place in it.
 
     Loads and bytes are the same as in `work`. Its flows may form cycles, so it has no schedule.
     """
@@ -38,7 +38,10 @@ def contracted(work: Workload) -> tuple[Workload, list[int]]:
 def coarsened(
     work: Workload, assignment: Assignment, most_ms: float, random: Random
 ) -> tuple[Workload, list[int]]:
-    """As `contracted`, with groups that the largest flows within each device tie together."""
+    """Contract the clusters that the largest flows tie together within each device.
+
+    No cluster takes more than `most_ms`. The result is as for `contract`.
+    """
     firsts = list(range(len(work.tasks)))
     own_ms = [min(costs) for costs in work.costs_ms]
 
@@ -59,19 +62,19 @@ def coarsened(
 
 
 def expanded(assignment: Assignment, unit_of: Sequence[int]) -> list[int]:
-    """From the devices of groups to those of their tasks."""
+    """Return the device of each task, from the devices of the contracted groups."""
     return [assignment[unit] for unit in unit_of]
 
 
 def kinds(work: Workload) -> list[int]:
-    """By device, the first that has the same costs and room."""
+    """Return, for each device, the first device that has the same costs and memory."""
     first: dict[tuple[float, ...], int] = {}
     columns = zip(*work.costs_ms, work.room, strict=True)
     return [first.setdefault(column, device) for device, column in enumerate(columns)]
 
 
 def twins(work: Workload) -> list[int | None]:
-    """By device, the last one before it that could stand in for it in every way, if any."""
+    """Return, for each device, the last earlier one that is interchangeable with it, if any."""
     kind, routes = kinds(work), work.routes
 
     def are_twins(a: int, b: int) -> bool:
@@ -87,7 +90,7 @@ def twins(work: Workload) -> list[int | None]:
 
 
 def least_ms(work: Workload, prices: Sequence[float]) -> list[float]:
-    """By task, the least that it adds to the loads, each at its device's price."""
+    """Return the least that each task adds to the loads, weighted by the devices' prices."""
     return [
         min((prices[device] * costs[device] for device in options), default=inf)
         for costs, options in zip(work.costs_ms, work.options, strict=True)

@@ -15,7 +15,7 @@ Penalties = Sequence[Sequence[float] | None]
 
 
 class Listed(NamedTuple):
-    """A schedule. If it `is_reversed`, time runs from the last task to the first."""
+    """Each task's device, start and end. If `is_reversed`, time runs from the last task back."""
 
     devices: list[int]
     starts_ms: list[float]
@@ -24,14 +24,14 @@ class Listed(NamedTuple):
     is_reversed: bool = False
 
     def by_start(self) -> list[int]:
-        """An order that keeps both the flows and each device's sequence."""
+        """Return the tasks in an order that respects both the flows and each device's sequence."""
         tasks = range(len(self.devices))
         spans = list(zip(self.starts_ms, self.ends_ms, strict=True))
         return sorted(reversed(tasks) if self.is_reversed else tasks, key=spans.__getitem__)
 
 
 class Lister:
-    """Schedules one workload, or its mirror image in time, again and again."""
+    """A reusable list scheduler for one workload, or for its mirror image in time."""
 
     def __init__(self, work: Workload, is_reversed: bool = False) -> None:
         self.work, self.is_reversed = work, is_reversed
@@ -42,7 +42,7 @@ class Lister:
         self._shortest_ms = [min(column) for column in zip(*work.costs_ms, strict=True)]
 
     def ready_ms(self, task: int, device: int, devices: Assignment, ends_ms: list[float]) -> float:
-        """When all that a task needs would have reached a device."""
+        """Return when all of a task's inputs would have reached a device."""
         ready_ms = 0.0
         for source, size in self.inputs[task]:
             at = devices[source]
@@ -56,7 +56,10 @@ class Lister:
     def run(
         self, order: Iterable[int], penalties: Penalties, given: Assignment | None = None
     ) -> Listed | None:
-        """None if memory runs out. That cannot happen from a `given` assignment that fits."""
+        """Schedule the tasks in `order`, or return None if memory runs out.
+
+        That cannot happen from a `given` assignment that fits.
+        """
         work, count = self.work, len(self.work.tasks)
         devices, starts_ms, ends_ms = [0] * count, [0.0] * count, [0.0] * count
         held = work.held_bytes(given) if given else [0] * len(work.devices)
@@ -92,7 +95,7 @@ class Lister:
         return Listed(devices, starts_ms, ends_ms, max(ends_ms), self.is_reversed)
 
     def by_rank(self) -> list[int]:
-        """The tasks by their longest way to the end, at mean costs and mean transfer times."""
+        """Return the tasks by upward rank: their longest path to the end, at mean costs."""
         work, count = self.work, len(self.work.devices)
         pairs = max(count * (count - 1), 1)
         latency_ms, rate = (sum(map(sum, each)) / pairs for each in (self.latency_ms, self.rates))
@@ -107,11 +110,11 @@ class Lister:
         return sorted(tasks, key=lambda task: -float(f"{ranks[task]:.12g}"))
 
     def heft(self, given: Assignment | None = None) -> Listed | None:
-        """Plain HEFT. With `given`, a task takes only the room that those after it can spare."""
+        """Schedule by HEFT. With `given`, a task takes only the memory that later ones can spare."""
         return self.run(self.by_rank(), [()] * len(self.work.tasks), given)
 
     def fixed(self, given: Assignment, order: Iterable[int] | None = None) -> Listed:
-        """A schedule in which every task keeps its device."""
+        """Return a schedule in which every task keeps its device."""
         listed = self.run(self.by_rank() if order is None else order, [None] * len(given), given)
         assert listed is not None
         return listed

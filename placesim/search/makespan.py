@@ -1,4 +1,4 @@
-"""The least latency on devices that run at once: list scheduling, local search, and then proof."""
+"""Minimising the makespan on concurrent devices: list scheduling, local search, branch and bound."""
 
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -12,12 +12,13 @@ from placesim.search.list_scheduling import Listed, Lister, Penalties
 from placesim.search.solution import Solution, is_better
 
 MOST_BRANCHED = 24
+LOCAL_SEARCH = "list scheduling and local search"
 _THRIFTS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _TURNS_PER_TASK = 10
 
 
 def shortest(work: Workload, starts: Sequence[Listed], budget: Budget, seed: int) -> Solution:
-    """The best schedule that the budget finds. It is no longer than any of `starts`, which fit."""
+    """Return the best schedule within the budget. It is no longer than any of `starts`, which fit."""
     count, devices = len(work.tasks), len(work.devices)
     prices, steps = bounds.prices(work), (count + sum(map(len, work.inputs))) * devices
     can_look_ahead = steps * devices < budget.steps and budget.spend(steps * devices / 4)
@@ -28,7 +29,7 @@ def shortest(work: Workload, starts: Sequence[Listed], budget: Budget, seed: int
     is_small = count <= MOST_BRANCHED and tails_ms is not None
     turns = _TURNS_PER_TASK * count * 2 ** max(count - 10, 0) if is_small else inf
     search.explore(search.changes(turns), bound_ms, budget.part(0.3) if is_small else budget)
-    method = "list scheduling and local search"
+    method = LOCAL_SEARCH
     if is_small and tails_ms and is_better(bound_ms, search.best.makespan_ms):
         tree = Schedules(work, prices, tails_ms, budget)
         if tree.search(search.best.makespan_ms):
@@ -42,12 +43,12 @@ def shortest(work: Workload, starts: Sequence[Listed], budget: Budget, seed: int
 
 
 def _mirrored(listed: Listed) -> list[int]:
-    """The tasks from the last to end to the first. Listed so, the other way, none comes later."""
+    """Return the tasks by descending end. Scheduled so in reverse time, none is delayed."""
     return sorted(listed.by_start(), key=listed.ends_ms.__getitem__)[::-1]
 
 
 class _Search:
-    """Each turn lists the tasks in the other direction of time, with some free to move.
+    """A local search that reschedules in the other direction of time, with some tasks free to move.
 
     A free task weighs its end against the work that it takes from others, at the devices' prices,
     and against what lies ahead of it, which the last schedule tells.
@@ -66,7 +67,7 @@ class _Search:
     def explore(
         self, tries: Iterator[tuple[Listed | None, float]], bound_ms: float, budget: Budget
     ) -> None:
-        """Take schedules, each with the count of devices that its tasks tried."""
+        """Keep the best of some schedules, each of which comes with the count of devices tried."""
         count, total = len(self.work.tasks), budget.steps
         while is_better(bound_ms, self.best.makespan_ms) and budget.spend():
             listed, tried = next(tries, (None, 0.0))
@@ -80,7 +81,7 @@ class _Search:
                     self.best = listed
 
     def openings(self, tails_ms: list[list[float]] | None) -> Iterator[tuple[Listed | None, float]]:
-        """Schedules from scratch."""
+        """Yield schedules that are built from scratch."""
         work, scale = self.work, len(self.work.devices)
         tried = len(work.tasks) * scale
         orders = {way: lister.by_rank() for way, lister in self.listers.items()}
@@ -96,7 +97,7 @@ class _Search:
                 yield lister.run(orders[way], penalties), tried
 
     def changes(self, turns: float) -> Iterator[tuple[Listed | None, float]]:
-        """Schedules near the current one."""
+        """Yield schedules in the neighbourhood of the current one."""
         self.current = self.best
         while (turns := turns - 1) >= 0:
             now = self.current
@@ -119,7 +120,7 @@ class _Search:
         return sorted(order, key=keys.__getitem__)
 
     def _freed(self, now: Listed) -> Penalties:
-        """Some tasks, of the whole or of one stretch of time, choose their devices anew."""
+        """Return penalties under which some tasks, at random or adjacent in time, may move."""
         random, count, devices = self.random, len(now.devices), range(len(self.work.devices))
         size = max(round(count ** random.random()), 1)
         if random.random() < 0.5:
@@ -139,7 +140,7 @@ class _Search:
         return penalties
 
     def _forced(self, now: Listed) -> Penalties:
-        """A task moves, at times with a neighbour, or in exchange for one that runs beside it."""
+        """Return penalties that move a critical task, at times with a neighbour or in an exchange."""
         random, work = self.random, self.work
         task = random.choice(self._critical(now))
         moves = {task: (target := random.choice(work.options[task]))}
@@ -157,7 +158,7 @@ class _Search:
         return penalties
 
     def _critical(self, now: Listed) -> list[int]:
-        """The tasks, each of which held up the next, up to the one that ends last."""
+        """Return the tasks of the critical path, from the one that ends last."""
         lister = self.listers[now.is_reversed]
         ending = dict(
             zip(zip(now.devices, now.ends_ms, strict=True), range(len(now.devices)), strict=True)

@@ -11,7 +11,7 @@ from placesim.schedule.workload import Workload
 
 
 class Orders:
-    """The groups in blocks, each after those that it needs. Groups that need each other are one.
+    """The topological orders of a workload's groups, in blocks of groups that need each other.
 
     What joins a backward pass to the forward one sets no order. Its own edges point against the
     stages, though some files list them in the forward sense, so both readings are tried.
@@ -25,18 +25,19 @@ class Orders:
         self.serves = [sorted(condensed.successors(n)) for n in range(len(condensed))]
 
     def steps(self) -> int:
-        """What one order costs."""
+        """Return the budget steps that drawing one order takes."""
         return 5 * len(self.blocks) + 2 * sum(map(len, self.needs))
 
     def as_listed(self) -> list[list[int]]:
-        """As near to the order of the tasks as can be."""
+        """Return the order that is nearest to that of the tasks."""
         roots = sorted(range(len(self.blocks)), key=self.blocks.__getitem__)
         return [self.blocks[n] for n in _depth_first(roots, self.needs, None)]
 
     def drawn(self, random: Random, stages: Sequence[int] = ()) -> list[list[int]]:
-        """Depth first from either end, which keeps a branch together.
+        """Draw a depth-first order from either end, which keeps each branch together.
 
-        Given the `stages` of the groups, it keeps those and has others at their edges.
+        Given the `stages` of the groups, it keeps those, and varies which groups are at their
+        edges.
         """
         is_from_start = random.random() < 0.5
         onward, back = (self.serves, self.needs) if is_from_start else (self.needs, self.serves)
@@ -62,7 +63,7 @@ def _condensed(work: Workload, unit_of: Sequence[int], as_listed: bool) -> netwo
 
 
 def _depth_first(roots: list[int], onward: list[list[int]], random: Random | None) -> list[int]:
-    """Each block after all that it leads on to."""
+    """Return the blocks in post-order: each comes after all that it leads on to."""
     order, seen, stack = [], set(), [(root, False) for root in reversed(roots)]
     while stack:
         block, is_done = stack.pop()

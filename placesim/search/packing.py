@@ -23,7 +23,7 @@ def check_support(work: Workload) -> None:
 
 
 def packed(work: Workload, budget: Budget) -> Assignment:
-    """An assignment that fits, with no regard to time."""
+    """Return an assignment that fits, with no regard to time, or raise what prevents one."""
     check_support(work)
     for group, size in work.group_sizes.items():
         roomiest = max(work.options[group], key=work.room.__getitem__)
@@ -49,7 +49,7 @@ def packed(work: Workload, budget: Budget) -> Assignment:
 def _greedy(
     units: Workload, options: Sequence[Sequence[int]], pick: Callable[..., int]
 ) -> Assignment | None:
-    """Those with least choice first, and the largest of them, to the most or the least room."""
+    """Pack the most constrained and largest groups first, by worst fit or best fit as `pick` says."""
     left, assignment = list(units.room), [0] * len(options)
     for unit in sorted(range(len(options)), key=lambda at: (len(options[at]), -units.sizes[at])):
         able = [device for device in options[unit] if left[device] >= units.sizes[unit]]

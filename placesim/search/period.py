@@ -1,4 +1,4 @@
-"""The least period of a pipeline: contiguous stages first, then any split, and then proof."""
+"""Minimising a pipeline's period: contiguous stages, then annealing, then branch and bound."""
 
 from collections.abc import Sequence
 from math import inf
@@ -26,9 +26,9 @@ _CLUSTER_HEAT = 0.1
 def fastest(
     work: Workload, starts: Sequence[Assignment], budget: Budget, seed: int, *, any_split: bool
 ) -> tuple[Solution | None, Solution | None]:
-    """The best contiguous split if one fits, and with `any_split` the best of all.
+    """Return the best contiguous split if one fits, and with `any_split` also the best of all.
 
-    That is no slower than any of `starts`, which fit.
+    The latter is no slower than any of `starts`, which fit.
     """
     (units, unit_of), random = contracted(work), Random(seed)
     prices = bounds.prices(units)
@@ -46,7 +46,7 @@ def fastest(
     if not any_split:
         return contiguous, None
     known = [[each[group] for group in work.members] for each in starts]
-    best, method = min([*filter(None, [staged]), *known], key=period_ms), "annealing"
+    best = min([*filter(None, [staged]), *known], key=period_ms)
     count, annealer = len(units.tasks), Annealer(units, random)
     share = 0.01 if count <= _SURELY_BRANCHED else 0.7 if count <= MOST_BRANCHED else 1
     annealing = budget.part(share)
@@ -60,16 +60,15 @@ def fastest(
         is_proven = tree.search(period_ms(best))
         best = tree.best or best
         if is_proven:
-            bound_ms, method = period_ms(best), "branch and bound"
-    if best is staged and method == "annealing":
-        method = "dynamic programming"
-    return contiguous, found(best, method)
+            bound_ms = period_ms(best)
+            return contiguous, found(best, "branch and bound")
+    return contiguous, found(best, "dynamic programming" if best is staged else "annealing")
 
 
 def _in_clusters(
     units: Workload, best: Assignment, bound_ms: float, budget: Budget, random: Random
 ) -> Assignment:
-    """Anneals clusters of tasks, among which a far better split is only a few moves away."""
+    """Anneal a coarsened workload, in which a far better split is only a few moves away."""
     best_ms = max(units.loads_ms(best))
     for turn, part in enumerate(_CLUSTER_PARTS):
         if not (budget.spend(30 * (len(best) + len(units.flows))) and is_better(bound_ms, best_ms)):
@@ -86,7 +85,7 @@ def _in_clusters(
 def _staged(
     units: Workload, orders: Orders, bound_ms: float, budget: Budget, random: Random
 ) -> Assignment | None:
-    """The best stages of many orders. Most keep the best stages so far, and shift their edges."""
+    """Return the best contiguous split over many orders, most of which vary the best so far."""
     stages, steps = Stages(units), 2 * len(units.flows) + orders.steps()
     best, best_ms, best_stages = None, inf, list[int]()
     for turn in range(_ORDERS_PER_BLOCK * len(orders.blocks)):

@@ -12,7 +12,7 @@ from placesim.search.list_scheduling import Listed, Lister
 
 
 def heft(work: Workload, budget: Budget) -> Listed:
-    """HEFT, within the memories. Where nothing fits, it is HEFT without them."""
+    """Schedule by HEFT within the memories, or without them if nothing fits."""
     lister = Lister(work)
     listed = lister.heft()
     with suppress(PlacesimError):
@@ -21,7 +21,7 @@ def heft(work: Workload, budget: Budget) -> Listed:
 
 
 def fill(work: Workload) -> Assignment:
-    """The devices are filled one after another. What finds no room goes where there is most."""
+    """Fill the devices one after another. A group that fits nowhere goes where most is free."""
     left, full, devices = list(work.room), set[int](), {}
     for group, size in work.group_sizes.items():
         options = work.options[group]
@@ -34,7 +34,7 @@ def fill(work: Workload) -> Assignment:
 
 
 def on_one(work: Workload, device: int) -> Assignment:
-    """One device, whatever its memory. What cannot run there goes where it is quickest."""
+    """Put every task on one device, whatever its memory, or else where it is quickest."""
     devices = {
         group: min(
             work.options[group],

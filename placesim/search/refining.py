@@ -1,4 +1,4 @@
-"""Placement where the true cost is dear to compute, and only nearly a sum over tasks.
+"""Placement where the true cost is expensive to compute, and only nearly a sum over tasks.
 
 An exact search of a model that is such a sum proposes placements. The true cost judges each, and
 corrects the model. A second model, which never overstates, says what need not be tried.
@@ -12,6 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from placesim.schedule.workload import Assignment
+from placesim.search import makespan
 from placesim.search.budget import Budget
 from placesim.search.serial import Serial
 from placesim.search.solution import Solution, is_better
@@ -24,26 +25,29 @@ _MOST_ENUMERATED_TASKS = 200
 
 
 class Trial(NamedTuple):
-    """What the true cost makes of a placement."""
+    """The outcome of simulating one placement."""
 
     overflows: bool
     value_ms: float
     times_ms: Sequence[float] = ()
-    """Of each task."""
+    """The simulated time of each task."""
 
 
 class Goal(NamedTuple):
-    """An objective, as the models see it."""
+    """An objective, as the surrogate models evaluate and optimise it."""
 
     value_ms: Callable[[Serial, Assignment], float]
-    """For the model that never overstates, this does not either."""
+    """Evaluates a placement. On the optimistic model, the value is a lower bound."""
     best: Callable[[Serial, Assignment, Budget], Solution | None]
-    """The best placement for a model, given the best so far."""
+    """Finds the best placement for a model, given the best so far."""
     is_sum: bool
 
 
 class Refiner:
-    """`floor` is the model that never overstates. A trial takes `steps` of the budget."""
+    """Improves a placement by simulating what a surrogate model proposes.
+
+    `floor` is the optimistic model, which never overstates. A trial takes `steps` of the budget.
+    """
 
     def __init__(
         self, floor: Serial, goal: Goal, trial: Callable[[Assignment], Trial], steps: float
@@ -58,7 +62,7 @@ class Refiner:
         self.record = Trial(True, inf)
 
     def found(self, starts: Sequence[Assignment], budget: Budget) -> Solution:
-        """The best placement that the budget finds. Every start is weighed, whatever is left."""
+        """Return the best placement within the budget. Every start is tried, even beyond it."""
         for start in starts:
             self._try(start, budget)
         bound = self.goal.best(self.floor, self.best, budget.part(0.1))
@@ -72,8 +76,11 @@ class Refiner:
                 break
             if self._try(proposal.assignment, budget) is None:
                 break
+        proposed = self.best
         while self._may_gain(bound_ms) and any(self._tries(self._neighbours(budget), budget)):
-            method = f"{method.removesuffix(' and local search')} and local search"
+            continue
+        if self.best is not proposed and method != makespan.LOCAL_SEARCH:
+            method = f"{method} and local search"
         if self._may_gain(bound_ms) and self._exhausted(budget):
             bound_ms, method = self.record.value_ms, "simulating all that could be better"
         return Solution(self.best, self.record.value_ms, bound_ms, method)
@@ -85,7 +92,9 @@ class Refiner:
         return budget.spend() and budget.steps > self.steps
 
     def _try(self, assignment: Assignment, budget: Budget) -> bool | None:
-        """Whether it is the best so far. None if it needed no trial."""
+        """Simulate a placement, and return whether it is the best so far, or None if it was
+        skipped.
+        """
         key = tuple(assignment)
         if key in self.tried or not self._may_gain(self.goal.value_ms(self.floor, key)):
             return None
@@ -107,13 +116,13 @@ class Refiner:
                 yield self._try(assignment, budget)
 
     def _corrected(self) -> Serial:
-        """The model with each cost as it was last seen, or as the best placement has it."""
+        """Return the model with each cost as it was last seen, or as the best placement has it."""
         for costs, device, ms in zip(self.costs_ms, self.best, self.record.times_ms, strict=False):
             costs[device] = ms
         return replace(self.model, work=replace(self.model.work, costs_ms=self.costs_ms))
 
     def _neighbours(self, budget: Budget) -> list[Assignment]:
-        """The likeliest of those that move one segment, or a few tasks at one of its ends."""
+        """Return the most promising moves of one segment, or of a few tasks at one of its ends."""
         model, best, scored = self._corrected(), list(self.best), []
         now_ms, options = self.goal.value_ms(model, best), model.work.options
         for span, device in _changes(best, len(model.work.devices)):
@@ -131,7 +140,7 @@ class Refiner:
         return [each[-1] for each in scored]
 
     def _exhausted(self, budget: Budget) -> bool:
-        """Whether it has tried every placement whose floor is below the best."""
+        """Try the placements whose lower bound is below the best, and return whether that was all."""
         if sum(len(each) > 1 for each in self.floor.work.options) > _MOST_ENUMERATED_TASKS:
             return False
         most = int(0.7 * budget.steps / self.steps)
@@ -142,14 +151,15 @@ class Refiner:
         return is_all and len(done) == len(rivals)
 
     def _by_floor(self, budget: Budget) -> Iterator[Assignment]:
-        """The placements that may still gain, lowest floor first where that is a sum."""
+        """Yield the placements that may still gain, lowest bound first if the objective is a sum."""
         floor, weight = self.floor, float(self.goal.is_sum)
         rests_ms, costs_ms = floor.rests_ms(), floor.work.costs_ms
         heap: list[tuple[float, int, float, tuple[int, ...]]] = [(0.0, 0, 0.0, ())]
         while heap and budget.spend(8 + len(heap[0][3]) / 20):
             _, _, so_far_ms, start = heappop(heap)
             if (task := len(start)) == len(costs_ms):
-                yield from [start] * self._may_gain(self.goal.value_ms(floor, start))
+                if self._may_gain(self.goal.value_ms(floor, start)):
+                    yield start
                 continue
             for device in floor.work.options[task]:
                 at_ms = so_far_ms + floor.toll_ms(start[-1] if start else None, device)

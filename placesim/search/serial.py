@@ -1,6 +1,6 @@
-"""The best placement where one task runs at a time, in a fixed order.
+"""Optimal placement where one task runs at a time, in a fixed order.
 
-The latency is then a sum: each task's cost, a toll wherever the device changes, and each copy.
+The latency is then a sum: each task's cost, an overhead wherever the device changes, and each copy.
 """
 
 from collections import defaultdict
@@ -21,22 +21,22 @@ _SCALED_TOTAL = 1e5
 
 @dataclass(frozen=True)
 class Serial:
-    """A workload without groups, on a runtime that takes turns."""
+    """A workload without groups, on a runtime that runs one task at a time."""
 
     work: Workload
     launch_ms: Sequence[float]
     switch_ms: float
     pools: Sequence[int]
-    """By device, the first that shares its memory."""
+    """For each device, the first device that shares its memory."""
 
     def toll_ms(self, before: int | None, device: int) -> float:
-        """What it costs to go on to a device. None is the start."""
+        """Return the cost of going on from one device to another. None is the start of the run."""
         if before == device:
             return 0.0
         return self.launch_ms[device] + self.switch_ms * (before is not None)
 
     def latency_ms(self, assignment: Assignment) -> float:
-        """The sum."""
+        """Return the sum of an assignment's task costs, launches, switches and copies."""
         work, before = self.work, (None, *assignment)
         total_ms = sum(costs[d] for costs, d in zip(work.costs_ms, assignment, strict=True))
         total_ms += sum(map(self.toll_ms, before, assignment))
@@ -46,14 +46,14 @@ class Serial:
         return total_ms
 
     def fits(self, assignment: Assignment) -> bool:
-        """Whether every memory holds its tasks' bytes."""
+        """Return whether every memory holds its tasks' bytes."""
         held: dict[int, int] = defaultdict(int)
         for pool, size in zip(self.pools, self.work.held_bytes(assignment), strict=True):
             held[pool] += size
         return all(size <= self.work.room[pool] for pool, size in held.items())
 
     def rests_ms(self) -> list[list[float]]:
-        """By task and its device, the least time of it and all after it, without copies."""
+        """Return, by task and device, the least time of it and all later tasks, without copies."""
         devices = range(len(self.work.devices))
         entry_ms = [self.launch_ms[device] + self.switch_ms for device in devices]
         rests = [[0.0] * len(devices)]
@@ -65,7 +65,7 @@ class Serial:
 
 
 def quickest(serial: Serial, budget: Budget) -> Solution | None:
-    """The optimum, by the cheapest method that gives it. None if nothing fits.
+    """Return the optimum by the cheapest method that gives it, or None if nothing fits.
 
     If the solver has to stop, it is the optimum without copies and memories, which may not fit.
     """
@@ -113,7 +113,10 @@ def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Solutio
 
 
 def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float]:
-    """HiGHS's placement if it has one, and its bound, which is infinite if there can be none."""
+    """Solve the placement as an integer program, and return any assignment and a lower bound.
+
+    The bound is infinite if no assignment fits.
+    """
     work, program = serial.work, solver.Program()
     scale = _SCALED_TOTAL / (sum(map(min, work.costs_ms)) + max(serial.launch_ms) or 1.0)
     chosen = [
@@ -149,7 +152,7 @@ def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float
 def _add_copies(
     program: solver.Program, work: Workload, chosen: Sequence[dict[int, int]], scale: float
 ) -> None:
-    """A copy to a device is due if a target is there, and the source on one of some others."""
+    """Add a variable for each possible copy, which is due if its source and a target are apart."""
     for source, targets, size in work.flows:
         for device in sorted({each for task in targets for each in chosen[task]}):
             by_time = defaultdict(list)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from placesim.schedule.workload import Assignment
 
 TIE = 1e-9
-"""Times that differ by less than this part are equal."""
+"""Times that differ by less than this fraction are equal."""
 
 
 class Solution(NamedTuple):
-    """The best placement that was seen."""
+    """The best placement that a search found."""
 
     assignment: Assignment
     value_ms: float
@@ -22,5 +22,5 @@ class Solution(NamedTuple):
 
 
 def is_better(new_ms: float, old_ms: float) -> bool:
-    """Whether it is less by more than rounding."""
+    """Return whether the new time is below the old one by more than rounding."""
     return new_ms < old_ms * (1 - TIE)

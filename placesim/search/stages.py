@@ -32,7 +32,7 @@ class Stages:
         self.states: list[tuple[int, ...]] = self._states()
 
     def steps(self) -> float:
-        """What one order costs."""
+        """Return the budget steps that splitting one order takes."""
         cells = min(len(self.work.tasks), _MOST_CUTS) ** 2
         tables = len(self.states) * len(self.pools)
         return (
@@ -43,7 +43,7 @@ class Stages:
         )
 
     def split(self, blocks: Sequence[Sequence[int]]) -> tuple[Assignment, list[int]] | None:
-        """The device and the stage of each task, from blocks of them in order. None if none fit."""
+        """Return each task's device and stage, for blocks of tasks in order, or None if none fit."""
         places = numpy.empty(len(self.work.tasks), dtype=int)
         places[[task for block in blocks for task in block]] = numpy.repeat(
             numpy.arange(len(blocks)), [len(block) for block in blocks]
@@ -71,7 +71,10 @@ class Stages:
         return devices[places].tolist(), stages[places].tolist()
 
     def _states(self) -> list[tuple[int, ...]]:
-        """Where all mixes of kinds are too many, the kinds come in the order of the devices."""
+        """Return the counts of used devices by kind.
+
+        If all mixes are too many, devices go in order.
+        """
         if prod(len(pool) + 1 for pool in self.pools) <= _MOST_STATES:
             return list(product(*(range(len(pool) + 1) for pool in self.pools)))
         used = range(len(self.work.devices) + 1)
@@ -82,7 +85,9 @@ class Stages:
         return [each for each in fewer if each[1] in known]
 
     def _thinned(self, places: Any, count: int) -> Any:
-        """Of too many places to cut, the one with least traffic in each stretch of like weight."""
+        """Merge places until few cuts remain: in each stretch of like weight, that of least
+        traffic.
+        """
         if count <= _MOST_CUTS:
             return places
         first, last = self._spans(places)
@@ -100,13 +105,13 @@ class Stages:
         return (numpy.cumsum(is_cut) - is_cut)[places]
 
     def _spans(self, places: Any) -> tuple[Any, Any]:
-        """The first and the last place of each flow's tasks."""
+        """Return the first and the last place of each flow's tasks."""
         starts = numpy.searchsorted(self.end_flows, numpy.arange(len(self.flow_sizes)))
         ends = places[self.end_tasks]
         return numpy.minimum.reduceat(ends, starts), numpy.maximum.reduceat(ends, starts)
 
     def _loads_ms(self, places: Any, count: int) -> list[Any]:
-        """By kind of device, the load of the stage from each place up to each other."""
+        """Return, by kind of device, the load of the stage from each place up to each other."""
 
         def between(values: Any) -> Any:
             sums = numpy.concatenate(([0.0], numpy.cumsum(numpy.bincount(places, values, count))))
@@ -129,7 +134,7 @@ class Stages:
         return numpy.minimum.reduce(tolls or [0 * self.flow_sizes])
 
     def _crossing(self, places: Any, count: int, tolls_ms: Any) -> Any:
-        """The tolls of the flows that have tasks both in and out of each stage.
+        """Return the transfer costs of the flows that have tasks both in and out of each stage.
 
         A stage from i to j has some of a flow's tasks if, for just one task at p and the one before
         it at q, q < i <= p < j. Those are rectangles, and so is the case that it has them all.

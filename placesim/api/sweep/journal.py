@@ -76,11 +76,14 @@ class Journal:
 
     @property
     def other_rows(self) -> int:
-        """How many rows the file keeps from other sweeps."""
+        """Return how many rows the file keeps from other sweeps."""
         return sum(bool(row.get(_ID)) for row in self._others.rows)
 
     def read(self) -> dict[int, Outcome]:
-        """The finished rows of an earlier run, by their place. Those that failed are run again."""
+        """Return an earlier run's finished rows by their place in the grid.
+
+        Failed rows are left out.
+        """
         self._load()
         return {at: done for at, row in self._own.items() if (done := _outcome(row))}
 
@@ -147,7 +150,7 @@ def _with_decimal_points(row: Cells) -> Cells:
 
 
 def _digest(*parts: object) -> str:
-    """It starts with a letter, so that no spreadsheet takes it for a number."""
+    """Return a short digest that starts with a letter, so that no spreadsheet reads a number."""
     return "s" + sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:12]
 
 

@@ -1,4 +1,4 @@
-"""A sweep's scenarios, a batch at a time: here, on local processes, or on a Dask cluster."""
+"""Evaluating a sweep's scenarios in batches: in this process, in a process pool, or on Dask."""
 
 import multiprocessing
 import os
@@ -35,13 +35,13 @@ class WorkersLostError(PlacesimError):
 
 
 def here(evaluator: Evaluator, batches: Sequence[Batch]) -> Generator[Done]:
-    """In this process."""
+    """Yield the outcomes one by one, evaluated in this process."""
     for at, settings in (each for batch in batches for each in batch):
         yield {at: evaluator.outcome(settings)}
 
 
 def on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> Generator[Done]:
-    """On `jobs` processes of this machine."""
+    """Yield each batch's outcomes as it ends, evaluated by `jobs` processes of this machine."""
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
     packed = pickle.dumps(evaluator.base)
@@ -62,7 +62,10 @@ def on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> G
 def on_dask(
     evaluator: Evaluator, batches: Sequence[Batch], dask: Any, jobs: int
 ) -> Generator[Done]:
-    """On a `Client`, a cluster, a scheduler's address, or `jobs` workers of a 'local' cluster."""
+    """Yield each batch's outcomes as it ends, evaluated on Dask.
+
+    `dask` is a `Client`, a cluster, a scheduler's address, or 'local' for `jobs` new workers.
+    """
     with ExitStack() as stack:
         client = _connect(dask, jobs, stack)
         yield from _gather(client, pickle.dumps(evaluator.base), batches)
@@ -140,12 +143,12 @@ def _run(packed: bytes, batch: Batch) -> Done:
 
 @lru_cache(maxsize=1)
 def _evaluator(packed: bytes) -> Evaluator:
-    """The bytes are this program's own, never a file's."""
+    """Unpickle a scenario once for each worker. The bytes are placesim's own, never a file's."""
     return Evaluator(pickle.loads(packed))
 
 
 def _follow_the_parent() -> None:
-    """The parent sees to Ctrl-C, and a worker ends with it even if it is killed."""
+    """Make a worker ignore Ctrl-C, and end with its parent even if that is killed."""
 
     def end_with_it() -> None:
         if parent := multiprocessing.parent_process():

@@ -1,1 +1,1 @@
-"""Measurements and terms in, factors and intervals out. docs/fitting.md gives the method."""
+"""Fitting factors and intervals to measurements. docs/fitting.md gives the method."""

@@ -1,4 +1,4 @@
-"""One fit of some timings, written into the profiles that it started from."""
+"""Turning the solution of one fit into the `[fit]` sections of profiles."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,11 +28,11 @@ class _Seen:
 
     parts: list[Part] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=lambda: defaultdict(int))
-    """By chip, those that time such a kernel alone."""
+    """By chip, the count of timings of such a kernel alone."""
 
 
 class Fitted:
-    """The solution for some samples."""
+    """The corrections that best explain some samples, from which each chip's profile is built."""
 
     def __init__(self, chips: Chips, samples: Sequence[Sample]) -> None:
         self.chips = chips
@@ -54,7 +54,10 @@ class Fitted:
         self.logs = solver.solve(chips, self.samples, self.floors)
 
     def profile(self, name: str, own: Misses, borrowed: Misses) -> Profile:
-        """A chip's profile. `borrowed` has the misses on chips that were left out."""
+        """Return a chip's fitted profile, with intervals from held-out residuals.
+
+        `own` has those of workloads that were left out, and `borrowed` those of whole chips.
+        """
         chip = self.chips[name]
         before = chip.profile.fit
         if before is None or not before.enabled:
@@ -116,7 +119,7 @@ class Fitted:
         return by_kind
 
     def _floor(self, chip: Chip, device: str) -> float:
-        """Where a kind runs faster than the profile's peak, that peak is not the limit."""
+        """Return the device's floor, lowered if a kind of op runs faster than its peak rates allow."""
         floors = [chip.profile.floor(device)]
         for samples in self._own(chip, device).values():
             ratios = [each.measured_ms / each.limit_ms for each in samples if each.limit_ms]
@@ -125,7 +128,7 @@ class Fitted:
         return _rounded(min(floors))
 
     def _drift(self, chip: Chip, device: str) -> float:
-        """The logarithm by which the timed kinds differ from the old profile, as a rule."""
+        """Return the median log ratio of the timed kinds' times to the old profile's predictions."""
         by_kind = [
             median(log(each.measured_ms / predict(chip.profile, each).time_ms) for each in some)
             for some in (
@@ -136,7 +139,7 @@ class Fitted:
 
 
 def _stretched(entry: FittedClass, drift: float, assumed: Uncertainty) -> FittedClass:
-    """A kind that the timings lack keeps its factors, though it may have drifted like the rest."""
+    """Stretch the interval of a class that was not timed, in case it drifted like the others."""
     if not drift:
         return entry
     old = entry.interval or assumed
@@ -148,8 +151,8 @@ def _extended(
     entry: FittedClass, parts: Sequence[Part], rows: int, interval: Uncertainty | None
 ) -> FittedClass:
     was_measured = bool(entry.dtypes)
-    flops = [*(part.work.flops for part in parts), *entry.flops * was_measured]
-    sizes = [*(part.work.bytes for part in parts), *entry.bytes * was_measured]
+    flops = [*(part.work.flops for part in parts), *(entry.flops if was_measured else ())]
+    sizes = [*(part.work.bytes for part in parts), *(entry.bytes if was_measured else ())]
     return FittedClass(
         factors=entry.factors,
         rows=entry.rows + rows,
@@ -161,5 +164,5 @@ def _extended(
 
 
 def _rounded(value: float) -> float:
-    """Four figures are more than any timing has, and hide the last bits of the arithmetic."""
+    """Round to four figures, which is more than any timing has and hides floating-point noise."""
     return float(f"{value:.4g}")

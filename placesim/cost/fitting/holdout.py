@@ -1,4 +1,4 @@
-"""A fit with its held-out errors: every timing is predicted by a fit that did not see it."""
+"""Cross-validated fitting: every timing is also predicted by a fit that did not see it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,10 +24,11 @@ class Outcome:
     profiles: dict[str, Profile]
     samples: list[Sample]
     left_out: str | None
-    """'workloads', or 'shapes' where there is only one. None where there is only one timing."""
+    """What the folds left out: 'workloads', 'shapes' for a single workload, or None for one timing.
+    """
     cases: list[Case]
     chip_cases: list[Case]
-    """With each chip left out in turn, if there are several."""
+    """The held-out cases with each chip left out in turn, if there are several."""
 
 
 def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
@@ -58,7 +59,7 @@ def held_out(
     widening: float = 1.0,
     borrowed: Misses | None = None,
 ) -> list[Case]:
-    """Each sample's estimate by the other folds. Its interval comes from their misses alone."""
+    """Predict each sample by a fit of the other folds, with an interval from their residuals."""
     pairs = list(zip(samples, folds, strict=True))
     fits = {
         fold: Fitted(chips, [sample for sample, other in pairs if other != fold])
@@ -80,17 +81,17 @@ def held_out(
 
 
 def median_error(cases: Iterable[Case]) -> float:
-    """The median error, as a fraction of the measured time."""
+    """Return the median error, as a fraction of the measured time."""
     return median(estimate.error(sample.measured_ms) for sample, estimate in cases)
 
 
 def coverage(cases: Iterable[Case]) -> float:
-    """The fraction of timings inside their intervals."""
+    """Return the fraction of timings inside their intervals."""
     return fmean(estimate.covers(sample.measured_ms) for sample, estimate in cases)
 
 
 def folds_by(samples: Sequence[Sample], key: Callable[[Sample], str], most: int) -> list[int]:
-    """Groups are dealt out in order, so that each fold has some of everything."""
+    """Return each sample's fold. Groups with one `key` are dealt out in sorted order."""
     keys = list(map(key, samples))
     places = {each: at % most for at, each in enumerate(sorted(set(keys)))}
     return [places[each] for each in keys]
@@ -103,7 +104,7 @@ def _kind_and_size(sample: Sample) -> str:
 def _with_errors(
     profile: Profile, left_out: str | None, cases: Sequence[Case], chip_cases: Sequence[Case]
 ) -> Profile:
-    """A chip with no timings of its own states those of other chips, each left out."""
+    """Return the profile with its held-out errors. A chip with no timings gets those of others."""
     assert profile.fit
     devices = dict(profile.fit.devices)
     for device in {sample.device for sample, _ in cases} & devices.keys():

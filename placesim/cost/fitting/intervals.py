@@ -1,4 +1,4 @@
-"""90% intervals, from how far the predictions of held-out timings missed."""
+"""90% prediction intervals, from the residuals of held-out timings."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ _Logs = tuple[float, float]
 
 
 class Misses:
-    """The logarithms of measured over predicted times, by device and class."""
+    """The log residuals of measured over predicted times, by device and cost class."""
 
     def __init__(self, cases: Iterable[tuple[Sample, Estimate]] = (), widening: float = 1) -> None:
         self.logs: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -38,7 +38,7 @@ class Misses:
                     self.logs[sample.device, name].append(miss)
 
     def of_ops(self, device: str, cost_class: str, prior: Uncertainty) -> Uncertainty | None:
-        """The interval of one class, drawn towards that of all the device's ops."""
+        """Return the interval of one class, shrunk towards that of all the device's ops."""
         if not (every := self.logs.get((device, ""))):
             return None
         bounds, own = _bounds(every, prior), self.logs.get((device, cost_class))
@@ -47,7 +47,7 @@ class Misses:
         return interval(*bounds)
 
     def of_models(self, device: str, prior: Uncertainty) -> Uncertainty | None:
-        """The interval of whole models."""
+        """Return the interval of whole models."""
         if not (logs := self.logs.get((device, WHOLE_MODEL))):
             return None
         if len(self.exports[device]) < _ENOUGH <= len(logs):
@@ -57,20 +57,20 @@ class Misses:
 
 
 def interval(low_log: float, high_log: float) -> Uncertainty:
-    """An interval that holds the prediction itself."""
+    """Return the interval between two logarithms, widened to hold the prediction itself."""
     low, high = (min(max(side, _NARROWEST), _WIDEST) for side in (-low_log, high_log))
     return Uncertainty(low=float(f"{exp(-low):.3g}"), high=float(f"{exp(high):.3g}"))
 
 
 def _bounds(logs: Sequence[float], prior: Uncertainty) -> _Logs:
-    """With few misses, the interval that held before counts as one more."""
+    """Return the quantiles of the residuals. With few of them, the prior counts as one more."""
     if len(logs) >= _ENOUGH:
         return _quantiles(logs)
     return _between(_quantiles(logs), (log(prior.low), log(prior.high)), 1 / (len(logs) + 1))
 
 
 def _quantiles(logs: Sequence[float]) -> _Logs:
-    """Too few misses to reach the quantiles are spread out about their middle."""
+    """Return the 5% and 95% quantiles, spread out if there are too few residuals to reach them."""
     low, high = np.quantile(logs, _QUANTILES, method="weibull").tolist()
     more = (sqrt(max(_ENOUGH / len(logs), 1.0)) - 1) * (high - low) / 2
     return low - more, high + more

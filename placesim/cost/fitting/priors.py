@@ -38,11 +38,11 @@ class Correction(NamedTuple):
     device: str
     level: str
     term: str
-    """Empty for every term but the dispatch."""
+    """The term that it scales. An empty name stands for all terms but the dispatch."""
 
 
 def corrections(chip: Chip, device: str, cost_class: str, term: str) -> Iterator[Correction]:
-    """All that may apply to one factor."""
+    """Yield the corrections that multiply one factor."""
     is_apart = term == _DISPATCH or cost_class == cost_classes.HOST or term in chip.hardware_terms
     terms = (term,) if is_apart else ("", term)
     for scope in chip.scopes:
@@ -51,7 +51,7 @@ def corrections(chip: Chip, device: str, cost_class: str, term: str) -> Iterator
 
 
 def spread(chip: Chip, correction: Correction) -> float:
-    """The standard deviation of a correction's logarithm, before any data."""
+    """Return the standard deviation of a correction's logarithm, before any data."""
     if correction.level == cost_classes.HOST:
         return _HOST_SPREAD
     whole, term, dispatch = _SPREADS[_rank(correction.level)]
@@ -65,13 +65,13 @@ def spread(chip: Chip, correction: Correction) -> float:
 
 
 def may_stand_out(chip: Chip, correction: Correction) -> bool:
-    """Whether its prior has heavy tails. One very slow kind must not drag its relatives along."""
+    """Return whether a correction's prior has heavy tails, so that an outlying kind moves alone."""
     is_own = correction.term not in chip.hardware_terms
     return is_own and _rank(correction.level) in ("kind", "variant")
 
 
 def open_levels(timed: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
-    """The (device, level) pairs that timings of some (device, class) pairs may correct."""
+    """Return the (device, level) pairs that timings of some (device, class) pairs may correct."""
     kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
     timed = set(timed)
     for device, cost_class in timed:

@@ -1,4 +1,4 @@
-"""Timings beside the terms that are to explain them."""
+"""Samples: measured times, with the kernels and terms that are to explain them."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -18,22 +18,24 @@ class Chip:
 
     profile: Profile
     groups: tuple[str, ...] = ()
-    """The groups of chips that it borrows from, the widest first."""
+    """The groups of chips with which it shares corrections, the widest first."""
     unlikeness: float = 0.07
-    """An assumption: how far it is from its groups, as a part of how far from its rates."""
+    """The assumed spread of the chip's own corrections, relative to those of its widest group."""
 
     hardware_terms: Mapping[str, bool] = field(default_factory=dict)
-    """Those that count events of the hardware, which take the same time in any kernel, each with
-    whether that time is known."""
+    """The terms that count hardware events, which take the same time in any kernel.
+
+    Each maps to whether the profile cites its rate.
+    """
 
     @property
     def scopes(self) -> tuple[str, ...]:
-        """Its groups, and then itself."""
+        """Return the names under which its corrections are kept: its groups, and then its own."""
         return (*self.groups, self.profile.name)
 
 
 Chips = Mapping[str, Chip]
-"""By their profiles' names."""
+"""The chips of one fit, by the names of their profiles."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,7 @@ class Part:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
-    """One timing."""
+    """One measured time, with the kernels that it covers."""
 
     chip: str
     device: str
@@ -57,9 +59,9 @@ class Sample:
     workload: str
     measured_ms: float
     parts: tuple[Part, ...]
-    """For an op, its main kernel comes first."""
+    """The kernels that were timed. For an op, its main kernel comes first."""
     fixed_ms: float = 0.0
-    """Launches, switches and transfers, which no factor scales."""
+    """The time of launches, switches and transfers, which no factor scales."""
     is_fitted: bool = True
     """False for a timing that is only predicted. It still bears on the intervals."""
     is_scored: bool = True
@@ -69,12 +71,12 @@ class Sample:
 
     @property
     def is_model(self) -> bool:
-        """Whether it times a whole model."""
+        """Return whether the sample times a whole model."""
         return self.kind == WHOLE_MODEL
 
     @property
     def limit_ms(self) -> float:
-        """The time of its kernels at peak rates."""
+        """Return the time of the sample's kernels at peak rates."""
         return sum(part.terms.limit_ms * part.count for part in self.parts)
 
 
@@ -88,16 +90,16 @@ class Estimate:
     doubt: str | None = None
 
     def error(self, measured_ms: float) -> float:
-        """How far off it is, as a fraction of the measured time."""
+        """Return the absolute error, as a fraction of the measured time."""
         return abs(self.time_ms / measured_ms - 1)
 
     def covers(self, measured_ms: float) -> bool:
-        """Whether the interval holds the measured time."""
+        """Return whether the interval holds the measured time."""
         return self.interval_ms[0] <= measured_ms <= self.interval_ms[1]
 
 
 def predict(profile: Profile, sample: Sample) -> Estimate:
-    """The estimate, by the same costing as a simulation's."""
+    """Predict a sample's time and interval, by the same costing as a simulation's."""
     costed = [
         (part.device, kernel_time.cost(profile, part.device, part.work, part.terms), part.count)
         for part in sample.parts
@@ -112,7 +114,7 @@ def predict(profile: Profile, sample: Sample) -> Estimate:
 
 
 def distinct(samples: Iterable[Sample]) -> list[Sample]:
-    """Repeats count once, at their median and in the first workload that has them.
+    """Merge repeats of one kernel into one sample, at their median and in their first workload.
 
     No held-out op is therefore also among those that were fitted.
     """

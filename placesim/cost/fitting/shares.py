@@ -19,14 +19,14 @@ _UNMOVED = 1e-5
 
 
 def priced(graph: Graph) -> list[tuple[Op, str, float]]:
-    """Each op with a usable share, its device, and that share."""
+    """Return each op with a usable share, its device, and that share."""
     records = ((op, op.recorded) for op in graph.ops if op.recorded)
     shares = ((op, record.device, record.share_pct or 0.0) for op, record in records)
     return [(op, device, share) for op, device, share in shares if share >= _LEAST_SHARE_PCT]
 
 
 def predicted_pct(profile: Profile, graph: Graph) -> list[float]:
-    """The estimator's share for each op of `priced`."""
+    """Return the estimator's share for each op of `priced`."""
     ops = priced(graph)
     estimates = _estimates(Estimator.model_validate(profile.estimator), ops)
     scale = sum(share for *_, share in ops) / sum(estimates)
@@ -34,7 +34,7 @@ def predicted_pct(profile: Profile, graph: Graph) -> list[float]:
 
 
 def fit(profile: Profile, graphs: Sequence[Graph]) -> dict[str, float]:
-    """The prices that the plans bear on, by their keys in the profile.
+    """Fit the estimator's prices to compute plans, and return those that moved by dotted key.
 
     Shares have no unit, so the price of moving an element stays, and the others follow it.
     """

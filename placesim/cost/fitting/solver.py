@@ -32,7 +32,7 @@ _Cell = tuple[str, str, str, str]
 
 
 def solve(chips: Chips, samples: Sequence[Sample], floors: Floors) -> dict[Correction, float]:
-    """The logarithm of each correction that the samples bear on."""
+    """Return the logarithm of each correction that the samples bear on."""
     if not samples:
         return {}
     problem = _Problem(chips, samples, floors)
@@ -43,7 +43,10 @@ def solve(chips: Chips, samples: Sequence[Sample], floors: Floors) -> dict[Corre
 
 
 def _descend(problem: "_Problem", x: Array) -> Array:
-    """Reweighted least squares. scipy's solvers either fill the sparse curvature, or crawl."""
+    """Minimise the loss by reweighted least squares with a line search.
+
+    SciPy's solvers either fill in the sparse Hessian or converge too slowly.
+    """
     loss = problem.loss(x)
     for _ in range(_MOST_STEPS):
         step, before = problem.step(x), loss
@@ -57,7 +60,7 @@ def _descend(problem: "_Problem", x: Array) -> Array:
 
 
 class _Problem:
-    """The unknowns are the corrections in units of their spreads, so each has a unit prior."""
+    """A robust least-squares problem over the corrections, each scaled to have a unit prior."""
 
     def __init__(self, chips: Chips, samples: Sequence[Sample], floors: Floors) -> None:
         cells: dict[_Cell, int] = {}
@@ -91,12 +94,12 @@ class _Problem:
         self.sharpness = _SHARPNESS[0]
 
     def loss(self, x: Array) -> float:
-        """The pseudo-Huber loss, with the priors."""
+        """Return the pseudo-Huber loss, with the priors."""
         penalties = np.where(self.is_heavy, _FREEDOM * np.log1p(x**2 / _FREEDOM), x**2) / 2
         return float((np.sqrt(1 + self._misses(x)[0] ** 2) - 1).sum() + penalties.sum())
 
     def step(self, x: Array) -> Array:
-        """Gauss and Newton's."""
+        """Return the Gauss-Newton step for the current residuals."""
         misses, entries = self._misses(x)
         shape = len(misses), self.design.shape[0]
         slopes = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
@@ -120,7 +123,7 @@ class _Problem:
         return sparse.csr_matrix((values, tuple(places)), (len(cells), len(columns)))
 
     def _misses(self, x: Array) -> tuple[Array, Array]:
-        """Each sample's log miss in units of the noise, and its slope by each entry."""
+        """Return each sample's log residual in units of the noise, and the Jacobian's entries."""
         logs = np.clip(self.design @ x, -_LARGEST_LOG, _LARGEST_LOG)
         times_ms, count = self.times_ms * np.exp(logs)[self.cell], len(self.measured_ms)
         lanes = np.bincount(self.lane, times_ms, len(self.sample_of_part) * self.width)

@@ -1,1 +1,1 @@
-"""The names, tensor formats and kernel configs of CANN, the software of Huawei's Ascend."""
+"""CANN, the software of Huawei's Ascend: its names, tensor formats, kernel configs and traces."""

@@ -22,12 +22,12 @@ _MOST_FILES = 20_000
 
 
 def read(source: Source) -> Graph:
-    """One op for each binary of a file."""
+    """Read a kernel config as a bag, with one op for each binary."""
     return variants.graph_of(source.name, (_config(source),), source.dims, source.model)
 
 
 def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
-    """The same for every config under a folder, or None if it has none."""
+    """Read every kernel config under a folder as one bag, or return None if it has none."""
     catalog, faults = list[OpBinaries](), list[tuple[str, str]]()
     for path in _candidates(folder):
         try:
@@ -50,7 +50,7 @@ def _is_of_another_chip(path: Path, model: str | None) -> bool:
 
 
 def _candidates(folder: Path) -> list[Path]:
-    """A toolkit names its configs after their ops, and keeps them under config/SOC."""
+    """Return the files that may be configs. A toolkit keeps its own under config/SOC."""
     found = [
         path
         for path in folder.rglob("*.json*")

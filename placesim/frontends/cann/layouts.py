@@ -27,19 +27,19 @@ _AS_NCHW = {
 
 
 def format_name(text: str) -> str:
-    """'NC1HWC0' for 'FORMAT_NC1HWC0:1', whose number is a sub-format."""
+    """Normalise a format's name: 'FORMAT_NC1HWC0:1', with its sub-format, becomes 'NC1HWC0'."""
     name = text.strip().upper().removeprefix("FORMAT_").partition(":")[0]
     return _SAME.get(name, name or ND)
 
 
 def usual_c0(dtype: str) -> int:
-    """The elements in one block."""
+    """Return how many elements of a dtype fill one block."""
     return 8 * BLOCK_BYTES // DTYPES[dtype].bits
 
 
 @cache
 def layout_of(name: str, rank: int, c0: int, channels: int = 1) -> Layout:
-    """A format for a logical tensor. `channels` is the axis that C0 cuts, in an image or filter.
+    """Return a format's layout. `channels` is the axis that C0 cuts, in an image or a filter.
 
     A filter's output channels are first, or last if its input channels are next to last.
     """
@@ -56,7 +56,7 @@ def layout_of(name: str, rank: int, c0: int, channels: int = 1) -> Layout:
 
 
 def device_shape(shape: Shape, layout: Layout) -> Shape:
-    """The shape that a profiler shows."""
+    """Return the shape in which the device stores a tensor, as a profiler shows it."""
     padded, c0 = layout.padded_shape(shape), (1, *layout.block)[-1]
     if layout.format == NZ:
         *outer, rows, columns = padded
@@ -70,10 +70,11 @@ def device_shape(shape: Shape, layout: Layout) -> Shape:
 
 
 def logical(shape: Shape, name: str) -> tuple[Shape, Layout]:
-    """A profiler's shape as a logical one, channels first. Padding cannot be told from data.
+    """Return the logical, channels-first shape and the layout for a profiler's shape.
 
-    A filter comes back as 1 x 1, with its kernel's positions among its input channels. A shape that
-    is not of its format, as a scalar's is not, stays as it is.
+    Padding cannot be told from data. A filter comes back as 1 x 1, with its kernel's positions
+    among its input channels. A shape that is not of its format, as a scalar's is not, stays as it
+    is.
     """
     rank, c0 = len(shape), max((1, *shape)[-1], 1)
     if name.startswith(NZ) and rank >= 4:
@@ -89,6 +90,6 @@ def logical(shape: Shape, name: str) -> tuple[Shape, Layout]:
 
 
 def channels_first(shape: Shape, name: str) -> Shape:
-    """A plain image or filter with its axes as in NCHW."""
+    """Return the shape of a plain image or filter with its axes as in NCHW."""
     axes = _AS_NCHW.get(name, ())
     return tuple(shape[axis] for axis in axes) if len(axes) == len(shape) else shape

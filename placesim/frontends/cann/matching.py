@@ -27,7 +27,7 @@ _EXAMPLE = "such as 'float16, float32, int8 -> int8'"
 
 
 class Given(NamedTuple):
-    """A tensor of a signature. What is None may be anything."""
+    """A tensor of a signature. A field that is None matches anything."""
 
     dtype: str | None = None
     format: str | None = None
@@ -35,7 +35,10 @@ class Given(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A call. An input that is None or left out is absent, and an output may then be anything."""
+    """A call's tensors and attributes.
+
+    An input that is None or left out is absent, while such an output matches anything.
+    """
 
     inputs: tuple[Given | None, ...]
     outputs: tuple[Given | None, ...] = ()
@@ -43,20 +46,20 @@ class Signature(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """One way in which a call is not a binary's."""
+    """One way in which a call differs from what a binary takes."""
 
     place: str
     given: str
     wanted: str
     input_at: int | None = None
-    """Set where casting this input would mend it, with no loss."""
+    """The input's position, if a lossless cast of it would remove the difference."""
 
     def __str__(self) -> str:
         return f"{self.place} is {self.given}, and the kernel takes {self.wanted}"
 
 
 class Answer(NamedTuple):
-    """The binaries that serve a call, or with none, the nearest."""
+    """The binaries that serve a call, the nearest binary, and how the call differs from that."""
 
     served_by: tuple[Variant, ...]
     nearest: Variant
@@ -64,7 +67,7 @@ class Answer(NamedTuple):
 
 
 def parse(text: str) -> Signature:
-    """From 'float16, float16:NZ, none -> float16 transpose_x1=true'."""
+    """Parse a signature, such as 'float16, float16:NZ, none -> float16 transpose_x1=true'."""
     sides = re.split(r"->|\u2192|\bto\b", re.sub(r"[()]", " ", text))
     items = [_ITEM.findall(side) for side in sides]
     attrs = dict(_attribute(item) for side in items for item in side if "=" in item)
@@ -75,7 +78,10 @@ def parse(text: str) -> Signature:
 
 
 def answer(config: OpBinaries, call: Signature) -> Answer:
-    """Of the nearest, one that lossless casts reach comes first, and then the narrowest."""
+    """Look a call up among an op's binaries.
+
+    The nearest is one that lossless casts reach, and then the narrowest.
+    """
     known = {name for variant in config.variants for name in variant.attrs}
     if strangers := call.attrs.keys() - known:
         raise unknown_name(f"attribute of {config.op_type}", min(strangers), sorted(known))
@@ -99,12 +105,12 @@ def answer(config: OpBinaries, call: Signature) -> Answer:
 
 
 def wider(dtype: str) -> tuple[str, ...]:
-    """The types that hold every value of one, the smallest first."""
+    """Return the dtypes that hold every value of `dtype`, the smallest first."""
     return _WIDER.get(dtype, ())
 
 
 def signature_text(variant: Variant) -> str:
-    """As `parse` takes it."""
+    """Return a binary's signature in the form that `parse` takes."""
     sides = (variant.inputs, variant.outputs)
     return " -> ".join(", ".join(map(slot_text, side)) for side in sides)
 
@@ -153,7 +159,7 @@ def _differences(
 
 
 def _folded(slots: Sequence[Slot | None], tensors: Sequence[Given | None]) -> list[Given | None]:
-    """A list slot may be given once, or once for each of its tensors."""
+    """Return the tensors with one for each list slot, which may be given once for each member."""
     left = list(tensors)
     for at, slot in enumerate(slots):
         while slot and slot.is_list and len(left) > len(slots) and left[at] == left[at + 1]:
@@ -162,7 +168,10 @@ def _folded(slots: Sequence[Slot | None], tensors: Sequence[Given | None]) -> li
 
 
 def _misfits(slot: Slot, given: Given, has_own: bool) -> Iterator[tuple[str, str]]:
-    """A tensor's own format counts if any binary lists it. Otherwise it is taken for ND."""
+    """Yield what a tensor has and a slot wants, where they differ.
+
+    A format that no binary lists is taken for ND.
+    """
 
     def takes(dtype: str) -> bool:
         if given.dtype is None or not slot.by_width:

@@ -114,7 +114,7 @@ _FUSED = "FusionOp_"
 
 
 class Meaning(NamedTuple):
-    """What an op type stands for."""
+    """The operator and the variant that one of CANN's op types stands for."""
 
     operator: str | None
     variant: str | None = None
@@ -123,33 +123,33 @@ class Meaning(NamedTuple):
 
 
 def dtype_of(text: str) -> str:
-    """placesim's name for a profiler's DT_BF16 or FLOAT, or a config's float8_e4m3fn."""
+    """Return placesim's name for a profiler's DT_BF16 or FLOAT, or a config's float8_e4m3fn."""
     name = text.strip().lower().removeprefix("dt_")
     return _DTYPES.get(name) or values.dtype(name)
 
 
 def stem(op_type: str) -> str:
-    """The same for MatMul, MatMulV3 and mat_mul_v3, and for Concat and ConcatD."""
+    """Return an op type without its version, so that MatMul, MatMulV3 and mat_mul_v3 are equal."""
     if not re.search(r"\dD$", op_type) or re.search(r"V\dD$", op_type):
         op_type = _ENDING.sub("", op_type)
     return op_type.lower().replace("_", "")
 
 
 def kernel_of(operator: str) -> str:
-    """The name of the op that runs an operator."""
+    """Return the name of CANN's op that runs an operator."""
     operator = "matmul" if operator in ("linear", "einsum") else operator
     return _KERNELS.get(operator, operator.title().replace("_", "")).split()[0]
 
 
 def stems_of(operator: str) -> list[str]:
-    """Those of the ops whose kernel configs speak for an operator."""
+    """Return the stems of the op types whose kernel configs apply to an operator."""
     names = _KERNELS.get("matmul" if operator == "linear" else operator, "")
     return [stem(name) for name in (*names.split(), operator)]
 
 
 @lru_cache(maxsize=4096)
 def meaning(op_type: str) -> Meaning:
-    """A fusion is led by its product, or else by its first op."""
+    """Return what an op type stands for. A fusion is led by its matmul or conv, or its first op."""
     if op_type.startswith(_FUSED):
         parts = [meaning(part) for part in op_type.removeprefix(_FUSED).split("_")]
         products = (

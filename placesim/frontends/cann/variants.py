@@ -39,9 +39,10 @@ def graph_of(
     model: str | None,
     unread: Sequence[tuple[str, str]] = (),
 ) -> Graph:
-    """`model` picks an op, a chip, or both as 'ascend950/Quantize'.
+    """Return a bag with an op for each binary, at the size that `dims` states or a stand-in.
 
-    `unread` has the path of each config that could not be read, and the cause.
+    `model` picks an op, a chip, or both as 'ascend950/Quantize'. `unread` has the path of each
+    config that could not be read, and the cause.
     """
     offer(dims, ["elements"])
     if strangers := dims.keys() - {"elements"}:
@@ -117,7 +118,7 @@ def _ops(config: OpBinaries, shape: tuple[int, int], before: int) -> Iterator[Op
 
 
 def _dims(kind: str, rows: int, columns: int) -> Dims | None:
-    """A conv is taken as 1 x 1, and attention as of one head."""
+    """Return stand-in dimensions, in which a conv is 1 x 1 and an attention has one head."""
     if kind == "matmul":
         return MatmulDims(batch=1, m=rows, k=columns, n=columns)
     if kind == "attention":

@@ -17,10 +17,10 @@ _LONGEST_CAUSE = 1000
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One timing."""
+    """One measured time, and what it is of."""
 
     number: int
-    """Its place among the file's records, from 1."""
+    """The row's place among the file's records, from 1."""
     name: str
     time_ms: float
     subject: Op | Graph | str
@@ -28,14 +28,14 @@ class Row:
     _: KW_ONLY
     dims: Mapping[str, int] = field(default_factory=dict)
     workload: str = ""
-    """The model or benchmark that it belongs to. A workload is left out of a fit as a whole."""
+    """The model or benchmark of the row, which a fit leaves out as a whole."""
     device: str | None = None
     chip: str | None = None
     host: str | None = None
     """What an op's time includes beside its kernel: the 'call', or that and the 'copies' of its
     inputs and outputs."""
     choice: Choice | None = None
-    """How it was tiled, where a benchmark says so."""
+    """The op's tiling, where a benchmark states it."""
 
 
 Fault = tuple[int, str]
@@ -67,13 +67,13 @@ class Trace:
 
     @property
     def faults(self) -> list[Fault]:
-        """The bad rows, and the row that is cut."""
+        """Return the bad rows, and the row that is cut."""
         return [*self.bad, *([(self.cut_row, CUT_OFF)] if self.cut_row else [])]
 
     def graph(self, model: str | None = None) -> Graph:
-        """Return its run, or else its ops as a bag without their times.
+        """Return the trace's run, or else its ops as a bag without their times.
 
-        A skipped row is no gap if it belongs to another workload than `model`.
+        A skipped row does not count if it belongs to another workload than `model`.
         """
         if self.run:
             return self.run
@@ -113,7 +113,10 @@ class Trace:
 
 
 def busiest(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[str, list[str]]:
-    """Devices work side by side, so their times are never added: one stands for all."""
+    """Return the wanted or the busiest device, and a note if there are several.
+
+    Devices work side by side, so their times are never added.
+    """
     totals = {device: sum(map(_measured_ms, ops)) for device, ops in runs.items()}
     device = wanted or max(runs, key=lambda each: (totals[each], len(runs[each])))
     if device not in runs:
@@ -123,7 +126,7 @@ def busiest(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[str, 
         f"The trace has {len(runs)} devices, busy for {least} to {most}. Only device {device} "
         "is simulated; --model takes another's number."
     )
-    return device, [note] * (len(runs) > 1)
+    return device, [note] if len(runs) > 1 else []
 
 
 def _measured_ms(op: Op) -> float:
@@ -131,7 +134,7 @@ def _measured_ms(op: Op) -> float:
 
 
 def first_of(faults: Sequence[Fault]) -> str:
-    """The first fault in full, and the other rows by number."""
+    """Describe the first fault in full, and the other rows by number."""
     (number, cause), *others = sorted(faults)
     rows = list_names((f"{other}" for other, _ in others), _MOST_ROWS_NAMED)
     also = f" (also {'rows' if len(others) > 1 else 'row'} {rows})" if others else ""
@@ -139,12 +142,12 @@ def first_of(faults: Sequence[Fault]) -> str:
 
 
 def report_skipped(faults: Iterable[Fault], fix: str = gaps.MEND_ROW) -> Iterator[Uncounted]:
-    """Yield a gap for each cause among the faults."""
+    """Yield a record of uncounted work for each cause among the faults."""
     return gaps.report_skipped(((f"row {number}", cause) for number, cause in sorted(faults)), fix)
 
 
 def report_cut(row: int | None) -> Iterator[Uncounted]:
-    """Yield the gap of a file that ends within this row, or nothing for None."""
+    """Yield the record of a file that ends within this row, or nothing for None."""
     return gaps.report_cut(f"row {row}" if row else None)
 
 

@@ -79,7 +79,7 @@ class _Device:
 
 
 def read(source: Source) -> Trace:
-    """Every kernel as a row, and one device's kernels as the run."""
+    """Read every kernel as a row, and one device's kernels as the run."""
     reader = _Reader(source.text)
     for number, cells in reader.records:
         try:
@@ -147,9 +147,12 @@ class _Reader:
         self.unusable: list[Fault] = []
         self.shapeless: list[Fault] = []
         self.unread: list[Fault] = []
-        """These two are replayed, but cannot be predicted."""
+        """Rows whose tensors cannot be read.
+
+        Like shapeless ones, they replay but are not predicted.
+        """
         self._ops: dict[tuple[str | None, ...], tuple[Op, int]] = {}
-        """Each with the bytes that it moves."""
+        """The op of each distinct signature, with the bytes that it moves."""
 
     def add(self, number: int, cells: Cells) -> None:
         if "cut_off" in cells:
@@ -188,7 +191,7 @@ class _Reader:
             self.rows.append(row)
 
     def chip(self, device: _Device) -> tuple[str | None, list[str]]:
-        """The chip or its design where the rows show it, and a note of how."""
+        """Return the chip or its design where the rows show it, and a note of how."""
         if self.has_shapes and (counted := msprof_run.counted(device.cells)):
             return counted.chip or counted.architecture, [str(counted)]
         has_vector_work = any(not op.dims and op.kind != "unknown" for op in device.ops)
@@ -254,7 +257,7 @@ class _Reader:
         return replace(op, attrs=attrs)
 
     def _device(self, op: Op, cells: Cells) -> str:
-        """The first 910 and the 310P call both of their units AI_CORE."""
+        """Return the unit that ran an op. The first 910 and the 310P call both units AI_CORE."""
         core = cells.get("core", "").upper().replace("_", "")
         if "CPU" in core:
             return "host" if "HOST" in core else "aicpu"

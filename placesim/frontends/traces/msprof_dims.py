@@ -20,21 +20,21 @@ _CAUSAL_MASK = (2048, 2048)
 
 
 class Listed(NamedTuple):
-    """A tensor of a row."""
+    """A tensor as a row of the profiler lists it."""
 
     shape: Shape
-    """The logical one."""
+    """The logical shape, which the format implies."""
     dtype: str
     layout: Layout
     format: str
-    """As the row names it."""
+    """The format's name in the row."""
 
 
 Found = tuple[Dims, dict[str, Attribute]]
 
 
 def matmul(inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
-    """The transposes are those under which the operands give the output."""
+    """Infer a matmul's dimensions, and the transposes under which its operands give its output."""
     left, right = ((1, *each.shape)[-max(len(each.shape), 2) :] for each in _first(inputs, 2, 1))
     out = (1, *_first(outputs, 1, 1)[0].shape)
 
@@ -61,7 +61,10 @@ def matmul(inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
 
 
 def conv(role: str, inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
-    """`role` is what the kernel makes: the 'output', or the gradient of the 'input' or 'weight'."""
+    """Infer a conv's dimensions.
+
+    `role` is what the kernel makes: the 'output', or the gradient of the 'input' or the 'weight'.
+    """
     first, second = _first(inputs, 2, 3)
     made = _first(sorted(outputs, key=lambda each: each.layout.format != FRACTAL_Z), 1, 3)[0]
     # MindSpore lists the output's gradient first.
@@ -99,7 +102,10 @@ def conv(role: str, inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Foun
 def attention(
     inputs: Sequence[Listed], outputs: Sequence[Listed], sizes: Mapping[str, int]
 ) -> Found:
-    """`sizes` has a benchmark's own 'batch' and 'keys'. Otherwise the layout is a guess."""
+    """Infer an attention's dimensions.
+
+    `sizes` has any 'batch' and 'keys' that the table states, without which the layout is a guess.
+    """
     q, k, v = (each.shape for each in _first(inputs, 3, 3))
     # The running maximum of a training kernel is [batch, heads, queries, 8].
     every = (each.shape for each in (*outputs, *inputs[3:]) if each.dtype == "fp32")

@@ -24,7 +24,7 @@ _CONV_ROLES = {"conv_backward": "input", "conv_transpose": "input"}
 
 
 def type_of(cells: Cells) -> str:
-    """Level 0 leaves the type out, but a kernel's name mostly ends with it."""
+    """Return a row's op type. Level 0 leaves it out, but a kernel's name mostly ends with it."""
     if cells.get("type", "0") != "0":
         return cells["type"]
     parts = re.split(r"[_/-]", cells.get("name", ""))[::-1]
@@ -34,7 +34,7 @@ def type_of(cells: Cells) -> str:
 
 
 def bare(op_type: str, among_others: bool) -> Op:
-    """An op without shapes. Among ops that have them, it needs an empty tensor."""
+    """Build an op without shapes. Among ops that have them, it gets an empty tensor."""
     operator = names.meaning(op_type).operator
     kind = KIND_OF.get(operator or "", "unknown")
     if not among_others:
@@ -45,7 +45,7 @@ def bare(op_type: str, among_others: bool) -> Op:
 
 
 def op_of(name: str, op_type: str, cells: Cells) -> Op:
-    """Tensors have the shapes that their formats imply. A product that fits no rule is unknown."""
+    """Build a row's op, with logical shapes. A matmul or conv that fits no rule is unknown."""
     inputs, outputs = (list(_listed(cells, side)) for side in ("input", "output"))
     operator, variant, fused = names.meaning(op_type)
     attrs: dict[str, Attribute] = {"variant": variant} if variant else {}
@@ -93,7 +93,7 @@ def _dims(
 
 
 def count(cells: Cells, key: str) -> int:
-    """A whole number, or 0 if the cell holds none."""
+    """Return a cell's whole number, or 0 if it holds none."""
     whole = _WHOLE.fullmatch(cells.get(key, ""))
     return int(whole[1]) if whole else 0
 
@@ -131,7 +131,7 @@ class Reuse:
         self.written: dict[tuple[int, str], int] = {}
 
     def distances(self, op: Op, moved_bytes: int) -> tuple[int, ...]:
-        """One for each input, and -1 for one that no kernel wrote."""
+        """Record an op, and return each input's reuse distance in bytes, or -1 if none wrote it."""
         found = [self.written.get((prod(each.shape), each.dtype)) for each in op.inputs]
         distances = tuple(-1 if at is None else self.moved_bytes - at for at in found)
         for tensor in op.outputs:

@@ -36,12 +36,12 @@ class Counted(NamedTuple):
 
     @property
     def chip(self) -> str | None:
-        """The built-in profile that has these figures."""
+        """Return the built-in profile that has these cores and this clock, if any."""
         return _CHIPS.get(self)
 
     @property
     def architecture(self) -> str:
-        """The design that comes with so many cores."""
+        """Return the architecture that has this many cube cores."""
         return _ARCHITECTURES[self.cube_cores]
 
     def __str__(self) -> str:
@@ -56,7 +56,7 @@ class Counted(NamedTuple):
 
 
 def start_us(cells: Cells) -> Decimal | None:
-    """A float would lose the nanoseconds. A spreadsheet's 1.7E+15 has lost all that matters."""
+    """Return a task's exact start, or None if it is missing or rounded, as 1.7E+15 is."""
     text = cells.get("start", "")
     try:
         return Decimal(text) if text.replace(".", "").isdecimal() and len(text) < 30 else None
@@ -65,7 +65,7 @@ def start_us(cells: Cells) -> Decimal | None:
 
 
 def activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity:
-    """Streams run side by side, so each time is that of a union of tasks."""
+    """Return the time in compute, in communication and idle. Overlapping streams count once."""
     starts = [start for start, _ in (*compute, *communication) if start is not None]
     if len(starts) < len(compute) + len(communication):
         compute_ms, other_ms = (sum(ms for _, ms in some) for some in (compute, communication))
@@ -87,7 +87,7 @@ def activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity
 
 
 def counted(rows: Iterable[Cells]) -> Counted | None:
-    """Cycles over time and blocks give the clock, for the kernels whose blocks all ran at once."""
+    """Infer the cube cores and the clock from the cycles of kernels whose blocks all ran at once."""
     found: list[tuple[float, float]] = []
     for cells in rows:
         unit = "aic" if count(cells, "aic_cycles") else "aiv"

@@ -1,4 +1,4 @@
-"""An op from all that a trace says of it: its type, and its tensors' shapes and dtypes."""
+"""Building an op from what a trace says of it: its type, and its tensors' shapes and dtypes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -51,14 +51,14 @@ _ATTENTION_ROLES = ("query", "key", "value", "attn_mask")
 
 
 def operator_of(op_type: str) -> str | None:
-    """The operator for a name of MIL, ONNX or PyTorch."""
+    """Return the operator for a name of MIL, ONNX or PyTorch."""
     return _ONNX.get(op_type) or _LOOSE.get(op_type.lower().replace("_", "").replace(" ", ""))
 
 
 def op_of(
     name: str, op_type: str, inputs: Sequence[Typed], outputs: Sequence[Typed] = (), stride: int = 1
 ) -> Op:
-    """The op, with its operands in MIL's order. Without `outputs`, its result is worked out."""
+    """Build an op, with its operands in MIL's order. Without `outputs`, its result is inferred."""
     operator = operator_of(op_type)
     kind = KIND_OF.get(operator or "", "unknown")
     if not (inputs or outputs):
@@ -95,7 +95,7 @@ def _roles(operator: str | None, kind: str, shapes: Sequence[Shape]) -> list[str
 
 
 def _is_constant(kind: str, position: int, role: str, shapes: Sequence[Shape]) -> bool:
-    """Weights are what models usually keep constant: matrices, and one value for each channel."""
+    """Guess whether an operand is a weight, as matrices and per-channel values usually are."""
     shape = shapes[position]
     if kind == "gather" or position == 0:
         return False
@@ -146,7 +146,7 @@ def _result(
 
 
 def as_profiled(name: str, op_type: str, inputs: Sequence[Typed], outputs: Sequence[Typed]) -> Op:
-    """Like `op_of`, for shapes that may come from ONNX Runtime, after its rewrites."""
+    """Build an op from shapes that may come from ONNX Runtime, after its rewrites."""
     if op_type not in _ONNX or not (inputs and outputs):
         return op_of(name, op_type, inputs, outputs)
     kind, (x, dtype), out = KIND_OF[_ONNX[op_type]], inputs[0], outputs[0][0]

@@ -21,7 +21,7 @@ _Timing = tuple[float, int, Mapping[str, Any]]
 
 
 def read(source: Source) -> Trace:
-    """The trace in a file."""
+    """Read a profile of ONNX Runtime as a trace."""
     records = source.records or []
     events = records[0].get("traceEvents") if len(records) == 1 else None
     trace = trace_of(source.name, events if isinstance(events, list) else records)
@@ -29,7 +29,7 @@ def read(source: Source) -> Trace:
 
 
 def trace_of(name: str, events: Iterable[Any]) -> Trace:
-    """Each node's least time. Its row is the event that took that time."""
+    """Return a trace of each node's least time. A row's number is the event that took that time."""
     runs, bad = _group_by_node(events)
     if not runs and not bad:
         raise PlacesimError("this profile times no node. Run the model before end_profiling()")

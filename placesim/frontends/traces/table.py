@@ -25,8 +25,8 @@ _COLUMN_OF = by_name(
 )
 _DTYPE = "fp32"
 _DEVICES = ("ane", "aicpu")  # Those that people write as several words.
-# Of several columns of times, the earliest here is read.
 _LONGEST_HEADER = 2**16
+# Of several columns of times, the earliest here is read.
 _TIMES = ("time", "duration", "latency", "measured", "min", "median", "mean", "")
 _TIME_COLUMNS = {
     f"{statistic}_{unit}".lstrip("_"): unit for statistic in _TIMES for unit in values.MS_PER_UNIT
@@ -38,18 +38,18 @@ class _Header:
     delimiter: str
     given: list[str]
     columns: tuple[str, ...]
-    """With placesim's names for those that it reads, and 'time' for the times."""
+    """The columns' canonical names, with 'time' for the times and '' for one that is not read."""
     unit: str
     unread: tuple[str, ...]
 
 
 def read(source: Source) -> Trace:
-    """The trace in a file."""
+    """Read a table of timings as a trace."""
     return trace_of(source.name, source.text)
 
 
 def trace_of(name: str, text: str) -> Trace:
-    """A row that cannot be read is set aside with the cause."""
+    """Parse a table of timings. A row that cannot be read is set aside with the cause."""
     kept = [line for line in text.split("\n") if not line.startswith("#")]
     header = _header(lines := iter(kept))
     every = list(cells.numbered(cells.records(list(lines), header.delimiter, header.given)))
@@ -87,12 +87,12 @@ def trace_of(name: str, text: str) -> Trace:
 
 
 def _is_remark(header: _Header, given: list[str]) -> bool:
-    """An op may be called 'sum', but no total has shapes."""
+    """Return whether a row is a title or a total. A row with shapes is neither, even 'sum'."""
     return cells.is_remark(given) and "input_shapes" not in _record(header, given)
 
 
 def write(rows: Iterable[Row]) -> str:
-    """A table of timed ops."""
+    """Return the timed ops as a CSV table that `read` takes."""
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
     table.writerow(("workload", "op", "input_shapes", "output_shapes", "dtype", "time_us"))
@@ -130,7 +130,7 @@ def _header(remaining: Iterator[str]) -> _Header:
 
 
 def _name(cell: str) -> str:
-    """As `heading`, with 'InputShapes' and 'timeMs' as two words too."""
+    """Normalise a column's name, taking 'InputShapes' and 'timeMs' for two words each."""
     return cells.heading(re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", cell))
 
 

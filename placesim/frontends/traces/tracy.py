@@ -51,7 +51,7 @@ _LEAST_PASS = 8
 
 
 def read(source: Source) -> Trace:
-    """Every timed kernel as a row, and one device's kernels as the run."""
+    """Read every timed kernel as a row, and one device's kernels as the run."""
     table = _table(source.text)
     records = [(n, cells, cells.get("OP TYPE", "").lower()) for n, cells in _records(table)]
     kernels = [(number, cells) for number, cells, kind in records if kind not in _HOST_TYPES]
@@ -150,7 +150,7 @@ def _time_ms(cells: Cells) -> float | None:
 
 
 def _architecture(kernels: Sequence[Cells]) -> str | None:
-    """As the file names it. Older files do not, but their cycles and times give the clock."""
+    """Return the chip's architecture as the file names it, or in an older file from its clock."""
     if named := next((cells["DEVICE ARCH"] for cells in kernels if "DEVICE ARCH" in cells), None):
         return named.lower().removesuffix("_b0")
     clocks = []

@@ -77,7 +77,10 @@ _MOST_TENSORS = 64
 
 
 def op_of(number: int, cells: Mapping[str, str]) -> Op:
-    """The kernel of a row, with its layouts and the settings that its time depends on."""
+    """Build the op of a row, with its layouts and the settings that its time depends on.
+
+    The column ATTRIBUTES is C++ text, which is read only by patterns.
+    """
     if "OP CODE" not in cells or "CUT OFF" in cells:
         raise PlacesimError("it is cut off, or has no OP CODE")
     code, text = cells["OP CODE"].rpartition("::")[2], cells.get("ATTRIBUTES", "")
@@ -96,7 +99,7 @@ def op_of(number: int, cells: Mapping[str, str]) -> Op:
 
 
 def _kernel_name(code: str) -> str:
-    """'nlp_concat_heads' for 'NLPConcatHeadsDeviceOperation'."""
+    """Return a kernel's short name: 'nlp_concat_heads' for 'NLPConcatHeadsDeviceOperation'."""
     bare = re.sub(r"(?:Device)?Op(?:eration)?$", "", code)
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", bare).lower()
 
@@ -161,7 +164,7 @@ def _tensors(cells: Mapping[str, str], side: str, name: str) -> Iterator[Tensor]
 
 
 def _shard(node: Node, height: int, width: int) -> None:
-    """Only the output's shard shape is printed. An operand that looks alike shares it."""
+    """Set the output's shard grid from its shard shape, and that of any input which looks alike."""
     out = node.outputs[0]
     if not (out.layout and out.layout.sharding != "interleaved" and height and width):
         return
@@ -177,7 +180,7 @@ def _shard(node: Node, height: int, width: int) -> None:
 
 
 def _conv(node: Node) -> None:
-    """Its first operand is the halo's output, so the geometry comes from the sliding window."""
+    """Set a conv's dimensions from its sliding window, since its input is the halo's output."""
     if "input_height" not in node.attrs:
         raise PlacesimError("its ATTRIBUTES have no sliding_window_config")
     node.dims = tenstorrent.flattened_conv(node, transposed=False, is_padded=True)

@@ -17,7 +17,7 @@ _DTYPES = {**DTYPE_OF, **{name: name for name in DTYPES}, "mlfloat16": "fp16", "
 
 
 def time_ms(cell: str, unit: str) -> float:
-    """A positive time."""
+    """Parse a time in `unit` as milliseconds. One that is not positive or plausible raises."""
     if not cell:
         raise PlacesimError("its time is missing")
     if not _NUMBER.fullmatch(cell):
@@ -31,7 +31,7 @@ def time_ms(cell: str, unit: str) -> float:
 
 
 def shapes(cell: str) -> list[tuple[int, ...]]:
-    """From '1x8x4; 4x2' or '[[1, 8, 4], [4, 2]]'."""
+    """Parse a list of shapes, such as '1x8x4; 4x2' or '[[1, 8, 4], [4, 2]]'."""
     parts, between = (
         re.split(r"[;\s]+", re.sub(r" ?([x\xd7,]) ?", r"\1", " ".join(cell.split()))),
         "",
@@ -47,7 +47,7 @@ def shapes(cell: str) -> list[tuple[int, ...]]:
 
 
 def dtype(cell: str) -> str:
-    """placesim's name for an element type."""
+    """Return placesim's name for an element type."""
     name = cell.lower().removeprefix("torch.").removesuffix("_t")
     if name not in _DTYPES:
         raise unknown_name("dtype", cell, DTYPES)
@@ -55,7 +55,7 @@ def dtype(cell: str) -> str:
 
 
 def counts(cell: str) -> dict[str, int]:
-    """From 'batch=1 seq=128'."""
+    """Parse sizes of dimensions, such as 'batch=1 seq=128'."""
     pairs = [re.fullmatch(r"([^=]+)=([0-9]{1,13})", each) for each in re.findall(r"[^;,\s]+", cell)]
     if None in pairs:
         raise PlacesimError(f"'{cell}' is not a list of dimensions, such as batch=1 seq=128")
