@@ -30,7 +30,7 @@ def missing_extra(what: str, extra: str) -> PlacesimError:
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> PlacesimError:
-    """Return the error for a mistyped name: it offers the nearest known one, or lists a short set."""
+    """Return the error for a mistyped name, with the nearest known one or a short list."""
     names = list(known)
     hints = []
     ends_alike = [known for known in names if known.endswith((f"-{name}", f".{name}"))]

@@ -58,7 +58,7 @@ def protect_inputs() -> Iterator[None]:
 
 
 @contextmanager
-def opened(path: str | Path, *, is_input: bool = True) -> Iterator[BinaryIO]:
+def open_input(path: str | Path, *, is_input: bool = True) -> Iterator[BinaryIO]:
     """Open a file, or standard input for '-', as a decompressed and seekable stream.
 
     Errors give the cause alone, so that the caller can say which file it was. A search through a
@@ -74,10 +74,10 @@ def opened(path: str | Path, *, is_input: bool = True) -> Iterator[BinaryIO]:
             if is_input:
                 _record_input(stream)
             if path == STANDARD_STREAM or not stream.seekable():
-                stream = io.BytesIO(_within_limit(stream))
+                stream = io.BytesIO(_read_within_limit(stream))
             if stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
                 stream = io.BytesIO(_unzip(read_all(stream)))
-            stream = _lone_table(stream) or stream
+            stream = _unzip_lone_table(stream) or stream
             stream.seek(0)
             yield stream
     except OSError as error:
@@ -89,10 +89,10 @@ def read_all(stream: BinaryIO, limit_bytes: int | None = None) -> bytes:
     limit_bytes = limit_bytes or MAX_FILE_BYTES
     _check_size(stream.seek(0, os.SEEK_END), limit_bytes)
     stream.seek(0)
-    return _within_limit(stream, limit_bytes)
+    return _read_within_limit(stream, limit_bytes)
 
 
-def text_of(stream: BinaryIO) -> str:
+def decode_text(stream: BinaryIO) -> str:
     """Return the decoded text of an opened file, with '\\n' line ends.
 
     A binary or empty file raises.
@@ -111,8 +111,8 @@ def read_text(path: str | Path, *, is_utf_8: bool = False) -> str:
 
     `is_utf_8` is for placesim's own files, and spares the start-up time of detecting an encoding.
     """
-    with opened(path) as stream:
-        return read_all(stream).decode() if is_utf_8 else text_of(stream)
+    with open_input(path) as stream:
+        return read_all(stream).decode() if is_utf_8 else decode_text(stream)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -239,14 +239,14 @@ def _replace(target: Path, data: bytes) -> None:
 def _unzip(data: bytes) -> bytes:
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
-            return _within_limit(stream)
+            return _read_within_limit(stream)
     except EOFError:
         raise PlacesimError("the gzip data is cut off") from None
     except (OSError, zlib.error) as error:
         raise PlacesimError(f"the gzip data is damaged ({error})") from None
 
 
-def _lone_table(stream: BinaryIO) -> BinaryIO | None:
+def _unzip_lone_table(stream: BinaryIO) -> BinaryIO | None:
     """Return the CSV file in a zip archive that holds nothing else, or None for any other file."""
     stream.seek(0)
     if stream.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
@@ -259,13 +259,13 @@ def _lone_table(stream: BinaryIO) -> BinaryIO | None:
             if len(names) != 1 or not names[0].lower().endswith(".csv"):
                 return None
             with archive.open(names[0]) as member:
-                return io.BytesIO(_within_limit(member))
+                return io.BytesIO(_read_within_limit(member))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
         return None
 
 
-def _within_limit(stream: IO[bytes] | gzip.GzipFile, limit_bytes: int | None = None) -> bytes:
-    """Read a stream in chunks up to the size limit. One large read would allocate the whole limit."""
+def _read_within_limit(stream: IO[bytes] | gzip.GzipFile, limit_bytes: int | None = None) -> bytes:
+    """Read a stream in chunks up to the size limit. One read would allocate all of that."""
     data = io.BytesIO()
     while chunk := stream.read(_CHUNK_BYTES):
         _check_size(data.tell() + len(chunk), limit_bytes or MAX_FILE_BYTES)

@@ -18,8 +18,8 @@ def by_name(table: Mapping[str, Entry]) -> dict[str, Entry]:
     return {name: entry for names, entry in table.items() for name in names.split()}
 
 
-def as_known(name: str, known: Collection[str]) -> str:
-    """Return the one known name that differs from `name` only in case and spacing, or else `name`."""
+def match_name(name: str, known: Collection[str]) -> str:
+    """Return the one known name that equals `name` but for case and spacing, or else `name`."""
     if name in known:
         return name
     spellings = (bare := _bare(name), _OTHER_NAMES.get(bare))

@@ -9,7 +9,7 @@ from typing import Any
 
 
 @contextmanager
-def handling(number: int, handler: Any) -> Iterator[None]:
+def handle_signal(number: int, handler: Any) -> Iterator[None]:
     """Install a signal handler for the block. Outside the main thread it does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     old = signal.signal(number, handler) if is_main else None
@@ -25,7 +25,10 @@ def defer_interrupt() -> Iterator[None]:
     """Hold Ctrl-C back until the block ends. Processes that start in it never receive Ctrl-C."""
     received: list[int] = []
     try:
-        with handling(signal.SIGINT, lambda number, _: received.append(number)), _block_interrupt():
+        with (
+            handle_signal(signal.SIGINT, lambda number, _: received.append(number)),
+            _block_interrupt(),
+        ):
             yield
     finally:
         if received:

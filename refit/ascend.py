@@ -58,7 +58,9 @@ def chips() -> dict[str, Chip]:
     }
 
 
-def sampled(chip: str, rows: Iterable[Row], workload: str, is_scored: bool = True) -> list[Sample]:
+def samples_of(
+    chip: str, rows: Iterable[Row], workload: str, is_scored: bool = True
+) -> list[Sample]:
     """Return the samples of some rows that were timed on a chip."""
     return [
         replace(each, chip=FITTED_AS[chip], workload=workload, is_scored=is_scored)
@@ -66,10 +68,10 @@ def sampled(chip: str, rows: Iterable[Row], workload: str, is_scored: bool = Tru
     ]
 
 
-def pinned(chip: str, cases: Iterable[tuple[Row, str]]) -> list[Sample]:
+def pinned_samples(chip: str, cases: Iterable[tuple[Row, str]]) -> list[Sample]:
     """Return the samples of a ladder, each under the words of its pin."""
     rows = [replace(row, choice=knobs.parse(pin)) for row, pin in cases]
-    return sampled(chip, rows, LADDERS, is_scored=False)
+    return samples_of(chip, rows, LADDERS, is_scored=False)
 
 
 def conv_with_conversions(row: Row) -> Sample:
@@ -86,7 +88,7 @@ def conv_with_conversions(row: Row) -> Sample:
 def traces() -> dict[str, list[Sample]]:
     """Return the samples of each workload's file."""
     return {
-        path: sampled(chip, data.trace(path), workload)
+        path: samples_of(chip, data.trace(path), workload)
         for workload, (chip, paths) in data.WORKLOADS.items()
         for path in paths
     }
@@ -95,20 +97,22 @@ def traces() -> dict[str, list[Sample]]:
 @cache
 def benchmarks() -> dict[str, list[Sample]]:
     """Return the benchmarks' samples by file. Sweeps and ladders set no interval and no error."""
-    found = {path: sampled(B2, data.trace(path), GEMM, False) for path in data.GEMMS.values()}
+    found = {path: samples_of(B2, data.trace(path), GEMM, False) for path in data.GEMMS.values()}
     for path in data.ATTENTION:
-        found[path] = sampled(B2, data.trace(path)[::_EVERY_NTH], ATTENTION, False)
+        found[path] = samples_of(B2, data.trace(path)[::_EVERY_NTH], ATTENTION, False)
     # They are all that the 950 has, so each op stands for a workload.
-    newest = sampled(PR950, (*data.framework_ops(PR950), *_cold(data.framework_convs(PR950))), "")
+    newest = samples_of(
+        PR950, (*data.framework_ops(PR950), *_cold(data.framework_convs(PR950))), ""
+    )
     found[data.FRAMEWORK_OPS] = [
-        *sampled(B2, data.framework_ops(B2), FRAMEWORK),
+        *samples_of(B2, data.framework_ops(B2), FRAMEWORK),
         *map(conv_with_conversions, data.framework_convs(B2)),
         *(replace(each, workload=f"{PR950} {each.name}") for each in newest),
     ]
     found[data.ADD_LADDER] = [
-        s for chip in (B1, PR950) for s in pinned(chip, data.add_ladder(chip))
+        s for chip in (B1, PR950) for s in pinned_samples(chip, data.add_ladder(chip))
     ]
-    found[data.MATMUL_LADDER] = pinned(B1, data.matmul_ladder())
+    found[data.MATMUL_LADDER] = pinned_samples(B1, data.matmul_ladder())
     return found
 
 

@@ -10,13 +10,13 @@ from placesim.hardware import Profile
 from placesim.ir import MatmulDims, Op
 from refit import ascend, baseline
 from refit import ascend_data as data
-from refit.experiments import Pair, profiles_of, profiles_without
+from refit.experiments import Prediction, profiles_of, profiles_without
 
 _GEMM_FOLDS = 5
 
 
 @cache
-def rows(workload: str) -> dict[str, list[Pair]]:
+def rows(workload: str) -> dict[str, list[Prediction]]:
     """Predict each row of each of a workload's files, with the workload left out."""
     chip, paths = data.WORKLOADS[workload]
     others = (
@@ -30,7 +30,7 @@ def rows(workload: str) -> dict[str, list[Pair]]:
     return {path: _paired(ours, plain, ascend.traces()[path], _plain(chip, path)) for path in paths}
 
 
-def kernels(workload: str) -> list[Pair]:
+def kernels(workload: str) -> list[Prediction]:
     """Predict each distinct kernel of a workload that is left out, at the median of its repeats."""
     every = [each for pairs in rows(workload).values() for each in pairs]
     by_parts = {each.sample.parts[0].work: each for each in every}
@@ -41,7 +41,7 @@ def kernels(workload: str) -> list[Pair]:
 
 
 @cache
-def gemms() -> dict[str, list[Pair]]:
+def gemms() -> dict[str, list[Prediction]]:
     """Predict each row of the two GEMM sweeps, with the shape of its weights left out of both."""
     every = [
         (name, each) for name, path in data.GEMMS.items() for each in ascend.benchmarks()[path]
@@ -49,7 +49,7 @@ def gemms() -> dict[str, list[Pair]]:
     shapes = {id(each): _weights(data.GEMMS[name], each) for name, each in every}
     folds = holdout.folds_by([each for _, each in every], lambda s: shapes[id(s)], _GEMM_FOLDS)
     fold_of = {id(each): fold for (_, each), fold in zip(every, folds, strict=True)}
-    found: dict[str, list[Pair]] = {name: [] for name in data.GEMMS}
+    found: dict[str, list[Prediction]] = {name: [] for name in data.GEMMS}
     for fold in range(_GEMM_FOLDS):
         ours = _without(lambda each, fold=fold: fold_of.get(id(each)) == fold)  # type: ignore[misc]
         for name, path in data.GEMMS.items():
@@ -63,7 +63,7 @@ def gemms() -> dict[str, list[Pair]]:
 
 
 @cache
-def ladders() -> dict[str, list[Pair]]:
+def ladders() -> dict[str, list[Prediction]]:
     """Predict each ladder's cases, by a fit that has seen no ladder."""
     profiles, adds = (
         _without(lambda s: s.workload == ascend.LADDERS),
@@ -75,7 +75,7 @@ def ladders() -> dict[str, list[Pair]]:
         "Matmul on a 910B1": ascend.benchmarks()[data.MATMUL_LADDER],
     }
     return {
-        name: [Pair(each, predict(profiles[each.chip], each)) for each in samples]
+        name: [Prediction(each, predict(profiles[each.chip], each)) for each in samples]
         for name, samples in found.items()
     }
 
@@ -108,8 +108,8 @@ def _paired(
     plain: dict[str, Profile],
     samples: Sequence[Sample],
     others: Sequence[Sample],
-) -> list[Pair]:
+) -> list[Prediction]:
     return [
-        Pair(each, predict(ours[each.chip], each), predict(plain[each.chip], other).time_ms)
+        Prediction(each, predict(ours[each.chip], each), predict(plain[each.chip], other).time_ms)
         for each, other in zip(samples, others, strict=True)
     ]

@@ -12,7 +12,7 @@ from placesim.formatting import format_number, format_ratio
 from refit import ascend, markdown
 from refit import ascend_data as data
 from refit import ascend_experiments as experiments
-from refit.experiments import Pair
+from refit.experiments import Prediction
 
 _ERRORS = ("placesim", "Plain roofline")
 
@@ -54,13 +54,13 @@ def workloads() -> str:
     return markdown.table(header, 1, _workloads())
 
 
-def rank_correlation(pairs: Sequence[Pair]) -> float:
+def rank_correlation(pairs: Sequence[Prediction]) -> float:
     """Return Spearman's correlation between the predicted and the measured times."""
     times = ((each.estimate.time_ms, each.sample.measured_ms) for each in pairs)
     return float(spearmanr(*zip(*times, strict=True))[0])
 
 
-def ratios(pairs: Sequence[Pair]) -> tuple[float, float]:
+def ratios(pairs: Sequence[Prediction]) -> tuple[float, float]:
     """Return placesim's and the plain roofline's total time, each over the measured one."""
     measured_ms = sum(each.sample.measured_ms for each in pairs)
     ours = sum(each.estimate.time_ms for each in pairs)

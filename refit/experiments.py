@@ -8,9 +8,9 @@ from placesim import load
 from placesim.api.validation import sampling, scoring
 from placesim.api.validation.evidence import Evidence
 from placesim.cost.fitting import holdout
-from placesim.cost.fitting.factors import Fitted
+from placesim.cost.fitting.factors import FittedCorrections
 from placesim.cost.fitting.holdout import MOST_FOLDS, Case
-from placesim.cost.fitting.intervals import Misses
+from placesim.cost.fitting.intervals import Residuals
 from placesim.cost.fitting.samples import Chip, Chips, Estimate, Sample, distinct, predict
 from placesim.frontends.traces import Row, table
 from placesim.hardware import Profile
@@ -29,7 +29,7 @@ _MEL_GRAPH = "whisper-base.MelSpectrogram.model.mil"
 
 
 @dataclass(frozen=True, slots=True)
-class Pair:
+class Prediction:
     """One timing, with placesim's prediction and the plain roofline's."""
 
     sample: Sample
@@ -39,8 +39,8 @@ class Pair:
 
 def profiles_of(chips: Chips, samples: Sequence[Sample]) -> dict[str, Profile]:
     """Fit the chips to the samples once, with no intervals of their own."""
-    fitted = Fitted(chips, samples)
-    return {name: fitted.profile(name, Misses(), Misses()) for name in chips}
+    fitted = FittedCorrections(chips, samples)
+    return {name: fitted.profile(name, Residuals(), Residuals()) for name in chips}
 
 
 def profiles_without(
@@ -57,27 +57,29 @@ def work_key(sample: Sample) -> tuple[object, ...]:
 
 
 @cache
-def apple(split: str) -> list[Pair]:
+def apple(split: str) -> list[Prediction]:
     """Predict Apple's timings, with each 'workload', 'chip' or 'benchmark' left out."""
     chips, outcome, timings = apple_fit.chips(), apple_fit.outcome(), apple_fit.timings()
     most = MOST_FOLDS if split == "workload" else len(outcome.samples)
     folds = holdout.folds_by(outcome.samples, _SPLITS[split], most)
     known = {"workload": outcome.cases, "chip": outcome.chip_cases}
-    cases = known.get(split) or holdout.held_out(chips, outcome.samples, folds)
+    cases = known.get(split) or holdout.cross_validate(chips, outcome.samples, folds)
     plain = [
         baseline.plain(chips[each.chip].profile, each, timings[each.row].row.subject)
         for each in outcome.samples
     ]
-    return _paired(cases, holdout.held_out(chips, plain, folds))
+    return _paired(cases, holdout.cross_validate(chips, plain, folds))
 
 
-def cpu_ops() -> list[Pair]:
+def cpu_ops() -> list[Prediction]:
     """Predict the calibration's kernels, with their networks left out."""
     folds = holdout.folds_by(cpu.outcome().samples, _SPLITS["workload"], MOST_FOLDS)
-    return _paired(cpu.outcome().cases, holdout.held_out(_cpu_chips(), _plain_cpu_ops(), folds))
+    return _paired(
+        cpu.outcome().cases, holdout.cross_validate(_cpu_chips(), _plain_cpu_ops(), folds)
+    )
 
 
-def cpu_model_ops() -> list[Pair]:
+def cpu_model_ops() -> list[Prediction]:
     """Predict the kernels of four real models, timed on another machine of the same make."""
     evidence = Evidence(target_of(cpu.profile()), strict=False)
     trace = table.trace_of("", (DATA / "cpu" / "ort_node_times.csv").read_text())
@@ -86,7 +88,7 @@ def cpu_model_ops() -> list[Pair]:
     return [_cpu_pair(sample, subjects[sample.row]) for sample in distinct(evidence.samples[""])]
 
 
-def cpu_models() -> list[Pair]:
+def cpu_models() -> list[Prediction]:
     """Predict real models on the CPU, none of which the calibration times."""
     pairs = []
     for file, time_ms in cpu.facts()["model_ms"].items():
@@ -96,14 +98,14 @@ def cpu_models() -> list[Pair]:
     return pairs
 
 
-def other_devices() -> list[Pair]:
+def other_devices() -> list[Prediction]:
     """Predict whole models on Apple's GPU and CPU, to which nothing is fitted."""
     pairs = []
     for timing in apple_data.off_the_ane():
         profile, row = apple_fit.profile(timing.chip), timing.row
         assert not isinstance(row.subject, Op | str)
         sample = sampling.of_model(target_of(profile), row, row.subject)
-        pairs.append(Pair(sample, predict(profile, sample)))
+        pairs.append(Prediction(sample, predict(profile, sample)))
     return pairs
 
 
@@ -121,9 +123,9 @@ def estimator() -> dict[str, ShareError]:
     return {name: e for name, plan in plans.items() if (e := scoring.share_error(profile, [plan]))}
 
 
-def _cpu_pair(sample: Sample, subject: Op | Graph | str) -> Pair:
+def _cpu_pair(sample: Sample, subject: Op | Graph | str) -> Prediction:
     plain = predict(_plain_cpu(), baseline.plain(cpu.peak_rates(), sample, subject))
-    return Pair(sample, predict(cpu.profile(), sample), plain.time_ms)
+    return Prediction(sample, predict(cpu.profile(), sample), plain.time_ms)
 
 
 @cache
@@ -140,5 +142,5 @@ def _plain_cpu_ops() -> list[Sample]:
     return [baseline.plain(cpu.peak_rates(), s, subjects[s.row]) for s in cpu.outcome().samples]
 
 
-def _paired(ours: Sequence[Case], plain: Sequence[Case]) -> list[Pair]:
-    return [Pair(*case, other.time_ms) for case, (_, other) in zip(ours, plain, strict=True)]
+def _paired(ours: Sequence[Case], plain: Sequence[Case]) -> list[Prediction]:
+    return [Prediction(*case, other.time_ms) for case, (_, other) in zip(ours, plain, strict=True)]

@@ -4,32 +4,32 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
 from placesim.formatting import format_number, format_ratio
-from refit.experiments import Pair
+from refit.experiments import Prediction
 
 _ERRORS = ("Timings", "placesim", "Plain roofline", "In 90% interval")
 _TIMES = ("Measured", "placesim", "90% interval", "Plain roofline")
 
 
-def error(pair: Pair) -> float:
+def error(pair: Prediction) -> float:
     """Return placesim's error as a fraction of the measured time."""
     return pair.estimate.error(pair.sample.measured_ms)
 
 
-def median_error(pairs: Iterable[Pair]) -> str:
+def median_error(pairs: Iterable[Prediction]) -> str:
     """Return placesim's median error as a table's cell."""
     return format_ratio(median(map(error, pairs)))
 
 
-def compared(pairs: Sequence[Pair]) -> tuple[str, str, str]:
+def compared(pairs: Sequence[Prediction]) -> tuple[str, str, str]:
     """Return the count, placesim's median error, and the plain roofline's."""
     plain = median(abs((each.plain_ms or 0) / each.sample.measured_ms - 1) for each in pairs)
     return f"{len(pairs):,}", median_error(pairs), format_ratio(plain)
 
 
-def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
+def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Prediction]]) -> str:
     """Return a table with a row of median errors for each group."""
 
-    def cells(pairs: Sequence[Pair]) -> Iterable[str]:
+    def cells(pairs: Sequence[Prediction]) -> Iterable[str]:
         covered = sum(each.estimate.covers(each.sample.measured_ms) for each in pairs) / len(pairs)
         return *compared(pairs), format_ratio(covered)
 
@@ -37,10 +37,10 @@ def errors(labels: Sequence[str], groups: Mapping[str, Sequence[Pair]]) -> str:
     return table((*labels, *_ERRORS), len(labels), rows)
 
 
-def times(labels: Sequence[str], pairs: Mapping[str, Pair]) -> str:
+def times(labels: Sequence[str], pairs: Mapping[str, Prediction]) -> str:
     """Return a table with a row of measured and predicted times for each timing."""
 
-    def cells(pair: Pair) -> Iterable[str]:
+    def cells(pair: Prediction) -> Iterable[str]:
         measured_ms = pair.sample.measured_ms
         ours, plain = (
             f"{format_number(ms)} ({ms / measured_ms:.2f}x)" if ms else ""

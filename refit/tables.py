@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from placesim import files
 from placesim.formatting import format_ratio
 from refit import ROOT, ascend_tables, experiments, markdown, run, tenstorrent_tables
-from refit.experiments import Pair
+from refit.experiments import Prediction
 
 PAGE = ROOT / "docs" / "accuracy.md"
 _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -70,16 +70,16 @@ def page() -> str:
     return _MARKED.sub(lambda mark: mark[1] + new[mark[2]] + mark[3], PAGE.read_text())
 
 
-def _ops(pairs: Iterable[Pair]) -> list[Pair]:
+def _ops(pairs: Iterable[Prediction]) -> list[Prediction]:
     return [each for each in pairs if not each.sample.is_model]
 
 
-def _grouped(pairs: Sequence[Pair], field: str) -> dict[str, list[Pair]]:
+def _grouped(pairs: Sequence[Prediction], field: str) -> dict[str, list[Prediction]]:
     keys = sorted({getattr(each.sample, field) for each in pairs})
     return {key: [each for each in pairs if getattr(each.sample, field) == key] for key in keys}
 
 
-def _by_size(pairs: Iterable[Pair]) -> dict[str, Pair]:
+def _by_size(pairs: Iterable[Prediction]) -> dict[str, Prediction]:
     needless = re.compile(r"whisper-| encoder.*|static Llama 1B | 1x256.*")
     return {
         f"{each.sample.workload} | {needless.sub('', each.sample.name)}": each for each in pairs

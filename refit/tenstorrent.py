@@ -46,9 +46,9 @@ def chips() -> dict[str, Chip]:
     }
 
 
-def sampled(rows: Sequence[Row], workload: str) -> list[Sample]:
+def samples_of(rows: Sequence[Row], workload: str) -> list[Sample]:
     """Return the samples of some rows, each with its place among them as its `row`."""
-    own = [replace(row, workload=workload) for row in tenstorrent_data.renamed(rows)]
+    own = [replace(row, workload=workload) for row in tenstorrent_data.with_unique_names(rows)]
     return [
         sample
         for chip, (board, *_) in BOARDS.items()
@@ -61,7 +61,7 @@ def sampled(rows: Sequence[Row], workload: str) -> list[Sample]:
 def traces() -> dict[str, list[Sample]]:
     """Return the samples of each model's file."""
     return {
-        file: sampled(tenstorrent_data.trace(file), model)
+        file: samples_of(tenstorrent_data.trace(file), model)
         for model, files in tenstorrent_data.MODELS.items()
         for file in files
     }
@@ -71,7 +71,7 @@ def traces() -> dict[str, list[Sample]]:
 def benchmarks() -> dict[str, list[Sample]]:
     """Return the benchmarks' samples by file. They set no interval and no error."""
     return {
-        path: [replace(each, is_scored=False) for each in sampled(rows, BENCHMARKS)]
+        path: [replace(each, is_scored=False) for each in samples_of(rows, BENCHMARKS)]
         for path, rows in tenstorrent_data.benchmarks().items()
     }
 

@@ -181,7 +181,7 @@ def _kernel(
     return Node("", operator, inputs, [output], attrs, operator=operator, dims=dims).op()
 
 
-def renamed(rows: Sequence[Row]) -> Iterator[Row]:
+def with_unique_names(rows: Sequence[Row]) -> Iterator[Row]:
     """Yield the rows with unique names for their ops and tensors, so that files can be mixed."""
     for at, row in enumerate(rows):
         op = row.subject

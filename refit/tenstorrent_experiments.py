@@ -21,7 +21,7 @@ from placesim.targets import target_of
 from placesim.targets.tenstorrent.counters import TensixCounters
 from refit import tenstorrent
 from refit import tenstorrent_data as data
-from refit.experiments import Pair, profiles_of, profiles_without, work_key
+from refit.experiments import Prediction, profiles_of, profiles_without, work_key
 
 _GEMM_FOLDS = 5
 # Where the plain roofline's fit starts from.
@@ -39,7 +39,7 @@ class Total:
 
 
 @dataclass(frozen=True, slots=True)
-class KernelConfig:
+class TimedConfigs:
     """The times of one matmul's timed configs, and of the one that the planner picks."""
 
     choices: int
@@ -60,7 +60,7 @@ def without(model: str) -> dict[str, Profile]:
 
 
 @cache
-def ops(model: str) -> list[Pair]:
+def ops(model: str) -> list[Prediction]:
     """Predict a model's distinct kernels, with its files left out."""
     intervals = {work_key(sample): each for sample, each in tenstorrent.outcome().cases}
     chips = {
@@ -74,14 +74,14 @@ def ops(model: str) -> list[Pair]:
         estimate, theirs = predict(without(model)[sample.chip], sample), intervals[work_key(sample)]
         low, high = (end / theirs.time_ms * estimate.time_ms for end in theirs.interval_ms)
         plain_ms = predict(plain[sample.chip], _plain(sample)).time_ms
-        pairs.append(Pair(sample, replace(estimate, interval_ms=(low, high)), plain_ms))
+        pairs.append(Prediction(sample, replace(estimate, interval_ms=(low, high)), plain_ms))
     return pairs
 
 
-def rows(model: str, files: Iterable[str]) -> list[Pair]:
+def rows(model: str, files: Iterable[str]) -> list[Prediction]:
     """Predict every row of some of a model's files, with the model left out."""
     own = (each for file in files for each in tenstorrent.traces()[file])
-    return [Pair(each, predict(without(model)[each.chip], each)) for each in own]
+    return [Prediction(each, predict(without(model)[each.chip], each)) for each in own]
 
 
 def total(model: str, files: Iterable[str]) -> Total:
@@ -98,15 +98,15 @@ def total(model: str, files: Iterable[str]) -> Total:
     return Total(seen_ms / known_ms, 1 - known_ms / measured_ms, predicted_ms / measured_ms)
 
 
-def old_rows(model: str) -> list[Pair]:
+def old_rows(model: str) -> list[Prediction]:
     """Predict a trace of 2024, by profiles that have seen no file of its model."""
     found = (each for file in data.OLD_MODELS[model] for each in data.trace(file))
-    samples = tenstorrent.sampled(list(found), model)
-    return [Pair(each, predict(without(model)[each.chip], each)) for each in samples]
+    samples = tenstorrent.samples_of(list(found), model)
+    return [Prediction(each, predict(without(model)[each.chip], each)) for each in samples]
 
 
 @cache
-def halves(model: str, file: str) -> list[Pair]:
+def halves(model: str, file: str) -> list[Prediction]:
     """Predict each half of a trace's distinct kernels, after a fit to the other half.
 
     The fit starts from profiles that have not seen the model, as a user's would.
@@ -115,24 +115,24 @@ def halves(model: str, file: str) -> list[Pair]:
     chips, pairs = {samples[0].chip: Chip(without(model)[samples[0].chip])}, []
     for half in (0, 1):
         [profile] = profiles_of(chips, samples[half::2]).values()
-        pairs += [Pair(each, predict(profile, each)) for each in samples[1 - half :: 2]]
+        pairs += [Prediction(each, predict(profile, each)) for each in samples[1 - half :: 2]]
     return pairs
 
 
 @cache
-def gemms() -> list[Pair]:
+def gemms() -> list[Prediction]:
     """Predict each row of the GEMM report, with its shape left out in every dtype and config."""
     samples = tenstorrent.benchmarks()[data.GEMM]
     folds, pairs = holdout.folds_by(samples, lambda each: each.name, _GEMM_FOLDS), []
     for fold in range(_GEMM_FOLDS):
         own = [each for each, its in zip(samples, folds, strict=True) if its == fold]
         profiles = fitted_without(lambda each, names={s.name for s in own}: each.name in names)  # type: ignore[misc]
-        pairs += [Pair(each, predict(profiles[each.chip], each)) for each in own]
+        pairs += [Prediction(each, predict(profiles[each.chip], each)) for each in own]
     return pairs
 
 
 @cache
-def picks() -> dict[str, KernelConfig]:
+def picks() -> dict[str, TimedConfigs]:
     """Return the planner's pick for each matmul, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
     for path in data.DRAM_SHARDED[:3]:
@@ -155,10 +155,12 @@ def _without_shape(shape: str) -> Profile:
     return fitted_without(lambda sample: sample.name == shape)["tt-p150"]
 
 
-def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> KernelConfig:
+def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> TimedConfigs:
     """Pick among timed configs as the search does, where a marked default wins a tie."""
     bar = Bar(choosing.tie_of(tenstorrent.profile("tt-p150")))
-    samples = sampling.of_ops(target_of(profile), list(data.renamed([row for row, _ in timed])))
+    samples = sampling.of_ops(
+        target_of(profile), list(data.with_unique_names([row for row, _ in timed]))
+    )
     scores = [
         (
             bar.score_ms(Option(predict(profile, each).time_ms, 0, (), (), is_default)),
@@ -169,7 +171,7 @@ def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> KernelConfig:
     times_ms = [row.time_ms for row, _ in timed]
     # Of equal scores the slowest counts, so that no measurement helps.
     _, picked_ms = min(scores, key=lambda each: (each[0], -each[1]))
-    return KernelConfig(len(timed), picked_ms, min(times_ms), max(times_ms))
+    return TimedConfigs(len(timed), picked_ms, min(times_ms), max(times_ms))
 
 
 def _plain(sample: Sample) -> Sample:

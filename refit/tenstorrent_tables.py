@@ -7,7 +7,7 @@ from placesim.formatting import format_ratio
 from refit import markdown
 from refit import tenstorrent_data as data
 from refit import tenstorrent_experiments as experiments
-from refit.experiments import Pair
+from refit.experiments import Prediction
 
 _ARCHITECTURES = {"tt-p150": "Blackhole", "tt-n150": "Wormhole"}
 _CLOSE = 1.1
@@ -16,7 +16,7 @@ _CLOSE = 1.1
 def tables() -> dict[str, str]:
     """Return Tenstorrent's Markdown tables, by the names in their marks."""
     by_model = {model: experiments.ops(model) for model in data.MODELS}
-    groups: dict[str, list[Pair]] = {}
+    groups: dict[str, list[Prediction]] = {}
     for chip, name in _ARCHITECTURES.items():
         own = {model: pairs for model, pairs in by_model.items() if pairs[0].sample.chip == chip}
         groups |= {f"{name} | {model}": pairs for model, pairs in own.items()}

@@ -96,7 +96,7 @@ def looked_up(catalog: Catalog, signature: str) -> Lookup:
             f"--signature: there are {len(catalog):,} configs. Pick one, as in --model {example}"
         )
     with located(f"--signature '{signature}'"):
-        answer = matching.answer(catalog[0], matching.parse(signature))
+        answer = matching.look_up(catalog[0], matching.parse(signature))
     return Lookup(
         signature=signature,
         op_type=catalog[0].op_type,

@@ -15,7 +15,7 @@ from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
 from placesim.ir.settings import OwnTiming, Settings
 from placesim.loading.sizing import list_dims
-from placesim.names import as_known
+from placesim.names import match_name
 from placesim.passes.pins import split_pins
 from placesim.targets.apple.runtime_options import COMPUTE_UNITS
 
@@ -81,7 +81,7 @@ class Scenario:
             object.__setattr__(self, key, dict(getattr(self, key) or {}))
         for key, known in (("policy", ["optimal"]), ("compute_units", COMPUTE_UNITS)):
             if isinstance(given := getattr(self, key), str):
-                object.__setattr__(self, key, as_known(given, known))
+                object.__setattr__(self, key, match_name(given, known))
         if (
             self.hw
             and self.graph.settings

@@ -123,7 +123,7 @@ def _best(rates: Iterable[float]) -> dict[str, Any]:
 
 
 def _bandwidth(timed: Sequence[tuple[Op, float]], beyond_bytes: int) -> dict[str, Any]:
-    """Return the best bandwidth of the ops that move more than `beyond_bytes`, or of the largest."""
+    """Return the best bandwidth of ops that move over `beyond_bytes`, or of the largest."""
     moved = [(op.read_bytes + op.written_bytes, ms) for op, ms in timed if op.kind != "view"]
     least = min(beyond_bytes, max(moved)[0] // 2)
     return _best(size / time_ms / 1e6 for size, time_ms in moved if size > least)

@@ -34,7 +34,7 @@ _NOISY = 1.3
 def measure(
     quick: bool, threads: int, progress: Callable[[str, float], None]
 ) -> tuple[Setup, list[Row], list[str]]:
-    """Time the suite, and return the machine's description, each kernel's least time, and warnings."""
+    """Time the suite, and return the machine's setup, each kernel's least time, and warnings."""
     effort, start = _EFFORTS[quick], perf_counter()
     runtime, warnings = _runtime()
 

@@ -20,7 +20,7 @@ from placesim.cli.output import exit_if_failed, show
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
 from placesim.report import layout
-from placesim.signals import handling
+from placesim.signals import handle_signal
 
 _MOST_COMPARED = 200
 _MOST_LOADS = 8
@@ -219,7 +219,7 @@ def _without_logs() -> Iterator[None]:
 def _resumable(output: str | None) -> Iterator[None]:
     """Takes a request to end as it takes Ctrl-C, and says how to go on."""
     try:
-        with handling(signal.SIGTERM, signal.default_int_handler):
+        with handle_signal(signal.SIGTERM, signal.default_int_handler):
             yield
     except KeyboardInterrupt:
         if output is not None and files.is_file(Path(output)):

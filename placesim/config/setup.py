@@ -9,7 +9,7 @@ from typing import Any
 from placesim.api.kernel_configs import with_kernels
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.hardware import Profile, load_profile
-from placesim.hardware.loader import keys_of, overridden, stock_profile
+from placesim.hardware.loader import keys_of, stock_profile, with_overrides
 from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
 from placesim.lowering.kernels import Target
@@ -103,7 +103,7 @@ def set_up(
 
 def changed(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Target:
     """The family of a profile with other figures."""
-    profile = overridden(profile, figures) if figures else profile
+    profile = with_overrides(profile, figures) if figures else profile
     with located(f"{hw} with --set" if figures else str(hw)):
         return target_of(profile)
 

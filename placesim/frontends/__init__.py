@@ -28,7 +28,7 @@ class Format(Protocol):
         """Return whether the text is meant to be of this format, whole or not."""
 
     def read(self, source: Source) -> Graph | Trace:
-        """Return the file's content, or raise a `PlacesimError` that names the place and the cause."""
+        """Return the file's content, or raise a `PlacesimError` with the place and the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +143,7 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
                 dims.read_again = partial(_resize_kernels, configs)
             return configs
         path = trace or _file_in(Path(path))
-    with located(describe(path)), files.opened(path) as stream, gc_paused():
+    with located(describe(path)), files.open_input(path) as stream, gc_paused():
         source = Source(model_name(path), stream, dims, model, Path(path))
         opening = source.head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
         for pattern, cause in _LOOKALIKES.items():

@@ -30,7 +30,7 @@ class Bag:
 
     @contextmanager
     def row(self, place: str, model: str | None = None) -> Iterator[int]:
-        """Yield a row's number from 1, and skip the row if the block raises. `model` is its model."""
+        """Yield the number of a row of `model`, from 1, and skip the row if the block raises."""
         self._rows += 1
         try:
             yield self._rows

@@ -116,7 +116,7 @@ def ends_with_header(text: str) -> bool:
     return False
 
 
-class Export:
+class ProfilerTable:
     """A profiler's CSV from its header on. Columns are in capitals, with a space between words."""
 
     def __init__(self, text: str, header: re.Match[str]) -> None:
@@ -124,7 +124,7 @@ class Export:
         self._header = split(header[0], self.delimiter)
         self.columns = [heading(cell).upper().replace("_", " ") for cell in self._header]
         body = text[header.end() :]
-        rows = list(numbered(records(body.split("\n"), self.delimiter, self._header)))
+        rows = list(number_rows(records(body.split("\n"), self.delimiter, self._header)))
         width = len(self.columns)
         ends_early = is_cut(text, [row for _, row in rows], self.delimiter, width)
         self.cut_row = len(rows) if ends_early else None
@@ -144,7 +144,7 @@ def note_remarks(count: int) -> Iterator[str]:
         yield f"Taken for titles or totals, and not for work: {pluralise(count, 'row')}."
 
 
-def numbered(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
+def number_rows(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
     """Yield each row with its number from 1, and raise beyond the limit of rows."""
     for number, row in enumerate(rows, 1):
         if number > MAX_OPS:
@@ -152,7 +152,7 @@ def numbered(rows: Iterable[list[str]]) -> Iterator[tuple[int, list[str]]]:
         yield number, row
 
 
-def unwrapped(line: str) -> str | None:
+def strip_gist_bars(line: str) -> str | None:
     """Return a line of code without the bars that a gist's page shows round it, or None."""
     line = line.rstrip()
     return line[1:].rstrip("| ") if len(line) > 1 and line[0] == line[-1] == "|" else None

@@ -17,7 +17,7 @@ from placesim.frontends.mil.vocabulary import COMPRESSION_OF
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Op, Recorded, Recording
 from placesim.ir.operators import KIND_OF
-from placesim.names import as_known
+from placesim.names import match_name
 from placesim.strict_models import Record, validating
 
 # position_[opset.]operator_parameter_parameter...
@@ -26,7 +26,7 @@ _KNOWN_TYPES = {*KIND_OF, *COMPRESSION_OF, "const"}
 _LONGEST_TYPE_WORDS = 5
 
 _DEVICES = ("ane", "gpu", "cpu")
-_device_of = lru_cache(partial(as_known, known=_DEVICES))
+_device_of = lru_cache(partial(match_name, known=_DEVICES))
 _Device = Annotated[
     Literal["ane", "gpu", "cpu"],
     BeforeValidator(lambda name: _device_of(name) if isinstance(name, str) else name),

@@ -57,7 +57,9 @@ def _check_is_program(fields: set[int]) -> None:
 
 def _parsed(data: bytes) -> Any:
     try:
-        return protobuf.parsed(_schema().Model, data, "the Core ML model is damaged or cut off")
+        return protobuf.parse_message(
+            _schema().Model, data, "the Core ML model is damaged or cut off"
+        )
     except ImportError:
         raise missing_extra("reading an .mlpackage", "coreml") from None
 

@@ -27,12 +27,12 @@ _WITH = {
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _POWER = re.compile(r"(\d)\.(\d+)[eE]\+?(\d\d?)", re.ASCII)
 
-Record = tuple[str, dict[str, str]]
+PlacedRow = tuple[str, dict[str, str]]
 """A row's place, and its cells by column."""
 
 
-def make_plain(
-    records: Sequence[Record],
+def normalise_numbers(
+    records: Sequence[PlacedRow],
     delimiter: str | None,
     decimal: Collection[str] = (),
     whole: Collection[str] = (),
@@ -45,13 +45,13 @@ def make_plain(
 
 
 class _Column:
-    """One column of numbers. Those with one reading are rewritten at once, the others by `settle`."""
+    """One column of numbers. Clear ones are rewritten at once, and ambiguous ones by `settle`."""
 
-    def __init__(self, records: Sequence[Record], key: str, is_whole: bool) -> None:
+    def __init__(self, records: Sequence[PlacedRow], key: str, is_whole: bool) -> None:
         self.key, self.is_whole, self.bare = key, is_whole, 0
         self.shown: set[str] = set()
         """The decimal marks that its numbers show."""
-        self.unsettled: list[Record] = []
+        self.unsettled: list[PlacedRow] = []
         for record in records:
             if (text := record[1].get(key, "")).isdecimal():
                 self.bare += 1

@@ -28,7 +28,7 @@ def top_level_fields(stream: BinaryIO) -> set[int]:
     return fields
 
 
-def parsed(message: Any, data: bytes, damaged: str) -> Any:
+def parse_message(message: Any, data: bytes, damaged: str) -> Any:
     """Parse bytes as a class of protobuf message, or raise `damaged` if they are not one."""
     from google.protobuf.message import DecodeError
 

@@ -44,7 +44,7 @@ class Source:
     @cached_property
     def text(self) -> str:
         """Return the decoded text. A binary file raises."""
-        return files.text_of(self.stream)
+        return files.decode_text(self.stream)
 
     @cached_property
     def json(self) -> dict[str, Any] | None:
@@ -52,7 +52,7 @@ class Source:
         start = _OBJECT_START.search(self.text)
         if start is None or self.text.lstrip().startswith("["):
             return None
-        data, end = _decoded(self.text, start.end())
+        data, end = _decode_json(self.text, start.end())
         if more := re.compile(r'\s*(?:,|[{"\]}])').match(self.text, end):
             line = self.text.count("\n", 0, more.end()) + 1
             raise PlacesimError(f"line {line}: more JSON follows the end of the first object")
@@ -81,7 +81,7 @@ class Source:
         start, end = _RECORDS_START.search(self.text), 0
         while start:
             try:
-                data, end = _decoded(self.text, start.end())
+                data, end = _decode_json(self.text, start.end())
             except PlacesimError:
                 rest = self.text[start.end() :].rstrip()
                 if found and "\n" not in rest and _is_unfinished(rest):
@@ -99,11 +99,11 @@ def _is_unfinished(record: str) -> bool:
     return has_open_bracket(record) or not record.endswith("}") or record.count('"') % 2 == 1
 
 
-def _decoded(text: str, start: int) -> tuple[Any, int]:
+def _decode_json(text: str, start: int) -> tuple[Any, int]:
     try:
         return json.JSONDecoder(object_pairs_hook=_unique_keys).raw_decode(text, start)
     except json.JSONDecodeError as error:
-        raise PlacesimError(_described(error)) from None
+        raise PlacesimError(_describe(error)) from None
     except RecursionError:
         raise PlacesimError("the JSON is nested too deeply") from None
     except PlacesimError:
@@ -152,7 +152,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return data
 
 
-def _described(error: json.JSONDecodeError) -> str:
+def _describe(error: json.JSONDecodeError) -> str:
     place = f"line {error.lineno}, column {error.colno}"
     rest = error.doc[error.pos :].strip()
     if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", rest):

@@ -11,7 +11,7 @@ from placesim.frontends.source import Source
 from placesim.ir import Graph, Op
 from placesim.ir.kinds import KINDS
 from placesim.ir.task_costs import Costs, Edge, Processor, TaskCost
-from placesim.names import as_known
+from placesim.names import match_name
 from placesim.strict_models import Record, validating
 
 
@@ -49,7 +49,7 @@ def read(source: Source) -> Graph:
         file = File.model_validate(source.json or {})
     if not file.tasks:
         raise PlacesimError("tasks: there are none")
-    device_of = cache(partial(as_known, known=[device.name for device in file.devices]))
+    device_of = cache(partial(match_name, known=[device.name for device in file.devices]))
     costs = Costs(
         devices=tuple(map(_processor, file.devices)),
         tasks={task.name: _cost(task, device_of) for task in file.tasks},

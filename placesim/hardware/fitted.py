@@ -8,8 +8,8 @@ from placesim.hardware.quantities import Rate, Uncertainty
 from placesim.strict_models import Record
 
 Amount = Annotated[float, Field(ge=0)]
-Tally = Annotated[int, Field(ge=0)]
-Span = Annotated[list[Amount], Field(min_length=2, max_length=2)]
+RowCount = Annotated[int, Field(ge=0)]
+FittedRange = Annotated[list[Amount], Field(min_length=2, max_length=2)]
 
 
 class FittedClass(Record):
@@ -17,10 +17,10 @@ class FittedClass(Record):
 
     factors: dict[str, Rate]
     """What each term's time at the profile's rates is multiplied by."""
-    rows: Tally = 0
+    rows: RowCount = 0
     """The distinct timings of such a kernel alone, on this chip."""
-    flops: Span = Field(default_factory=lambda: [0.0, 0.0])
-    bytes: Span = Field(default_factory=lambda: [0.0, 0.0])
+    flops: FittedRange = Field(default_factory=lambda: [0.0, 0.0])
+    bytes: FittedRange = Field(default_factory=lambda: [0.0, 0.0])
     dtypes: list[str] = Field(default_factory=list)
     """The dtypes that were timed. A class with none only follows related classes."""
     interval: Uncertainty | None = None
@@ -30,7 +30,7 @@ class HeldOut(Record):
     """The error on timings that were left out of a fit."""
 
     left_out: str
-    cases: Tally
+    cases: RowCount
     median_error: Amount
     coverage: Annotated[float, Field(ge=0, le=1)]
 
@@ -51,7 +51,7 @@ class DataSource(Record):
     """A file of measurements."""
 
     path: str
-    rows: Tally
+    rows: RowCount
     repository: str | None = None
     commit: str | None = None
 

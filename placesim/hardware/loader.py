@@ -32,7 +32,7 @@ _MOST_KEY_PARTS = 100
 _TOO_DEEP = "the TOML is nested too deeply"
 
 
-class _Cited(Record):
+class _CitedValue(Record):
     value: Any
     source: str | None = None
     note: str | None = None
@@ -51,7 +51,7 @@ def system_names() -> list[str]:
 def is_system(hw: str | Path) -> bool:
     """Return whether a name or a file describes a system of several chips."""
     path = _find(hw, Path())
-    return path.parent != _FOLDER and _is_system(_layers(path))
+    return path.parent != _FOLDER and _is_system(_merge_layers(path))
 
 
 def hardware_name(hw: str | Path) -> str:
@@ -67,7 +67,7 @@ def stock_profile(hw: str | Path) -> Profile:
     names. A profile of any other chip is its own stock.
     """
     profile, first = load_profile(hw), _find(hw, Path())
-    for path, following in pairwise(() if first.parent == _FOLDER else _chain(first)):
+    for path, following in pairwise(() if first.parent == _FOLDER else _read_chain(first)):
         if following.parent == _FOLDER and _is_platform(path, files.read_text(path)):
             stock = load_profile(path)
             return stock if stock.chip == profile.chip else profile
@@ -87,23 +87,23 @@ def _architecture(name: str) -> str | None:
 
 def figures_of(hw: str | Path) -> _Figures:
     """Return the unvalidated figures of a file and of all that it extends."""
-    return _layers(_find(hw, Path()))
+    return _merge_layers(_find(hw, Path()))
 
 
 def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
     """Load a profile by name, alias or path, with `overrides` by dotted key laid over it."""
     path = _find(hw, Path())
-    figures = None if path.parent == _FOLDER else _layers(path)
+    figures = None if path.parent == _FOLDER else _merge_layers(path)
     with located(str(hw)):
         if figures and _is_system(figures):
             raise PlacesimError(
                 "this is a system of several chips, for `simulate` and `place`. Name one chip here"
             )
-        profile = _validated(figures) if figures else _shipped(path)
-    return overridden(profile, overrides) if overrides else profile
+        profile = _validate(figures) if figures else _load_built_in(path)
+    return with_overrides(profile, overrides) if overrides else profile
 
 
-def overridden(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
+def with_overrides(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
     """Return the profile with a user's values by dotted key. An unknown key raises."""
     with located("--set"):
         is_plain = overrides.keys() <= profile.figures.keys()
@@ -115,7 +115,7 @@ def as_figures(overrides: Mapping[str, Any], known: Collection[str]) -> _Figures
     """Return a user's values as figures. A key that is not `known` raises."""
     for key in sorted(key for key in overrides if key not in known):
         raise unknown_name("key", key, known)
-    return {key: Figure(_whole(value), "override") for key, value in overrides.items()}
+    return {key: Figure(_int_if_whole(value), "override") for key, value in overrides.items()}
 
 
 def keys_of(profile: Profile) -> list[str]:
@@ -125,7 +125,7 @@ def keys_of(profile: Profile) -> list[str]:
 
 def published_profile(name: str) -> Profile:
     """Return a built-in chip at its published figures, from which its fit starts."""
-    return _validated(_layers(_FOLDER / "spec" / f"{name}.toml"))
+    return _validate(_merge_layers(_FOLDER / "spec" / f"{name}.toml"))
 
 
 def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
@@ -133,9 +133,9 @@ def changed_profile(profile: Profile, figures: Mapping[str, Figure]) -> Profile:
     # The fit is most of a profile, and one that stays as it is needs no second check.
     is_refit = any(key.startswith("fit.") for key in figures)
     keys = set(_IDENTITY) - (set() if is_refit else {"fit"})
-    identity = dict(_flattened(profile.model_dump(include=keys, exclude_none=True), ""))
+    identity = dict(_flatten(profile.model_dump(include=keys, exclude_none=True), ""))
     fit = {} if is_refit else {"fit": Figure(profile.fit)}
-    return _validated(identity | fit | profile.figures | dict(figures))
+    return _validate(identity | fit | profile.figures | dict(figures))
 
 
 def with_derived(profile: Profile, values: Mapping[str, tuple[float, str]]) -> Profile:
@@ -154,7 +154,7 @@ def with_derived(profile: Profile, values: Mapping[str, tuple[float, str]]) -> P
 
 def profile_of(table: Mapping[str, Any]) -> Profile:
     """Return the profile of a parsed file that extends nothing."""
-    return _validated(dict(_flattened(table, "")))
+    return _validate(dict(_flatten(table, "")))
 
 
 def _is_system(figures: _Figures) -> bool:
@@ -174,13 +174,13 @@ def _find(hw: str | Path, beside: Path) -> Path:
 
 
 @cache
-def _shipped(path: Path) -> Profile:
-    return _validated(_layers(path))
+def _load_built_in(path: Path) -> Profile:
+    return _validate(_merge_layers(path))
 
 
-def _layers(first: Path) -> _Figures:
+def _merge_layers(first: Path) -> _Figures:
     """Return a file's figures over those of all that it extends, each migrated if it is old."""
-    chain = _chain(first)
+    chain = _read_chain(first)
     family = next((own["family"].value for own in chain.values() if "family" in own), None)
     merged: _Figures = {}
     for at, (path, own) in enumerate(reversed(chain.items())):
@@ -191,13 +191,13 @@ def _layers(first: Path) -> _Figures:
     return merged
 
 
-def _chain(first: Path) -> dict[Path, _Figures]:
+def _read_chain(first: Path) -> dict[Path, _Figures]:
     """Return the figures of a file and of each that it extends, nearest first."""
     layers: dict[Path, _Figures] = {}
     path: Path | None = first
     while path:
         with located(f"{first}: extends: {path}" if layers else str(path)):
-            own, parent = _layer(path)
+            own, parent = _read_layer(path)
             if (resolved := path.resolve()) in layers:
                 raise PlacesimError("the profile extends itself")
         layers[resolved], path = own, parent
@@ -208,16 +208,16 @@ def _is_platform(path: Path, text: str) -> bool:
     return path.suffix.lower() == ".ini" or bool(re.search(r"(?im)^[ \t]*\[SoCInfo\]", text))
 
 
-def _layer(path: Path) -> tuple[_Figures, Path | None]:
+def _read_layer(path: Path) -> tuple[_Figures, Path | None]:
     """One file's figures, and the file that it extends."""
     text = files.read_text(path, is_utf_8=_FOLDER in path.parents)
     if _is_platform(path, text):
         return _of_platform(path, text)
-    data = _parsed(text)
+    data = _parse(text)
     check_version(data.get("format_version"), FORMAT_VERSION, "format_version")
     with located("extends"):
         parent = _parent(data.pop("extends", ""), path.parent)
-    own = dict(_flattened(data, ""))
+    own = dict(_flatten(data, ""))
     for key in (key for key in own if re.fullmatch(r"members\.[^.]+\.profile", key)):
         if isinstance(name := own[key].value, str):
             with located(key):
@@ -227,7 +227,7 @@ def _layer(path: Path) -> tuple[_Figures, Path | None]:
     return {"name": Figure(path.stem), "description": Figure("")} | chip | own, parent
 
 
-def _parsed(text: str) -> dict[str, Any]:
+def _parse(text: str) -> dict[str, Any]:
     # tomllib's time and memory grow with the square of a key's parts.
     if re.search(rf"(?:\.[ \t]*[\w\"'-]+[ \t]*){{{_MOST_KEY_PARTS}}}", text):
         raise PlacesimError(_TOO_DEEP)
@@ -256,32 +256,32 @@ def _parent(name: object, beside: Path) -> Path | None:
     return _find(name, beside) if name else None
 
 
-def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Figure]]:
+def _flatten(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Figure]]:
     if prefix.count(".") >= _MOST_KEY_PARTS:
         raise PlacesimError(_TOO_DEEP)
     for name, value in table.items():
         key = prefix + name
         if not isinstance(value, dict):
-            yield key, Figure(_whole(value))
+            yield key, Figure(_int_if_whole(value))
         elif "value" in value:
             with validating(key):
-                cited = _Cited.model_validate(value)
-            yield key, Figure(_whole(cited.value), cited.source, cited.note)
+                cited = _CitedValue.model_validate(value)
+            yield key, Figure(_int_if_whole(cited.value), cited.source, cited.note)
         else:
-            yield from _flattened(value, f"{key}.")
+            yield from _flatten(value, f"{key}.")
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: Any) -> Any:
     """Turn a large whole float into an int, so that a count can be written as 8e9."""
     return int(value) if isinstance(value, float) and value >= 1e6 and value.is_integer() else value
 
 
-def _validated(figures: _Figures) -> Profile:
+def _validate(figures: _Figures) -> Profile:
     with validating():
-        return Profile.model_validate(nested(figures))
+        return Profile.model_validate(nest(figures))
 
 
-def nested(figures: Mapping[str, Figure]) -> dict[str, Any]:
+def nest(figures: Mapping[str, Figure]) -> dict[str, Any]:
     """Return the values as nested tables, with those that a user may set also under 'figures'."""
     tables: dict[str, Any] = {}
     for key, figure in figures.items():

@@ -116,7 +116,7 @@ class Profile(Record):
         return self.fit.devices.get(device) if self.fit and self.fit.enabled else None
 
     def is_of(self, chip: str | None) -> bool:
-        """Return whether timings recorded on `chip` apply to this profile. None is an unknown chip."""
+        """Return whether timings of `chip` apply to this profile. None is an unknown chip."""
         return chip in (None, self.chip or self.name, self.architecture)
 
     def floor(self, device: str) -> float:

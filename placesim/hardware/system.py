@@ -24,7 +24,7 @@ class Member(Record):
     """Each chip's memory, in place of its profile's main memory."""
 
 
-class Wire(Record):
+class SystemLink(Record):
     """Links from each device of `source` to each of `target`. Either is a member or a device."""
 
     source: str
@@ -45,7 +45,7 @@ class System(Record):
     family: Literal["system"]
     sources: dict[str, str] = Field(default_factory=dict)
     members: Annotated[dict[str, Member], Field(min_length=1)]
-    links: dict[str, Wire] = Field(default_factory=dict)
+    links: dict[str, SystemLink] = Field(default_factory=dict)
     figures: dict[str, Figure] = Field(default_factory=dict, repr=False)
 
     @property
@@ -57,7 +57,7 @@ class System(Record):
             for at in range(member.count)
         }
 
-    def wires(self) -> Iterator[tuple[str, str, Wire]]:
+    def wires(self) -> Iterator[tuple[str, str, SystemLink]]:
         """Yield the source device, the target device and the figures of each direct link."""
         for wire in self.links.values():
             sources, targets = self._named(wire.source), self._named(wire.target)
@@ -92,15 +92,15 @@ def load_system(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> S
     """Load a system by name or path, with `overrides` by dotted key laid over it."""
     figures = loader.figures_of(hw)
     with located(str(hw)):
-        system = _validated(figures)
+        system = _validate(figures)
     if not overrides:
         return system
     with located("--set"):
         known = [*system.figures, *(f"members.{name}.memory_bytes" for name in system.members)]
         known += [f"members.{name}.count" for name in system.members]
-        return _validated(figures | loader.as_figures(overrides, known))
+        return _validate(figures | loader.as_figures(overrides, known))
 
 
-def _validated(figures: Mapping[str, Figure]) -> System:
+def _validate(figures: Mapping[str, Figure]) -> System:
     with validating():
-        return System.model_validate(loader.nested(figures))
+        return System.model_validate(loader.nest(figures))

@@ -13,7 +13,7 @@ from placesim.ir import Choice, Graph, Op
 from placesim.ir.op import form_of
 from placesim.lowering.kernels import Reason, Target
 from placesim.lowering.search_space import TunableTarget
-from placesim.names import as_known
+from placesim.names import match_name
 
 _GLOB = re.compile(r"[*?[]")
 OPTIMAL = "optimal"
@@ -84,7 +84,7 @@ def placer_of(
 
 def pinned(graph: Graph, family: Target, pattern: str, text: str) -> dict[str, Choice]:
     """The choice of each op that a pin matches: a device, or a layout and a tiling."""
-    names, text = matching(graph, pattern), as_known(text, family.profile.devices)
+    names, text = matching(graph, pattern), match_name(text, family.profile.devices)
     if text in family.profile.devices or not isinstance(family, TunableTarget):
         return dict.fromkeys(names, Choice(device=text))
     with located(f"--pin {pattern}={text}"):
@@ -125,7 +125,7 @@ class Placer:
             as_recorded = compute_units is None or self.asked == set(self.usable)
             policy = "recorded" if recorded and as_recorded else "vendor"
         policies = ["recorded", "vendor", *family.profile.devices]
-        if (policy := as_known(policy, policies)) not in policies:
+        if (policy := match_name(policy, policies)) not in policies:
             raise unknown_name("policy", policy, [*policies, OPTIMAL])
         if policy == "recorded" and not recorded:
             raise PlacesimError("--policy recorded: the file does not say where ops ran here")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import format_bytes, format_ms, list_names, pluralise
-from placesim.names import as_known
+from placesim.names import match_name
 from placesim.results.simulation import PEERS, Result, run_behind
 
 
@@ -78,7 +78,7 @@ def _within(result: Result, max_ms: float) -> tuple[bool, str]:
 
 def _all_on(result: Result, device: str) -> tuple[bool, str]:
     profile = run_behind(result).profile
-    device = as_known(device, profile.devices)
+    device = match_name(device, profile.devices)
     if device not in profile.devices:
         raise PlacesimError(f"--require-device: {unknown_name('device', device, profile.devices)}")
     home, label = profile.runtime.with_partners(device), profile.runtime.label_of(device)

@@ -4,8 +4,8 @@ from math import inf
 
 from placesim.schedule.workload import Workload
 from placesim.search.budget import Budget
-from placesim.search.cuts import Cut
-from placesim.search.groups import kinds, least_ms
+from placesim.search.cuts import MinCut
+from placesim.search.groups import device_kinds, least_ms
 
 _PRICE_ROUNDS = 300
 _PRICED_COSTS = 3e7
@@ -20,7 +20,7 @@ def prices(work: Workload) -> list[float]:
     """
     import numpy
 
-    kind = kinds(work)
+    kind = device_kinds(work)
     firsts = sorted(set(kind))
     counts = numpy.array([kind.count(first) for first in firsts])
     costs = numpy.array(work.costs_ms)[:, firsts]
@@ -54,7 +54,7 @@ def tails_ms(work: Workload) -> list[list[float]]:
 
 
 def makespan_ms(work: Workload, weights: list[float], tails: list[list[float]] | None) -> float:
-    """Bound the makespan by the mean load and the longest path. Without `tails`, copies are free."""
+    """Bound the makespan by mean load and longest path. Without `tails`, copies are free."""
     if tails:
         return max(sum(least_ms(work, weights)), *map(min, tails))
     ends_ms: list[float] = []
@@ -69,27 +69,27 @@ def period_ms(work: Workload, weights: list[float], budget: Budget) -> float:
     That device pays for each neighbour of the task, either by running it or by a copy.
     """
     bound_ms = max(sum(least_ms(work, weights)), *map(min, work.costs_ms))
-    firsts = sorted(set(kinds(work)))
+    firsts = sorted(set(device_kinds(work)))
     if len(work.devices) == 1 or not budget.spend():
         return bound_ms
-    tolls = {first: _tolls_ms(work, first) for first in firsts}
-    alone = {first: _alone_ms(work, first, tolls[first]) for first in firsts}
+    transfers = {first: _transfers_ms(work, first) for first in firsts}
+    alone = {first: _alone_ms(work, first, transfers[first]) for first in firsts}
     most_ms = [min(each) for each in zip(*alone.values(), strict=True)]
-    cuts: dict[int, Cut] = {}
+    cuts: dict[int, MinCut] = {}
     for task in sorted(range(len(most_ms)), key=lambda task: -most_ms[task]):
         if most_ms[task] <= bound_ms or not budget.spend(
             len(firsts) * (1500 + 3 * len(work.flows))
         ):
             break
-        cuts = cuts or {first: _cut(work, first, tolls[first]) for first in firsts}
+        cuts = cuts or {first: _cut(work, first, transfers[first]) for first in firsts}
         able = (first for first in firsts if work.costs_ms[task][first] < inf)
         bound_ms = max(bound_ms, min(cuts[d].solve(task, alone[d][task])[0] for d in able))
     return bound_ms
 
 
-def _tolls_ms(work: Workload, first: int) -> list[tuple[float, float]]:
+def _transfers_ms(work: Workload, first: int) -> list[tuple[float, float]]:
     """Return, by flow, the least that a device of one kind pays to send it and to receive it."""
-    kind = kinds(work)
+    kind = device_kinds(work)
     pairs = [(a, b) for a in range(len(kind)) for b in range(len(kind)) if a != b]
     out = {work.routes[a][b] for a, b in pairs if kind[a] == first}
     into = {work.routes[a][b] for a, b in pairs if kind[b] == first}
@@ -102,17 +102,17 @@ def _tolls_ms(work: Workload, first: int) -> list[tuple[float, float]]:
     ]
 
 
-def _alone_ms(work: Workload, device: int, tolls: list[tuple[float, float]]) -> list[float]:
+def _alone_ms(work: Workload, device: int, transfers: list[tuple[float, float]]) -> list[float]:
     loads = [costs[device] for costs in work.costs_ms]
-    for flow, (send_ms, receive_ms) in zip(work.flows, tolls, strict=True):
+    for flow, (send_ms, receive_ms) in zip(work.flows, transfers, strict=True):
         loads[flow.source] += send_ms
         for target in flow.targets:
             loads[target] += receive_ms
     return loads
 
 
-def _cut(work: Workload, device: int, tolls: list[tuple[float, float]]) -> Cut:
-    cut = Cut([(costs[device], 0.0) for costs in work.costs_ms])
-    for flow, (send_ms, receive_ms) in zip(work.flows, tolls, strict=True):
+def _cut(work: Workload, device: int, transfers: list[tuple[float, float]]) -> MinCut:
+    cut = MinCut([(costs[device], 0.0) for costs in work.costs_ms])
+    for flow, (send_ms, receive_ms) in zip(work.flows, transfers, strict=True):
         cut.add_flow(flow, send_ms, receive_ms)
     return cut

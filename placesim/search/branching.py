@@ -4,20 +4,24 @@ from math import inf
 
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search.budget import Budget
-from placesim.search.device_loads import Tally
+from placesim.search.device_loads import DeviceLoads
 from placesim.search.groups import least_ms, twins
-from placesim.search.list_scheduling import Lister
+from placesim.search.list_scheduling import ListScheduler
 from placesim.search.solution import TIE
 
 
-class Schedules:
-    """Branch and bound over every schedule without needless waits, in the order that tasks start."""
+class ScheduleTree:
+    """Branch and bound over every schedule without needless waits, in order of start."""
 
     def __init__(
         self, work: Workload, prices: list[float], tails_ms: list[list[float]], budget: Budget
     ) -> None:
         self.work, self.prices, self.tails_ms, self.budget = work, prices, tails_ms, budget
-        self.lister, self.twins, self.least_ms = Lister(work), twins(work), least_ms(work, prices)
+        self.scheduler, self.twins, self.least_ms = (
+            ListScheduler(work),
+            twins(work),
+            least_ms(work, prices),
+        )
         self.devices, self.ends_ms = [0] * len(work.tasks), [0.0] * len(work.tasks)
         self.unmet = [len(inputs) for inputs in work.inputs]
         self.free_ms, self.left = [0.0] * len(work.devices), list(work.room)
@@ -28,7 +32,7 @@ class Schedules:
         self.best: tuple[Assignment, list[int]] | None = None
 
     def search(self, to_beat_ms: float) -> bool:
-        """Keep the best schedule below `to_beat_ms` in `best`, and return whether that is proven."""
+        """Keep the best schedule below `to_beat_ms` in `best`. Return whether it is optimal."""
         self.best_ms = to_beat_ms
         return self._extend(0.0, sum(self.least_ms), 0.0)
 
@@ -36,7 +40,7 @@ class Schedules:
         if len(self.order) == len(self.devices):
             self.best_ms, self.best = max(self.ends_ms), (list(self.devices), list(self.order))
             return True
-        ways = self._ways(now_ms)
+        ways = self._branches(now_ms)
         if not self.budget.spend(8 + 3 * len(ways)):
             return False
         for ahead_ms, start_ms, task, device in sorted(ways):
@@ -50,14 +54,14 @@ class Schedules:
             busy = zip(self.prices, self.free_ms, strict=True)
             mean_ms = rest + sum([price * max(free_ms, start_ms) for price, free_ms in busy])
             if mean_ms < self.best_ms * (1 - TIE):
-                is_first = self._put(task, device, end_ms)
+                is_first = self._assign(task, device, end_ms)
                 if not self._extend(start_ms, rest, max(bound_ms, ahead_ms, mean_ms)):
                     return False
-                self._take_back(task, device, is_first)
+                self._unassign(task, device, is_first)
             self.free_ms[device] = was_ms
         return True
 
-    def _ways(self, now_ms: float) -> list[tuple[float, float, int, int]]:
+    def _branches(self, now_ms: float) -> list[tuple[float, float, int, int]]:
         """Return each next step with its bound on the makespan, or none if a task cannot end in
         time.
         """
@@ -65,7 +69,7 @@ class Schedules:
         for task in (task for task, unmet in enumerate(self.unmet) if not unmet):
             least_ms, tails_ms = inf, self.tails_ms[task]
             for device in self._options(task):
-                ready_ms = self.lister.ready_ms(task, device, self.devices, self.ends_ms)
+                ready_ms = self.scheduler.ready_ms(task, device, self.devices, self.ends_ms)
                 start_ms = max(ready_ms, self.free_ms[device])
                 least_ms = min(least_ms, max(start_ms, now_ms) + tails_ms[device])
                 # Of tasks that start at once on different devices, the first listed goes first.
@@ -83,7 +87,7 @@ class Schedules:
         size = self.work.group_sizes[group]
         return [device for device in self.work.options[task] if size <= self.left[device]]
 
-    def _put(self, task: int, device: int, end_ms: float) -> bool:
+    def _assign(self, task: int, device: int, end_ms: float) -> bool:
         if is_first := (group := self.work.groups[task]) not in self.settled:
             self.settled[group] = device
             self.left[device] -= self.work.group_sizes[group]
@@ -94,7 +98,7 @@ class Schedules:
             self.unmet[target] -= 1
         return is_first
 
-    def _take_back(self, task: int, device: int, is_first: bool) -> None:
+    def _unassign(self, task: int, device: int, is_first: bool) -> None:
         if is_first:
             del self.settled[group := self.work.groups[task]]
             self.left[device] += self.work.group_sizes[group]
@@ -105,44 +109,48 @@ class Schedules:
             self.unmet[target] += 1
 
 
-class Splits:
+class AssignmentTree:
     """Branch and bound for the least period of a workload without groups, heaviest task first."""
 
     def __init__(self, work: Workload, prices: list[float], budget: Budget) -> None:
         self.work, self.prices, self.budget = work, prices, budget
-        self.tally, self.twins, self.least_ms = Tally(work), twins(work), least_ms(work, prices)
+        self.state, self.twins, self.least_ms = (
+            DeviceLoads(work),
+            twins(work),
+            least_ms(work, prices),
+        )
         self.order = sorted(range(len(work.tasks)), key=lambda task: -self.least_ms[task])
         self.uses = [0] * len(work.devices)
         self.best_ms = inf
         self.best: Assignment | None = None
 
     def search(self, to_beat_ms: float) -> bool:
-        """Keep the best assignment below `to_beat_ms` in `best`, and return whether that is proven."""
+        """Keep the best assignment below `to_beat_ms` in `best`. Return whether it is optimal."""
         self.best_ms = to_beat_ms
         return self._extend(0, sum(self.least_ms))
 
     def _extend(self, depth: int, rest_ms: float) -> bool:
-        tally = self.tally
-        mean_ms = rest_ms + sum([a * b for a, b in zip(self.prices, tally.loads_ms, strict=False)])
-        if max(mean_ms, tally.period_ms()) >= self.best_ms * (1 - TIE):
+        state = self.state
+        mean_ms = rest_ms + sum([a * b for a, b in zip(self.prices, state.loads_ms, strict=False)])
+        if max(mean_ms, state.period_ms()) >= self.best_ms * (1 - TIE):
             return True
         if depth == len(self.order):
-            self.best_ms, self.best = tally.period_ms(), list(tally.devices)
+            self.best_ms, self.best = state.period_ms(), list(state.devices)
             return True
         task = self.order[depth]
         costs = self.work.costs_ms[task]
-        for device in sorted(self.work.options[task], key=lambda d: tally.loads_ms[d] + costs[d]):
+        for device in sorted(self.work.options[task], key=lambda d: state.loads_ms[d] + costs[d]):
             is_spare = (twin := self.twins[device]) is not None and not self.uses[twin]
-            if is_spare or tally.held[device] + self.work.sizes[task] > self.work.room[device]:
+            if is_spare or state.held[device] + self.work.sizes[task] > self.work.room[device]:
                 continue
-            loads_ms = list(tally.loads_ms)
-            steps = tally.move(task, device)
+            loads_ms = list(state.loads_ms)
+            steps = state.move(task, device)
             self.uses[device] += 1
             if not self.budget.spend(5 + 2 * steps):
                 return False
             if not self._extend(depth + 1, rest_ms - self.least_ms[task]):
                 return False
             self.uses[device] -= 1
-            tally.move(task, tally.nowhere)
-            tally.loads_ms = loads_ms
+            state.move(task, state.nowhere)
+            state.loads_ms = loads_ms
         return True

@@ -9,7 +9,7 @@ from placesim.schedule.workload import Flow
 _MOST = 2**30 - 1
 
 
-class Cut:
+class MinCut:
     """The cheapest split of tasks in two, as a minimum cut (Stone, 1977).
 
     Each task is inside or outside, and `costs_ms` has what it costs in each place.
@@ -31,7 +31,7 @@ class Cut:
         self.arcs.append((inner, outer, cost_ms))
 
     def add_flow(self, flow: Flow, outward_ms: float, inward_ms: float) -> None:
-        """Add a flow's cost, which is due once however many of its targets are on the other side."""
+        """Add a flow's cost, which is due once for all of its targets on the other side."""
         leaving, entering, self.nodes = self.nodes, self.nodes + 1, self.nodes + 2
         self.add(flow.source, leaving, outward_ms)
         self.add(entering, flow.source, inward_ms)
@@ -54,9 +54,9 @@ class Cut:
         room = csr_array((costs_ms, ends), shape=(self.nodes, self.nodes))
         room.data = numpy.minimum(room.data, _MOST / scale) * scale
         room = room.astype(numpy.int32)
-        found = csgraph.maximum_flow(room, self.source, self.sink)
-        left = room - found.flow
+        flow = csgraph.maximum_flow(room, self.source, self.sink)
+        left = room - flow.flow
         left.eliminate_zeros()
         reached = set(csgraph.breadth_first_order(left, self.source, return_predecessors=False))
-        cost_ms = self.base_ms + int(found.flow_value) / scale
+        cost_ms = self.base_ms + int(flow.flow_value) / scale
         return cost_ms, [task in reached for task in range(self.count)]

@@ -5,7 +5,7 @@ from placesim.schedule.workload import Assignment, Workload
 _Charges = tuple[tuple[int, float], ...]
 
 
-class Tally:
+class DeviceLoads:
     """The loads of an assignment, updated as single tasks move.
 
     A task that is `nowhere` costs nothing yet, and neither do its flows.
@@ -59,7 +59,7 @@ class Tally:
     def _recharge(self, flow: int) -> None:
         key = (self.devices[self.work.flows[flow][0]], self._masks[flow])
         if (charges := self._known[flow].get(key)) is None:
-            charges = self._known[flow][key] = self._charged(self.work.flows[flow].size, *key)
+            charges = self._known[flow][key] = self._charges_of(self.work.flows[flow].size, *key)
         loads_ms = self.loads_ms
         for device, cost_ms in self._charges[flow]:
             loads_ms[device] -= cost_ms
@@ -67,7 +67,7 @@ class Tally:
             loads_ms[device] += cost_ms
         self._charges[flow] = charges
 
-    def _charged(self, size: float, source: int, mask: int) -> _Charges:
+    def _charges_of(self, size: float, source: int, mask: int) -> _Charges:
         if source == self.nowhere:
             return ()
         routes = [(d, route) for d, route in enumerate(self.work.routes[source]) if mask >> d & 1]

@@ -8,7 +8,7 @@ _NEAR = 8
 _STRETCH = 48
 
 
-class Gaps:
+class IdleSlots:
     """A device's idle slots, in order of time.
 
     The last has no end, and any slot shorter than `shortest_ms` is dropped.
@@ -21,12 +21,12 @@ class Gaps:
         # Where each stretch of gaps begins, and a length that none of its gaps is above.
         self._marks_ms, self._longest_ms = [0.0], [inf]
 
-    def first(self, ready_ms: float, cost_ms: float) -> tuple[int, float]:
+    def find(self, ready_ms: float, cost_ms: float) -> tuple[int, float]:
         """Return the first slot that can hold a task, and when the task would start there."""
         starts_ms, ends_ms = self.starts_ms, self.ends_ms
         at = nearest = bisect_left(ends_ms, ready_ms + cost_ms)
         while starts_ms[at] + cost_ms > ends_ms[at]:
-            at = at + 1 if at < nearest + _NEAR else self._far(at, cost_ms)
+            at = at + 1 if at < nearest + _NEAR else self._scan(at, cost_ms)
         return at, starts_ms[at] if starts_ms[at] > ready_ms else ready_ms
 
     def fill(self, at: int, start_ms: float, end_ms: float) -> None:
@@ -40,7 +40,7 @@ class Gaps:
             starts_ms.insert(at, before_ms)
             ends_ms.insert(at, start_ms)
 
-    def _far(self, at: int, cost_ms: float) -> int:
+    def _scan(self, at: int, cost_ms: float) -> int:
         """Return the first slot from `at` on that is long enough.
 
         Slots only shrink, so a stretch whose longest was once too short is skipped.

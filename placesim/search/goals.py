@@ -6,48 +6,54 @@ from math import inf
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import makespan, serial
 from placesim.search.budget import Budget
-from placesim.search.list_scheduling import Lister
-from placesim.search.refining import Goal
+from placesim.search.list_scheduling import ListScheduler
+from placesim.search.refining import Objective
 from placesim.search.serial import Serial
 from placesim.search.solution import Solution
 
 
-def in_turn() -> Goal:
+def serial_latency() -> Objective:
     """Return the objective of least latency, where one kernel runs at a time."""
-    return Goal(Serial.latency_ms, lambda model, _, budget: serial.quickest(model, budget), True)
+    return Objective(
+        Serial.latency_ms, lambda model, _, budget: serial.minimise_latency(model, budget), True
+    )
 
 
-def at_once(seed: int) -> Goal:
+def concurrent_latency(seed: int) -> Objective:
     """Return the objective of least latency, where devices run concurrently."""
 
     def best(model: Serial, start: Assignment, budget: Budget) -> Solution:
-        lister = Lister(work := _roomy(model))
-        return makespan.shortest(work, [lister.heft() or lister.fixed(start)], budget, seed)
+        scheduler = ListScheduler(work := _without_memory_limits(model))
+        return makespan.minimise_makespan(
+            work, [scheduler.heft() or scheduler.schedule_fixed(start)], budget, seed
+        )
 
-    return Goal(_period_ms, best, False)
+    return Objective(_period_ms, best, False)
 
 
-def pipelined(seed: int) -> Goal:
+def pipeline_period(seed: int) -> Objective:
     """Return the objective of least period, for a pipeline of inputs."""
     from placesim.search import period
 
     def best(model: Serial, start: Assignment, budget: Budget) -> Solution | None:
-        contiguous, free = period.fastest(_roomy(model), [start], budget, seed, any_split=True)
+        contiguous, free = period.minimise_period(
+            _without_memory_limits(model), [start], budget, seed, any_split=True
+        )
         if contiguous is None or free is None:
             return free
         # The loads leave out launches and switches, of which a contiguous split has fewest.
-        tolls_ms = [
-            sum(map(model.toll_ms, (None, *each.assignment), each.assignment)) + each.value_ms
+        totals_ms = [
+            sum(map(model.overhead_ms, (None, *each.assignment), each.assignment)) + each.value_ms
             for each in (contiguous, free)
         ]
-        return contiguous if tolls_ms[0] <= tolls_ms[1] else free
+        return contiguous if totals_ms[0] <= totals_ms[1] else free
 
-    return Goal(_period_ms, best, False)
+    return Objective(_period_ms, best, False)
 
 
 def _period_ms(model: Serial, assignment: Assignment) -> float:
     return max(model.work.loads_ms(assignment))
 
 
-def _roomy(model: Serial) -> Workload:
+def _without_memory_limits(model: Serial) -> Workload:
     return replace(model.work, room=[inf] * len(model.work.room))

@@ -8,7 +8,7 @@ from random import Random
 from placesim.schedule.workload import Assignment, Flow, Workload
 
 
-def contracted(work: Workload) -> tuple[Workload, list[int]]:
+def contract(work: Workload) -> tuple[Workload, list[int]]:
     """Return a workload with a task for each group, and each task's place in it.
 
     Loads and bytes are the same as in `work`. Its flows may form cycles, so it has no schedule.
@@ -35,7 +35,7 @@ def contracted(work: Workload) -> tuple[Workload, list[int]]:
     return units, unit_of
 
 
-def coarsened(
+def coarsen(
     work: Workload, assignment: Assignment, most_ms: float, random: Random
 ) -> tuple[Workload, list[int]]:
     """Contract the clusters that the largest flows tie together within each device.
@@ -58,15 +58,15 @@ def coarsened(
             own_ms[ends[0]] = total_ms
             for end in ends:
                 firsts[end] = ends[0]
-    return contracted(replace(work, groups=[first_of(task) for task in range(len(firsts))]))
+    return contract(replace(work, groups=[first_of(task) for task in range(len(firsts))]))
 
 
-def expanded(assignment: Assignment, unit_of: Sequence[int]) -> list[int]:
+def expand(assignment: Assignment, unit_of: Sequence[int]) -> list[int]:
     """Return the device of each task, from the devices of the contracted groups."""
     return [assignment[unit] for unit in unit_of]
 
 
-def kinds(work: Workload) -> list[int]:
+def device_kinds(work: Workload) -> list[int]:
     """Return, for each device, the first device that has the same costs and memory."""
     first: dict[tuple[float, ...], int] = {}
     columns = zip(*work.costs_ms, work.room, strict=True)
@@ -75,7 +75,7 @@ def kinds(work: Workload) -> list[int]:
 
 def twins(work: Workload) -> list[int | None]:
     """Return, for each device, the last earlier one that is interchangeable with it, if any."""
-    kind, routes = kinds(work), work.routes
+    kind, routes = device_kinds(work), work.routes
 
     def are_twins(a: int, b: int) -> bool:
         others = (each for each in range(len(kind)) if each not in (a, b))

@@ -8,13 +8,13 @@ from math import inf
 from typing import NamedTuple
 
 from placesim.schedule.workload import Assignment, Workload
-from placesim.search.gaps import Gaps
+from placesim.search.gaps import IdleSlots
 
 Penalties = Sequence[Sequence[float] | None]
 """By task, what is added to its end on each device to choose one. None leaves it where it is."""
 
 
-class Listed(NamedTuple):
+class ListSchedule(NamedTuple):
     """Each task's device, start and end. If `is_reversed`, time runs from the last task back."""
 
     devices: list[int]
@@ -30,7 +30,7 @@ class Listed(NamedTuple):
         return sorted(reversed(tasks) if self.is_reversed else tasks, key=spans.__getitem__)
 
 
-class Lister:
+class ListScheduler:
     """A reusable list scheduler for one workload, or for its mirror image in time."""
 
     def __init__(self, work: Workload, is_reversed: bool = False) -> None:
@@ -55,7 +55,7 @@ class Lister:
 
     def run(
         self, order: Iterable[int], penalties: Penalties, given: Assignment | None = None
-    ) -> Listed | None:
+    ) -> ListSchedule | None:
         """Schedule the tasks in `order`, or return None if memory runs out.
 
         That cannot happen from a `given` assignment that fits.
@@ -63,7 +63,7 @@ class Lister:
         work, count = self.work, len(self.work.tasks)
         devices, starts_ms, ends_ms = [0] * count, [0.0] * count, [0.0] * count
         held = work.held_bytes(given) if given else [0] * len(work.devices)
-        gaps = [Gaps(ms) for ms in self._shortest_ms]
+        slots = [IdleSlots(ms) for ms in self._shortest_ms]
         settled: dict[int, int] = {}
         for task in order:
             group, penalty, costs = work.groups[task], penalties[task], work.costs_ms[task]
@@ -81,7 +81,7 @@ class Lister:
             best = (inf, -1, 0, 0.0)
             for device in options:
                 ready_ms = self.ready_ms(task, device, devices, ends_ms)
-                at, start_ms = gaps[device].first(ready_ms, costs[device])
+                at, start_ms = slots[device].find(ready_ms, costs[device])
                 score = start_ms + costs[device] + (penalty[device] if penalty else 0.0)
                 if score < best[0]:
                     best = (score, device, at, start_ms)
@@ -91,8 +91,8 @@ class Lister:
             settled[group] = devices[task] = device
             held[device] += size * is_first
             starts_ms[task], ends_ms[task] = start_ms, start_ms + costs[device]
-            gaps[device].fill(at, start_ms, ends_ms[task])
-        return Listed(devices, starts_ms, ends_ms, max(ends_ms), self.is_reversed)
+            slots[device].fill(at, start_ms, ends_ms[task])
+        return ListSchedule(devices, starts_ms, ends_ms, max(ends_ms), self.is_reversed)
 
     def by_rank(self) -> list[int]:
         """Return the tasks by upward rank: their longest path to the end, at mean costs."""
@@ -109,12 +109,12 @@ class Lister:
         # Rounding lets ranks that are equal on paper keep the order of the tasks.
         return sorted(tasks, key=lambda task: -float(f"{ranks[task]:.12g}"))
 
-    def heft(self, given: Assignment | None = None) -> Listed | None:
-        """Schedule by HEFT. With `given`, a task takes only the memory that later ones can spare."""
+    def heft(self, given: Assignment | None = None) -> ListSchedule | None:
+        """Schedule by HEFT. With `given`, a task takes only memory that later ones can spare."""
         return self.run(self.by_rank(), [()] * len(self.work.tasks), given)
 
-    def fixed(self, given: Assignment, order: Iterable[int] | None = None) -> Listed:
+    def schedule_fixed(self, given: Assignment, order: Iterable[int] | None = None) -> ListSchedule:
         """Return a schedule in which every task keeps its device."""
-        listed = self.run(self.by_rank() if order is None else order, [None] * len(given), given)
-        assert listed is not None
-        return listed
+        schedule = self.run(self.by_rank() if order is None else order, [None] * len(given), given)
+        assert schedule is not None
+        return schedule

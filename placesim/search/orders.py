@@ -10,7 +10,7 @@ import networkx
 from placesim.schedule.workload import Workload
 
 
-class Orders:
+class TopologicalOrders:
     """The topological orders of a workload's groups, in blocks of groups that need each other.
 
     What joins a backward pass to the forward one sets no order. Its own edges point against the
@@ -19,7 +19,7 @@ class Orders:
 
     def __init__(self, work: Workload, unit_of: Sequence[int]) -> None:
         readings = (False, True) if work.backward else (False,)
-        condensed = max((_condensed(work, unit_of, each) for each in readings), key=len)
+        condensed = max((_condense(work, unit_of, each) for each in readings), key=len)
         self.blocks = [sorted(condensed.nodes[n]["members"]) for n in range(len(condensed))]
         self.needs = [sorted(condensed.predecessors(n)) for n in range(len(condensed))]
         self.serves = [sorted(condensed.successors(n)) for n in range(len(condensed))]
@@ -28,12 +28,12 @@ class Orders:
         """Return the budget steps that drawing one order takes."""
         return 5 * len(self.blocks) + 2 * sum(map(len, self.needs))
 
-    def as_listed(self) -> list[list[int]]:
+    def in_task_order(self) -> list[list[int]]:
         """Return the order that is nearest to that of the tasks."""
         roots = sorted(range(len(self.blocks)), key=self.blocks.__getitem__)
         return [self.blocks[n] for n in _depth_first(roots, self.needs, None)]
 
-    def drawn(self, random: Random, stages: Sequence[int] = ()) -> list[list[int]]:
+    def draw(self, random: Random, stages: Sequence[int] = ()) -> list[list[int]]:
         """Draw a depth-first order from either end, which keeps each branch together.
 
         Given the `stages` of the groups, it keeps those, and varies which groups are at their
@@ -51,13 +51,13 @@ class Orders:
         return [self.blocks[n] for n in order]
 
 
-def _condensed(work: Workload, unit_of: Sequence[int], as_listed: bool) -> networkx.DiGraph[int]:
+def _condense(work: Workload, unit_of: Sequence[int], in_task_order: bool) -> networkx.DiGraph[int]:
     graph: networkx.DiGraph[int] = networkx.DiGraph()
     graph.add_nodes_from(unit_of)
     for source, targets, _ in work.flows:
         is_backward = source in work.backward
         for target in (task for task in targets if (task in work.backward) == is_backward):
-            ends = (source, target) if as_listed or not is_backward else (target, source)
+            ends = (source, target) if in_task_order or not is_backward else (target, source)
             graph.add_edge(unit_of[ends[0]], unit_of[ends[1]])
     return networkx.condensation(graph)
 

@@ -9,7 +9,7 @@ from placesim.formatting import list_names
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import serial
 from placesim.search.budget import Budget
-from placesim.search.groups import contracted, expanded
+from placesim.search.groups import contract, expand
 
 _NONE = "no placement is feasible"
 
@@ -22,7 +22,7 @@ def check_support(work: Workload) -> None:
             raise PlacesimError(f"{_NONE}: {_named(work, tasks)} {cause}")
 
 
-def packed(work: Workload, budget: Budget) -> Assignment:
+def pack(work: Workload, budget: Budget) -> Assignment:
     """Return an assignment that fits, with no regard to time, or raise what prevents one."""
     check_support(work)
     for group, size in work.group_sizes.items():
@@ -34,22 +34,22 @@ def packed(work: Workload, budget: Budget) -> Assignment:
                 f"and the largest memory that could serve, {work.devices[roomiest]}'s, holds "
                 f"{work.room[roomiest]:,}"
             )
-    units, unit_of = contracted(work)
+    units, unit_of = contract(work)
     options = [
         [device for device in able if size <= work.room[device]]
         for able, size in zip(units.options, units.sizes, strict=True)
     ]
     for pick in (max, min):
-        if assignment := _greedy(units, options, pick):
-            return expanded(assignment, unit_of)
+        if assignment := _pack_greedily(units, options, pick):
+            return expand(assignment, unit_of)
     _check_totals(units, options)
-    return expanded(_solved(units, options, budget), unit_of)
+    return expand(_pack_exactly(units, options, budget), unit_of)
 
 
-def _greedy(
+def _pack_greedily(
     units: Workload, options: Sequence[Sequence[int]], pick: Callable[..., int]
 ) -> Assignment | None:
-    """Pack the most constrained and largest groups first, by worst fit or best fit as `pick` says."""
+    """Pack the most constrained and largest groups first, by worst or best fit as `pick` says."""
     left, assignment = list(units.room), [0] * len(options)
     for unit in sorted(range(len(options)), key=lambda at: (len(options[at]), -units.sizes[at])):
         able = [device for device in options[unit] if left[device] >= units.sizes[unit]]
@@ -74,13 +74,13 @@ def _check_totals(units: Workload, options: Sequence[Sequence[int]]) -> None:
             )
 
 
-def _solved(units: Workload, options: Sequence[Sequence[int]], budget: Budget) -> Assignment:
+def _pack_exactly(units: Workload, options: Sequence[Sequence[int]], budget: Budget) -> Assignment:
     devices = range(len(units.devices))
     free = [[0.0 if device in able else inf for device in devices] for able in options]
     problem = serial.Serial(
         replace(units, costs_ms=free, flows=()), [0.0] * len(devices), 0, devices
     )
-    assignment, bound = serial.programmed(problem, budget)
+    assignment, bound = serial.solve_integer_program(problem, budget)
     if assignment is not None:
         return assignment
     tight = [n for n, able in enumerate(options) if all(units.room[d] < inf for d in able)]

@@ -8,16 +8,16 @@ from placesim.errors import PlacesimError
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import packing
 from placesim.search.budget import Budget
-from placesim.search.list_scheduling import Listed, Lister
+from placesim.search.list_scheduling import ListSchedule, ListScheduler
 
 
-def heft(work: Workload, budget: Budget) -> Listed:
+def heft(work: Workload, budget: Budget) -> ListSchedule:
     """Schedule by HEFT within the memories, or without them if nothing fits."""
-    lister = Lister(work)
-    listed = lister.heft()
+    scheduler = ListScheduler(work)
+    schedule = scheduler.heft()
     with suppress(PlacesimError):
-        listed = listed or lister.heft(packing.packed(work, budget))
-    return listed or heft(replace(work, room=[inf] * len(work.room)), budget)
+        schedule = schedule or scheduler.heft(packing.pack(work, budget))
+    return schedule or heft(replace(work, room=[inf] * len(work.room)), budget)
 
 
 def fill(work: Workload) -> Assignment:
@@ -33,7 +33,7 @@ def fill(work: Workload) -> Assignment:
     return [devices[group] for group in work.groups]
 
 
-def on_one(work: Workload, device: int) -> Assignment:
+def put_on_one(work: Workload, device: int) -> Assignment:
     """Put every task on one device, whatever its memory, or else where it is quickest."""
     devices = {
         group: min(

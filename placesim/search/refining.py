@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     """The simulated time of each task."""
 
 
-class Goal(NamedTuple):
+class Objective(NamedTuple):
     """An objective, as the surrogate models evaluate and optimise it."""
 
     value_ms: Callable[[Serial, Assignment], float]
@@ -46,31 +46,35 @@ class Goal(NamedTuple):
 class Refiner:
     """Improves a placement by simulating what a surrogate model proposes.
 
-    `floor` is the optimistic model, which never overstates. A trial takes `steps` of the budget.
+    `optimistic` is the model that never overstates. A trial takes `steps` of the budget.
     """
 
     def __init__(
-        self, floor: Serial, goal: Goal, trial: Callable[[Assignment], Trial], steps: float
+        self,
+        optimistic: Serial,
+        objective: Objective,
+        trial: Callable[[Assignment], Trial],
+        steps: float,
     ) -> None:
-        self.goal, self.trial, self.steps = goal, trial, steps
+        self.objective, self.trial, self.steps = objective, trial, steps
         # A bound holds whatever becomes of copies and memories.
-        free = replace(floor.work, flows=(), room=[inf] * len(floor.work.room))
-        self.floor, self.model = replace(floor, work=free), floor
-        self.costs_ms = [list(costs) for costs in floor.work.costs_ms]
+        free = replace(optimistic.work, flows=(), room=[inf] * len(optimistic.work.room))
+        self.optimistic, self.model = replace(optimistic, work=free), optimistic
+        self.costs_ms = [list(costs) for costs in optimistic.work.costs_ms]
         self.tried: set[tuple[int, ...]] = set()
         self.best: Assignment = ()
         self.record = Trial(True, inf)
 
-    def found(self, starts: Sequence[Assignment], budget: Budget) -> Solution:
+    def search(self, starts: Sequence[Assignment], budget: Budget) -> Solution:
         """Return the best placement within the budget. Every start is tried, even beyond it."""
         for start in starts:
             self._try(start, budget)
-        bound = self.goal.best(self.floor, self.best, budget.part(0.1))
+        bound = self.objective.best(self.optimistic, self.best, budget.part(0.1))
         bound_ms, method = bound.bound_ms if bound else 0.0, "the policies"
         for _ in range(_MOST_PROPOSALS):
             if not (self._may_gain(bound_ms) and self._affords(budget)):
                 break
-            proposal = self.goal.best(self._corrected(), self.best, budget.part(0.25))
+            proposal = self.objective.best(self._corrected_model(), self.best, budget.part(0.25))
             method = proposal.method if proposal else method
             if proposal is None or tuple(proposal.assignment) in self.tried:
                 break
@@ -81,7 +85,7 @@ class Refiner:
             continue
         if self.best is not proposed and method != makespan.LOCAL_SEARCH:
             method = f"{method} and local search"
-        if self._may_gain(bound_ms) and self._exhausted(budget):
+        if self._may_gain(bound_ms) and self._try_all(budget):
             bound_ms, method = self.record.value_ms, "simulating all that could be better"
         return Solution(self.best, self.record.value_ms, bound_ms, method)
 
@@ -96,7 +100,7 @@ class Refiner:
         skipped.
         """
         key = tuple(assignment)
-        if key in self.tried or not self._may_gain(self.goal.value_ms(self.floor, key)):
+        if key in self.tried or not self._may_gain(self.objective.value_ms(self.optimistic, key)):
             return None
         self.tried.add(key)
         budget.spend(self.steps)
@@ -115,7 +119,7 @@ class Refiner:
             if self._affords(budget):
                 yield self._try(assignment, budget)
 
-    def _corrected(self) -> Serial:
+    def _corrected_model(self) -> Serial:
         """Return the model with each cost as it was last seen, or as the best placement has it."""
         for costs, device, ms in zip(self.costs_ms, self.best, self.record.times_ms, strict=False):
             costs[device] = ms
@@ -123,8 +127,8 @@ class Refiner:
 
     def _neighbours(self, budget: Budget) -> list[Assignment]:
         """Return the most promising moves of one segment, or of a few tasks at one of its ends."""
-        model, best, scored = self._corrected(), list(self.best), []
-        now_ms, options = self.goal.value_ms(model, best), model.work.options
+        model, best, scored = self._corrected_model(), list(self.best), []
+        now_ms, options = self.objective.value_ms(model, best), model.work.options
         for span, device in _changes(best, len(model.work.devices)):
             if not budget.spend(2 * len(best) + 2 * len(model.work.flows)):
                 break
@@ -132,38 +136,38 @@ class Refiner:
             for task in (each for each in span if device in options[each]):
                 moved[task] = device
             own_ms = sum(self.costs_ms[task][best[task]] for task in span)
-            value_ms = self.goal.value_ms(model, moved)
+            value_ms = self.objective.value_ms(model, moved)
             # The model may be wrong by about the time of the tasks that move.
             if tuple(moved) not in self.tried and value_ms < now_ms + own_ms:
                 scored.append((value_ms, span.start, span.stop, moved))
                 scored = sorted(scored)[:_MOST_NEIGHBOURS]
         return [each[-1] for each in scored]
 
-    def _exhausted(self, budget: Budget) -> bool:
-        """Try the placements whose lower bound is below the best, and return whether that was all."""
-        if sum(len(each) > 1 for each in self.floor.work.options) > _MOST_ENUMERATED_TASKS:
+    def _try_all(self, budget: Budget) -> bool:
+        """Try the placements whose lower bound is below the best. Return whether all were tried."""
+        if sum(len(each) > 1 for each in self.optimistic.work.options) > _MOST_ENUMERATED_TASKS:
             return False
         most = int(0.7 * budget.steps / self.steps)
         listing = budget.part(0.25)
-        rivals = list(islice(self._by_floor(listing), max(most, 0) + 1))
+        rivals = list(islice(self._by_lower_bound(listing), max(most, 0) + 1))
         is_all = listing.spend() and len(rivals) <= most
         done = list(self._tries(rivals if is_all else rivals[:_FEW_TRIALS], budget))
         return is_all and len(done) == len(rivals)
 
-    def _by_floor(self, budget: Budget) -> Iterator[Assignment]:
-        """Yield the placements that may still gain, lowest bound first if the objective is a sum."""
-        floor, weight = self.floor, float(self.goal.is_sum)
-        rests_ms, costs_ms = floor.rests_ms(), floor.work.costs_ms
+    def _by_lower_bound(self, budget: Budget) -> Iterator[Assignment]:
+        """Yield the placements that may still gain, lowest bound first if that is a sum."""
+        optimistic, weight = self.optimistic, float(self.objective.is_sum)
+        tails_ms, costs_ms = optimistic.tails_ms(), optimistic.work.costs_ms
         heap: list[tuple[float, int, float, tuple[int, ...]]] = [(0.0, 0, 0.0, ())]
         while heap and budget.spend(8 + len(heap[0][3]) / 20):
             _, _, so_far_ms, start = heappop(heap)
             if (task := len(start)) == len(costs_ms):
-                if self._may_gain(self.goal.value_ms(floor, start)):
+                if self._may_gain(self.objective.value_ms(optimistic, start)):
                     yield start
                 continue
-            for device in floor.work.options[task]:
-                at_ms = so_far_ms + floor.toll_ms(start[-1] if start else None, device)
-                if self._may_gain(least_ms := weight * (at_ms + rests_ms[task][device])):
+            for device in optimistic.work.options[task]:
+                at_ms = so_far_ms + optimistic.overhead_ms(start[-1] if start else None, device)
+                if self._may_gain(least_ms := weight * (at_ms + tails_ms[task][device])):
                     entry = (least_ms, -task, at_ms + costs_ms[task][device], (*start, device))
                     heappush(heap, entry)
 

@@ -12,7 +12,7 @@ from math import inf
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import solver
 from placesim.search.budget import Budget
-from placesim.search.cuts import Cut
+from placesim.search.cuts import MinCut
 from placesim.search.solution import Solution
 
 # HiGHS has absolute tolerances, so the least that all tasks take is scaled to this.
@@ -29,7 +29,7 @@ class Serial:
     pools: Sequence[int]
     """For each device, the first device that shares its memory."""
 
-    def toll_ms(self, before: int | None, device: int) -> float:
+    def overhead_ms(self, before: int | None, device: int) -> float:
         """Return the cost of going on from one device to another. None is the start of the run."""
         if before == device:
             return 0.0
@@ -39,7 +39,7 @@ class Serial:
         """Return the sum of an assignment's task costs, launches, switches and copies."""
         work, before = self.work, (None, *assignment)
         total_ms = sum(costs[d] for costs, d in zip(work.costs_ms, assignment, strict=True))
-        total_ms += sum(map(self.toll_ms, before, assignment))
+        total_ms += sum(map(self.overhead_ms, before, assignment))
         for source, targets, size in work.flows:
             routes = work.routes[assignment[source]]
             total_ms += sum(routes[d].time_ms(size) for d in {assignment[n] for n in targets})
@@ -52,44 +52,44 @@ class Serial:
             held[pool] += size
         return all(size <= self.work.room[pool] for pool, size in held.items())
 
-    def rests_ms(self) -> list[list[float]]:
+    def tails_ms(self) -> list[list[float]]:
         """Return, by task and device, the least time of it and all later tasks, without copies."""
         devices = range(len(self.work.devices))
         entry_ms = [self.launch_ms[device] + self.switch_ms for device in devices]
-        rests = [[0.0] * len(devices)]
+        tails = [[0.0] * len(devices)]
         for costs in reversed(self.work.costs_ms):
-            after = rests[-1]
-            away_ms = min([toll + ms for toll, ms in zip(entry_ms, after, strict=True)])
-            rests.append([cost + min(ms, away_ms) for cost, ms in zip(costs, after, strict=True)])
-        return rests[:0:-1]
+            after = tails[-1]
+            away_ms = min([overhead + ms for overhead, ms in zip(entry_ms, after, strict=True)])
+            tails.append([cost + min(ms, away_ms) for cost, ms in zip(costs, after, strict=True)])
+        return tails[:0:-1]
 
 
-def quickest(serial: Serial, budget: Budget) -> Solution | None:
+def minimise_latency(serial: Serial, budget: Budget) -> Solution | None:
     """Return the optimum by the cheapest method that gives it, or None if nothing fits.
 
     If the solver has to stop, it is the optimum without copies and memories, which may not fit.
     """
-    found = _shortest_path(serial)
+    best = _shortest_path(serial)
     used = sorted({device for options in serial.work.options for device in options})
     budget.spend(4 * len(serial.work.tasks) * len(used) + 3 * len(serial.work.flows))
-    has_copies = found.value_ms > found.bound_ms * (1 + 1e-12)
+    has_copies = best.value_ms > best.bound_ms * (1 + 1e-12)
     if has_copies and len(used) == 2:
-        found, has_copies = _minimum_cut(serial, used, found.value_ms), False
+        best, has_copies = _minimum_cut(serial, used, best.value_ms), False
         budget.spend(40 * len(serial.work.tasks))
-    if not has_copies and serial.fits(found.assignment):
-        return found
-    solved, bound_ms = programmed(serial, budget)
+    if not has_copies and serial.fits(best.assignment):
+        return best
+    solved, bound_ms = solve_integer_program(serial, budget)
     if solved is None:
-        return None if bound_ms == inf else found
-    return Solution(solved, serial.latency_ms(solved), max(bound_ms, found.bound_ms), "HiGHS")
+        return None if bound_ms == inf else best
+    return Solution(solved, serial.latency_ms(solved), max(bound_ms, best.bound_ms), "HiGHS")
 
 
 def _shortest_path(serial: Serial) -> Solution:
     path: list[int] = []
     bound_ms = 0.0
-    for rests in serial.rests_ms():
+    for tails in serial.tails_ms():
         before = path[-1] if path else None
-        ways = [serial.toll_ms(before, device) + ms for device, ms in enumerate(rests)]
+        ways = [serial.overhead_ms(before, device) + ms for device, ms in enumerate(tails)]
         bound_ms = bound_ms if path else min(ways)
         path.append(ways.index(min(ways)))
     return Solution(path, serial.latency_ms(path), bound_ms, "dynamic programming")
@@ -100,10 +100,10 @@ def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Solutio
     costs_ms = [(costs[inner], costs[outer]) for costs in work.costs_ms]
     first = costs_ms[0]
     costs_ms[0] = (first[0] + serial.launch_ms[inner], first[1] + serial.launch_ms[outer])
-    cut = Cut(costs_ms)
+    cut = MinCut(costs_ms)
     for before, after in pairwise(range(len(costs_ms))):
-        cut.add(before, after, serial.toll_ms(inner, outer))
-        cut.add(after, before, serial.toll_ms(outer, inner))
+        cut.add(before, after, serial.overhead_ms(inner, outer))
+        cut.add(after, before, serial.overhead_ms(outer, inner))
     for flow in work.flows:
         routes = (work.routes[inner][outer], work.routes[outer][inner])
         cut.add_flow(flow, *(route.time_ms(flow.size) for route in routes))
@@ -112,7 +112,7 @@ def _minimum_cut(serial: Serial, used: Sequence[int], most_ms: float) -> Solutio
     return Solution(assignment, serial.latency_ms(assignment), bound_ms, "a minimum cut")
 
 
-def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float]:
+def solve_integer_program(serial: Serial, budget: Budget) -> tuple[Assignment | None, float]:
     """Solve the placement as an integer program, and return any assignment and a lower bound.
 
     The bound is infinite if no assignment fits.
@@ -126,12 +126,12 @@ def programmed(serial: Serial, budget: Budget) -> tuple[Assignment | None, float
     for task, variables in enumerate(chosen):
         program.add_constraint(((each, 1) for each in variables.values()), 1, 1)
         for device, variable in variables.items():
-            if toll_ms := serial.launch_ms[device] + serial.switch_ms * bool(task):
+            if overhead_ms := serial.launch_ms[device] + serial.switch_ms * bool(task):
                 stays = (
                     [(chosen[task - 1][device], 1)] if task and device in chosen[task - 1] else []
                 )
-                toll = program.add_variable(scale * toll_ms)
-                program.add_constraint([(toll, 1), (variable, -1), *stays], 0, inf)
+                overhead = program.add_variable(scale * overhead_ms)
+                program.add_constraint([(overhead, 1), (variable, -1), *stays], 0, inf)
     _add_copies(program, work, chosen, scale)
     for pool in (each for each in set(serial.pools) if work.room[each] < inf):
         held = (

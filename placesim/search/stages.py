@@ -8,13 +8,13 @@ from typing import Any
 import numpy
 
 from placesim.schedule.workload import Assignment, Workload
-from placesim.search.groups import kinds
+from placesim.search.groups import device_kinds
 
 _MOST_CUTS = 500
 _MOST_STATES = 400
 
 
-class Stages:
+class StageSplitter:
     """A dynamic program over the places of the cuts, and the devices of each kind that are used.
 
     It takes a device's cheapest route for all its copies, so it is exact where they are alike.
@@ -22,7 +22,7 @@ class Stages:
 
     def __init__(self, work: Workload) -> None:
         self.work = work
-        kind, count = kinds(work), len(work.devices)
+        kind, count = device_kinds(work), len(work.devices)
         self.pools = [[d for d in range(count) if kind[d] == first] for first in sorted(set(kind))]
         self.costs_ms = numpy.array(work.costs_ms)
         self.sizes = numpy.array(work.sizes, dtype=float)
@@ -43,12 +43,12 @@ class Stages:
         )
 
     def split(self, blocks: Sequence[Sequence[int]]) -> tuple[Assignment, list[int]] | None:
-        """Return each task's device and stage, for blocks of tasks in order, or None if none fit."""
+        """Return each task's device and stage, for ordered blocks, or None if no split fits."""
         places = numpy.empty(len(self.work.tasks), dtype=int)
         places[[task for block in blocks for task in block]] = numpy.repeat(
             numpy.arange(len(blocks)), [len(block) for block in blocks]
         )
-        places = self._thinned(places, len(blocks))
+        places = self._thin(places, len(blocks))
         loads = self._loads_ms(places, count := int(places.max()) + 1)
         best = {self.states[0]: numpy.array([0.0] + [inf] * count)}
         for state in self.states[1:]:
@@ -84,7 +84,7 @@ class Stages:
         fewer = ((at, (*state[:at], n - 1, *state[at + 1 :])) for at, n in enumerate(state))
         return [each for each in fewer if each[1] in known]
 
-    def _thinned(self, places: Any, count: int) -> Any:
+    def _thin(self, places: Any, count: int) -> Any:
         """Merge places until few cuts remain: in each stretch of like weight, that of least
         traffic.
         """
@@ -122,32 +122,32 @@ class Stages:
         for device, *_ in self.pools:
             costs = self.costs_ms[:, device]
             load = between(numpy.where(costs < inf, costs, 0.0))
-            load += self._crossing(places, count, self._tolls_ms(device))
+            load += self._crossing(places, count, self._transfers_ms(device))
             load[is_backwards | (held > self.work.room[device]) | (between(costs == inf) > 0)] = inf
             numpy.fill_diagonal(load, 0.0)
             loads.append(load)
         return loads
 
-    def _tolls_ms(self, device: int) -> Any:
+    def _transfers_ms(self, device: int) -> Any:
         routes = {route for at, route in enumerate(self.work.routes[device]) if at != device}
-        tolls = [each.sender * (each[0] + self.flow_sizes * each[1]) for each in routes]
-        return numpy.minimum.reduce(tolls or [0 * self.flow_sizes])
+        transfers = [each.sender * (each[0] + self.flow_sizes * each[1]) for each in routes]
+        return numpy.minimum.reduce(transfers or [0 * self.flow_sizes])
 
-    def _crossing(self, places: Any, count: int, tolls_ms: Any) -> Any:
+    def _crossing(self, places: Any, count: int, transfers_ms: Any) -> Any:
         """Return the transfer costs of the flows that have tasks both in and out of each stage.
 
         A stage from i to j has some of a flow's tasks if, for just one task at p and the one before
         it at q, q < i <= p < j. Those are rectangles, and so is the case that it has them all.
         """
-        if not tolls_ms.any():
+        if not transfers_ms.any():
             return 0.0
         order = numpy.lexsort((places[self.end_tasks], self.end_flows))
         flows, at = self.end_flows[order], places[self.end_tasks][order]
         before = numpy.where(numpy.diff(flows, prepend=-1), -1, numpy.roll(at, 1))
         first, last = self._spans(places)
         corners = numpy.zeros((count + 1, count + 1))
-        numpy.add.at(corners, (before + 1, at + 1), tolls_ms[flows])
-        numpy.add.at(corners, (at + 1, at + 1), -tolls_ms[flows])
-        numpy.add.at(corners, (0 * first, last + 1), -tolls_ms)
-        numpy.add.at(corners, (first + 1, last + 1), tolls_ms)
+        numpy.add.at(corners, (before + 1, at + 1), transfers_ms[flows])
+        numpy.add.at(corners, (at + 1, at + 1), -transfers_ms[flows])
+        numpy.add.at(corners, (0 * first, last + 1), -transfers_ms)
+        numpy.add.at(corners, (first + 1, last + 1), transfers_ms)
         return corners.cumsum(axis=0).cumsum(axis=1)

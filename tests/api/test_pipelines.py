@@ -122,11 +122,11 @@ def test_the_period_agrees_with_brute_force(data, without_annealing):
     graph, least_ms = partitioning.read(source(json.dumps(data))), least_period(data)
     with pytest.MonkeyPatch.context() as patch:
         if without_annealing:
-            patch.setattr(annealing.Annealer, "annealed", lambda _, start, *rest: start)
+            patch.setattr(annealing.Annealer, "anneal", lambda _, start, *rest: start)
         found = placesim.place(graph, time_limit=2)
     assert (found.objective, found.optimal) == ("throughput", True)
     assert found.period_ms == least_ms == period_by_the_paper(data, devices_of(graph, found))
-    units, _ = groups.contracted(workloads.of_tasks(graph, graph.costs))
+    units, _ = groups.contract(workloads.of_tasks(graph, graph.costs))
     assert bounds.period_ms(units, bounds.prices(units), budget.Budget(10)) <= least_ms + 1e-9
 
 

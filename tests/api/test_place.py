@@ -77,7 +77,7 @@ def test_the_serial_methods_agree_with_brute_force():
     def agrees(problem):
         ways = product(range(len(problem.work.devices)), repeat=len(problem.work.tasks))
         least = min(by_hand(problem, each) for each in ways)
-        found = serial.quickest(problem, budget.Budget(10))
+        found = serial.minimise_latency(problem, budget.Budget(10))
         assert (found is None) == (least == inf)
         if found:
             assert by_hand(problem, found.assignment) == found.value_ms == least

@@ -16,7 +16,7 @@ from placesim import PlacesimError
 from placesim.api.place import workloads
 from placesim.frontends import plan, task_graph
 from placesim.search import bounds, budget, makespan
-from placesim.search.gaps import Gaps
+from placesim.search.gaps import IdleSlots
 from tasks import HEFT_PAPER, PEFT_PAPER, assert_valid, graph_of, textbook
 
 PAIR = {
@@ -81,7 +81,7 @@ def test_the_search_agrees_with_brute_force(data):
 @given(tasks.small_graphs())
 def test_branch_and_bound_needs_no_help(data):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(makespan._Search, "explore", lambda *_: None)
+        patch.setattr(makespan._LocalSearch, "explore", lambda *_: None)
         if (least_ms := tasks.least_latency(data)) is not None:
             assert placesim.place(graph_of(data)).latency_ms == least_ms
 
@@ -108,7 +108,7 @@ def test_the_clock_ends_a_search():
 
 
 def test_ctrl_c_gives_the_best_so_far(monkeypatch, cli, write, tmp_path):
-    data, changes = tasks.layered(60, random.Random(3)), makespan._Search.changes
+    data, changes = tasks.layered(60, random.Random(3)), makespan._LocalSearch.neighbour_schedules
 
     def interrupted(search, turns):
         for turn, each in enumerate(changes(search, turns)):
@@ -116,7 +116,7 @@ def test_ctrl_c_gives_the_best_so_far(monkeypatch, cli, write, tmp_path):
                 os.kill(os.getpid(), signal.SIGINT)
             yield each
 
-    monkeypatch.setattr(makespan._Search, "changes", interrupted)
+    monkeypatch.setattr(makespan._LocalSearch, "neighbour_schedules", interrupted)
     before, saved = signal.getsignal(signal.SIGINT), tmp_path / "placed.json"
     file = write(json.dumps(data), "tasks.json")
     status, output, _ = cli("place", file, "--time-limit", 3600, "-o", saved, "--json")
@@ -266,7 +266,7 @@ def test_a_released_plan_of_tasks_replays():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_task_takes_the_first_gap_that_holds_it(seed):
-    draws, gaps, busy = random.Random(seed), Gaps(0), []
+    draws, gaps, busy = random.Random(seed), IdleSlots(0), []
     for turn in range(900):
         # Many narrow gaps come first, and then tasks that must pass over most of them.
         ready = 10 * turn if turn < 600 else draws.randrange(3000)
@@ -274,7 +274,7 @@ def test_a_task_takes_the_first_gap_that_holds_it(seed):
         expected = ready
         for start, end in sorted(busy):
             expected = end if start < expected + cost and end > expected else expected
-        at, start = gaps.first(ready, cost)
+        at, start = gaps.find(ready, cost)
         assert start == expected
         gaps.fill(at, start, start + cost)
         busy.append((start, start + cost))

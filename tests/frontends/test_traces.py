@@ -133,7 +133,11 @@ def test_a_real_profile_has_resnet50s_work(data):
 @given(st.lists(st.lists(st.integers(0, 10**6), min_size=1, max_size=5), min_size=1, max_size=4))
 def test_both_spellings_of_shapes(shapes):
     short = ";".join("x".join(map(str, shape)) for shape in shapes)
-    assert values.shapes(short) == values.shapes(json.dumps(shapes)) == list(map(tuple, shapes))
+    assert (
+        values.parse_shapes(short)
+        == values.parse_shapes(json.dumps(shapes))
+        == list(map(tuple, shapes))
+    )
 
 
 @given(st.one_of(damaged(TABLE), damaged(json.dumps(EVENTS))))

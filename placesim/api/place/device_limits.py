@@ -9,7 +9,7 @@ from placesim.api.place.machines import Machine
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import list_names
 from placesim.lowering.placement import matching
-from placesim.names import as_known
+from placesim.names import match_name
 
 Forbidden = Mapping[str, Sequence[str]]
 """Devices by a pattern of ops."""
@@ -18,7 +18,7 @@ Forbidden = Mapping[str, Sequence[str]]
 def named(text: str, devices: Iterable[str], flag: str) -> set[str]:
     """One device, all that a glob matches, or 'card' for card0, card1 and so on."""
     names = list(devices)
-    if (text := as_known(text, names)) in names:
+    if (text := match_name(text, names)) in names:
         return {text}
     found = {n for n in names if fnmatchcase(n, text) or n.rstrip("0123456789") == text}
     if not found:

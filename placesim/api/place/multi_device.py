@@ -12,14 +12,14 @@ from placesim.errors import PlacesimError, located, unknown_name
 from placesim.ir import Choice, Choices
 from placesim.loading.sizing import at_sizes
 from placesim.lowering.placement import OPTIMAL
-from placesim.names import as_known
+from placesim.names import match_name
 from placesim.passes.pins import split_pins
 from placesim.results.placement import Searched
 from placesim.results.simulation import Result
 from placesim.schedule.workload import Assignment
 from placesim.search import packing, policies
 from placesim.search.budget import DEFAULT_S, Budget
-from placesim.search.list_scheduling import Listed, Lister
+from placesim.search.list_scheduling import ListSchedule, ListScheduler
 
 _REASONS = {
     "heft": "where it ends first, as HEFT lists the tasks",
@@ -54,19 +54,23 @@ def searched(
     machine = device_limits.limited(_machine_of(scenario), scenario._placement_pins, forbidden)
     work, contiguous_ms = machine.work, None
     with located(machine.graph.name):
-        fitting = packing.packed(work, budget)
+        fitting = packing.pack(work, budget)
         name, usual = _by_policy(machine, "vendor", None, budget)
         starts = _starts(machine, budget, fitting, objective == "latency")
         if objective == "latency":
-            found = makespan.shortest(work, starts, budget, seed)
+            found = makespan.minimise_makespan(work, starts, budget, seed)
         else:
             known = [each.devices for each in starts]
-            staged, best = period.fastest(work, known, budget, seed, any_split=not contiguous)
+            staged, best = period.minimise_period(
+                work, known, budget, seed, any_split=not contiguous
+            )
             if (chosen := best or staged) is None:
                 raise PlacesimError(
                     "--contiguous: no such split was found that fits. Drop the flag"
                 )
-            found = chosen._replace(order=Lister(work).fixed(chosen.assignment).by_start())
+            found = chosen._replace(
+                order=ListScheduler(work).schedule_fixed(chosen.assignment).by_start()
+            )
             contiguous_ms = staged and staged.value_ms
     choices = Choices(
         family=machine.family,
@@ -146,7 +150,7 @@ def _by_policy(
     """The policy's name, and what it makes of the machine."""
     work = machine.work
     known = ["heft", "fill", "vendor", *work.devices]
-    if (policy := as_known(policy, known)) not in known and policy != "saved":
+    if (policy := match_name(policy, known)) not in known and policy != "saved":
         raise unknown_name("policy", policy, [*known, OPTIMAL])
     is_saved = policy == "saved" and _REASONS["saved"] in machine.reasons.values()
     way = machine.default_policy if policy in ("vendor", "saved") else policy
@@ -154,9 +158,11 @@ def _by_policy(
         listed = policies.heft(work, budget)
     else:
         devices = (
-            policies.fill(work) if way == "fill" else policies.on_one(work, work.devices.index(way))
+            policies.fill(work)
+            if way == "fill"
+            else policies.put_on_one(work, work.devices.index(way))
         )
-        listed = Lister(work).fixed(devices)
+        listed = ListScheduler(work).schedule_fixed(devices)
     return "saved" if is_saved else way, (listed.devices, order or listed.by_start())
 
 
@@ -165,11 +171,16 @@ def _result(machine: Machine, policy: str, placed: tuple[Assignment, Sequence[in
     return machine.result(policy, why or f"by --policy {policy}", *placed)
 
 
-def _starts(machine: Machine, budget: Budget, fitting: Assignment, in_time: bool) -> list[Listed]:
+def _starts(
+    machine: Machine, budget: Budget, fitting: Assignment, in_time: bool
+) -> list[ListSchedule]:
     """What fits of every policy's placement and of the plan's own. Some need no schedule."""
-    work, lister = machine.work, Lister(machine.work)
+    work, scheduler = machine.work, ListScheduler(machine.work)
     starts, seen = [policies.heft(work, budget)], set()
-    others = [policies.fill(work), *(policies.on_one(work, d) for d in range(len(work.devices)))]
+    others = [
+        policies.fill(work),
+        *(policies.put_on_one(work, d) for d in range(len(work.devices))),
+    ]
     for assignment in (*others, fitting):
         # A schedule is no shorter than its busiest device's own work.
         busy_ms = [0.0] * len(work.devices)
@@ -179,8 +190,8 @@ def _starts(machine: Machine, budget: Budget, fitting: Assignment, in_time: bool
         is_hopeless = max(busy_ms) > to_beat and work.allows(starts[0].devices)
         if not is_hopeless and tuple(assignment) not in seen:
             seen.add(tuple(assignment))
-            starts.append(lister.fixed(assignment))
+            starts.append(scheduler.schedule_fixed(assignment))
     if (saved := _saved(machine)) and all(saved[0].work.options):
-        starts.append(lister.fixed(*_by_policy(saved[0], "saved", saved[1], budget)[1]))
+        starts.append(scheduler.schedule_fixed(*_by_policy(saved[0], "saved", saved[1], budget)[1]))
     budget.spend(len(work.tasks) * (10 * len(starts) + 8 * len(work.devices)))
     return [each for each in starts if work.allows(each.devices)]

@@ -17,7 +17,7 @@ from placesim.ir import Graph
 from placesim.results.placement import BestPlacement, Move, Searched
 from placesim.results.simulation import OpResult, Result, run_behind
 from placesim.search.budget import DEFAULT_S, Budget
-from placesim.signals import handling
+from placesim.signals import handle_signal
 
 OBJECTIVES = ("latency", "throughput")
 # A minimum cut and HiGHS prove their results to about this part.
@@ -99,7 +99,7 @@ def _best(
             raise KeyboardInterrupt
         budget.interrupt()
 
-    with handling(signal.SIGINT, interrupt):
+    with handle_signal(signal.SIGINT, interrupt):
         if has_peers(scenario):
             found = multi_device.searched(scenario, forbidden, objective, budget, seed, contiguous)
         else:

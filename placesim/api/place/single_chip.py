@@ -72,13 +72,17 @@ class _Chip:
         usual = self.usual
         floor = surrogate.floor_of(usual, self.setup.family, self.allowed.options)
         if self.objective == "throughput":
-            goal = goals.pipelined(seed)
+            goal = goals.pipeline_period(seed)
         else:
-            goal = goals.at_once(seed) if usual.profile.runtime.concurrent else goals.in_turn()
+            goal = (
+                goals.concurrent_latency(seed)
+                if usual.profile.runtime.concurrent
+                else goals.serial_latency()
+            )
         steps = _STEPS_PER_TRIAL + _STEPS_PER_KERNEL * len(usual.lowered.kernels)
         starts = list(self.allowed.starts())
         budget.spend(3 * steps)
-        found = Refiner(floor, goal, self._trial, steps).found(starts, budget)
+        found = Refiner(floor, goal, self._trial, steps).search(starts, budget)
         placement = self.allowed.placement(found.assignment)
         is_known = self.scenario.total_ms is None and self.last and self.last.placement == placement
         run = replace(self.last if is_known and self.last else usual, scenario=self.scenario)

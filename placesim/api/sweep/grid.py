@@ -67,11 +67,11 @@ def sweep(
     resumed, evaluator = len(done), Evaluator(scenario)
     batches = list(_batches(evaluator, points, done, jobs))
     if dask is not None:
-        stream = workers.on_dask(evaluator, batches, dask, jobs)
+        stream = workers.run_on_dask(evaluator, batches, dask, jobs)
     elif jobs > 1 and len(batches) > 1:
-        stream = workers.on_processes(evaluator, batches, jobs)
+        stream = workers.run_on_processes(evaluator, batches, jobs)
     else:
-        stream = workers.here(evaluator, batches)
+        stream = workers.run_in_process(evaluator, batches)
     with closing(stream):
         _collect(stream, done, len(points), journal, progress or None)
     rows = [{**point, **as_dict(done[at])} for at, point in enumerate(points)]

@@ -34,13 +34,13 @@ class WorkersLostError(PlacesimError):
     """A worker or the scheduler went away before the sweep was done."""
 
 
-def here(evaluator: Evaluator, batches: Sequence[Batch]) -> Generator[Done]:
+def run_in_process(evaluator: Evaluator, batches: Sequence[Batch]) -> Generator[Done]:
     """Yield the outcomes one by one, evaluated in this process."""
     for at, settings in (each for batch in batches for each in batch):
         yield {at: evaluator.outcome(settings)}
 
 
-def on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> Generator[Done]:
+def run_on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> Generator[Done]:
     """Yield each batch's outcomes as it ends, evaluated by `jobs` processes of this machine."""
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
@@ -59,7 +59,7 @@ def on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> G
         pool.shutdown(cancel_futures=True)
 
 
-def on_dask(
+def run_on_dask(
     evaluator: Evaluator, batches: Sequence[Batch], dask: Any, jobs: int
 ) -> Generator[Done]:
     """Yield each batch's outcomes as it ends, evaluated on Dask.

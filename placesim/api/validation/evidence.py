@@ -109,9 +109,11 @@ class Evidence:
         stops = [*faults, *trace.faults[len(trace.bad) :]]
         if not samples:
             causes = stops or trace.unusable
-            raise PlacesimError(traces.first_of(causes) if causes else "no row has a time")
+            raise PlacesimError(traces.describe_faults(causes) if causes else "no row has a time")
         if stops and self.strict:
-            raise PlacesimError(f"{traces.first_of(stops)}. --skip-bad-rows leaves such rows out")
+            raise PlacesimError(
+                f"{traces.describe_faults(stops)}. --skip-bad-rows leaves such rows out"
+            )
         self.samples[file] = sorted(samples, key=lambda sample: sample.row)
         self.notes += [f"{Path(file).name}: {note}" for note in trace.notes]
         skipped = traces.report_skipped([*faults, *trace.unusable])

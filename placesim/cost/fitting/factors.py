@@ -8,7 +8,7 @@ from statistics import median
 
 from placesim.cost import kernel_time
 from placesim.cost.fitting import intervals, priors, solver
-from placesim.cost.fitting.intervals import Misses
+from placesim.cost.fitting.intervals import Residuals
 from placesim.cost.fitting.samples import Chip, Chips, Part, Sample, predict
 from placesim.hardware import Profile
 from placesim.hardware.fitted import Fit, FittedClass, FittedDevice
@@ -23,7 +23,7 @@ _KINDS_THAT_SHOW_A_DRIFT = 3
 
 
 @dataclass(slots=True)
-class _Seen:
+class _ClassTimings:
     """The timings of one class on one device, on any chip."""
 
     parts: list[Part] = field(default_factory=list)
@@ -31,13 +31,15 @@ class _Seen:
     """By chip, the count of timings of such a kernel alone."""
 
 
-class Fitted:
+class FittedCorrections:
     """The corrections that best explain some samples, from which each chip's profile is built."""
 
     def __init__(self, chips: Chips, samples: Sequence[Sample]) -> None:
         self.chips = chips
         self.samples = [each for each in samples if each.is_fitted]
-        self.seen: dict[str, dict[str, _Seen]] = defaultdict(lambda: defaultdict(_Seen))
+        self.seen: dict[str, dict[str, _ClassTimings]] = defaultdict(
+            lambda: defaultdict(_ClassTimings)
+        )
         for sample in self.samples:
             for part in sample.parts:
                 if part.work.launches or part.work.bytes:
@@ -53,7 +55,7 @@ class Fitted:
         }
         self.logs = solver.solve(chips, self.samples, self.floors)
 
-    def profile(self, name: str, own: Misses, borrowed: Misses) -> Profile:
+    def profile(self, name: str, own: Residuals, borrowed: Residuals) -> Profile:
         """Return a chip's fitted profile, with intervals from held-out residuals.
 
         `own` has those of workloads that were left out, and `borrowed` those of whole chips.
@@ -66,11 +68,13 @@ class Fitted:
         fit = before.model_copy(update={"devices": before.devices | devices})
         return chip.profile.model_copy(update={"fit": fit})
 
-    def _device(self, chip: Chip, device: str, own: Misses, borrowed: Misses) -> FittedDevice:
+    def _device(self, chip: Chip, device: str, own: Residuals, borrowed: Residuals) -> FittedDevice:
         before = chip.profile.fitted(device) or FittedDevice()
         seen, assumed = self.seen[device], chip.profile.uncertainty[device]
         whole = own.of_models(device, before.model_interval or assumed) or before.model_interval
-        misses = own if any(chip.profile.name in each.rows for each in seen.values()) else borrowed
+        residuals = (
+            own if any(chip.profile.name in each.rows for each in seen.values()) else borrowed
+        )
         timed_kinds = set(map(cost_classes.kind_of, seen))
         levels = {key.level for key in self.logs if key.device == device}
         entries, drift = {}, None
@@ -78,14 +82,14 @@ class Fitted:
             old = before.classes.get(name, FittedClass(factors={}))
             if old.dtypes and cost_classes.kind_of(name) not in timed_kinds:
                 drift = self._drift(chip, device) if drift is None else drift
-                entries[name] = _stretched(old, drift, assumed)
+                entries[name] = _stretch_interval(old, drift, assumed)
                 continue
             entry = old.model_copy(update={"factors": self._factors(chip, device, name)})
             if name in seen:
-                alone = misses.of_ops(device, name, old.interval or assumed)
+                alone = residuals.of_ops(device, name, old.interval or assumed)
                 interval = (alone if seen[name].rows else None) or old.interval or whole
                 rows = seen[name].rows.get(chip.profile.name, 0)
-                entry = _extended(entry, seen[name].parts, rows, interval)
+                entry = _extend_range(entry, seen[name].parts, rows, interval)
             entries[name] = entry
         floor = self.floors[chip.profile.name, device]
         return FittedDevice(classes=entries, model_interval=whole, floor=floor)
@@ -108,7 +112,7 @@ class Fitted:
                 for each in voters
             ]
             factor = factors[term] * exp(max(min(votes), 0) + min(max(votes), 0))
-            factors[term] = _rounded(min(max(factor, 1e-9), 1e12))
+            factors[term] = _round(min(max(factor, 1e-9), 1e12))
         return factors
 
     def _own(self, chip: Chip, device: str) -> dict[str, list[Sample]]:
@@ -119,16 +123,16 @@ class Fitted:
         return by_kind
 
     def _floor(self, chip: Chip, device: str) -> float:
-        """Return the device's floor, lowered if a kind of op runs faster than its peak rates allow."""
+        """Return the device's floor, lowered if a kind of op beats the peak rates."""
         floors = [chip.profile.floor(device)]
         for samples in self._own(chip, device).values():
             ratios = [each.measured_ms / each.limit_ms for each in samples if each.limit_ms]
             if ratios and median(ratios) < _BEYOND_PEAK * floors[0]:
                 floors.append(_BEYOND_PEAK * min(ratios))
-        return _rounded(min(floors))
+        return _round(min(floors))
 
     def _drift(self, chip: Chip, device: str) -> float:
-        """Return the median log ratio of the timed kinds' times to the old profile's predictions."""
+        """Return the median log ratio of the timed kinds' times to their old predictions."""
         by_kind = [
             median(log(each.measured_ms / predict(chip.profile, each).time_ms) for each in some)
             for some in (
@@ -138,7 +142,7 @@ class Fitted:
         return median(by_kind) if len(by_kind) >= _KINDS_THAT_SHOW_A_DRIFT else 0.0
 
 
-def _stretched(entry: FittedClass, drift: float, assumed: Uncertainty) -> FittedClass:
+def _stretch_interval(entry: FittedClass, drift: float, assumed: Uncertainty) -> FittedClass:
     """Stretch the interval of a class that was not timed, in case it drifted like the others."""
     if not drift:
         return entry
@@ -147,7 +151,7 @@ def _stretched(entry: FittedClass, drift: float, assumed: Uncertainty) -> Fitted
     return entry.model_copy(update={"interval": wider})
 
 
-def _extended(
+def _extend_range(
     entry: FittedClass, parts: Sequence[Part], rows: int, interval: Uncertainty | None
 ) -> FittedClass:
     was_measured = bool(entry.dtypes)
@@ -163,6 +167,6 @@ def _extended(
     )
 
 
-def _rounded(value: float) -> float:
+def _round(value: float) -> float:
     """Round to four figures, which is more than any timing has and hides floating-point noise."""
     return float(f"{value:.4g}")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from placesim.cost.fitting.factors import Fitted
-from placesim.cost.fitting.intervals import Misses
+from placesim.cost.fitting.factors import FittedCorrections
+from placesim.cost.fitting.intervals import Residuals
 from placesim.cost.fitting.samples import Chips, Estimate, Sample, distinct, predict
 from placesim.hardware import Profile
 from placesim.hardware.fitted import HeldOut
@@ -36,15 +36,17 @@ def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
     samples = distinct(timings)
     chip_cases = []
     if len({sample.chip for sample in samples}) > 1:
-        chip_cases = held_out(chips, samples, folds_by(samples, lambda each: each.chip, len(chips)))
-    borrowed = Misses(chip_cases)
+        chip_cases = cross_validate(
+            chips, samples, folds_by(samples, lambda each: each.chip, len(chips))
+        )
+    borrowed = Residuals(chip_cases)
     left_out: str | None = "workloads"
     folds, widening = folds_by(samples, lambda each: each.workload, MOST_FOLDS), 1.0
     if len(set(folds)) == 1:
         left_out = "shapes" if len(samples) > 1 else None
         folds, widening = folds_by(samples, _kind_and_size, MOST_FOLDS), _WITHIN_ONE_WORKLOAD
-    cases = held_out(chips, samples, folds, widening, borrowed) if left_out else []
-    fitted, own = Fitted(chips, samples), Misses(cases, widening)
+    cases = cross_validate(chips, samples, folds, widening, borrowed) if left_out else []
+    fitted, own = FittedCorrections(chips, samples), Residuals(cases, widening)
     profiles = {
         name: _with_errors(fitted.profile(name, own, borrowed), left_out, cases, chip_cases)
         for name in chips
@@ -52,32 +54,32 @@ def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
     return Outcome(profiles, samples, left_out, cases, chip_cases)
 
 
-def held_out(
+def cross_validate(
     chips: Chips,
     samples: Sequence[Sample],
     folds: Sequence[Hashable],
     widening: float = 1.0,
-    borrowed: Misses | None = None,
+    borrowed: Residuals | None = None,
 ) -> list[Case]:
     """Predict each sample by a fit of the other folds, with an interval from their residuals."""
     pairs = list(zip(samples, folds, strict=True))
     fits = {
-        fold: Fitted(chips, [sample for sample, other in pairs if other != fold])
+        fold: FittedCorrections(chips, [sample for sample, other in pairs if other != fold])
         for fold in dict.fromkeys(folds)
     }
 
     scored = [(sample, fold) for sample, fold in pairs if sample.is_scored]
 
-    def estimates(misses_of: Callable[[Hashable], Misses]) -> list[Case]:
-        misses = {fold: misses_of(fold) for fold in fits}
+    def estimates(residuals_of: Callable[[Hashable], Residuals]) -> list[Case]:
+        residuals = {fold: residuals_of(fold) for fold in fits}
         profiles = {
-            (fold, chip): fits[fold].profile(chip, misses[fold], borrowed or misses[fold])
+            (fold, chip): fits[fold].profile(chip, residuals[fold], borrowed or residuals[fold])
             for fold, chip in {(fold, sample.chip) for sample, fold in scored}
         }
         return [(sample, predict(profiles[fold, sample.chip], sample)) for sample, fold in scored]
 
-    bare = list(zip(estimates(lambda _: Misses()), (fold for _, fold in scored), strict=True))
-    return estimates(lambda fold: Misses((case for case, its in bare if its != fold), widening))
+    bare = list(zip(estimates(lambda _: Residuals()), (fold for _, fold in scored), strict=True))
+    return estimates(lambda fold: Residuals((case for case, its in bare if its != fold), widening))
 
 
 def median_error(cases: Iterable[Case]) -> float:

@@ -21,7 +21,7 @@ _WIDEST = log(1e5)
 _Logs = tuple[float, float]
 
 
-class Misses:
+class Residuals:
     """The log residuals of measured over predicted times, by device and cost class."""
 
     def __init__(self, cases: Iterable[tuple[Sample, Estimate]] = (), widening: float = 1) -> None:
@@ -32,10 +32,10 @@ class Misses:
                 self.exports[sample.device].add(sample.workload)
             # An unmeasured kernel gets an assumed interval, and says nothing about the others.
             if estimate.doubt != "unmeasured" and estimate.time_ms:
-                miss = log(sample.measured_ms / estimate.time_ms) * widening
+                residual = log(sample.measured_ms / estimate.time_ms) * widening
                 names = [WHOLE_MODEL] if sample.is_model else ["", sample.parts[0].work.cost_class]
                 for name in names:
-                    self.logs[sample.device, name].append(miss)
+                    self.logs[sample.device, name].append(residual)
 
     def of_ops(self, device: str, cost_class: str, prior: Uncertainty) -> Uncertainty | None:
         """Return the interval of one class, shrunk towards that of all the device's ops."""

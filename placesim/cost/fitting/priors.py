@@ -64,7 +64,7 @@ def spread(chip: Chip, correction: Correction) -> float:
     return chosen if correction.scope == chip.scopes[0] else chosen * chip.unlikeness
 
 
-def may_stand_out(chip: Chip, correction: Correction) -> bool:
+def has_heavy_tails(chip: Chip, correction: Correction) -> bool:
     """Return whether a correction's prior has heavy tails, so that an outlying kind moves alone."""
     is_own = correction.term not in chip.hardware_terms
     return is_own and _rank(correction.level) in ("kind", "variant")

@@ -45,14 +45,14 @@ def fit(profile: Profile, graphs: Sequence[Graph]) -> dict[str, float]:
     def changed(x: Any) -> dict[str, Any]:
         return {key: prices[key] * exp(x[at]) for at, key in enumerate(PRICES)}
 
-    def misses(x: Any) -> Any:
+    def residuals(x: Any) -> Any:
         estimator, logs = _with_prices(start, changed(x)), []
         for ops, scale in zip(plans, x[len(PRICES) :], strict=True):
-            logs += [miss + scale for miss in _log_misses(estimator, ops)]
+            logs += [residual + scale for residual in _log_residuals(estimator, ops)]
         return np.concatenate([np.array(logs) / _NOISE, x[: len(PRICES)] / _PRIOR_SPREAD])
 
-    x = np.array([0.0] * len(PRICES) + [-np.median(_log_misses(start, ops)) for ops in plans])
-    x = optimize.least_squares(misses, x, loss="soft_l1").x
+    x = np.array([0.0] * len(PRICES) + [-np.median(_log_residuals(start, ops)) for ops in plans])
+    x = optimize.least_squares(residuals, x, loss="soft_l1").x
     return {
         f"estimator.{key}": float(f"{price:.4g}")
         for at, (key, price) in enumerate(changed(x).items())
@@ -64,7 +64,7 @@ def _estimates(estimator: Estimator, ops: Sequence[tuple[Op, str, float]]) -> li
     return [max(estimator.estimate_ms(op, device), 1e-30) for op, device, _ in ops]
 
 
-def _log_misses(estimator: Estimator, ops: Sequence[tuple[Op, str, float]]) -> list[float]:
+def _log_residuals(estimator: Estimator, ops: Sequence[tuple[Op, str, float]]) -> list[float]:
     pairs = zip(_estimates(estimator, ops), ops, strict=True)
     return [log(estimate / share) for estimate, (*_, share) in pairs]
 

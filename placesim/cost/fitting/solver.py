@@ -90,25 +90,25 @@ class _Problem:
         self.spreads: dict[Correction, float] = {}
         self.design = self._design(chips, list(cells))
         any_chip = chips[samples[0].chip]
-        self.is_heavy = np.array([priors.may_stand_out(any_chip, key) for key in self.spreads])
+        self.is_heavy = np.array([priors.has_heavy_tails(any_chip, key) for key in self.spreads])
         self.sharpness = _SHARPNESS[0]
 
     def loss(self, x: Array) -> float:
         """Return the pseudo-Huber loss, with the priors."""
         penalties = np.where(self.is_heavy, _FREEDOM * np.log1p(x**2 / _FREEDOM), x**2) / 2
-        return float((np.sqrt(1 + self._misses(x)[0] ** 2) - 1).sum() + penalties.sum())
+        return float((np.sqrt(1 + self._residuals(x)[0] ** 2) - 1).sum() + penalties.sum())
 
     def step(self, x: Array) -> Array:
         """Return the Gauss-Newton step for the current residuals."""
-        misses, entries = self._misses(x)
-        shape = len(misses), self.design.shape[0]
-        slopes = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
-        weighted = (sparse.diags(1 / np.sqrt(1 + misses**2)) @ slopes).T
-        pulls = np.where(self.is_heavy, 1 / (1 + x**2 / _FREEDOM), 1.0)
-        curvature = self.design.T @ (weighted @ slopes) @ self.design + sparse.diags(pulls)
-        gradient = self.design.T @ (weighted @ misses) + pulls * x
+        residuals, entries = self._residuals(x)
+        shape = len(residuals), self.design.shape[0]
+        jacobian = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
+        weighted = (sparse.diags(1 / np.sqrt(1 + residuals**2)) @ jacobian).T
+        prior_weights = np.where(self.is_heavy, 1 / (1 + x**2 / _FREEDOM), 1.0)
+        hessian = self.design.T @ (weighted @ jacobian) @ self.design + sparse.diags(prior_weights)
+        gradient = self.design.T @ (weighted @ residuals) + prior_weights * x
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.0}
-        return -splu(curvature.tocsc(), **options, options={"SymmetricMode": True}).solve(gradient)
+        return -splu(hessian.tocsc(), **options, options={"SymmetricMode": True}).solve(gradient)
 
     def _design(self, chips: Chips, cells: Sequence[_Cell]) -> Array:
         levels = priors.open_levels((device, cost_class) for _, device, cost_class, _ in cells)
@@ -122,7 +122,7 @@ class _Problem:
         values, *places = zip(*entries, strict=True)
         return sparse.csr_matrix((values, tuple(places)), (len(cells), len(columns)))
 
-    def _misses(self, x: Array) -> tuple[Array, Array]:
+    def _residuals(self, x: Array) -> tuple[Array, Array]:
         """Return each sample's log residual in units of the noise, and the Jacobian's entries."""
         logs = np.clip(self.design @ x, -_LARGEST_LOG, _LARGEST_LOG)
         times_ms, count = self.times_ms * np.exp(logs)[self.cell], len(self.measured_ms)
@@ -136,8 +136,8 @@ class _Problem:
         part_ms = lanes[:, 0] + (longest * norms)[:, 0]
         total_ms = self.fixed_ms + np.bincount(self.sample_of_part, part_ms, count)
         counted = np.hstack([np.ones_like(norms), (ratios / norms) ** (self.sharpness - 1)])
-        slopes = times_ms * counted.ravel()[self.lane] / total_ms[self.sample_of_entry]
-        return np.log(total_ms / self.measured_ms) / _NOISE, slopes / _NOISE
+        jacobian = times_ms * counted.ravel()[self.lane] / total_ms[self.sample_of_entry]
+        return np.log(total_ms / self.measured_ms) / _NOISE, jacobian / _NOISE
 
 
 def _factor(chips: Chips, cell: _Cell) -> float:

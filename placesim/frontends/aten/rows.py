@@ -70,7 +70,7 @@ def _json_rows(source: Source) -> Iterator[Row]:
 def _log_rows(text: str) -> Iterator[Row]:
     op, lines = None, text.rstrip().split("\n")
     for number, wrapped in enumerate(lines, 1):
-        line = wrapped if (cell := table_cells.unwrapped(wrapped)) is None else cell
+        line = wrapped if (cell := table_cells.strip_gist_bars(wrapped)) is None else cell
         if number == len(lines) and op is not None and _is_unfinished(line):
             yield Row(f"line {number}", op, "", is_cut=True)
         elif heading := _OPERATOR_LINE.match(line):

@@ -27,7 +27,7 @@ def read(source: Source) -> Graph:
     found = [row for row in every if not row.is_remark]
     bag.notes += table_cells.note_remarks(len(every) - len(found))
     counts = [(row.place, {"count": row.count.strip()}) for row in found]
-    numbers.make_plain(counts, None, whole=["count"])
+    numbers.normalise_numbers(counts, None, whole=["count"])
     for row, (_, cells) in zip(found, counts, strict=True):
         unused |= dict.fromkeys(row.unused)
         with bag.row(row.place, row.model) as number:

@@ -31,7 +31,7 @@ def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Gra
     catalog, faults = list[OpBinaries](), list[tuple[str, str]]()
     for path in _candidates(folder):
         try:
-            with files.opened(path, is_input=False) as stream:
+            with files.open_input(path, is_input=False) as stream:
                 source = Source(path.name, stream, path=path)
                 if any(f'"{key}"' in source.text for key in _LISTS):
                     catalog.append(_config(source))

@@ -26,7 +26,7 @@ _ITEM = re.compile(r"\w+=(?:\[[^]]*\]|[^\s,]+)|[^\s,\[]+(?:\[[^]]*\])?|\[")
 _EXAMPLE = "such as 'float16, float32, int8 -> int8'"
 
 
-class Given(NamedTuple):
+class TensorPattern(NamedTuple):
     """A tensor of a signature. A field that is None matches anything."""
 
     dtype: str | None = None
@@ -40,8 +40,8 @@ class Signature(NamedTuple):
     An input that is None or left out is absent, while such an output matches anything.
     """
 
-    inputs: tuple[Given | None, ...]
-    outputs: tuple[Given | None, ...] = ()
+    inputs: tuple[TensorPattern | None, ...]
+    outputs: tuple[TensorPattern | None, ...] = ()
     attrs: Mapping[str, Any] = {}
 
 
@@ -58,7 +58,7 @@ class Difference(NamedTuple):
         return f"{self.place} is {self.given}, and the kernel takes {self.wanted}"
 
 
-class Answer(NamedTuple):
+class LookupResult(NamedTuple):
     """The binaries that serve a call, the nearest binary, and how the call differs from that."""
 
     served_by: tuple[Variant, ...]
@@ -77,7 +77,7 @@ def parse(text: str) -> Signature:
     return Signature(tensors[0], tensors[1] if len(tensors) > 1 else (), attrs)
 
 
-def answer(config: OpBinaries, call: Signature) -> Answer:
+def look_up(config: OpBinaries, call: Signature) -> LookupResult:
     """Look a call up among an op's binaries.
 
     The nearest is one that lossless casts reach, and then the narrowest.
@@ -101,10 +101,10 @@ def answer(config: OpBinaries, call: Signature) -> Answer:
         return len(found) - len(casts), len(casts), sum(casts), private, len(slots)
 
     tried.sort(key=distance)
-    return Answer(tuple(each for found, each in tried if not found), tried[0][1], tried[0][0])
+    return LookupResult(tuple(each for found, each in tried if not found), tried[0][1], tried[0][0])
 
 
-def wider(dtype: str) -> tuple[str, ...]:
+def wider_dtypes(dtype: str) -> tuple[str, ...]:
     """Return the dtypes that hold every value of `dtype`, the smallest first."""
     return _WIDER.get(dtype, ())
 
@@ -123,13 +123,15 @@ def _attribute(item: str) -> tuple[str, Any]:
         return name, value
 
 
-def _given(item: str) -> Given | None:
+def _given(item: str) -> TensorPattern | None:
     if item.lower() in ("none", "null", "-"):
         return None
     if not (found := _TENSOR.fullmatch(item)):
         raise PlacesimError(f"'{item}' is no tensor. Write dtypes, {_EXAMPLE}")
     shape = tuple(map(int, re.findall(r"[0-9]+", found[3] or ""))) if "[" in item else None
-    return Given(names.dtype_of(found[1]), found[2] and layouts.format_name(found[2]), shape)
+    return TensorPattern(
+        names.dtype_of(found[1]), found[2] and layouts.format_name(found[2]), shape
+    )
 
 
 def _keys(slot: Slot | None) -> Sequence[tuple[str, str]]:
@@ -148,8 +150,8 @@ def _differences(
                     yield Difference(place, "absent", slot.dtype)
             elif slot:
                 has_own = (side, at, given.format) in listed
-                for each in _misfits(slot, given, has_own):
-                    is_wider = side == "input" and each[1] in wider(each[0])
+                for each in _mismatches(slot, given, has_own):
+                    is_wider = side == "input" and each[1] in wider_dtypes(each[0])
                     yield Difference(place, *each, at if is_wider else None)
             elif given.dtype:
                 yield Difference(place, given.dtype, "none")
@@ -158,7 +160,9 @@ def _differences(
             yield Difference(name, json.dumps(value), " or ".join(map(json.dumps, allowed)))
 
 
-def _folded(slots: Sequence[Slot | None], tensors: Sequence[Given | None]) -> list[Given | None]:
+def _folded(
+    slots: Sequence[Slot | None], tensors: Sequence[TensorPattern | None]
+) -> list[TensorPattern | None]:
     """Return the tensors with one for each list slot, which may be given once for each member."""
     left = list(tensors)
     for at, slot in enumerate(slots):
@@ -167,7 +171,7 @@ def _folded(slots: Sequence[Slot | None], tensors: Sequence[Given | None]) -> li
     return left
 
 
-def _misfits(slot: Slot, given: Given, has_own: bool) -> Iterator[tuple[str, str]]:
+def _mismatches(slot: Slot, given: TensorPattern, has_own: bool) -> Iterator[tuple[str, str]]:
     """Yield what a tensor has and a slot wants, where they differ.
 
     A format that no binary lists is taken for ND.

@@ -125,7 +125,7 @@ class Meaning(NamedTuple):
 def dtype_of(text: str) -> str:
     """Return placesim's name for a profiler's DT_BF16 or FLOAT, or a config's float8_e4m3fn."""
     name = text.strip().lower().removeprefix("dt_")
-    return _DTYPES.get(name) or values.dtype(name)
+    return _DTYPES.get(name) or values.parse_dtype(name)
 
 
 def stem(op_type: str) -> str:

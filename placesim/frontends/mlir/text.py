@@ -19,7 +19,7 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """The lines that hold something, with their numbers."""
     lines = _without_weights(text).split("\n")
     if any(line.startswith("|") and _is_wrapped_code(line) for line in lines):
-        lines = [cells.unwrapped(line) or "" for line in lines]
+        lines = [cells.strip_gist_bars(line) or "" for line in lines]
     for number, line in enumerate(lines, 1):
         if "//" in line:
             line = _COMMENT.sub(lambda match: match[1] or "", line)
@@ -52,7 +52,7 @@ def depth_change(line: str) -> int:
 
 def _is_wrapped_code(line: str) -> bool:
     """A gist's page has each line in a table's cell. Another page's tables are only its own."""
-    return _OUTLINE.match(cells.unwrapped(line) or "") is not None
+    return _OUTLINE.match(cells.strip_gist_bars(line) or "") is not None
 
 
 def _without_weights(text: str) -> str:

@@ -33,7 +33,9 @@ _LEAST_OPSET = 7
 def read(source: Source) -> Graph:
     """The graph of the model in a file. External data is never opened."""
     damaged = "this ONNX model is cut off or damaged"
-    model = protobuf.parsed(ModelProto, files.read_all(source.stream, _MAX_PROTOBUF_BYTES), damaged)
+    model = protobuf.parse_message(
+        ModelProto, files.read_all(source.stream, _MAX_PROTOBUF_BYTES), damaged
+    )
     if not model.opset_import:
         raise PlacesimError("this ONNX model names no opset, so it is cut off or damaged")
     reader = _Reader(model, source.dims, set())

@@ -79,7 +79,9 @@ class Trace:
             return self.run
         timed = [(row.subject, row.workload) for row in self.rows if isinstance(row.subject, Op)]
         if not timed:
-            raise PlacesimError(first_of(self.faults) if self.faults else "it times no single op")
+            raise PlacesimError(
+                describe_faults(self.faults) if self.faults else "it times no single op"
+            )
         faults = (
             fault
             for fault in (*self.bad, *self.unusable)
@@ -112,7 +114,7 @@ class Trace:
         )
 
 
-def busiest(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[str, list[str]]:
+def pick_busiest(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[str, list[str]]:
     """Return the wanted or the busiest device, and a note if there are several.
 
     Devices work side by side, so their times are never added.
@@ -133,7 +135,7 @@ def _measured_ms(op: Op) -> float:
     return (op.recorded and op.recorded.measured_ms) or 0.0
 
 
-def first_of(faults: Sequence[Fault]) -> str:
+def describe_faults(faults: Sequence[Fault]) -> str:
     """Describe the first fault in full, and the other rows by number."""
     (number, cause), *others = sorted(faults)
     rows = list_names((f"{other}" for other, _ in others), _MOST_ROWS_NAMED)

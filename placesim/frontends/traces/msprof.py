@@ -8,23 +8,23 @@ from dataclasses import dataclass, field, replace
 from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frontends import numbers
-from placesim.frontends.cells import Export
+from placesim.frontends.cells import ProfilerTable
 from placesim.frontends.source import Source
 from placesim.frontends.traces import (
     CUT_OFF,
     Fault,
     Row,
     Trace,
-    busiest,
-    first_of,
+    describe_faults,
     msprof_ops,
     msprof_run,
     on_device,
+    pick_busiest,
     report_cut,
     report_skipped,
     values,
 )
-from placesim.frontends.traces.msprof_ops import Cells, Reuse, count
+from placesim.frontends.traces.msprof_ops import Cells, ReuseTracker, parse_count
 from placesim.frontends.traces.msprof_run import Span
 from placesim.ir import Attribute, Graph, Op, Recorded, Recording, Tensor
 from placesim.ir.kinds import KINDS
@@ -75,7 +75,7 @@ class _Device:
     cells: list[Cells] = field(default_factory=list)
     compute: list[Span] = field(default_factory=list)
     communication: list[Span] = field(default_factory=list)
-    reuse: Reuse = field(default_factory=Reuse)
+    reuse: ReuseTracker = field(default_factory=ReuseTracker)
 
 
 def read(source: Source) -> Trace:
@@ -90,18 +90,20 @@ def read(source: Source) -> Trace:
     devices = {name: each for name, each in reader.devices.items() if each.ops}
     if not devices:
         faults = reader.bad or reader.unusable
-        raise PlacesimError(first_of(faults) if faults else "no row is a kernel that computes")
+        raise PlacesimError(
+            describe_faults(faults) if faults else "no row is a kernel that computes"
+        )
     row_devices = {
-        n: str(count(cells, "device")) for n, cells in reader.records if "device" in cells
+        n: str(parse_count(cells, "device")) for n, cells in reader.records if "device" in cells
     }
     known = {number: device for number, device in row_devices.items() if device in devices}
     lost = (each for each in (*reader.bad, *reader.unusable) if each[0] != cut_row)
     skipped = report_skipped(on_device(lost, known, source.model))
-    name, notes = busiest({key: each.ops for key, each in devices.items()}, source.model)
+    name, notes = pick_busiest({key: each.ops for key, each in devices.items()}, source.model)
     device = devices[name]
     chip, evidence = reader.chip(device)
     facts = (*reader.facts(), *evidence, *reader.table.notes)
-    activity = msprof_run.activity(device.compute, device.communication)
+    activity = msprof_run._activity(device.compute, device.communication)
     run = Graph(
         source.name,
         tuple(device.ops),
@@ -129,7 +131,7 @@ def read(source: Source) -> Trace:
 class _Reader:
     def __init__(self, text: str) -> None:
         header = _HEADER.search(text)
-        table = Export(text, header) if header else None
+        table = ProfilerTable(text, header) if header else None
         times = [_DURATION.fullmatch(column) for column in table.columns] if table else []
         if not table or not (time := next(filter(None, times), None)):
             raise PlacesimError("no line is a header with the columns Duration(us) and Task Type")
@@ -139,7 +141,7 @@ class _Reader:
         every = [cells for _, cells in self.records]
         self.has_shapes = any("input_shapes" in c or "output_shapes" in c for c in every)
         self.has_vector_cores = any(map(_SPLIT.search, {c.get("core", "") for c in every}))
-        launched = (count(cells, "blocks") for cells in every)
+        launched = (parse_count(cells, "blocks") for cells in every)
         self.widest = max((each for each in launched if each <= _MOST_CORES), default=0)
         self.devices: dict[str, _Device] = defaultdict(_Device)
         self.rows: list[Row] = []
@@ -168,8 +170,11 @@ class _Reader:
             if not communicates:
                 self.unusable.append((number, "the profiler gave it no time"))
             return
-        time_ms, device = values.time_ms(time, self.unit), self.devices[str(count(cells, "device"))]
-        span = msprof_run.start_us(cells), time_ms
+        time_ms, device = (
+            values.parse_time_ms(time, self.unit),
+            self.devices[str(parse_count(cells, "device"))],
+        )
+        span = msprof_run._start_us(cells), time_ms
         if communicates:
             device.communication.append(span)
             return
@@ -192,15 +197,15 @@ class _Reader:
 
     def chip(self, device: _Device) -> tuple[str | None, list[str]]:
         """Return the chip or its design where the rows show it, and a note of how."""
-        if self.has_shapes and (counted := msprof_run.counted(device.cells)):
+        if self.has_shapes and (counted := msprof_run._read_counters(device.cells)):
             return counted.chip or counted.architecture, [str(counted)]
         has_vector_work = any(not op.dims and op.kind != "unknown" for op in device.ops)
-        blocks = [count(cells, "blocks") for cells in device.cells]
+        blocks = [parse_count(cells, "blocks") for cells in device.cells]
         if self.has_vector_cores:
-            return msprof_run.identify_split_design(blocks)
+            return msprof_run._identify_split_design(blocks)
         has_core_types = any("core" in cells for cells in device.cells)
         if has_vector_work and has_core_types:
-            return msprof_run.identify_joint_design(blocks, self.widest)
+            return msprof_run._identify_joint_design(blocks, self.widest)
         return None, []
 
     def facts(self) -> Iterator[str]:
@@ -212,12 +217,13 @@ class _Reader:
 
     def doubts(self, device: _Device) -> Iterator[str]:
         if self.unread:
-            yield f"Replayed without their tensors, which cannot be read: {first_of(self.unread)}."
+            faults = describe_faults(self.unread)
+            yield f"Replayed without their tensors, which cannot be read: {faults}."
         steps = Counter(cells["step"] for cells in device.cells if "step" in cells)
         if len(steps) > 1:
             yield f"The trace has {len(steps)} steps, and all of them count."
 
-    def _op(self, number: int, cells: Cells, time_ms: float, reuse: Reuse) -> Op:
+    def _op(self, number: int, cells: Cells, time_ms: float, reuse: ReuseTracker) -> Op:
         op_type = msprof_ops.type_of(cells)
         name, key = f"{op_type}#{number}", (op_type, *map(cells.get, _SIGNATURE))
         try:
@@ -226,7 +232,10 @@ class _Reader:
                 self._ops[key] = op, op.read_bytes + op.written_bytes
         except PlacesimError as error:
             self.unread.append((number, str(error)))
-        op, moved_bytes = self._ops.get(key) or (msprof_ops.bare(op_type, self.has_shapes), 0)
+        op, moved_bytes = self._ops.get(key) or (
+            msprof_ops.shapeless_op(op_type, self.has_shapes),
+            0,
+        )
         distances = {"reuse_bytes": each} if (each := reuse.distances(op, moved_bytes)) else {}
         return replace(
             op,
@@ -242,7 +251,7 @@ class _Reader:
 
     def _annotated(self, op: Op, cells: Cells) -> Op:
         attrs: dict[str, Attribute] = dict(op.attrs)
-        if blocks := count(cells, "blocks"):
+        if blocks := parse_count(cells, "blocks"):
             attrs["blocks"] = blocks
         if 0 < blocks <= _FEW * self.widest:
             attrs["cores"] = blocks
@@ -265,7 +274,7 @@ class _Reader:
         return "cube" if KINDS[op.kind].dims or is_cube else "vector"
 
 
-def _records(table: Export, key_of: dict[str, str]) -> Iterator[tuple[int, Cells]]:
+def _records(table: ProfilerTable, key_of: dict[str, str]) -> Iterator[tuple[int, Cells]]:
     columns = [(at, key_of[name]) for at, name in enumerate(table.columns) if name in key_of]
     for key, times in Counter(key for _, key in columns).items():
         if times > 1:
@@ -278,5 +287,5 @@ def _records(table: Export, key_of: dict[str, str]) -> Iterator[tuple[int, Cells
         records.append(
             (f"row {number}", cells | ({"cut_off": "yes"} if len(row) <= needed else {}))
         )
-    numbers.make_plain(records, table.delimiter, _DECIMAL, _WHOLE)
+    numbers.normalise_numbers(records, table.delimiter, _DECIMAL, _WHOLE)
     return ((number, cells) for (number, _), (_, cells) in zip(table.rows, records, strict=True))

@@ -19,7 +19,7 @@ _HEAD_SIZE, _LARGEST_HEAD, _MOST_HEADS = 128, 576, 128
 _CAUSAL_MASK = (2048, 2048)
 
 
-class Listed(NamedTuple):
+class ListedTensor(NamedTuple):
     """A tensor as a row of the profiler lists it."""
 
     shape: Shape
@@ -30,37 +30,39 @@ class Listed(NamedTuple):
     """The format's name in the row."""
 
 
-Found = tuple[Dims, dict[str, Attribute]]
+InferredDims = tuple[Dims, dict[str, Attribute]]
 
 
-def matmul(inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
+def _matmul_dims(inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]) -> InferredDims:
     """Infer a matmul's dimensions, and the transposes under which its operands give its output."""
     left, right = ((1, *each.shape)[-max(len(each.shape), 2) :] for each in _first(inputs, 2, 1))
     out = (1, *_first(outputs, 1, 1)[0].shape)
 
-    def sizes(turned: tuple[bool, ...]) -> tuple[int, ...]:
-        return (*left[-2:][:: 1 - 2 * turned[0]], *right[-2:][:: 1 - 2 * turned[1]])
+    def sizes(transposed: tuple[bool, ...]) -> tuple[int, ...]:
+        return (*left[-2:][:: 1 - 2 * transposed[0]], *right[-2:][:: 1 - 2 * transposed[1]])
 
-    def mismatch(turned: tuple[bool, ...]) -> tuple[float, ...]:
-        m, k, depth, n = sizes(turned)
+    def mismatch(transposed: tuple[bool, ...]) -> tuple[float, ...]:
+        m, k, depth, n = sizes(transposed)
         pairs = ((k, depth), (n, out[-1]), (m, out[-2]))
         return tuple(
             sum(abs(log(round_up(a, step) / round_up(b, step))) for a, b in pairs)
             for step in (_PADDING, 1)
         )
 
-    turned = min(product((False, True), repeat=2), key=mismatch)
-    _, k, depth, _ = sizes(turned)
+    transposed = min(product((False, True), repeat=2), key=mismatch)
+    _, k, depth, _ = sizes(transposed)
     if round_up(k, _PADDING) != round_up(depth, _PADDING):
         raise PlacesimError("its operands make no product")
     # A grouped matmul deals its rows out among its matrices.
     rows = prod(out[:-1])
     batch = min(prod(right[:-2]), rows)
     dims = MatmulDims(batch=batch, m=ceil_div(rows, batch), k=min(k, depth), n=out[-1])
-    return dims, {"transpose_x": turned[0], "transpose_y": turned[1]}
+    return dims, {"transpose_x": transposed[0], "transpose_y": transposed[1]}
 
 
-def conv(role: str, inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Found:
+def _conv_dims(
+    role: str, inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]
+) -> InferredDims:
     """Infer a conv's dimensions.
 
     `role` is what the kernel makes: the 'output', or the gradient of the 'input' or the 'weight'.
@@ -68,12 +70,12 @@ def conv(role: str, inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Foun
     first, second = _first(inputs, 2, 3)
     made = _first(sorted(outputs, key=lambda each: each.layout.format != FRACTAL_Z), 1, 3)[0]
     # MindSpore lists the output's gradient first.
-    is_turned = {
+    is_swapped = {
         "input": second.layout.format == FRACTAL_Z,
         "weight": first.shape[1] == made.shape[0] != second.shape[1]
         or prod(first.shape[2:]) < prod(second.shape[2:]),
     }
-    if is_turned.get(role):
+    if is_swapped.get(role):
         first, second = second, first
     listed = {
         "output": (first, second, made),
@@ -99,9 +101,9 @@ def conv(role: str, inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Foun
     return dims, {}
 
 
-def attention(
-    inputs: Sequence[Listed], outputs: Sequence[Listed], sizes: Mapping[str, int]
-) -> Found:
+def _attention_dims(
+    inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor], sizes: Mapping[str, int]
+) -> InferredDims:
     """Infer an attention's dimensions.
 
     `sizes` has any 'batch' and 'keys' that the table states, without which the layout is a guess.
@@ -135,7 +137,7 @@ def attention(
     return dims, {"is_causal": is_causal}
 
 
-def _first(listed: Sequence[Listed], count: int, least_rank: int) -> list[Listed]:
+def _first(listed: Sequence[ListedTensor], count: int, least_rank: int) -> list[ListedTensor]:
     found = [each for each in listed if len(each.shape) >= least_rank and all(each.shape)]
     if len(found) < count:
         raise PlacesimError("it lists too few tensors for its type")

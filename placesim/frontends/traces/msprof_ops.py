@@ -9,7 +9,7 @@ from math import prod
 from placesim.errors import PlacesimError
 from placesim.frontends.cann import layouts, names
 from placesim.frontends.traces import msprof_dims
-from placesim.frontends.traces.msprof_dims import Found, Listed
+from placesim.frontends.traces.msprof_dims import InferredDims, ListedTensor
 from placesim.ir import Attribute, Layout, Op, Tensor
 from placesim.ir.kinds import KINDS
 from placesim.ir.operators import KIND_OF
@@ -33,7 +33,7 @@ def type_of(cells: Cells) -> str:
     return next(known, cells.get("name", "MatMul"))
 
 
-def bare(op_type: str, among_others: bool) -> Op:
+def shapeless_op(op_type: str, among_others: bool) -> Op:
     """Build an op without shapes. Among ops that have them, it gets an empty tensor."""
     operator = names.meaning(op_type).operator
     kind = KIND_OF.get(operator or "", "unknown")
@@ -57,7 +57,7 @@ def op_of(name: str, op_type: str, cells: Cells) -> Op:
     if variant == "optimizer" and not outputs:  # It updates all that it reads but the gradient.
         outputs = [each for each in inputs if each.shape == inputs[0].shape][:-1]
     if not (inputs or outputs):
-        return replace(bare(op_type, among_others=True), attrs=attrs)
+        return replace(shapeless_op(op_type, among_others=True), attrs=attrs)
     dims, kind = None, KIND_OF.get(operator or "", "unknown")
     if operator and KINDS[kind].dims:
         try:
@@ -80,25 +80,25 @@ def op_of(name: str, op_type: str, cells: Cells) -> Op:
 def _dims(
     operator: str,
     variant: str | None,
-    inputs: Sequence[Listed],
-    outputs: Sequence[Listed],
+    inputs: Sequence[ListedTensor],
+    outputs: Sequence[ListedTensor],
     cells: Cells,
-) -> Found:
+) -> InferredDims:
     if KIND_OF[operator] == "attention":
-        sizes = {key: count(cells, key) for key in ("batch", "keys")}
-        return msprof_dims.attention(inputs, outputs, {k: n for k, n in sizes.items() if n})
+        sizes = {key: parse_count(cells, key) for key in ("batch", "keys")}
+        return msprof_dims._attention_dims(inputs, outputs, {k: n for k, n in sizes.items() if n})
     if KIND_OF[operator] == "matmul":
-        return msprof_dims.matmul(inputs, outputs)
-    return msprof_dims.conv(variant or _CONV_ROLES.get(operator, "output"), inputs, outputs)
+        return msprof_dims._matmul_dims(inputs, outputs)
+    return msprof_dims._conv_dims(variant or _CONV_ROLES.get(operator, "output"), inputs, outputs)
 
 
-def count(cells: Cells, key: str) -> int:
+def parse_count(cells: Cells, key: str) -> int:
     """Return a cell's whole number, or 0 if it holds none."""
     whole = _WHOLE.fullmatch(cells.get(key, ""))
     return int(whole[1]) if whole else 0
 
 
-def _listed(cells: Cells, side: str) -> Iterator[Listed]:
+def _listed(cells: Cells, side: str) -> Iterator[ListedTensor]:
     shapes, dtypes, formats = (
         cells.get(f"{side}_{what}", "").strip('"').split(";")
         for what in ("shapes", "dtypes", "formats")
@@ -116,10 +116,10 @@ def _listed(cells: Cells, side: str) -> Iterator[Listed]:
         if min(shape, default=0) < 0:
             raise PlacesimError(f"its {side} shape {text} was not known when it was profiled")
         logical, layout = layouts.logical(shape, name)
-        yield Listed(logical, names.dtype_of(dtype), layout, name)
+        yield ListedTensor(logical, names.dtype_of(dtype), layout, name)
 
 
-class Reuse:
+class ReuseTracker:
     """A guess at how long ago each input was last touched, as the bytes moved since.
 
     A trace has no edges. An input is taken for the latest tensor of its size and dtype that a

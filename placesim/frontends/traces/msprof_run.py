@@ -5,7 +5,7 @@ from decimal import Decimal, InvalidOperation
 from statistics import median
 from typing import NamedTuple
 
-from placesim.frontends.traces.msprof_ops import Cells, count
+from placesim.frontends.traces.msprof_ops import Cells, parse_count
 from placesim.ir import Activity
 
 # By cube cores and MHz, from CANN's platform_config files.
@@ -28,7 +28,7 @@ Span = tuple[Decimal | None, float]
 """A task's start in microseconds, and its length in milliseconds."""
 
 
-class Counted(NamedTuple):
+class _ChipCounters(NamedTuple):
     """A chip with two vector cores to each cube core, as far as its counters tell."""
 
     cube_cores: int
@@ -55,7 +55,7 @@ class Counted(NamedTuple):
         )
 
 
-def start_us(cells: Cells) -> Decimal | None:
+def _start_us(cells: Cells) -> Decimal | None:
     """Return a task's exact start, or None if it is missing or rounded, as 1.7E+15 is."""
     text = cells.get("start", "")
     try:
@@ -64,7 +64,7 @@ def start_us(cells: Cells) -> Decimal | None:
         return None
 
 
-def activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity:
+def _activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity:
     """Return the time in compute, in communication and idle. Overlapping streams count once."""
     starts = [start for start, _ in (*compute, *communication) if start is not None]
     if len(starts) < len(compute) + len(communication):
@@ -86,12 +86,12 @@ def activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity
     )
 
 
-def counted(rows: Iterable[Cells]) -> Counted | None:
-    """Infer the cube cores and the clock from the cycles of kernels whose blocks all ran at once."""
+def _read_counters(rows: Iterable[Cells]) -> _ChipCounters | None:
+    """Infer the cube cores and the clock from the cycles of kernels whose blocks ran at once."""
     found: list[tuple[float, float]] = []
     for cells in rows:
-        unit = "aic" if count(cells, "aic_cycles") else "aiv"
-        blocks, cycles = count(cells, "blocks"), count(cells, f"{unit}_cycles")
+        unit = "aic" if parse_count(cells, "aic_cycles") else "aiv"
+        blocks, cycles = parse_count(cells, "blocks"), parse_count(cells, f"{unit}_cycles")
         try:
             clock = cycles / blocks / float(cells[f"{unit}_time"])
         except (KeyError, ValueError, ZeroDivisionError):
@@ -102,10 +102,10 @@ def counted(rows: Iterable[Cells]) -> Counted | None:
         return None
     clock, cores = median(each for each, _ in found), max(each for _, each in found)
     mhz = round(clock / _CLOCK_STEP_MHZ) * _CLOCK_STEP_MHZ
-    return Counted(int(cores), mhz) if cores in _ARCHITECTURES else None
+    return _ChipCounters(int(cores), mhz) if cores in _ARCHITECTURES else None
 
 
-def identify_split_design(blocks: Sequence[int]) -> tuple[str | None, list[str]]:
+def _identify_split_design(blocks: Sequence[int]) -> tuple[str | None, list[str]]:
     """Return the architecture of a chip with separate vector cores, and a note of the evidence.
 
     `blocks` has each kernel's count of blocks, or 0. Large kernels take one block for each core.
@@ -116,7 +116,7 @@ def identify_split_design(blocks: Sequence[int]) -> tuple[str | None, list[str]]
     return None, []
 
 
-def identify_joint_design(blocks: Sequence[int], widest: int) -> tuple[str | None, list[str]]:
+def _identify_joint_design(blocks: Sequence[int], widest: int) -> tuple[str | None, list[str]]:
     """Return the architecture of a chip whose AI Cores also do the vector work, and a note.
 
     `widest` is the largest count of blocks that could be a count of cores.

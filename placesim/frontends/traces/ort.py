@@ -82,7 +82,9 @@ def _group_by_node(events: Iterable[Any]) -> tuple[dict[str, list[_Timing]], lis
                 key = repr((label, args.get("node_index"), *shapes))
                 try:
                     is_zero = event.get("dur") == 0
-                    time_ms = 0.0 if is_zero else values.time_ms(str(event.get("dur", "")), "us")
+                    time_ms = (
+                        0.0 if is_zero else values.parse_time_ms(str(event.get("dur", "")), "us")
+                    )
                     runs.setdefault(key, []).append((time_ms, number, event))
                 except PlacesimError as error:
                     bad.append((number, str(error)))
@@ -109,5 +111,5 @@ def _tensors(listed: Any) -> list[ops.Typed]:
     for dtype, shape in (pair for each in listed for pair in each.items()):
         if not isinstance(shape, list) or any(type(size) is not int for size in shape):
             raise PlacesimError("a shape is not a list of whole numbers")
-        found.append((tuple(shape), values.dtype(dtype)))
+        found.append((tuple(shape), values.parse_dtype(dtype)))
     return found

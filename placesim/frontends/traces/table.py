@@ -11,7 +11,7 @@ from placesim.frontends import cells, numbers
 from placesim.frontends.source import Source
 from placesim.frontends.traces import HOST_SHARES, Fault, Row, Trace, ops, values
 from placesim.ir import Op, Tensor
-from placesim.names import as_known, by_name
+from placesim.names import by_name, match_name
 
 _COLUMN_OF = by_name(
     {
@@ -52,14 +52,14 @@ def trace_of(name: str, text: str) -> Trace:
     """Parse a table of timings. A row that cannot be read is set aside with the cause."""
     kept = [line for line in text.split("\n") if not line.startswith("#")]
     header = _header(lines := iter(kept))
-    every = list(cells.numbered(cells.records(list(lines), header.delimiter, header.given)))
+    every = list(cells.number_rows(cells.records(list(lines), header.delimiter, header.given)))
     width, cut_row = len(header.columns), None
     body = "\n".join([*kept, ""] if text.rpartition("\n")[2].startswith("#") else kept)
     if cells.is_cut(body, [given for _, given in every], header.delimiter, width, by_hand=True):
         cut_row, _ = every.pop()
     table = [(number, given) for number, given in every if not _is_remark(header, given)]
     records = [(f"row {number}", _record(header, given)) for number, given in table]
-    numbers.make_plain(records, header.delimiter, decimal=["time"], whole=["stride"])
+    numbers.normalise_numbers(records, header.delimiter, decimal=["time"], whole=["stride"])
     rows, bad, taken = list[Row](), list[Fault](), set[str]()
     workloads: dict[int, str] = {}
     for (number, given), (_, record) in zip(table, records, strict=True):
@@ -158,7 +158,10 @@ def _record(header: _Header, given: list[str]) -> dict[str, str]:
 
 
 def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> Row:
-    time_ms, host = values.time_ms(record.get("time", ""), unit), record.get("host", "").lower()
+    time_ms, host = (
+        values.parse_time_ms(record.get("time", ""), unit),
+        record.get("host", "").lower(),
+    )
     if ("op" in record) == ("plan" in record):
         raise PlacesimError("it must name either an op or a plan")
     if host not in ("", *HOST_SHARES):
@@ -171,9 +174,9 @@ def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> 
         name,
         time_ms,
         record.get("plan") or _op(unique, record),
-        dims=values.counts(record.get("dims", "")),
+        dims=values.parse_dims(record.get("dims", "")),
         workload=record.get("workload") or record.get("plan", ""),
-        device=as_known(record.get("device", "").lower(), _DEVICES) or None,
+        device=match_name(record.get("device", "").lower(), _DEVICES) or None,
         chip=record.get("chip"),
         host=host or None,
     )
@@ -183,11 +186,14 @@ def _op(name: str, record: Mapping[str, str]) -> Op:
     for column in ("input_shapes", "dtype"):
         if column not in record:
             raise PlacesimError(f"its {column} is missing")
-    dtype, stride = values.dtype(record["dtype"]), re.sub(r"\.0*$", "", record.get("stride", "1"))
+    dtype, stride = (
+        values.parse_dtype(record["dtype"]),
+        re.sub(r"\.0*$", "", record.get("stride", "1")),
+    )
     if not re.fullmatch(r"[1-9][0-9]{0,8}", stride):
         raise PlacesimError(f"its stride '{stride}' is not a whole number from 1")
     inputs, outputs = (
-        [(shape, dtype) for shape in values.shapes(record.get(column, ""))]
+        [(shape, dtype) for shape in values.parse_shapes(record.get(column, ""))]
         for column in ("input_shapes", "output_shapes")
     )
     if outputs:

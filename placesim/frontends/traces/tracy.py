@@ -9,16 +9,16 @@ from statistics import median
 from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frontends import numbers
-from placesim.frontends.cells import Export
+from placesim.frontends.cells import ProfilerTable
 from placesim.frontends.source import Source
 from placesim.frontends.traces import (
     CUT_OFF,
     Fault,
     Row,
     Trace,
-    busiest,
-    first_of,
+    describe_faults,
     on_device,
+    pick_busiest,
     report_cut,
     report_skipped,
     tracy_ops,
@@ -68,7 +68,7 @@ def read(source: Source) -> Trace:
         try:
             if cells.get("OP TYPE", "tt_dnn_device").lower() != "tt_dnn_device":
                 raise PlacesimError(f"its OP TYPE '{cells['OP TYPE']}' is not one of Tracy's")
-            op, time_ms = tracy_ops.op_of(number, cells), _time_ms(cells)
+            op, time_ms = tracy_ops._op_of(number, cells), _time_ms(cells)
         except PlacesimError as error:
             if number != table.cut_row:
                 bad.append((number, str(error)))
@@ -82,7 +82,7 @@ def read(source: Source) -> Trace:
         else:
             rows.append(Row(number, op.name, time_ms, op, chip=chip))
     if not runs:
-        raise PlacesimError(first_of(bad or [(kernels[-1][0], CUT_OFF)]))
+        raise PlacesimError(describe_faults(bad or [(kernels[-1][0], CUT_OFF)]))
     notes = [f"No device time, so left out: {pluralise(n, f'{k} row')}." for k, n in others.items()]
     if lacking := [key for key in _SETTINGS if not any(key in cells for _, cells in kernels)]:
         notes.append(f"There is no {' or '.join(lacking)}, so TT-NN's defaults are taken.")
@@ -112,14 +112,14 @@ def read(source: Source) -> Trace:
     )
 
 
-def _table(text: str) -> Export:
+def _table(text: str) -> ProfilerTable:
     header = _HEADER.search(text)
     if not header:
         raise PlacesimError("no line is a header with the columns OP CODE and OP TYPE")
-    return Export(text, header)
+    return ProfilerTable(text, header)
 
 
-def _records(table: Export) -> Iterator[tuple[int, Cells]]:
+def _records(table: ProfilerTable) -> Iterator[tuple[int, Cells]]:
     outputs = (at for at, key in enumerate(table.columns) if key.startswith("OUTPUT 0"))
     needed, records = (
         max([table.columns.index(_TIME) if _TIME in table.columns else 0, *outputs]),
@@ -133,7 +133,7 @@ def _records(table: Export) -> Iterator[tuple[int, Cells]]:
         records.append(
             (f"row {number}", cells | ({"CUT OFF": "yes"} if len(row) <= needed else {}))
         )
-    numbers.make_plain(
+    numbers.normalise_numbers(
         records, table.delimiter, whole=list(filter(_WHOLE.fullmatch, table.columns))
     )
     return ((number, cells) for (number, _), (_, cells) in zip(table.rows, records, strict=True))
@@ -142,7 +142,7 @@ def _records(table: Export) -> Iterator[tuple[int, Cells]]:
 def _time_ms(cells: Cells) -> float | None:
     if _TIME not in cells:
         return None
-    if (time_ms := values.time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
+    if (time_ms := values.parse_time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
         raise PlacesimError(
             f"its kernel took {time_ms / 1e3:,.0f} s, so the cores' clocks were not in step"
         )
@@ -167,7 +167,7 @@ def _architecture(kernels: Sequence[Cells]) -> str | None:
 def _run(
     source: Source, runs: Mapping[str, list[Op]], chip: str | None, notes: Sequence[str]
 ) -> Graph:
-    device, picked = busiest(runs, source.model)
+    device, picked = pick_busiest(runs, source.model)
     notes = ["This trace lists kernels as they ran, with no edges between them.", *notes, *picked]
     warnings = []
     if (passes := _passes(runs[device])) > 1:

@@ -76,7 +76,7 @@ _FUNCTION = re.compile(r"(?:Unary|Binary)OpType::(\w+)")
 _MOST_TENSORS = 64
 
 
-def op_of(number: int, cells: Mapping[str, str]) -> Op:
+def _op_of(number: int, cells: Mapping[str, str]) -> Op:
     """Build the op of a row, with its layouts and the settings that its time depends on.
 
     The column ATTRIBUTES is C++ text, which is read only by patterns.

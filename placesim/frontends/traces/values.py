@@ -16,7 +16,7 @@ _BRACKETED = re.compile(r"[\[(]([^][()]*)[\])]")
 _DTYPES = {**DTYPE_OF, **{name: name for name in DTYPES}, "mlfloat16": "fp16", "string": "object"}
 
 
-def time_ms(cell: str, unit: str) -> float:
+def parse_time_ms(cell: str, unit: str) -> float:
     """Parse a time in `unit` as milliseconds. One that is not positive or plausible raises."""
     if not cell:
         raise PlacesimError("its time is missing")
@@ -30,7 +30,7 @@ def time_ms(cell: str, unit: str) -> float:
     return value_ms
 
 
-def shapes(cell: str) -> list[tuple[int, ...]]:
+def parse_shapes(cell: str) -> list[tuple[int, ...]]:
     """Parse a list of shapes, such as '1x8x4; 4x2' or '[[1, 8, 4], [4, 2]]'."""
     parts, between = (
         re.split(r"[;\s]+", re.sub(r" ?([x\xd7,]) ?", r"\1", " ".join(cell.split()))),
@@ -46,7 +46,7 @@ def shapes(cell: str) -> list[tuple[int, ...]]:
     return [tuple(map(int, re.findall(r"\d+", part))) for part in parts]
 
 
-def dtype(cell: str) -> str:
+def parse_dtype(cell: str) -> str:
     """Return placesim's name for an element type."""
     name = cell.lower().removeprefix("torch.").removesuffix("_t")
     if name not in _DTYPES:
@@ -54,7 +54,7 @@ def dtype(cell: str) -> str:
     return _DTYPES[name]
 
 
-def counts(cell: str) -> dict[str, int]:
+def parse_dims(cell: str) -> dict[str, int]:
     """Parse sizes of dimensions, such as 'batch=1 seq=128'."""
     pairs = [re.fullmatch(r"([^=]+)=([0-9]{1,13})", each) for each in re.findall(r"[^;,\s]+", cell)]
     if None in pairs:

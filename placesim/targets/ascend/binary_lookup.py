@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from placesim.frontends.cann import matching, names
-from placesim.frontends.cann.matching import Answer, Given, Signature
+from placesim.frontends.cann.matching import LookupResult, Signature, TensorPattern
 from placesim.ir import Op
 from placesim.ir.kernel_catalog import Catalog, OpBinaries, Slot
 from placesim.targets.ascend.signatures import is_inexact, is_traced
@@ -15,7 +15,7 @@ class Found(NamedTuple):
     """The best answer of an op's configs."""
 
     config: OpBinaries
-    answer: Answer
+    answer: LookupResult
     inputs: tuple[int | None, ...]
     """For each slot, the op's input that fills it."""
 
@@ -42,9 +42,9 @@ class Lookup:
         found = []
         for config in self.configs(op):
             filled = tuple(_aligned(config, inputs))
-            given = tuple(Given(None if at is None else inputs[at]) for at in filled)
-            call = Signature(given, (Given(output),) if output else ())
-            found.append(Found(config, matching.answer(config, call), filled))
+            given = tuple(TensorPattern(None if at is None else inputs[at]) for at in filled)
+            call = Signature(given, (TensorPattern(output),) if output else ())
+            found.append(Found(config, matching.look_up(config, call), filled))
         return min(found, key=lambda each: len(each.answer.differences))
 
     def _of(self, stem: str) -> list[OpBinaries]:

@@ -113,7 +113,7 @@ class Dispatcher:
         """None leaves the op to the AI CPU, to which its wrapper sends it before any look-up."""
         made = _dtype_made(op)
         first = self.lookup.find(op, _inputs(op, own, own), made)
-        for dtype in dict.fromkeys((own, usual or own, *matching.wider(own))):
+        for dtype in dict.fromkeys((own, usual or own, *matching.wider_dtypes(own))):
             inputs = _inputs(op, own, dtype)
             found = first if dtype == own else self.lookup.find(op, inputs, made)
             remark = f"no binary takes {own}, so it is cast to {dtype}; " * (dtype != own)
