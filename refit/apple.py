@@ -11,8 +11,8 @@ from placesim.cost.fitting import holdout
 from placesim.cost.fitting.holdout import Outcome
 from placesim.cost.fitting.samples import Chip, Sample
 from placesim.hardware import Profile
-from placesim.hardware.fitted import DataSource
 from placesim.hardware.loader import published_profile
+from placesim.hardware.schema import DataSource
 from placesim.ir import Graph
 from placesim.lowering.kernels import Target
 from placesim.targets import target_of

@@ -10,8 +10,8 @@ from math import prod
 from typing import Any
 
 from placesim import frontends
-from placesim.frontends.cann import names
-from placesim.frontends.traces import Row, Trace, msprof_ops, ops
+from placesim.frontends.cann import msprof_ops, names
+from placesim.frontends.traces import Row, Trace, ops
 from placesim.ir import Op
 from refit import DATA
 

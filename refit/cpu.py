@@ -14,7 +14,7 @@ from placesim.cost.fitting.holdout import Outcome
 from placesim.cost.fitting.samples import Chip
 from placesim.frontends.traces import Trace, table
 from placesim.hardware import Profile
-from placesim.hardware.fitted import DataSource
+from placesim.hardware.schema import DataSource
 from placesim.targets import target_of
 from refit import ROOT, TIMINGS
 

@@ -1,7 +1,13 @@
-"""Held-out predictions by placesim and by the plain roofline, on the same splits."""
+"""Held-out predictions by placesim and by a plain fitted roofline, on the same splits.
 
+The roofline takes max(FLOPs / rate, bytes / bandwidth) for each op, and an overhead. It has one set
+of constants for all kinds of op, and knows nothing of fusion, caches, tiling or the host's copies.
+It is fitted by the same solver.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from placesim import load
@@ -11,13 +17,15 @@ from placesim.cost.fitting import holdout
 from placesim.cost.fitting.factors import FittedCorrections
 from placesim.cost.fitting.holdout import MOST_FOLDS, Case
 from placesim.cost.fitting.intervals import Residuals
-from placesim.cost.fitting.samples import Chip, Chips, Estimate, Sample, distinct, predict
+from placesim.cost.fitting.samples import Chip, Chips, Estimate, Part, Sample, distinct, predict
 from placesim.frontends.traces import Row, table
 from placesim.hardware import Profile
 from placesim.ir import Graph, Op
+from placesim.lowering import cost_classes
+from placesim.lowering.kernels import KernelCounters, Terms
 from placesim.results.validation import ShareError
 from placesim.targets import target_of
-from refit import DATA, apple_data, baseline, cpu
+from refit import DATA, apple_data, cpu
 from refit import apple as apple_fit
 
 _SPLITS: dict[str, Callable[[Sample], str]] = {
@@ -26,6 +34,34 @@ _SPLITS: dict[str, Callable[[Sample], str]] = {
     "benchmark": lambda sample: sample.workload.split()[0],
 }
 _MEL_GRAPH = "whisper-base.MelSpectrogram.model.mil"
+
+
+def with_roofline_terms(profile: Profile, sample: Sample, subject: Op | Graph | str) -> Sample:
+    """Return a sample with the plain roofline's terms in the place of its own."""
+    assert not isinstance(subject, str)
+    ops = subject.ops if isinstance(subject, Graph) else (subject,)
+    device, runtime = sample.device, profile.runtime
+    rates = profile.devices[device]
+    sizes = Counter(
+        (0, 0) if op.kind == "view" else (op.flops, op.read_bytes + op.written_bytes) for op in ops
+    )
+    # An accelerator pays its overhead once a call, and a CPU once an op.
+    launch_ms, parts = runtime.launch_ms.get(device), []
+    each_op = {} if launch_ms else {"dispatch": runtime.kernel_ms[device]}
+    for (flops, size_bytes), count in sizes.items():
+        lanes = (
+            {"compute": flops / (rates.matrix_tflops * 1e9)},
+            {"traffic": size_bytes / (rates.bandwidth_gb_per_s * 1e6)},
+        )
+        work = KernelCounters(flops, activation_bytes=size_bytes, cost_class=cost_classes.ANY)
+        parts.append(Part(device, work, Terms(lanes, each_op), count))
+    if launch_ms:
+        parts.append(
+            Part(
+                device, KernelCounters(cost_class=cost_classes.HOST), Terms((), {"call": launch_ms})
+            )
+        )
+    return replace(sample, parts=tuple(parts), fixed_ms=0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +101,7 @@ def apple(split: str) -> list[Prediction]:
     known = {"workload": outcome.cases, "chip": outcome.chip_cases}
     cases = known.get(split) or holdout.cross_validate(chips, outcome.samples, folds)
     plain = [
-        baseline.plain(chips[each.chip].profile, each, timings[each.row].row.subject)
+        with_roofline_terms(chips[each.chip].profile, each, timings[each.row].row.subject)
         for each in outcome.samples
     ]
     return _paired(cases, holdout.cross_validate(chips, plain, folds))
@@ -124,7 +160,7 @@ def estimator() -> dict[str, ShareError]:
 
 
 def _cpu_pair(sample: Sample, subject: Op | Graph | str) -> Prediction:
-    plain = predict(_plain_cpu(), baseline.plain(cpu.peak_rates(), sample, subject))
+    plain = predict(_plain_cpu(), with_roofline_terms(cpu.peak_rates(), sample, subject))
     return Prediction(sample, predict(cpu.profile(), sample), plain.time_ms)
 
 
@@ -139,7 +175,9 @@ def _cpu_chips() -> Chips:
 
 def _plain_cpu_ops() -> list[Sample]:
     subjects = {row.number: row.subject for row in cpu.trace().rows}
-    return [baseline.plain(cpu.peak_rates(), s, subjects[s.row]) for s in cpu.outcome().samples]
+    return [
+        with_roofline_terms(cpu.peak_rates(), s, subjects[s.row]) for s in cpu.outcome().samples
+    ]
 
 
 def _paired(ours: Sequence[Case], plain: Sequence[Case]) -> list[Prediction]:

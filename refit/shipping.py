@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 
 from placesim.api.validation import refining
 from placesim.hardware import Profile
-from placesim.hardware.fitted import DataSource
+from placesim.hardware.schema import DataSource
 from refit import origin
 
 

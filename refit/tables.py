@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from placesim import files
 from placesim.formatting import format_ratio
-from refit import ROOT, ascend_tables, experiments, markdown, run, tenstorrent_tables
+from refit import ROOT, ascend_accuracy, experiments, markdown, run, tenstorrent_accuracy
 from refit.experiments import Prediction
 
 PAGE = ROOT / "docs" / "accuracy.md"
@@ -66,7 +66,7 @@ def tables() -> dict[str, str]:
 
 def page() -> str:
     """Return the page with its tables renewed."""
-    new = tables() | tenstorrent_tables.tables() | ascend_tables.tables()
+    new = tables() | tenstorrent_accuracy.tables() | ascend_accuracy.tables()
     return _MARKED.sub(lambda mark: mark[1] + new[mark[2]] + mark[3], PAGE.read_text())
 
 

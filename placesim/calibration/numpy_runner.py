@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from placesim.calibration.network import Network
+from placesim.calibration.suite import Network
 from placesim.frontends.traces import Row, ops
 
 NAME = f"numpy {np.__version__}"

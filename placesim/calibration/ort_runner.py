@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from placesim.calibration.network import Network
+from placesim.calibration.suite import Network
 from placesim.frontends.traces import Row, ort
 
 NAME = f"ONNX Runtime {onnxruntime.__version__}"

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from placesim.calibration import machine, suite
 from placesim.calibration.machine import Setup
-from placesim.calibration.network import Network
+from placesim.calibration.suite import Network
 from placesim.frontends.traces import Row
 from placesim.ir import Op
 

@@ -8,7 +8,7 @@ from math import log2
 from typing import NamedTuple
 
 from placesim.hardware import Profile
-from placesim.hardware.fitted import FittedClass, FittedDevice
+from placesim.hardware.schema import FittedClass, FittedDevice
 from placesim.lowering import cost_classes
 from placesim.lowering.kernels import KernelCounters, Terms
 

@@ -73,7 +73,7 @@ FORMATS: dict[str, Format] = {
         within=_HEADER_CHARACTERS,
     ),
     "CANN's kernel_details and op_summary CSV": _Lazy(
-        "traces.msprof",
+        "cann.msprof",
         (r"(?i)^(?=.*\b(?:Accelerator.Core|Task.Type)\b).*Duration\W{0,2}[mun]?s\b",),
         within=_HEADER_CHARACTERS,
     ),
@@ -90,7 +90,9 @@ FORMATS: dict[str, Format] = {
     "aten op tables and logs": _Lazy(
         "aten.table", (r"aten(?<!\waten)(?:\.|::)\w", r"\bS?T\(\s*\[|\{\}\)|(?i:Operator:)")
     ),
-    "CANN's kernel configs (*_binary.json)": _Lazy("cann.config", (r'"(?:op_list|binList)"\s*:',)),
+    "CANN's kernel configs (*_binary.json)": _Lazy(
+        "cann.kernel_configs", (r'"(?:op_list|binList)"\s*:',)
+    ),
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
     "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),
@@ -180,9 +182,9 @@ def _read_copy(name: str, data: bytes, model: str | None, path: Path, dims: Size
 
 def _resize_kernels(graph: Graph, dims: Sizes) -> Graph:
     """Return the graph of a folder of kernel configs at another size."""
-    from placesim.frontends.cann import variants
+    from placesim.frontends.cann import kernel_configs
 
-    again = variants.graph_of(graph.name, graph.catalog, dims, None)
+    again = kernel_configs.graph_of(graph.name, graph.catalog, dims, None)
     return replace(again, warnings=graph.warnings, uncounted=graph.uncounted)
 
 
@@ -239,10 +241,10 @@ def _trace_in(folder: Path) -> Path | None:
 def _configs_in(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
     if folder.suffix in _BUNDLES or any(files.is_file(folder / each) for each in _BUNDLES.values()):
         return None
-    from placesim.frontends.cann import config
+    from placesim.frontends.cann import kernel_configs
 
     with located(str(folder)), gc_paused():
-        return config.read_folder(folder, dims, model)
+        return kernel_configs.read_folder(folder, dims, model)
 
 
 def _file_in(folder: Path) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
-from placesim.frontends import cells, gaps
+from placesim.frontends import cells, skipped_rows
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Op
 from placesim.ir.graph import MAX_OPS
@@ -62,10 +62,10 @@ class Bag:
             raise PlacesimError(f"{self._cut_place}: the file is cut off before any row is whole")
         if not self.ops:
             raise PlacesimError("no row has a call to cost" if self._rows else cells.NO_ROWS)
-        skipped = gaps.report_skipped(
+        skipped = skipped_rows.report_skipped(
             (place, cause)
             for place, cause, model in self._skipped
-            if gaps.may_be_wanted(model, source.model)
+            if skipped_rows.may_be_wanted(model, source.model)
         )
         calls = f" for {len(self.ops):,} calls" if len(self.ops) > self._rows else ""
         note = (
@@ -79,7 +79,7 @@ class Bag:
             needs_conversion=True,
             notes=(note, *self.notes),
             cut_off=self._cut_place is not None,
-            uncounted=(*gaps.report_cut(self._cut_place), *skipped, *self.uncounted),
+            uncounted=(*skipped_rows.report_cut(self._cut_place), *skipped, *self.uncounted),
             warnings=tuple(self.warnings),
             format=format_name,
             **fields,

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from placesim.errors import PlacesimError
 from placesim.formatting import list_names, pluralise
-from placesim.frontends import gaps
+from placesim.frontends import skipped_rows
 from placesim.frontends.mil.vocabulary import COMPRESSION_OF
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Op, Recorded, Recording
@@ -74,7 +74,7 @@ def read(source: Source) -> Graph:
         tuple(ops),
         structure="chain",
         recording=Recording(family="apple", devices=tuple(sorted({"cpu", *devices}))),
-        uncounted=tuple(gaps.report_missing_shares(total_pct)),
+        uncounted=tuple(skipped_rows.report_missing_shares(total_pct)),
         warnings=tuple(_warnings(shares, weights, unread)),
         format="coreml-compute-plan",
     )

@@ -11,7 +11,7 @@ from statistics import median, quantiles
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_ms, list_names, pluralise
-from placesim.frontends import functions, gaps
+from placesim.frontends import functions, skipped_rows
 from placesim.frontends.mil.report import Operation, Report
 from placesim.frontends.mil.vocabulary import COMPRESSION_OF
 from placesim.frontends.source import Source
@@ -150,6 +150,6 @@ def _warnings(work: list[Op]) -> Iterator[str]:
 def _report_gaps(work: list[Op]) -> Iterator[Uncounted]:
     """Return what the report lacks. An op without a device is free if the others make up 100%."""
     if total_pct := sum(filter(None, _shares_pct(work))):
-        return gaps.report_missing_shares(total_pct)
+        return skipped_rows.report_missing_shares(total_pct)
     rows = ((f"op '{op.name}'", "the report gives it no device") for op in work if not op.recorded)
-    return gaps.report_skipped(rows, "Add --graph with the model.")
+    return skipped_rows.report_skipped(rows, "Add --graph with the model.")

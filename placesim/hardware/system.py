@@ -9,8 +9,7 @@ from pydantic import Field, model_validator
 
 from placesim.errors import located, unknown_name
 from placesim.hardware import loader
-from placesim.hardware.quantities import Count, Milliseconds, Rate
-from placesim.hardware.schema import Figure
+from placesim.hardware.schema import Count, Figure, Milliseconds, Rate
 from placesim.ir.task_costs import MOST_DEVICES
 from placesim.strict_models import Record, validating
 

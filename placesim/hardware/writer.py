@@ -6,8 +6,7 @@ from typing import Any
 
 import tomlkit
 
-from placesim.hardware.fitted import Fit
-from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
+from placesim.hardware.schema import FORMAT_VERSION, Figure, Fit, Profile
 
 
 def write(profile: Profile, heading: str, parent: tuple[str, Profile] | None = None) -> str:

@@ -4,8 +4,8 @@ from math import inf
 
 from placesim.schedule.workload import Workload
 from placesim.search.budget import Budget
-from placesim.search.cuts import MinCut
-from placesim.search.groups import device_kinds, least_ms
+from placesim.search.coarsening import device_kinds, least_ms
+from placesim.search.solvers import MinCut
 
 _PRICE_ROUNDS = 300
 _PRICED_COSTS = 3e7

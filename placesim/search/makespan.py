@@ -6,7 +6,7 @@ from random import Random
 
 from placesim.schedule.workload import Workload
 from placesim.search import bounds
-from placesim.search.branching import ScheduleTree
+from placesim.search.branch_and_bound import ScheduleTree
 from placesim.search.budget import Budget
 from placesim.search.list_scheduling import ListSchedule, ListScheduler, Penalties
 from placesim.search.solution import Solution, is_better

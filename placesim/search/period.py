@@ -7,12 +7,11 @@ from random import Random
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search import bounds
 from placesim.search.annealing import Annealer
-from placesim.search.branching import AssignmentTree
+from placesim.search.branch_and_bound import AssignmentTree
 from placesim.search.budget import Budget
-from placesim.search.groups import coarsen, contract, expand
-from placesim.search.orders import TopologicalOrders
+from placesim.search.coarsening import coarsen, contract, expand
+from placesim.search.pipeline_stages import StageSplitter, TopologicalOrders
 from placesim.search.solution import Solution, is_better
-from placesim.search.stages import StageSplitter
 
 MOST_BRANCHED = 48
 _SURELY_BRANCHED = 12

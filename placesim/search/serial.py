@@ -10,10 +10,10 @@ from itertools import pairwise
 from math import inf
 
 from placesim.schedule.workload import Assignment, Workload
-from placesim.search import solver
+from placesim.search import solvers
 from placesim.search.budget import Budget
-from placesim.search.cuts import MinCut
 from placesim.search.solution import Solution
+from placesim.search.solvers import MinCut
 
 # HiGHS has absolute tolerances, so the least that all tasks take is scaled to this.
 _SCALED_TOTAL = 1e5
@@ -117,7 +117,7 @@ def solve_integer_program(serial: Serial, budget: Budget) -> tuple[Assignment | 
 
     The bound is infinite if no assignment fits.
     """
-    work, program = serial.work, solver.Program()
+    work, program = serial.work, solvers.Program()
     scale = _SCALED_TOTAL / (sum(map(min, work.costs_ms)) + max(serial.launch_ms) or 1.0)
     chosen = [
         {d: program.add_variable(scale * work.costs_ms[task][d], is_integer=True) for d in options}
@@ -141,7 +141,7 @@ def solve_integer_program(serial: Serial, budget: Budget) -> tuple[Assignment | 
             if serial.pools[device] == pool
         )
         program.add_constraint(held, 0, min(work.room[pool], 1))
-    solution = solver.solve(program, budget.spend)
+    solution = solvers.solve(program, budget.spend)
     budget.spend(30 * len(program.costs))
     if solution is None or (values := solution.values) is None:
         return None, solution.bound if solution else 0.0
@@ -150,7 +150,7 @@ def solve_integer_program(serial: Serial, budget: Budget) -> tuple[Assignment | 
 
 
 def _add_copies(
-    program: solver.Program, work: Workload, chosen: Sequence[dict[int, int]], scale: float
+    program: solvers.Program, work: Workload, chosen: Sequence[dict[int, int]], scale: float
 ) -> None:
     """Add a variable for each possible copy, which is due if its source and a target are apart."""
     for source, targets, size in work.flows:

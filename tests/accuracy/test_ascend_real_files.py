@@ -11,8 +11,7 @@ import placesim
 from cann import inserted, one_op
 from helpers import is_in_the_manual
 from placesim.frontends.cann import layouts
-from refit import ascend_experiments as experiments
-from refit import ascend_tables, markdown
+from refit import ascend_accuracy, markdown
 
 pytestmark = pytest.mark.usefixtures("data")
 QUANTIZE = "samples/004_c1de3914e5a5689e.txt"
@@ -94,23 +93,26 @@ def test_both_headers_of_one_run_agree(data):
 
 
 def test_the_ladders_are_ranked():
-    assert min(map(ascend_tables.rank_correlation, experiments.ladders().values())) >= 0.9
+    assert (
+        min(map(ascend_accuracy.rank_correlation, ascend_accuracy.predict_ladders().values()))
+        >= 0.9
+    )
 
 
 def test_gemm_shapes_that_were_left_out():
-    pairs = [each for some in experiments.gemms().values() for each in some]
+    pairs = [each for some in ascend_accuracy.predict_gemms().values() for each in some]
     assert median(map(markdown.error, pairs)) <= 0.07
 
 
 def test_a2_workloads_that_were_left_out():
-    names = ascend_tables.of_chips(is_first=False)
-    kernels = [each for name in names for each in experiments.kernels(name)]
+    names = ascend_accuracy.of_chips(is_first=False)
+    kernels = [each for name in names for each in ascend_accuracy.predict_kernels(name)]
     assert median(map(markdown.error, kernels)) <= 0.3
-    assert is_in_the_manual("ascend-a2", ascend_tables.workloads())
+    assert is_in_the_manual("ascend-a2", ascend_accuracy.workloads())
 
 
 def test_the_first_910s_totals_with_each_model_left_out():
-    names = ascend_tables.of_chips(is_first=True)
-    runs = [pairs for name in names for pairs in experiments.rows(name).values()]
-    errors = [abs(ascend_tables.ratios(pairs)[0] - 1) for pairs in runs]
+    names = ascend_accuracy.of_chips(is_first=True)
+    runs = [pairs for name in names for pairs in ascend_accuracy.predict_rows(name).values()]
+    errors = [abs(ascend_accuracy.ratios(pairs)[0] - 1) for pairs in runs]
     assert (len(errors), fmean(errors) <= 0.15) == (9, True)

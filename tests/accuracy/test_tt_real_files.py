@@ -15,9 +15,8 @@ from helpers import is_in_the_manual
 from placesim.integers import ceil_div
 from placesim.targets.tenstorrent import conv, layout_audit, matmul, sliding_window
 from placesim.targets.tenstorrent.storage import TensorSpec
-from refit import markdown, tenstorrent_tables
+from refit import markdown, tenstorrent_accuracy
 from refit import tenstorrent_data as timings
-from refit import tenstorrent_experiments as experiments
 from tt import N150, P150
 
 DTYPES = {"BFLOAT16": "bf16", "BFLOAT8_B": "bfp8_b", "FLOAT32": "fp32"}
@@ -189,12 +188,14 @@ def test_every_trace_replays_to_its_busiest_device(folder):
 
 @pytest.mark.parametrize(("chip", "target"), [("tt-p150", 0.25), ("tt-n150", 0.35)])
 def test_ops_of_a_model_that_was_left_out(folder, chip, target):
-    pairs = [each for model in timings.MODELS for each in experiments.ops(model)]
+    pairs = [each for model in timings.MODELS for each in tenstorrent_accuracy.predict_ops(model)]
     assert median(markdown.error(each) for each in pairs if each.sample.chip == chip) <= target
 
 
 def test_totals_of_a_model_that_was_left_out(folder):
-    totals = [experiments.total(*each).seen_ratio for each in timings.MODELS.items()]
+    totals = [
+        tenstorrent_accuracy.compare_totals(*each).seen_ratio for each in timings.MODELS.items()
+    ]
     assert totals == pytest.approx([1] * 5, abs=0.2)
 
 
@@ -203,17 +204,20 @@ def test_half_a_trace_predicts_the_other_half(folder):
         p
         for model, files in timings.MODELS.items()
         for f in files
-        for p in experiments.halves(model, f)
+        for p in tenstorrent_accuracy.predict_halves(model, f)
     )
     assert median(map(markdown.error, pairs)) <= 0.15
 
 
 def test_gemm_shapes_that_were_left_out(folder):
-    assert median(map(markdown.error, experiments.gemms())) <= 0.1
+    assert median(map(markdown.error, tenstorrent_accuracy.predict_gemms())) <= 0.1
 
 
 def test_the_planner_picks_near_the_fastest(folder):
-    close = [each.picked_ms <= 1.1 * each.fastest_ms for each in experiments.picks().values()]
+    close = [
+        each.picked_ms <= 1.1 * each.fastest_ms
+        for each in tenstorrent_accuracy.score_picks().values()
+    ]
     assert (len(close), sum(close) >= 0.8 * len(close)) == (11, True)
 
 
@@ -228,4 +232,4 @@ def test_a_plan_of_a_compiled_model_replays_as_it_was_costed(folder, pins):
 
 @pytest.mark.usefixtures("data")
 def test_the_manuals_table_is_current():
-    assert is_in_the_manual("tt-ops", tenstorrent_tables.tables()["tt-ops"])
+    assert is_in_the_manual("tt-ops", tenstorrent_accuracy.tables()["tt-ops"])

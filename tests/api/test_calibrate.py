@@ -9,7 +9,7 @@ import pytest
 
 import placesim
 from placesim.calibration import numpy_runner, ort_runner, session, suite
-from placesim.calibration.network import Network
+from placesim.calibration.suite import Network
 
 
 @pytest.mark.parametrize("net", list(suite.networks(1)), ids=lambda net: net.name)

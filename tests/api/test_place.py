@@ -19,7 +19,7 @@ from placesim.api.place import surrogate
 from placesim.api.place.constraints import Allowed
 from placesim.pipeline import moved, run_of, setup_of
 from placesim.schedule.workload import Flow, Route, Workload
-from placesim.search import budget, serial, solver
+from placesim.search import budget, serial, solvers
 
 
 @pytest.fixture(autouse=True)
@@ -89,19 +89,19 @@ def test_the_serial_methods_agree_with_brute_force():
 
 
 def test_the_solver_is_ended_when_it_may_not_go_on():
-    program, asked = solver.Program(), iter([True, False])
+    program, asked = solvers.Program(), iter([True, False])
     program.add_constraint([(program.add_variable(1.0, is_integer=True), 1)], 1, 1)
-    solver.close_idle_pool()
-    assert solver.solve(program, lambda: next(asked)) is None
-    assert solver.solve(program, lambda: True) == ([1.0], 1.0)
+    solvers.close_idle_pool()
+    assert solvers.solve(program, lambda: next(asked)) is None
+    assert solvers.solve(program, lambda: True) == ([1.0], 1.0)
 
 
 UNGUARDED = """
 import multiprocessing, os, signal
-from placesim.search import solver
+from placesim.search import solvers
 
 print("started", flush=True)
-program = solver.Program()
+program = solvers.Program()
 program.add_constraint([(program.add_variable(3.0, is_integer=True), 1)], 1, 1)
 
 def interrupt_the_group():
@@ -109,9 +109,9 @@ def interrupt_the_group():
     return True
 
 signal.signal(signal.SIGINT, lambda *_: None)
-print(solver.solve(program, interrupt_the_group).bound, flush=True)
+print(solvers.solve(program, interrupt_the_group).bound, flush=True)
 child = multiprocessing.get_context("fork").Process(
-    target=lambda: print(solver.solve(program, lambda: True).bound), daemon=True
+    target=lambda: print(solvers.solve(program, lambda: True).bound), daemon=True
 )
 child.start()
 child.join()

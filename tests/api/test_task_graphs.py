@@ -16,7 +16,7 @@ from placesim import PlacesimError
 from placesim.api.place import workloads
 from placesim.frontends import plan, task_graph
 from placesim.search import bounds, budget, makespan
-from placesim.search.gaps import IdleSlots
+from placesim.search.list_scheduling import IdleSlots
 from tasks import HEFT_PAPER, PEFT_PAPER, assert_valid, graph_of, textbook
 
 PAIR = {

@@ -10,7 +10,7 @@ import placesim
 from cann import config, slot, unary
 from helpers import damaged, source
 from placesim import PlacesimError
-from placesim.frontends.cann.config import read
+from placesim.frontends.cann.kernel_configs import read
 
 X16, Y16 = [slot("x", "float16")], [slot("y", "float16")]
 SCALE = config(

@@ -10,7 +10,7 @@ from cann import OP_SUMMARY, row, trace
 from helpers import damaged, source
 from placesim import PlacesimError
 from placesim.frontends import plan
-from placesim.frontends.traces import msprof
+from placesim.frontends.cann import msprof
 
 CUBE = {"core": "AI_CORE", "blocks": 24}
 # Compute covers 0-20, 30-40 and 95-100 us, and communication 35-75 us.

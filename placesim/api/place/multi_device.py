@@ -17,7 +17,7 @@ from placesim.passes.pins import split_pins
 from placesim.results.placement import Searched
 from placesim.results.simulation import Result
 from placesim.schedule.workload import Assignment
-from placesim.search import packing, policies
+from placesim.search import policies
 from placesim.search.budget import DEFAULT_S, Budget
 from placesim.search.list_scheduling import ListSchedule, ListScheduler
 
@@ -36,7 +36,7 @@ def simulated(scenario: Scenario) -> Result:
     with located(machine.graph.name):
         if scenario.policy is None and (saved := _saved(machine)):
             (machine, order), policy = saved, "saved"
-        packing.check_support(machine.work)
+        policies.check_support(machine.work)
         return _result(machine, *_by_policy(machine, policy, order, Budget(DEFAULT_S)))
 
 
@@ -54,7 +54,7 @@ def searched(
     machine = device_limits.limited(_machine_of(scenario), scenario._placement_pins, forbidden)
     work, contiguous_ms = machine.work, None
     with located(machine.graph.name):
-        fitting = packing.pack(work, budget)
+        fitting = policies.pack(work, budget)
         name, usual = _by_policy(machine, "vendor", None, budget)
         starts = _starts(machine, budget, fitting, objective == "latency")
         if objective == "latency":

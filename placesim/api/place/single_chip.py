@@ -21,9 +21,9 @@ from placesim.results.checks import fit_in_words
 from placesim.results.placement import Searched
 from placesim.results.simulation import Load, Result
 from placesim.schedule.workload import Assignment
-from placesim.search import goals
+from placesim.search import refinement
 from placesim.search.budget import DEFAULT_S, Budget
-from placesim.search.refining import Refiner, Trial
+from placesim.search.refinement import Refiner, Trial
 from placesim.search.solution import Solution
 
 _STEPS_PER_KERNEL = 150
@@ -72,12 +72,12 @@ class _Chip:
         usual = self.usual
         floor = surrogate.floor_of(usual, self.setup.family, self.allowed.options)
         if self.objective == "throughput":
-            goal = goals.pipeline_period(seed)
+            goal = refinement.pipeline_period(seed)
         else:
             goal = (
-                goals.concurrent_latency(seed)
+                refinement.concurrent_latency(seed)
                 if usual.profile.runtime.concurrent
-                else goals.serial_latency()
+                else refinement.serial_latency()
             )
         steps = _STEPS_PER_TRIAL + _STEPS_PER_KERNEL * len(usual.lowered.kernels)
         starts = list(self.allowed.starts())

@@ -1,19 +1,19 @@
-"""A sweep's CSV file, which is whole at every moment and which a later run takes up again."""
+"""A sweep's CSV file: always whole, safe to edit in a spreadsheet, and resumed by a later run."""
 
+import csv
+import io
 import re
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from placesim import files
+from placesim import charsets, file_kinds, files
 from placesim.api.scenario import Scenario, flags, settings_of
-from placesim.api.sweep import sheet
 from placesim.api.sweep.outcomes import Outcome
-from placesim.api.sweep.sheet import Cells, Column, Sheet
 from placesim.errors import PlacesimError, located
 from placesim.file_kinds import FileKind
 from placesim.formatting import printable
@@ -21,6 +21,73 @@ from placesim.frontends import plan
 from placesim.pipeline import setup_of
 from placesim.results.plain_data import as_dict
 from placesim.version import __version__
+
+
+class Column(NamedTuple):
+    """A column's heading. A user's headings may be empty or repeated, so repeats are numbered."""
+
+    name: str
+    repeat: int = 0
+
+
+Cells = dict[Column, Any]
+
+
+@dataclass(slots=True)
+class Sheet:
+    """A table that keeps every cell of its file."""
+
+    columns: list[Column] = field(default_factory=list)
+    rows: list[Cells] = field(default_factory=list)
+    encoding: str = "utf_8"
+
+    def encode(self) -> bytes:
+        """Return the table as CSV. It keeps its code page, so a wrong guess harms no cell."""
+        text = io.StringIO()
+        table = csv.writer(text, lineterminator="\n")
+        table.writerow(column.name for column in self.columns)
+        table.writerows(map(row.get, self.columns) for row in self.rows)
+        cells = text.getvalue()
+        return cells.encode("ascii" if cells.isascii() else self.encoding, "backslashreplace")
+
+
+def parse(data: bytes) -> Sheet:
+    """Return the table in a sweep's file, with any delimiter and encoding. It may be empty."""
+    text, encoding, has_mark = charsets.decode(data)
+    if not text.strip():
+        return Sheet()
+    if not (delimiter := file_kinds.sweep_delimiter(text)):
+        raise PlacesimError("it is no longer a sweep's CSV file")
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+    try:
+        header, *lines = (line for line in reader if any(map(str.strip, line)))
+    except csv.Error as error:
+        raise PlacesimError(
+            f"line {reader.line_num}: not valid CSV ({error}), so its rows cannot be kept"
+        ) from None
+    columns = _number_repeats(header + [""] * (max(map(len, lines), default=0) - len(header)))
+    rows = [dict(zip(columns, line, strict=False)) for line in lines]
+    # Without its mark, Excel would misread all but ASCII.
+    return Sheet(columns, rows, "utf_8_sig" if has_mark else encoding.replace("ascii", "utf_8"))
+
+
+def merge_columns(old: Sequence[Column], new: Sequence[Column]) -> list[Column]:
+    """Return the old columns, with each missing new one before the one that follows it in `new`."""
+    merged, at = list(old), len(old)
+    for column in reversed(new):
+        if column not in merged:
+            merged.insert(at, column)
+        at = merged.index(column)
+    return merged
+
+
+def _number_repeats(names: Iterable[str]) -> list[Column]:
+    columns, seen = [], Counter[str]()
+    for name in map(str.strip, names):
+        columns.append(Column(name, seen[name]))
+        seen[name] += 1
+    return columns
+
 
 _LEAST_PAUSE_S = 0.5
 # A spreadsheet takes a cell that starts with one of these for a formula.
@@ -102,7 +169,7 @@ class Journal:
         self._load()
         places = sorted(own.keys() | self._own.keys())
         rows = [self._own.get(at, {}) | own.get(at, {}) for at in places]
-        columns = sheet.merge_columns(self._others.columns, self._columns)
+        columns = merge_columns(self._others.columns, self._columns)
         data = replace(self._others, columns=columns, rows=self._others.rows + rows).encode()
         files.write_bytes(self.path, data)
         self._data = data
@@ -118,7 +185,7 @@ class Journal:
         if (data := files.read_output(self.path)) == self._data:
             return
         with located(str(self.path)):
-            table = _rename_clashing_columns(sheet.parse(data))
+            table = _rename_clashing_columns(parse(data))
         places = defaultdict[str, deque[int]](deque)
         for at, scenario_id in enumerate(self._ids):
             places[scenario_id].append(at)

@@ -12,8 +12,8 @@ from placesim.cost.fitting.samples import Chip, Sample, distinct, predict
 from placesim.errors import PlacesimError
 from placesim.formatting import format_ms, format_number, list_names, pluralise
 from placesim.hardware import Figure, Profile, writer
-from placesim.hardware.fitted import DataSource
 from placesim.hardware.loader import changed_profile
+from placesim.hardware.schema import DataSource
 from placesim.ir import Graph
 from placesim.lowering import cost_classes
 from placesim.results.validation import FitReport

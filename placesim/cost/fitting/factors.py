@@ -11,9 +11,8 @@ from placesim.cost.fitting import intervals, priors, solver
 from placesim.cost.fitting.intervals import Residuals
 from placesim.cost.fitting.samples import Chip, Chips, Part, Sample, predict
 from placesim.hardware import Profile
-from placesim.hardware.fitted import Fit, FittedClass, FittedDevice
 from placesim.hardware.migrations import model_version
-from placesim.hardware.quantities import Uncertainty
+from placesim.hardware.schema import Fit, FittedClass, FittedDevice, Uncertainty
 from placesim.ir.kinds import KINDS
 from placesim.lowering import cost_classes
 

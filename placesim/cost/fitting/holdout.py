@@ -8,7 +8,7 @@ from placesim.cost.fitting.factors import FittedCorrections
 from placesim.cost.fitting.intervals import Residuals
 from placesim.cost.fitting.samples import Chips, Estimate, Sample, distinct, predict
 from placesim.hardware import Profile
-from placesim.hardware.fitted import HeldOut
+from placesim.hardware.schema import HeldOut
 
 MOST_FOLDS = 10
 # An assumption: shapes of one workload are alike, so other workloads miss by this much more.

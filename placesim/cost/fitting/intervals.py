@@ -7,7 +7,7 @@ from math import exp, log, sqrt
 import numpy as np
 
 from placesim.cost.fitting.samples import WHOLE_MODEL, Estimate, Sample
-from placesim.hardware.quantities import Uncertainty
+from placesim.hardware.schema import Uncertainty
 
 _QUANTILES = (0.05, 0.95)
 # The least and the largest of 19 misses hold the next one nine times in ten.

@@ -7,10 +7,10 @@ from dataclasses import replace
 from placesim.errors import PlacesimError
 from placesim.formatting import list_names
 from placesim.frontends import cells as table_cells
-from placesim.frontends import numbers
 from placesim.frontends.aten import arguments, rows, shapes
 from placesim.frontends.aten.calls import Call
 from placesim.frontends.bag import Bag
+from placesim.frontends.cells import normalise_numbers
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Op
 from placesim.ir.uncounted import Uncounted
@@ -27,7 +27,7 @@ def read(source: Source) -> Graph:
     found = [row for row in every if not row.is_remark]
     bag.notes += table_cells.note_remarks(len(every) - len(found))
     counts = [(row.place, {"count": row.count.strip()}) for row in found]
-    numbers.normalise_numbers(counts, None, whole=["count"])
+    normalise_numbers(counts, None, whole=["count"])
     for row, (_, cells) in zip(found, counts, strict=True):
         unused |= dict.fromkeys(row.unused)
         with bag.row(row.place, row.model) as number:

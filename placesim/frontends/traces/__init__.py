@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import clip, format_ms, list_names
-from placesim.frontends import gaps
+from placesim.frontends import skipped_rows
 from placesim.ir import Choice, Graph, Op
 from placesim.ir.uncounted import Uncounted
 
@@ -85,12 +85,12 @@ class Trace:
         faults = (
             fault
             for fault in (*self.bad, *self.unusable)
-            if gaps.may_be_wanted(self.workloads.get(fault[0]), model)
+            if skipped_rows.may_be_wanted(self.workloads.get(fault[0]), model)
         )
         models = (
             (row.number, "it times a whole model")
             for row in self.rows
-            if not isinstance(row.subject, Op) and gaps.may_be_wanted(row.workload, model)
+            if not isinstance(row.subject, Op) and skipped_rows.may_be_wanted(row.workload, model)
         )
         uncounted = (
             *report_cut(self.cut_row),
@@ -143,14 +143,18 @@ def describe_faults(faults: Sequence[Fault]) -> str:
     return f"row {number}: {clip(cause.rstrip('.'), _LONGEST_CAUSE)}{also}"
 
 
-def report_skipped(faults: Iterable[Fault], fix: str = gaps.MEND_ROW) -> Iterator[Uncounted]:
+def report_skipped(
+    faults: Iterable[Fault], fix: str = skipped_rows.MEND_ROW
+) -> Iterator[Uncounted]:
     """Yield a record of uncounted work for each cause among the faults."""
-    return gaps.report_skipped(((f"row {number}", cause) for number, cause in sorted(faults)), fix)
+    return skipped_rows.report_skipped(
+        ((f"row {number}", cause) for number, cause in sorted(faults)), fix
+    )
 
 
 def report_cut(row: int | None) -> Iterator[Uncounted]:
     """Yield the record of a file that ends within this row, or nothing for None."""
-    return gaps.report_cut(f"row {row}" if row else None)
+    return skipped_rows.report_cut(f"row {row}" if row else None)
 
 
 def on_device(

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from placesim.errors import PlacesimError, unknown_name
-from placesim.frontends import cells, numbers
+from placesim.frontends import cells
+from placesim.frontends.cells import normalise_numbers
 from placesim.frontends.source import Source
 from placesim.frontends.traces import HOST_SHARES, Fault, Row, Trace, ops, values
 from placesim.ir import Op, Tensor
@@ -59,7 +60,7 @@ def trace_of(name: str, text: str) -> Trace:
         cut_row, _ = every.pop()
     table = [(number, given) for number, given in every if not _is_remark(header, given)]
     records = [(f"row {number}", _record(header, given)) for number, given in table]
-    numbers.normalise_numbers(records, header.delimiter, decimal=["time"], whole=["stride"])
+    normalise_numbers(records, header.delimiter, decimal=["time"], whole=["stride"])
     rows, bad, taken = list[Row](), list[Fault](), set[str]()
     workloads: dict[int, str] = {}
     for (number, given), (_, record) in zip(table, records, strict=True):

@@ -6,7 +6,7 @@ the shares in its plans, and are never used as times.
 
 from typing import Literal
 
-from placesim.hardware.quantities import Milliseconds, Rate
+from placesim.hardware.schema import Milliseconds, Rate
 from placesim.ir import Op
 from placesim.strict_models import Record
 

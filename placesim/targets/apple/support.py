@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from placesim.formatting import format_shape
-from placesim.hardware.quantities import Count
+from placesim.hardware.schema import Count
 from placesim.ir import ConvDims, MatmulDims, Op, Tensor
 from placesim.ir.dtypes import is_float
 from placesim.lowering.kernels import Reason

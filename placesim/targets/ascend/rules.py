@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from placesim.errors import PlacesimError, unknown_name
 from placesim.hardware import Profile
 from placesim.hardware.loader import load_profile, profile_names
-from placesim.hardware.quantities import Count, Milliseconds, Rate
+from placesim.hardware.schema import Count, Milliseconds, Rate
 from placesim.ir.dtypes import DTYPES
 from placesim.ir.operators import checked_names
 from placesim.strict_models import Record

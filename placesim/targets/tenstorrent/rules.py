@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile
-from placesim.hardware.quantities import Milliseconds, Rate
+from placesim.hardware.schema import Milliseconds, Rate
 from placesim.ir.operators import checked_names
 from placesim.strict_models import Record
 

@@ -4,8 +4,8 @@ from math import inf
 
 from placesim.schedule.workload import Assignment, Workload
 from placesim.search.budget import Budget
+from placesim.search.coarsening import least_ms, twins
 from placesim.search.device_loads import DeviceLoads
-from placesim.search.groups import least_ms, twins
 from placesim.search.list_scheduling import ListScheduler
 from placesim.search.solution import TIE
 

@@ -1,14 +1,16 @@
-"""Held-out predictions of Tenstorrent's kernels, and the planner's picks among timed choices."""
+"""Held-out predictions of Tenstorrent's kernels, and their tables in docs/accuracy.md."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import median
 
 from placesim.api.tile import rows as choosing
 from placesim.api.validation import sampling
 from placesim.cost.fitting import holdout
 from placesim.cost.fitting.samples import Chip, Part, Sample, distinct, predict
+from placesim.formatting import format_ratio
 from placesim.frontends.traces import Row
 from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile
@@ -19,13 +21,16 @@ from placesim.lowering.search_space import Option
 from placesim.search.tiling import Bar
 from placesim.targets import target_of
 from placesim.targets.tenstorrent.counters import TensixCounters
-from refit import tenstorrent
+from refit import markdown, tenstorrent
 from refit import tenstorrent_data as data
 from refit.experiments import Prediction, profiles_of, profiles_without, work_key
 
 _GEMM_FOLDS = 5
 # Where the plain roofline's fit starts from.
 _PLAIN_MS_PER_FLOP, _PLAIN_MS_PER_BYTE = 1e-9, 1e-7
+
+_ARCHITECTURES = {"tt-p150": "Blackhole", "tt-n150": "Wormhole"}
+_CLOSE = 1.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +65,7 @@ def without(model: str) -> dict[str, Profile]:
 
 
 @cache
-def ops(model: str) -> list[Prediction]:
+def predict_ops(model: str) -> list[Prediction]:
     """Predict a model's distinct kernels, with its files left out."""
     intervals = {work_key(sample): each for sample, each in tenstorrent.outcome().cases}
     chips = {
@@ -78,18 +83,18 @@ def ops(model: str) -> list[Prediction]:
     return pairs
 
 
-def rows(model: str, files: Iterable[str]) -> list[Prediction]:
+def predict_rows(model: str, files: Iterable[str]) -> list[Prediction]:
     """Predict every row of some of a model's files, with the model left out."""
     own = (each for file in files for each in tenstorrent.traces()[file])
     return [Prediction(each, predict(without(model)[each.chip], each)) for each in own]
 
 
-def total(model: str, files: Iterable[str]) -> Total:
+def compare_totals(model: str, files: Iterable[str]) -> Total:
     """Compare the predicted and measured sums of a model's files, with the model left out."""
     seen = {
         each.parts[0].work.cost_class for each in tenstorrent.samples() if each.workload != model
     }
-    every = rows(model, files)
+    every = predict_rows(model, files)
     known = [each for each in every if each.sample.parts[0].work.cost_class in seen]
     measured_ms, known_ms = (
         sum(each.sample.measured_ms for each in some) for some in (every, known)
@@ -98,7 +103,7 @@ def total(model: str, files: Iterable[str]) -> Total:
     return Total(seen_ms / known_ms, 1 - known_ms / measured_ms, predicted_ms / measured_ms)
 
 
-def old_rows(model: str) -> list[Prediction]:
+def predict_old_rows(model: str) -> list[Prediction]:
     """Predict a trace of 2024, by profiles that have seen no file of its model."""
     found = (each for file in data.OLD_MODELS[model] for each in data.trace(file))
     samples = tenstorrent.samples_of(list(found), model)
@@ -106,7 +111,7 @@ def old_rows(model: str) -> list[Prediction]:
 
 
 @cache
-def halves(model: str, file: str) -> list[Prediction]:
+def predict_halves(model: str, file: str) -> list[Prediction]:
     """Predict each half of a trace's distinct kernels, after a fit to the other half.
 
     The fit starts from profiles that have not seen the model, as a user's would.
@@ -120,7 +125,7 @@ def halves(model: str, file: str) -> list[Prediction]:
 
 
 @cache
-def gemms() -> list[Prediction]:
+def predict_gemms() -> list[Prediction]:
     """Predict each row of the GEMM report, with its shape left out in every dtype and config."""
     samples = tenstorrent.benchmarks()[data.GEMM]
     folds, pairs = holdout.folds_by(samples, lambda each: each.name, _GEMM_FOLDS), []
@@ -132,7 +137,7 @@ def gemms() -> list[Prediction]:
 
 
 @cache
-def picks() -> dict[str, TimedConfigs]:
+def score_picks() -> dict[str, TimedConfigs]:
     """Return the planner's pick for each matmul, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
     for path in data.DRAM_SHARDED[:3]:
@@ -187,3 +192,105 @@ def _plain(sample: Sample) -> Sample:
         work.matrix_flops, activation_bytes=work.bytes, cost_class=cost_classes.ANY
     )
     return replace(sample, parts=(Part(sample.device, plain, Terms(lanes, {"dispatch": 1e-3})),))
+
+
+def tables() -> dict[str, str]:
+    """Return Tenstorrent's Markdown tables, by the names in their marks."""
+    by_model = {model: predict_ops(model) for model in data.MODELS}
+    groups: dict[str, list[Prediction]] = {}
+    for chip, name in _ARCHITECTURES.items():
+        own = {model: pairs for model, pairs in by_model.items() if pairs[0].sample.chip == chip}
+        groups |= {f"{name} | {model}": pairs for model, pairs in own.items()}
+        groups[f"**{name}** | **All**"] = [each for pairs in own.values() for each in pairs]
+    header = (
+        "Model",
+        "File",
+        "Rows",
+        "Median error",
+        "Total, seen kernels",
+        "Share left out",
+        "Total, all",
+    )
+    return {
+        "tt-ops": markdown.errors(("Chip", "Model left out"), groups),
+        "tt-totals": markdown.table(header, 2, _total_rows()),
+        "tt-old": markdown.table(("Model", "Rows", "Median error", "Total"), 1, _old_model_rows()),
+        "tt-halves": markdown.table(("File", "Distinct kernels", "Median error"), 1, _half_rows()),
+        "tt-gemm": markdown.table(
+            ("Chip", "Config", "Rows", "Median error", "Against host time"), 2, _gemm_rows()
+        ),
+        "tt-picks": _picks_table(),
+    }
+
+
+def _total_rows() -> Iterator[Sequence[str]]:
+    for model, files in data.MODELS.items():
+        sets = {file: (file,) for file in files} | ({"All three": files} if len(files) > 1 else {})
+        for name, some in sets.items():
+            rows, total = predict_rows(model, some), compare_totals(model, some)
+            ratios = (
+                f"{total.seen_ratio:.2f}x",
+                f"{total.excluded_share:.0%}",
+                f"{total.ratio:.2f}x",
+            )
+            yield model, name, f"{len(rows):,}", markdown.median_error(rows), *ratios
+
+
+def _old_model_rows() -> Iterator[Sequence[str]]:
+    for model in data.OLD_MODELS:
+        rows = predict_old_rows(model)
+        ratio = sum(each.estimate.time_ms for each in rows) / sum(
+            each.sample.measured_ms for each in rows
+        )
+        yield model, f"{len(rows):,}", markdown.median_error(rows), f"{ratio:.2f}x"
+
+
+def _half_rows() -> Iterator[Sequence[str]]:
+    found = {f: predict_halves(model, f) for model, files in data.MODELS.items() for f in files}
+    found["**All**"] = [each for pairs in found.values() for each in pairs]
+    return (
+        (file, f"{len(pairs):,}", markdown.median_error(pairs)) for file, pairs in found.items()
+    )
+
+
+def _gemm_rows() -> Iterator[Sequence[str]]:
+    records, pairs = data.table(data.GEMM), predict_gemms()
+    groups = {
+        f"{name} | {config}": [
+            each
+            for each in pairs
+            if (each.sample.chip, records[each.sample.row]["config"]) == (chip, config)
+        ]
+        for chip, name in _ARCHITECTURES.items()
+        for config in ("default", "tuned")
+    }
+    for name, some in (groups | {"**All** | ": pairs}).items():
+        timed = ((each.estimate.time_ms, records[each.sample.row]) for each in some)
+        errors = (
+            abs(time_ms / float(cells["host_time_avg_ns"]) * 1e6 - 1)
+            for time_ms, cells in timed
+            if cells["use_trace"] == "True"
+        )
+        yield (
+            name,
+            f"{len(some):,}",
+            markdown.median_error(some),
+            format_ratio(median(errors)),
+        )
+
+
+def _picks_table() -> str:
+    picks = score_picks()
+    rows = (
+        (
+            name,
+            f"{each.choices}",
+            f"{each.picked_ms / each.fastest_ms:.2f}x",
+            f"{each.slowest_ms / each.fastest_ms:.2f}x",
+        )
+        for name, each in picks.items()
+    )
+    close = sum(each.picked_ms <= _CLOSE * each.fastest_ms for each in picks.values())
+    header = ("Source", "Product", "Choices", "The pick", "The slowest")
+    summary = f"\nThe pick is within 10% of the fastest in {close} of {len(picks)} cases.\n"
+    return markdown.table(header, 2, rows) + summary
