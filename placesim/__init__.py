@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from placesim import plots
     from placesim.api.compare import compare
     from placesim.api.hardware import describe_hardware, list_hardware
-    from placesim.api.inspect import Summary, inspect
+    from placesim.api.inspect import inspect
     from placesim.api.place.search import place
     from placesim.api.review import Review, review
     from placesim.api.scenario import Scenario
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from placesim.loading.reading import from_torch, load, save
     from placesim.report.simulation import render
     from placesim.results.comparison import Comparison
+    from placesim.results.inspection import Summary
     from placesim.results.placement import BestPlacement
     from placesim.results.simulation import Result
     from placesim.results.sweep import Sweep
@@ -39,7 +40,8 @@ if TYPE_CHECKING:
 
 # Each name is imported from its module when it is first used.
 _MODULES = {
-    "api.inspect": ("Summary", "inspect"),
+    "api.inspect": ("inspect",),
+    "results.inspection": ("Summary",),
     "results.tiling": ("Tiling",),
     "api.tile.planning": ("tile",),
     "loading.reading": ("from_torch", "load", "save"),

@@ -11,11 +11,21 @@ class PlacesimError(ValueError):
     """Bad input. The message names the file, the place in it and the cause."""
 
 
+class MissingSizesError(PlacesimError):
+    """A model has open dimensions with no size. `names` are the keys of `--dim` that it needs."""
+
+    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.names = tuple(names)
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Put `place` in front of the message of any `PlacesimError` raised in the block."""
     try:
         yield
+    except MissingSizesError as error:
+        raise MissingSizesError(f"{place}: {error}", error.names) from None
     except PlacesimError as error:
         raise PlacesimError(f"{place}: {error}") from None
 

@@ -1,97 +1,305 @@
-"""A scenario through every stage: convert, place, lower, cost and schedule."""
+"""The stages from a request to a schedule, in their order. No other module chains them."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from __future__ import annotations
 
-from placesim import schedule
-from placesim.api.scenario import Scenario
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+from placesim.config.request import Request
+from placesim.config.saved_settings import describe_replay
 from placesim.config.setup import Setup, set_up
-from placesim.cost import anchoring, basis, intervals, timing
-from placesim.cost.basis import Before, Timed
-from placesim.cost.timing import Timing
+from placesim.cost import anchoring
+from placesim.cost.anchoring import Estimate
+from placesim.cost.timing import Timing, cost_kernels
 from placesim.errors import located
-from placesim.formatting import format_ms
+from placesim.gc_paused import gc_paused
 from placesim.hardware import Profile
 from placesim.ir import Graph, Uncounted
+from placesim.ir.diagnostics import Diagnostic, note, warning
+from placesim.ir.folding import fold
+from placesim.ir.repeats import NotSteadyError
 from placesim.loading.sizing import at_sizes
-from placesim.lowering.kernels import KernelProgram
-from placesim.lowering.placement import OPTIMAL, Placement, place
-from placesim.memory import uses as memory
-from placesim.passes import porting
+from placesim.lowering.driver import Lowering, lower_without_shapes
+from placesim.lowering.placement import Placement, place
+from placesim.lowering.program import KernelProgram
+from placesim.lowering.search_space import Remedies, TilingSpace
+from placesim.memory.plans import Failure, MemoryPlan
+from placesim.memory.usage import MemoryUse, account_memory
+from placesim.on_demand import evolve, postpone
 from placesim.passes.completeness import hides_memory, uncounted_in
 from placesim.passes.pins import pinned_times, split_pins
-from placesim.results.simulation import MemoryUse
 from placesim.schedule import Schedule
+
+T = TypeVar("T")
+
+# Enough for a scenario and the variants that advice or a batch of a sweep tries.
+_MOST_CACHED = 48
+
+
+class Compiled(NamedTuple):
+    """A placed graph as kernels, with the verdict of the target's allocator."""
+
+    program: KernelProgram
+    memory_plan: MemoryPlan
+    lowering: Lowering | None = None
+
+
+class Pipeline:
+    """Runs requests, and keeps each stage's result for later requests with the same inputs."""
+
+    def __init__(self) -> None:
+        self._cache: dict[Hashable, Any] = {}
+
+    @gc_paused()
+    def run(self, request: Request, *, may_fold: bool = True) -> Run:
+        """Take a request for one chip through every stage.
+
+        Repeated blocks are simulated once, unless `may_fold` is false or they would not behave
+        alike. `Run.unrolled` then has every op.
+        """
+        anchoring.check_total(request.total_ms)
+        setup = self.set_up(request)
+        sized = self._stage(at_sizes, request.graph, key=repr(request.dims), dims=request.dims)
+        with located(sized.name):
+            if may_fold and _can_fold(request, setup):
+                with suppress(NotSteadyError):
+                    return self._run_graph(request, setup, sized, self._stage(fold, sized))
+            return self._run_graph(request, setup, sized, sized)
+
+    def set_up(self, request: Request) -> Setup:
+        """Return the request's chip, with the user's figures, precision and kernel configs."""
+        hw, overrides, kernels = request.chip, request.overrides, request.kernel_configs
+        key = str(hw), repr(overrides), _Same(kernels) if isinstance(kernels, tuple) else kernels
+        return self._stage(set_up, key=key, hw=hw, overrides=overrides, kernels=kernels)
+
+    def run_placed(self, run: Run, placement: Placement) -> Run:
+        """Return the run of the same request with another placement of the same graph."""
+        assert run.setup
+        compiled = _compile(run.graph, placement, run.setup)
+        return self._finish(run.request, run.setup, run.sized, placement, compiled)
+
+    def compile(
+        self, graph: Graph, setup: Setup, request: Request | None
+    ) -> tuple[Placement, Compiled]:
+        """Port, place and lower a graph. Without a request, ops stay where they were recorded."""
+        policy, units = (request.policy, request.compute_units) if request else ("recorded", None)
+        pins, chip = request.placement_pins if request else {}, setup.lowering_key
+        graph = self._stage(_port, graph, key=chip, setup=setup)
+        settings: dict[str, Any] = {"policy": policy, "compute_units": units, "pins": pins}
+        key = chip, repr(settings)
+        placement = self._stage(place, graph, key=key, target=setup.target, **settings)
+        # Pins and policies that come to the same choices share one program.
+        key = chip, _Equal(placement.choices, placement.target if graph.is_op_table else None)
+        return placement, self._stage(_compile, graph, key=key, placement=placement, setup=setup)
+
+    def _run_graph(self, request: Request, setup: Setup, sized: Graph, graph: Graph) -> Run:
+        return self._finish(request, setup, sized, *self.compile(graph, setup, request))
+
+    def _finish(
+        self, request: Request, setup: Setup, sized: Graph, placement: Placement, compiled: Compiled
+    ) -> Run:
+        """Cost the kernels, and anchor their times to any measurement."""
+        pinned_ms = pinned_times(compiled.program.graph, request.pins)
+        modelled = cost_kernels(setup.cost_model, compiled.program, pinned_ms)
+        estimate = self._anchor(request, setup, sized, placement, modelled)
+        profile = setup.target.profile
+        return Run(
+            request=request,
+            profile=profile,
+            sized=sized,
+            placement=placement,
+            compiled=compiled,
+            modelled=modelled,
+            estimate=estimate,
+            setup=setup,
+            pipeline=self,
+            replay=tuple(describe_replay(request.graph, request.chip, profile.family)),
+        )
+
+    def _anchor(
+        self, request: Request, setup: Setup, sized: Graph, placement: Placement, modelled: Timing
+    ) -> Estimate:
+        """Use the user's timing, or else the file's, or else the cost model alone."""
+        graph, timed = modelled.program.graph, sized.anchor or sized
+        if (base := request.timed_base) and graph.has_shapes:
+            return self._anchor_to_base(base, setup, modelled)
+        if request.total_ms is not None:
+            return anchoring.from_total(modelled, placement, request.total_ms)
+        if saved := request.saved_timing:
+            source = note("saved_timing", time_ms=saved.measured_ms)
+            return anchoring.from_ratio(modelled, source, saved.modelled_ms)
+        recording = timed.recording
+        if not (recording and recording.family == setup.target.profile.family and timed.is_timed):
+            return anchoring.from_model(modelled, placement)
+        is_moved = bool(request.pins or graph.choices or placement.policy != "recorded")
+        if recording.measured:
+            is_moved = anchoring.has_moved(graph, placement)
+        is_edited = not setup.is_stock or bool(sized.anchor or split_pins(request.pins)[1])
+        is_changed, stock, before = is_moved or is_edited, setup.stock, None
+        if is_changed and graph.has_shapes and anchoring.was_measured_on(recording, stock.profile):
+            before = cost_kernels(stock.cost_model, self.compile(timed, stock, None)[1].program)
+        return anchoring.from_recording(
+            timed, stock.profile, modelled, placement, is_changed, before
+        )
+
+    def _anchor_to_base(self, base: Request, setup: Setup, modelled: Timing) -> Estimate:
+        """Scale the times as the user's own timing of an earlier request is to the model's."""
+        before = self.run(replace(base, total_ms=None)).modelled
+        chip, source = self.set_up(base).profile.name, note("own_timing", time_ms=base.total_ms)
+        if chip != setup.profile.name or not before.program.graph.has_shapes:
+            unused = warning("own_timing_of_other_chip", time_ms=base.total_ms, chip=chip)
+            return Estimate(modelled, modelled.basis, (unused,))
+        return anchoring.from_ratio(modelled, source, before.schedule.latency_ms)
+
+    def _stage(
+        self, stage: Callable[..., T], *graphs: Graph, key: Hashable = None, **settings: Any
+    ) -> T:
+        """Run a stage, unless it has run on these very graphs with settings of the same key."""
+        key = stage, key, *map(_Same, graphs)
+        result: T = self._cache.pop(key) if key in self._cache else stage(*graphs, **settings)
+        self._cache[key] = result
+        if len(self._cache) > _MOST_CACHED:
+            del self._cache[next(iter(self._cache))]
+        return result
+
+
+def _can_fold(request: Request, setup: Setup) -> bool:
+    """Return whether equal blocks run alike. Pins name single ops, and devices may overlap."""
+    return not (request.pins or setup.profile.runtime.concurrent or setup.profile.links)
+
+
+def _port(graph: Graph, setup: Setup) -> Graph:
+    return setup.port(graph)
+
+
+def _compile(graph: Graph, placement: Placement, setup: Setup) -> Compiled:
+    if not (graph.has_shapes and graph.ops):
+        return Compiled(lower_without_shapes(graph, placement.choices), MemoryPlan())
+    lowering = Lowering(setup.target, graph, placement.choices, placement.target)
+    program = lowering.lower()
+    return Compiled(program, lowering.target.plan_memory(program), lowering)
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """A key that stands for one object, and keeps it alive so that its id stays its own."""
+
+    value: object
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
 
 
 @dataclass(frozen=True)
-class Run:
-    """What each stage gave."""
+class _Equal:
+    """A key for a placement's choices, which can be compared but not hashed."""
 
-    scenario: Scenario
+    choices: Mapping[str, object] = field(hash=False)
+    first_device: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What each stage made of one request. If its graph is folded, totals count every repeat."""
+
+    request: Request
     profile: Profile
     sized: Graph
-    """The user's graph, at the scenario's dimensions."""
-    graph: Graph
-    """That graph as the chip runs it."""
+    """The user's graph, at the request's sizes."""
     placement: Placement
-    lowered: KernelProgram
+    compiled: Compiled
     modelled: Timing
     """The cost model's times with any pinned ones, before a measurement scales them."""
-    timed: Timed
-    done: Schedule
+    estimate: Estimate
+    setup: Setup | None = None
+    """A run on several chips, or of a task graph, has none."""
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    replay: tuple[Diagnostic, ...] = ()
+    """Which settings of a saved plan are in use."""
+
+    @property
+    def program(self) -> KernelProgram:
+        """The kernels and their buffers."""
+        return self.compiled.program
+
+    @property
+    def graph(self) -> Graph:
+        """The graph as the chip runs it."""
+        return self.program.graph
+
+    @property
+    def schedule(self) -> Schedule:
+        """When each kernel runs, by the best estimate."""
+        return self.estimate.timing.schedule
+
+    @cached_property
+    @gc_paused()
+    def unrolled(self) -> Run:
+        """The same run with every op of the model, for rows and plots."""
+        if not (self.graph.repeats and self.setup):
+            return self
+        with located(self.sized.name):
+            return self.pipeline._run_graph(self.request, self.setup, self.sized, self.sized)
 
     @property
     def is_modelled(self) -> bool:
-        """Whether the cost model has a part in its times."""
-        return self.timed.basis in ("spec", "fitted")
+        """Whether the cost model has a part in the times."""
+        return self.estimate.basis in ("spec", "fitted")
 
     @property
     def latency_ms(self) -> float | None:
-        """None where there are only shares."""
-        return self.done.latency_ms if self.is_modelled else self.timed.total_ms
+        """The time of one run, or None where there are only shares."""
+        return self.schedule.latency_ms if self.is_modelled else self.estimate.total_ms
 
-    @cached_property
-    def uncounted(self) -> tuple[Uncounted, ...]:
-        """The work that the latency lacks. A timing of this very run includes every op."""
-        has_total = self.timed.total_ms is not None
-        timed_ops = {op.name for op in self.graph.ops} if has_total else self.pinned_ops
-        return uncounted_in(self.graph, timed_ops, self.timed.measured_ops)
+    @property
+    def interval_ms(self) -> tuple[float, float] | None:
+        """The 90% interval around the latency. A lower bound has none."""
+        if self.graph.costs or self.uncounted:
+            return None
+        if self.is_modelled:
+            return self.estimate.timing.interval_ms(self.profile)
+        return self.estimate.interval_ms
 
     @property
     def pinned_ops(self) -> Collection[str]:
         """The ops whose time the user gave."""
-        return pinned_times(self.graph, self.scenario.pins)
+        return pinned_times(self.graph, self.request.pins)
 
-    @property
-    def interval_ms(self) -> tuple[float, float] | None:
-        """Around the latency. A lower bound has none."""
-        if self.graph.costs or self.uncounted:
-            return None
-        if self.is_modelled:
-            return intervals.interval_ms(self.profile, self.timed.timing, self.done.latency_ms)
-        return self.timed.interval_ms
+    @cached_property
+    def uncounted(self) -> tuple[Uncounted, ...]:
+        """The work that the latency lacks. A timing of this very run includes every op."""
+        has_total = self.estimate.total_ms is not None
+        timed_ops = self.placement.choices if has_total else self.pinned_ops
+        gaps = uncounted_in(self.graph, timed_ops, self.estimate.measured_ops)
+        return self.unrolled.uncounted if gaps and self.graph.repeats else gaps
 
     @cached_property
     def memory(self) -> tuple[MemoryUse, ...]:
         """How full each memory gets. None is said to suffice unless all that it holds is known."""
-        known = self.graph.has_shapes or self.graph.costs is not None
-        uses = memory.uses(self.profile, self.lowered, self.timed.timing, self.done, known)
-        has_run = self.timed.basis == "measured"
-        lacks_tensors = self.graph.structure == "bag" or hides_memory(self.graph)
-        if self.uncounted or (lacks_tensors and not has_run):
-            return tuple(replace(use, fits=use.fits and None) for use in uses)
-        return uses
+        graph, plan, problem = self.graph, self.compiled.memory_plan, self.estimate.timing.problem
+        is_known = graph.has_shapes or graph.costs is not None
+        uses = list(account_memory(self.profile, plan, problem, self.schedule, is_known))
+        lacks_tensors = graph.is_op_table or hides_memory(graph)
+        if self.uncounted or (lacks_tensors and self.estimate.basis != "measured"):
+            uses = [evolve(use, fits=use.fits and None) for use in uses]
+        for at, use in enumerate(uses if graph.repeats else ()):
+            uses[at] = postpone(use, timeline=partial(self._unrolled_timeline, at))
+        return tuple(uses)
 
     @property
     def fits(self) -> bool | None:
-        """Whether the runtime would get through it. None where that is not known."""
-        return fitting(self.memory, bool(self.lowered.failures))
+        """Whether the runtime would get through the model, or None if that is not known."""
+        return judge_fit(self.memory, bool(self.compiled.memory_plan.failures))
 
     @property
     def main_level(self) -> str:
-        """The target's main memory. Its peak is a sweep's measure of memory."""
+        """The level of the target device's main memory."""
         return self.profile.memories[self.profile.devices[self.placement.target].memory].level
 
     @property
@@ -101,104 +309,52 @@ class Run:
 
     @property
     def fallback_pct(self) -> float | None:
-        """The share of the time that kernels take off the target."""
-        times = ((task.device, task.duration_ms) for task in self.timed.timing.problem.tasks)
-        return fallback_pct(self.profile, self.placement.target, times, self.done.latency_ms)
+        """The share of the time that kernels take off the target device."""
+        home = self.profile.runtime.with_partners(self.placement.target)
+        tasks = zip(self.estimate.timing.problem.tasks, self.program.counts, strict=True)
+        away_ms = sum([task.duration_ms * n for task, n in tasks if task.device not in home])
+        latency_ms = self.schedule.latency_ms
+        return min(100 * away_ms / latency_ms, 100.0) if latency_ms else None
+
+    @cached_property
+    def failures(self) -> tuple[tuple[Failure, Diagnostic | None], ...]:
+        """Where the runtime would stop, each with a remedy if the target searches for one."""
+        program, plan, lowering = self.compiled
+        if plan.failures and self.graph.repeats:
+            return self.unrolled.failures
+        if plan.failures and lowering and self.setup and isinstance(lowering.target, Remedies):
+            space = TilingSpace(lowering, {}, self.setup.cost_model.time_ms)
+            return tuple(lowering.target.find_remedies(space, program, plan))
+        return tuple((failure, None) for failure in plan.failures)
+
+    @cached_property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        """What every stage has to say, in the order of the stages."""
+        return tuple(self._diagnose())
+
+    def _diagnose(self) -> Iterator[Diagnostic]:
+        graph, (program, _, lowering) = self.graph, self.compiled
+        yield from graph.diagnostics
+        yield from (each for each in self.replay if each.severity == "warning")
+        yield from self.placement.diagnostics
+        if lowering:
+            if graph.is_op_table:
+                yield note(
+                    "op_table" if lowering.target.keeps_table_order else "op_table_by_device"
+                )
+            yield from lowering.report_ignored(program.sequences)
+            yield from lowering.target.diagnose(program)
+        yield from self.estimate.diagnostics
+        yield from self.setup.diagnose() if self.setup else ()
+        yield from (each for each in self.replay if each.severity == "note")
+        if self.is_modelled and not graph.costs:
+            yield from self.estimate.timing.diagnose_fit(self.profile)
+
+    def _unrolled_timeline(self, at: int) -> tuple[tuple[float, int], ...]:
+        return self.unrolled.memory[at].timeline
 
 
-def fitting(uses: Sequence[MemoryUse], has_failed: bool) -> bool | None:
-    """Whether all memories suffice, and nothing else stops the run."""
+def judge_fit(uses: Collection[MemoryUse], has_failed: bool) -> bool | None:
+    """Return whether all memories suffice and nothing else stops the run, or None if unknown."""
     verdicts = {use.fits for use in uses}
     return False if has_failed or False in verdicts else None if None in verdicts else True
-
-
-def fallback_pct(
-    profile: Profile, target: str, times_ms: Iterable[tuple[str, float]], latency_ms: float
-) -> float | None:
-    """From the times of kernels by their device."""
-    home = profile.runtime.with_partners(target)
-    away_ms = sum(time_ms for device, time_ms in times_ms if device not in home)
-    return min(100 * away_ms / latency_ms, 100.0) if latency_ms else None
-
-
-def setup_of(scenario: Scenario) -> Setup:
-    """Its chip."""
-    return set_up(scenario._chip, scenario.overrides, scenario._kernel_configs)
-
-
-def run_of(scenario: Scenario, setup: Setup | None = None, like: Run | None = None) -> Run:
-    """`like` is a run of the same graph at the same sizes, whose work may be of use again."""
-    basis.check_total(scenario.total_ms)
-    setup = setup or setup_of(scenario)
-    if scenario.policy == OPTIMAL:
-        from placesim.api.place.single_chip import optimal_run
-
-        return optimal_run(scenario, setup)
-    family, sized = setup.family, like.sized if like else at_sizes(scenario.graph, scenario.dims)
-    is_alike = like is not None and like.scenario.overrides == scenario.overrides
-    with located(sized.name):
-        graph = like.graph if like and is_alike else setup.ported(sized)
-        pins = scenario._placement_pins
-        placement = place(graph, family, scenario.policy, scenario.compute_units, pins)
-        is_unmoved = like and is_alike and like.placement.choices == placement.choices
-        lowered = like.lowered if like and is_unmoved else basis.lowered(graph, family, placement)
-        return _costed(scenario, setup, sized, graph, placement, lowered)
-
-
-def moved(run: Run, setup: Setup, placement: Placement) -> Run:
-    """The same scenario with another placement."""
-    lowered = basis.lowered(run.graph, setup.family, placement)
-    return _costed(run.scenario, setup, run.sized, run.graph, placement, lowered)
-
-
-def _costed(
-    scenario: Scenario,
-    setup: Setup,
-    sized: Graph,
-    graph: Graph,
-    placement: Placement,
-    lowered: KernelProgram,
-) -> Run:
-    modelled = timing.modelled(setup.family, lowered, pinned_times(graph, scenario.pins))
-    timed = _timed(scenario, setup, sized, graph, placement, modelled)
-    done = timed.done or schedule.run(timed.timing.problem)
-    profile = setup.family.profile
-    return Run(scenario, profile, sized, graph, placement, lowered, modelled, timed, done)
-
-
-def _timed(
-    scenario: Scenario,
-    setup: Setup,
-    sized: Graph,
-    graph: Graph,
-    placement: Placement,
-    modelled: Timing,
-) -> Timed:
-    """From the user's timing, or else the file's, or else the model alone."""
-    family, as_timed = setup.family, sized.anchor or sized
-    if (base := scenario._timed) and graph.has_shapes:
-        return _from_total(base, setup, modelled)
-    if (saved := scenario._saved_timing) and scenario.total_ms is None:
-        fact = f"the plan's {format_ms(saved.measured_ms)}"
-        return basis.rescaled(modelled, saved.measured_ms, saved.modelled_ms, fact)
-    is_its_own = as_timed.recording and as_timed.recording.family == family.profile.family
-    if scenario.total_ms is not None or not (is_its_own and as_timed.is_timed):
-        return basis.timed(graph, placement, modelled, scenario.total_ms)
-    is_edited = bool(not setup.is_stock or sized.anchor or split_pins(scenario.pins)[1])
-    original = porting.for_family(as_timed, setup.stock) if is_edited else graph
-    before = Before(original, setup.stock, is_edited)
-    if as_timed.recording and (measured := as_timed.recording.measured):
-        return basis.anchored(graph, before, placement, modelled, measured)
-    is_changed = is_edited or scenario.pins or graph.choices or placement.policy != "recorded"
-    return anchoring.timed(graph, before._replace(is_edited=bool(is_changed)), modelled)
-
-
-def _from_total(base: Scenario, setup: Setup, modelled: Timing) -> Timed:
-    """The model's times, scaled as the user's own timing of `base` is to the model's."""
-    total_ms, before = base.total_ms or 0.0, run_of(replace(base, total_ms=None))
-    fact = f"your {format_ms(total_ms)}"
-    if before.profile.name != setup.family.profile.name or not before.graph.has_shapes:
-        unused = f"{fact.capitalize()} on {before.profile.name} says nothing of this chip."
-        return Timed(modelled, intervals.basis(modelled), warnings=(unused,))
-    before_ms = schedule.run(before.modelled.problem).latency_ms
-    return basis.rescaled(modelled, total_ms, before_ms, fact)

@@ -14,7 +14,7 @@ from placesim.hardware import Profile
 from placesim.hardware.loader import published_profile
 from placesim.hardware.schema import DataSource
 from placesim.ir import Graph
-from placesim.lowering.kernels import Target
+from placesim.lowering.target import Target
 from placesim.targets import target_of
 from refit import DATA, apple_data
 from refit.apple_data import Timing
@@ -71,11 +71,11 @@ def profile(chip: str) -> Profile:
 
 
 def _sample(timing: Timing) -> Sample:
-    family, row = published(timing.chip), timing.row
+    target, row = published(timing.chip), timing.row
     if isinstance(row.subject, Graph):
-        sample = sampling.of_model(family, row, row.subject)
+        sample = sampling.of_model(target, row, row.subject)
     else:
-        [sample] = sampling.of_ops(family, [row])
+        [sample] = sampling.of_ops(target, [row])
     return replace(sample, is_fitted=timing.is_fitted, is_scored=timing.is_scored)
 
 

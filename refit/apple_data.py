@@ -18,7 +18,7 @@ from placesim import load
 from placesim.frontends.traces import Row, ops
 from placesim.frontends.zoo.net import Net
 from placesim.ir import Compression, Graph, Op, Tensor
-from placesim.ir.rewriting import rewritten
+from placesim.ir.rewriting import map_tensors
 from refit import DATA
 
 GENERATIONS = {
@@ -197,7 +197,7 @@ def _model(record: _Record) -> Timing | None:
     if workload == "static Llama 1B":
         seq, context = _numbers(record["shape"])
         graph = load("zoo:llama-3.2-1b-decode", dims={"seq": seq, "context": context})
-        graph = rewritten(graph, _in_4_bits, lambda op: op)
+        graph = map_tensors(graph, _pack_in_4_bits)
         # Its precision is inferred, and how the export splits its layers is not known.
         return replace(_timing(record, _profile(record), "Llama", graph), is_fitted=False)
     if export := _WHISPERS.get((record["chip"], record["runtime"])):
@@ -208,7 +208,7 @@ def _model(record: _Record) -> Timing | None:
     return None
 
 
-def _in_4_bits(tensor: Tensor, _: Op | None) -> Tensor:
+def _pack_in_4_bits(tensor: Tensor, _: Op | None) -> Tensor:
     """Return a weight matrix in 4 bits, as ExecuTorch's pull request 8436 exports this model."""
     if not tensor.constant or len(tensor.shape) != 2:
         return tensor

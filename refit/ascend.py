@@ -12,10 +12,10 @@ from placesim.frontends.traces import Row
 from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile, published_profile
 from placesim.ir import Graph, Op
-from placesim.lowering.kernels import Target
+from placesim.lowering.target import Target
 from placesim.names import by_name
 from placesim.targets import target_of
-from placesim.targets.ascend import knobs
+from placesim.targets.ascend.knobs import KNOBS
 from refit import ascend_data as data
 from refit.ascend_data import B1, B2, B3, B4, FIRST, LLM_CHIP, PR950
 from refit.shipping import shipped
@@ -70,7 +70,7 @@ def samples_of(
 
 def pinned_samples(chip: str, cases: Iterable[tuple[Row, str]]) -> list[Sample]:
     """Return the samples of a ladder, each under the words of its pin."""
-    rows = [replace(row, choice=knobs.parse(pin)) for row, pin in cases]
+    rows = [replace(row, choice=KNOBS.parse(pin)) for row, pin in cases]
     return samples_of(chip, rows, LADDERS, is_scored=False)
 
 

@@ -22,7 +22,7 @@ from placesim.frontends.traces import Row, table
 from placesim.hardware import Profile
 from placesim.ir import Graph, Op
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 from placesim.results.validation import ShareError
 from placesim.targets import target_of
 from refit import DATA, apple_data, cpu

@@ -15,6 +15,7 @@ from placesim import files
 from placesim.calibration import session
 from placesim.frontends.traces import table
 from placesim.progress import progress_bar
+from placesim.report.messages import word
 from refit import DATA, TIMINGS, run
 
 _ROUNDS, _RUNS_A_ROUND = 15, 3
@@ -47,7 +48,7 @@ def main() -> None:
     files.write_text(TIMINGS / "cpu-calibration.csv", table.write(rows))
     facts = {"setup": asdict(setup), "model_ms": models}
     files.write_text(TIMINGS / "cpu.json", json.dumps(facts, indent=2) + "\n")
-    print(*warnings, sep="\n")
+    print(*map(word, warnings), sep="\n")
 
 
 if __name__ == "__main__":

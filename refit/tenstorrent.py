@@ -11,7 +11,7 @@ from placesim.cost.fitting.samples import Chip, Sample
 from placesim.frontends.traces import Row
 from placesim.hardware import Profile
 from placesim.hardware.loader import published_profile
-from placesim.lowering.kernels import Target
+from placesim.lowering.target import Target
 from placesim.names import by_name
 from placesim.targets import target_of
 from refit import tenstorrent_data

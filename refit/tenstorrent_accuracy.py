@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from statistics import median
 
-from placesim.api.tile import rows as choosing
+from placesim.api.tile.rows import tie_fraction
 from placesim.api.validation import sampling
 from placesim.cost.fitting import holdout
 from placesim.cost.fitting.samples import Chip, Part, Sample, distinct, predict
@@ -16,9 +16,9 @@ from placesim.hardware import Figure, Profile
 from placesim.hardware.loader import changed_profile
 from placesim.ir import Op
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 from placesim.lowering.search_space import Option
-from placesim.search.tiling import Bar
+from placesim.search.tiling import Threshold
 from placesim.targets import target_of
 from placesim.targets.tenstorrent.counters import TensixCounters
 from refit import markdown, tenstorrent
@@ -162,13 +162,13 @@ def _without_shape(shape: str) -> Profile:
 
 def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> TimedConfigs:
     """Pick among timed configs as the search does, where a marked default wins a tie."""
-    bar = Bar(choosing.tie_of(tenstorrent.profile("tt-p150")))
+    threshold = Threshold(tie_fraction(tenstorrent.profile("tt-p150")))
     samples = sampling.of_ops(
         target_of(profile), list(data.with_unique_names([row for row, _ in timed]))
     )
     scores = [
         (
-            bar.score_ms(Option(predict(profile, each).time_ms, 0, (), (), is_default)),
+            threshold.score_ms(Option(predict(profile, each).time_ms, 0, (), (), is_default)),
             each.measured_ms,
         )
         for each, (_, is_default) in zip(samples, timed, strict=True)

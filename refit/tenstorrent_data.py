@@ -11,7 +11,7 @@ from placesim import frontends
 from placesim.frontends.mlir.dialect import Node
 from placesim.frontends.traces import Row, Trace
 from placesim.ir import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
-from placesim.targets.tenstorrent.rules import passes_of
+from placesim.targets.tenstorrent.rules import count_fidelity_passes
 from refit import DATA
 
 FOLDER = DATA / "tenstorrent"
@@ -58,7 +58,7 @@ def trace(name: str) -> tuple[Row, ...]:
 @cache
 def benchmarks() -> dict[str, list[Row]]:
     """Return the rows of each sweep and microbenchmark, by its file."""
-    found = {f"sweeps/{name}": _thinned(_rows(f"sweeps/{name}")) for name in _SWEEPS}
+    found = {f"sweeps/{name}": _thin_out(_rows(f"sweeps/{name}")) for name in _SWEEPS}
     found["micro/conv2d_ci_targets.csv"] = list(_convs())
     found[GEMM] = list(map(gemm, table(GEMM)))
     for path in DRAM_SHARDED:
@@ -76,7 +76,9 @@ def gemm(cells: Cells) -> Row:
     m, k, n = (int(cells[key]) for key in "mkn")
     (chip, clock_ghz), (x, y) = _BOARDS[cells["board"]], map(int, re.findall(r"\d+", cells["grid"]))
     dtype, fidelity = _DTYPES[cells["dtype"][9:].lower()], cells["math_fidelity"][13:]
-    ideal_ms = m * k * n / 32**3 * 16 * passes_of(fidelity) / (x * y) / (clock_ghz * 1e6)
+    ideal_ms = (
+        m * k * n / 32**3 * 16 * count_fidelity_passes(fidelity) / (x * y) / (clock_ghz * 1e6)
+    )
     place = ("l1", "block_sharded", (y, x)) if cells["in0_sharded"] == "True" else ("dram",)
     attrs: dict[str, Attribute] = {"math_fidelity": fidelity, "core_count": x * y}
     if cells["config"] == "tuned":
@@ -132,9 +134,7 @@ def _rows(path: str) -> tuple[Row, ...]:
 
 
 def _convs() -> Iterator[Row]:
-    """Yield the targets of tt-metal's own tests, each the time of the conv kernel on the whole
-    grid.
-    """
+    """Yield the targets of tt-metal's tests, each the time of a conv kernel on the whole grid."""
     for cells in table("micro/conv2d_ci_targets.csv"):
         n = {key: int(value) for key, value in cells.items() if value.isdecimal()}
         size, kernel = (n["input_height"], n["input_width"]), (n["kernel_h"], n["kernel_w"])
@@ -193,5 +193,5 @@ def with_unique_names(rows: Sequence[Row]) -> Iterator[Row]:
         )
 
 
-def _thinned(rows: Sequence[Row]) -> list[Row]:
+def _thin_out(rows: Sequence[Row]) -> list[Row]:
     return [rows[at * len(rows) // _ROWS_OF_A_SWEEP] for at in range(_ROWS_OF_A_SWEEP)]

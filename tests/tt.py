@@ -15,7 +15,9 @@ P150 = load_target("tt-p150").chip
 
 
 def layout(memory="dram", sharding="interleaved", grid=(), tiled=True):
-    return Layout(block=(32, 32) * tiled, memory=memory, sharding=sharding, shard_grid=grid)
+    return Layout(
+        block=(32, 32) if tiled else (), memory=memory, sharding=sharding, shard_grid=grid
+    )
 
 
 class Net:
@@ -85,14 +87,14 @@ def nets(draw):
 
 
 def kernels(result):
-    """By op, and then those that are inserted."""
+    """Return the kernels of each op, and the kinds of those that are inserted."""
     return {op.name: op.kernels for op in result.ops if not op.inserted}, [
         op.kind for op in result.ops if op.inserted
     ]
 
 
 def tracy(*rows, padded=False, arch="wormhole_b0", delimiter=","):
-    """A row is its OP CODE, its time in ns, its tensors with the output last, and further cells."""
+    """Return a trace. A row is an OP CODE, a time in ns, shapes with the output last, and cells."""
     records = []
     for code, time_ns, tensors, *more in rows:
         cells = {"OP CODE": code, "OP TYPE": "tt_dnn_device", "DEVICE ID": 0, "CORE COUNT": 64}

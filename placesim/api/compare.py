@@ -5,20 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from placesim.api.scenario import Scenario, settings_of
-from placesim.api.simulate import result_of
-from placesim.api.tile.planning import planned
+from placesim.api.build_result import build_result
+from placesim.api.place.optimal import SearchingPipeline
+from placesim.api.scenario import Scenario
+from placesim.api.tile.planning import plan_tiling
+from placesim.config.request import settings_of
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import format_ms, list_names, pluralise
 from placesim.hardware import load_profile
 from placesim.ir import Graph
-from placesim.lowering.search_space import TunableTarget
+from placesim.lowering.tunable import TunableTarget
 from placesim.passes.precision import mainly
 from placesim.passes.resizing import batch_of
-from placesim.pipeline import Run, run_of, setup_of
+from placesim.pipeline import Run
 from placesim.results.comparison import Change, Comparison, Diff, Row
-from placesim.results.simulation import Result, run_behind
-from placesim.targets import runtime_options_of
+from placesim.results.simulation import Result
 
 GROUPINGS = ("kind", "module", "device", "bound")
 _SETS_FLOATS = ("activations", "rules.converted_float")
@@ -44,22 +45,22 @@ def compare(
     """
     if by not in GROUPINGS:
         raise unknown_name("grouping", by, GROUPINGS)
-    scenarios = _scenarios(subjects, [hw] if isinstance(hw, str | Path) else list(hw))
-    chips = [load_profile(each._chip).name for each in scenarios]
+    scenarios = _list_scenarios(subjects, [hw] if isinstance(hw, str | Path) else list(hw))
+    chips = [load_profile(each.chip).name for each in scenarios]
     rows, results, changes = [], {}, defaultdict[str, list[str]](list)
-    for scenario, name, chip in zip(scenarios, _names(scenarios, chips), chips, strict=True):
+    for scenario, name, chip in zip(scenarios, _name_rows(scenarios, chips), chips, strict=True):
         row = Row(name=name, model=scenario.graph.name, hardware=chip)
         try:
-            row, results[name] = _measured(row, scenario, plan)
+            row, results[name] = _simulate_row(row, scenario, plan)
         except PlacesimError as error:
             rows.append(replace(row, unranked="it cannot be simulated", error=str(error)))
             continue
         rows.append(row)
-        if change := _conversion(run_behind(results[name]), scenario):
+        if change := _describe_conversion(results[name].run, scenario):
             changes[change].append(name)
     if not results:
         raise PlacesimError(rows[0].error)
-    ranked = _ranked(_without_rival_measurements(rows, scenarios, results))
+    ranked = _rank(_unrank_shared_traces(rows, scenarios, results))
     timed = [name for name, result in results.items() if result.latency_ms is not None]
     timed = [name for name in timed if results[name].complete]
     converted = [f"{list_names(names)}: {change}." for change, names in changes.items()]
@@ -67,10 +68,10 @@ def compare(
     for name, warning in ((name, w) for name, each in results.items() for w in each.warnings):
         warned[warning].append(name)
     return Comparison(
-        verdict=_verdict(ranked),
+        verdict=_word_verdict(ranked),
         rows=ranked,
         diffs=tuple(_diff(results, timed[0], name, by) for name in timed[1:]),
-        notes=(*converted, *_notes(ranked)),
+        notes=(*converted, *_list_notes(ranked)),
         warnings=(
             *(f"{row.name}: {row.error}" for row in rows if row.error),
             *(f"{list_names(names)}: {warning}" for warning, names in warned.items()),
@@ -78,7 +79,7 @@ def compare(
     )
 
 
-def _scenarios(
+def _list_scenarios(
     subjects: Graph | Scenario | Iterable[Graph | Scenario], chips: Sequence[str | Path]
 ) -> list[Scenario]:
     found: list[Scenario] = []
@@ -94,14 +95,15 @@ def _scenarios(
     return found
 
 
-def _names(scenarios: Sequence[Scenario], chips: Sequence[str]) -> list[str]:
-    """Each by what tells it from the others."""
+def _name_rows(scenarios: Sequence[Scenario], chips: Sequence[str]) -> list[str]:
+    """Return a name for each scenario, made of what tells it from the others."""
     settings = [settings_of(each) for each in scenarios]
     has_models = len({id(each.graph) for each in scenarios}) > 1
     names, seen = [], Counter[str]()
     for scenario, own, chip in zip(scenarios, settings, chips, strict=True):
         told = [key for key in own if key != "hw" and any(s.get(key) != own[key] for s in settings)]
-        parts = [scenario.graph.name] * has_models + [f"{key}={own[key]}" for key in told]
+        parts = [scenario.graph.name] if has_models else []
+        parts += [f"{key}={own[key]}" for key in told]
         subject = scenario.name or " ".join(parts)
         name = f"{subject} on {chip}" if subject and len(set(chips)) > 1 else subject or chip
         seen[name] += 1
@@ -109,26 +111,27 @@ def _names(scenarios: Sequence[Scenario], chips: Sequence[str]) -> list[str]:
     return names
 
 
-def _measured(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
-    setup = setup_of(scenario)
+def _simulate_row(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
+    pipeline = SearchingPipeline()
+    target = pipeline.set_up(scenario).target
     is_set = any(key in scenario.overrides for key in _SETS_FLOATS)
-    if usual := not is_set and runtime_options_of(setup.family).usual(scenario.graph):
-        setup = setup_of(scenario := replace(scenario, overrides={**usual, **scenario.overrides}))
-    whatifs, default = runtime_options_of(setup.family), run_of(scenario, setup)
-    before = after = result_of(default, setup)
-    how, bar = None, _bar(default, before)
-    if plan and not bar and default.graph.has_shapes and isinstance(setup.family, TunableTarget):
-        tiling, result = planned(scenario, default)
-        if _order(result) < _order(before):
+    if usual := not is_set and target.options.usual(scenario.graph):
+        scenario = replace(scenario, overrides={**usual, **scenario.overrides})
+    options, default = pipeline.set_up(scenario).target.options, pipeline.run(scenario)
+    before = after = build_result(default)
+    how, bar = None, _find_bar(default, before)
+    if plan and not bar and default.graph.has_shapes and isinstance(target, TunableTarget):
+        tiling, result = plan_tiling(scenario, pipeline)
+        if _sort_key(result) < _sort_key(before):
             changed = sum(op.verdict == "changed" for op in tiling.ops)
             after, how = result, f"layouts and tilings of {pluralise(changed, 'op')}"
-    run = run_behind(after)
+    run = after.run
     return replace(
         row,
         unranked=bar or ("it does not fit" if after.fits is False else None),
-        precision=whatifs.precision_of(run.graph),
+        precision=options.precision_of(run.graph),
         batch=batch_of(default.sized),
-        dispatch=whatifs.dispatch_of(run.graph, run.placement.usable),
+        dispatch=options.dispatch_of(run.graph, run.placement.usable),
         fits=after.fits,
         complete=after.complete,
         uncounted=after.uncounted,
@@ -143,15 +146,15 @@ def _measured(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result]:
     ), after
 
 
-def _order(result: Result) -> tuple[bool, float]:
+def _sort_key(result: Result) -> tuple[bool, float]:
     return result.fits is False, result.latency_ms or 0.0
 
 
-def _bar(run: Run, result: Result) -> str | None:
-    """What keeps a row out of the ranking, however it is planned."""
+def _find_bar(run: Run, result: Result) -> str | None:
+    """Return what keeps a row out of the ranking however it is planned, if anything does."""
     graph = run.sized
     maker = "roofline" if graph.format == "onnxruntime-profile" else None
-    if graph.recording and graph.is_timed and graph.structure == "bag":
+    if graph.recording and graph.is_timed and graph.is_op_table:
         maker = graph.recording.family
     if maker not in (None, run.profile.family):
         return "its kernels were fused and laid out for another make of chip"
@@ -164,8 +167,8 @@ def _bar(run: Run, result: Result) -> str | None:
     return "it gives shares, and no time" if result.latency_ms is None else None
 
 
-def _conversion(run: Run, scenario: Scenario) -> str | None:
-    """What became of the model's own types, where the user did not ask for that."""
+def _describe_conversion(run: Run, scenario: Scenario) -> str | None:
+    """Say what became of the model's own types, where the user did not ask for that."""
     (own, own_weights), (now, weights) = mainly(run.sized), mainly(run.graph)
     asked = scenario.overrides.keys()
     if own != now and not asked & {*_SETS_FLOATS, "rules.activation_dtype"}:
@@ -175,13 +178,13 @@ def _conversion(run: Run, scenario: Scenario) -> str | None:
     return None
 
 
-def _without_rival_measurements(
+def _unrank_shared_traces(
     rows: Sequence[Row], scenarios: Sequence[Scenario], results: Mapping[str, Result]
 ) -> list[Row]:
     """Unrank the rows that take one trace for a measurement of several chips."""
     chips, traces = defaultdict(set), {}
     for row, scenario in zip(rows, scenarios, strict=True):
-        if row.name in results and (run := run_behind(results[row.name])).timed.measured_ops:
+        if row.name in results and (run := results[row.name].run).estimate.measured_ops:
             traces[row.name] = id(scenario.graph)
             chips[traces[row.name]].add(run.profile.chip or run.profile.name)
     cause = "the trace does not tell which of these chips it was measured on"
@@ -193,7 +196,7 @@ def _without_rival_measurements(
     ]
 
 
-def _ranked(rows: Sequence[Row]) -> tuple[Row, ...]:
+def _rank(rows: Sequence[Row]) -> tuple[Row, ...]:
     able = sorted((row for row in rows if not row.unranked), key=lambda row: row.planned_ms or 0.0)
     ranked = {
         row.name: replace(
@@ -213,15 +216,14 @@ def _overlap(one: Row, other: Row) -> bool:
     return low <= other_high and other_low <= high
 
 
-def _verdict(rows: Sequence[Row]) -> str:
+def _word_verdict(rows: Sequence[Row]) -> str:
     ranked = sorted((row for row in rows if row.rank), key=lambda row: row.rank or 0)
     if not ranked:
         return "No row can be ranked."
     best, time = ranked[0], format_ms(ranked[0].planned_ms or 0.0)
     if len(ranked) == 1:
-        return (
-            f"{best.name} takes {time}" + ", and no other row can be ranked" * (len(rows) > 1) + "."
-        )
+        others = ", and no other row can be ranked" if len(rows) > 1 else ""
+        return f"{best.name} takes {time}{others}."
     if best.ties:
         return (
             f"{best.name} is expected to be fastest, at {time}, but the intervals cannot separate "
@@ -230,7 +232,7 @@ def _verdict(rows: Sequence[Row]) -> str:
     return f"{best.name} is fastest, at {time}, and its interval is clear of the others."
 
 
-def _notes(rows: Sequence[Row]) -> Iterator[str]:
+def _list_notes(rows: Sequence[Row]) -> Iterator[str]:
     ranked = {row.name: row for row in rows if row.rank}
     if len({row.batch for row in ranked.values() if row.batch}) > 1:
         yield "The rows differ in their batch, and are ranked by the time of one run all the same."
@@ -244,7 +246,7 @@ def _notes(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _diff(results: dict[str, Result], before: str, after: str, by: str) -> Diff:
-    old, new = (_times(results[name], by) for name in (before, after))
+    old, new = (_group_times_ms(results[name], by) for name in (before, after))
     groups = [
         Change(
             name=name,
@@ -259,8 +261,8 @@ def _diff(results: dict[str, Result], before: str, after: str, by: str) -> Diff:
     return Diff(before=before, after=after, by=by, change_ms=change_ms, groups=tuple(groups))
 
 
-def _times(result: Result, by: str) -> dict[str, float]:
-    """They add up to the latency. Devices that work at once make the rest negative."""
+def _group_times_ms(result: Result, by: str) -> dict[str, float]:
+    """Return times by group that add up to the latency. Devices that overlap give one below 0."""
     times = {part.name: part.duration_ms or 0.0 for part in getattr(result, f"by_{by}")}
     rest_ms = (result.latency_ms or 0.0) - sum(times.values())
     is_notable = abs(rest_ms) > 1e-9 * (result.latency_ms or 0.0)

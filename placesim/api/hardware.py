@@ -10,21 +10,21 @@ from placesim.targets import load_target
 
 
 def list_hardware() -> list[dict[str, Any]]:
-    """`describe_hardware` of each built-in profile."""
+    """Return `describe_hardware` of each built-in profile."""
     return [describe_hardware(name) for name in profile_names()]
 
 
 def describe_hardware(
     hw: str | Path, *, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """A checked profile as plain data, with the source of each figure."""
+    """Return a checked profile as plain data, with the source of each figure."""
     if is_system(hw):
         from placesim.api.place.systems import checked_system
 
         system = checked_system(hw, overrides or {})
         names = {"name": system.name, "aliases": [], "description": system.description}
         parts = {"family": system.family, "members": system.devices, "fit": None}
-        return names | parts | _cited(system.figures, system.sources)
+        return names | parts | _cite(system.figures, system.sources)
     profile = load_target(hw, overrides).profile
     return {
         "name": profile.name,
@@ -35,20 +35,20 @@ def describe_hardware(
         "devices": {name: device.model_dump() for name, device in profile.devices.items()},
         "memories": {name: memory.model_dump() for name, memory in profile.memories.items()},
         "fit": profile.fit.model_dump() if profile.fit else None,
-        **_cited(profile.figures, profile.sources),
+        **_cite(profile.figures, profile.sources),
     }
 
 
-def _cited(figures: Mapping[str, Figure], sources: Mapping[str, str]) -> dict[str, Any]:
+def _cite(figures: Mapping[str, Figure], sources: Mapping[str, str]) -> dict[str, Any]:
     cited = {figure.source for figure in figures.values()}
     return {
         "figures": {
-            key: {"value": _copied(figure.value), "source": figure.source, "note": figure.note}
+            key: {"value": _copy(figure.value), "source": figure.source, "note": figure.note}
             for key, figure in figures.items()
         },
         "sources": {key: text for key, text in sources.items() if key in cited},
     }
 
 
-def _copied(value: Any) -> Any:
+def _copy(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value

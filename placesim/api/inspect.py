@@ -2,72 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
 
 from placesim.api import kernel_configs
-from placesim.api.kernel_configs import KernelTable, Lookup
-from placesim.ir import Graph, Tensor, Uncounted, modules
+from placesim.ir import Graph, Tensor, modules
 from placesim.ir.kinds import FLOP_GROUPS, KINDS
 from placesim.passes.completeness import uncounted_in
-from placesim.results.plain_data import as_dict
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Port:
-    """An input or output of a model."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Parameters:
-    """The weights of one dtype or of one module."""
-
-    name: str
-    tensor_count: int
-    elements: int
-    stored_bytes: int
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Summary:
-    """The counts of a graph. Those that need shapes are None without them."""
-
-    model: str
-    format: str | None
-    op_count: int
-    op_types: dict[str, int]
-    unknown_ops: dict[str, int]
-    flops: dict[str, int | None]
-    parameter_elements: int | None
-    parameter_bytes: int | None
-    """As stored, so after any compression."""
-    inputs: list[Port]
-    outputs: list[Port]
-    notes: list[str]
-    warnings: list[str]
-    structure: str = "dag"
-    flops_by_kind: dict[str, int] = field(default_factory=dict)
-    parameter_count: int | None = None
-    """How many tensors they are."""
-    parameters_by_dtype: list[Parameters] = field(default_factory=list)
-    parameters_by_module: list[Parameters] = field(default_factory=list)
-    models: dict[str, int] = field(default_factory=dict)
-    """The ops of each model, in a table that names them."""
-    kernel_count: int | None = None
-    """This and the rest are set for kernel configs."""
-    kernels: list[KernelTable] = field(default_factory=list)
-    lookup: Lookup | None = None
-    complete: bool = True
-    """Whether the counts include all of the file's work."""
-    uncounted: tuple[Uncounted, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `placesim inspect --json` prints."""
-        return as_dict(self)
+from placesim.results.inspection import Parameters, Port, Summary
 
 
 def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
@@ -80,7 +20,7 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
         flops[KINDS[op.kind].flop_group] += op.flops
         by_kind[op.kind] += op.flops
     weights = graph.weights
-    known, has_weights = graph.has_shapes, graph.structure == "dag"
+    known, has_weights = graph.has_shapes, graph.has_edges
     paths = [tensor.name.rpartition(".")[0] or None for tensor in graph.parameters]
     group_of = modules.groups(graph, paths)
     no_shapes = f"It has no shapes, so FLOPs and parameters are unknown. {graph.shapes_from}."
@@ -103,20 +43,20 @@ def inspect(graph: Graph, *, signature: str | None = None) -> Summary:
         structure=graph.structure,
         flops_by_kind={kind: total for kind, total in by_kind.most_common() if total},
         parameter_count=len(weights) if has_weights else None,
-        parameters_by_dtype=_grouped((tensor.dtype, tensor) for tensor in weights),
-        parameters_by_module=_grouped(
+        parameters_by_dtype=_group_weights((tensor.dtype, tensor) for tensor in weights),
+        parameters_by_module=_group_weights(
             (group_of[path], tensor)
             for path, tensor in zip(paths, graph.parameters, strict=True)
             if len(group_of) > 1
         ),
         models=modules.models(graph),
         kernel_count=len(graph.ops) if graph.catalog else None,
-        kernels=kernel_configs.tables(graph.catalog),
-        lookup=None if signature is None else kernel_configs.looked_up(graph.catalog, signature),
+        kernels=kernel_configs.list_tables(graph.catalog),
+        lookup=None if signature is None else kernel_configs.look_up(graph.catalog, signature),
     )
 
 
-def _grouped(weights: Iterable[tuple[str, Tensor]]) -> list[Parameters]:
+def _group_weights(weights: Iterable[tuple[str, Tensor]]) -> list[Parameters]:
     groups: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in weights:
         groups[name].append(tensor)

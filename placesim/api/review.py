@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from placesim import files
-from placesim.api import advise
+from placesim.api.advise import add_advice
+from placesim.api.build_result import build_result
+from placesim.api.place.optimal import SearchingPipeline
 from placesim.api.scenario import Scenario
-from placesim.api.simulate import result_of
-from placesim.api.tile.planning import planned
+from placesim.api.tile.planning import plan_tiling
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
-from placesim.pipeline import run_of, setup_of
 from placesim.report import markdown, page, perfetto, summary
 from placesim.results.checks import Check, checks_of
 from placesim.results.plain_data import as_dict
@@ -48,19 +48,19 @@ class Review:
         return all(check.passed for check in self.checks)
 
     def to_html(self) -> str:
-        """One page that needs no other file and no network."""
+        """Return one page that needs no other file and no network."""
         return page.html(self.result, self.tiling, self.checks)
 
     def to_markdown(self) -> str:
-        """A short form, for a pull request."""
+        """Return a short form, for a pull request."""
         return markdown.text(self.result, self.checks)
 
     def to_trace(self) -> str:
-        """The timeline as JSON, which Perfetto opens."""
+        """Return the timeline as JSON, which Perfetto opens."""
         return perfetto.text(self.result)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `placesim report --json` prints: the result's keys, with the verdict and checks."""
+        """Return what `placesim report --json` prints: the result, the verdict and the checks."""
         checks = tuple(map(as_dict, self.checks))
         return {"verdict": self.verdict, **self.result.to_dict(), "checks": checks}
 
@@ -105,9 +105,8 @@ def review(
     Raises:
         PlacesimError: For any bad input.
     """
-    setup = setup_of(scenario)
-    run = run_of(scenario, setup)
-    result = result_of(run, setup)
+    run = SearchingPipeline().run(scenario, may_fold=False)
+    result = build_result(run)
     checks = tuple(checks_of(result, max_ms, require_fit, require_device))
-    plan = planned(scenario, run) if run.graph.has_shapes and run.graph.ops else None
-    return Review(advise.advised(result, setup, plan=plan), plan[0] if plan else None, checks)
+    plan = plan_tiling(scenario, run.pipeline) if run.graph.has_shapes and run.graph.ops else None
+    return Review(add_advice(result, plan=plan), plan[0] if plan else None, checks)

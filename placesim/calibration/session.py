@@ -16,6 +16,7 @@ from placesim.calibration.machine import Setup
 from placesim.calibration.suite import Network
 from placesim.frontends.traces import Row
 from placesim.ir import Op
+from placesim.ir.diagnostics import Diagnostic, warning
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ _NOISY = 1.3
 
 def measure(
     quick: bool, threads: int, progress: Callable[[str, float], None]
-) -> tuple[Setup, list[Row], list[str]]:
+) -> tuple[Setup, list[Row], list[Diagnostic]]:
     """Time the suite, and return the machine's setup, each kernel's least time, and warnings."""
     effort, start = _EFFORTS[quick], perf_counter()
     runtime, warnings = _runtime()
@@ -55,22 +56,17 @@ def measure(
         ]
         block = _channel_block(runtime, Path(scratch))
     if slowdown > _NOISY:
-        warnings.append(
-            f"The machine was busy: a typical run took {slowdown:.1f} times the best. The profile "
-            "is of the best runs."
-        )
+        warnings.append(warning("validate.busy_machine", slowdown=slowdown))
     return machine.setup(runtime.NAME, threads, runtime.FUSES, block), rows, warnings
 
 
-def _runtime() -> tuple[Any, list[str]]:
+def _runtime() -> tuple[Any, list[Diagnostic]]:
     try:
         return import_module("placesim.calibration.ort_runner"), []
     except ImportError:
-        warning = (
-            "ONNX Runtime or onnx is not installed, so this profile is of numpy, which is far "
-            "slower on most ops. In placesim's checkout, run: pip install '.[onnxruntime]'"
-        )
-        return import_module("placesim.calibration.numpy_runner"), [warning]
+        return import_module("placesim.calibration.numpy_runner"), [
+            warning("validate.no_onnxruntime")
+        ]
 
 
 def _rounds(runners: dict[str, Any], deadline: float, report: Callable[[str], None]) -> float:

@@ -1,4 +1,4 @@
-"""One function for each command."""
+"""The application, with the commands `simulate`, `inspect`, `convert` and `hw`."""
 
 from typing import Annotated
 
@@ -7,7 +7,7 @@ from rich.console import Group
 
 import placesim
 from placesim import files
-from placesim.cli import measuring, options, placing, tiling, whatifs
+from placesim.cli import measuring, options, searches, whatifs
 from placesim.cli.output import exit_if_failed, show
 from placesim.formatting import pluralise
 from placesim.hardware.loader import system_names
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         print(f"placesim {placesim.__version__}")
         raise typer.Exit
@@ -34,7 +34,8 @@ def _version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Where each op of a neural network runs and why, how long it takes, and whether it fits.
@@ -75,8 +76,8 @@ def simulate(
     Example: placesim simulate zoo:resnet18 --hw ane --dim batch=8
     """
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
-    loaded = options.loaded(file, graph, dim, model)
-    scenario = options.scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
+    loaded = options.load_model(file, graph, dim, model)
+    scenario = options.make_scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
     result = scenario.simulate(advise=advice)
     checks = list(checks_of(result, max_ms, require_fit, require_device))
     show(result.to_dict() if as_json else simulation.page(result))
@@ -104,7 +105,7 @@ def inspect(
     \b
     Example: placesim inspect zoo:bert --dim seq=256
     """
-    summary = placesim.inspect(options.loaded(file, graph, dim, model), signature=signature)
+    summary = placesim.inspect(options.load_model(file, graph, dim, model), signature=signature)
     page = kernel_configs.page if summary.kernels else inspection.page
     show(summary.to_dict() if as_json else page(summary))
 
@@ -126,7 +127,7 @@ def convert(
     \b
     Example: placesim convert zoo:resnet18 -o plan.json
     """
-    loaded = options.loaded(file, graph, dim, model)
+    loaded = options.load_model(file, graph, dim, model)
     if output == files.STANDARD_STREAM:
         placesim.save(loaded, output)
         return
@@ -169,8 +170,8 @@ def hw(
 
 
 for _command in (
-    placing.place,
-    tiling.tile,
+    searches.place,
+    searches.tile,
     whatifs.compare,
     whatifs.sweep,
     whatifs.report,

@@ -61,8 +61,8 @@ def validate(
         hw,
         total_ms=total_ms,
         graph=graph,
-        dims=options.values("--dim", dim),
-        overrides=options.values("--set", overrides),
+        dims=options.parse_values("--dim", dim),
+        overrides=options.parse_values("--set", overrides),
     )
     if plot is not None:
         scatter.save(result, plot)
@@ -98,8 +98,8 @@ def fit(
         output,
         total_ms=total_ms,
         graph=graph,
-        dims=options.values("--dim", dim),
-        overrides=options.values("--set", overrides),
+        dims=options.parse_values("--dim", dim),
+        overrides=options.parse_values("--set", overrides),
         skip_bad_rows=skip_bad_rows,
     )
     show(report.to_dict() if as_json else accuracy.fit_page(report))

@@ -136,11 +136,11 @@ RequireDevice = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")]
 
 
-def loaded(
+def load_model(
     file: str, graph: str | None, dim: list[str] | None, model: str | None
 ) -> placesim.Graph:
-    """The model that a command's options name."""
-    return placesim.load(file, graph=graph, dims=values("--dim", dim), model=model)
+    """Load the model that a command's options name."""
+    return placesim.load(file, graph=graph, dims=parse_values("--dim", dim), model=model)
 
 
 def check_plan_output(path: str | None) -> None:
@@ -157,22 +157,22 @@ def check_plot(path: str | None) -> None:
         style.check_picture(path)
 
 
-def scenario(
+def make_scenario(
     graph: placesim.Graph,
     hw: str | None,
     overrides: list[str] | None,
     pin: list[str] | None,
     **more: Any,
 ) -> placesim.Scenario:
-    """The what-if that a command's options name."""
-    given = values("--set", overrides)
+    """Return the what-if that a command's options name."""
+    given = parse_values("--set", overrides)
     if carried := sorted(given.keys() & set(CARRIED)):
         raise PlacesimError(f"--set {carried[0]}: it is a dimension, so give it with --dim")
-    return placesim.Scenario(graph, hw, overrides=given, pins=pairs("--pin", pin), **more)
+    return placesim.Scenario(graph, hw, overrides=given, pins=parse_pairs("--pin", pin), **more)
 
 
-def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
-    """KEY=VALUE pairs in order. Of two with one key, the later counts."""
+def parse_pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    """Return KEY=VALUE pairs in order. Of two with one key, the later counts."""
     found: dict[str, str] = {}
     for pair in given or []:
         key, _, value = (part.strip() for part in pair.rpartition("="))
@@ -183,24 +183,25 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
     return found
 
 
-def values(flag: str, given: list[str] | None) -> dict[str, Any]:
-    """Pairs whose values are read as in TOML, with a bare word as a string."""
-    return {key: _value(text) for key, text in pairs(flag, given).items()}
+def parse_values(flag: str, given: list[str] | None) -> dict[str, Any]:
+    """Return pairs whose values are read as in TOML, with a bare word as a string."""
+    return {key: _parse_value(text) for key, text in parse_pairs(flag, given).items()}
 
 
-def lists(flag: str, given: list[str] | None) -> dict[str, list[Any]]:
-    """KEY=V1,V2 pairs. A key that is given again has the values of both."""
+def parse_lists(flag: str, given: list[str] | None) -> dict[str, list[Any]]:
+    """Return KEY=V1,V2 pairs. A key that is given again has the values of both."""
     found: dict[str, list[Any]] = {}
-    for key, text in (each for pair in given or [] for each in pairs(flag, [pair]).items()):
+    for key, text in (each for pair in given or [] for each in parse_pairs(flag, [pair]).items()):
         parts = [part.strip() for part in re.split(r",(?![^\[]*\])", text)]
         if not all(parts):
             raise PlacesimError(f"{flag} {key}={text}: a value is empty")
-        found.setdefault(key, []).extend(map(_value, parts))
+        found.setdefault(key, []).extend(map(_parse_value, parts))
     return found
 
 
-def _value(text: str) -> Any:
+def _parse_value(text: str) -> Any:
+    literal = f"0{text}" if text.startswith(".") else text
     try:
-        return tomllib.loads(f"value = {'0' * text.startswith('.')}{text}")["value"]
+        return tomllib.loads(f"value = {literal}")["value"]
     except (ValueError, RecursionError):
         return text

@@ -9,7 +9,7 @@ import typer
 from pydantic_core import to_json
 from rich.console import Console, RenderableType
 
-from placesim.cli.status import CHECK_FAILED as CHECK_FAILED
+from placesim.cli.status import CHECK_FAILED
 from placesim.formatting import printable
 from placesim.report import layout
 from placesim.results.checks import Check
@@ -22,10 +22,10 @@ _compact = json.JSONEncoder(allow_nan=False).encode
 def show(output: Mapping[str, Any] | RenderableType) -> None:
     """Print JSON, a page, or text as it is."""
     if isinstance(output, Mapping):
-        entries = (f"  {_compact(key)}: {_indented(value)}" for key, value in output.items())
+        entries = (f"  {_compact(key)}: {_indent(value)}" for key, value in output.items())
         print("{", ",\n".join(entries), "}", sep="\n")
         return
-    page, encoding = output if isinstance(output, str) else _laid_out(output), sys.stdout.encoding
+    page, encoding = output if isinstance(output, str) else _lay_out(output), sys.stdout.encoding
     print(page.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8"))
 
 
@@ -38,7 +38,7 @@ def exit_if_failed(checks: Iterable[Check]) -> None:
         raise typer.Exit(CHECK_FAILED)
 
 
-def _laid_out(page: RenderableType) -> str:
+def _lay_out(page: RenderableType) -> str:
     console = Console()
     if not console.is_terminal:
         return layout.as_string(page, _PAGE_WIDTH)
@@ -47,16 +47,16 @@ def _laid_out(page: RenderableType) -> str:
     return capture.get().removesuffix("\n")
 
 
-def _indented(value: Any) -> str:
-    """A list has a line for each item. Python indents far more slowly than it encodes."""
+def _indent(value: Any) -> str:
+    """Return a value as JSON, with a line for each item of a list, as indenting them is slow."""
     if value and isinstance(value, list | tuple):
-        items = map(_quickly if len(value) > _LONG_LIST else _compact, value)
+        items = map(_encode_quickly if len(value) > _LONG_LIST else _compact, value)
         return "[\n    " + ",\n    ".join(items) + "\n  ]"
     return json.dumps(value, indent=2, allow_nan=False).replace("\n", "\n  ")
 
 
-def _quickly(item: Any) -> str:
-    """pydantic's encoder is three times as fast, but leaves out spaces and escapes less."""
+def _encode_quickly(item: Any) -> str:
+    """Return JSON from pydantic's faster encoder, unless that would leave something unescaped."""
     try:
         text = to_json(item, inf_nan_mode="null").decode()
     except ValueError:

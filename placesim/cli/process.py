@@ -7,11 +7,12 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 from placesim import files
 from placesim.cli import status
-from placesim.cli.streams import tolerate_closed_streams
 from placesim.errors import PlacesimError
 from placesim.formatting import clip, printable
 
@@ -48,7 +49,7 @@ def run(arguments: Sequence[str], was_interrupted: Callable[[], bool] = lambda: 
     `was_interrupted` tells whether Ctrl-C was pressed. The exception cannot tell, as a library that
     is interrupted while it loads raises an error of its own.
     """
-    with tolerate_closed_streams(), files.protect_inputs():
+    with _tolerate_closed_streams(), files.protect_inputs():
         try:
             from placesim.cli.commands import app
 
@@ -90,3 +91,45 @@ def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
         threading.Timer(_RETRY_S, signal.raise_signal, [signal.SIGINT]).start()
     else:
         sys.__unraisablehook__(unraisable)
+
+
+@contextmanager
+def _tolerate_closed_streams() -> Iterator[None]:
+    """Let a command run on to its checks when its streams are closed, or `head` stops reading."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: PTH123, SIM115
+    with (
+        redirect_stdout(_TolerantStream(sys.stdout, BrokenPipeError)),
+        redirect_stderr(_TolerantStream(sys.stderr, OSError)),
+    ):
+        yield
+
+
+class _TolerantStream:
+    """A text stream that discards all further output after an error of the class `ignored`."""
+
+    def __init__(self, stream: TextIO, ignored: type[OSError]) -> None:
+        self._stream, self._ignored = stream, ignored
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discard_on_error():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discard_on_error():
+            self._stream.flush()
+
+    @contextmanager
+    def _discard_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Python flushes the stream again at exit, and that must not fail.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if not isinstance(error, self._ignored):
+                raise

@@ -17,7 +17,7 @@ import placesim
 from placesim import files
 from placesim.cli import options
 from placesim.cli.output import exit_if_failed, show
-from placesim.errors import PlacesimError
+from placesim.errors import MissingSizesError, PlacesimError
 from placesim.file_kinds import FileKind
 from placesim.report import layout
 from placesim.signals import handle_signal
@@ -50,17 +50,19 @@ def compare(
     \b
     Example: placesim compare zoo:resnet50 --hw ane --hw tt-n150 --vary batch=1,8
     """
-    from placesim.api.sweep.grid import points_of
+    from placesim.api.sweep.grid import expand_grid
     from placesim.report import comparison
 
-    varied, scenarios = options.lists("--vary", vary), list[placesim.Scenario]()
+    varied, scenarios = options.parse_lists("--vary", vary), list[placesim.Scenario]()
     options.check_plot(plot)
     if "hw" in varied:
         raise PlacesimError("--vary hw: give --hw for each chip")
     for file in plans:
-        loaded = _loaded(file, graph, options.values("--dim", dim), model, varied)
-        base = options.scenario(loaded, hw[0], overrides, pin, policy=policy)
-        scenarios += (base.set(point) for point in points_of(base, {**varied, "hw": hw}))
+        loaded = _load_at_varied_sizes(
+            file, graph, options.parse_values("--dim", dim), model, varied
+        )
+        base = options.make_scenario(loaded, hw[0], overrides, pin, policy=policy)
+        scenarios += (base.set(point) for point in expand_grid(base, {**varied, "hw": hw}))
     if len(scenarios) > _MOST_COMPARED:
         raise PlacesimError(
             f"{len(scenarios):,} rows are over {_MOST_COMPARED}. Use `placesim sweep`"
@@ -107,14 +109,14 @@ def sweep(
     """
     from placesim.report.sweep import page
 
-    varied = ({"hw": hw} if len(hw) > 1 else {}) | options.lists("--vary", vary)
+    varied = ({"hw": hw} if len(hw) > 1 else {}) | options.parse_lists("--vary", vary)
     options.check_plot(plot)
-    loaded = _loaded(file, graph, options.values("--dim", dim), model, varied)
+    loaded = _load_at_varied_sizes(file, graph, options.parse_values("--dim", dim), model, varied)
     if output is not None:
         files.check_writable(output, [plot] if plot else [], kind=FileKind.SWEEP)
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
-    base = options.scenario(loaded, hw[0], overrides, pin, total_ms=total_ms, **settings)
-    with _resumable(output), _without_logs():
+    base = options.make_scenario(loaded, hw[0], overrides, pin, total_ms=total_ms, **settings)
+    with _offer_resume(output), _silence_logs():
         result = placesim.sweep(base, varied, output=output, jobs=jobs, dask=dask, progress=True)
     _save_plot("pareto", result, plot, 4.4)
     show(result.to_dict() if as_json else Group(page(result), *layout.wrote(output, plot)))
@@ -157,10 +159,10 @@ def report(
 
     paths = [each for each in output or [] if each != files.STANDARD_STREAM]
     settings = {"policy": policy, "compute_units": compute_units, "kernels": kernels}
-    loaded = options.loaded(file, graph, dim, model)
+    loaded = options.load_model(file, graph, dim, model)
     for at, path in enumerate(paths):
         files.check_writable(path, paths[:at], kind=kind_for(path))
-    scenario = options.scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
+    scenario = options.make_scenario(loaded, hw, overrides, pin, total_ms=total_ms, **settings)
     review = placesim.review(
         scenario, max_ms=max_ms, require_fit=require_fit, require_device=require_device
     )
@@ -176,20 +178,21 @@ def report(
     exit_if_failed(review.checks)
 
 
-def _loaded(
+def _load_at_varied_sizes(
     file: str,
     graph: str | None,
     dims: Mapping[str, Any],
     model: str | None,
     varied: Mapping[str, list[Any]],
 ) -> placesim.Graph:
-    """A model with open dimensions loads only with sizes, and those may be among the varied."""
+    """Load a model. Any open dimensions take the first of their varied sizes that works."""
     try:
         return placesim.load(file, graph=graph, dims=dims, model=model)
-    except PlacesimError as error:
-        needed = [key for key in varied if key == "batch" or f"{key}=N" in str(error)]
-        choices = product(*(varied[key] for key in needed)) if "=N" in str(error) else ()
-        for sizes in islice(choices, _MOST_LOADS * (file != files.STANDARD_STREAM)):
+    except MissingSizesError as error:
+        if file == files.STANDARD_STREAM:
+            raise
+        needed = [key for key in varied if key == "batch" or key in error.names]
+        for sizes in islice(product(*(varied[key] for key in needed)), _MOST_LOADS):
             try:
                 first = {**dims, **dict(zip(needed, sizes, strict=True))}
                 return placesim.load(file, graph=graph, dims=first, model=model)
@@ -206,7 +209,7 @@ def _save_plot(name: str, result: object, path: str | None, height: float) -> No
 
 
 @contextmanager
-def _without_logs() -> Iterator[None]:
+def _silence_logs() -> Iterator[None]:
     """Silence Dask, which logs tracebacks for a failure that the sweep reports in one line."""
     logging.disable()
     try:
@@ -216,8 +219,8 @@ def _without_logs() -> Iterator[None]:
 
 
 @contextmanager
-def _resumable(output: str | None) -> Iterator[None]:
-    """Takes a request to end as it takes Ctrl-C, and says how to go on."""
+def _offer_resume(output: str | None) -> Iterator[None]:
+    """Treat a request to end as Ctrl-C, and say how to resume."""
     try:
         with handle_signal(signal.SIGTERM, signal.default_int_handler):
             yield

@@ -1,79 +1,138 @@
-"""A chip as a scenario sets it up: its family, with the user's figures, configs and precision."""
+"""A chip as a request sets it up: a target with the user's figures, configs and precision."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from placesim.api.kernel_configs import with_kernels
+from placesim import frontends
+from placesim.cost.timing import CostModel
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.hardware import Profile, load_profile
 from placesim.hardware.loader import keys_of, stock_profile, with_overrides
 from placesim.ir import Graph
+from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.kernel_catalog import Catalog
-from placesim.lowering.kernels import Target
-from placesim.passes import porting
+from placesim.lowering import porting
+from placesim.lowering.target import Target
 from placesim.passes.precision import Precision
-from placesim.targets import runtime_options_of, target_of
+from placesim.targets import target_of
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`overrides` are as the user gave them, and `precision` is in the chip's own types."""
+    """A target with the settings behind it.
 
-    family: Target
+    `overrides` are as the user gave them, and `precision` is in the chip's own types.
+    """
+
+    target: Target
     hw: str | Path
     overrides: Mapping[str, Any]
     precision: Precision
     kernels: Catalog = ()
+    is_reference: bool = False
+    """It stands for the chip on which a file's timings were taken."""
+
+    @property
+    def profile(self) -> Profile:
+        """The target's profile."""
+        return self.target.profile
 
     @cached_property
-    def stock(self) -> Target:
+    def cost_model(self) -> CostModel:
+        """The target's kernel times."""
+        return CostModel(self.target)
+
+    @cached_property
+    def lowering_key(self) -> Hashable:
+        """A key that is equal for setups that differ only in rates, and so lower a graph alike."""
+        is_rate = self.target.options.is_rate
+        figures = {key: value for key, value in self.overrides.items() if not is_rate(key)}
+        return str(self.hw), self.is_reference, repr(figures), repr(self.kernels)
+
+    @cached_property
+    def stock(self) -> Setup:
         """The chip that a file's timings are of: no figure is changed, by --set or by a profile.
 
         It has the user's fit, which describes the same chip better and does not change it.
         """
-        return target_of(stock_profile(self.hw).model_copy(update={"fit": self.family.profile.fit}))
+        profile = stock_profile(self.hw).model_copy(update={"fit": self.profile.fit})
+        return Setup(target_of(profile), self.hw, {}, Precision(), is_reference=True)
 
     @property
     def is_stock(self) -> bool:
         """Whether a model runs here just as it does on the stock chip."""
-        changed = any(self.precision) or self.kernels
-        return not changed and _behaviour(self.family.profile) == _behaviour(self.stock.profile)
+        is_changed = any(self.precision) or self.kernels
+        return not is_changed and _behaviour(self.profile) == _behaviour(self.stock.profile)
 
-    def ported(self, graph: Graph) -> Graph:
-        """The graph as this chip is to run it."""
-        graph = porting.for_family(graph, self.family)
+    def port(self, graph: Graph) -> Graph:
+        """Return the graph as this chip is to run it, at the user's precision."""
+        graph = porting.port(graph, self.target)
         if not any(self.precision):
             return graph
         if not graph.has_shapes:
             raise PlacesimError(f"another precision needs shapes. {graph.shapes_from}")
-        return runtime_options_of(self.family).at_precision(graph, self.precision)
+        return self.target.options.at_precision(graph, self.precision)
 
-    def notes(self) -> list[str]:
-        """What was changed."""
-        asked, notes = Precision.of(self.overrides), []
-        if figures := [f"{k} = {v}" for k, v in self.overrides.items() if k not in asked._fields]:
-            notes.append(f"The profile is changed: {', '.join(figures)}.")
+    def diagnose(self) -> Iterator[Diagnostic]:
+        """Yield what was changed, and what was asked for in vain."""
+        asked = Precision.of(self.overrides)
+        if figures := {k: v for k, v in self.overrides.items() if k not in asked._fields}:
+            yield note("profile_changed", figures=figures)
         if any(self.precision):
-            changes = ", ".join(
-                f"{key} {own}"
-                + f" (its type for {given})" * (str(given or own).lower() != own.lower())
-                for key, given, own in zip(asked._fields, asked, self.precision, strict=True)
-                if own
-            )
-            remarks = runtime_options_of(self.family).remarks(self.precision)
-            notes.append(" ".join((f"The precision is changed: {changes}.", *remarks)))
-        return notes
+            remarks = list(self.target.options.remarks(self.precision))
+            yield note("precision_changed", asked=asked, used=self.precision, remarks=remarks)
+        if asked.fidelity and not self.precision.fidelity:
+            yield warning("no_fidelity", chip=self.profile.name)
 
-    def warnings(self) -> list[str]:
-        """What was asked for in vain."""
-        if "fidelity" in self.overrides and not self.precision.fidelity:
-            return [
-                f"--set fidelity is ignored, as {self.family.profile.name} has no such setting."
-            ]
-        return []
+
+def set_up(
+    hw: str | Path, overrides: Mapping[str, Any], kernels: str | Path | Catalog | None
+) -> Setup:
+    """Load and check everything but the model. `kernels` are configs, or the path of some."""
+    shipped = load_profile(hw)
+    _check_keys(shipped, overrides)
+    figures = {key: value for key, value in overrides.items() if key not in Precision._fields}
+    target = _make_target(hw, shipped, figures)
+    precision = target.options.own(Precision.of(overrides))
+    if implied := target.options.figures(precision):
+        target = _make_target(hw, shipped, {**figures, **implied})
+    target, catalog = _add_kernel_configs(target, kernels)
+    return Setup(target, hw, overrides, precision, catalog)
+
+
+def _make_target(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Target:
+    profile = with_overrides(profile, figures) if figures else profile
+    with located(f"{hw} with --set" if figures else str(hw)):
+        return target_of(profile)
+
+
+def _add_kernel_configs(
+    target: Target, source: str | Path | Catalog | None
+) -> tuple[Target, Catalog]:
+    """Return the target on which the configs of a file, a folder or a plan decide, and those."""
+    if source is None or source == ():
+        return target, ()
+    if isinstance(source, tuple):
+        return target.with_kernels(source, ()), source
+    target.with_kernels((), ())  # A chip that takes no configs says so before they are read.
+    graph = frontends.read(source, {})
+    if not graph.catalog:
+        raise PlacesimError(f"--kernels {frontends.describe(source)}: this is no kernel config")
+    return target.with_kernels(graph.catalog, graph.warnings), graph.catalog
+
+
+def _check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:
+    """Refuse a key that is neither a figure nor a precision."""
+    for key in overrides:
+        if key not in profile.figures and key not in (
+            known := [*Precision._fields, *keys_of(profile)]
+        ):
+            raise PlacesimError(f"--set: {unknown_name('key', key, known)}")
 
 
 def _behaviour(profile: Profile) -> dict[str, Any]:
@@ -83,35 +142,3 @@ def _behaviour(profile: Profile) -> dict[str, Any]:
         for key, figure in profile.figures.items()
         if not (key.startswith(("uncertainty.", "estimator.")) or key.endswith(".headroom"))
     }
-
-
-def set_up(
-    hw: str | Path, overrides: Mapping[str, Any], kernels: str | Path | Catalog | None
-) -> Setup:
-    """Load and check everything but the model. `kernels` are configs, or the path of some."""
-    shipped = load_profile(hw)
-    check_keys(shipped, overrides)
-    figures = {key: value for key, value in overrides.items() if key not in Precision._fields}
-    family = changed(hw, shipped, figures)
-    whatifs = runtime_options_of(family)
-    precision = whatifs.own(Precision.of(overrides))
-    if implied := whatifs.figures(precision):
-        family = changed(hw, shipped, {**figures, **implied})
-    family, catalog = with_kernels(family, kernels)
-    return Setup(family, hw, overrides, precision, catalog)
-
-
-def changed(hw: str | Path, profile: Profile, figures: Mapping[str, Any]) -> Target:
-    """The family of a profile with other figures."""
-    profile = with_overrides(profile, figures) if figures else profile
-    with located(f"{hw} with --set" if figures else str(hw)):
-        return target_of(profile)
-
-
-def check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:
-    """Refuse a key that is neither a figure nor a precision."""
-    for key in overrides:
-        if key not in profile.figures and key not in (
-            known := [*Precision._fields, *keys_of(profile)]
-        ):
-            raise PlacesimError(f"--set: {unknown_name('key', key, known)}")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from placesim.hardware import Profile
 from placesim.hardware.schema import FittedClass, FittedDevice
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 
 # Assumptions: each doubling beyond the fitted range widens the interval by a tenth each way, and
 # a result mentions it from two doublings on.

@@ -1,79 +1,88 @@
 """The least work of each op, wherever its neighbours run. A lower bound is made of these."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 from placesim.ir import Graph, Op, Tensor
 from placesim.ir.op import touched_fraction
-from placesim.lowering.kernels import KernelCounters
-from placesim.passes.fusion import work_of
+from placesim.lowering.counters import KernelCounters, count_work
 
-Stays = Callable[[Tensor, Op, Sequence[Op]], bool]
-"""Whether a result may stay on chip, given its writer and its readers."""
+MayStay = Callable[[Tensor, Op, Sequence[Op]], bool]
+"""Tells whether a result may stay on chip, given its writer and its readers."""
 
 _MAY_FUSE = ("activation", "batch_norm", "cast", "elementwise", "transcendental")
 
 
 @runtime_checkable
-class Floored(Protocol):
-    """A family that knows better than `least_work` does by itself."""
+class KnowsLeastWork(Protocol):
+    """A target that bounds each op's work by its own fusions and on-chip memory."""
 
     def least_work(self, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
-        """As `least_work`."""
+        """Yield the least counters of each op on a device, or None if it may have no kernel."""
 
 
 def least_work(
     graph: Graph,
-    fuses: Callable[[Op], bool] = lambda op: op.kind in _MAY_FUSE,
-    stays: Stays | None = None,
+    may_fuse: Callable[[Op], bool] = lambda op: op.kind in _MAY_FUSE,
+    may_stay: MayStay | None = None,
 ) -> Iterator[KernelCounters | None]:
-    """For each op, work that its kernel has at least, or None if it may have no kernel.
+    """Yield the least counters of each op's kernel, or None for an op that may have no kernel.
 
-    What `fuses` is free behind a product. Nothing is counted that comes through a view.
+    An op that may fuse is free behind a conv or a matmul. No read through a view is counted.
     """
-    traffic = _Traffic(graph, fuses, stays)
-    for op in graph.ops:
-        if op.kind == "view" or op.name in traffic.joined:
+    traffic = _Traffic(graph, may_fuse, may_stay)
+    for at, op in enumerate(graph.ops):
+        if op.kind == "view" or at in traffic.fused:
             yield None
             continue
-        moved = {True: 0.0, False: float(sum(traffic.written(each, op) for each in op.outputs))}
+        weight_bytes = 0.0
+        activation_bytes = float(sum(traffic.written_bytes(each, at) for each in op.outputs))
         for tensor in {tensor.name: tensor for tensor in op.inputs}.values():
-            moved[tensor.constant] += traffic.least(tensor) * touched_fraction(op, tensor)
-        yield work_of(op, moved[True], moved[False])
+            read_bytes = traffic.pass_bytes(tensor) * touched_fraction(op, tensor)
+            if tensor.constant:
+                weight_bytes += read_bytes
+            else:
+                activation_bytes += read_bytes
+        yield count_work(op, weight_bytes, activation_bytes)
 
 
 class _Traffic:
-    def __init__(self, graph: Graph, fuses: Callable[[Op], bool], stays: Stays | None) -> None:
-        self.stays, self.kept = stays, {tensor.name for tensor in graph.outputs}
-        self.writer = {tensor.name: op for op in graph.ops for tensor in op.outputs}
-        self.readers: dict[str, list[Op]] = defaultdict(list)
-        self.joined: set[str] = set()
-        for op in graph.ops:
-            names = {tensor.name for tensor in op.inputs}
-            for name in names:
-                self.readers[name].append(op)
-            alone = (self.writer.get(name) for name in names if len(self.readers[name]) == 1)
-            if len(op.outputs) == 1 and fuses(op) and any(map(self._may_take, alone)):
-                self.joined.add(op.name)
+    """The bytes that ops surely move. Ops go by their position in the graph."""
 
-    def least(self, tensor: Tensor) -> int:
-        """The bytes that one pass over it surely moves."""
-        if (source := self.writer.get(tensor.name)) is None:
+    def __init__(
+        self, graph: Graph, may_fuse: Callable[[Op], bool], may_stay: MayStay | None
+    ) -> None:
+        self.ops, self.index, self.may_stay = graph.ops, graph.use_def, may_stay
+        self.fused: set[int] = set()
+        """The ops that may have no kernel of their own."""
+        producers, readers = self.index.producers, self.index.readers
+        for at, op in enumerate(graph.ops):
+            names = (tensor.name for tensor in op.inputs if tensor.name in producers)
+            writers = (producers[name] for name in names if readers[name][0] == at)
+            if len(op.outputs) == 1 and may_fuse(op) and any(map(self._takes_epilogue, writers)):
+                self.fused.add(at)
+
+    def pass_bytes(self, tensor: Tensor) -> int:
+        """Return the bytes that one pass over a tensor surely moves."""
+        if (writer := self.index.producer(tensor)) is None:
             return tensor.stored_bytes
-        is_inner = self.stays is not None and tensor.name not in self.kept
-        may_stay = is_inner and self.stays and self.stays(tensor, source, self.readers[tensor.name])
-        return 0 if may_stay or source.kind in ("view", "update") else tensor.stored_bytes
+        if writer.kind in ("view", "update"):
+            return 0
+        if self.may_stay is None or tensor.name in self.index.returned:
+            return tensor.stored_bytes
+        readers = [self.ops[at] for at in self.index.readers[tensor.name]]
+        return 0 if self.may_stay(tensor, writer, readers) else tensor.stored_bytes
 
-    def written(self, tensor: Tensor, op: Op) -> int:
-        """In the place of a product's result, its kernel may write that of an op that it fuses."""
-        least = self.least(tensor)
-        while self._may_take(op) and (after := self.readers[tensor.name]):
-            if len(after) > 1 or after[0].name not in self.joined:
+    def written_bytes(self, tensor: Tensor, at: int) -> int:
+        """Return the least that a kernel writes for a result, or for that of an op fused on."""
+        least_bytes = self.pass_bytes(tensor)
+        while self._takes_epilogue(at):
+            readers = self.index.readers[tensor.name]
+            if len(readers) != 1 or (at := readers[0]) not in self.fused:
                 break
-            op, tensor = after[0], after[0].outputs[0]
-            least = min(least, self.least(tensor))
-        return least
+            tensor = self.ops[at].outputs[0]
+            least_bytes = min(least_bytes, self.pass_bytes(tensor))
+        return least_bytes
 
-    def _may_take(self, op: Op | None) -> bool:
-        return op is not None and (op.kind in ("conv", "matmul") or op.name in self.joined)
+    def _takes_epilogue(self, at: int) -> bool:
+        return self.ops[at].kind in ("conv", "matmul") or at in self.fused

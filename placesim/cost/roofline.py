@@ -2,7 +2,7 @@
 
 from placesim.hardware import Profile
 from placesim.hardware.schema import Device
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 
 
 def terms(profile: Profile, device: str, work: KernelCounters) -> Terms:

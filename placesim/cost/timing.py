@@ -1,57 +1,145 @@
-"""Kernels to a scheduling problem: costed by the device's model, or scaled from shares."""
+"""Give a program's kernels their times, as a problem for the scheduler."""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from types import MappingProxyType
+from functools import cached_property
 
-from placesim.cost.kernel_time import Cost, cost
+from placesim import schedule
+from placesim.cost import kernel_time
+from placesim.cost.kernel_time import Cost
 from placesim.errors import PlacesimError
-from placesim.ir import Choice, Graph
-from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Target
-from placesim.schedule import Link, Problem, Task
+from placesim.hardware import Profile
+from placesim.ir.diagnostics import Diagnostic, note
+from placesim.lowering.counters import KernelCounters
+from placesim.lowering.program import Kernel, KernelProgram
+from placesim.lowering.sequences import Launch
+from placesim.lowering.target import Target
+from placesim.schedule import Link, Problem, Schedule, Task
 
 PINNED_BASIS = "relative"
 """The basis of an op whose time the user gave, as it is of a model whose total the user gave."""
-_NO_TIMES: Mapping[str, float] = MappingProxyType({})
+
+_NOTABLE_SHARE = 0.1
 
 
-@dataclass(frozen=True, slots=True)
+class CostModel:
+    """A target's terms with its profile's fitted factors. Equal kernels are costed once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._costs: dict[tuple[str, KernelCounters], Cost] = {}
+
+    def cost(self, device: str, counters: KernelCounters) -> Cost:
+        """Return what a kernel with these counters is expected to take."""
+        if (cost := self._costs.get(key := (device, counters))) is None:
+            terms = self.target.terms(device, counters)
+            cost = self._costs[key] = kernel_time.cost(self.target.profile, *key, terms)
+        return cost
+
+    def time_ms(self, launch: Launch) -> float:
+        """Return the expected duration of a launch."""
+        return self.cost(launch.device, launch.counters).duration_ms
+
+
+@dataclass(frozen=True)
 class Timing:
-    """A problem with one task for each kernel, and how each task's time is to be read."""
+    """A problem with one task for each kernel of a program, and the source of each task's time."""
 
-    kernels: tuple[Kernel, ...]
+    program: KernelProgram
     problem: Problem
-    costs: tuple[Cost | None, ...]
+    costs: Sequence[Cost | None]
     """What the cost model made of each kernel, where the times come from it."""
     op_times: Mapping[str, float] = field(default_factory=dict)
     """Where times are known by op, each op's part of each of its kernels. Otherwise a kernel's
     main op has all of its time."""
 
+    @cached_property
+    def schedule(self) -> Schedule:
+        """When each kernel runs."""
+        return schedule.run(self.problem)
 
-def one_kernel_each(graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
-    """The lowering of a graph without shapes, of which nothing can be known to fuse."""
-    nothing = KernelCounters()
-    kernels = (
-        Kernel(op.name, op.kind, choices[op.name].device, (op.name,), nothing) for op in graph.ops
-    )
-    return KernelProgram(tuple(kernels), {})
+    @cached_property
+    def histogram(self) -> list[tuple[Launch, Cost, int]]:
+        """Each distinct launch and cost, with the number of times that it runs."""
+        launches = [kernel.launch for kernel in self.program.kernels]
+        pairs = list(zip(launches, self.costs, strict=True))
+        counts = Counter(pairs)
+        for start, stop, times in self.program.repeats:
+            for pair in pairs[start:stop]:
+                counts[pair] += times - 1
+        return [(launch, cost, count) for (launch, cost), count in counts.items() if cost]
+
+    @property
+    def basis(self) -> str:
+        """'fitted' or 'spec', whichever most of the kernels' time rests on."""
+        costs = [(cost, cost.duration_ms * count) for _, cost, count in self.histogram]
+        return kernel_time.basis([each for each in costs if each[0].basis != PINNED_BASIS])
+
+    def interval_ms(self, profile: Profile) -> tuple[float, float]:
+        """Return the 90% interval around the latency."""
+        kernels = ((launch.device, cost, count) for launch, cost, count in self.histogram)
+        low, high = kernel_time.model_interval(profile, kernels)
+        return low * self.schedule.latency_ms, high * self.schedule.latency_ms
+
+    def diagnose_fit(self, profile: Profile) -> Iterator[Diagnostic]:
+        """Yield what the profile's fit is of, and the parts of the time that it does not cover."""
+        costed = sorted(self.histogram, key=lambda each: -each[1].duration_ms)
+        total_ms = sum(cost.duration_ms * count for _, cost, count in costed)
+        if profile.fit and profile.fit.note and any(each[1].basis == "fitted" for each in costed):
+            yield note("fit", text=profile.fit.note)
+        for doubt in ("unmeasured", "extrapolated"):
+            doubted = [each for each in costed if each[1].doubt == doubt]
+            doubted_ms = sum(cost.duration_ms * count for _, cost, count in doubted)
+            if doubted_ms > _NOTABLE_SHARE * total_ms:
+                classes = dict.fromkeys(launch.counters.cost_class for launch, _, _ in doubted)
+                yield note(doubt, share=doubted_ms / total_ms, classes=list(classes))
+
+    def deal_out(self, shares: Mapping[str, float], total: float) -> Timing:
+        """Return the same kernels with `total` dealt out by the ops' shares, and no overheads."""
+        scale, kernels = total / (sum(shares.values()) or 1.0), self.program.kernels
+        kernel_counts = Counter(name for kernel in kernels for name in kernel.ops)
+        times = {name: shares.get(name, 0.0) * scale / n for name, n in kernel_counts.items()}
+        durations = [sum(times[name] for name in kernel.ops) for kernel in kernels]
+        tasks = _make_tasks(kernels, durations, [0.0] * len(kernels))
+        problem = Problem(tasks=tasks, buffers=self.problem.buffers)
+        return Timing(self.program, problem, [None] * len(kernels), times)
+
+    def scale(self, factor: float) -> Timing:
+        """Return the same problem with every time multiplied by `factor`."""
+        old = self.problem
+        problem = replace(
+            old,
+            tasks=tuple(
+                task._replace(
+                    duration_ms=task.duration_ms * factor, launch_ms=task.launch_ms * factor
+                )
+                for task in old.tasks
+            ),
+            launch_ms={device: ms * factor for device, ms in old.launch_ms.items()},
+            switch_ms=old.switch_ms * factor,
+            links={
+                ends: Link(link.latency_ms * factor, link.bytes_per_ms / factor, link.memory)
+                for ends, link in old.links.items()
+            },
+        )
+        return replace(self, problem=problem)
 
 
-def modelled(
-    family: Target, lowered: KernelProgram, pinned_ms: Mapping[str, float] = _NO_TIMES
+def cost_kernels(
+    model: CostModel, program: KernelProgram, pinned_ms: Mapping[str, float] | None = None
 ) -> Timing:
-    """Return times from the cost model and the profile, but for ops whose time the user pinned."""
-    profile = family.profile
-
-    @cache
-    def cost_of(device: str, work: KernelCounters) -> Cost:
-        return cost(profile, device, work, family.terms(device, work))
-
-    costs = tuple(cost_of(kernel.device, kernel.work) for kernel in lowered.kernels)
+    """Return times from the cost model, but for the ops whose time the user pinned."""
+    profile, launches = model.target.profile, [kernel.launch for kernel in program.kernels]
+    by_launch = {each: model.cost(each.device, each.counters) for each in dict.fromkeys(launches)}
+    costs = list(map(by_launch.__getitem__, launches))
+    durations_ms = [cost.duration_ms for cost in costs]
+    gaps_ms = model.target.launch_gaps_ms(program, durations_ms)
     if pinned_ms:
-        costs = _with_pinned_times(lowered.kernels, costs, pinned_ms)
+        costs = _pin_times(program.kernels, costs, pinned_ms)
+        durations_ms = [cost.duration_ms for cost in costs]
     links = {
         (link.source, link.target): Link(
             link.latency_ms, link.bandwidth_gb_per_s * 1e6, profile.devices[link.target].memory
@@ -59,22 +147,20 @@ def modelled(
         for link in profile.links.values()
     }
     problem = Problem(
-        tasks=tuple(
-            _task(kernel, each.duration_ms, kernel.launch_ms)
-            for kernel, each in zip(lowered.kernels, costs, strict=True)
-        ),
-        buffers=lowered.buffers,
+        tasks=_make_tasks(program.kernels, durations_ms, gaps_ms),
+        buffers=program.buffers,
         concurrent=profile.runtime.concurrent,
         launch_ms=profile.runtime.launch_ms,
         switch_ms=profile.runtime.switch_ms,
         links=links,
+        repeats=program.repeats,
     )
-    return Timing(lowered.kernels, problem, costs)
+    return Timing(program, problem, costs)
 
 
-def _with_pinned_times(
+def _pin_times(
     kernels: Sequence[Kernel], costs: Sequence[Cost], pinned_ms: Mapping[str, float]
-) -> tuple[Cost, ...]:
+) -> list[Cost]:
     """Return the costs with each pinned op's time shared evenly among its own kernels."""
     counts = Counter(kernel.ops[0] for kernel in kernels if kernel.ops)
     for kernel in kernels:
@@ -84,42 +170,18 @@ def _with_pinned_times(
                     f"--pin: '{name}' is fused into '{kernel.ops[0]}', so it has no time of its "
                     "own. Give that op the time of both"
                 )
-    return tuple(
+    return [
         Cost(pinned_ms[name] / counts[name], "pinned time", 1.0, 1.0, PINNED_BASIS)
         if kernel.ops and (name := kernel.ops[0]) in pinned_ms
-        else each
-        for kernel, each in zip(kernels, costs, strict=True)
+        else cost
+        for kernel, cost in zip(kernels, costs, strict=True)
+    ]
+
+
+def _make_tasks(
+    kernels: Sequence[Kernel], durations_ms: Sequence[float], gaps_ms: Sequence[float]
+) -> tuple[Task, ...]:
+    timed = zip(kernels, durations_ms, gaps_ms, strict=True)
+    return tuple(
+        [Task(k.name, k.launch.device, ms, k.reads, k.writes, gap) for k, ms, gap in timed]
     )
-
-
-def from_shares(timing: Timing, shares: Mapping[str, float], total: float) -> Timing:
-    """Return the same kernels with `total` dealt out by the ops' shares, and with no overheads."""
-    scale, kernels = total / (sum(shares.values()) or 1.0), timing.kernels
-    kernel_counts = Counter(name for kernel in kernels for name in kernel.ops)
-    times = {name: shares.get(name, 0.0) * scale / n for name, n in kernel_counts.items()}
-    tasks = (_task(each, sum(times[name] for name in each.ops)) for each in kernels)
-    problem = Problem(tasks=tuple(tasks), buffers=timing.problem.buffers)
-    return Timing(kernels, problem, (None,) * len(kernels), times)
-
-
-def scaled(timing: Timing, factor: float) -> Timing:
-    """The same problem with every time multiplied by `factor`."""
-    old = timing.problem
-    problem = replace(
-        old,
-        tasks=tuple(
-            task._replace(duration_ms=task.duration_ms * factor, launch_ms=task.launch_ms * factor)
-            for task in old.tasks
-        ),
-        launch_ms={device: ms * factor for device, ms in old.launch_ms.items()},
-        switch_ms=old.switch_ms * factor,
-        links={
-            ends: Link(link.latency_ms * factor, link.bytes_per_ms / factor, link.memory)
-            for ends, link in old.links.items()
-        },
-    )
-    return replace(timing, problem=problem)
-
-
-def _task(kernel: Kernel, duration_ms: float, launch_ms: float = 0.0) -> Task:
-    return Task(kernel.name, kernel.device, duration_ms, kernel.reads, kernel.writes, launch_ms)

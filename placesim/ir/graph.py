@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,13 +11,17 @@ from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frames import Rows, Table
 from placesim.ir.choices import Choices
+from placesim.ir.diagnostics import Diagnostic
 from placesim.ir.kernel_catalog import Catalog
-from placesim.ir.op import Op
+from placesim.ir.op import Op, form_of
 from placesim.ir.recording import SHAPES_FROM, Recording
+from placesim.ir.repeats import Repeat, count_items
 from placesim.ir.settings import Settings
 from placesim.ir.task_costs import Costs
 from placesim.ir.tensor import Tensor
 from placesim.ir.uncounted import Uncounted
+from placesim.ir.use_def import UseDef
+from placesim.on_demand import OnDemand, derive
 
 if TYPE_CHECKING:
     import networkx
@@ -33,7 +37,7 @@ def check_count(count: int, what: str = "ops", most: int = MAX_OPS) -> None:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Graph(Table):
+class Graph(Table, OnDemand):
     """Ops joined by the tensors that they share.
 
     A graph is checked when it is made, and `ops` is put in an order that can run: the given
@@ -74,6 +78,12 @@ class Graph(Table):
     """The graph that was timed, where this one is that at another size."""
     origin: Any = field(default=None, compare=False)
     """How to read it again at other sizes, where its source has flexible ones."""
+    repeats: tuple[Repeat, ...] = ()
+    """In a graph that the pipeline has folded, the stretches of `ops` that run several times."""
+    diagnostics: tuple[Diagnostic, ...] = field(default=(), compare=False)
+    """What the pipeline's passes have to say about it."""
+
+    _derived_from = frozenset(("ops", "inputs", "outputs", "parameters"))
 
     def __post_init__(self) -> None:
         self._check_names()
@@ -87,7 +97,7 @@ class Graph(Table):
             object.__setattr__(self, "ops", self._sorted(place))
 
     def __repr__(self) -> str:
-        return f"<Graph '{self.name}': {pluralise(len(self.ops), 'op')}>"
+        return f"<Graph '{self.name}': {pluralise(self.op_count, 'op')}>"
 
     @property
     def has_shapes(self) -> bool:
@@ -95,8 +105,38 @@ class Graph(Table):
         return self.structure not in ("chain", "tasks")
 
     @property
+    def has_edges(self) -> bool:
+        """Whether it is a model, whose ops pass tensors on to each other."""
+        return self.structure == "dag"
+
+    @property
+    def is_op_table(self) -> bool:
+        """Whether it lists ops with their tensors but no edges, as a trace or an op log does."""
+        return self.structure == "bag"
+
+    @property
+    def use_def(self) -> UseDef:
+        """The op that writes each tensor, and the ops that read it."""
+        return derive(self, "use_def", lambda graph: UseDef(graph.ops, graph.outputs))
+
+    @property
+    def forms(self) -> Sequence[int]:
+        """A number for each op, which is equal for ops that differ only in names and records."""
+        return derive(self, "forms", _number_forms)
+
+    @property
+    def counts(self) -> list[int]:
+        """How many times each op runs, which is once unless the graph is folded."""
+        return count_items(len(self.ops), self.repeats)
+
+    @property
+    def op_count(self) -> int:
+        """The number of ops, with every repeat written out."""
+        return sum(self.counts)
+
+    @property
     def shapes_from(self) -> str:
-        """What a user can do to get them, where they are not."""
+        """What a user can do to get shapes for a graph that has none."""
         if self.costs:
             return "A task graph has its own devices and costs, for `simulate` and `place`"
         return SHAPES_FROM.get(
@@ -106,11 +146,11 @@ class Graph(Table):
     @property
     def is_laid_out(self) -> bool:
         """Whether a compiler or a profiler has said how its ops' results are stored."""
-        return any(tensor.layout for op in self.ops for tensor in op.outputs)
+        return derive(self, "is_laid_out", _has_layouts)
 
     @property
     def is_timed(self) -> bool:
-        """Whether it has a measured time, of its ops or of the whole."""
+        """Whether the graph holds a measured time, of its ops or of the whole model."""
         is_whole = self.recording and self.recording.measured
         return bool(is_whole or any(op.recorded and op.recorded.measured_ms for op in self.ops))
 
@@ -129,14 +169,18 @@ class Graph(Table):
 
     @property
     def given(self) -> tuple[Tensor, ...]:
-        """What no op computes and is no constant: the inputs, and in a bag every operand."""
-        if self.structure != "bag":
+        """The tensors that no op computes and that are not constants."""
+        if not self.is_op_table:
             return self.inputs
         operands = (*self.inputs, *(tensor for op in self.ops for tensor in op.inputs))
         return tuple({each.name: each for each in operands if not each.constant}.values())
 
+    def shares_ops_with(self, other: Graph) -> bool:
+        """Return whether one graph is a copy of the other in which the ops were left alone."""
+        return self._derived is other._derived or self.ops is other.ops
+
     def to_networkx(self) -> networkx.DiGraph[str]:
-        """A node for each op, and an edge wherever one op reads another's output.
+        """Return a node for each op, and an edge wherever one op reads another's output.
 
         Nodes have `op`, `kind` and `flops`. Edges have `tensors` (names) and `bytes`. In a chain,
         edges only give the order. There and in a task graph, `flops` and `bytes` are None.
@@ -236,3 +280,12 @@ class Graph(Table):
             loop = [edge[0] for edge in networkx.find_cycle(graph)]
             shown = loop if len(loop) <= 6 else [*loop[:3], "...", *loop[-2:]]
             raise PlacesimError(f"the ops form a cycle: {' -> '.join([*shown, loop[0]])}") from None
+
+
+def _number_forms(graph: Graph) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(form_of(op), len(numbers)) for op in graph.ops]
+
+
+def _has_layouts(graph: Graph) -> bool:
+    return any(tensor.layout for op in graph.ops for tensor in op.outputs)

@@ -14,7 +14,7 @@ NO_MODULE = "(none)"
 def groups(graph: Graph, modules: Iterable[str | None]) -> dict[str | None, str]:
     """Each module's group: its first name below what all share. A model is a group of its own."""
     named = dict.fromkeys(modules)
-    if graph.structure == "bag":
+    if graph.is_op_table:
         return {module: module or NO_MODULE for module in named}
     paths = {module: module.split(".") for module in named if module}
     levels = zip(*paths.values(), strict=False)
@@ -31,7 +31,7 @@ def groups(graph: Graph, modules: Iterable[str | None]) -> dict[str | None, str]
 
 def models(graph: Graph) -> dict[str, int]:
     """The op count of each model of a table."""
-    names = (op.module for op in graph.ops if op.module and graph.structure == "bag")
+    names = (op.module for op in graph.ops if op.module and graph.is_op_table)
     return dict(Counter(names).most_common())
 
 

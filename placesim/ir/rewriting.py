@@ -1,64 +1,87 @@
-"""The same graph with other tensors."""
+"""Rewrites of a graph's tensors and ops that keep it valid, so that it need not be checked again."""
 
-from collections.abc import Callable
-from copy import copy
-from dataclasses import replace
+from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from itertools import accumulate, chain
+from operator import attrgetter, is_
+
+from placesim.ir.diagnostics import Diagnostic
 from placesim.ir.graph import Graph
 from placesim.ir.op import Op
+from placesim.ir.repeats import Repeat
 from placesim.ir.tensor import Tensor
+from placesim.on_demand import evolve
+
+_KEYWORDS = tuple(field.name for field in fields(Op) if field.kw_only and field.init)
+_get_keywords = attrgetter(*_KEYWORDS)
 
 
-def rewritten(
+def map_tensors(
     graph: Graph,
-    tensor_of: Callable[[Tensor, Op | None], Tensor],
-    op_of: Callable[[Op], Op],
+    convert: Callable[[Tensor, Op | None], Tensor],
+    finish: Callable[[Op], Op] | None = None,
 ) -> Graph:
-    """Each tensor goes through `tensor_of` once, in order and with the first op that has it.
+    """Replace each tensor by what `convert` makes of it, which must keep its name.
 
-    Each op then goes through `op_of`, with its new tensors.
+    `convert` is called once for each tensor, in order, with the first op that mentions it. Each
+    op then goes through `finish`, with its new tensors.
     """
-    done: dict[str, Tensor] = {}
+    converted: dict[str, Tensor] = {}
 
-    def changed(tensors: tuple[Tensor, ...], op: Op | None = None) -> tuple[Tensor, ...]:
+    def convert_all(tensors: tuple[Tensor, ...], op: Op | None = None) -> tuple[Tensor, ...]:
         new, is_same = [], True
         for tensor in tensors:
-            if (other := done.get(tensor.name)) is None:
-                other = done[tensor.name] = tensor_of(tensor, op)
+            if (other := converted.get(tensor.name)) is None:
+                other = converted[tensor.name] = convert(tensor, op)
             new.append(other)
             is_same &= other is tensor
         return tensors if is_same else tuple(new)
 
-    def rewired(op: Op) -> Op:
-        inputs, outputs = changed(op.inputs, op), changed(op.outputs, op)
-        is_same = inputs is op.inputs and outputs is op.outputs
-        return op if is_same else replace(op, inputs=inputs, outputs=outputs)
-
-    ops = tuple(op_of(rewired(op)) for op in graph.ops)
-    ends = changed(graph.inputs), changed(graph.outputs)
-    parameters = tuple(tensor_of(tensor, None) for tensor in graph.parameters)
-    if (ops, ends, parameters) == (graph.ops, (graph.inputs, graph.outputs), graph.parameters):
-        return graph
-    return replace(graph, ops=ops, inputs=ends[0], outputs=ends[1], parameters=parameters)
-
-
-def noted(graph: Graph, *notes: str, needs_conversion: bool | None = None) -> Graph:
-    """The graph with more notes. Unlike `replace`, this does not check it all over again."""
-    new = copy(graph)
-    object.__setattr__(new, "notes", (*graph.notes, *notes))
-    if needs_conversion is not None:
-        object.__setattr__(new, "needs_conversion", needs_conversion)
-    return new
+    ops = [rewire(op, convert_all(op.inputs, op), convert_all(op.outputs, op)) for op in graph.ops]
+    parts = {
+        "ops": tuple(map(finish, ops) if finish else ops),
+        "inputs": convert_all(graph.inputs),
+        "outputs": convert_all(graph.outputs),
+        "parameters": tuple([convert(tensor, None) for tensor in graph.parameters]),
+    }
+    changes = {
+        key: new for key, new in parts.items() if not all(map(is_, new, getattr(graph, key)))
+    }
+    return evolve(graph, **changes) if changes else graph
 
 
-def as_view(op: Op) -> Op:
-    """An op that has nothing left to do."""
+def map_ops(graph: Graph, rewrite: Callable[[Op], Iterable[Op]]) -> Graph:
+    """Replace each op by the ops that `rewrite` gives for it, which repeat as often as it did."""
+    rewritten = [tuple(rewrite(op)) for op in graph.ops]
+    starts = [0, *accumulate(map(len, rewritten))]
+    repeats = (Repeat(starts[each.start], starts[each.stop], each.times) for each in graph.repeats)
+    return evolve(graph, ops=tuple(chain.from_iterable(rewritten)), repeats=tuple(repeats))
+
+
+def rewire(op: Op, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Op:
+    """Return the op with other tensors. This takes half the time of `dataclasses.replace`."""
+    if inputs is op.inputs and outputs is op.outputs:
+        return op
+    keywords = dict(zip(_KEYWORDS, _get_keywords(op), strict=True))
+    return Op(op.name, op.kind, op.type, inputs, outputs, **keywords)
+
+
+def add_diagnostics(graph: Graph, *diagnostics: Diagnostic) -> Graph:
+    """Return the graph with what a pass has to say about it."""
+    return evolve(graph, diagnostics=(*graph.diagnostics, *diagnostics))
+
+
+def to_view(op: Op) -> Op:
+    """Turn an op that has nothing left to do into a view of its first input."""
     same_as = None if op.type == "identity" else "identity"
     return replace(op, kind="view", same_as=same_as, inputs=op.inputs[:1], roles=op.roles[:1])
 
 
-def without_idle_cast(op: Op) -> Op:
-    """The op, or a view if it is a cast that changes nothing."""
+def drop_idle_cast(op: Op) -> Op:
+    """Turn a cast that changes nothing into a view, and return any other op as it is."""
+    if op.kind != "cast":
+        return op
     ends = (*op.inputs[:1], *op.outputs)
-    is_idle = op.kind == "cast" and len(ends) == 2 and ends[0].dtype == ends[1].dtype
-    return as_view(op) if is_idle else op
+    return to_view(op) if len(ends) == 2 and ends[0].dtype == ends[1].dtype else op

@@ -1,14 +1,13 @@
 """A graph at the sizes that `--dim` asks for: read at those its source has, resized to the rest."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from placesim.errors import PlacesimError, located, unknown_name
-from placesim.ir import Graph, Op
+from placesim.ir import Graph
 from placesim.ir.sizes import CARRIED, Sizes, can_carry, no_such_size
-from placesim.ir.uncounted import Uncounted
+from placesim.on_demand import evolve
 from placesim.passes.batch_axis import find_batch_names
 from placesim.passes.resizing import input_axes, resize, size_of
 
@@ -17,10 +16,8 @@ Step = Callable[[Graph], Graph]
 
 class _Origin(NamedTuple):
     sizes: Sizes
-    ops: tuple[Op, ...]
-    """Those that were read. A graph that has others has been edited since."""
-    uncounted: tuple[Uncounted, ...]
-    """What the reader left uncounted. It decides that afresh at other sizes."""
+    graph: Graph
+    """The graph as it was read. One that has other ops has been edited since."""
 
 
 def check_sizes(dims: Mapping[str, int] | None) -> Sizes:
@@ -48,10 +45,7 @@ def apply_sizes(graph: Graph, sizes: Sizes) -> Graph:
         if not is_set:
             carried["batch"] = sizes["batch"]
     graph = _carry(graph, carried, sizes.offered)
-    if sizes.offered:
-        # Nothing else holds the graph yet, and a copy would be checked all over again.
-        object.__setattr__(graph, "origin", _Origin(sizes, graph.ops, graph.uncounted))
-    return graph
+    return evolve(graph, origin=_Origin(sizes, graph)) if sizes.offered else graph
 
 
 def at_sizes(graph: Graph, dims: Mapping[str, int]) -> Graph:
@@ -67,8 +61,9 @@ def at_sizes(graph: Graph, dims: Mapping[str, int]) -> Graph:
         sizes = Sizes(old | _outrank(graph, old, asked) | asked)
         sizes.read_again = old.read_again
         again = apply_sizes(sizes.read_again(sizes), sizes)
-    added = (each for each in graph.uncounted if each not in origin.uncounted)
-    return replace(
+    # The reader decides its own gaps afresh at other sizes.
+    added = (each for each in graph.uncounted if each not in origin.graph.uncounted)
+    return evolve(
         again,
         name=graph.name,
         choices=graph.choices,
@@ -85,7 +80,7 @@ def list_dims(graph: Graph) -> list[str]:
 
 def _find_origin(graph: Graph) -> _Origin | None:
     origin: _Origin | None = graph.origin
-    return origin if origin and origin.ops is graph.ops else None
+    return origin if origin and graph.shares_ops_with(origin.graph) else None
 
 
 def _read_then(read: Callable[[Sizes], Graph], step: Step, sizes: Sizes) -> Graph:

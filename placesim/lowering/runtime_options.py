@@ -8,8 +8,17 @@ from typing import Any, ClassVar, NamedTuple
 
 from placesim.hardware import Profile
 from placesim.ir import Graph
+from placesim.ir.diagnostics import Diagnostic, note
 from placesim.passes import precision
 from placesim.passes.precision import Precision
+
+COMPUTE_UNITS = {
+    "all": ("ane", "gpu", "cpu"),
+    "cpu-and-ne": ("ane", "cpu"),
+    "cpu-and-gpu": ("gpu", "cpu"),
+    "cpu-only": ("cpu",),
+}
+"""The devices that each of Core ML's settings allows, best first."""
 
 CHECK_ACCURACY = "check the model's accuracy"
 UNPACKED_FREE = f"if unpacking is free; {CHECK_ACCURACY}"
@@ -47,27 +56,22 @@ class RuntimeOptions:
         self.profile = profile
 
     def is_rate(self, key: str) -> bool:
-        """Whether kernels need only be costed again when this figure changes."""
+        """Return whether kernels need only be costed again when this figure changes."""
         return _matches(key, self.rates)
 
-    @property
-    def has_fixed_gaps(self) -> bool:
-        """Whether the wait before a kernel is the same however long the others take."""
-        return True
-
     def own(self, asked: Precision) -> Precision:
-        """The same in the chip's own types."""
+        """Return a precision in the chip's own types."""
         return Precision(
             precision.nearest("weights", asked.weights, self.weights),
             precision.nearest("activations", asked.activations, self.activations),
         )
 
     def figures(self, wanted: Precision) -> Mapping[str, Any]:
-        """The profile's values that stand for a precision."""
+        """Return the profile's values that stand for a precision."""
         return {}
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
-        """A converted graph with the rest of a precision. Only bytes change, and no rate."""
+        """Apply the part of a precision that no figure stands for. Only bytes change, and no rate."""
         if wanted.activations == "int8":
             graph = precision.with_floats(graph, "int8", lambda tensor: not tensor.constant)
             graph = precision.narrow_floats(graph)
@@ -83,29 +87,29 @@ class RuntimeOptions:
             )
         return graph
 
-    def remarks(self, wanted: Precision) -> Iterator[str]:
-        """What the model leaves out at this precision."""
-        yield "That changes bytes here, and not the rate of arithmetic. Unpacking is taken as free."
+    def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
+        """Yield what the cost model leaves out at this precision."""
+        yield note("roofline.bytes_only")
         if wanted.activations == "int8" and not wanted.weights:
-            yield "Float weights are held in 16 bits; --set weights=int8 quantises them too."
+            yield note("roofline.float_weights")
 
     def usual(self, graph: Graph) -> Mapping[str, Any]:
-        """The settings that bring a model to the precision that this chip is usually run at."""
+        """Return the settings that bring a model to the precision that is usual on this chip."""
         return {}
 
     def precision_of(self, graph: Graph) -> str | None:
-        """'fp16', or 'fp16, weights int8', for a converted graph."""
+        """Return a legalised graph's precision as text, such as 'fp16, weights int8'."""
         activations, weights = precision.mainly(graph)
         return (
             activations if weights in (None, activations) else f"{activations}, weights {weights}"
         )
 
     def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
-        """How kernels reach the devices that are allowed."""
+        """Say how kernels reach the devices that are allowed."""
         return "op by op"
 
     def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
-        """The changes of a setting or a precision that are worth simulating."""
+        """Yield the changes of a setting or a precision that are worth simulating."""
         if precision.mainly(graph)[1] in precision.FLOATS:
             yield Lever("Quantise the weights to int8", {"weights": "int8"}, UNPACKED_FREE)
 

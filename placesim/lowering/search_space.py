@@ -1,17 +1,33 @@
-"""The choices that a runtime leaves to its user, in the form that a search goes through."""
+"""The layouts and tilings that each node of a lowered graph can take, with their costs."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from placesim.ir import Choice, Graph
+from placesim.errors import PlacesimError
+from placesim.ir import Choice
+from placesim.ir.diagnostics import Diagnostic
+from placesim.lowering.driver import Lowering
+from placesim.lowering.program import KernelProgram
+from placesim.lowering.sequences import KernelSequence, Launch
+from placesim.lowering.tunable import Setting, TunableTarget
+from placesim.memory.liveness import find_live_ranges
+from placesim.memory.plans import Failure, MemoryPlan
 
-State = Hashable
-"""How a tensor is stored. None is the way that it would be anyhow, in main memory."""
+State = int | None
+"""The number of a tensor's layout. None is its default layout, in main memory."""
+
+# A tensor that waits longer than this many nodes for its last reader stays off the chip. It would
+# save one write and one read, and crowd all that runs in between.
+_LONGEST_STAY = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class SearchNode:
     """Ops that get one choice between them, the main one first."""
 
     ops: tuple[str, ...]
@@ -33,96 +49,157 @@ class Option:
     held_bytes: tuple[int, ...]
     """The state of each output, and the on-chip memory that it keeps."""
     is_default: bool
-    plan: Any = None
-    """The family's own."""
+    sequence: Any = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Setting:
-    """An option in words."""
+class TilingSpace:
+    """A graph's nodes in running order, and the options of each.
 
-    choice: str
-    """As `--pin` takes it."""
-    kernels: tuple[str, ...] = ()
-    program: str | None = None
-    cores: int | None = None
-    tiling: Mapping[str, int] = field(default_factory=dict)
-    config: str | None = None
-    """Code for the vendor's API, which no compiler has seen."""
-    buffer: str | None = "L1"
-    """The memory on chip that it mainly takes."""
-    buffer_bytes: Mapping[str, int] = field(default_factory=dict)
-    """What it takes of each, where a core has several."""
+    The lowering's own configs are the defaults. No option goes against a pin.
+    """
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StoredTensor:
-    """How one tensor is stored. docs/tiling.md describes each field, as a JSON key."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    layout: str
-    memory: str
-    logical_bytes: int
-    stored_bytes: int
-    constant: bool = False
-    sharding: str | None = None
-    tile_grid: tuple[int, ...] | None = None
-    shard_grid: tuple[int, ...] | None = None
-    shard_shape: tuple[int, ...] | None = None
-    bank_bytes: int | None = None
-    recorded_shape: tuple[int, ...] | None = None
-    recorded_check: str | None = None
-    device_shape: tuple[int, ...] | None = None
-    padding_pct: float = field(init=False)
-    mostly_padding: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        used = min(self.logical_bytes / self.stored_bytes, 1) if self.stored_bytes else 1
-        object.__setattr__(self, "padding_pct", 100 * (1 - used))
-        object.__setattr__(self, "mostly_padding", used < 0.5)
-
-
-class Space(Protocol):
-    """A graph's nodes in the order that they run, and the options of each."""
-
-    nodes: Sequence[Node]
-    capacity_bytes: int
-    """Of the memory on chip."""
-    warnings: Sequence[str]
-    api: str
-    """What a setting's code is."""
-    grid: tuple[int, int] | None
-    """The rows and columns of the cores, where tensors can be sharded over them."""
+    def __init__(
+        self, lowering: Lowering, pins: Mapping[str, Choice], time_ms: Callable[[Launch], float]
+    ) -> None:
+        assert isinstance(lowering.target, TunableTarget)
+        self.lowering, self.target, self.time_ms = lowering, lowering.target, time_ms
+        self.capacity_bytes = self.target.on_chip_capacity_bytes
+        self.pins, counts = lowering.read_configs(pins), Counter(lowering.numbers)
+        self.nodes: Sequence[SearchNode] = [
+            SearchNode(
+                tuple(op.name for op in group.ops), reads, writes, pin.is_set, counts[number]
+            )
+            for (group, _, reads, writes), pin, number in zip(
+                lowering.nodes, self.pins, lowering.numbers, strict=True
+            )
+        ]
+        self._resting = dict(lowering.input_layouts)
+        for node in lowering.nodes:
+            layouts = self.target.default_layouts(node.signature)
+            self._resting.update(zip(node.writes, layouts, strict=True))
+        self._is_movable = list(self._find_movable())
+        self._kinds = self._number_kinds()
+        self._states: dict[Hashable, int] = {}
+        self._layouts: list[Hashable] = []
+        self._options: dict[Hashable, list[Option]] = {}
+        self._defaults: dict[Hashable, Option] = {}
+        self._settings: dict[KernelSequence, Setting] = {}
 
     def options(self, at: int, states: tuple[State, ...]) -> Sequence[Option]:
-        """Those worth weighing for a node whose inputs are in these states. At least one."""
+        """Return the options worth weighing for a node whose inputs are in these states."""
+        key = self._kinds[at], states
+        if key not in self._options:
+            options = list(self.try_candidates(at, self._input_layouts(at, states)))
+            if self.target.keeps_tensors_on_chip:
+                options = list(self._shortlist(options))
+            # A saved choice holds for the inputs that it was made for, and perhaps for no others.
+            with suppress(PlacesimError):
+                options = options if self.pins[at].is_set else [self.default(at, states), *options]
+            self._options[key] = options or [self.default(at, states)]
+        return self._options[key]
 
     def default(self, at: int, states: tuple[State, ...]) -> Option:
-        """What the file recorded, or else what the runtime would do."""
+        """Return the option of the saved choice, or else the file's, or else the runtime's."""
+        key = self._kinds[at], states
+        if key not in self._defaults:
+            layouts, config = self._input_layouts(at, states), self.lowering.configs[at]
+            sequence = self.lowering.select(at, layouts, config)
+            self._defaults[key] = self._evaluate(at, sequence, is_default=True)
+        return self._defaults[key]
+
+    def try_candidates(self, at: int, layouts: tuple[Hashable, ...]) -> Iterator[Option]:
+        """Yield every candidate that the runtime would take. Raise if a pin leaves none."""
+        target, pin, saved = self.target, self.pins[at], self.lowering.configs[at]
+        signature, usual = self.lowering.nodes[at].signature, None
+        configs = list(target.candidates(signature, layouts, saved, pin, self._is_movable[at]))
+        if pin.is_set:
+            # Under a pin, the default is the saved config with no more changed than the pin says.
+            usual = target.knobs.overlay(saved, pin)
+            configs = [*dict.fromkeys((usual, *(target.knobs.overlay(c, pin) for c in configs)))]
+        errors = []
+        for config in configs:
+            try:
+                sequence = self.lowering.select(at, layouts, config)
+            except PlacesimError as error:
+                errors.append(error)
+                continue
+            if config == usual or target.is_launchable(sequence):
+                yield self._evaluate(at, sequence, is_default=config == usual)
+        if pin.is_set and len(errors) == len(configs):
+            raise errors[0]
+
+    def link(self, chosen: Sequence[Option]) -> KernelProgram:
+        """Return the program that has an option for each node."""
+        return self.lowering.link([option.sequence for option in chosen])
 
     def overflows(self, chosen: Sequence[Option]) -> list[int]:
-        """The nodes at which the runtime's own allocator would run out of on-chip memory."""
+        """Return the nodes at which the runtime's own allocator runs out of on-chip memory."""
+        failures = self.target.plan_memory(self.link(chosen)).failures
+        positions = {node.ops[0]: at for at, node in enumerate(self.nodes)} if failures else {}
+        return [positions[f.op] for f in failures if f.memory in self.target.on_chip_memories]
 
-    def choice(self, option: Option) -> Choice:
-        """An option as a plan keeps it."""
+    def choice(self, at: int, option: Option) -> Choice:
+        """Return an option as a plan keeps it. A default leaves open what it did not ask for."""
+        config = option.sequence.asked if option.is_default else option.sequence.config
+        return self.target.knobs.to_choice(config, self.lowering.nodes[at].group.device)
 
-    def setting(self, at: int, option: Option) -> Setting:
-        """An option in words."""
+    def setting(self, option: Option) -> Setting:
+        """Return an option in words."""
+        if option.sequence not in self._settings:
+            self._settings[option.sequence] = self.target.setting(option.sequence)
+        return self._settings[option.sequence]
 
-    def tensors(self, chosen: Sequence[Option]) -> list[StoredTensor]:
-        """The graph's tensors, with an option for each node."""
+    def _find_movable(self) -> Iterator[bool]:
+        last = find_live_ranges([node.reads for node in self.nodes]).last
+        returned = self.lowering.graph.use_def.returned
+        for at, node in enumerate(self.nodes):
+            stays = (0 if name in returned else last.get(name, 0) - at for name in node.writes)
+            yield all(0 < stay <= _LONGEST_STAY for stay in stays)
+
+    def _number_kinds(self) -> list[int]:
+        """Return a number for each node, which is equal for nodes that have the same options."""
+        lowering, kinds = self.lowering, dict[Hashable, int]()
+        resting = (tuple(map(self._resting.get, node.reads)) for node in self.nodes)
+        parts = lowering.numbers, self.pins, lowering.configs, self._is_movable, resting
+        return [kinds.setdefault(key, len(kinds)) for key in zip(*parts, strict=True)]
+
+    def _input_layouts(self, at: int, states: tuple[State, ...]) -> tuple[Hashable, ...]:
+        pairs = zip(self.nodes[at].reads, states, strict=True)
+        return tuple(self._resting.get(n) if s is None else self._layouts[s] for n, s in pairs)
+
+    def _evaluate(self, at: int, sequence: KernelSequence, is_default: bool) -> Option:
+        peak_bytes, held_bytes = self.target.on_chip_bytes(sequence)
+        states = list[State]()
+        outputs = zip(self.nodes[at].writes, sequence.layouts, held_bytes, strict=True)
+        for name, layout, size_bytes in outputs:
+            if layout not in self._states:
+                self._states[layout] = len(self._layouts)
+                self._layouts.append(layout)
+            is_resting = not size_bytes and layout == self._resting[name]
+            states.append(None if is_resting else self._states[layout])
+        time_ms = sum(self.time_ms(launch) + launch.gap_ms for launch in sequence.launches)
+        return Option(time_ms, peak_bytes, tuple(states), held_bytes, is_default, sequence)
+
+    def _shortlist(self, options: Sequence[Option]) -> Iterator[Option]:
+        """Yield, for each state of the outputs: the fastest, the smallest, and one in between."""
+        by_states: dict[Hashable, list[Option]] = defaultdict(list)
+        for option in options:
+            by_states[option.states].append(option)
+        for rivals in by_states.values():
+            front: list[Option] = []
+            for option in sorted(rivals, key=lambda each: (each.peak_bytes, each.time_ms)):
+                is_faster = not front or option.time_ms < front[-1].time_ms
+                if not front or (is_faster and option.peak_bytes <= self.capacity_bytes):
+                    front.append(option)
+            defaults = (each for each in rivals if each.is_default)
+            yield from dict.fromkeys((*defaults, front[-1], front[len(front) // 2], front[0]))
 
 
 @runtime_checkable
-class TunableTarget(Protocol):
-    """A family whose runtime takes layouts and tilings from its user."""
+class Remedies(Protocol):
+    """A target that can search for the change that gets past a failed allocation."""
 
-    def choice_of(self, text: str) -> Choice:
-        """What the words of a pin say."""
-
-    def space(
-        self, graph: Graph, choices: Mapping[str, Choice], pins: Mapping[str, Choice]
-    ) -> Space:
-        """`choices` has one for each op, and is the default. No option goes against a pin."""
+    def find_remedies(
+        self, space: TilingSpace, program: KernelProgram, plan: MemoryPlan
+    ) -> Iterator[tuple[Failure, Diagnostic | None]]:
+        """Yield the failures that are worth showing, each with a remedy if one was sought."""

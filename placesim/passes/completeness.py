@@ -36,7 +36,7 @@ def uncounted_in(
         covered = {name for gap in graph.uncounted for name in gap.ops}.union(pinned)
         gaps += _unknown_ops([op for op in ops if op.kind == "unknown" and op.name not in covered])
         # A table counts such a size at its largest, and lists the sizes of the ops that follow.
-        if "stand_in_size" not in declared and graph.structure != "bag":
+        if "stand_in_size" not in declared and not graph.is_op_table:
             gaps += _stand_in_sizes(ops)
     return tuple(gaps)
 

@@ -1,136 +1,162 @@
-"""Ops to steps: an op, with those that a runtime fuses onto its output."""
+"""Group a graph's ops into the sets that a runtime runs as one kernel."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from __future__ import annotations
 
-from placesim.ir import AttentionDims, Choice, Graph, Op, Tensor
-from placesim.ir.kinds import KINDS
-from placesim.lowering import cost_classes
-from placesim.lowering.kernels import KernelCounters
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import NamedTuple
 
-_BIAS_TYPES = ("add", "batch_norm", "maximum", "minimum", "mul", "sub")
-Readers = Mapping[str, set[str | None]]
+from placesim.ir import Graph, Op, Tensor
+from placesim.passes import patterns
+from placesim.passes.patterns import Pattern
 
 
-@dataclass(slots=True, eq=False)
+class Fusion(NamedTuple):
+    """One entry of a runtime's table of fusions: the ops of a match become one kernel."""
+
+    name: str
+    pattern: Pattern
+    device: str | None = None
+    """The only device that does it. None stands for every device."""
+
+
 class FusionGroup:
-    """What becomes one kernel."""
+    """An op, with the ops that are fused onto it."""
 
-    ops: list[Op]
-    device: str
-    segment: int
-    is_read: bool = True
-    """False in a bag of ops, where nothing reads what a step leaves behind."""
-    keeps_last_axis: bool = False
-    """Its device has to copy a tensor to change the last axis."""
-    head: Op = field(init=False)
-    """The op that does the main work."""
-    inputs: list[Tensor] = field(init=False)
-    """What it reads from outside itself, each tensor once."""
-    outputs: tuple[Tensor, ...] = field(init=False)
-    """What it leaves behind."""
+    __slots__ = (
+        *("count", "device", "head", "inputs", "is_isolated", "is_view", "ops", "outputs"),
+        *("positions", "segment"),
+    )
 
-    def __post_init__(self) -> None:
-        [self.head] = self.ops
-        self.inputs = list({tensor.name: tensor for tensor in self.head.inputs}.values())
-        self.outputs = self.head.outputs
-
-    def add(self, op: Op) -> None:
-        """Fuse an op onto its end."""
-        known = {tensor.name for each in self.ops for tensor in (*each.inputs, *each.outputs)}
-        self.inputs += {each.name: each for each in op.inputs if each.name not in known}.values()
+    def __init__(self, op: Op, at: int, device: str, segment: int, is_isolated: bool) -> None:
+        self.head = op
+        """The first op, which does the main work."""
+        self.ops, self.positions = [op], [at]
+        self.device = device
+        self.segment = segment
+        """It is the same for consecutive ops on one device."""
+        self.is_isolated = is_isolated
+        """It is a row of an op table or a trace, so no other group feeds it or reads it."""
+        self.inputs = _drop_duplicates(op.inputs)
+        """The tensors that it reads from outside itself, each once."""
         self.outputs = op.outputs
-        self.ops.append(op)
+        self.is_view = op.kind == "view" and _is_view(op, is_isolated)
+        """It only gives its input another shape or name."""
+        self.count = 1
+        """How many groups of the unrolled graph it stands for."""
 
-    @property
-    def is_view(self) -> bool:
-        """Whether it only renames its input."""
-        op = self.head
-        if op.kind != "view" or not op.outputs:
-            return False
-        if op.operator in ("broadcast", "empty") or not self.is_read:
-            return True
-        if not op.inputs or len(op.outputs) != 1:
-            return False
-        before, after = (tensor.shape[-1:] or (1,) for tensor in (op.inputs[0], op.outputs[0]))
-        return not self.keeps_last_axis or before == after
+    def absorb(self, graph: Graph, positions: Sequence[int]) -> None:
+        """Become the ops at these positions, in order. The first must be the present head."""
+        self.positions, self.ops = list(positions), [graph.ops[at] for at in positions]
+        inner = {tensor.name for op in self.ops for tensor in op.outputs}
+        outer = [tensor for op in self.ops for tensor in op.inputs if tensor.name not in inner]
+        self.inputs, self.outputs = _drop_duplicates(outer), self.ops[-1].outputs
+        self.is_view = False
 
-    def takes(self, op: Op) -> bool:
-        """Whether it is a product that has had no activation yet, and `op` keeps its shape."""
-        if self.head.kind not in ("conv", "matmul") or self.ops[-1].kind == "activation":
-            return False
-        return len(self.outputs) == 1 and [t.shape for t in op.outputs] == [self.outputs[0].shape]
-
-
-def readers_of(graph: Graph) -> dict[str, set[str | None]]:
-    """The ops that read each tensor, by name. None stands for the model's caller."""
-    readers: dict[str, set[str | None]] = defaultdict(set)
-    for op in graph.ops:
-        for tensor in op.inputs:
-            readers[tensor.name].add(op.name)
-    for tensor in graph.outputs:
-        readers[tensor.name].add(None)
-    return readers
+    def form_in(self, graph: Graph) -> Hashable:
+        """Return a key that is equal for groups that differ only in their names."""
+        if len(self.ops) == 1 and self.inputs is self.head.inputs:
+            return graph.forms[self.positions[0]], self.device
+        slots = {tensor.name: at for at, tensor in enumerate(self.inputs)}
+        wiring = [slots.get(tensor.name) for op in self.ops for tensor in op.inputs]
+        return *map(graph.forms.__getitem__, self.positions), self.device, *wiring
 
 
-def fused(
+def fuse(
     graph: Graph,
-    choices: Mapping[str, Choice],
-    fuses: Callable[[FusionGroup, Op], bool],
-    readers: Readers | None = None,
+    devices: Sequence[str],
+    fusions: Sequence[Fusion],
+    unit_of: Callable[[str], str] = str,
 ) -> list[FusionGroup]:
-    """An op may join the step that writes its latest operand, if nothing else reads that."""
-    readers = readers or readers_of(graph)
-    groups: list[FusionGroup] = []
-    writer: dict[str, int] = {}
+    """Apply a table of fusions, given each op's device, and return the groups in running order.
+
+    Ops fuse only within one segment, where devices with the same `unit_of` count as one. A group
+    runs in the place of its first op, so all else that it reads must be ready by then. A longer
+    match takes over the groups that lie inside it.
+    """
+
+    @cache
+    def find_candidates(operator: str, kind: str, unit: str) -> list[Pattern]:
+        usable = (each.pattern for each in fusions if each.device in (None, unit))
+        return [pattern for pattern in usable if not pattern.roots.isdisjoint((operator, kind))]
+
+    units = {device: unit_of(device) for device in set(devices)}
+    is_isolated, group_of = graph.is_op_table, list[FusionGroup]()
     segment, previous = 0, None
-    for op in graph.ops:
-        device = choices[op.name].device
-        segment, previous = segment + (device != previous), device
-        at, name = max([(-1, ""), *[(writer.get(t.name, -1), t.name) for t in op.inputs]])
-        may_join = at >= 0 and len(readers[name]) == 1 and groups[at].segment == segment
-        if may_join and groups[at].takes(op) and fuses(groups[at], op):
-            groups[at].add(op)
-        else:
-            at = len(groups)
-            groups.append(FusionGroup([op], device, segment, graph.structure != "bag"))
-        for tensor in op.outputs:
-            writer[tensor.name] = at
-    return groups
+    for at, (op, device) in enumerate(zip(graph.ops, devices, strict=True)):
+        if (unit := units[device]) != previous:
+            segment, previous = segment + 1, unit
+        group = None
+        for pattern in () if is_isolated else find_candidates(op.operator, op.kind, unit):
+            if group := _join(graph, pattern, at, segment, group_of):
+                break
+        group_of.append(group or FusionGroup(op, at, device, segment, is_isolated))
+    return list(dict.fromkeys(group_of))
+
+
+def _join(
+    graph: Graph, pattern: Pattern, at: int, segment: int, group_of: list[FusionGroup]
+) -> FusionGroup | None:
+    """Merge the first legal match that ends at an op, and return its group."""
+    producers = graph.use_def.producers
+    for match in patterns.find_matches(pattern, at, graph.use_def):
+        positions = sorted(match.positions)
+        first, earlier = positions[0], positions[:-1]
+        if not earlier or group_of[first].segment != segment:
+            continue
+        if any(other not in positions for each in earlier for other in group_of[each].positions):
+            continue
+        writers = (producers.get(t.name) for each in positions[1:] for t in graph.ops[each].inputs)
+        outer = (each for each in writers if each is not None and each not in positions)
+        if all(group_of[each].positions[0] < first for each in outer):
+            group = group_of[first]
+            group.absorb(graph, positions)
+            for each in earlier:
+                group_of[each] = group
+            return group
+    return None
+
+
+def _drop_duplicates(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(tensors) < 2:
+        return tensors
+    distinct = {tensor.name: tensor for tensor in tensors}
+    return tensors if len(distinct) == len(tensors) else tuple(distinct.values())
+
+
+def _is_view(op: Op, is_isolated: bool) -> bool:
+    if not op.outputs:
+        return False
+    is_one_to_one = bool(op.inputs) and len(op.outputs) == 1
+    return is_one_to_one or is_isolated or op.operator in ("broadcast", "empty")
 
 
 def activation_inputs(op: Op) -> list[Tensor]:
-    """The operands that are not constants."""
+    """Return the operands of an op that are not constants."""
     return [tensor for tensor in op.inputs if not tensor.constant]
 
 
+def is_unary(op: Op) -> bool:
+    """Return whether an op turns one activation into one result of the same shape."""
+    operands = activation_inputs(op)
+    return len(operands) == len(op.outputs) == 1 and operands[0].shape == op.outputs[0].shape
+
+
 def is_scale_or_bias(op: Op) -> bool:
-    """Whether it applies one constant to each channel of a tensor."""
+    """Return whether an op applies one constant to each channel of a tensor."""
+    if op.operator not in SCALE.names or len(activation_inputs(op)) != 1:
+        return False
     constants = (tensor for tensor in op.inputs if tensor.constant)
-    return (
-        op.operator in _BIAS_TYPES
-        and len(activation_inputs(op)) == 1
-        and all(sum(size > 1 for size in each.held_shape) <= 1 for each in constants)
-    )
+    return all(sum(size > 1 for size in each.held_shape) <= 1 for each in constants)
 
 
-def work_of(op: Op, weight_bytes: float, activation_bytes: float, **more: Any) -> KernelCounters:
-    """The arithmetic of the kernel that an op leads, with what else a family has counted."""
-    # An op that only moves data still passes each element through the vector units, as a product
-    # does with its results.
-    moved = op.inputs[1:2] if op.kind == "update" else op.outputs
-    vector_flops = (0 if op.dims else op.flops) or sum([each.elements for each in moved])
-    if isinstance(op.dims, AttentionDims):
-        vector_flops = op.dims.scores * KINDS["softmax"].flops_per_element
-    typed = op.inputs if op.dims else op.outputs or op.inputs
-    return KernelCounters(
-        2 * op.macs,
-        vector_flops,
-        round(weight_bytes),
-        round(activation_bytes),
-        cost_class=more.pop("cost_class", None) or cost_classes.of(op),
-        dtype=typed[0].dtype,
-        **more,
-    )
+def epilogue(names: str, where: Callable[[Op], object] = bool) -> patterns.OpPattern:
+    """Match a unary op that a kernel can apply to its results before it writes them."""
+    return patterns.op(names, where=lambda op: is_unary(op) and where(op), any_order=True)
+
+
+CONV = patterns.op("conv", where=lambda op: len(op.outputs) == 1)
+MATMUL = patterns.op("matmul", where=lambda op: len(op.outputs) == 1)
+CONV_OR_MATMUL = patterns.op("conv matmul", where=lambda op: len(op.outputs) == 1)
+SCALE = epilogue("add batch_norm maximum minimum mul sub", is_scale_or_bias)
+ACTIVATION = epilogue("activation")

@@ -6,6 +6,7 @@ MIL lists operands by name and aten's addmm starts with its bias, so a file may 
 from dataclasses import replace
 
 from placesim.ir import Graph, Op
+from placesim.on_demand import evolve
 
 
 def move_bias_last(op: Op) -> Op:
@@ -22,7 +23,7 @@ def move_biases_last(graph: Graph) -> Graph:
     """Return the graph with the weights of each conv and matmul as its second operand."""
     if not any(map(_has_bias_second, graph.ops)):
         return graph
-    return replace(graph, ops=tuple(map(move_bias_last, graph.ops)))
+    return evolve(graph, ops=tuple(map(move_bias_last, graph.ops)))
 
 
 def _has_bias_second(op: Op) -> bool:

@@ -1,17 +1,37 @@
-"""Pins that give an op's time, such as 'my_op=2.5ms' or 'my_op=gpu 40us'."""
+"""The ops that a pin's pattern matches, and pins that give a time, such as 'my_op=2.5ms'."""
 
 import re
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 
 from placesim.errors import PlacesimError
 from placesim.ir import Graph
 from placesim.ir.recording import MAX_MS
-from placesim.lowering.placement import matching
 
+REWRITTEN = "rewritten"
+"""The pin of ops that stand for others, of the same work, that the target supports."""
+
+_GLOB = re.compile(r"[*?[]")
 _TIME = re.compile(
     r"(?i)(?:^|\s)([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(s|ms|us|\u00b5s|ns)\s*$"
 )
 _MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
+
+
+def match_ops(graph: Graph, *patterns: str, flag: str = "--pin") -> list[str]:
+    """Return the names of the ops that match any pattern. Raise for a pattern that matches none."""
+    wanted, globs = set(patterns), [each for each in patterns if _GLOB.search(each)]
+    found, used = [], set[str]()
+    for op in graph.ops if patterns else ():
+        names = (op.name, op.label or op.name, op.type, op.operator, op.kind, op.module or op.name)
+        hits = wanted.intersection(names)
+        hits.update(each for each in globs if any(fnmatchcase(name, each) for name in names))
+        if hits:
+            found.append(op.name)
+            used |= hits
+    if idle := [each for each in patterns if each not in used]:
+        raise PlacesimError(f"{flag} {idle[0]}: no op has such a name, type, kind or module")
+    return found
 
 
 def split_pins(pins: Mapping[str, str]) -> tuple[dict[str, str], dict[str, float]]:
@@ -44,4 +64,4 @@ def pinned_times(graph: Graph, pins: Mapping[str, str]) -> dict[str, float]:
     times_ms = split_pins(pins)[1]
     if times_ms and not graph.has_shapes:
         raise PlacesimError(f"--pin {min(times_ms)}: a time needs shapes. {graph.shapes_from}")
-    return {name: ms for pattern, ms in times_ms.items() for name in matching(graph, pattern)}
+    return {name: ms for pattern, ms in times_ms.items() for name in match_ops(graph, pattern)}

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from placesim.errors import PlacesimError, unknown_name
 from placesim.integers import ceil_div
 from placesim.ir import Compression, Graph, Op, Tensor
-from placesim.ir.rewriting import rewritten, without_idle_cast
+from placesim.ir.diagnostics import warning
+from placesim.ir.rewriting import add_diagnostics, drop_idle_cast, map_tensors
 from placesim.names import by_name
 from placesim.passes.operand_order import move_bias_last
 
@@ -40,12 +41,12 @@ class Precision(NamedTuple):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Precision":
-        """From those of some settings that are about precision."""
+        """Return the precision that some settings ask for, ignoring their other keys."""
         return cls(**{key: str(settings[key]) for key in cls._fields if key in settings})
 
 
 def nearest(key: str, asked: str | None, own: Sequence[str]) -> str | None:
-    """The type that a chip has for the one asked: that one, or else its first of that width."""
+    """Return the type asked for if the chip has it, or else the chip's first of that width."""
     if asked is None:
         return None
     name = asked.lower()
@@ -58,7 +59,7 @@ def nearest(key: str, asked: str | None, own: Sequence[str]) -> str | None:
 
 
 def weight_of(op: Op, is_alone: bool) -> Tensor | None:
-    """The weights of a conv or a matmul. A bag marks none, and any lone matrix is taken for one."""
+    """Return a conv's or matmul's weights. In an op table, any lone matrix is taken for them."""
     if op.kind not in ("conv", "matmul", "recurrent") or len(op.inputs) < 2:
         return None
     op = move_bias_last(op)
@@ -72,7 +73,7 @@ def _weight_names(graph: Graph, *kinds: str) -> set[str]:
 
     A table of integers that a gather reads holds indices, so it is not among them.
     """
-    is_alone = graph.structure == "bag"
+    is_alone = graph.is_op_table
     ops = [op for op in graph.ops if op.kind in kinds]
     operands = [weight_of(op, is_alone) for op in ops if op.kind != "gather"]
     operands += (each for op in ops if op.kind == "recurrent" for each in _cell_weights(op))
@@ -92,19 +93,16 @@ def _cell_weights(op: Op) -> Iterator[Tensor]:
 def with_weights(graph: Graph, change: Callable[[Tensor], Tensor], *kinds: str) -> Graph:
     """Apply a change to the weights of the ops of these kinds, or warn that there are none."""
     if not (names := _weight_names(graph, *kinds)):
-        warning = "--set weights changes nothing, as the file marks no op's operand as weights."
-        return replace(graph, warnings=(*graph.warnings, warning))
-    return rewritten(
-        graph, lambda tensor, _: change(tensor) if tensor.name in names else tensor, lambda op: op
-    )
+        return add_diagnostics(graph, warning("no_weights"))
+    return map_tensors(graph, lambda tensor, _: change(tensor) if tensor.name in names else tensor)
 
 
 def with_floats(graph: Graph, dtype: str, only: Callable[[Tensor], object] = bool) -> Graph:
-    """The graph with its floats, or `only` some of them, in another type."""
-    return rewritten(
+    """Return the graph with its floats, or `only` some of them, in another type."""
+    return map_tensors(
         graph,
         lambda each, _: replace(each, dtype=dtype) if is_float(each) and only(each) else each,
-        without_idle_cast,
+        drop_idle_cast,
     )
 
 
@@ -141,17 +139,18 @@ def compressed(tensor: Tensor, name: str) -> Tensor:
 
 
 def is_float(tensor: Tensor) -> bool:
-    """Whether it holds real numbers, as opposed to indices or values that are quantised."""
+    """Return whether a tensor holds real numbers, and not indices or quantised values."""
     return tensor.dtype in FLOATS or tensor.dtype.startswith("bfp")
 
 
 def mainly(graph: Graph) -> tuple[str | None, str | None]:
-    """The types of the activations and of the weights that most of the arithmetic is in."""
+    """Return the types of the activations and of the weights that most of the arithmetic is in."""
     activations, weights = Counter[str](), Counter[str]()
-    for op in (each for each in graph.ops if each.inputs):
-        activations[op.inputs[0].dtype] += op.macs or 1
-        if weight := weight_of(op, graph.structure == "bag"):
-            weights[_stored_as(weight)] += weight.elements
+    for op, count in zip(graph.ops, graph.counts, strict=True):
+        if op.inputs:
+            activations[op.inputs[0].dtype] += (op.macs or 1) * count
+        if weight := weight_of(op, graph.is_op_table):
+            weights[_stored_as(weight)] += weight.elements * count
     first, second = (
         max(each, key=each.__getitem__, default=None) for each in (activations, weights)
     )

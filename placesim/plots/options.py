@@ -15,7 +15,7 @@ _LOGARITHMIC_FROM = 20
 
 
 def latencies(comparison: Comparison, ax: Axes | None = None) -> Axes:
-    """Each row's planned latency with its interval, and its default one where that differs."""
+    """Draw each row's planned latency with its interval, and its default one if that differs."""
     rows = [row for row in comparison.rows if row.planned_ms]
     rows.sort(key=lambda row: (row.rank is None, row.planned_ms))
     ax = style.axes_of(ax, 8, 1.4 + 0.35 * len(rows))
@@ -48,7 +48,7 @@ def latencies(comparison: Comparison, ax: Axes | None = None) -> Axes:
 
 
 def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
-    """Latency against peak memory. The front has the scenarios that no other beats in both."""
+    """Draw latency against peak memory, and mark the scenarios that no other beats in both."""
     ax = style.axes_of(ax, 8, 4.4)
     rows = [row for row in sweep.rows if row["latency_ms"] and row["peak_bytes"]]
     if not rows:
@@ -84,7 +84,7 @@ def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
 
 
 def _name(ax: Axes, sweep: Sweep, points: Sequence[tuple[float, Row]]) -> None:
-    """The front first, and then others, wherever a name has room."""
+    """Label the front's points first, and then others, wherever a name has room."""
     ax.autoscale_view()
     placed = (ax.transScale + ax.transLimits).transform
     taken: list[tuple[float, float]] = []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from placesim.plots import style
 from placesim.plots.style import LITERAL, OTHER, Axes
-from placesim.results.simulation import OpResult, Result, run_behind, whereabouts
+from placesim.results.simulation import OpResult, Result, whereabouts
 
 _MOST_DOTS = 150
 _LEAST_PART = 0.003
@@ -25,9 +25,9 @@ class _Dot(NamedTuple):
 
 
 def roofline(result: Result, ax: Axes | None = None) -> Axes:
-    """A dot for each distinct op that does arithmetic. Its area is its share of the time."""
-    ax, profile = style.axes_of(ax, 8, 4.4), run_behind(result).profile
-    dots = sorted(_dots(result), key=lambda dot: -dot.time_ms)[:_MOST_DOTS]
+    """Draw a dot for each distinct op that does arithmetic. Its area is its share of the time."""
+    ax, profile = style.axes_of(ax, 8, 4.4)(result).profile
+    dots = sorted(_find_dots(result), key=lambda dot: -dot.time_ms)[:_MOST_DOTS]
     if not dots:
         return style.blank(ax, "Roofline", "It needs shapes, and ops that do arithmetic.")
     dots = [dot for dot in dots if dot.time_ms >= _LEAST_PART * dots[0].time_ms]
@@ -59,7 +59,7 @@ def roofline(result: Result, ax: Axes | None = None) -> Axes:
         roofs += ax.plot(*line, dashes, color=style.INK, linewidth=1, label=said.lstrip("_"))
     ax.set(xscale="log", yscale="log", xlim=(least, most))
     ax.set_ylim(bottom=min(dot.tflops for dot in dots) / 3)
-    _name(ax, dots, total_ms)
+    _name_dots(ax, dots, total_ms)
     for axis in (ax.xaxis, ax.yaxis):
         style.plain_ticks(axis)
     ax.grid(alpha=0.2)
@@ -68,18 +68,16 @@ def roofline(result: Result, ax: Axes | None = None) -> Axes:
     is_above = any(
         1e3 * d.tflops > d.intensity * used[d.ops[0].device].bandwidth_gb_per_s for d in dots
     )
-    title = (
-        f"Roofline of {shown:.0%} of the ops' time"
-        + "; above the slope, data is on chip" * is_above
-    )
+    remark = "; above the slope, data is on chip" if is_above else ""
+    title = f"Roofline of {shown:.0%} of the ops' time{remark}"
     return style.titled(ax, title, "FLOPs for each byte that the op reads or writes", "TFLOP/s")
 
 
-def _dots(result: Result) -> Iterator[_Dot]:
-    """An op's bytes are those of its main kernel, so without what is fused or kept on chip."""
-    run, groups = run_behind(result), defaultdict(list)
+def _find_dots(result: Result) -> Iterator[_Dot]:
+    """Yield a dot for each group of equal ops. Bytes are those that an op's main kernel moves."""
+    run, groups = result.run.unrolled, defaultdict(list)
     flops = {op.name: op.flops for op in run.graph.ops}
-    moved = {kernel.name: kernel.work.bytes for kernel in run.lowered.kernels}
+    moved = {kernel.name: kernel.counters.bytes for kernel in run.program.kernels}
     for op in result.ops:
         if op.duration_ms and flops.get(op.name) and moved.get(op.name):
             groups[op.device, op.kind, flops[op.name], moved[op.name]].append(op)
@@ -88,8 +86,8 @@ def _dots(result: Result) -> Iterator[_Dot]:
         yield _Dot(ops, time_ms, work / size_bytes, work * len(ops) / time_ms / 1e9)
 
 
-def _name(ax: Axes, dots: Sequence[_Dot], total_ms: float) -> None:
-    """The costliest, where their names do not run into each other."""
+def _name_dots(ax: Axes, dots: Sequence[_Dot], total_ms: float) -> None:
+    """Label the costliest dots, where their names do not run into each other."""
     taken: list[tuple[float, float]] = []
     (low, high), (left, right) = map(log10, ax.get_ylim()), map(log10, ax.get_xlim())
     for dot in dots[:_MOST_NAMED]:
@@ -100,8 +98,7 @@ def _name(ax: Axes, dots: Sequence[_Dot], total_ms: float) -> None:
         if all(abs(x - other_x) > 0.25 or abs(y - other_y) > 0.07 for other_x, other_y in taken):
             taken.append((x, y))
             below = 3 + (12 + _LARGEST_DOT * dot.time_ms / total_ms) ** 0.5 / 2
-            name = style.label(whereabouts(dot.ops[0]), 28) + f" x{len(dot.ops)}" * (
-                len(dot.ops) > 1
-            )
+            name = style.label(whereabouts(dot.ops[0]), 28)
+            name += f" x{len(dot.ops)}" if len(dot.ops) > 1 else ""
             place = {"textcoords": "offset points", "ha": "center", "va": "top", "size": 7.5}
             ax.annotate(name, (dot.intensity, dot.tflops), (0, -below), **place, **LITERAL)

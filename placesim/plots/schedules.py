@@ -7,9 +7,10 @@ from typing import Any
 
 from placesim.errors import unknown_name
 from placesim.formatting import format_bytes, format_pct
+from placesim.memory.usage import MemoryUse
 from placesim.plots import style
 from placesim.plots.style import LITERAL, OTHER, Axes
-from placesim.results.simulation import PEERS, MemoryUse, Result, run_behind
+from placesim.results.simulation import PEERS, Result
 from placesim.results.spans import Span, spans_of
 
 # Beyond this many, a bar or a step would be thinner than a line, so they are summed in slices.
@@ -20,14 +21,14 @@ _CHARACTERS_ACROSS = 115
 
 
 def timeline(result: Result, ax: Axes | None = None) -> Axes:
-    """A lane for each device, coloured by the kind of op.
+    """Draw a lane for each device, coloured by the kind of op.
 
     With many kernels, each slice of time shows the shares of the kinds in it.
     """
     spans = [each for each in spans_of(result) if each.duration_ms]
-    busy_ms = dict.fromkeys(run_behind(result).profile.devices, 0.0)
+    busy_ms = dict.fromkeys(result.run.profile.devices, 0.0)
     for span in spans:
-        busy_ms[span.device] += span.duration_ms * bool(span.name)
+        busy_ms[span.device] += span.duration_ms if span.name else 0.0
     devices = [name for name in busy_ms if any(each.device == name for each in spans)]
     ax = style.axes_of(ax, height=1.9 + 0.4 * len(devices))
     if not spans:
@@ -41,7 +42,7 @@ def timeline(result: Result, ax: Axes | None = None) -> Axes:
         for span in (each for each in spans if each.device == device):
             by_kind[span.kind if span.kind in colours else OTHER].append(span)
         ax.axhspan(lane - _LANE / 2, lane + _LANE / 2, color=style.TINT, linewidth=0, zorder=0)
-        (_slices if is_sliced else _bars)(ax, lane, by_kind, colours, end_ms)
+        (_draw_slices if is_sliced else _draw_bars)(ax, lane, by_kind, colours, end_ms)
         if busy_ms[device] < end_ms / _SLICES:
             starts = {
                 round(each.start_ms / end_ms, 2) * end_ms for each in spans if each.device == device
@@ -62,16 +63,16 @@ def timeline(result: Result, ax: Axes | None = None) -> Axes:
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     style.legend(ax, colours)
-    title = "Timeline" + f", in {_SLICES} slices, each filled by the shares of its ops" * is_sliced
-    return style.titled(ax, title, _time_label(result))
+    how = f", in {_SLICES} slices, each filled by the shares of its ops" if is_sliced else ""
+    return style.titled(ax, f"Timeline{how}", _time_label(result))
 
 
 def _time_label(result: Result) -> str:
-    order = ", with ops end to end" * (result.structure == "bag")
+    order = ", with ops end to end" if result.is_op_table else ""
     return ("share of the run (%)" if result.latency_ms is None else "time (ms)") + order
 
 
-def _bars(
+def _draw_bars(
     ax: Axes,
     lane: int,
     by_kind: Mapping[str, list[Span]],
@@ -98,7 +99,7 @@ def _bars(
                 )
 
 
-def _slices(
+def _draw_slices(
     ax: Axes,
     lane: int,
     by_kind: Mapping[str, list[Span]],
@@ -119,24 +120,27 @@ def _slices(
 
 
 def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) -> Axes:
-    """One memory's use against its capacity: that of `level`, such as 'l1', or else the first that
-    is too small, or else the main one. In a system or a task graph, `level` names a device."""
-    ax, run = style.axes_of(ax, height=2.8), run_behind(result)
+    """Draw one memory's use against its capacity.
+
+    `level` names the memory, such as 'l1', or in a system or a task graph a device. The default is
+    the first memory that is too small, or else the main one.
+    """
+    ax, run = style.axes_of(ax, height=2.8)(result)
     if not result.memory:
         return style.blank(ax, "Memory", "No device has a limit.")
-    use = _chosen(result, level)
+    use = _choose_memory(result, level)
     if not use.timeline:
         reason = "Without shapes it is not known." if use.peak_bytes is None else "No op uses it."
         return style.blank(ax, f"Memory: {use.level}", reason)
     peak, capacity = use.peak_bytes or 0, use.capacity_bytes
     is_in_sight = capacity < 4 * peak
     top = 1.15 * max(peak, capacity * is_in_sight, 1)
-    (unit, scale), end_ms = style.unit_of(top), run.done.latency_ms or 1.0
+    (unit, scale), end_ms = style.unit_of(top), run.schedule.latency_ms or 1.0
     edges, held = _steps(use.timeline, end_ms)
     colour = style.RED if use.fits is False else style.BLUE
     ax.stairs([each / scale for each in held], edges, fill=True, color=colour, alpha=0.25)
     ax.stairs([each / scale for each in held], edges, baseline=None, color=colour, linewidth=1)
-    said = f"capacity {format_bytes(capacity)}" + ", far above" * (not is_in_sight)
+    said = f"capacity {format_bytes(capacity)}" + ("" if is_in_sight else ", far above")
     if is_in_sight:
         ax.axhline(capacity / scale, color=style.INK, linestyle="--", linewidth=1)
     place = (end_ms, (capacity if is_in_sight else top / 1.08) / scale)
@@ -145,11 +149,12 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     name = style.label(use.device, 24) if result.target_label == PEERS else use.level
     share = f"{format_pct(100 * peak / max(capacity, 1))} full"
     share += {True: "", None: " at the least", False: ", and does not fit"}[use.fits]
-    title = f"Memory: {name}{' of one core' * use.per_core} peaks at {format_bytes(peak)}, {share}"
+    name += " of one core" if use.per_core else ""
+    title = f"Memory: {name} peaks at {format_bytes(peak)}, {share}"
     return style.titled(ax, title, _time_label(result), unit)
 
 
-def _chosen(result: Result, level: str | None) -> MemoryUse:
+def _choose_memory(result: Result, level: str | None) -> MemoryUse:
     by_level = {use.level: use for use in reversed(result.memory)}
     if result.target_label == PEERS:
         by_level = {use.device: use for use in reversed(result.memory)}
@@ -159,11 +164,11 @@ def _chosen(result: Result, level: str | None) -> MemoryUse:
     if level is not None and level not in by_level:
         raise unknown_name("memory level", level, reversed(by_level))
     failing = next((use.level for use in result.memory if use.fits is False), None)
-    return by_level[level or failing or run_behind(result).main_level]
+    return by_level[level or failing or result.run.main_level]
 
 
 def _steps(timeline: Sequence[tuple[float, int]], end_ms: float) -> tuple[Any, Any]:
-    """The edges and heights to draw. A slice has the most that it holds, so no peak is lost."""
+    """Return the edges and heights to draw. A slice shows its maximum, so no peak is lost."""
     if len(timeline) <= _MOST_DRAWN:
         return [*(time_ms for time_ms, _ in timeline), end_ms], [held for _, held in timeline]
     most = [0] * _SLICES

@@ -8,9 +8,9 @@ from math import inf
 from placesim.formatting import format_pct, format_shape, list_names, pluralise
 from placesim.ir import Graph
 from placesim.plots import style
-from placesim.plots.repeats import Row, folded, repeats_in
+from placesim.plots.graph_rows import Row, find_blocks, merge_rows
 from placesim.plots.style import LITERAL, Axes
-from placesim.results.simulation import OpResult, Result, run_behind, whereabouts
+from placesim.results.simulation import OpResult, Result, whereabouts
 
 MOST_ROWS = 30
 # Across the axes, from 0 to 1: the nodes, their names, their bars and their blocks.
@@ -19,20 +19,20 @@ _BAR_WIDTH = 0.17
 
 
 def dag(result: Result, ax: Axes | None = None, *, rows: int = MOST_ROWS) -> Axes:
-    """Ops in order, coloured by device, with an arc for each edge that skips some.
+    """Draw the ops in order, coloured by device, with an arc for each edge that skips some.
 
     A block that repeats is drawn once, and the cheapest neighbours share a row until `rows` do.
     """
-    run = run_behind(result)
+    run = result.run.unrolled
     ops = [op for op in result.ops if not op.inserted]
     # A view or a fused op has no time of its own, and only its edges are kept.
     shown = [op for op in ops if op.share_pct or op.device != result.target] or ops
     home = run.profile.runtime.with_partners(result.target)
-    edges = set(_edges(run.graph, {op.name: at for at, op in enumerate(shown)}))
+    edges = set(_find_edges(run.graph, {op.name: at for at, op in enumerate(shown)}))
     macs = {op.name: op.macs for op in run.graph.ops}
     alike = [(op.type, op.device, op.shape, macs[op.name]) for op in shown]
-    found = folded(
-        repeats_in(alike, _cuts(edges, len(shown))),
+    found = merge_rows(
+        find_blocks(alike, _count_cuts(edges, len(shown))),
         [op.share_pct or 0.0 for op in shown],
         [op.device in home or op.device for op in shown],
         max(rows, 1),
@@ -43,10 +43,12 @@ def dag(result: Result, ax: Axes | None = None, *, rows: int = MOST_ROWS) -> Axe
     colours = style.device_colours(run.profile)
     longest = max(row.weight for row in found) or 1.0
     for y, row in enumerate(found):
-        _row(ax, y, [shown[at] for at in row.items], row, colours, longest)
+        _draw_row(ax, y, [shown[at] for at in row.items], row, colours, longest)
     y_of = {at: y for y, row in enumerate(found) for at in row.items}
-    _arcs(ax, sorted({(y_of[one], y_of[other]) for one, other in edges if y_of[one] < y_of[other]}))
-    _blocks(ax, found)
+    _draw_arcs(
+        ax, sorted({(y_of[one], y_of[other]) for one, other in edges if y_of[one] < y_of[other]})
+    )
+    _draw_blocks(ax, found)
     ax.set(xlim=(0, 1), ylim=(len(found) - 0.3, -0.7))
     ax.set_axis_off()
     style.legend(
@@ -55,7 +57,7 @@ def dag(result: Result, ax: Axes | None = None, *, rows: int = MOST_ROWS) -> Axe
     return style.titled(ax, f"Graph: {pluralise(len(ops), 'op')} in {pluralise(len(found), 'row')}")
 
 
-def _row(
+def _draw_row(
     ax: Axes, y: int, ops: Sequence[OpResult], row: Row, colours: Mapping[str, str], longest: float
 ) -> None:
     shares = _shares((op.device, op) for op in ops)
@@ -63,7 +65,7 @@ def _row(
     end = row.block.start + row.block.length if row.block else inf
     once = [op for op, at in zip(ops, row.items, strict=True) if at < end]
     where = style.label(whereabouts(max(once, key=lambda each: each.share_pct or 0.0)), 30)
-    ax.text(_NAMES, y, style.label(_named(once), 42), va="center", size=8, **LITERAL)
+    ax.text(_NAMES, y, style.label(_name_ops(once), 42), va="center", size=8, **LITERAL)
     ax.text(_BARS - 0.01, y, where, ha="right", va="center", size=7, color=style.GREY, **LITERAL)
     left = _BARS
     for device, share in shares.items():
@@ -79,8 +81,8 @@ def _shares(ops: Iterable[tuple[str, OpResult]]) -> dict[str, float]:
     return shares
 
 
-def _named(ops: Sequence[OpResult]) -> str:
-    """One op by its type and shape, and several by their kinds, the costliest first."""
+def _name_ops(ops: Sequence[OpResult]) -> str:
+    """Name one op by its type and shape, and several by their kinds, the costliest first."""
     if len(ops) == 1:
         name = style.label(ops[0].type.removesuffix(".default"), 24)
         return f"{name} {format_shape(ops[0].shape)}" if ops[0].shape else name
@@ -89,9 +91,9 @@ def _named(ops: Sequence[OpResult]) -> str:
     return list_names((op.type if op.kind == "unknown" else op.kind for op in by_share), 2)
 
 
-def _edges(graph: Graph, places: Mapping[str, int]) -> Iterator[tuple[int, int]]:
-    """Between the places of the ops that are drawn, through any that are not."""
-    if graph.structure == "chain":
+def _find_edges(graph: Graph, places: Mapping[str, int]) -> Iterator[tuple[int, int]]:
+    """Yield the edges between the places of the ops that are drawn, through any that are not."""
+    if not (graph.has_shapes or graph.costs):
         yield from pairwise(places.values())
     needs = defaultdict(list)
     for edge in graph.costs.edges if graph.costs else ():
@@ -106,8 +108,8 @@ def _edges(graph: Graph, places: Mapping[str, int]) -> Iterator[tuple[int, int]]
         sources.update(dict.fromkeys([op.name] if needs else [t.name for t in op.outputs], read))
 
 
-def _cuts(edges: set[tuple[int, int]], count: int) -> list[int]:
-    """For each op, how many earlier ones still have a reader to come."""
+def _count_cuts(edges: set[tuple[int, int]], count: int) -> list[int]:
+    """Return for each op how many earlier ones still have a reader to come."""
     changes = [0] * (count + 1)
     for writer, last_reader in dict(sorted(edges)).items():
         changes[writer + 1] += 1
@@ -115,7 +117,7 @@ def _cuts(edges: set[tuple[int, int]], count: int) -> list[int]:
     return list(accumulate(changes))
 
 
-def _arcs(ax: Axes, edges: Sequence[tuple[int, int]]) -> None:
+def _draw_arcs(ax: Axes, edges: Sequence[tuple[int, int]]) -> None:
     from matplotlib.patches import PathPatch
     from matplotlib.path import Path
 
@@ -126,7 +128,7 @@ def _arcs(ax: Axes, edges: Sequence[tuple[int, int]]) -> None:
         ax.add_patch(PathPatch(curve, fill=False, color=style.GREY, linewidth=0.8))
 
 
-def _blocks(ax: Axes, rows: Sequence[Row]) -> None:
+def _draw_blocks(ax: Axes, rows: Sequence[Row]) -> None:
     for block, group in groupby(enumerate(rows), key=lambda pair: pair[1].block):
         ys = [y for y, _ in group]
         if block:

@@ -29,7 +29,7 @@ _PICTURES = {".png": FileKind.PNG, ".svg": FileKind.SVG, ".pdf": FileKind.PDF}
 
 
 def axes_of(ax: Axes | None, width: float = 9, height: float = 3.6) -> Axes:
-    """The user's axes, or new ones of this size in inches."""
+    """Return the user's axes, or new ones of this size in inches."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -40,7 +40,7 @@ def axes_of(ax: Axes | None, width: float = 9, height: float = 3.6) -> Axes:
 
 
 def titled(ax: Axes, title: str, xlabel: str = "", ylabel: str = "") -> Axes:
-    """The axes with their words."""
+    """Give the axes their title and labels, and return them."""
     ax.set_title(printable(title), loc="left", fontsize=10.5, **LITERAL)
     ax.set_xlabel(printable(xlabel), fontsize=9, **LITERAL)
     ax.set_ylabel(printable(ylabel), fontsize=9, **LITERAL)
@@ -48,19 +48,19 @@ def titled(ax: Axes, title: str, xlabel: str = "", ylabel: str = "") -> Axes:
 
 
 def label(text: str, width: int = 40) -> str:
-    """A user's text, fit for a plot."""
+    """Return a user's text, made printable and short enough for a plot."""
     return clip(printable(text), width)
 
 
 def blank(ax: Axes, title: str, reason: str) -> Axes:
-    """Axes that say why they show nothing."""
+    """Return axes that say why they show nothing."""
     ax.text(0.5, 0.5, reason, ha="center", color=GREY, transform=ax.transAxes, **LITERAL)
     ax.set_axis_off()
     return titled(ax, title)
 
 
 def legend(ax: Axes, colours: Mapping[str, str], extra: Sequence[Any] = ()) -> None:
-    """A key beside the axes. `extra` are artists with labels of their own."""
+    """Draw a key beside the axes. `extra` are artists with labels of their own."""
     from matplotlib.patches import Patch
 
     # matplotlib leaves out a label that starts with an underscore.
@@ -75,7 +75,7 @@ def legend(ax: Axes, colours: Mapping[str, str], extra: Sequence[Any] = ()) -> N
 
 
 def device_colours(profile: Profile) -> dict[str, str]:
-    """Cool for the accelerator, and warm for the rest, with red for the fallback."""
+    """Return cool colours for the accelerator, red for the fallback, and warm for the rest."""
     home = profile.runtime.with_partners(profile.runtime.accelerator)
     others = [name for name in profile.devices if name not in (*home, profile.runtime.fallback)]
     cool, warm = (BLUE, SKY, GREEN), (ORANGE, PINK, YELLOW)
@@ -85,7 +85,7 @@ def device_colours(profile: Profile) -> dict[str, str]:
 
 
 def kind_colours(times: Iterable[tuple[str, float]]) -> dict[str, str]:
-    """A colour for each of the costliest kinds. Any others share that of `OTHER`."""
+    """Return a colour for each of the costliest kinds. Any others share that of `OTHER`."""
     totals = defaultdict[str, float](float)
     for kind, time in times:
         totals[kind] += time
@@ -95,7 +95,7 @@ def kind_colours(times: Iterable[tuple[str, float]]) -> dict[str, str]:
 
 
 def plain_ticks(axis: Any) -> None:
-    """0.1, 1 and 10 on a logarithmic axis, in place of powers."""
+    """Write 0.1, 1 and 10 on a logarithmic axis, in place of powers."""
     from matplotlib import ticker
 
     low, high = axis.get_view_interval()
@@ -105,13 +105,13 @@ def plain_ticks(axis: Any) -> None:
 
 
 def unit_of(size_bytes: float) -> tuple[str, int]:
-    """The unit that a size is written in, and its bytes."""
+    """Return the unit that a size is written in, and its bytes."""
     unit = format_bytes(size_bytes).split()[1]
     return unit, 1024 ** ("B", "KiB", "MiB", "GiB").index(unit)
 
 
 def picture(draw: Callable[[Axes], Any], kind: str, size: tuple[float, float]) -> bytes:
-    """A plot as a file's bytes, which are the same on every run."""
+    """Return a plot as a file's bytes, which are the same on every run."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_bytes, format_pct, format_shape, pluralise
-from placesim.lowering.search_space import StoredTensor
+from placesim.lowering.tunable import StoredTensor
 from placesim.plots import style
 from placesim.plots.style import LITERAL, Axes
 from placesim.results.tiling import Tiling
@@ -15,7 +15,7 @@ _MOST_NUMBERED = 160
 
 
 def padding(tiling: Tiling, ax: Axes | None = None, *, planned: bool = True) -> Axes:
-    """The tensors that lose most to padding, alike ones together, as planned or as they are."""
+    """Draw the tensors that lose most to padding, as planned or by default. Equal ones share a bar."""
     ax = style.axes_of(ax, 8, 3.6)
     tensors = tiling.tensors if planned else tiling.default_tensors
     groups: dict[Hashable, list[StoredTensor]] = defaultdict(list)
@@ -49,7 +49,7 @@ def _described(group: Sequence[StoredTensor]) -> str:
 
 
 def sharded(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
-    """Those that are dealt out to the cores' own memories, the fullest cores first."""
+    """Return the tensors that are sharded over the cores, the fullest cores first."""
     found = (each for each in tensors if each.shard_grid and each.memory == "l1")
     return sorted(found, key=lambda each: -(each.bank_bytes or 0))
 
@@ -57,8 +57,10 @@ def sharded(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
 def shards(
     tiling: Tiling, ax: Axes | None = None, *, tensor: str | None = None, planned: bool = True
 ) -> Axes:
-    """The grid of cores, with the tiles that each holds of one tensor: the one that is named, or
-    else the one that takes most of a core."""
+    """Draw the grid of cores, with the tiles that each holds of one tensor.
+
+    That is the tensor that is named, or else the one that takes most of a core.
+    """
     from matplotlib.patches import Rectangle
 
     ax = style.axes_of(ax, 6, 4.6)
@@ -96,7 +98,7 @@ def shards(
 
 
 def _held(tensor: StoredTensor, cores: tuple[int, ...]) -> dict[tuple[int, int], int]:
-    """What each core has of it, by row and column. A line of shards fills the grid row by row."""
+    """Return each core's part of a tensor, by row and column. A line of shards fills row by row."""
     (down, across), (high, wide) = tensor.shard_grid or (1, 1), tensor.shard_shape or (1, 1)
     total_down, total_across = tensor.tile_grid or (down * high, across * wide)
     held = {}

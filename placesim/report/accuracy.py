@@ -15,7 +15,7 @@ _MOST_OPS = 5
 
 
 def validation_page(result: Validation) -> RenderableType:
-    """What `placesim validate` prints."""
+    """Return what `placesim validate` prints."""
     title = f"{result.hardware} against {pluralise(len(result.ops), 'timing')}"
     parts: list[RenderableType] = []
     if result.ops:
@@ -29,7 +29,7 @@ def validation_page(result: Validation) -> RenderableType:
         )
         parts = [
             section("By kind", table("lrrr", rows, ("", "rows", "median error", "in interval"))),
-            _worst(result.ops),
+            _list_largest_misses(result.ops),
             section("Predicted against measured", scatter.in_text(result.ops)),
         ]
     return Group(
@@ -42,7 +42,7 @@ def validation_page(result: Validation) -> RenderableType:
 
 
 def fit_page(report: FitReport) -> RenderableType:
-    """What `placesim fit` and `placesim calibrate` print."""
+    """Return what `placesim fit` and `placesim calibrate` print."""
     rows = [
         (
             each.kind,
@@ -74,7 +74,7 @@ def _validation_headlines(result: Validation) -> Iterator[tuple[Cell, Cell]]:
         name = "90% interval" if is_fitted else "assumed interval"
         yield "Coverage", f"{format_ratio(result.coverage)} of timings are in their {name}"
     if result.estimator:
-        yield "Estimator", _shares(result.estimator)
+        yield "Estimator", _format_share_error(result.estimator)
     if not result.complete:
         yield "Complete", text("no: these errors are not of the whole input", "yellow")
     for gap in result.uncounted:
@@ -93,20 +93,20 @@ def _fit_headlines(report: FitReport) -> Iterator[tuple[Cell, Cell]]:
         )
         yield "Coverage", f"{format_ratio(report.coverage)} are in their 90% interval"
     if report.estimator and report.estimator_before:
-        yield "Estimator before", _shares(report.estimator_before)
-        yield "Estimator after", f"{_shares(report.estimator)}; in sample"
+        yield "Estimator before", _format_share_error(report.estimator_before)
+        yield "Estimator after", f"{_format_share_error(report.estimator)}; in sample"
         yield "", text("Shares fit Core ML's estimator, which places ops. No time changes.", "dim")
 
 
-def _shares(error: ShareError) -> str:
+def _format_share_error(error: ShareError) -> str:
     return (
         f"{pluralise(error.shares, 'share')} within {error.median_error:.2%} at the median and "
         f"{error.worst_error:.2%} at worst"
     )
 
 
-def _worst(ops: Sequence[Prediction]) -> RenderableType:
-    """A large op that is somewhat off matters more than a tiny one that is far off."""
+def _list_largest_misses(ops: Sequence[Prediction]) -> RenderableType:
+    """Return the worst rows. A large op that is somewhat off outranks a tiny one far off."""
 
     def harm(op: Prediction) -> float:
         ratio = max(op.predicted_ms / op.measured_ms, 1e-3)
@@ -121,7 +121,7 @@ def _worst(ops: Sequence[Prediction]) -> RenderableType:
             format_ms(op.predicted_ms),
             f"{op.predicted_ms / op.measured_ms - 1:+,.0%}",
             text("" if op.covered else "outside", "yellow"),
-            text(clip(op.file, 24) * (ops[0].file != ops[-1].file), "dim"),
+            text(clip(op.file, 24) if ops[0].file != ops[-1].file else "", "dim"),
         )
         for op in sorted(ops, key=harm, reverse=True)[:_MOST_OPS]
     )

@@ -13,7 +13,7 @@ NOTHING = "None of the changes that this runtime allows would save 2% or more."
 
 
 def what_to_change(result: Result) -> Iterator[RenderableType]:
-    """Nothing where no advice was looked for."""
+    """Yield the section of advice, or nothing if none was looked for."""
     if result.advice:
         rows = [row for each in result.advice for row in _rows(each, result)]
         yield section("What to change, each simulated alone", table("rw", rows))
@@ -22,12 +22,12 @@ def what_to_change(result: Result) -> Iterator[RenderableType]:
 
 
 def saving(advice: Advice) -> str:
-    """'-12%', or '+3%' for a change that is only there to make the model fit."""
+    """Return '-12%', or '+3%' for a change that is only there to make the model fit."""
     return f"{-advice.saved_pct:+.0f}%"
 
 
 def outcome(advice: Advice, result: Result) -> str:
-    """'saves 1.20 ms, to 3.40 ms'."""
+    """Return a clause such as 'saves 1.20 ms, to 3.40 ms'."""
     verb = "saves" if advice.saved_ms >= 0 else "costs"
     fits = {True: ", and fits", None: ", and may fit", False: ", and still does not fit"}
     fit = fits[advice.fits] if result.fits is False else ""
@@ -35,7 +35,8 @@ def outcome(advice: Advice, result: Result) -> str:
         format_ms(abs(advice.saved_ms)),
         format_ms(advice.latency_ms),
     )
-    return f"{verb} {time}, to {after}{fit}" + f" ({advice.caveat})" * bool(advice.caveat)
+    caveat = f" ({advice.caveat})" if advice.caveat else ""
+    return f"{verb} {time}, to {after}{fit}{caveat}"
 
 
 def _rows(advice: Advice, result: Result) -> Iterator[tuple[Cell, Cell]]:

@@ -15,7 +15,7 @@ _MOST_GROUPS = 5
 
 
 def page(comparison: Comparison) -> RenderableType:
-    """The whole screen. Each row has a line of figures, and below it what they hold for."""
+    """Return the whole screen. Each row has a line of figures, and below it what they hold for."""
     rows = sorted(comparison.rows, key=lambda row: (row.rank is None, row.rank or 0))
     ranks = {row.name: row.rank for row in rows}
     header = ("", "", "planned", "interval", "default", "fit", "fallback", "basis", "ties with")

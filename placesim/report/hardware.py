@@ -32,7 +32,7 @@ _HEADINGS = {
 def listing(
     profiles: Sequence[Mapping[str, Any]], systems: Sequence[Mapping[str, Any]]
 ) -> RenderableType:
-    """What `placesim hw` prints."""
+    """Return what `placesim hw` prints."""
     header = ("name", "TFLOP/s", "GB/s", "memory", "error", "chip")
     rows = []
     for profile in profiles:
@@ -56,7 +56,7 @@ def listing(
 
 
 def page(profile: Mapping[str, Any]) -> RenderableType:
-    """What `placesim hw NAME` prints. Its keys are those that `--set` takes."""
+    """Return what `placesim hw NAME` prints. Its keys are those that `--set` takes."""
     sections: dict[str, list[tuple[Cell, Cell]]] = defaultdict(list)
     by_table = sorted(profile["figures"].items(), key=lambda item: item[0].split(".")[:-1])
     for key, figure in by_table:

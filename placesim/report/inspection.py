@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim.api.inspect import Parameters, Summary
 from placesim.formatting import (
     clip,
     format_bytes,
@@ -15,13 +14,14 @@ from placesim.formatting import (
     pluralise,
 )
 from placesim.report.layout import remarks, section, table, text, uncounted
+from placesim.results.inspection import Parameters, Summary
 
 _MOST_PORTS = 6
 _MOST_PARAMETER_ROWS = 10
 
 
 def page(summary: Summary) -> RenderableType:
-    """What `placesim inspect` prints."""
+    """Return what `placesim inspect` prints."""
     facts = table("lw", _facts(summary))
     return Group(
         text(summary.model, "bold"),

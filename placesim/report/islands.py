@@ -15,7 +15,7 @@ _STYLES = {"unsupported": "red", "not_chosen": "yellow"}
 
 
 def off_target(result: Result) -> RenderableType:
-    """The islands, merged where their reason is the same."""
+    """Return a section on the islands, merged where their reason is the same."""
     target = result.target_label
     if not result.islands:
         return Group(Text(), text(f"Every op runs on the {target}.", "green"))
@@ -42,7 +42,7 @@ def off_target(result: Result) -> RenderableType:
 
 
 def described(result: Result) -> list[tuple[str, str, str, str | None]]:
-    """The cost, the ops, the reason and any rewrite of each cause, the costliest first."""
+    """Return the cost, the ops, the reason and any rewrite of each cause, the costliest first."""
     ops = {op.name: op for op in result.ops}
     return [
         (_cost(group), "".join(_heading(group, ops)), group[0].reason, group[0].rewrite)

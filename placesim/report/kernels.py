@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from placesim.api.inspect import Summary
-from placesim.api.kernel_configs import Binary, KernelTable, Lookup
 from placesim.formatting import clip, pluralise
 from placesim.report.layout import Cell, remarks, section, table, text
+from placesim.results.inspection import Summary
+from placesim.results.kernel_configs import Binary, KernelTable, Lookup
 
 _MOST_ROWS = 60
 _MOST_SERVING = 6
@@ -18,7 +18,7 @@ _MISS = ": unless the op's wrapper casts it first, the launch fails, with no fal
 
 
 def page(summary: Summary) -> RenderableType:
-    """What `placesim inspect` prints. The size that `simulate` would take is no matter here."""
+    """Return what `placesim inspect` prints for a kernel config."""
     first, *others = summary.kernels
     title = text(summary.model if others else first.op_type, "bold")
     facts = [pluralise(summary.kernel_count or 0, "kernel")]
@@ -53,7 +53,7 @@ def _signature(binary: Binary) -> str:
 
 
 def _matrix(config: KernelTable) -> Iterator[RenderableType]:
-    """Inputs down and outputs across, or where that is too wide, each row's outputs in words."""
+    """Lay inputs down and outputs across, or if that is too wide, list each row's outputs."""
     served: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     for binary in config.binaries:
         inputs = (*binary.inputs, *["none"] * (len(config.inputs) - len(binary.inputs)))

@@ -16,12 +16,12 @@ _MOST_GAPS = 5
 
 
 def text(words: str, style: str = "") -> Text:
-    """Literal text."""
+    """Return text in which nothing is markup or a control character."""
     return Text(printable(words), style=style)
 
 
 def table(aligns: str, rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> Table:
-    """A borderless table. A column is 'l'eft or 'r'ight, or left and may 'w'rap or be 'c'ut."""
+    """Return a table without borders. `aligns` has 'l'eft, 'r'ight, 'w'rap or 'c'ut by column."""
     grid = Table(
         box=None, padding=(0, 2, 0, 0), pad_edge=False, show_header=bool(header), header_style="dim"
     )
@@ -38,12 +38,12 @@ def table(aligns: str, rows: Iterable[Sequence[Cell]], header: Sequence[str] = (
 
 
 def section(title: str, *body: RenderableType) -> Group:
-    """A heading with indented contents, after a blank line."""
+    """Return a heading with indented contents, after a blank line."""
     return Group(Text(), text(title, "bold"), Padding(Group(*body), (0, 0, 0, 2), expand=False))
 
 
 def remarks(notes: Iterable[str], warnings: Iterable[str]) -> list[RenderableType]:
-    """Notes and warnings, after a blank line. Nothing if there are none."""
+    """Return notes and warnings after a blank line, or nothing if there are none."""
     rows = [(text("Note", "dim"), note) for note in notes]
     rows += [(text("Warning", "yellow"), warning) for warning in warnings]
     return [Text(), table("lw", rows)] if rows else []
@@ -60,12 +60,12 @@ def uncounted(gaps: Sequence[Uncounted]) -> list[RenderableType]:
 
 
 def wrote(*paths: str | None) -> list[RenderableType]:
-    """The files that a command made, after a blank line. Nothing if there are none."""
+    """Return a line that names the files that a command wrote, or nothing if there are none."""
     return [Text(), text(f"Wrote {', '.join(filter(None, paths))}")] if any(paths) else []
 
 
 def as_string(page: RenderableType, width: int) -> str:
-    """A page as plain text."""
+    """Return a page as plain text."""
     buffer = io.StringIO()
     Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(page)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

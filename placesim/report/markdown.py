@@ -16,7 +16,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]")
 
 
 def text(result: Result, checks: Sequence[Check]) -> str:
-    """The verdict, any checks, the advice, and the costliest ops."""
+    """Return the verdict, any checks, the advice, and the costliest ops."""
     return "\n\n".join(_blocks(result, checks)) + "\n"
 
 
@@ -68,5 +68,5 @@ def _plain(sentence: str) -> str:
 
 
 def _code(command: str) -> str:
-    """As code, where nothing in it could end the span or the cell."""
+    """Return a command as code, unless something in it could end the span or the cell."""
     return f"`{command}`" if re.fullmatch(r"[\w .=%/:'-]+", command) else _plain(command)

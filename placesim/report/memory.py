@@ -6,9 +6,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from placesim.formatting import format_bytes, format_pct, pluralise
-from placesim.lowering.kernels import Failure
+from placesim.memory.plans import Failure
+from placesim.memory.usage import MemoryUse
 from placesim.report.layout import Cell, section, table, text
-from placesim.results.simulation import MemoryUse, Part
+from placesim.results.simulation import Part
 
 _MOST_FAILURES = 3
 _MOST_BUFFERS = 2
@@ -23,12 +24,12 @@ def verdict(fits: bool | None) -> Text:
 
 
 def brief(fits: bool | None) -> Text:
-    """The same for a narrow column."""
+    """Return whether a model fits, for a narrow column."""
     return text("?") if fits is None else verdict(True) if fits else text("NO", "bold red")
 
 
 def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
-    """Each memory that is used, with its peak against its size. A core's many buffers share one."""
+    """Yield a line with the peak and size of each memory in use. A core's buffers share a line."""
     used = [use for use in uses if use.peak_bytes]
     buffers = [use for use in used if use.per_core and use.fits is not False]
     buffers = buffers if len(buffers) > _MOST_BUFFERS else []
@@ -47,7 +48,7 @@ def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
 
 
 def conversions(parts: Sequence[Part]) -> str:
-    """'TransData 15.7% (57 kernels), Cast 0.1% (4)'."""
+    """Return text such as 'TransData 15.7% (57 kernels), Cast 0.1% (4)'."""
     counts = [
         pluralise(parts[0].op_count, "kernel"),
         *(f"{p.op_count:,}" for p in parts[1:]),
@@ -57,15 +58,16 @@ def conversions(parts: Sequence[Part]) -> str:
 
 
 def _memory_line(use: MemoryUse) -> Text:
+    scope = " a core" if use.per_core else ""
     line = text(
         f"{use.device} {use.level}: peak {format_bytes(use.peak_bytes or 0)} of "
-        f"{format_bytes(use.capacity_bytes)}{' a core' * use.per_core}, "
+        f"{format_bytes(use.capacity_bytes)}{scope}, "
     )
     return line.append_text(verdict(use.fits))
 
 
 def failures(found: Sequence[Failure]) -> Iterator[RenderableType]:
-    """The first few, each with its way out."""
+    """Yield a section with the first few failures, each with its remedy."""
     rows: list[tuple[Cell, Cell]] = []
     for failure in found[:_MOST_FAILURES]:
         rows.append(

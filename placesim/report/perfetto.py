@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from placesim.errors import PlacesimError
-from placesim.results.simulation import Result, run_behind
+from placesim.results.simulation import Result
 from placesim.results.spans import spans_of
 
 _PROCESS = 1
 
 
 def text(result: Result) -> str:
-    """The JSON, with a line for each event."""
+    """Return the timeline as JSON, with a line for each event."""
     if result.latency_ms is None:
         raise PlacesimError(f"{result.model}: a timeline needs times. Add --graph or --total-ms")
     events = ",\n".join(json.dumps({"pid": _PROCESS, **each}) for each in _events(result))
@@ -22,7 +22,7 @@ def text(result: Result) -> str:
 def _events(result: Result) -> Iterator[dict[str, Any]]:
     title = f"{result.model} on {result.hardware} (simulated, basis {result.basis})"
     yield {"ph": "M", "name": "process_name", "args": {"name": title}}
-    tracks = {name: at for at, name in enumerate(run_behind(result).profile.devices, 2)}
+    tracks = {name: at for at, name in enumerate(result.run.profile.devices, 2)}
     ops = {op.name: op for op in result.ops}
     for name, track in tracks.items():
         yield {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}

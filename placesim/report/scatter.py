@@ -19,7 +19,7 @@ _MOST_BARS = 400
 
 
 def in_text(ops: Sequence[Prediction]) -> RenderableType:
-    """A character for each timing, around a dotted diagonal."""
+    """Draw a character for each timing, around a dotted diagonal."""
     low, high = _decades(ops)
 
     def place(time_ms: float, cells: int) -> int:

@@ -37,12 +37,12 @@ _BASES = {
 
 
 def render(result: Result, *, width: int = 100) -> str:
-    """The screen that `placesim simulate` prints, as plain text."""
+    """Return the screen that `placesim simulate` prints, as plain text."""
     return as_string(page(result), width)
 
 
 def page(result: Result) -> RenderableType:
-    """The whole screen."""
+    """Return the whole screen."""
     if isinstance(result, BestPlacement):
         return Group(_title(result), *placing.page(result, list(_headlines(result))))
     return Group(_title(result), *_body(result))
@@ -91,9 +91,9 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         yield "Trace", _activity(result.activity)
     # An accelerator's own devices take turns with every other op, which tells nothing.
     is_one = result.target_label != result.target.upper()
-    if len(result.segments) > 1 and result.structure != "bag" and not is_one:
+    if len(result.segments) > 1 and not result.is_op_table and not is_one:
         shown = [f"{each.device} x{each.op_count}" for each in result.segments[:_MOST_SEGMENTS]]
-        shown += ["..."] * (len(result.segments) > _MOST_SEGMENTS)
+        shown += ["..."] if len(result.segments) > _MOST_SEGMENTS else []
         yield "Segments", f"{len(result.segments):,}: {' > '.join(shown)}"
     yield from memory_lines(result.memory)
     if result.memory and all(use.peak_bytes is None for use in result.memory):
@@ -115,20 +115,20 @@ def _activity(seen: Activity) -> str:
 
 
 def basis_in_words(result: Result) -> str:
-    """What its basis means."""
-    if result.structure == "tasks":
+    """Say what a result's basis means."""
+    if result.is_task_graph:
         return "the file's own costs, whose error is not known"
     meaning = _BASES.get(result.basis, "shares only; no op's time is predicted or measured")
     is_judged = result.basis == "spec" and result.interval_ms is not None
-    return meaning + "; the interval is a judgement" * is_judged
+    return f"{meaning}; the interval is a judgement" if is_judged else meaning
 
 
 def latency(result: Result) -> tuple[str, str]:
-    """The time, and how sure it is."""
+    """Return the latency as text, and a remark on how sure it is."""
     if result.latency_ms is None:
         return "unknown", "this plan gives shares, not times"
     time, remark = format_ms(result.latency_ms), "your own timing"
-    if result.structure == "tasks":
+    if result.is_task_graph:
         remark = "from the first task's start to the last one's end"
     if not result.complete:
         cause = "the file is cut off" if result.cut_off else "some work is not counted"
@@ -137,7 +137,7 @@ def latency(result: Result) -> tuple[str, str]:
         digits = 3 if result.basis == "measured" else 2
         low, high = (format_number(bound, digits) for bound in result.interval_ms)
         remark = f"interval {low} to {high} ms"
-    if result.structure == "bag":
+    if result.is_op_table:
         remark += "; a sum over ops with no edges"
     return time, remark
 
@@ -157,11 +157,11 @@ def _weights(result: Result) -> RenderableType:
 
 
 def _breakdown(result: Result) -> RenderableType:
-    noun = "model" if result.structure == "bag" else "module"
+    noun = "model" if result.is_op_table else "module"
     modules = _largest(result.by_module, noun)
     groups = {
         "By device": [] if result.loads else result.by_device,
-        "By kind": [] if result.structure == "tasks" else _largest(result.by_kind, "kind"),
+        "By kind": [] if result.is_task_graph else _largest(result.by_kind, "kind"),
         f"By {noun}": modules if len(modules) > 1 else [],
     }
     rows = [
@@ -206,7 +206,7 @@ def _costliest(result: Result) -> Iterator[RenderableType]:
 
 
 def costliest(result: Result) -> Iterator[tuple[str, ...]]:
-    """Repeats of one op, as in each layer of a transformer, share a row."""
+    """Return rows for the costliest ops. Equal ops, as in a transformer's layers, share a row."""
     groups: dict[Hashable, list[OpResult]] = defaultdict(list)
     for op in result.ops:
         if op.share_pct:

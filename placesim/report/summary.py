@@ -6,12 +6,11 @@ from placesim.formatting import format_bytes, format_ms, format_pct, pluralise
 from placesim.passes.resizing import batch_of
 from placesim.report.simulation import basis_in_words, latency
 from placesim.results.checks import Check, fit_in_words
-from placesim.results.simulation import Result, run_behind
-from placesim.targets import runtime_options_of, target_of
+from placesim.results.simulation import Result
 
 
 def verdict(result: Result) -> str:
-    """How long it takes, whether it fits, and where it runs."""
+    """Say how long a model takes, whether it fits, and where it runs."""
     subject = f"{result.model} on {result.hardware}"
     if result.latency_ms is None:
         time = f"The plan of {subject} gives shares, and no time."
@@ -19,7 +18,7 @@ def verdict(result: Result) -> str:
         how = "at least " if not result.complete else "" if result.basis == "measured" else "about "
         verb = "would take" if result.fits is False else "takes"
         time = f"{subject} {verb} {how}{format_ms(result.latency_ms)}."
-    return " ".join((time, fit_in_words(result), *[_where(result)] * bool(result.ops)))
+    return " ".join((time, fit_in_words(result), *([_where(result)] if result.ops else [])))
 
 
 def tone(result: Result, checks: Sequence[Check]) -> str:
@@ -28,12 +27,12 @@ def tone(result: Result, checks: Sequence[Check]) -> str:
         return "bad"
     off_target_pct = sum(island.share_pct or 0.0 for island in result.islands)
     ops_off_target = sum(len(island.ops) for island in result.islands)
-    is_mostly_off = off_target_pct > 50 or 2 * ops_off_target > len(run_behind(result).graph.ops)
+    is_mostly_off = off_target_pct > 50 or 2 * ops_off_target > result.run.graph.op_count
     return "good" if result.complete and result.fits and not is_mostly_off else "doubt"
 
 
 def decision(result: Result) -> str | None:
-    """The first thing to try."""
+    """Return the first thing to try, if there is one."""
     if not result.complete and result.fits is not False:
         return "Supply the work that is not counted, below, before you rely on these figures."
     best, is_stuck = next(iter(result.advice or ()), None), result.fits is False
@@ -45,9 +44,10 @@ def decision(result: Result) -> str | None:
 
 
 def facts(result: Result) -> Iterator[tuple[str, str, str]]:
-    """The name, the value and a remark of each headline."""
-    run = run_behind(result)
-    whatifs = runtime_options_of(target_of(run.profile))
+    """Yield the name, the value and a remark of each headline."""
+    run = result.run
+    assert run.setup
+    options = run.setup.target.options
     yield "Latency", *latency(result)
     yield "Basis", result.basis, basis_in_words(result)
     for use in (each for each in result.memory if each.level == run.main_level and each.peak_bytes):
@@ -58,9 +58,10 @@ def facts(result: Result) -> Iterator[tuple[str, str, str]]:
         )
     for part in result.by_bound[:1]:
         yield "Bound by", part.name, f"{format_pct(part.share_pct)} of the time"
-    dispatch, batch = whatifs.dispatch_of(run.graph, run.placement.usable), batch_of(run.sized)
-    setting = f"batch {batch}, " * bool(batch) + f"dispatch {dispatch}, policy {result.policy}"
-    yield "Precision", whatifs.precision_of(run.graph) or "unknown", setting
+    dispatch, batch = options.dispatch_of(run.graph, run.placement.usable), batch_of(run.sized)
+    setting = f"dispatch {dispatch}, policy {result.policy}"
+    setting = f"batch {batch}, {setting}" if batch else setting
+    yield "Precision", options.precision_of(run.graph) or "unknown", setting
 
 
 def _where(result: Result) -> str:
@@ -68,6 +69,6 @@ def _where(result: Result) -> str:
     if not away:
         subject = "Every op" if result.complete else "Every op that is counted"
         return f"{subject} runs on the {result.target_label}."
-    share = f", for {format_pct(result.fallback_pct)} of the time" * bool(result.fallback_pct)
+    share = f", for {format_pct(result.fallback_pct)} of the time" if result.fallback_pct else ""
     verb = "runs" if away == 1 else "run"
     return f"{pluralise(away, 'op')} {verb} off the {result.target_label}{share}."

@@ -13,7 +13,7 @@ _BEST_ROWS = 12
 
 
 def page(sweep: Sweep) -> RenderableType:
-    """Every row of a small sweep. Of a large one, the Pareto front and then the fastest."""
+    """Return a page of a small sweep's rows, or of a large one's Pareto front and fastest rows."""
     title = text(sweep.model, "bold")
     resumed = f", {sweep.resumed:,} of them from the file" if sweep.resumed else ""
     title.append_text(text(f"  {pluralise(len(sweep.rows), 'scenario')}{resumed}", "not bold dim"))
@@ -32,7 +32,7 @@ def page(sweep: Sweep) -> RenderableType:
             "* is on the Pareto front: no other that fits beats it in both time and memory."
         )
     header = (*sweep.keys, "latency", "", "interval", "memory", "fit", "fallback", "basis")
-    lines = ((*(str(row[key]) for key in sweep.keys), *_figures(row)) for row in rows)
+    lines = ((*(str(row[key]) for key in sweep.keys), *_format_figures(row)) for row in rows)
     body = table("w" * len(sweep.keys) + "rlrrlrl", lines, header)
     return Group(title, Text(), body, *remarks(notes, sweep.warnings))
 
@@ -41,19 +41,19 @@ def _rank(row: Row) -> tuple[bool, bool, float]:
     return not row["pareto"], not row["fits"], row["latency_ms"] or 1e300
 
 
-def _latency(row: Row) -> str:
+def _format_latency(row: Row) -> str:
     if row["latency_ms"] is None:
         return ""
     latency = format_ms(row["latency_ms"])
     return latency if row["complete"] else f"at least {latency}"
 
 
-def _figures(row: Row) -> tuple[Cell, ...]:
+def _format_figures(row: Row) -> tuple[Cell, ...]:
     if row["error"]:
         return (text("failed", "red"),)
     ends = (format_number(row[end], 2) for end in ("low_ms", "high_ms") if row[end] is not None)
     return (
-        _latency(row),
+        _format_latency(row),
         text("*" if row["pareto"] else "", "green"),
         " to ".join(ends),
         "" if row["peak_bytes"] is None else format_bytes(row["peak_bytes"]),

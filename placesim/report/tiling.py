@@ -15,7 +15,7 @@ from placesim.formatting import (
     format_shape,
     pluralise,
 )
-from placesim.lowering.search_space import StoredTensor
+from placesim.lowering.tunable import StoredTensor
 from placesim.report.layout import Cell, remarks, section, table, text, uncounted
 from placesim.report.memory import conversions, failures, memory_lines, verdict
 from placesim.results.tiling import Alternative, TiledOp, Tiling
@@ -35,29 +35,29 @@ Repeats = Sequence[TiledOp]
 
 
 def page(tiling: Tiling, top: int) -> RenderableType:
-    """The whole screen, with the `top` ops that save or cost most."""
+    """Return the whole page, with the `top` ops that save or cost most."""
     title = text(f"{tiling.model} on {tiling.hardware}", "bold")
     changed = sum(op.verdict in _STYLES for op in tiling.ops)
     title.append_text(
         text(f"  {changed:,} of {pluralise(len(tiling.ops), 'op')} changed", "not bold dim")
     )
-    folded = _folded(tiling.ops)
-    shown = _most_telling(folded, top)
+    folded = _group_repeats(tiling.ops)
+    shown = _choose_shown(folded, top)
     return Group(
         title,
         Text(),
-        table("lw", _headlines(tiling)),
+        table("lw", _list_headlines(tiling)),
         *uncounted(tiling.uncounted),
         *failures(tiling.failures),
-        *_blocks(tiling, [each for each in folded if any(each is other for other in shown)]),
-        *_rest(folded, shown),
-        *_padding(tiling.tensors),
-        *_configs(tiling, [each for each in shown if each[0].verdict in _STYLES]),
+        *_render_blocks(tiling, [each for each in folded if any(each is other for other in shown)]),
+        *_summarise_rest(folded, shown),
+        *_render_padding(tiling.tensors),
+        *_render_configs(tiling, [each for each in shown if each[0].verdict in _STYLES]),
         *remarks(tiling.notes, tiling.warnings),
     )
 
 
-def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
+def _list_headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     latency_ms, default_ms = tiling.latency_ms or 0.0, tiling.default_ms or 0.0
     least = "" if tiling.complete else "at least "
     line = text(least + format_ms(latency_ms), "bold")
@@ -67,12 +67,12 @@ def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     yield "Planned", line
     if latency_ms != default_ms:
         line = text(f"{least}{format_ms(default_ms)}  (basis {tiling.default_basis})")
-        line.append("; the plan" + _saving(default_ms - latency_ms, " saves", " adds"))
+        line.append("; the plan" + _format_saving(default_ms - latency_ms, " saves", " adds"))
         line.append(f", or {abs(latency_ms / default_ms - 1):.0%}" if default_ms else "")
         if tiling.default_fits is False:
             line.append("; as it is, it ").append_text(verdict(False))
         yield tiling.baseline.title(), line
-    if tiling.structure == "bag":
+    if tiling.is_op_table:
         failing = sum(op.chosen.fits is False for op in tiling.ops)
         said = f"{failing:,} of the ops do not fit" if failing else "each op fits by itself"
         yield "Fit", f"{said}; with no edges, the whole model's fit is unknown"
@@ -81,23 +81,23 @@ def _headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     yield from memory_lines(tiling.memory)
 
 
-def _folded(ops: Sequence[TiledOp]) -> list[Repeats]:
+def _group_repeats(ops: Sequence[TiledOp]) -> list[Repeats]:
     groups: dict[Hashable, list[TiledOp]] = defaultdict(list)
     for op in ops:
         if op.default.duration_ms or op.chosen.duration_ms or op.verdict == "pinned":
             ways = ((way.choice, f"{way.duration_ms or 0:.1e}") for way in (op.chosen, op.default))
-            groups[_block(op), op.type, op.shape, *ways].append(op)
+            groups[_name_block(op), op.type, op.shape, *ways].append(op)
     return list(groups.values())
 
 
-def _block(op: TiledOp) -> str:
-    """'layers.*' for 'layers.3.mlp.up', and the outermost module where none is numbered."""
+def _name_block(op: TiledOp) -> str:
+    """Return 'layers.*' for 'layers.3.mlp.up', and the outermost module where none is numbered."""
     numbered = re.match(r"(.*?[._])\d+(?:[._]|$)", op.module or "")
     return f"{numbered[1]}*" if numbered else (op.module or "").partition(".")[0]
 
 
-def _most_telling(folded: Sequence[Repeats], top: int) -> list[Repeats]:
-    """What is pinned or does not fit, what saves most, and for a quarter what costs most."""
+def _choose_shown(folded: Sequence[Repeats], top: int) -> list[Repeats]:
+    """Return what is pinned or does not fit, what saves most, and for a quarter the costliest."""
     urgent = [
         ops
         for ops in folded
@@ -110,38 +110,43 @@ def _most_telling(folded: Sequence[Repeats], top: int) -> list[Repeats]:
     return list(ranked.values())[:top]
 
 
-def _blocks(tiling: Tiling, shown: Sequence[Repeats]) -> Iterator[RenderableType]:
+def _render_blocks(tiling: Tiling, shown: Sequence[Repeats]) -> Iterator[RenderableType]:
     tensors = {each.name: each for each in tiling.tensors}
     groups: dict[str, list[Repeats]] = defaultdict(list)
     for ops in shown:
-        groups[_block(ops[0])].append(ops)
+        groups[_name_block(ops[0])].append(ops)
     for block, group in groups.items():
-        saved_ms = sum(op.saved_ms for op in tiling.ops if _block(op) == block)
+        saved_ms = sum(op.saved_ms for op in tiling.ops if _name_block(op) == block)
         title = clip(block, 60) or ("Other ops" if len(groups) > 1 else "Ops")
-        lines = (_op(ops, tiling.baseline, tensors.get(ops[0].output or "")) for ops in group)
-        yield section(title + _saving(saved_ms) * (len(groups) > 1), *lines)
+        lines = (
+            _render_op(ops, tiling.baseline, tensors.get(ops[0].output or "")) for ops in group
+        )
+        yield section(title + _format_saving(saved_ms) if len(groups) > 1 else title, *lines)
 
 
-def _op(ops: Repeats, baseline: str, out: StoredTensor | None) -> RenderableType:
+def _render_op(ops: Repeats, baseline: str, out: StoredTensor | None) -> RenderableType:
     op, is_changed = ops[0], ops[0].verdict in _STYLES
-    title = text(clip(op.name, 28) + f" x{len(ops)}" * (len(ops) > 1), "bold")
-    what = " ".join([clip(op.type, 30), *_described(op, out)])
-    title.append_text(text(f"  {what}{_saving(sum(each.saved_ms for each in ops))}", "not bold"))
+    title = text(_format_name(op.name, len(ops)), "bold")
+    what = " ".join([clip(op.type, 30), *_describe_output(op, out)])
+    title.append_text(
+        text(f"  {what}{_format_saving(sum(each.saved_ms for each in ops))}", "not bold")
+    )
     ways = [
         ("chosen" if op.verdict == "changed" else op.verdict if is_changed else baseline, op.chosen)
     ]
     if is_changed or op.chosen.duration_ms != op.default.duration_ms:
         ways.append((baseline if is_changed else "before", op.default))
     others = [each for each in op.runners_up if each.choice != op.default.choice]
-    ways += [("next", each) for each in others[: op.verdict != "default"]]
+    if others and op.verdict != "default":
+        ways.append(("next", others[0]))
     rows = (
-        _row(label, way, "dim" if at else _STYLES.get(op.verdict, ""))
+        _make_row(label, way, "dim" if at else _STYLES.get(op.verdict, ""))
         for at, (label, way) in enumerate(ways)
     )
     return Group(title, table("lrrw", rows))
 
 
-def _described(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
+def _describe_output(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
     if op.shape:
         yield format_shape(op.shape)
     if out and out.device_shape:
@@ -152,7 +157,7 @@ def _described(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
             yield "as recorded"
 
 
-def _row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
+def _make_row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     choice = text(way.choice, style)
     if not way.kernels and not way.duration_ms:
         choice.append(", with nothing left to do")
@@ -168,15 +173,21 @@ def _row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     return text(f"  {label:8}", style), text(time, style), text(size, style), choice
 
 
-def _saving(saved_ms: float, gain: str = ", saves", loss: str = ", adds") -> str:
+def _format_name(name: str, count: int) -> str:
+    return f"{clip(name, 28)} x{count}" if count > 1 else clip(name, 28)
+
+
+def _format_saving(saved_ms: float, gain: str = ", saves", loss: str = ", adds") -> str:
     verb = gain if saved_ms > 0 else loss
     return f"{verb} {format_ms(abs(saved_ms))}" if abs(saved_ms) > 1e-7 else ""
 
 
-def _rest(folded: Sequence[Repeats], shown: Sequence[Repeats]) -> Iterator[RenderableType]:
+def _summarise_rest(
+    folded: Sequence[Repeats], shown: Sequence[Repeats]
+) -> Iterator[RenderableType]:
     if rest := [op for ops in folded if not any(ops is each for each in shown) for op in ops]:
         time = format_ms(sum(op.chosen.duration_ms or 0.0 for op in rest))
-        saving = _saving(sum(op.saved_ms for op in rest), " and save", " and add")
+        saving = _format_saving(sum(op.saved_ms for op in rest), " and save", " and add")
         yield Text()
         yield text(
             f"{pluralise(len(rest), 'other op')} take {time}{saving}. --top N shows more.",
@@ -184,7 +195,7 @@ def _rest(folded: Sequence[Repeats], shown: Sequence[Repeats]) -> Iterator[Rende
         )
 
 
-def _padding(tensors: Sequence[StoredTensor]) -> Iterator[RenderableType]:
+def _render_padding(tensors: Sequence[StoredTensor]) -> Iterator[RenderableType]:
     groups: dict[Hashable, list[StoredTensor]] = defaultdict(list)
     for each in tensors:
         if each.mostly_padding and not each.constant:
@@ -194,7 +205,7 @@ def _padding(tensors: Sequence[StoredTensor]) -> Iterator[RenderableType]:
     )
     rows = [
         (
-            clip(first.name, 28) + f" x{len(same)}" * (len(same) > 1),
+            _format_name(first.name, len(same)),
             format_shape(first.shape),
             first.layout,
             f"{format_bytes(first.logical_bytes)} in {format_bytes(first.stored_bytes)}",
@@ -204,13 +215,12 @@ def _padding(tensors: Sequence[StoredTensor]) -> Iterator[RenderableType]:
         for first in same[:1]
     ]
     if rows:
-        more = [text(f"{len(ranked) - len(rows):,} more are in --json.", "dim")] * (
-            len(ranked) > len(rows)
-        )
+        hidden = len(ranked) - len(rows)
+        more = [text(f"{hidden:,} more are in --json.", "dim")] if hidden else []
         yield section("Mostly padding", table("wwlrr", rows), *more)
 
 
-def _configs(tiling: Tiling, changed: Sequence[Repeats]) -> Iterator[RenderableType]:
+def _render_configs(tiling: Tiling, changed: Sequence[Repeats]) -> Iterator[RenderableType]:
     chosen = [ops[0] for ops in changed if ops[0].chosen.config][:_MOST_CONFIGS]
     if chosen:
         code = [

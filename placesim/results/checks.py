@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import format_bytes, format_ms, list_names, pluralise
 from placesim.names import match_name
-from placesim.results.simulation import PEERS, Result, run_behind
+from placesim.results.simulation import PEERS, Result
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Check:
 def checks_of(
     result: Result, max_ms: float | None, require_fit: bool, require_device: str | None
 ) -> Iterator[Check]:
-    """Those that are asked for."""
+    """Yield the outcome of each limit that is given."""
     if max_ms is not None:
         if not 0 < max_ms < 1e300:
             raise PlacesimError(f"--max-ms must be a positive number of milliseconds, not {max_ms}")
@@ -34,7 +34,7 @@ def checks_of(
 
 
 def fit_in_words(result: Result) -> str:
-    """'It fits.', or where it first does not."""
+    """Return a sentence that says whether the model fits, and where it first does not."""
     if result.fits is None:
         return f"Whether it fits is not known, as {why_fit_is_unknown(result)}."
     if result.failures:
@@ -49,7 +49,7 @@ def why_fit_is_unknown(result: Result) -> str:
     """Return the cause as a clause."""
     if not result.complete:
         return "some work is not counted"
-    if result.structure == "bag":
+    if result.is_op_table:
         return "a table of ops does not say how long its tensors live"
     if result.structure == "chain":
         return "the file has no shapes"
@@ -71,13 +71,13 @@ def _within(result: Result, max_ms: float) -> tuple[bool, str]:
             return False, f"{least}, which is over {limit}."
         return False, f"{least}, so it cannot be held to {limit}. {_first_gap(result)}"
     passed, (low, high) = result.latency_ms <= max_ms, result.interval_ms or (0.0, 0.0)
-    doubt = ", which lies inside its interval" * (low < max_ms < high)
+    doubt = ", which lies inside its interval" if low < max_ms < high else ""
     way = "is within" if passed else "is over"
     return passed, f"{format_ms(result.latency_ms)} {way} {limit}{doubt}."
 
 
 def _all_on(result: Result, device: str) -> tuple[bool, str]:
-    profile = run_behind(result).profile
+    profile = result.run.profile
     device = match_name(device, profile.devices)
     if device not in profile.devices:
         raise PlacesimError(f"--require-device: {unknown_name('device', device, profile.devices)}")

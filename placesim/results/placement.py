@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from placesim.formatting import format_ms, format_pct
 from placesim.frames import Rows
 from placesim.ir import Graph
+from placesim.ir.diagnostics import Diagnostic
 from placesim.results.plain_data import as_dict
 from placesim.results.simulation import Result
 
 
-class Searched(NamedTuple):
-    """What a search on any hardware gives."""
+class SearchOutcome(NamedTuple):
+    """What a search gives on any hardware, before it is compared with its baseline."""
 
     result: Result
     baseline: Result
@@ -19,8 +20,7 @@ class Searched(NamedTuple):
     bound_ms: float
     method: str
     contiguous_ms: float | None = None
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,7 +34,7 @@ class Move:
     after_ms: float
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class BestPlacement(Result):
     """The simulation of the best placement found, with its gain and its distance from the optimum.
 
@@ -55,7 +55,7 @@ class BestPlacement(Result):
     saved_pct: float
     moves: tuple[Move, ...]
     contiguous_period_ms: float | None
-    """That of the best split found that gives each device one stretch of the model."""
+    """The period of the best split found that gives each device one stretch of the model."""
     seed: int
     stopped_by: str | None
     """'clock' or 'interrupt' if the search was cut short. Another run may then differ."""
@@ -74,8 +74,8 @@ class BestPlacement(Result):
         return f"<BestPlacement of '{self.model}' on {self.hardware}: {what} {time}, {how}>"
 
     def to_dict(self) -> dict[str, Any]:
-        """What `placesim place --json` prints."""
+        """Return what `placesim place --json` prints."""
         return as_dict(self, "plan")
 
     def _tables(self) -> dict[str, Rows]:
-        return super()._tables() | {"moves": self.moves}
+        return Result._tables(self) | {"moves": self.moves}

@@ -10,7 +10,7 @@ _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 @gc_paused()
 def as_dict(record: Any, *left_out: str) -> dict[str, Any]:
-    """Like `dataclasses.asdict`, which copies every number and takes ten times as long."""
+    """Return a record as `dataclasses.asdict` does, in a tenth of the time and without copies."""
     names = record.__dataclass_fields__
     return {name: _plain(getattr(record, name)) for name in names if name not in left_out}
 

@@ -1,18 +1,18 @@
 """A schedule of kernels, rolled up to ops, islands, segments and totals."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from placesim.cost.kernel_time import Cost
-from placesim.cost.timing import Timing
-from placesim.ir import Graph, Op
+from placesim.ir import Op
 from placesim.ir.modules import NO_MODULE, groups
-from placesim.lowering.kernels import Kernel
-from placesim.lowering.placement import Placement
-from placesim.results.simulation import Island, OpResult, Part, Segment
-from placesim.schedule import Schedule, Slot
+from placesim.lowering.counters import KernelCounters
+from placesim.lowering.program import Kernel
+from placesim.pipeline import Run
+from placesim.results.simulation import Island, OpResult, Part, Segment, Weights
+from placesim.schedule import Slot
 
 OVERHEAD = "launches and switches"
 TRANSFERS = "transfers"
@@ -28,10 +28,12 @@ class _Spent:
     time: float
     longest: float
     kernels: tuple[str, ...]
+    count: int
+    """How many ops of the unrolled graph it stands for."""
 
 
 @dataclass(slots=True)
-class _Run:
+class _OpenSegment:
     first: Kernel
     slot: Slot
     time: float = 0.0
@@ -39,42 +41,46 @@ class _Run:
 
 
 class Rollup:
-    """The views of one schedule. If it is not `in_ms`, its times are only shares."""
+    """The tables of one run. If it has no latency, its times are only shares.
 
-    def __init__(
-        self, graph: Graph, placement: Placement, timing: Timing, schedule: Schedule, in_ms: bool
-    ) -> None:
-        self.graph, self.placement, self.timing, self.schedule = graph, placement, timing, schedule
-        self.in_ms = in_ms
-        self.has_overheads = not timing.op_times
-        self.timed = list(zip(timing.kernels, timing.problem.tasks, schedule.slots, strict=True))
-        self.spent = self._spent()
+    The totals by device, kind and bound, and the conversions, count every instance of a repeat.
+    The other tables need a run that is not folded.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.graph, self.program, self.placement = run.graph, run.program, run.placement
+        self.timing, self.schedule = run.estimate.timing, run.schedule
+        self.in_ms = run.latency_ms is not None
+        self.has_overheads = not self.timing.op_times
+        tasks, slots, counts = self.timing.problem.tasks, self.schedule.slots, self.program.counts
+        self.timed = list(zip(self.program.kernels, tasks, slots, strict=True))
+        self.spent = self._sum_by_op(counts)
         self.extra = {
-            OVERHEAD: sum(slot.overhead_ms for slot in schedule.slots),
-            TRANSFERS: sum(copy.end_ms - copy.start_ms for copy in schedule.transfers),
+            OVERHEAD: sum(slot.overhead_ms * n for slot, n in zip(slots, counts, strict=True)),
+            TRANSFERS: sum(copy.end_ms - copy.start_ms for copy in self.schedule.transfers),
         }
-        self.op_time = sum(spent.time for spent in self.spent.values())
+        self.op_time = sum(spent.time * spent.count for spent in self.spent.values())
         self.all_time = self.op_time + sum(self.extra.values())
 
     def ops(self) -> Iterator[OpResult]:
-        """The graph's ops in order, then the kernels that the device inserted."""
+        """Yield the graph's ops in order, then the kernels that the device inserted."""
         for op in self.graph.ops:
             yield self._row(op, self.placement.ops[op.name].why.reason)
-        for kernel in self.timing.kernels:
+        for kernel in self.program.kernels:
             if not kernel.ops:
-                yield self._row(Op(kernel.name, "unknown", kernel.kind), kernel.reason)
+                yield self._row(Op(kernel.name, "unknown", kernel.kind), "")
 
     def by_device(self) -> tuple[Part, ...]:
-        """Time by device."""
+        """Return the time by device."""
         return self._parts(lambda name, spent: spent.kernel.device)
 
     def by_kind(self) -> tuple[Part, ...]:
-        """Time by op kind."""
+        """Return the time by op kind."""
         kinds = {op.name: op.kind for op in self.graph.ops}
         return self._parts(lambda name, spent: kinds.get(name, spent.kernel.kind))
 
     def by_module(self) -> tuple[Part, ...]:
-        """Time by outermost module, or in a bag by model. Nothing if the ops name none."""
+        """Return the time by outermost module, or by model in an op table, if ops name any."""
         group_of = groups(self.graph, (op.module for op in self.graph.ops))
         modules = {op.name: group_of[op.module] for op in self.graph.ops}
         if set(modules.values()) <= {NO_MODULE}:
@@ -82,11 +88,11 @@ class Rollup:
         return self._parts(lambda name, spent: modules.get(name, NO_MODULE))
 
     def by_bound(self) -> tuple[Part, ...]:
-        """Time by the resource that limits each kernel."""
+        """Return the time by the resource that limits each kernel."""
         return self._parts(lambda name, spent: spent.cost.bound if spent.cost else None)
 
     def conversions(self) -> tuple[Part, ...]:
-        """Time by the kernels that were inserted, or that are a cast or a change of layout."""
+        """Return the time by name of the kernels that are inserted, casts or changes of layout."""
         own = {op.name for op in self.graph.ops if op.operator in ("cast", "relayout")}
         types = {op.name: op.type for op in self.graph.ops if not self.graph.has_shapes}
 
@@ -97,8 +103,8 @@ class Rollup:
         return tuple(part for part in self._parts(kernel) if part.op_count)
 
     def islands(self) -> Iterator[Island]:
-        """The runs of ops that are off the target, each with what it costs."""
-        overheads = self._overheads()
+        """Yield the runs of ops that are off the target, each with what it costs."""
+        overheads = self._charge_overheads()
         runs = groupby(
             self.placement.ops.items(),
             key=lambda item: (item[1].choice.device, item[1].cause, item[1].why),
@@ -121,13 +127,13 @@ class Rollup:
             )
 
     def segments(self) -> Iterator[Segment]:
-        """The segments in the order that they start."""
-        runs: list[_Run] = []
-        open_run: dict[str, _Run] = {}
+        """Yield the segments in the order that they start."""
+        runs: list[_OpenSegment] = []
+        open_run: dict[str, _OpenSegment] = {}
         by_start = sorted(self.timed, key=lambda each: each[2].start_ms)
         for kernel, task, slot in by_start:
             if slot.opens_segment or kernel.device not in open_run:
-                open_run[kernel.device] = _Run(kernel, slot)
+                open_run[kernel.device] = _OpenSegment(kernel, slot)
                 runs.append(open_run[kernel.device])
             open_run[kernel.device].time += task.duration_ms
             open_run[kernel.device].ops.update(kernel.ops)
@@ -144,18 +150,20 @@ class Rollup:
             )
 
     def critical_path(self) -> tuple[str, ...]:
-        """The ops, each of which held up the next."""
-        kernels = (self.timing.kernels[index] for index in self.schedule.critical_path)
+        """Return the ops, each of which held up the next."""
+        kernels = (self.program.kernels[index] for index in self.schedule.critical_path)
         return tuple(dict.fromkeys(name for each in kernels for name in each.ops or (each.name,)))
 
-    def _spent(self) -> dict[str, _Spent]:
+    def _sum_by_op(self, counts: Sequence[int]) -> dict[str, _Spent]:
         spent: dict[str, _Spent] = {}
-        for (kernel, task, slot), cost in zip(self.timed, self.timing.costs, strict=True):
+        for (kernel, task, slot), cost, n in zip(
+            self.timed, self.timing.costs, counts, strict=True
+        ):
             start = slot.start_ms
             for index, name in enumerate(kernel.ops or (kernel.name,)):
                 time = self.timing.op_times.get(name, 0.0 if index else task.duration_ms)
                 if (own := spent.get(name)) is None:
-                    spent[name] = _Spent(kernel, cost, start, time, time, (kernel.kind,))
+                    spent[name] = _Spent(kernel, cost, start, time, time, (kernel.kind,), n)
                 else:
                     own.start, own.time = min(own.start, start), own.time + time
                     own.kernels += (kernel.kind,)
@@ -166,7 +174,7 @@ class Rollup:
 
     def _row(self, op: Op, reason: str) -> OpResult:
         spent = self.spent[op.name]
-        main, cost, how = _main_name(spent.kernel), spent.cost, spent.kernel.reason
+        main, cost, how = _main_name(spent.kernel), spent.cost, self.program.explain(spent.kernel)
         return OpResult(
             name=op.name,
             label=op.label,
@@ -184,17 +192,20 @@ class Rollup:
             bound=cost.bound if cost else None,
             fused_into=None if main == op.name else main,
             module=op.module,
-            tiles=spent.kernel.tiles if self.graph.has_shapes else None,
+            tiles=spent.kernel.launch.tiles if self.graph.has_shapes else None,
             kernels=spent.kernels,
             inserted=not spent.kernel.ops,
         )
 
     def _parts(self, key: Callable[[str, _Spent], str | None]) -> tuple[Part, ...]:
-        times: dict[str, list[float]] = defaultdict(list)
+        members: dict[str, list[_Spent]] = defaultdict(list)
         for name, spent in self.spent.items():
             if group := key(name, spent):
-                times[group].append(spent.time)
-        totals = [(name, len(each), sum(each)) for name, each in times.items()]
+                members[group].append(spent)
+        totals = [
+            (name, sum(each.count for each in some), sum(each.time * each.count for each in some))
+            for name, some in members.items()
+        ]
         totals += [(name, 0, time) for name, time in self.extra.items() if time]
         return tuple(
             Part(
@@ -206,8 +217,8 @@ class Rollup:
             for name, n, time in sorted(totals, key=lambda total: -total[2])
         )
 
-    def _overheads(self) -> dict[str, float]:
-        """Each switch and each extra launch, charged to the op off the target that causes it."""
+    def _charge_overheads(self) -> dict[str, float]:
+        """Charge each switch and each extra launch to the op off the target that causes it."""
         charged: dict[str, float] = defaultdict(float)
         target = self.placement.target
         # One launch would be paid with or without islands: the target's first, or else the first.
@@ -222,6 +233,34 @@ class Rollup:
 
     def _ms(self, time: float) -> float | None:
         return time if self.in_ms else None
+
+
+def list_weights(run: Run) -> Iterator[Weights]:
+    """Yield the room that the weights take on each device of one chip, if there are any."""
+    if run.setup is None or not (weights := run.graph.weights):
+        return
+    for name, device in run.profile.devices.items():
+        stored_bytes = sum(run.setup.target.weight_bytes(tensor, name) for tensor in weights)
+        capacity_bytes = run.profile.memories[device.memory].capacity_bytes
+        terms = run.setup.target.terms(name, KernelCounters(weight_bytes=stored_bytes))
+        yield Weights(
+            device=name,
+            stored_bytes=stored_bytes,
+            capacity_bytes=capacity_bytes,
+            fits=stored_bytes <= capacity_bytes,
+            stream_ms=terms.limit_ms,
+        )
+
+
+def sum_vendor_estimates_ms(run: Run) -> float | None:
+    """Return the sum of the vendor's own estimates for a placement, if the file has them all."""
+    total_ms = 0.0
+    for op in run.graph.ops:
+        device = run.placement.choices[op.name].device
+        if op.recorded is None or not (estimates := op.recorded.estimates_on(device)):
+            return None
+        total_ms += estimates.get(op.recorded.backend, min(estimates.values()))
+    return total_ms if run.graph.ops else None
 
 
 def _main_name(kernel: Kernel) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, cast
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_ms
 from placesim.frames import Rows, Table
 from placesim.ir import Activity, Uncounted
-from placesim.lowering.kernels import Failure
+from placesim.memory.plans import Failure
+from placesim.memory.usage import MemoryUse
+from placesim.on_demand import OnDemand
 from placesim.results.plain_data import as_dict
 
 if TYPE_CHECKING:
@@ -85,21 +87,6 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class MemoryUse:
-    """How full one memory gets."""
-
-    device: str
-    """'shared' where several devices use it."""
-    level: str
-    peak_bytes: int | None
-    capacity_bytes: int
-    fits: bool | None
-    timeline: tuple[tuple[float, int], ...]
-    """(time_ms, bytes): each level holds until the next entry."""
-    per_core: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Weights:
     """The parameters alone, on one device."""
 
@@ -137,8 +124,8 @@ class Advice:
     caveat: str | None
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Result(Table):
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Result(Table, OnDemand):
     """Where each op runs and why, how long the model takes, and whether it fits."""
 
     model: str
@@ -193,14 +180,26 @@ class Result(Table):
         time = time if self.complete or self.latency_ms is None else f"at least {time}"
         return f"<Result of '{self.model}' on {self.hardware}: {time}, basis {self.basis}>"
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `placesim simulate --json` prints."""
-        return as_dict(self)
+    @property
+    def run(self) -> Run:
+        """The stages that gave the result, for plots and advice. A pickled copy has none."""
+        if (run := self._derived.get("run")) is None:
+            raise PlacesimError("this needs a result just as `simulate` gave it")
+        return cast("Run", run)
 
-    def _of(self, run: Run) -> Self:
-        """Itself, with the stages behind it at hand for plots and advice. They are no field."""
-        object.__setattr__(self, "_run", run)
-        return self
+    @property
+    def is_op_table(self) -> bool:
+        """Whether the input lists ops without edges, so that the latency is their sum."""
+        return self.structure == "bag"
+
+    @property
+    def is_task_graph(self) -> bool:
+        """Whether the input gives its own devices and costs."""
+        return self.structure == "tasks"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `placesim simulate --json` prints."""
+        return as_dict(self)
 
     def _tables(self) -> dict[str, Rows]:
         names = ("ops", "memory", "islands", "segments", "by_device", "by_kind", "by_module")
@@ -210,14 +209,6 @@ class Result(Table):
         return ("name", "type", "shape", "device", "duration_ms", "share_pct", "bound", "reason")
 
 
-def run_behind(result: Result) -> Run:
-    """The stages that gave a result."""
-    run: Run | None = getattr(result, "_run", None)
-    if run is None:
-        raise PlacesimError("this needs a result just as `simulate` gave it")
-    return run
-
-
 def whereabouts(op: OpResult) -> str:
-    """The most telling name of an op. A numbered value of MLIR's says less than its module."""
+    """Return an op's most telling name. A numbered value of MLIR's says less than its module."""
     return op.module if op.module and "%" in op.name else op.label or op.name

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from placesim.results.rollup import OVERHEAD, TRANSFERS
-from placesim.results.simulation import Result, run_behind
+from placesim.results.simulation import Result
 
 
 class Span(NamedTuple):
@@ -20,10 +20,10 @@ class Span(NamedTuple):
 
 
 def spans_of(result: Result) -> Iterator[Span]:
-    """In the order of the kernels."""
-    run = run_behind(result)
+    """Yield each kernel in order, after the wait before it, and then the transfers."""
+    run = result.run.unrolled
     ops = {op.name: op for op in run.graph.ops}
-    for kernel, slot in zip(run.lowered.kernels, run.done.slots, strict=True):
+    for kernel, slot in zip(run.program.kernels, run.schedule.slots, strict=True):
         if slot.overhead_ms:
             start_ms = max(slot.start_ms - slot.overhead_ms, 0.0)
             yield Span("", OVERHEAD, kernel.device, start_ms, slot.overhead_ms)
@@ -35,7 +35,7 @@ def spans_of(result: Result) -> Iterator[Span]:
             slot.start_ms,
             slot.end_ms - slot.start_ms,
             kernel.ops,
-            kernel.reason,
+            run.program.explain(kernel),
         )
-    for copy in run.done.transfers:
+    for copy in run.schedule.transfers:
         yield Span("", TRANSFERS, copy.target, copy.start_ms, copy.end_ms - copy.start_ms)

@@ -29,15 +29,15 @@ class Sweep(Table):
         return f"<Sweep of '{self.model}': {pluralise(len(self.rows), 'scenario')}>"
 
     def to_dict(self) -> dict[str, Any]:
-        """What `placesim sweep --json` prints."""
+        """Return what `placesim sweep --json` prints."""
         return as_dict(self)
 
     def _tables(self) -> dict[str, Rows]:
         return {"rows": self.rows}
 
 
-def on_the_front(rows: Sequence[Row]) -> list[bool]:
-    """For each row, whether it fits, and no other that fits beats it in both time and memory."""
+def mark_pareto_front(rows: Sequence[Row]) -> list[bool]:
+    """Return for each row whether it fits, and none that fits beats it in time and memory."""
     points = [
         (row["latency_ms"], row["peak_bytes"])
         if row["fits"] and None not in (row["latency_ms"], row["peak_bytes"])

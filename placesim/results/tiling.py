@@ -1,15 +1,16 @@
 """What `tile` returns. docs/tiling.md describes each field, as a JSON key."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from placesim.formatting import pluralise
 from placesim.frames import Rows, Table
 from placesim.ir import Graph, Uncounted
-from placesim.lowering.kernels import Failure
-from placesim.lowering.search_space import Setting, StoredTensor
+from placesim.lowering.tunable import Setting, StoredTensor
+from placesim.memory.plans import Failure
+from placesim.memory.usage import MemoryUse
 from placesim.results.plain_data import as_dict
-from placesim.results.simulation import MemoryUse, Part
+from placesim.results.simulation import Part
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,10 +85,14 @@ class Tiling(Table):
         changed = pluralise(sum(op.verdict in ("changed", "pinned") for op in self.ops), "op")
         return f"<Tiling of '{self.model}' on {self.hardware}: {changed} changed>"
 
+    @property
+    def is_op_table(self) -> bool:
+        """Whether the input lists ops without edges, so that each is planned alone."""
+        return self.structure == "bag"
+
     def to_dict(self) -> dict[str, Any]:
-        """What `placesim tile --json` prints."""
-        apart = as_dict(replace(self, plan=None, default_tensors=()))
-        return {key: each for key, each in apart.items() if key not in ("plan", "default_tensors")}
+        """Return what `placesim tile --json` prints."""
+        return as_dict(self, "plan", "default_tensors")
 
     def _tables(self) -> dict[str, Rows]:
         ops = (

@@ -32,7 +32,7 @@ class KindError:
     median_error: float
     coverage: float
     median_error_before: float | None = None
-    """In a fit, with the profile that it started from."""
+    """In a fit, the error of the profile that it started from."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,7 +82,7 @@ class Validation:
         return None
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         return as_dict(self)
 
 
@@ -101,10 +101,10 @@ class FitReport:
     by_kind: tuple[KindError, ...]
     estimator_before: ShareError | None
     estimator: ShareError | None
-    """In sample."""
+    """The fitted estimator's error, on the plans that it was fitted to."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         return as_dict(self)

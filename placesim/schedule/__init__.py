@@ -2,7 +2,7 @@
 
 from placesim.schedule.check import violations
 from placesim.schedule.problem import Buffer, Link, Problem, Schedule, Slot, Task, Transfer
-from placesim.schedule.simulator import run
+from placesim.schedule.simulator import find_longest_chain_ms, run
 
 __all__ = [
     "Buffer",
@@ -12,6 +12,7 @@ __all__ = [
     "Slot",
     "Task",
     "Transfer",
+    "find_longest_chain_ms",
     "run",
     "violations",
 ]

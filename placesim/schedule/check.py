@@ -9,10 +9,10 @@ from placesim.schedule.problem import Problem, Schedule
 
 
 def violations(problem: Problem, schedule: Schedule) -> list[str]:
-    """Every rule that the schedule breaks. A valid schedule gives an empty list."""
+    """Return every rule that the schedule breaks. A valid schedule gives an empty list."""
     if len(schedule.slots) != len(problem.tasks):
         return [f"{len(problem.tasks)} tasks have {len(schedule.slots)} slots"]
-    checks = (_lengths, _dependencies, _overheads, _overlaps, _order)
+    checks = (_lengths, _dependencies, _overheads, _overlaps, _order, _repeats)
     return [message for check in checks for message in check(problem, schedule)]
 
 
@@ -100,3 +100,12 @@ def _order(problem: Problem, schedule: Schedule) -> Iterator[str]:
         if problem.in_order and _earlier(slot.start_ms, free_ms.get(task.device, 0.0)):
             yield f"{task.name} runs out of its turn"
         free_ms[task.device] = slot.end_ms
+
+
+def _repeats(problem: Problem, schedule: Schedule) -> Iterator[str]:
+    slots = schedule.slots
+    for start, stop, times in problem.repeats:
+        begin_ms = slots[start].start_ms - slots[start].overhead_ms
+        end_ms = begin_ms + times * (slots[stop - 1].end_ms - begin_ms)
+        if not math.isclose(end_ms, slots[stop].start_ms - slots[stop].overhead_ms, rel_tol=1e-6):
+            yield f"{problem.tasks[stop].name} does not wait for {times} runs of the block before it"

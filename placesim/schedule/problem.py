@@ -1,8 +1,10 @@
 """The records that go into the simulator and come out of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from placesim.ir.repeats import Repeat
 
 
 class Buffer(NamedTuple):
@@ -59,6 +61,13 @@ class Problem:
     transit_ms: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """By buffer and reading device: the time of a copy that occupies nothing, in place of a link's.
     It takes no room either. Only for a problem that is `in_order`."""
+    repeats: Sequence[Repeat] = ()
+    """Stretches of tasks that run several times in a row. Only for a problem that `is_serial`."""
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether tasks run one after another, with nothing to copy between devices."""
+        return not (self.concurrent or self.links or self.transit_ms)
 
 
 class Slot(NamedTuple):
@@ -91,10 +100,8 @@ class Schedule:
     """What happened when."""
 
     slots: tuple[Slot, ...]
-    """One for each task, in the problem's order."""
+    """One for each task, in the problem's order. A repeated task has that of its first run."""
     transfers: tuple[Transfer, ...]
     latency_ms: float
-    critical_path: tuple[int, ...]
+    critical_path: Sequence[int]
     """Tasks, by index, each of which held up the next, up to the one that ends last."""
-    longest_chain_ms: float
-    """The longest path of task times alone: no number of devices would be faster."""

@@ -1,4 +1,4 @@
-"""The simulator.
+"""The event-driven simulator.
 
 Tasks and transfers are both jobs that need one resource: a device, a link, or in a serial problem
 the whole machine. A free resource takes the earliest-listed job that is ready, and the clock jumps
@@ -7,7 +7,9 @@ from one job's end to the next. Where the order is settled, no clock is needed.
 
 from collections import defaultdict
 from collections.abc import Hashable
+from functools import reduce
 from heapq import heappop, heappush
+from operator import add
 from typing import NamedTuple
 
 from placesim.schedule.problem import Problem, Schedule, Slot, Transfer
@@ -30,7 +32,9 @@ _Copies = dict[tuple[str, str], tuple[int, float]]
 
 
 def run(problem: Problem) -> Schedule:
-    """Simulate a problem."""
+    """Simulate a problem, and return when each task and transfer runs."""
+    if problem.is_serial:
+        return _run_serially(problem)
     jobs, copies = _jobs(problem)
     machine = _Machine(problem, jobs)
     if problem.in_order or not problem.concurrent:
@@ -50,12 +54,46 @@ def run(problem: Problem) -> Schedule:
         ),
         latency_ms=0.0 if last is None else ends_ms[last],
         critical_path=machine.path_to(last),
-        longest_chain_ms=_longest_chain_ms(jobs),
+    )
+
+
+def find_longest_chain_ms(problem: Problem) -> float:
+    """Return the longest path of task times alone, which no number of devices could beat."""
+    ready_ms: dict[str, float] = {}
+    longest_ms = 0.0
+    for task in problem.tasks:
+        end_ms = max([0.0, *[ready_ms.get(name, 0.0) for name in task.reads]]) + task.duration_ms
+        ready_ms.update(dict.fromkeys(task.writes, end_ms))
+        longest_ms = max(longest_ms, end_ms)
+    return longest_ms
+
+
+def _run_serially(problem: Problem) -> Schedule:
+    slots: list[Slot] = []
+    repeats = {repeat.stop: repeat for repeat in problem.repeats}
+    now_ms, previous = 0.0, None
+    for _, device, duration_ms, _, _, launch_ms in problem.tasks:
+        switch_ms = 0.0
+        if opens := device != previous:
+            launch_ms += problem.launch_ms.get(device, 0.0)
+            switch_ms, previous = 0.0 if previous is None else problem.switch_ms, device
+        start_ms = now_ms + switch_ms + launch_ms
+        now_ms = start_ms + duration_ms
+        slots.append(Slot(start_ms, now_ms, launch_ms, switch_ms, opens))
+        if repeats and (repeat := repeats.get(len(slots))):
+            # Adding in the order of the unrolled problem gives its latency to the last bit.
+            steady = zip(slots[repeat.start :], problem.tasks[repeat.start :], strict=False)
+            steps = [
+                ms for s, t in steady for ms in (s.switch_ms, s.launch_ms, t.duration_ms) if ms
+            ]
+            now_ms = reduce(add, steps * (repeat.times - 1), now_ms)
+    return Schedule(
+        slots=tuple(slots), transfers=(), latency_ms=now_ms, critical_path=range(len(slots))
     )
 
 
 def _jobs(problem: Problem) -> tuple[list[_Job], _Copies]:
-    """The tasks in order, each after the transfers that it is the first to need."""
+    """Return the tasks in order, each after the transfers that it is the first to need."""
     jobs: list[_Job] = []
     writer: dict[str, int] = {}
     copies: _Copies = {}
@@ -154,14 +192,3 @@ def _by_events(machine: _Machine, jobs: list[_Job]) -> None:
                 unmet[index] -= 1
                 if not unmet[index]:
                     heappush(ready[jobs[index].resource], index)
-
-
-def _longest_chain_ms(jobs: list[_Job]) -> float:
-    ends_ms: list[float] = []
-    for job in jobs:
-        ready_ms = 0.0
-        for needed, _ in job.needs:
-            if ends_ms[needed] > ready_ms:
-                ready_ms = ends_ms[needed]
-        ends_ms.append(ready_ms if job.task is None else ready_ms + job.duration_ms)
-    return max(ends_ms, default=0.0)

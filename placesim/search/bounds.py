@@ -29,13 +29,13 @@ def prices(work: Workload) -> list[float]:
     speeds = counts / totals_ms if totals_ms.min() > 1e-100 else counts
     weights = best = speeds / speeds.sum()
     most_ms, rows = 0.0, numpy.arange(len(costs))
-    for turn in range(min(_PRICE_ROUNDS, int(_PRICED_COSTS / costs.size) + 1)):
+    for iteration in range(min(_PRICE_ROUNDS, int(_PRICED_COSTS / costs.size) + 1)):
         priced = costs * (weights / counts)
         choice = priced.argmin(axis=1)
         if (mean_ms := priced[rows, choice].sum()) > most_ms:
             most_ms, best = mean_ms, weights
         loads = numpy.bincount(choice, costs[rows, choice], len(firsts)) / counts
-        weights = weights * numpy.exp(0.97**turn * loads / (loads.max() or 1.0))
+        weights = weights * numpy.exp(0.97**iteration * loads / (loads.max() or 1.0))
         weights /= weights.sum()
     return [float((best / counts)[firsts.index(each)]) for each in kind]
 

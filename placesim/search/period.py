@@ -53,9 +53,9 @@ def minimise_period(
     annealing = budget.part(share)
     if count > MOST_BRANCHED:
         best = _anneal_coarsened(units, best, bound_ms, annealing.part(0.5), random)
-    for turn, temperature in enumerate(_TEMPERATURES):
+    for attempt, temperature in enumerate(_TEMPERATURES):
         after = annealer.anneal(
-            best, temperature, bound_ms, annealing.part(1 / (len(_TEMPERATURES) - turn))
+            best, temperature, bound_ms, annealing.part(1 / (len(_TEMPERATURES) - attempt))
         )
         best = after if is_better(period_ms(after), period_ms(best)) else best
     if count <= MOST_BRANCHED and is_better(bound_ms, period_ms(best)):
@@ -73,12 +73,12 @@ def _anneal_coarsened(
 ) -> Assignment:
     """Anneal a coarsened workload, in which a far better split is only a few moves away."""
     best_ms = max(units.loads_ms(best))
-    for turn, part in enumerate(_CLUSTER_PARTS):
+    for attempt, part in enumerate(_CLUSTER_PARTS):
         if not (budget.spend(30 * (len(best) + len(units.flows))) and is_better(bound_ms, best_ms)):
             break
         clusters, cluster_of = coarsen(units, best, part * best_ms, random)
         start = [device for _, device in sorted(set(zip(cluster_of, best, strict=True)))]
-        share = budget.part(1 / (len(_CLUSTER_PARTS) - turn))
+        share = budget.part(1 / (len(_CLUSTER_PARTS) - attempt))
         after = Annealer(clusters, random).anneal(start, _CLUSTER_TEMPERATURE, bound_ms, share)
         if is_better(after_ms := max(clusters.loads_ms(after)), best_ms):
             best, best_ms = expand(after, cluster_of), after_ms
@@ -91,9 +91,9 @@ def _split_into_stages(
     """Return the best contiguous split over many orders, most of which vary the best so far."""
     stages, steps = StageSplitter(units), 2 * len(units.flows) + orders.steps()
     best, best_ms, best_stages = None, inf, list[int]()
-    for turn in range(_ORDERS_PER_BLOCK * len(orders.blocks)):
-        kept = best_stages if turn > 4 and turn % 4 else ()
-        if split := stages.split(orders.draw(random, kept) if turn else orders.in_task_order()):
+    for attempt in range(_ORDERS_PER_BLOCK * len(orders.blocks)):
+        kept = best_stages if attempt > 4 and attempt % 4 else ()
+        if split := stages.split(orders.draw(random, kept) if attempt else orders.in_task_order()):
             period_ms = max(units.loads_ms(split[0]))
             if not is_better(best_ms, period_ms) and units.allows(split[0]):
                 (best, best_stages), best_ms = split, period_ms

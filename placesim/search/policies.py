@@ -55,7 +55,7 @@ def check_support(work: Workload) -> None:
     for group, tasks in work.members.items():
         if not work.options[group]:
             cause = "have no device in common" if tasks[1:] else "has no device left to run on"
-            raise PlacesimError(f"{_NONE}: {_named(work, tasks)} {cause}")
+            raise PlacesimError(f"{_NONE}: {_name_tasks(work, tasks)} {cause}")
 
 
 def pack(work: Workload, budget: Budget) -> Assignment:
@@ -66,33 +66,33 @@ def pack(work: Workload, budget: Budget) -> Assignment:
         if size > work.room[roomiest]:
             tasks = work.members[group]
             raise PlacesimError(
-                f"{_NONE}: {_named(work, tasks)} need{'' if tasks[1:] else 's'} {size:,} bytes, "
-                f"and the largest memory that could serve, {work.devices[roomiest]}'s, holds "
-                f"{work.room[roomiest]:,}"
+                f"{_NONE}: {_name_tasks(work, tasks)} need{'' if tasks[1:] else 's'} {size:,} "
+                f"bytes, and the largest memory that could serve, {work.devices[roomiest]}'s, "
+                f"holds {work.room[roomiest]:,}"
             )
     units, unit_of = contract(work)
     options = [
         [device for device in able if size <= work.room[device]]
         for able, size in zip(units.options, units.sizes, strict=True)
     ]
-    for pick in (max, min):
-        if assignment := _pack_greedily(units, options, pick):
+    for choose in (max, min):
+        if assignment := _pack_greedily(units, options, choose):
             return expand(assignment, unit_of)
     _check_totals(units, options)
     return expand(_pack_exactly(units, options, budget), unit_of)
 
 
 def _pack_greedily(
-    units: Workload, options: Sequence[Sequence[int]], pick: Callable[..., int]
+    units: Workload, options: Sequence[Sequence[int]], choose: Callable[..., int]
 ) -> Assignment | None:
-    """Pack the most constrained and largest groups first, by worst or best fit as `pick` says."""
+    """Pack the most constrained and largest groups first, by worst or best fit as `choose` says."""
     left, assignment = list(units.room), [0] * len(options)
     for unit in sorted(range(len(options)), key=lambda at: (len(options[at]), -units.sizes[at])):
         able = [device for device in options[unit] if left[device] >= units.sizes[unit]]
         if not able:
             return None
         boundless = (device for device in able if left[device] == inf)
-        assignment[unit] = next(boundless, pick(able, key=left.__getitem__))
+        assignment[unit] = next(boundless, choose(able, key=left.__getitem__))
         left[assignment[unit]] -= units.sizes[unit]
     return assignment
 
@@ -105,8 +105,8 @@ def _check_totals(units: Workload, options: Sequence[Sequence[int]]) -> None:
         need, room = sum(units.sizes[n] for n in held), sum(units.room[d] for d in devices)
         if need > room:
             raise PlacesimError(
-                f"{_NONE}: {_memories(units, devices)} holds {room:,} bytes, and the ops that can "
-                f"go nowhere else need {need:,}: {_largest(units, held)}"
+                f"{_NONE}: {_name_memories(units, devices)} holds {room:,} bytes, and the ops "
+                f"that can go nowhere else need {need:,}: {_name_largest(units, held)}"
             )
 
 
@@ -120,25 +120,25 @@ def _pack_exactly(units: Workload, options: Sequence[Sequence[int]], budget: Bud
     if assignment is not None:
         return assignment
     tight = [n for n, able in enumerate(options) if all(units.room[d] < inf for d in able)]
-    memories = _memories(units, {device for unit in tight for device in options[unit]})
+    memories = _name_memories(units, {device for unit in tight for device in options[unit]})
     if bound == inf:
         raise PlacesimError(
-            f"{_NONE}: {_largest(units, tight)} cannot be packed whole into {memories}"
+            f"{_NONE}: {_name_largest(units, tight)} cannot be packed whole into {memories}"
         )
     raise PlacesimError(
-        f"no placement was found in time: {_largest(units, tight)} barely fit {memories}, if at "
-        "all. Try a longer --time-limit"
+        f"no placement was found in time: {_name_largest(units, tight)} barely fit {memories}, "
+        "if at all. Try a longer --time-limit"
     )
 
 
-def _named(work: Workload, tasks: Sequence[int]) -> str:
+def _name_tasks(work: Workload, tasks: Sequence[int]) -> str:
     names = list_names(f"'{work.tasks[task]}'" for task in tasks)
     return f"the ops {names}, which must share a device," if tasks[1:] else f"op {names}"
 
 
-def _largest(units: Workload, some: Iterable[int]) -> str:
+def _name_largest(units: Workload, some: Iterable[int]) -> str:
     return list_names(f"'{units.tasks[n]}'" for n in sorted(some, key=lambda n: -units.sizes[n]))
 
 
-def _memories(work: Workload, devices: Iterable[int]) -> str:
+def _name_memories(work: Workload, devices: Iterable[int]) -> str:
     return f"the memory of {list_names((work.devices[d] for d in sorted(devices)), 8)}"

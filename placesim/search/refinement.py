@@ -75,14 +75,16 @@ class Refiner:
         for _ in range(_MOST_PROPOSALS):
             if not (self._may_gain(bound_ms) and self._affords(budget)):
                 break
-            proposal = self.objective.best(self._corrected_model(), self.best, budget.part(0.25))
+            proposal = self.objective.best(self._correct_model(), self.best, budget.part(0.25))
             method = proposal.method if proposal else method
             if proposal is None or tuple(proposal.assignment) in self.tried:
                 break
             if self._try(proposal.assignment, budget) is None:
                 break
         proposed = self.best
-        while self._may_gain(bound_ms) and any(self._tries(self._neighbours(budget), budget)):
+        while self._may_gain(bound_ms) and any(
+            self._try_each(self._list_neighbours(budget), budget)
+        ):
             continue
         if self.best is not proposed and method != makespan.LOCAL_SEARCH:
             method = f"{method} and local search"
@@ -97,9 +99,7 @@ class Refiner:
         return budget.spend() and budget.steps > self.steps
 
     def _try(self, assignment: Assignment, budget: Budget) -> bool | None:
-        """Simulate a placement, and return whether it is the best so far, or None if it was
-        skipped.
-        """
+        """Simulate a placement. Return whether it is the best so far, or None if it is skipped."""
         key = tuple(assignment)
         if key in self.tried or not self._may_gain(self.objective.value_ms(self.optimistic, key)):
             return None
@@ -115,22 +115,22 @@ class Refiner:
             self.best, self.record = key, trial
         return is_best
 
-    def _tries(self, assignments: Sequence[Assignment], budget: Budget) -> Iterator[bool | None]:
+    def _try_each(self, assignments: Sequence[Assignment], budget: Budget) -> Iterator[bool | None]:
         for assignment in assignments:
             if self._affords(budget):
                 yield self._try(assignment, budget)
 
-    def _corrected_model(self) -> Serial:
+    def _correct_model(self) -> Serial:
         """Return the model with each cost as it was last seen, or as the best placement has it."""
         for costs, device, ms in zip(self.costs_ms, self.best, self.record.times_ms, strict=False):
             costs[device] = ms
         return replace(self.model, work=replace(self.model.work, costs_ms=self.costs_ms))
 
-    def _neighbours(self, budget: Budget) -> list[Assignment]:
+    def _list_neighbours(self, budget: Budget) -> list[Assignment]:
         """Return the most promising moves of one segment, or of a few tasks at one of its ends."""
-        model, best, scored = self._corrected_model(), list(self.best), []
+        model, best, scored = self._correct_model(), list(self.best), []
         now_ms, options = self.objective.value_ms(model, best), model.work.options
-        for span, device in _changes(best, len(model.work.devices)):
+        for span, device in _list_moves(best, len(model.work.devices)):
             if not budget.spend(2 * len(best) + 2 * len(model.work.flows)):
                 break
             moved = list(best)
@@ -152,7 +152,7 @@ class Refiner:
         listing = budget.part(0.25)
         rivals = list(islice(self._by_lower_bound(listing), max(most, 0) + 1))
         is_all = listing.spend() and len(rivals) <= most
-        done = list(self._tries(rivals if is_all else rivals[:_FEW_TRIALS], budget))
+        done = list(self._try_each(rivals if is_all else rivals[:_FEW_TRIALS], budget))
         return is_all and len(done) == len(rivals)
 
     def _by_lower_bound(self, budget: Budget) -> Iterator[Assignment]:
@@ -173,7 +173,7 @@ class Refiner:
                     heappush(heap, entry)
 
 
-def _changes(assignment: Assignment, devices: int) -> Iterator[tuple[range, int]]:
+def _list_moves(assignment: Assignment, devices: int) -> Iterator[tuple[range, int]]:
     for own, run in groupby(range(len(assignment)), key=assignment.__getitem__):
         tasks = list(run)
         whole = range(tasks[0], tasks[-1] + 1)

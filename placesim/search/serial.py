@@ -33,7 +33,7 @@ class Serial:
         """Return the cost of going on from one device to another. None is the start of the run."""
         if before == device:
             return 0.0
-        return self.launch_ms[device] + self.switch_ms * (before is not None)
+        return self.launch_ms[device] + (0.0 if before is None else self.switch_ms)
 
     def latency_ms(self, assignment: Assignment) -> float:
         """Return the sum of an assignment's task costs, launches, switches and copies."""

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from typing import NamedTuple
 
-from placesim.lowering.search_space import Option, Space, State
+from placesim.lowering.search_space import Option, State, TilingSpace
+from placesim.memory.liveness import find_live_ranges
 
 BEAM_WIDTH = 12
 # Sums of sizes do not see fragmentation. Where the allocator then fails, the next round has less.
@@ -37,7 +38,7 @@ class Step:
         return self.held_bytes + self.option.peak_bytes
 
 
-class Bar(NamedTuple):
+class Threshold(NamedTuple):
     """What an option must save to be preferred to the default."""
 
     tie: float = 0.0
@@ -46,7 +47,7 @@ class Bar(NamedTuple):
     """Beyond that, in all of a node's repeats together."""
 
     def score_ms(self, option: Option, repeats: int = 1) -> float:
-        """The option's time, with its handicap."""
+        """Return an option's time, plus what it must save to replace the default."""
         if option.is_default:
             return option.time_ms
         return option.time_ms * (1 + self.tie) + self.least_ms / repeats
@@ -58,18 +59,18 @@ class _Path(NamedTuple):
     before: "_Path | None"
 
 
-def defaults(space: Space) -> list[Step]:
-    """The plan that changes nothing."""
-    return _followed(space, space.default)
+def follow_defaults(space: TilingSpace) -> list[Step]:
+    """Return the plan that changes nothing."""
+    return _follow(space, space.default)
 
 
-def best(space: Space, bar: Bar, width: int = BEAM_WIDTH) -> list[Step]:
-    """The fastest plan that was found, of those that overflow at the fewest nodes."""
+def find_best_plan(space: TilingSpace, threshold: Threshold, width: int = BEAM_WIDTH) -> list[Step]:
+    """Return the fastest plan that is found, of those that overflow at the fewest nodes."""
     capacities = [float(space.capacity_bytes)] * len(space.nodes)
     found = []
     for _ in range(_ROUNDS):
-        chosen = _searched(space, bar, width, capacities)
-        plan = _followed(space, lambda at, _, chosen=chosen: chosen[at])  # type: ignore[misc]
+        chosen = _search_beam(space, threshold, width, capacities)
+        plan = _follow(space, lambda at, _, chosen=chosen: chosen[at])  # type: ignore[misc]
         overflows = space.overflows(chosen)
         found.append((len(overflows), plan))
         hidden = [at for at in overflows if plan[at].peak_bytes <= capacities[at]]
@@ -78,28 +79,32 @@ def best(space: Space, bar: Bar, width: int = BEAM_WIDTH) -> list[Step]:
         if not hidden:
             break
     if found[-1][0] and not any(node.is_pinned for node in space.nodes):
-        plan = defaults(space)
+        plan = follow_defaults(space)
         found.append((len(space.overflows([step.option for step in plan])), plan))
     return min(found, key=lambda each: each[0])[1]
 
 
-def _searched(space: Space, bar: Bar, width: int, capacities: Sequence[float]) -> list[Option]:
-    ends = _last_reads(space)
+def _search_beam(
+    space: TilingSpace, threshold: Threshold, width: int, capacities: Sequence[float]
+) -> list[Option]:
+    ends = _find_last_reads(space)
     beam: dict[_Live, _Path] = {(): _Path(0.0, None, None)}
     usual: _Live = ()
     for at, node in enumerate(space.nodes):
         reached: dict[_Live, _Path] = {}
         for live, path in beam.items():
             room = capacities[at] - sum(size for *_, size in live)
-            for option in space.options(at, _states(node.reads, live)):
-                score_ms = path.score_ms + bar.score_ms(option, node.repeats)
+            for option in space.options(at, _look_up_states(node.reads, live)):
+                score_ms = path.score_ms + threshold.score_ms(option, node.repeats)
                 if option.peak_bytes > room:
                     score_ms += _OVERFLOW_MS * option.peak_bytes / max(room, 1)
-                after = _after(at, node.writes, option, live, ends)
+                after = _update_live(at, node.writes, option, live, ends)
                 if after not in reached or score_ms < reached[after].score_ms:
                     reached[after] = _Path(score_ms, option, path)
         # The default's state is never lost, so no result is worse. The emptiest is a way out.
-        usual = _after(at, node.writes, space.default(at, _states(node.reads, usual)), usual, ends)
+        usual = _update_live(
+            at, node.writes, space.default(at, _look_up_states(node.reads, usual)), usual, ends
+        )
         emptiest = min(reached, key=lambda live: sum(size for *_, size in live))
         kept = (
             *nsmallest(width, reached, key=lambda live: reached[live].score_ms),
@@ -107,29 +112,29 @@ def _searched(space: Space, bar: Bar, width: int, capacities: Sequence[float]) -
             usual,
         )
         beam = {live: reached[live] for live in kept if live in reached}
-    return list(_options_of(min(beam.values(), key=lambda path: path.score_ms)))[::-1]
+    return list(_trace_back(min(beam.values(), key=lambda path: path.score_ms)))[::-1]
 
 
-def _followed(space: Space, choose: Callable[[int, tuple[State, ...]], Option]) -> list[Step]:
-    ends, steps = _last_reads(space), []
+def _follow(space: TilingSpace, choose: Callable[[int, tuple[State, ...]], Option]) -> list[Step]:
+    ends, steps = _find_last_reads(space), []
     live: _Live = ()
     for at, node in enumerate(space.nodes):
-        states = _states(node.reads, live)
+        states = _look_up_states(node.reads, live)
         steps.append(Step(choose(at, states), states, sum(size for *_, size in live)))
-        live = _after(at, node.writes, steps[-1].option, live, ends)
+        live = _update_live(at, node.writes, steps[-1].option, live, ends)
     return steps
 
 
-def _last_reads(space: Space) -> dict[str, int]:
-    return {name: at for at, node in enumerate(space.nodes) for name in node.reads}
+def _find_last_reads(space: TilingSpace) -> dict[str, int]:
+    return find_live_ranges([node.reads for node in space.nodes]).last
 
 
-def _states(names: Sequence[str], live: _Live) -> tuple[State, ...]:
+def _look_up_states(names: Sequence[str], live: _Live) -> tuple[State, ...]:
     known = {name: state for name, state, _ in live}
     return tuple(map(known.get, names))
 
 
-def _after(
+def _update_live(
     at: int, writes: Sequence[str], option: Option, live: _Live, ends: dict[str, int]
 ) -> _Live:
     made = zip(writes, option.states, option.held_bytes, strict=True)
@@ -138,7 +143,7 @@ def _after(
     )
 
 
-def _options_of(path: _Path | None) -> Iterator[Option]:
+def _trace_back(path: _Path | None) -> Iterator[Option]:
     while path and path.option:
         yield path.option
         path = path.before

@@ -6,10 +6,19 @@ from typing import Any
 
 from placesim.errors import located, unknown_name
 from placesim.hardware import Profile, load_profile
-from placesim.lowering.kernels import Target
-from placesim.lowering.runtime_options import RuntimeOptions
-from placesim.targets.apple import Apple
-from placesim.targets.roofline import Roofline
+from placesim.lowering.target import Target
+
+
+def _apple(profile: Profile) -> Target:
+    from placesim.targets.apple import Apple
+
+    return Apple(profile)
+
+
+def _roofline(profile: Profile) -> Target:
+    from placesim.targets.roofline import Roofline
+
+    return Roofline(profile)
 
 
 def _tenstorrent(profile: Profile) -> Target:
@@ -25,28 +34,22 @@ def _ascend(profile: Profile) -> Target:
 
 
 TARGETS: dict[str, Callable[[Profile], Target]] = {
-    "apple": Apple,
+    "apple": _apple,
     "ascend": _ascend,
-    "roofline": Roofline,
+    "roofline": _roofline,
     "tenstorrent": _tenstorrent,
 }
 
 
 def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
-    """A profile in the hands of its family, which checks the sections that only it understands."""
+    """Load a profile and set up its family's target, which checks the family's own sections."""
     profile = load_profile(hw, overrides)
     with located(f"{hw} with --set" if overrides else str(hw)):
         return target_of(profile)
 
 
-def runtime_options_of(family: Target) -> RuntimeOptions:
-    """What a user of the family's runtime can change."""
-    kind: type[RuntimeOptions] = getattr(family, "whatifs", RuntimeOptions)
-    return kind(family.profile)
-
-
 def target_of(profile: Profile) -> Target:
-    """The family that a profile names, set up from it."""
+    """Return the target of the family that a profile names."""
     if profile.family not in TARGETS:
         raise unknown_name("family", profile.family, TARGETS)
     return TARGETS[profile.family](profile)

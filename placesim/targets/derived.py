@@ -3,9 +3,10 @@
 from math import isclose
 
 from placesim.hardware import Profile
+from placesim.ir.diagnostics import Diagnostic, warning
 
 
-def warn_of_replaced(given: Profile, derived: Profile) -> tuple[str, ...]:
+def warn_of_replaced(given: Profile, derived: Profile) -> tuple[Diagnostic, ...]:
     """Return a warning for each figure that a user wrote and that its derived value replaced.
 
     A figure that cites a source came with the chip, and a difference of 1% is only rounding.
@@ -13,8 +14,7 @@ def warn_of_replaced(given: Profile, derived: Profile) -> tuple[str, ...]:
     if given is derived:
         return ()
     return tuple(
-        f"The profile's {key} = {old.value} is not used. It follows from the chip's other "
-        f"figures, which give {new:g}; change those."
+        warning("figure_replaced", key=key, given=old.value, derived=new)
         for key, old in given.figures.items()
         if old.source is None
         and (new := derived.figures[key].value) != old.value

@@ -74,7 +74,9 @@ def test_the_op_tables_agree_with_the_arithmetic(folder):
     ):
         paths = (each for each in (folder / name).iterdir() if "get_device" not in each.name)
         found = Counter(
-            v for path in paths for v in layout_audit.verdicts(placesim.load(path), N150).values()
+            v
+            for path in paths
+            for v in layout_audit.judge_layouts(placesim.load(path), N150).values()
         )
         assert (found.keys(), found.total() > 200) == (expected, True)
 
@@ -88,7 +90,7 @@ def test_what_the_compiler_laid_out_agrees_and_fits(folder):
         )
         assert (result.failures, {use.fits for use in result.memory}) == ((), {True}), path
         tensors = graph.tensors
-        for name, verdict in layout_audit.verdicts(graph, N150).items():
+        for name, verdict in layout_audit.judge_layouts(graph, N150).items():
             is_sharded = (tensors[name].layout.sharding or "").endswith("_sharded")
             assert verdict == "agrees" if is_sharded else verdict != "differs", (path, name)
             sharded += is_sharded
@@ -126,11 +128,11 @@ def test_the_matmuls_of_the_dump_have_our_circular_buffers(dump):
                     f" using (tensor_id) where operation_id = {number} order by {side}_index"
                 )
             )
-            product = matmul.Matmul(1, 1, *b.tiles, a, b, out, "HiFi2")
+            mm = matmul.Matmul(1, 1, *b.tiles, a, b, out, "HiFi2")
             programs = (
-                matmul.program(N150, product, "mcast_in0", out.grid, k, True) for k in (1, 2, 4, 8)
+                matmul.plan_program(N150, mm, "mcast_in0", out.grid, k, True) for k in (1, 2, 4, 8)
             )
-            assert size in {matmul.buffer_bytes(product, each) for each in programs}
+            assert size in {matmul.buffer_bytes(mm, each) for each in programs}
             checked += 1
     assert checked == 6
 
@@ -144,14 +146,14 @@ def test_the_configs_that_l1_refused_need_more_than_all_that_ran(folder):
             TensorSpec((32, side), "bf16", True, "l1", "width_sharded", (1, cores))
             for side in (k, n)
         )
-        product = matmul.Matmul(
+        mm = matmul.Matmul(
             1, 1, k // 32, n // 32, a, TensorSpec((k, n), f"{row['dtype']}_b"), out, "HiFi2"
         )
-        program = matmul.program(
-            P150, product, "dram_sharded", (1, 8), int(row["in0_block_w"]), True
+        program = matmul.plan_program(
+            P150, mm, "dram_sharded", (1, 8), int(row["in0_block_w"]), True
         )
         sizes[row["status"]].append(
-            matmul.buffer_bytes(product, program) + a.bank_bytes(P150) + out.bank_bytes(P150)
+            matmul.buffer_bytes(mm, program) + a.bank_bytes(P150) + out.bank_bytes(P150)
         )
     assert (len(sizes["ok"]), max(sizes["ok"]) < min(sizes["rejected_l1"])) == (23, True)
 
@@ -161,8 +163,8 @@ def test_halos_are_as_large_as_the_traces_say(folder):
     for name in ("bh20_oft", "segformer_encoder_2025_02_16"):
         for op in (row.subject for row in timings.trace(name) if row.subject.kind == "conv"):
             layout = op.outputs[0].layout
-            halo = conv.halo(
-                sliding_window.window_of(op, None), layout.sharding, layout.shard_grid, "bf16"
+            halo = conv.halo_spec(
+                sliding_window.read_window(op, None), layout.sharding, layout.shard_grid, "bf16"
             )
             ratios.append(halo.shape[2] / op.inputs[0].shape[2])
     assert (median(ratios), min(ratios) > 0.95, max(ratios) < 1.5) == (

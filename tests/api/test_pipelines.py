@@ -126,7 +126,7 @@ def test_the_period_agrees_with_brute_force(data, without_annealing):
         found = placesim.place(graph, time_limit=2)
     assert (found.objective, found.optimal) == ("throughput", True)
     assert found.period_ms == least_ms == period_by_the_paper(data, devices_of(graph, found))
-    units, _ = coarsening.contract(workloads.of_tasks(graph, graph.costs))
+    units, _ = coarsening.contract(workloads.from_task_graph(graph, graph.costs))
     assert bounds.period_ms(units, bounds.prices(units), budget.Budget(10)) <= least_ms + 1e-9
 
 

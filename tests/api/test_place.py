@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 import placesim
 from helpers import EXAMPLE, blob, by_name, conv_chain, model, t
 from placesim import PlacesimError
-from placesim.api.place import surrogate
-from placesim.api.place.constraints import Allowed
-from placesim.pipeline import moved, run_of, setup_of
+from placesim.api.place import relaxation
+from placesim.api.place.constraints import Constraints
+from placesim.pipeline import Pipeline
 from placesim.schedule.workload import Flow, Route, Workload
 from placesim.search import budget, serial, solvers
 
@@ -167,17 +167,18 @@ def test_core_ml_agrees_with_pinning_every_way(graph, is_concurrent):
 
 @pytest.mark.parametrize("hw", ["ane", "tt-n150", "ascend", "cpu"])
 @pytest.mark.parametrize("name", [EXAMPLE, "zoo:whisper-tiny-encoder", "zoo:resnet18"])
-def test_no_placement_beats_the_floors(hw, name):
+def test_no_placement_beats_the_relaxation(hw, name):
     scenario, draws = placesim.Scenario(placesim.load(name), hw), random.Random(0)
-    setup = setup_of(scenario)
-    allowed = Allowed(usual := run_of(scenario, setup), setup.family, {})
-    floor = surrogate.floor_of(usual, setup.family, allowed.options)
-    floor, start = replace(floor, work=replace(floor.work, flows=())), next(allowed.starts())
+    baseline = Pipeline().run(scenario, may_fold=False)
+    constraints = Constraints(baseline, baseline.setup.target, {})
+    relaxed = relaxation.relax(baseline, baseline.setup, constraints.options)
+    relaxed = replace(relaxed, work=replace(relaxed.work, flows=()))
+    start = next(constraints.list_starts())
     for share in (0, 0.05, 0.5, 1):
-        pairs = zip(allowed.options, start, strict=True)
+        pairs = zip(constraints.options, start, strict=True)
         chosen = [draws.choice(able) if draws.random() < share else d for able, d in pairs]
-        run = moved(usual, setup, allowed.placement(chosen))
-        assert floor.latency_ms(chosen) <= run.latency_ms * (1 + 1e-9)
+        run = baseline.pipeline.run_placed(baseline, constraints.to_placement(chosen))
+        assert relaxed.latency_ms(chosen) <= run.latency_ms * (1 + 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ import placesim
 from helpers import EXAMPLE, ROOT
 from placesim import PlacesimError, Scenario
 from placesim.api.sweep import outcomes
+from placesim.lowering.driver import Lowering
 from placesim.report import layout
 from placesim.report.sweep import page
 from placesim.results import sweep
-from placesim.targets import load_target, runtime_options_of
+from placesim.targets import load_target
 
 BASE = Scenario(placesim.load(EXAMPLE), "ane")
 GRID = {
@@ -43,19 +44,19 @@ def is_as_simulated(base, row, keys):
 
 
 @pytest.mark.parametrize("hw", ["ane", "tt-n150", "ascend", "cpu"])
-def test_the_short_way_equals_a_simulation_for_every_rate(hw, monkeypatch):
-    family = load_target(hw)
+def test_a_change_of_any_rate_lowers_nothing_again_and_equals_a_simulation(hw, monkeypatch):
+    target = load_target(hw)
     rates = {
         key: not figure.value
         if isinstance(figure.value, bool)
         else type(figure.value)(figure.value * 1.5)
-        for key, figure in family.profile.figures.items()
-        if runtime_options_of(family).is_rate(key) and not key.endswith(".low")
+        for key, figure in target.profile.figures.items()
+        if target.options.is_rate(key) and not key.endswith(".low")
     }
     evaluator, runs = outcomes.Evaluator(BASE.set(hw=hw)), []
-    run_of = outcomes.run_of
-    monkeypatch.setattr(outcomes, "run_of", lambda *given: runs.append(1) or run_of(*given))
-    found = {key: evaluator.outcome({key: value}) for key, value in rates.items()}
+    lower = Lowering.lower
+    monkeypatch.setattr(Lowering, "lower", lambda *given: runs.append(1) or lower(*given))
+    found = {key: evaluator.evaluate({key: value}) for key, value in rates.items()}
     assert (len(runs), len(rates) >= 8) == (1, True)
     for key, outcome in found.items():
         row = {key: rates[key]} | {name: getattr(outcome, name) for name in outcome.__slots__}
@@ -76,7 +77,7 @@ def test_the_short_way_equals_a_simulation_for_every_rate(hw, monkeypatch):
         ("tt-n150", {"rules.grid": ["4x4", "8x8"], "fidelity": ["LoFi"], "rules.clock_ghz": [2]}),
     ],
 )
-def test_so_do_rows_that_change_the_kernels(hw, vary):
+def test_rows_that_change_the_kernels_equal_a_simulation(hw, vary):
     base = BASE.set(hw=hw)
     assert all(is_as_simulated(base, row, vary) for row in placesim.sweep(base, vary).rows)
 
@@ -118,7 +119,7 @@ def test_without_dask_it_gives_the_install_line(monkeypatch):
 
 
 def test_a_stopped_sweep_keeps_its_rows_and_resumes(cli, monkeypatch, tmp_path):
-    out, outcome, asked = tmp_path / "rows.csv", outcomes.Evaluator.outcome, []
+    out, outcome, asked = tmp_path / "rows.csv", outcomes.Evaluator.evaluate, []
 
     def stopping(self, settings):
         asked.append(settings["batch"])
@@ -128,7 +129,7 @@ def test_a_stopped_sweep_keeps_its_rows_and_resumes(cli, monkeypatch, tmp_path):
 
     command = ("sweep", EXAMPLE, "--hw", "ane", "--vary", "batch=1,2,3,4", "-o")
     cli(*command, tmp_path / "whole.csv")
-    monkeypatch.setattr(outcomes.Evaluator, "outcome", stopping)
+    monkeypatch.setattr(outcomes.Evaluator, "evaluate", stopping)
     status, _, error = cli(*command, out)
     assert (status, "resumes from" in error, len(table(out))) == (130, True, 2)
     assert "2 of them from the file" in cli(*command, out)[1]
@@ -168,7 +169,7 @@ def test_the_front_is_what_nothing_beats(points):
         fits and not any(f and a <= ms and b <= size and (a, b) != (ms, size) for a, b, f in points)
         for ms, size, fits in points
     ]
-    assert sweep.on_the_front(rows) == unbeaten
+    assert sweep.mark_pareto_front(rows) == unbeaten
 
 
 @pytest.mark.parametrize(

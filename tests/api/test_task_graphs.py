@@ -73,7 +73,7 @@ def test_the_search_agrees_with_brute_force(data):
     assert_valid(data, found)
     saved = plan.read(source(plan.write(found.plan)))
     assert (saved, placesim.simulate(saved).latency_ms) == (found.plan, least_ms)
-    work = workloads.of_tasks(graph, graph.costs)
+    work = workloads.from_task_graph(graph, graph.costs)
     assert bounds.makespan_ms(work, bounds.prices(work), bounds.tails_ms(work)) <= least_ms + 1e-9
 
 
@@ -259,7 +259,7 @@ def test_tricky_names_stay_text_and_the_plots_draw():
         plot(found, Figure().add_subplot()).figure.draw_without_rendering()
 
 
-def test_a_released_plan_of_tasks_replays():
+def test_a_released_plan_from_task_graph_replays():
     result = placesim.simulate(placesim.load(ROOT / "tests/released/plan-v1-tasks.json"))
     assert (result.policy, result.latency_ms) == ("saved", 3.5)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import placesim
 from helpers import ROOT, by_name
-from placesim.lowering.search_space import Node, Option
+from placesim.lowering.search_space import Option, SearchNode
 from placesim.search import tiling as search
 from tt import Net, layout, one_matmul
 
@@ -22,7 +22,9 @@ class Chain:
 
     def __init__(self, prices):
         self.prices = prices
-        self.nodes = [Node((f"op{n}",), (f"t{n}",), (f"t{n + 1}",)) for n in range(len(prices))]
+        self.nodes = [
+            SearchNode((f"op{n}",), (f"t{n}",), (f"t{n + 1}",)) for n in range(len(prices))
+        ]
 
     def options(self, at, states):
         prices = enumerate(self.prices[at][states[0] or 0])
@@ -46,18 +48,23 @@ def test_on_a_chain_the_search_agrees_with_brute_force(prices):
     best = min(
         sum(prices[at][path[at]][path[at + 1]] for at in range(len(prices))) for path in fitting
     )
-    assert sum(step.option.time_ms for step in search.best(Chain(prices), search.Bar())) == best
+    assert (
+        sum(
+            step.option.time_ms for step in search.find_best_plan(Chain(prices), search.Threshold())
+        )
+        == best
+    )
 
 
 @pytest.mark.parametrize(("price", "taken"), [(85, 100), (75, 75)])
 def test_a_saving_within_the_error_is_a_tie(price, taken):
-    [step] = search.best(Chain([[[100, price, 200]]]), search.Bar(tie=0.25))
+    [step] = search.find_best_plan(Chain([[[100, price, 200]]]), search.Threshold(tie=0.25))
     assert step.option.time_ms == taken
 
 
 @st.composite
 def nets(draw):
-    """Convs, pools and residual adds on an image, and then products on its pixels."""
+    """Convs, pools and residual adds on an image, and then matmuls on its pixels."""
     side, channels = draw(st.sampled_from([7, 32, 57, 224])), st.sampled_from([3, 32, 100, 512])
     net = Net(draw(st.sampled_from([1, 8])), draw(channels), side, side)
     x = net.x

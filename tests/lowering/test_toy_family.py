@@ -1,13 +1,13 @@
 """A family that is nothing like Apple's, to prove the lowering interface."""
 
 import pytest
+from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Reason
 
 import placesim
 from helpers import ROOT, blob, by_name, compute_plan, model, peaks, t
 from placesim import Tensor, targets
 from placesim.cost import roofline
 from placesim.ir import Layout
-from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Reason
 from placesim.schedule import Buffer
 
 TOY = ROOT / "tests/released/profile-v1.toml"

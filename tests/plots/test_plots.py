@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import placesim
 from helpers import EXAMPLE, PEAK_RATES, compute_plan
 from placesim import PlacesimError, plots
-from placesim.plots.repeats import Repeat, folded, repeats_in
+from placesim.plots.graph_rows import Block, find_blocks, merge_rows
 from tt import one_matmul
 
 OF_RESULTS = [plots.timeline, plots.roofline, plots.memory, plots.dag]
@@ -80,8 +80,8 @@ def test_a_transformer_is_one_layer_times_its_depth(large):
 
 
 def test_a_block_starts_where_fewest_tensors_pass():
-    assert repeats_in("xbabababy", [0] * 2 + [1, 5] * 4) == [Repeat(1, 2, 3)]
-    assert repeats_in("xbabababy", [9] * 2 + [1, 5] * 4) == [Repeat(2, 2, 3)]
+    assert find_blocks("xbabababy", [0] * 2 + [1, 5] * 4) == [Block(1, 2, 3)]
+    assert find_blocks("xbabababy", [9] * 2 + [1, 5] * 4) == [Block(2, 2, 3)]
 
 
 @given(
@@ -90,8 +90,8 @@ def test_a_block_starts_where_fewest_tensors_pass():
 )
 def test_folding_keeps_every_op_once_within_the_rows(runs, most):
     ops = "".join(block * times for block, times in runs)
-    repeats = repeats_in(ops, [0] * len(ops))
-    rows = folded(repeats, [ord(each) % 3 for each in ops], ops, most)
+    repeats = find_blocks(ops, [0] * len(ops))
+    rows = merge_rows(repeats, [ord(each) % 3 for each in ops], ops, most)
     assert sorted(at for row in rows for at in row.items) == list(range(len(ops)))
     assert len(rows) <= most
     assert all(

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from placesim.memory.usage import memory_usage
+from placesim.ir.repeats import Repeat
+from placesim.memory.usage import sum_buffers
 from placesim.schedule import Buffer, Link, Problem, Task, violations
-from placesim.schedule.simulator import run
+from placesim.schedule.simulator import find_longest_chain_ms, run
 
 # a feeds b and c, which feed d. Only c is on the CPU.
 DIAMOND = Problem(
@@ -36,7 +37,7 @@ def starts(schedule):
 def test_serial_run_pays_for_each_segment():
     schedule = run(DIAMOND)
     assert starts(schedule) == [0.5, 1.5, 5.75, 8.5]
-    assert (schedule.latency_ms, schedule.longest_chain_ms) == (9.5, 6)
+    assert (schedule.latency_ms, find_longest_chain_ms(DIAMOND)) == (9.5, 6)
     assert schedule.critical_path == (0, 1, 2, 3)
 
 
@@ -51,13 +52,23 @@ def test_transfers_move_the_critical_path():
     copies = [(copy.buffer, copy.start_ms, copy.end_ms) for copy in schedule.transfers]
     assert copies == [("A", 1.5, 4.5), ("C", 6.75, 8.75)]
     assert (schedule.latency_ms, schedule.critical_path) == (10.5, (0, 2, 3))
-    assert memory_usage(LINKED, schedule)["host"].timeline == ((1.5, 100), (6.75, 0))
+    assert sum_buffers(LINKED, schedule)["host"] == ((1.5, 100), (6.75, 0))
 
 
 def test_memory_timeline():
-    usage = memory_usage(DIAMOND, run(DIAMOND))["ram"]
-    assert usage.timeline == ((0.5, 100), (1.5, 120), (5.75, 123), (7.75, 23), (8.5, 73), (9.5, 0))
-    assert usage.peak_bytes == 123
+    timeline = sum_buffers(DIAMOND, run(DIAMOND))["ram"]
+    assert timeline == ((0.5, 100), (1.5, 120), (5.75, 123), (7.75, 23), (8.5, 73), (9.5, 0))
+
+
+def test_a_repeat_takes_the_time_of_all_its_instances():
+    tasks = [Task(f"t{at}", device, 1) for at, device in enumerate(["npu", "cpu"] * 3)]
+    problem = replace(DIAMOND, tasks=tuple(tasks), repeats=[Repeat(2, 4, 10)])
+    # Twelve pairs take 24 ms, with 12 launches of the NPU and 23 switches.
+    assert run(problem).latency_ms == 24 + 12 * 0.5 + 23 * 0.25
+    assert violations(problem, run(problem)) == []
+    assert violations(problem, run(replace(problem, repeats=[Repeat(2, 4, 9)]))) == [
+        "t4 does not wait for 10 runs of the block before it"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -112,8 +123,8 @@ def test_any_schedule_is_valid_and_within_its_bounds(problem):
     assert violations(problem, schedule) == []
     busy_ms = sum(s.end_ms - s.start_ms + s.launch_ms + s.switch_ms for s in schedule.slots)
     busy_ms += sum(copy.end_ms - copy.start_ms for copy in schedule.transfers)
-    assert schedule.longest_chain_ms - 1e-9 <= schedule.latency_ms <= busy_ms + 1e-9
+    assert find_longest_chain_ms(problem) - 1e-9 <= schedule.latency_ms <= busy_ms + 1e-9
     if not problem.concurrent:
         assert schedule.latency_ms == pytest.approx(busy_ms)
-    held = [size for _, size in memory_usage(problem, schedule)["ram"].timeline]
+    held = [size for _, size in sum_buffers(problem, schedule).get("ram", ())]
     assert min(held, default=0) == 0

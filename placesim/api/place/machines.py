@@ -2,22 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from placesim import schedule
-from placesim.api.scenario import Scenario
-from placesim.api.simulate import result_of
-from placesim.cost import intervals
-from placesim.cost.basis import Timed
+from placesim.api.build_result import build_result
+from placesim.api.place.constraints import Forbidden, match_devices, match_forbidden
+from placesim.config.request import Request
+from placesim.config.saved_settings import describe_replay
+from placesim.cost.anchoring import Estimate
 from placesim.cost.kernel_time import Cost
 from placesim.cost.timing import Timing
+from placesim.errors import PlacesimError
+from placesim.formatting import list_names
 from placesim.hardware import Profile
 from placesim.hardware.schema import Device, Memory, Runtime
 from placesim.ir import Choice, Graph
-from placesim.lowering.kernels import Failure, Kernel, KernelCounters, KernelProgram, Reason
+from placesim.ir.diagnostics import Diagnostic, warning
+from placesim.lowering.counters import KernelCounters
 from placesim.lowering.placement import Placed, Placement
-from placesim.pipeline import Run
+from placesim.lowering.program import Kernel, KernelProgram
+from placesim.lowering.sequences import Launch
+from placesim.lowering.target import Reason
+from placesim.memory.plans import Failure, MemoryPlan
+from placesim.on_demand import evolve
+from placesim.passes.pins import match_ops
+from placesim.pipeline import Compiled, Run
 from placesim.results.simulation import PEERS, Load, Result
 from placesim.schedule import Buffer
 from placesim.schedule.workload import Assignment, Workload
@@ -31,11 +41,11 @@ class Unit(NamedTuple):
     reserved_bytes: int = 0
     """What it holds beside its tasks' bytes, if it has any task."""
     bytes_factor: float = 1.0
-    """How much larger than the workload says it stores them."""
-    trust: Cost = Cost(0.0, None, 1.0, 1.0)
+    """Its tasks' bytes as it stores them, over their bytes in the workload."""
+    uncertainty: Cost = Cost(0.0, None, 1.0, 1.0)
     """The interval and the basis of its costs."""
     bounds: Mapping[str, str | None] = {}
-    """What limits each op there."""
+    """The resource that limits each op there."""
     failures: Sequence[Failure] = ()
     """Where its runtime would stop, if it had those ops."""
 
@@ -44,22 +54,54 @@ class Unit(NamedTuple):
 class Machine:
     """A task graph on its own devices, or a model on a system."""
 
-    scenario: Scenario
+    request: Request
     graph: Graph
     name: str
     family: str
-    """Whose choices a plan for it holds."""
+    """The family that a plan's choices for this machine are saved under."""
     work: Workload
     units: Sequence[Unit]
     default_policy: str
-    notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()
     reasons: Mapping[int, str] = field(default_factory=dict)
     """By task, why it has no choice of device."""
 
-    def result(self, policy: str, why: str, assignment: Assignment, order: Sequence[int]) -> Result:
-        """The simulation of a placement."""
-        result = result_of(run := self._run(policy, why, assignment, order), None)
+    def with_limits(self, pins: Mapping[str, str], forbidden: Forbidden) -> Self:
+        """Return the machine under `--pin` and `--forbid`. A later pin wins."""
+        work, graph = self.work, self.graph
+        position = {name: at for at, name in enumerate(work.tasks)}
+        allowed: dict[int, set[str]] = {}
+        reasons, diagnostics = dict(self.reasons), list(self.diagnostics)
+        for pattern, text in pins.items():
+            flag = f"--pin {pattern}={text}"
+            devices = match_devices(text, work.devices, flag)
+            tasks = [position[name] for name in match_ops(graph, pattern)]
+            able = [n for n in tasks if any(work.devices[d] in devices for d in work.options[n])]
+            if refused := [work.tasks[task] for task in sorted({*tasks} - {*able})]:
+                if not able:
+                    ops = list_names(f"'{name}'" for name in refused)
+                    raise PlacesimError(f"{flag}: {ops} cannot run there")
+                diagnostics.append(warning("place.pin_refused", refused, pin=flag))
+            for task in able:
+                allowed[task], reasons[task] = devices, f"pinned by {flag}"
+        for name, devices in match_forbidden(graph, work.devices, forbidden).items():
+            allowed[position[name]] = allowed.get(position[name], {*work.devices}) - devices
+        return replace(self.restrict(allowed), reasons=reasons, diagnostics=tuple(diagnostics))
+
+    def restrict(self, allowed: Mapping[int, set[str]]) -> Self:
+        """Return the machine on which some tasks cost infinity on all but their allowed devices."""
+        if not allowed:
+            return self
+        work, costs_ms = self.work, list(self.work.costs_ms)
+        for task, devices in allowed.items():
+            costs = zip(work.devices, costs_ms[task], strict=True)
+            costs_ms[task] = [ms if device in devices else inf for device, ms in costs]
+        return replace(self, work=replace(work, costs_ms=costs_ms))
+
+    def simulate(
+        self, policy: str, reason: str, assignment: Assignment, order: Sequence[int]
+    ) -> Result:
+        """Return the result of a placement. `reason` is given for each task that had a choice."""
         work, loads_ms = self.work, self.work.loads_ms(assignment)
         own_ms: list[list[float]] = [[] for _ in work.devices]
         for costs, device in zip(work.costs_ms, assignment, strict=True):
@@ -68,47 +110,56 @@ class Machine:
             Load(device=name, op_count=len(own), load_ms=ms, copies_ms=max(ms - sum(own), 0.0))
             for name, own, ms in zip(work.devices, own_ms, loads_ms, strict=True)
         )
-        result = replace(result, by_bound=()) if self.graph.costs else result
-        return replace(result, period_ms=max(loads_ms), loads=loads, fallback_pct=None)._of(run)
+        run = self._make_run(self._make_placement(policy, reason, assignment), assignment, order)
+        result = build_result(run, period_ms=max(loads_ms), loads=loads, fallback_pct=None)
+        return evolve(result, by_bound=()) if self.graph.costs else result
 
-    def _run(self, policy: str, why: str, assignment: Assignment, order: Sequence[int]) -> Run:
-        work, ops = self.work, self.graph.ops
-        buffers = self._held(assignment)
-        problem = replace(work.problem(assignment, order), buffers=buffers)
-        kernels, costs, nothing = [], [], KernelCounters()
-        for at, task in zip(order, problem.tasks, strict=True):
-            name, unit = task.name, self.units[assignment[at]]
-            kind = "task" if self.graph.costs and ops[at].kind == "unknown" else ops[at].kind
-            kernels.append(Kernel(name, kind, task.device, (name,), nothing))
-            low, high, basis = unit.trust.low, unit.trust.high, unit.trust.basis
-            costs.append(Cost(task.duration_ms, unit.bounds.get(name), low, high, basis))
-        usual = [Placed(Choice(device=name), Reason(why)) for name in work.devices]
-        placed = {
-            op.name: Placed(usual[device].choice, Reason(self.reasons[at]))
-            if at in self.reasons
-            else usual[device]
-            for at, (op, device) in enumerate(zip(ops, assignment, strict=True))
+    def _make_placement(self, policy: str, reason: str, assignment: Assignment) -> Placement:
+        work = self.work
+        plain = [Choice(device=name) for name in work.devices]
+        choices = {name: plain[d] for name, d in zip(work.tasks, assignment, strict=True)}
+        explain = partial(self._explain, choices, reason)
+        devices = tuple(work.devices)
+        return Placement(policy, devices[0], devices, choices, explain, self.diagnostics)
+
+    def _explain(self, choices: Mapping[str, Choice], reason: str) -> dict[str, Placed]:
+        to_reason = cache(Reason)
+        return {
+            name: Placed(choice, to_reason(self.reasons.get(at, reason)))
+            for at, (name, choice) in enumerate(choices.items())
         }
+
+    def _make_run(self, placement: Placement, assignment: Assignment, order: Sequence[int]) -> Run:
+        work, graph, hw = self.work, self.graph, self.request.hw
+        buffers = self._list_buffers(assignment)
+        problem = replace(work.problem(assignment, order), buffers=buffers)
+        launch_of = cache(partial(Launch, counters=KernelCounters()))
+        kernels, costs = [], []
+        for at, task in zip(order, problem.tasks, strict=True):
+            name, unit, kind = task.name, self.units[assignment[at]], graph.ops[at].kind
+            kind = "task" if graph.costs and kind == "unknown" else kind
+            kernels.append(Kernel(name, (name,), launch_of(kind, task.device)))
+            costs.append(Cost(task.duration_ms, unit.bounds.get(name), *unit.uncertainty[2:]))
         failures = tuple(
             failure
             for name, unit in zip(work.devices, self.units, strict=True)
             for failure in unit.failures
-            if failure.op in placed and placed[failure.op].choice.device == name
+            if (choice := placement.choices.get(failure.op)) and choice.device == name
         )
-        timing = Timing(tuple(kernels), problem, tuple(costs))
+        timing = Timing(KernelProgram(graph, kernels, buffers), problem, costs)
         return Run(
-            self.scenario,
-            self._profile(),
-            self.graph,
-            self.graph,
-            Placement(policy, work.devices[0], placed, tuple(self.warnings), tuple(work.devices)),
-            KernelProgram(timing.kernels, buffers, tuple(self.notes), failures=failures),
-            timing,
-            Timed(timing, intervals.basis(timing)),
-            schedule.run(problem),
+            request=self.request,
+            profile=self._make_profile(),
+            sized=graph,
+            placement=placement,
+            compiled=Compiled(timing.program, MemoryPlan(failures=failures)),
+            modelled=timing,
+            estimate=Estimate(timing, timing.basis),
+            replay=tuple(describe_replay(self.request.graph, hw, self.family)) if hw else (),
         )
 
-    def _held(self, assignment: Assignment) -> dict[str, Buffer]:
+    def _list_buffers(self, assignment: Assignment) -> dict[str, Buffer]:
+        """Return one buffer for all that a device holds, for each whose memory is limited."""
         held, used, buffers = self.work.held_bytes(assignment), set(assignment), {}
         for at, (name, unit) in enumerate(zip(self.work.devices, self.units, strict=True)):
             if self.work.room[at] < inf and at in used:
@@ -116,8 +167,8 @@ class Machine:
                 buffers[f"on {name}"] = Buffer(f"on {name}", size + unit.reserved_bytes, name, True)
         return buffers
 
-    def _profile(self) -> Profile:
-        """What reports ask of a profile. It has no rates, as the costs are known."""
+    def _make_profile(self) -> Profile:
+        """Return as much of a profile as reports read. It has no rates, as the costs are known."""
         first, *others = names = self.work.devices
         return Profile.model_construct(
             name=self.name,

@@ -3,29 +3,30 @@
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from placesim.api.place import multi_device, single_chip
-from placesim.api.place.device_limits import Forbidden
-from placesim.api.scenario import Scenario
-from placesim.api.simulate import has_peers
+from placesim.api.place.constraints import Forbidden
+from placesim.api.place.optimal import SearchingPipeline
+from placesim.config.request import Request
 from placesim.errors import PlacesimError, unknown_name
-from placesim.formatting import format_pct
 from placesim.ir import Graph
-from placesim.results.placement import BestPlacement, Move, Searched
-from placesim.results.simulation import OpResult, Result, run_behind
+from placesim.ir.diagnostics import note, warning
+from placesim.on_demand import defer, derive
+from placesim.report.messages import word, word_all
+from placesim.results.placement import BestPlacement, Move, SearchOutcome
+from placesim.results.simulation import OpResult, Result
 from placesim.search.budget import DEFAULT_S, Budget
 from placesim.signals import handle_signal
+
+R = TypeVar("R", bound=Result)
 
 OBJECTIVES = ("latency", "throughput")
 # A minimum cut and HiGHS prove their results to about this part.
 _PROVEN = 1e-6
-_STOPS = {
-    "interrupt": "The search was interrupted. This is the best placement so far.",
-    "clock": "The time limit ended the search before its steps did, so another run may differ.",
-}
 
 
 def place(
@@ -62,7 +63,7 @@ def place(
         PlacesimError: For any bad input, and where no placement is feasible.
     """
     options: dict[str, Any] = {"compute_units": compute_units, "kernels": kernels}
-    scenario = Scenario(graph, hw, overrides=overrides or {}, pins=pins or {}, **options)
+    request = Request(graph, hw, overrides=overrides or {}, pins=pins or {}, **options)
     forbidden = {k: [v] if isinstance(v, str) else list(v) for k, v in (forbid or {}).items()}
     if objective is None:
         objective = OBJECTIVES[bool(graph.costs and graph.costs.rule == "producers") or contiguous]
@@ -70,22 +71,20 @@ def place(
         raise unknown_name("objective", objective, OBJECTIVES)
     if not (isinstance(time_limit, int | float) and 0 < time_limit < 1e7):
         raise PlacesimError(f"--time-limit must be a positive number of seconds, not {time_limit}")
-    if contiguous and not (objective == "throughput" and has_peers(scenario)):
+    if contiguous and not (objective == "throughput" and request.is_multi_device):
         raise PlacesimError("--contiguous is for the throughput of a task graph or a system")
-    return _best(scenario, forbidden, objective, time_limit, seed, contiguous)
+    return _search(request, forbidden, objective, time_limit, seed, contiguous)
 
 
-def as_simulated(scenario: Scenario) -> Result:
-    """The result of `--policy optimal`, which has only `simulate`'s fields."""
-    best = _best(scenario, {}, "latency", DEFAULT_S, 0, False)
-    plain: dict[str, Any] = {each.name: getattr(best, each.name) for each in fields(Result)}
-    how = "optimal" if best.optimal else f"within {format_pct(best.gap_pct)} of the optimum"
-    note = f"This placement is {how}. `placesim place` shows its moves, and saves it as a plan."
-    return replace(Result(**plain), notes=(*best.notes, note))._of(run_behind(best))
+def simulate_optimal(request: Request) -> Result:
+    """Return the result of `--policy optimal`, which has only `simulate`'s fields."""
+    best = _search(request, {}, "latency", DEFAULT_S, 0, False)
+    remark = word(note("place.as_simulated", is_optimal=best.optimal, gap_pct=best.gap_pct))
+    return _recast(Result, best, notes=(*best.notes, remark))
 
 
-def _best(
-    scenario: Scenario,
+def _search(
+    request: Request,
     forbidden: Forbidden,
     objective: str,
     limit_s: float,
@@ -100,49 +99,58 @@ def _best(
         budget.interrupt()
 
     with handle_signal(signal.SIGINT, interrupt):
-        if has_peers(scenario):
-            found = multi_device.searched(scenario, forbidden, objective, budget, seed, contiguous)
+        if request.is_multi_device:
+            outcome = multi_device.search(request, forbidden, objective, budget, seed, contiguous)
         else:
-            found = single_chip.searched(scenario, forbidden, objective, budget, seed)
-        return _reported(found, objective, seed, budget.stopped_by)
+            outcome = single_chip.search(
+                request, SearchingPipeline(), forbidden, objective, budget, seed
+            )
+        return _summarise(outcome, objective, seed, budget.stopped_by)
 
 
-def _reported(found: Searched, objective: str, seed: int, stopped_by: str | None) -> BestPlacement:
+def _summarise(
+    outcome: SearchOutcome, objective: str, seed: int, stopped_by: str | None
+) -> BestPlacement:
+    result, baseline, diagnostics = outcome.result, outcome.baseline, outcome.diagnostics
     value_ms, baseline_ms = (
         (each.latency_ms if objective == "latency" else each.period_ms) or 0.0
-        for each in (found.result, found.baseline)
+        for each in (result, baseline)
     )
-    is_proven = found.bound_ms >= value_ms * (1 - _PROVEN)
-    result = replace(
-        found.result,
-        lower_bound_ms=min(found.bound_ms, value_ms),
-        notes=(*found.result.notes, *found.notes),
-        warnings=(
-            *found.result.warnings,
-            *found.warnings,
-            *filter(None, [_STOPS.get(stopped_by or "")]),
-        ),
-    )
-    return BestPlacement(
-        **{each.name: getattr(result, each.name) for each in fields(Result)},
+    is_proven = outcome.bound_ms >= value_ms * (1 - _PROVEN)
+    if stopped_by:
+        diagnostics += (warning(f"place.stopped_by_{stopped_by}"),)
+    return _recast(
+        BestPlacement,
+        result,
+        lower_bound_ms=min(outcome.bound_ms, value_ms),
+        notes=(*result.notes, *word_all(diagnostics, "note")),
+        warnings=(*result.warnings, *word_all(diagnostics, "warning")),
         objective=objective,
         optimal=is_proven and result.complete,
-        gap_pct=0.0 if is_proven else 100 * (1 - found.bound_ms / value_ms),
-        method=found.method,
-        baseline=found.baseline.policy,
+        gap_pct=0.0 if is_proven else 100 * (1 - outcome.bound_ms / value_ms),
+        method=outcome.method,
+        baseline=baseline.policy,
         baseline_ms=baseline_ms,
-        baseline_fits=found.baseline.fits,
+        baseline_fits=baseline.fits,
         saved_ms=baseline_ms - value_ms,
         saved_pct=100 * (1 - value_ms / baseline_ms) if baseline_ms else 0.0,
-        moves=tuple(sorted(_moves(found.baseline, result), key=lambda m: m.after_ms - m.before_ms)),
-        contiguous_period_ms=found.contiguous_ms,
+        moves=tuple(sorted(_list_moves(baseline, result), key=lambda m: m.after_ms - m.before_ms)),
+        contiguous_period_ms=outcome.contiguous_ms,
         seed=seed,
         stopped_by=stopped_by,
-        plan=found.plan,
-    )._of(run_behind(found.result))
+        plan=outcome.plan,
+    )
 
 
-def _moves(before: Result, after: Result) -> Iterator[Move]:
+def _recast(kind: type[R], result: Result, **changes: Any) -> R:
+    """Copy a result into another class of result, without computing a deferred field."""
+    names = (each.name for each in fields(Result) if each.name not in changes)
+    copy = defer(kind, {name: partial(getattr, result, name) for name in names}, **changes)
+    derive(copy, "run", lambda _: result.run)
+    return copy
+
+
+def _list_moves(before: Result, after: Result) -> Iterator[Move]:
     old = {op.name: op for op in before.ops if not op.inserted}
     moved: dict[tuple[str, str], list[OpResult]] = defaultdict(list)
     for op in after.ops:

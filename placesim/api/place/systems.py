@@ -2,33 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from math import floor, inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from placesim.api.build_result import build_result
 from placesim.api.place import workloads
 from placesim.api.place.machines import Machine, Unit
-from placesim.api.scenario import Scenario
+from placesim.config.request import Request
 from placesim.config.setup import Setup, set_up
 from placesim.cost.kernel_time import Cost
 from placesim.errors import PlacesimError, located
-from placesim.formatting import list_names
 from placesim.hardware.system import System, load_system
 from placesim.ir import Graph
+from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.loading.sizing import at_sizes
+from placesim.on_demand import evolve
 from placesim.passes.pins import keep_choices
 from placesim.passes.precision import Precision
-from placesim.pipeline import Run, run_of
+from placesim.pipeline import Pipeline, Run
+from placesim.report.messages import word_all
 from placesim.schedule.workload import Route, Workload
 
 # Of two ways between devices, the one that is quicker for this many bytes is taken.
 _TYPICAL_BYTES = 2**20
-_HOW = (
-    "Each op costs what it does when its chip runs the whole model. A device holds its ops' "
-    "weights, and room for the model's peak of activations. Links have no contention, and the "
-    "model's own inputs and outputs are not copied. No such system was measured."
-)
 
 
 class _Member(NamedTuple):
@@ -38,22 +35,22 @@ class _Member(NamedTuple):
     unit: Unit
 
 
-def checked_system(hw: str | Path, overrides: Mapping[str, Any]) -> System:
-    """A system whose members and links are sound."""
-    system = load_system(hw, _own(overrides))
-    _setups(hw, system, overrides)
+def check_system(hw: str | Path, overrides: Mapping[str, Any]) -> System:
+    """Load a system, and raise unless its members and links are sound."""
+    system = load_system(hw, _own_figures(overrides))
+    _set_up_members(hw, system, overrides)
     with located(str(hw)):
-        _routes(system)
+        _find_routes(system)
     return system
 
 
-def machine_of(scenario: Scenario) -> Machine:
-    """The scenario's model on its system."""
-    hw, graph = scenario._chip, at_sizes(scenario.graph, scenario.dims)
-    system = load_system(hw, _own(scenario.overrides))
-    setups = _setups(hw, system, scenario.overrides)
+def build_machine(request: Request) -> Machine:
+    """Return the request's model on its system."""
+    hw, graph = request.chip, at_sizes(request.graph, request.dims)
+    system = load_system(hw, _own_figures(request.overrides))
+    setups = _set_up_members(hw, system, request.overrides)
     with located(str(hw)):
-        routes = _routes(system)
+        routes = _find_routes(system)
     if not graph.has_shapes or graph.cut_off:
         cause = (
             "the whole model, and it is cut off"
@@ -61,9 +58,11 @@ def machine_of(scenario: Scenario) -> Machine:
             else f"shapes. {graph.shapes_from}"
         )
         raise PlacesimError(f"{graph.name}: a system needs {cause}")
-    bare = replace(graph, choices=None, settings=None) if graph.choices or graph.settings else graph
-    times = keep_choices(scenario.pins, ())
-    members = {name: _member(bare, system, name, setup, times) for name, setup in setups.items()}
+    bare = evolve(graph, choices=None, settings=None)
+    times = keep_choices(request.pins, ())
+    members = {
+        name: _run_member(bare, system, name, setup, times) for name, setup in setups.items()
+    }
     first = next(iter(members.values()))
     each = [members[name] for name in system.devices.values()]
     # The workload counts bytes as the first member stores them, and the others in proportion.
@@ -75,38 +74,39 @@ def machine_of(scenario: Scenario) -> Machine:
         tasks=[op.name for op in graph.ops],
         devices=list(system.devices),
         costs_ms=list(zip(*(member.costs_ms for member in each), strict=True)),
-        flows=workloads.tensor_flows(graph, first.run.graph.tensors),
+        flows=workloads.list_tensor_flows(graph, first.run.graph.tensors),
         routes=routes,
         sizes=first.weights,
         room=[
             floor(max((unit.capacity_bytes or 0) - unit.reserved_bytes, 0) / unit.bytes_factor)
             for unit in units
         ],
-        groups=_groups(graph, [member.run for member in members.values()]),
+        groups=_group_fused_ops(graph, [member.run for member in members.values()]),
     )
     return Machine(
-        scenario=scenario,
+        request=request,
         graph=graph,
         name=system.name,
         family=system.family,
         work=work,
         units=units,
         default_policy="fill",
-        notes=[_HOW, *_notes(graph, first.run, setups, _own(scenario.overrides))],
-        warnings=list(_warnings(graph, members)),
+        diagnostics=tuple(_diagnose(members, setups, _own_figures(request.overrides))),
     )
 
 
-def _own(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The system's own figures. A key such as 'card.rules.clock_ghz' is a member's."""
+def _own_figures(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the system's own figures. A key such as 'card.rules.clock_ghz' is a member's."""
     return {
         key: value for key, value in overrides.items() if key.startswith(("members.", "links."))
     }
 
 
-def _setups(hw: str | Path, system: System, overrides: Mapping[str, Any]) -> dict[str, Setup]:
+def _set_up_members(
+    hw: str | Path, system: System, overrides: Mapping[str, Any]
+) -> dict[str, Setup]:
     shared = {key: value for key, value in overrides.items() if key in Precision._fields}
-    for key in overrides.keys() - shared.keys() - _own(overrides).keys():
+    for key in overrides.keys() - shared.keys() - _own_figures(overrides).keys():
         if key.partition(".")[0] not in system.members:
             raise PlacesimError(
                 f"--set {key}: on a system, name the member first, as in "
@@ -123,21 +123,20 @@ def _setups(hw: str | Path, system: System, overrides: Mapping[str, Any]) -> dic
     return setups
 
 
-def _member(
+def _run_member(
     graph: Graph, system: System, name: str, setup: Setup, times: Mapping[str, str]
 ) -> _Member:
-    family, profile = setup.family, setup.family.profile
-    chip = Scenario(graph, system.members[name].profile, overrides=setup.overrides, pins=times)
-    run, accelerator = run_of(chip, setup), profile.runtime.accelerator
-    memory = profile.devices[accelerator].memory
+    target, profile, accelerator = setup.target, setup.profile, setup.profile.runtime.accelerator
+    request = Request(graph, system.members[name].profile, overrides=setup.overrides, pins=times)
+    run, memory = Pipeline().run(request, may_fold=False), profile.devices[accelerator].memory
     there = {
-        op: profile.devices[placed.choice.device].memory == memory
-        for op, placed in run.placement.ops.items()
+        op: profile.devices[choice.device].memory == memory
+        for op, choice in run.placement.choices.items()
     }
-    names = [op.name for op in graph.ops]
-    times_ms = workloads.op_times_ms(run.timed.timing, dict.fromkeys(names))
+    names, timing = [op.name for op in graph.ops], run.estimate.timing
+    times_ms = workloads.sum_op_times_ms(timing, names)
     stored = {
-        t.name: family.weight_bytes(t, accelerator)
+        t.name: target.weight_bytes(t, accelerator)
         for t in run.graph.tensors.values()
         if t.constant
     }
@@ -147,35 +146,39 @@ def _member(
     placed_bytes = sum(stored[t] for t in {t for op in held if there[op] for t in held[op]})
     # The run's weights may be smaller than these, where it folds some into others.
     resting_bytes = min(placed_bytes, *(size for _, size in use.timeline or [(0, 0)]))
-    latency_ms, (low, high) = run.done.latency_ms or 1.0, run.interval_ms or (0.0, 0.0)
-    costed = zip(run.timed.timing.kernels, run.timed.timing.costs, strict=True)
+    latency_ms, (low, high) = run.schedule.latency_ms or 1.0, run.interval_ms or (0.0, 0.0)
+    costed = zip(run.program.kernels, timing.costs, strict=True)
+    factors = low / latency_ms or 1.0, high / latency_ms or 1.0
     unit = Unit(
         level=use.level,
         capacity_bytes=system.members[name].memory_bytes or use.capacity_bytes,
         reserved_bytes=max((use.peak_bytes or 0) - resting_bytes, 0),
-        trust=Cost(0.0, None, low / latency_ms or 1.0, high / latency_ms or 1.0, run.timed.basis),
+        uncertainty=Cost(0.0, None, *factors, run.estimate.basis),
         bounds={kernel.name: cost.bound for kernel, cost in costed if cost},
-        failures=[each for each in run.lowered.failures if each.memory != use.level],
+        failures=[each for each in build_result(run).failures if each.memory != use.level],
     )
     return _Member(
         run, [times_ms[op] if there.get(op, True) else inf for op in names], weights, unit
     )
 
 
-def _groups(graph: Graph, runs: Sequence[Run]) -> list[int]:
-    """Ops that any member fuses stay together."""
+def _group_fused_ops(graph: Graph, runs: Sequence[Run]) -> list[int]:
+    """Return for each op the first of its group. Ops that any member fuses stay together."""
     import networkx
 
-    place = {op.name: at for at, op in enumerate(graph.ops)}
-    joined = networkx.utils.UnionFind(place.values())
-    for kernel in (kernel for run in runs for kernel in run.lowered.kernels if kernel.ops[1:]):
-        joined.union(*(place[op] for op in kernel.ops if op in place))
+    position = {op.name: at for at, op in enumerate(graph.ops)}
+    joined = networkx.utils.UnionFind(position.values())
+    for kernel in (kernel for run in runs for kernel in run.program.kernels if kernel.ops[1:]):
+        joined.union(*(position[op] for op in kernel.ops if op in position))
     firsts: dict[int, int] = {}
-    return [firsts.setdefault(joined[at], at) for at in place.values()]
+    return [firsts.setdefault(joined[at], at) for at in position.values()]
 
 
-def _routes(system: System) -> list[list[Route]]:
-    """A copy is stored whole at each device on its way, and only the two ends spend time on it."""
+def _find_routes(system: System) -> list[list[Route]]:
+    """Return the quickest route between each two devices.
+
+    A copy is stored whole at each device on its way, and only the two ends spend time on it.
+    """
     import networkx
 
     links: networkx.DiGraph[str] = networkx.DiGraph()
@@ -198,21 +201,24 @@ def _routes(system: System) -> list[list[Route]]:
     return routes
 
 
-def _notes(
-    graph: Graph, first: Run, setups: Mapping[str, Setup], own: Mapping[str, Any]
-) -> Iterator[str]:
-    yield from (note for note in first.graph.notes if note not in graph.notes)
-    if own:
-        yield f"The system is changed: {', '.join(f'{k} = {v}' for k, v in own.items())}."
-    for name, setup in setups.items():
-        yield from (f"On each {name}: {note[:1].lower()}{note[1:]}" for note in setup.notes())
-
-
-def _warnings(graph: Graph, members: Mapping[str, _Member]) -> Iterator[str]:
-    sayers: dict[str, list[str]] = defaultdict(list)
-    for name, member in members.items():
-        run = member.run
-        for warning in (*run.graph.warnings, *run.lowered.warnings, *run.timed.warnings):
-            sayers[warning] += [name] * (warning not in graph.warnings)
-    for warning, names in sayers.items():
-        yield from [f"For the {list_names(names)}: {warning}"] * bool(names)
+def _diagnose(
+    members: Mapping[str, _Member],
+    setups: Mapping[str, Setup],
+    figures: Mapping[str, Any],
+) -> Iterator[Diagnostic]:
+    yield note("place.system")
+    ported = next(iter(members.values())).run.graph
+    yield from (each for each in ported.diagnostics if each.severity == "note")
+    if figures:
+        yield note("place.system_changed", figures=figures)
+    warned: dict[str, list[str]] = defaultdict(list)
+    for name, (run, *_) in members.items():
+        of_setup = list(setups[name].diagnose())
+        for each in of_setup:
+            if each.severity == "note":
+                yield note("place.on_member", member=name, text=each)
+        left_out = (*run.placement.diagnostics, *of_setup)
+        for text in word_all((each for each in run.diagnostics if each not in left_out), "warning"):
+            warned[text].append(name)
+    for text, names in warned.items():
+        yield warning("place.for_members", members=names, text=text)

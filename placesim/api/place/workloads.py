@@ -10,16 +10,16 @@ from placesim.ir.task_costs import Costs, Processor
 from placesim.schedule.workload import Flow, Route, Workload
 
 
-def of_tasks(graph: Graph, costs: Costs) -> Workload:
-    """A flow's size is its time."""
-    place = {op.name: at for at, op in enumerate(graph.ops)}
-    tasks, firsts = [costs.tasks[name] for name in place], dict[str, int]()
+def from_task_graph(graph: Graph, costs: Costs) -> Workload:
+    """Return a task graph as a workload, in which the size of a flow is its time in ms."""
+    position = {op.name: at for at, op in enumerate(graph.ops)}
+    tasks, firsts = [costs.tasks[name] for name in position], dict[str, int]()
     return Workload(
-        tasks=list(place),
+        tasks=list(position),
         devices=[device.name for device in costs.devices],
         costs_ms=[[task.cost_ms.get(each.name, inf) for each in costs.devices] for task in tasks],
-        flows=list(_flows(costs, place)),
-        routes=[[_route(costs, a, b) for b in costs.devices] for a in costs.devices],
+        flows=list(_list_flows(costs, position)),
+        routes=[[_find_route(costs, a, b) for b in costs.devices] for a in costs.devices],
         sizes=[task.bytes for task in tasks],
         room=[inf if each.memory_bytes is None else each.memory_bytes for each in costs.devices],
         groups=[
@@ -30,20 +30,20 @@ def of_tasks(graph: Graph, costs: Costs) -> Workload:
     )
 
 
-def _flows(costs: Costs, place: Mapping[str, int]) -> Iterator[Flow]:
+def _list_flows(costs: Costs, position: Mapping[str, int]) -> Iterator[Flow]:
     if costs.rule == "edges":
         for edge in costs.edges:
-            yield Flow(place[edge.source], (place[edge.target],), edge.transfer_ms)
+            yield Flow(position[edge.source], (position[edge.target],), edge.transfer_ms)
         return
     by_source = defaultdict(list)
     for edge in costs.edges:
         by_source[edge.source].append(edge)
     for source, edges in by_source.items():
-        targets = tuple(dict.fromkeys(place[edge.target] for edge in edges))
-        yield Flow(place[source], targets, max(edge.transfer_ms for edge in edges))
+        targets = tuple(dict.fromkeys(position[edge.target] for edge in edges))
+        yield Flow(position[source], targets, max(edge.transfer_ms for edge in edges))
 
 
-def _route(costs: Costs, source: Processor, target: Processor) -> Route:
+def _find_route(costs: Costs, source: Processor, target: Processor) -> Route:
     if source is target:
         return Route()
     if costs.rule == "edges":
@@ -53,8 +53,8 @@ def _route(costs: Costs, source: Processor, target: Processor) -> Route:
     return Route(0.0, copies, source.copies / copies, target.copies / copies) if copies else Route()
 
 
-def tensor_flows(graph: Graph, stored: Mapping[str, Tensor]) -> list[Flow]:
-    """One for each result that an op reads. Its size is in bytes, as `stored` has them."""
+def list_tensor_flows(graph: Graph, stored: Mapping[str, Tensor]) -> list[Flow]:
+    """Return a flow for each result that an op reads, with its bytes as `stored` has them."""
     readers: dict[str, dict[int, None]] = defaultdict(dict)
     for at, op in enumerate(graph.ops):
         for tensor in op.inputs:
@@ -67,14 +67,14 @@ def tensor_flows(graph: Graph, stored: Mapping[str, Tensor]) -> list[Flow]:
     ]
 
 
-def op_times_ms(timing: Timing, names: Collection[str]) -> dict[str, float]:
-    """The time of each op's kernels with their launches, but for copies to and from a host.
+def sum_op_times_ms(timing: Timing, names: Collection[str]) -> dict[str, float]:
+    """Return the time of each op's kernels and launches, without copies to and from a host.
 
     A fused op has none. An inserted kernel counts with the next op, or at the end with the last.
     """
     times_ms, waiting_ms, last = dict.fromkeys(names, 0.0), 0.0, next(iter(names))
-    for kernel, task in zip(timing.kernels, timing.problem.tasks, strict=True):
-        if not kernel.work.crosses_bus:
+    for kernel, task in zip(timing.program.kernels, timing.problem.tasks, strict=True):
+        if not kernel.counters.crosses_bus:
             waiting_ms += task.duration_ms + task.launch_ms
         if kernel.ops and kernel.ops[0] in times_ms:
             times_ms[last := kernel.ops[0]] += waiting_ms

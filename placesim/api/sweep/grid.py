@@ -8,18 +8,21 @@ from math import isfinite, prod
 from pathlib import Path
 from typing import Any
 
-from placesim.api.scenario import OPTIONS, Scenario
+from placesim.api.scenario import Scenario
 from placesim.api.sweep import workers
 from placesim.api.sweep.journal import Journal
 from placesim.api.sweep.outcomes import Evaluator, Outcome
+from placesim.config.request import OPTIONS, Request
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import pluralise
 from placesim.hardware import load_profile
 from placesim.hardware.loader import keys_of
+from placesim.ir.diagnostics import Diagnostic, warning
 from placesim.loading.sizing import list_dims
 from placesim.passes.precision import Precision
+from placesim.report.messages import word_all
 from placesim.results.plain_data import as_dict
-from placesim.results.sweep import Sweep, on_the_front
+from placesim.results.sweep import Sweep, mark_pareto_front
 from placesim.signals import defer_interrupt
 
 MAX_SCENARIOS = 100_000
@@ -61,11 +64,11 @@ def sweep(
             return sweep(scenario, vary, output=output, jobs=jobs, dask=dask, progress=bar)
     if not 1 <= jobs <= _MOST_JOBS:
         raise PlacesimError(f"--jobs must be 1 or more, up to {_MOST_JOBS:,}, not {jobs}")
-    points = points_of(scenario, {key: _listed(key, values) for key, values in vary.items()})
+    points = expand_grid(scenario, {key: _list_values(key, values) for key, values in vary.items()})
     journal = Journal(output, scenario, points) if output is not None else None
     done = journal.read() if journal else {}
     resumed, evaluator = len(done), Evaluator(scenario)
-    batches = list(_batches(evaluator, points, done, jobs))
+    batches = list(_split_into_batches(evaluator, points, done, jobs))
     if dask is not None:
         stream = workers.run_on_dask(evaluator, batches, dask, jobs)
     elif jobs > 1 and len(batches) > 1:
@@ -75,7 +78,7 @@ def sweep(
     with closing(stream):
         _collect(stream, done, len(points), journal, progress or None)
     rows = [{**point, **as_dict(done[at])} for at, point in enumerate(points)]
-    front = on_the_front(rows)
+    front = mark_pareto_front(rows)
     if journal:
         journal.write(done, front)
     return Sweep(
@@ -83,13 +86,15 @@ def sweep(
         keys=tuple(vary),
         rows=tuple(row | {"pareto": each} for row, each in zip(rows, front, strict=True)),
         resumed=resumed,
-        warnings=tuple(_warnings(rows, journal)),
+        warnings=word_all(_diagnose(rows, journal), "warning"),
     )
 
 
-def _listed(key: str, values: Iterable[Any]) -> list[Any]:
+def _list_values(key: str, values: Iterable[Any]) -> list[Any]:
     is_one = isinstance(values, str | Path) or not isinstance(values, Iterable)
-    listed = [_plain(each) for each in ([values] if is_one else islice(values, MAX_SCENARIOS + 1))]
+    listed = [
+        _to_plain(each) for each in ([values] if is_one else islice(values, MAX_SCENARIOS + 1))
+    ]
     if len(listed) > MAX_SCENARIOS:
         raise PlacesimError(f"--vary {key}: its values pass the limit of {MAX_SCENARIOS:,}")
     if not listed:
@@ -97,22 +102,22 @@ def _listed(key: str, values: Iterable[Any]) -> list[Any]:
     return listed
 
 
-def _plain(value: Any) -> Any:
-    """As JSON and CSV can hold it, which a number of numpy's, a path or a NaN is not."""
+def _to_plain(value: Any) -> Any:
+    """Return a value as JSON and CSV can hold it, unlike a numpy number, a path or a NaN."""
     value = value.item() if hasattr(value, "item") else value
     if isinstance(value, list):
-        return [_plain(each) for each in value]
+        return [_to_plain(each) for each in value]
     is_number = isinstance(value, float) and isfinite(value)
     return value if is_number or isinstance(value, int | str | None) else str(value)
 
 
-def points_of(base: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
-    """The settings of each scenario of a grid. A key that no chip of it knows is refused."""
+def expand_grid(base: Request, vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Return the settings of each scenario of a grid. Raise for a key that no chip knows."""
     if not vary:
         raise PlacesimError("there is nothing to vary. Give --vary KEY=V1,V2")
     if (count := prod(map(len, vary.values()))) > MAX_SCENARIOS:
         raise PlacesimError(f"the grid has {count:,} scenarios; the limit is {MAX_SCENARIOS:,}")
-    chips = [load_profile(str(each)) for each in vary.get("hw", [base._chip])]
+    chips = [load_profile(str(each)) for each in vary.get("hw", [base.chip])]
     known = [*list_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
     known += (key for profile in chips for key in keys_of(profile))
     for key in (*vary, *base.overrides):
@@ -122,18 +127,18 @@ def points_of(base: Scenario, vary: Mapping[str, Sequence[Any]]) -> list[dict[st
     return [dict(zip(vary, values, strict=True)) for values in product(*vary.values())]
 
 
-def _batches(
+def _split_into_batches(
     evaluator: Evaluator,
     points: Sequence[Mapping[str, Any]],
     done: Mapping[int, Outcome],
     jobs: int,
 ) -> Iterator[workers.Batch]:
-    """Scenarios that share their kernels stay together, so that those are worked out once."""
+    """Yield the scenarios still to run. Those that share kernels stay together, for the cache."""
     groups = defaultdict(list)
     for at, point in enumerate(points):
         if at not in done:
-            groups[evaluator.structure(point)].append((at, point))
-    size = min(_OPS_PER_BATCH // (len(evaluator.base.graph.ops) or 1), _MOST_PER_BATCH)
+            groups[evaluator.lowering_key(point)].append((at, point))
+    size = min(_OPS_PER_BATCH // (evaluator.base.graph.op_count or 1), _MOST_PER_BATCH)
     size = max(min(size, len(points) // jobs), 1)
     for group in groups.values():
         yield from (group[start : start + size] for start in range(0, len(group), size))
@@ -163,16 +168,13 @@ def _collect(
         raise
 
 
-def _warnings(rows: Sequence[Mapping[str, Any]], journal: Journal | None) -> Iterator[str]:
+def _diagnose(rows: Sequence[Mapping[str, Any]], journal: Journal | None) -> Iterator[Diagnostic]:
     if errors := [row["error"] for row in rows if row["error"]]:
-        yield f"{len(errors):,} of {pluralise(len(rows), 'scenario')} failed. First: {errors[0]}"
+        yield warning("sweep.failed", count=len(errors), total=len(rows), first=errors[0])
     warned = Counter(row["warning"] for row in rows if row["warning"])
-    for warning, count in warned.most_common(_MOST_WARNINGS):
-        yield (warning if count == len(rows) else f"In {pluralise(count, 'scenario')}: {warning}")
+    for text, count in warned.most_common(_MOST_WARNINGS):
+        yield warning("sweep.in_rows", count=count, total=len(rows), text=text)
     if len(warned) > _MOST_WARNINGS:
-        yield f"The rows have {len(warned) - _MOST_WARNINGS:,} more, under `warning`."
+        yield warning("sweep.more_warnings", count=len(warned) - _MOST_WARNINGS)
     if journal and journal.other_rows:
-        yield (
-            f"{journal.path} also keeps {pluralise(journal.other_rows, 'row')} of another model, "
-            "chip or grid, or of another release."
-        )
+        yield warning("sweep.other_rows", path=journal.path, count=journal.other_rows)

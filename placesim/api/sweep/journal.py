@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from placesim import charsets, file_kinds, files
-from placesim.api.scenario import Scenario, flags, settings_of
 from placesim.api.sweep.outcomes import Outcome
+from placesim.config.request import Request, format_flags, settings_of
 from placesim.errors import PlacesimError, located
 from placesim.file_kinds import FileKind
 from placesim.formatting import printable
 from placesim.frontends import plan
-from placesim.pipeline import setup_of
+from placesim.pipeline import Pipeline
 from placesim.results.plain_data import as_dict
 from placesim.version import __version__
 
@@ -100,7 +100,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     ),
     "basis": str,
     "peak_bytes": int,
-    "warning": lambda text: text[1:] if _cell(text[1:]) == text else text,
+    "warning": lambda text: text[1:] if _to_cell(text[1:]) == text else text,
 }
 _ID, _PARETO, _SCENARIO = Column("id"), Column("pareto"), Column("scenario")
 
@@ -113,11 +113,12 @@ class Journal:
     """
 
     def __init__(
-        self, path: str | Path, base: Scenario, points: Sequence[Mapping[str, Any]]
+        self, path: str | Path, base: Request, points: Sequence[Mapping[str, Any]]
     ) -> None:
         files.check_writable(path, kind=FileKind.SWEEP)
         self.path, self.points = path, points
-        timed = (base.total_ms, base._timed and (base._timed.total_ms, settings_of(base._timed)))
+        earlier = base.timed_base
+        timed = (base.total_ms, earlier and (earlier.total_ms, settings_of(earlier)))
         model = _digest(
             [*map(plan.write, filter(None, (base.graph, base.graph.anchor)))],
             timed,
@@ -127,11 +128,13 @@ class Journal:
         self._ids, self._labels = list[str](), list[str]()
         for point in points:
             scenario = base.set(point)
-            if (chip := repr((scenario._chip, scenario.kernels))) not in chips:
-                chips[chip] = _chip_digest(scenario)
+            if (chip := repr((scenario.chip, scenario.kernels))) not in chips:
+                chips[chip] = _digest_chip(scenario)
             self._ids.append(_digest(model, chips[chip], settings_of(scenario)))
-            self._labels.append(f"{base.graph.name} on {scenario._chip} {flags(scenario)}".strip())
-        names = (*map(_cell, points[0]), *(each.name for each in fields(Outcome)))
+            self._labels.append(
+                f"{base.graph.name} on {scenario.chip} {format_flags(scenario)}".strip()
+            )
+        names = (*map(_to_cell, points[0]), *(each.name for each in fields(Outcome)))
         self._columns = [*map(Column, names), _PARETO, _SCENARIO, _ID]
         self._data = b""
         """The file as it was last read or written."""
@@ -152,7 +155,7 @@ class Journal:
         Failed rows are left out.
         """
         self._load()
-        return {at: done for at, row in self._own.items() if (done := _outcome(row))}
+        return {at: done for at, row in self._own.items() if (done := _read_outcome(row))}
 
     def keep(self, outcomes: Mapping[int, Outcome]) -> None:
         """Write the rows so far, unless that was done a moment ago or the output is a pipe."""
@@ -164,7 +167,8 @@ class Journal:
     def write(self, outcomes: Mapping[int, Outcome], front: Sequence[bool] = ()) -> None:
         """Replace the file in one step. What others wrote to it since the last time is kept."""
         own = {
-            at: self._cells(at, each, front[at] if front else None) for at, each in outcomes.items()
+            at: self._make_cells(at, each, front[at] if front else None)
+            for at, each in outcomes.items()
         }
         self._load()
         places = sorted(own.keys() | self._own.keys())
@@ -174,11 +178,11 @@ class Journal:
         files.write_bytes(self.path, data)
         self._data = data
 
-    def _cells(self, at: int, outcome: Outcome, pareto: bool | None) -> Cells:
+    def _make_cells(self, at: int, outcome: Outcome, pareto: bool | None) -> Cells:
         figures = as_dict(outcome)
         row_id = f"{self._ids[at]}-{_checksum(figures)}"
         values = (*self.points[at].values(), *figures.values(), pareto, self._labels[at], row_id)
-        return dict(zip(self._columns, map(_cell, values), strict=True))
+        return dict(zip(self._columns, map(_to_cell, values), strict=True))
 
     def _load(self) -> None:
         """Read the file if it has changed, and set its rows of these scenarios apart."""
@@ -230,22 +234,22 @@ def _checksum(figures: Mapping[str, Any]) -> str:
     return _digest(*rounded)[-6:]
 
 
-def _chip_digest(scenario: Scenario) -> str:
+def _digest_chip(request: Request) -> str:
     try:
-        family = setup_of(Scenario(scenario.graph, scenario._chip, kernels=scenario.kernels)).family
+        setup = Pipeline().set_up(Request(request.graph, request.chip, kernels=request.kernels))
     except PlacesimError:
         return ""
-    return _digest(family.profile.model_dump_json(), getattr(family, "catalog", None))
+    return _digest(setup.profile.model_dump_json(), setup.kernels)
 
 
-def _cell(value: Any) -> Any:
+def _to_cell(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
     text = printable(str(value).lower() if isinstance(value, bool) else str(value))
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def _outcome(row: Cells) -> Outcome | None:
+def _read_outcome(row: Cells) -> Outcome | None:
     """Return a row's outcome, or None if it failed, or if its figures are not as they were."""
     try:
         known = {key: read(cell) for key, read in _READERS.items() if (cell := row[Column(key)])}

@@ -37,7 +37,7 @@ class WorkersLostError(PlacesimError):
 def run_in_process(evaluator: Evaluator, batches: Sequence[Batch]) -> Generator[Done]:
     """Yield the outcomes one by one, evaluated in this process."""
     for at, settings in (each for batch in batches for each in batch):
-        yield {at: evaluator.outcome(settings)}
+        yield {at: evaluator.evaluate(settings)}
 
 
 def run_on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) -> Generator[Done]:
@@ -48,7 +48,7 @@ def run_on_processes(evaluator: Evaluator, batches: Sequence[Batch], jobs: int) 
     pool = ProcessPoolExecutor(min(jobs, len(batches)), initializer=_follow_the_parent)
     try:
         with defer_interrupt():
-            futures = [pool.submit(_run, packed, batch) for batch in batches]
+            futures = [pool.submit(_run_batch, packed, batch) for batch in batches]
         for future in as_completed(futures):
             yield future.result()
     except BrokenExecutor:
@@ -108,7 +108,7 @@ def _gather(client: Any, packed: bytes, batches: Sequence[Batch]) -> Generator[D
     futures: list[Any] = []
     try:
         base = client.submit(bytes, packed, pure=False)
-        futures += (client.submit(_run, base, batch, pure=False) for batch in batches)
+        futures += (client.submit(_run_batch, base, batch, pure=False) for batch in batches)
         pending = distributed.as_completed(futures, loop=client.loop, with_results=True)
         ping_s = time.monotonic() + _PING_EVERY_S
         while not pending.is_empty():
@@ -136,13 +136,13 @@ def _gather(client: Any, packed: bytes, batches: Sequence[Batch]) -> Generator[D
             future.release()
 
 
-def _run(packed: bytes, batch: Batch) -> Done:
-    evaluator = _evaluator(packed)
-    return {at: evaluator.outcome(settings) for at, settings in batch}
+def _run_batch(packed: bytes, batch: Batch) -> Done:
+    evaluator = _unpack_evaluator(packed)
+    return {at: evaluator.evaluate(settings) for at, settings in batch}
 
 
 @lru_cache(maxsize=1)
-def _evaluator(packed: bytes) -> Evaluator:
+def _unpack_evaluator(packed: bytes) -> Evaluator:
     """Unpickle a scenario once for each worker. The bytes are placesim's own, never a file's."""
     return Evaluator(pickle.loads(packed))
 
@@ -150,11 +150,11 @@ def _evaluator(packed: bytes) -> Evaluator:
 def _follow_the_parent() -> None:
     """Make a worker ignore Ctrl-C, and end with its parent even if that is killed."""
 
-    def end_with_it() -> None:
+    def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
-    threading.Thread(target=end_with_it, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

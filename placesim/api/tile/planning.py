@@ -1,21 +1,27 @@
-"""`tile`: search a family's space, and simulate the result beside the default."""
+"""`tile`: search a target's layouts and tilings, and simulate the result beside the default."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from placesim.api.build_result import build_result
+from placesim.api.place.optimal import SearchingPipeline
 from placesim.api.saving import with_choices, with_settings
-from placesim.api.scenario import Scenario
-from placesim.api.simulate import result_of
+from placesim.api.tile import rows
+from placesim.config.request import Request
 from placesim.errors import PlacesimError, located
 from placesim.ir import Choice, Graph
-from placesim.lowering.placement import REWRITTEN, pinned
-from placesim.lowering.search_space import TunableTarget
-from placesim.passes.pins import keep_choices
-from placesim.pipeline import Run, run_of, setup_of
-from placesim.results.simulation import Result, run_behind
+from placesim.lowering.placement import resolve_pin
+from placesim.lowering.target import Target
+from placesim.lowering.tunable import TunableTarget
+from placesim.passes.pins import REWRITTEN, keep_choices
+from placesim.pipeline import Pipeline
+from placesim.report.messages import word, word_all
+from placesim.results.simulation import Result
 from placesim.results.tiling import Tiling
+
+_POINTS_HERE = ("tenstorrent.default_layouts", "tenstorrent.padding")
 
 
 def tile(
@@ -39,58 +45,52 @@ def tile(
     Raises:
         PlacesimError: For any bad input.
     """
-    return planned(
-        Scenario(graph, hw, overrides=overrides or {}, pins=pins or {}, kernels=kernels)
-    )[0]
+    request = Request(graph, hw, overrides=overrides or {}, pins=pins or {}, kernels=kernels)
+    return plan_tiling(request)[0]
 
 
-def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result]:
-    """The search's outcome, and the simulation of its plan. `like` is as for `run_of`."""
-    from placesim.api.tile import rows
-
-    setup, pins, graph = setup_of(scenario), scenario._placement_pins, scenario.graph
-    family = setup.family
+def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Tiling, Result]:
+    """Return the outcome of the search, and the simulation of its plan."""
+    pipeline, graph = pipeline or SearchingPipeline(), request.graph
+    setup, pins = pipeline.set_up(request), request.placement_pins
     if not graph.has_shapes or not graph.ops:
         cause = "it has no ops" if graph.has_shapes else f"it has no shapes. {graph.shapes_from}"
         raise PlacesimError(f"{graph.name}: there is nothing to lay out, as {cause}")
-    rewrites = {pattern: text for pattern, text in pins.items() if text == REWRITTEN}
-    is_tunable = isinstance(family, TunableTarget)
-    moves = {k: v for k, v in pins.items() if v in family.profile.devices or not is_tunable}
-    unpinned = replace(scenario, pins=keep_choices(scenario.pins, moves | rewrites))
-    run = like if like and like.scenario == unpinned else run_of(unpinned, setup, like)
-    graph, ported, before = run.sized, run.graph, result_of(run, setup)
-    choices = run.placement.choices
-    with located(graph.name):
-        if isinstance(family, TunableTarget):
-            fixed: dict[str, Choice] = {}
-            for pattern in (each for each in pins if each not in moves | rewrites):
-                fixed |= pinned(ported, family, pattern, pins[pattern])
-            space = family.space(ported, choices, fixed)
-            found = rows.searched(family, space, ported, before)
-            if fixed:
-                space = family.space(ported, run_of(scenario, setup, run).placement.choices, {})
-            as_it_is = rows.unplanned(space) if found.choices else found.tensors
+    target, is_tunable = setup.target, isinstance(setup.target, TunableTarget)
+    rewrites = [pattern for pattern, text in pins.items() if text == REWRITTEN]
+    others = {pattern: text for pattern, text in pins.items() if text != REWRITTEN}
+    moves = {k: v for k, v in others.items() if v in setup.profile.devices or not is_tunable}
+    configs = {pattern: text for pattern, text in others.items() if pattern not in moves}
+    unpinned = replace(request, pins=keep_choices(request.pins, [*moves, *rewrites]))
+    run = pipeline.run(unpinned, may_fold=False)
+    before = after = build_result(run)
+    plan, ported, choices, warnings = run.sized, run.graph, run.placement.choices, before.warnings
+    with located(plan.name):
+        if is_tunable:
+            found = rows.search(run, setup, _resolve_pins(ported, target, configs))
         else:
-            found = rows.as_the_runtime_does(family, ported, before, run.lowered.buffers)
-            as_it_is = found.tensors
-        moving = (each for each in moves.items() if each[1] != REWRITTEN)
-        moved = {name: choices[name] for each in moving for name in pinned(ported, family, *each)}
-    plan, after = graph, before
-    if scenario.policy is not None:  # A replay has no policy, so it needs every op's device.
-        moved = choices
+            found = rows.describe_defaults(before)
+        moved = {name: choices[name] for name in _resolve_pins(ported, target, moves)}
+    default_tensors = found.tensors
+    if found.choices:
+        pinned = pipeline.run(request, may_fold=False) if configs else run
+        default_tensors = rows.list_tensors(pinned)
+    if request.policy is not None:  # A replay has no policy, so it needs every op's device.
+        moved = dict(choices)
     if found.choices or moved:
         kept = {**ported.choices.ops, **ported.choices.added_ops} if ported.choices else {}
-        plan = with_choices(graph, family.profile.family, {**kept, **moved, **found.choices})
-        kept_pins = keep_choices(scenario.pins, rewrites)
-        replay = replace(scenario.set(), graph=plan, dims={}, pins=kept_pins, policy=None)
-        after = result_of(run_of(replay, setup), setup)
+        plan = with_choices(plan, setup.profile.family, {**kept, **moved, **found.choices})
+        kept_pins = keep_choices(request.pins, rewrites)
+        replay = replace(request.set(), graph=plan, dims={}, pins=kept_pins, policy=None)
+        after = build_result(pipeline.run(replay, may_fold=False))
+    warnings += (*after.warnings, *word_all(found.diagnostics, "warning"))
     tiling = Tiling(
-        model=graph.name,
-        hardware=family.profile.name,
-        structure=graph.structure,
+        model=plan.name,
+        hardware=setup.profile.name,
+        structure=plan.structure,
         baseline="saved" if ported.choices else "recorded" if ported.is_laid_out else "default",
-        fits=_fits(graph, after),
-        default_fits=_fits(graph, before),
+        fits=None if plan.is_op_table else after.fits,
+        default_fits=None if plan.is_op_table else before.fits,
         latency_ms=after.latency_ms,
         interval_ms=after.interval_ms,
         basis=after.basis,
@@ -100,20 +100,27 @@ def planned(scenario: Scenario, like: Run | None = None) -> tuple[Tiling, Result
         tie_fraction=found.tie,
         memory=after.memory,
         failures=after.failures,
-        notes=(*found.notes, *(each for each in after.notes if "`placesim tile`" not in each)),
-        warnings=tuple(dict.fromkeys((*before.warnings, *after.warnings, *found.warnings))),
+        notes=(*word_all(found.diagnostics, "note"), *_keep_notes(after)),
+        warnings=tuple(dict.fromkeys(warnings)),
         ops=found.ops,
         tensors=found.tensors,
-        plan=with_settings(plan, run_behind(after), setup),
+        plan=with_settings(plan, after.run),
         complete=after.complete,
         uncounted=after.uncounted,
-        config_api=found.api,
+        config_api=found.config_api,
         conversions=after.conversions,
         core_grid=found.core_grid,
-        default_tensors=as_it_is,
+        default_tensors=default_tensors,
     )
     return tiling, after
 
 
-def _fits(graph: Graph, result: Result) -> bool | None:
-    return None if graph.structure == "bag" else result.fits
+def _resolve_pins(graph: Graph, target: Target, pins: Mapping[str, str]) -> dict[str, Choice]:
+    by_pin = (resolve_pin(graph, target, *pin) for pin in pins.items())
+    return {name: choice for choices in by_pin for name, choice in choices.items()}
+
+
+def _keep_notes(result: Result) -> list[str]:
+    """Return a result's notes, without those that send the user to this command."""
+    pointers = {word(each) for each in result.run.diagnostics if each.code in _POINTS_HERE}
+    return [each for each in result.notes if each not in pointers]

@@ -10,8 +10,7 @@ from typing import Self
 from placesim import frontends
 from placesim.api.validation import sampling
 from placesim.config.setup import Setup
-from placesim.cost import basis
-from placesim.cost.fitting import shares
+from placesim.cost.anchoring import check_total
 from placesim.cost.fitting.samples import Sample, predict
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formatting import list_names
@@ -19,10 +18,12 @@ from placesim.frontends import traces
 from placesim.frontends.traces import Fault, Row, Trace
 from placesim.hardware import ALIASES
 from placesim.ir import Graph, Op
+from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.uncounted import Uncounted
 from placesim.loading import reading
-from placesim.lowering.kernels import Target
+from placesim.lowering.target import Target
 from placesim.passes.completeness import uncounted_in
+from placesim.targets.apple.share_fitting import list_shares
 
 Paths = str | Path | Sequence[str | Path]
 # No chip is this far from its profile, and neighbouring units are a thousand times apart.
@@ -35,13 +36,12 @@ _ON_CHIP = 32
 class Evidence:
     """Timings and compute plans, by the file that has them."""
 
-    family: Target
+    target: Target
     strict: bool
     """Whether a bad row is an error. Otherwise it is skipped, and listed in `uncounted`."""
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     plans: dict[str, Graph] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
     uncounted: list[Uncounted] = field(default_factory=list)
     other_chips: list[str] = field(default_factory=list)
     setup: Setup | None = None
@@ -52,10 +52,8 @@ class Evidence:
     @classmethod
     def for_setup(cls, setup: Setup, *, strict: bool, for_fit: bool) -> Self:
         """Return empty evidence about a chip as the user has set it up."""
-        notes, warnings = setup.notes(), setup.warnings()
-        return cls(
-            setup.family, strict, notes=notes, warnings=warnings, setup=setup, for_fit=for_fit
-        )
+        said = list(setup.diagnose())
+        return cls(setup.target, strict, diagnostics=said, setup=setup, for_fit=for_fit)
 
     def read(
         self,
@@ -66,7 +64,7 @@ class Evidence:
     ) -> None:
         """Add files. The other arguments describe a single model."""
         paths = [paths] if isinstance(paths, str | Path) else list(dict.fromkeys(paths))
-        basis.check_total(total_ms)
+        check_total(total_ms)
         if not paths:
             raise PlacesimError("no trace is given")
         if len(paths) > 1 and (total_ms or graph):
@@ -99,11 +97,11 @@ class Evidence:
                 self._check_origin(row, chips)
                 rows.append(replace(row, workload=row.workload or file))
                 if not isinstance(row.subject, Op):
-                    samples.append(self._sample_model(file, rows[-1], _model(row, folder)))
+                    samples.append(self._sample_model(file, rows[-1], _load_model(row, folder)))
             except PlacesimError as error:
                 faults.append((row.number, str(error)))
-        samples += sampling.of_ops(self.family, rows)
-        too_fast = dict(self._too_fast(samples))
+        samples += sampling.of_ops(self.target, rows)
+        too_fast = dict(self._find_too_fast(samples))
         samples = [each for each in samples if each.row not in too_fast]
         faults += too_fast.items()
         stops = [*faults, *trace.faults[len(trace.bad) :]]
@@ -115,22 +113,25 @@ class Evidence:
                 f"{traces.describe_faults(stops)}. --skip-bad-rows leaves such rows out"
             )
         self.samples[file] = sorted(samples, key=lambda sample: sample.row)
-        self.notes += [f"{Path(file).name}: {note}" for note in trace.notes]
+        name = Path(file).name
+        self.diagnostics += [note("validate.of_file", file=name, text=each) for each in trace.notes]
         skipped = traces.report_skipped([*faults, *trace.unusable])
         self._add_gaps(file, (*traces.report_cut(trace.cut_row), *skipped))
         self._add_gaps(file, _report_unknown_ops(rows))
-        if chip := self._other_chip(trace):
+        if chip := self._find_other_chip(trace):
             self.other_chips.append(chip)
-            name = self.family.profile.name
-            self.warnings.append(f"{file}: It seems to be of {chip}, and --hw is {name}.")
-        self.warnings += [f"{file}: {each}" for each in self._doubts(rows, samples)]
+            other = warning(
+                "validate.other_chip", file=file, chip=chip, hw=self.target.profile.name
+            )
+            self.diagnostics.append(other)
+        self.diagnostics += self._doubt_times(file, rows, samples)
 
     def _add_gaps(self, file: str, gaps: Iterable[Uncounted]) -> None:
         self.uncounted += [replace(gap, message=f"{file}: {gap.message}") for gap in gaps]
 
-    def _other_chip(self, trace: Trace) -> str | None:
+    def _find_other_chip(self, trace: Trace) -> str | None:
         """Return what a profiler's trace was recorded on, unless the profile may be of that."""
-        profile, recording = self.family.profile, trace.run and trace.run.recording
+        profile, recording = self.target.profile, trace.run and trace.run.recording
         if not (recording and (profile.chip or profile.architecture)):
             return None
         if recording.chip:
@@ -141,7 +142,7 @@ class Evidence:
         gaps = uncounted_in(graph)
         if gaps and self.for_fit:
             raise PlacesimError(f"its time is of more work than is counted. {gaps[0].message}")
-        sample = sampling.of_model(self.family, row, graph, self.setup)
+        sample = sampling.of_model(self.target, row, graph, self.setup)
         self._add_gaps(f"{file}: {row.subject}" if isinstance(row.subject, str) else file, gaps)
         return sample
 
@@ -150,12 +151,12 @@ class Evidence:
         if total_ms is None and recording and recording.measured:
             total_ms, chip = recording.measured.median_ms, recording.chip
             chip = chip or recording.measured.machine
-        has_shares = bool(shares.priced(graph))
+        has_shares = bool(list_shares(graph))
         if not has_shares and total_ms is None and not graph.costs:
             raise PlacesimError("it holds no times. Add --total-ms with your timing of this model")
         if not graph.has_shapes:
             raise PlacesimError(f"it can only be used with its shapes. {graph.shapes_from}")
-        if has_shares and self.family.profile.estimator:
+        if has_shares and self.target.profile.estimator:
             self.plans[file] = graph
             if total_ms is None:
                 self._add_gaps(file, uncounted_in(graph))
@@ -168,20 +169,24 @@ class Evidence:
             self.add_trace(file, Trace(graph.name, "", (row,)), Path())
 
     def _check_origin(self, row: Row, chips: set[str]) -> None:
-        profile = self.family.profile
+        profile = self.target.profile
         if row.device and row.device not in profile.devices:
             raise unknown_name("device", row.device, profile.devices)
-        names = {_bare(name) for name in (profile.chip, profile.name, profile.architecture) if name}
+        names = {
+            _normalise_chip(name)
+            for name in (profile.chip, profile.name, profile.architecture)
+            if name
+        }
         # A profile of the user's own making stands for whichever one chip the trace is from.
-        if row.chip and _bare(row.chip) not in names and (profile.chip or len(chips) > 1):
+        if row.chip and _normalise_chip(row.chip) not in names and (profile.chip or len(chips) > 1):
             raise PlacesimError(
                 f"it was timed on another chip: '{row.chip}', and the profile is of "
                 f"{profile.chip or profile.name}. Give that chip's profile as --hw, or one of your "
                 f"own with chip = '{row.chip}'"
             )
 
-    def _too_fast(self, samples: Sequence[Sample]) -> Iterator[Fault]:
-        profile = self.family.profile
+    def _find_too_fast(self, samples: Sequence[Sample]) -> Iterator[Fault]:
+        profile = self.target.profile
         for sample in samples:
             rates, floor = profile.devices[sample.device], profile.floor(sample.device)
             flops = sum(part.work.matrix_flops * part.count for part in sample.parts)
@@ -196,23 +201,19 @@ class Evidence:
                     "the unit of the times, the shapes and the chip",
                 )
 
-    def _doubts(self, rows: Sequence[Row], samples: Sequence[Sample]) -> Iterator[str]:
-        launch_ms = self.family.profile.runtime.launch_ms
+    def _doubt_times(
+        self, file: str, rows: Sequence[Row], samples: Sequence[Sample]
+    ) -> Iterator[Diagnostic]:
+        launch_ms = self.target.profile.runtime.launch_ms
         hosted = {row.number for row in rows if row.host}
         alone = [each for each in samples if not each.is_model and each.row not in hosted]
         if alone and all(0 < launch_ms.get(s.device, 0) <= s.measured_ms for s in alone):
-            yield (
-                "The times are taken as the kernels' alone, yet each is longer than a launch. If "
-                "you timed calls from the host, add a column host with 'call' or 'copies'."
-            )
+            yield warning("validate.host_times", file=file)
         some = samples[:: len(samples) // 200 + 1]
-        pairs = ((each.measured_ms, predict(self.family.profile, each).time_ms) for each in some)
+        pairs = ((each.measured_ms, predict(self.target.profile, each).time_ms) for each in some)
         ratios = [measured_ms / predicted_ms for measured_ms, predicted_ms in pairs if predicted_ms]
         if ratios and median(ratios) > _SUSPECT_RATIO:
-            yield (
-                f"The times are about {median(ratios):,.0f} times the predictions. Check their "
-                "unit, and that they are from this chip."
-            )
+            yield warning("validate.far_off", file=file, ratio=median(ratios))
 
 
 def _report_unknown_ops(rows: Sequence[Row]) -> Iterator[Uncounted]:
@@ -225,13 +226,13 @@ def _report_unknown_ops(rows: Sequence[Row]) -> Iterator[Uncounted]:
         )
 
 
-def _model(row: Row, folder: Path) -> Graph:
+def _load_model(row: Row, folder: Path) -> Graph:
     if isinstance(row.subject, Graph):
         return row.subject
     path = str(row.subject)
     return reading.load(path if reading.is_zoo(path) else folder.absolute() / path, dims=row.dims)
 
 
-def _bare(chip: str) -> str:
-    """The same for 'apple-m2-pro' and 'M2 Pro'."""
+def _normalise_chip(chip: str) -> str:
+    """Return a key that is the same for 'apple-m2-pro' and 'M2 Pro'."""
     return re.sub(r"^apple|[^a-z0-9]", "", ALIASES.get(chip.lower(), chip.lower()))

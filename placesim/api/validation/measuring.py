@@ -40,7 +40,7 @@ def validate(
 
     evidence = Evidence.for_setup(set_up(hw, overrides or {}, None), strict=False, for_fit=False)
     evidence.read(traces, total_ms, graph, dims)
-    return scoring.validation(evidence)
+    return scoring.score(evidence)
 
 
 @files.protect_inputs()
@@ -70,7 +70,7 @@ def fit(
     evidence.read(traces, total_ms, graph, dims)
     # A precision describes the model that was timed, and must not become the profile's default.
     figures = {key: value for key, value in setup.overrides.items() if key not in Precision._fields}
-    evidence.family = set_up(hw, figures, None).family
+    evidence.target = set_up(hw, figures, None).target
     return refining.refine(evidence, output)
 
 
@@ -108,6 +108,8 @@ def calibrate(
     if trace is not None:
         files.write_text(trace, text)
     timings = table.trace_of("calibration", text)
-    evidence = Evidence(target_of(machine.profile(setup, timings.rows)), False, warnings=warnings)
+    evidence = Evidence(
+        target_of(machine.profile(setup, timings.rows)), False, diagnostics=warnings
+    )
     evidence.add_trace(str(trace or "calibration"), timings, Path())
     return refining.refine(evidence, output, setup.note)

@@ -7,7 +7,7 @@ from statistics import median
 
 from placesim.cost import kernel_time
 from placesim.hardware import Profile
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 
 WHOLE_MODEL = "whole model"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from placesim.errors import PlacesimError
+from placesim.errors import MissingSizesError
 from placesim.formatting import format_shape
 from placesim.frontends.mil.syntax import Function, plain
 from placesim.frontends.mil.values import Value
@@ -128,7 +128,8 @@ def input_shapes(
             size = dims.get(key, default.get(axis)) if declared_size is None else declared_size
             if size is None:
                 check_names(dims, accepted, "flexible dimension")
-                raise PlacesimError(f"input '{name}' has no default shape. Give --dim {key}=N")
+                message = f"input '{name}' has no default shape. Give --dim {key}=N"
+                raise MissingSizesError(message, [key])
             shape.append(size)
         shapes[name] = tuple(shape)
         if None in declared.shape:

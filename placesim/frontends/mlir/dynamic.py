@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from placesim.errors import PlacesimError
+from placesim.errors import MissingSizesError
 from placesim.frontends import arithmetic
 from placesim.frontends.aten.program import is_unbacked
 from placesim.frontends.mlir.functions import Argument
@@ -102,10 +102,11 @@ class Bindings:
         accepted = list(dict.fromkeys((*needed, *leading, *sorted(known))))
         if unbound := [name for name in needed if name not in self.dims]:
             check_names(offer(self.dims, accepted), accepted, "dynamic dimension")
-            raise PlacesimError(
+            raise MissingSizesError(
                 f"no size for the dynamic dimension{'s' * (len(unbound) > 1)} "
                 f"{', '.join(map(self._described, unbound))}. "
-                f"Give {' '.join(f'--dim {name}=N' for name in unbound)}"
+                f"Give {' '.join(f'--dim {name}=N' for name in unbound)}",
+                unbound,
             )
         return list(needed), accepted
 

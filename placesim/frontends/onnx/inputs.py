@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from placesim.errors import PlacesimError, located
+from placesim.errors import MissingSizesError, PlacesimError, located
 from placesim.frontends.onnx.values import Value, dtype_of, text
 from placesim.ir import Tensor
 from placesim.ir.sizes import check_names, offer, offer_axes
@@ -28,7 +28,8 @@ def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> tuple[dict[str, i
     sizes = {**dict.fromkeys(leading if _BATCH in dims else (), dims.get(_BATCH, 0)), **dims}
     if unbound := [name for name in names if name not in sizes]:
         options = " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in unbound)
-        raise PlacesimError(f"the inputs have no size for {', '.join(unbound)}. Give {options}")
+        message = f"the inputs have no size for {', '.join(unbound)}. Give {options}"
+        raise MissingSizesError(message, unbound)
     return {name: sizes[name] for name in names}, accepted
 
 

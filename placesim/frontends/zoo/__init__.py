@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.frontends.zoo import bert, llama, vision, whisper
 from placesim.ir import Graph
 from placesim.ir.sizes import offer
+from placesim.on_demand import evolve
 
 PREFIX = "zoo:"
 
@@ -70,7 +71,7 @@ def build(name: str, dims: Mapping[str, int]) -> Graph:
         return graph
     listed = ", ".join(f"{key}={size}" for key, size in sizes.items())
     note = f"{model.title} in fp16, at {listed}. Change these with --dim."
-    return replace(graph, notes=(note, *graph.notes), format="zoo")
+    return evolve(graph, notes=(note, *graph.notes), format="zoo")
 
 
 def _full_name(name: str) -> str:

@@ -1,7 +1,9 @@
 """BERT's encoder and pooler, with the modules of Hugging Face's `BertModel`."""
 
+from collections.abc import Sequence
+
 from placesim.errors import PlacesimError
-from placesim.frontends.zoo.net import Net, check_transformer, constant
+from placesim.frontends.zoo.net import Net, check_transformer, constant, stack_layers
 from placesim.ir import Graph, Tensor
 
 _SHARED = {"vocab": 30522, "positions": 512}
@@ -25,17 +27,21 @@ def encoder(
     vocab: int,
     positions: int,
 ) -> Graph:
-    """From token ids to each position's state and the pooled state."""
+    """Return the graph from token ids to each position's state and the pooled state."""
     check_transformer(layers, width, heads)
     if seq > positions:
         raise PlacesimError(f"seq={seq} is more than positions={positions}. Raise that too")
-    net = Net()
-    x = _embeddings(net, (batch, seq), width, vocab, positions)
-    mask = net.input(Tensor("attention_mask", (batch, 1, 1, seq), "fp16"))
-    for index in range(layers):
-        x = _layer(net, f"encoder.layer.{index}", x, mask, heads, ffn)
-    pooled = net.linear("pooler.dense", net.token("pooler:first", x, 0), width)
-    return net.graph(name, [x, net.op("pooler.activation", "tanh", {"x": pooled})])
+
+    def build(numbers: Sequence[int]) -> Graph:
+        net = Net()
+        x = _embeddings(net, (batch, seq), width, vocab, positions)
+        mask = net.input(Tensor("attention_mask", (batch, 1, 1, seq), "fp16"))
+        for index in numbers:
+            x = _layer(net, f"encoder.layer.{index}", x, mask, heads, ffn)
+        pooled = net.linear("pooler.dense", net.token("pooler:first", x, 0), width)
+        return net.graph(name, [x, net.op("pooler.activation", "tanh", {"x": pooled})])
+
+    return stack_layers(layers, build)
 
 
 def _embeddings(net: Net, shape: tuple[int, int], width: int, vocab: int, positions: int) -> Tensor:

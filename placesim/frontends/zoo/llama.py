@@ -4,10 +4,11 @@ Prefill reads a prompt, and gives the last position's logits and each layer's ke
 Decode writes new tokens into a cache of `context` positions, and attends to all of it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from placesim.errors import PlacesimError
-from placesim.frontends.zoo.net import Net, check_transformer, constant
+from placesim.frontends.zoo.net import Net, check_transformer, constant, stack_layers
 from placesim.ir import Graph, Tensor
 
 _COLUMNS = ("layers", "width", "heads", "kv_heads", "ffn", "vocab")
@@ -38,22 +39,26 @@ def decoder(
     vocab: int,
     context: int | None = None,
 ) -> Graph:
-    """A decode step, or without `context` a prefill."""
+    """Return the graph of a decode step, or without `context` a prefill."""
     check_transformer(layers, width, heads)
-    net = Net()
-    ids = net.input(Tensor("input_ids", (batch, seq), "int32"))
-    attention = _Attention(net, heads, kv_heads, width // heads, context)
-    attention.locate(batch, seq)
-    table = net.weight("model.embed_tokens.weight", vocab, width)
-    x = net.embedding("model.embed_tokens", table, ids)
-    for index in range(layers):
-        x = _layer(net, f"model.layers.{index}", x, attention, ffn)
-    x = net.rms_norm("model.norm", x)
-    if context is None:
-        x = net.token("lm_head:last", x, seq - 1)
-    head = table if tied else net.weight("lm_head.weight", vocab, width)
-    logits = net.op("lm_head", "linear", {"x": x, "weight": head}, (*x.shape[:2], vocab))
-    return net.graph(name, [logits, *attention.caches])
+
+    def build(numbers: Sequence[int]) -> Graph:
+        net = Net()
+        ids = net.input(Tensor("input_ids", (batch, seq), "int32"))
+        attention = _Attention(net, heads, kv_heads, width // heads, context)
+        attention.locate(batch, seq)
+        table = net.weight("model.embed_tokens.weight", vocab, width)
+        x = net.embedding("model.embed_tokens", table, ids)
+        for index in numbers:
+            x = _layer(net, f"model.layers.{index}", x, attention, ffn)
+        x = net.rms_norm("model.norm", x)
+        if context is None:
+            x = net.token("lm_head:last", x, seq - 1)
+        head = table if tied else net.weight("lm_head.weight", vocab, width)
+        logits = net.op("lm_head", "linear", {"x": x, "weight": head}, (*x.shape[:2], vocab))
+        return net.graph(name, [logits, *attention.caches])
+
+    return stack_layers(layers, build)
 
 
 @dataclass(slots=True)

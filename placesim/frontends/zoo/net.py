@@ -1,14 +1,18 @@
 """PyTorch's layers as fp16 inference ops, in MIL's roles and axis order."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from placesim.errors import PlacesimError
 from placesim.integers import ceil_div
-from placesim.ir import Attribute, Tensor
+from placesim.ir import Attribute, Graph, Tensor
 from placesim.ir.builder import Builder, make_op
+from placesim.ir.folding import stretch
 
 Shape = tuple[int, ...]
 _MOST_LAYERS = 1000
+# This many layers at each end hold every op that the folded graph keeps, under its real name.
+_END_LAYERS = 5
 
 
 def constant(name: str, *shape: int) -> Tensor:
@@ -22,6 +26,14 @@ def check_transformer(layers: int, width: int, heads: int) -> None:
         raise PlacesimError(f"--dim layers={layers}: the limit is {_MOST_LAYERS:,}")
     if width % heads:
         raise PlacesimError(f"heads={heads} does not divide width={width}")
+
+
+def stack_layers(layers: int, build: Callable[[Sequence[int]], Graph]) -> Graph:
+    """Return what `build` makes of the layers' numbers. A deep stack is built only on demand."""
+    if layers <= 4 * _END_LAYERS:
+        return build(range(layers))
+    ends = [*range(_END_LAYERS), *range(layers - _END_LAYERS, layers)]
+    return stretch(build(ends), layers - len(ends), partial(build, range(layers)))
 
 
 class Net(Builder):

@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from placesim import formatting, plots
-from placesim.api.scenario import flags
+from placesim.config.request import format_flags
 from placesim.formatting import printable
 from placesim.plots import style
 from placesim.plots.structure import MOST_ROWS
@@ -16,7 +16,7 @@ from placesim.plots.tensors import sharded
 from placesim.report import advice, islands, summary
 from placesim.report.page import tables
 from placesim.results.checks import Check
-from placesim.results.simulation import Result, run_behind
+from placesim.results.simulation import Result
 from placesim.results.tiling import Tiling
 from placesim.version import __version__
 
@@ -30,7 +30,7 @@ class _Picture(NamedTuple):
 
 
 def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
-    """The whole page."""
+    """Return the whole page."""
     import jinja2
     from markupsafe import Markup
 
@@ -45,7 +45,7 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    run, script = run_behind(result), part("tables.js")
+    run, script = result.run, part("tables.js")
     return environment.from_string(part("page.html")).render(
         result=result,
         checks=checks,
@@ -53,9 +53,9 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         tone=summary.tone(result, checks),
         decision=summary.decision(result),
         facts=list(summary.facts(result)),
-        settings=flags(run.scenario),
+        settings=format_flags(run.request),
         islands=islands.described(result),
-        pictures=list(_pictures(result, tiling)),
+        pictures=list(_draw_pictures(result, tiling)),
         ops=tables.ops(result, tiling),
         tensors=tables.tensors(tiling) if tiling else None,
         figures=tables.figures(run.profile),
@@ -72,19 +72,19 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
     )
 
 
-def _pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
-    """Those that have something to show."""
-    run, ops = run_behind(result), sum(bool(op.share_pct) for op in result.ops)
+def _draw_pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
+    """Yield the pictures that have something to show."""
+    run, ops = result.run, sum(bool(op.share_pct) for op in result.ops)
     if ops:
         lanes = sum(bool(part.op_count) for part in result.by_device)
-        yield _drawn(
+        yield _embed(
             "Timeline by device", partial(plots.timeline, result), _WIDE, 1.9 + 0.4 * lanes
         )
     if result.ops:
         height = 1 + 0.24 * min(ops + len(result.islands), MOST_ROWS)
-        yield _drawn("The graph by device", partial(plots.dag, result), _WIDE, height)
+        yield _embed("The graph by device", partial(plots.dag, result), _WIDE, height)
     if run.graph.has_shapes and ops:
-        yield _drawn("Roofline", partial(plots.roofline, result), _WIDE, 4.4)
+        yield _embed("Roofline", partial(plots.roofline, result), _WIDE, 4.4)
     used = sorted(
         (use for use in result.memory if use.timeline),
         key=lambda use: (
@@ -95,15 +95,15 @@ def _pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
     )
     for use in used[:2]:
         draw = partial(plots.memory, result, level=use.level)
-        yield _drawn(f"Memory over time: {use.level}", draw, _HALF, 2.9)
+        yield _embed(f"Memory over time: {use.level}", draw, _HALF, 2.9)
     if tiling and any(each.padding_pct for each in tiling.default_tensors):
-        yield _drawn("Padding", partial(plots.padding, tiling, planned=False), _HALF, 4.2)
+        yield _embed("Padding", partial(plots.padding, tiling, planned=False), _HALF, 4.2)
     if tiling and sharded((*tiling.default_tensors, *tiling.tensors)):
         draw = partial(plots.shards, tiling, planned=not sharded(tiling.default_tensors))
-        yield _drawn("Shards on the cores", draw, _HALF, 4.2)
+        yield _embed("Shards on the cores", draw, _HALF, 4.2)
 
 
-def _drawn(name: str, draw: Callable[[Any], Any], width: float, height: float) -> _Picture:
-    """An SVG that is shown as an image can run no script."""
+def _embed(name: str, draw: Callable[[Any], Any], width: float, height: float) -> _Picture:
+    """Return a plot as an SVG image, which unlike inline SVG can run no script."""
     data = b64encode(style.picture(draw, "svg", (width, height))).decode()
     return _Picture(name, f"data:image/svg+xml;base64,{data}", width == _WIDE)

@@ -14,7 +14,7 @@ from placesim.formatting import (
     printable,
 )
 from placesim.hardware import Profile
-from placesim.lowering.search_space import StoredTensor
+from placesim.lowering.tunable import StoredTensor
 from placesim.results.simulation import OpResult, Result, whereabouts
 from placesim.results.tiling import TiledOp, Tiling
 
@@ -32,7 +32,7 @@ class Column(TypedDict):
 
 
 def ops(result: Result, tiling: Tiling | None) -> list[Column]:
-    """Every op, in order, with what `tile` would make of it."""
+    """Return a table of every op, in order, with what `tile` would make of it."""
     rows = result.ops
     tiled = {op.name: op for op in tiling.ops} if tiling and tiling.config_api else {}
     plans = [tiled.get(op.name) for op in rows]
@@ -54,7 +54,7 @@ def ops(result: Result, tiling: Tiling | None) -> list[Column]:
 
 
 def tensors(tiling: Tiling) -> list[Column]:
-    """Every tensor as it is stored, and as it is planned where that differs."""
+    """Return a table of every tensor as it is stored, and as it is planned where that differs."""
     rows, planned = tiling.default_tensors, {each.name: _place(each) for each in tiling.tensors}
     return _filled(
         _texts("Tensor", (each.name for each in rows)),
@@ -72,7 +72,7 @@ def tensors(tiling: Tiling) -> list[Column]:
 
 
 def figures(profile: Profile) -> list[Column]:
-    """The profile's figures that have a source, with the changed and the assumed ones first."""
+    """Return the profile's figures that have a source, the changed and the assumed ones first."""
     cited = [(key, each) for key, each in profile.figures.items() if each.source]
     cited.sort(key=lambda pair: (pair[1].source != "override", pair[1].source != "assumption"))
     return _filled(
@@ -84,7 +84,7 @@ def figures(profile: Profile) -> list[Column]:
 
 
 def sources(profile: Profile) -> dict[str, str]:
-    """Those that some figure cites, and then the measurements of the fit."""
+    """Return the sources that some figure cites, and then the measurements of the fit."""
     cited = {figure.source for figure in profile.figures.values()}
     found = {key: text for key, text in profile.sources.items() if key in cited}
     data = profile.fit.data if profile.fit and profile.fit.enabled else []
@@ -93,7 +93,7 @@ def sources(profile: Profile) -> dict[str, str]:
 
 
 def configs(tiling: Tiling) -> list[tuple[TiledOp, int, float]]:
-    """The changed configs that save most, each with how many ops take it and what they save."""
+    """Return the changed configs that save most, each with its op count and its saving."""
     groups: dict[str, list[TiledOp]] = {}
     for op in tiling.ops:
         if op.verdict == "changed" and op.chosen.config:

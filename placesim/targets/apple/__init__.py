@@ -1,22 +1,30 @@
 """Apple silicon under Core ML: the Neural Engine, the GPU and the CPU."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from placesim.cost import roofline
 from placesim.errors import PlacesimError, unknown_name
 from placesim.hardware import Profile
-from placesim.ir import Choice, Graph, Op, Tensor
-from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
+from placesim.ir import Graph, Op, Tensor
+from placesim.ir.diagnostics import Diagnostic
+from placesim.ir.repeats import Repeat
+from placesim.lowering.counters import KernelCounters, Terms
+from placesim.lowering.program import KernelProgram, Node
+from placesim.lowering.runtime_options import COMPUTE_UNITS
+from placesim.lowering.target import Reason, Target
+from placesim.passes.fusion import FusionGroup
 from placesim.strict_models import validating
-from placesim.targets.apple import conversion, lowering, planner, storage, support
+from placesim.targets.apple import conversion, diagnostics, fusion, signatures, storage, support
 from placesim.targets.apple.estimator import Estimator
-from placesim.targets.apple.runtime_options import COMPUTE_UNITS, CoreML
+from placesim.targets.apple.planner import Planner
+from placesim.targets.apple.runtime_options import CoreML
 
 
-class Apple:
-    """The `Target` of Apple's chips."""
+class Apple(Target):
+    """An Apple chip, on which Core ML's planner chooses each op's device."""
 
-    whatifs = CoreML
+    options_type = CoreML
+    fusions = fusion.FUSIONS
 
     def __init__(self, profile: Profile) -> None:
         if profile.devices.keys() != set(COMPUTE_UNITS["all"]):
@@ -27,45 +35,59 @@ class Apple:
         with validating("estimator"):
             self.estimator = Estimator.model_validate(profile.estimator)
 
+    def legalise(self, graph: Graph) -> Graph:
+        """Return the graph in the types that coremltools gives it."""
+        return conversion.convert(graph, self.rules.converted_float)
+
     def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
-        """The devices of one of Core ML's compute-unit settings."""
+        """Return the devices of one of Core ML's compute-unit settings."""
         setting = "cpu-and-ne" if compute_units is None else compute_units
         if setting not in COMPUTE_UNITS:
             raise unknown_name("compute units", setting, COMPUTE_UNITS)
         return COMPUTE_UNITS[setting]
 
-    def convert(self, graph: Graph) -> Graph:
-        """The graph at the precision that coremltools gives it."""
-        return conversion.convert(graph, self.rules.converted_float)
+    def unsupported(self, op: Op, device: str) -> Reason | None:
+        """Return every limit of a device that an op breaks, or None if it breaks none."""
+        return support.check_op(self.rules, op, device)
+
+    def choose_devices(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
+        """Return each op's device on the path that Core ML's planner finds cheapest."""
+        return Planner(self.estimator, graph).choose_devices(candidates)
+
+    def explain_recorded_refusal(self, op: Op, device: str) -> Reason:
+        """Give Core ML's own words, the broken limit, or the usual cause for this op."""
+        return support.explain_recorded_refusal(self.rules, op, device)
+
+    def explain_not_chosen(
+        self, graph: Graph, devices: Sequence[str], run: range, device: str
+    ) -> Reason:
+        """Say what the planner would have saved, against what it charges for the detour."""
+        return Planner(self.estimator, graph).explain_not_chosen(devices, run, device)
+
+    def fuse(self, graph: Graph, devices: Sequence[str]) -> list[FusionGroup]:
+        """Return the fusion groups, with those of each of the ANE's chains back to back."""
+        groups = super().fuse(graph, devices)
+        fusion.mark_copying_views(groups)
+        return fusion.order_chains(graph, groups)
+
+    def describe(
+        self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
+    ) -> Iterable[Node]:
+        """Give each group one kernel, with the ANE's results on chip where they fit or tile."""
+        return signatures.describe(self.profile, self.rules, graph, groups, repeats)
+
+    def diagnose(self, program: KernelProgram) -> Iterator[Diagnostic]:
+        """Yield the spills, padding and copies that a user could avoid."""
+        return diagnostics.diagnose(self.profile, self.rules, program)
+
+    def terms(self, device: str, counters: KernelCounters) -> Terms:
+        """Return a roofline's terms at the profile's rates."""
+        return roofline.terms(self.profile, device, counters)
 
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
-        """Apple's devices keep weights dense and unpadded."""
-        return storage.weight_bytes(self.rules, tensor, device)
-
-    def refusal(self, op: Op, device: str) -> Reason | None:
-        """Every limit that the op breaks."""
-        return support.refusal(self.rules, op, device)
-
-    def recorded_refusal(self, op: Op, device: str) -> Reason:
-        """The broken limit, Core ML's own words, or the usual cause for this op."""
-        return support.recorded_refusal(self.rules, op, device)
-
-    def vendor_placement(self, graph: Graph, candidates: Sequence[Sequence[str]]) -> list[str]:
-        """Core ML's shortest path."""
-        return planner.Planner(self.estimator, graph).place(candidates)
-
-    def not_chosen(self, graph: Graph, devices: Sequence[str], run: range, device: str) -> Reason:
-        """What the planner would have saved, against what it charges for the detour."""
-        return planner.Planner(self.estimator, graph).explain(devices, run, device)
-
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
-        """Fused kernels, with the ANE's intermediates on chip where they fit or tile."""
-        return lowering.lower(self.profile, self.rules, graph, choices)
+        """Return the room that a weight takes. The ANE unpacks what it cannot stream."""
+        return storage.weight_bytes(self.rules, tensor) if device == "ane" else tensor.stored_bytes
 
     def least_work(self, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
-        """What each op does at least, wherever its neighbours run."""
-        return lowering.least_work(self.profile, graph, device)
-
-    def terms(self, device: str, work: KernelCounters) -> Terms:
-        """A roofline at the profile's rates."""
-        return roofline.terms(self.profile, device, work)
+        """Yield the least work of each op on a device, wherever its neighbours run."""
+        return signatures.least_work(self.profile, graph, device)

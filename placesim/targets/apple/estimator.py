@@ -31,7 +31,7 @@ PRICES = (
 
 
 class Backend(Record):
-    """The constants of one device."""
+    """These constants price ops on one device."""
 
     launch_ms: Milliseconds
     exit_ms: Milliseconds
@@ -43,7 +43,7 @@ class Backend(Record):
 
 
 class Estimator(Record):
-    """The `[estimator]` section of an Apple profile."""
+    """The `[estimator]` section of an Apple profile holds Core ML's prices."""
 
     model_version: Literal[1]
     element_ms: Milliseconds
@@ -55,13 +55,13 @@ class Estimator(Record):
     cpu: Backend
 
     def backend(self, device: str) -> Backend:
-        """The constants of a device."""
-        return {"ane": self.ane, "gpu": self.gpu}.get(device, self.cpu)
+        """Return the constants of a device."""
+        return self.ane if device == "ane" else self.gpu if device == "gpu" else self.cpu
 
     def estimate_ms(self, op: Op, device: str) -> float:
-        """What Core ML would estimate for an op."""
+        """Return what Core ML would estimate for an op."""
         rates = self.backend(device)
-        read = sum(tensor.elements for tensor in op.inputs)
+        read = sum([tensor.elements for tensor in op.inputs])
         if op.operator in ("add", "sub"):
             return read * rates.add_element_ms
         if op.operator == "mul":
@@ -69,15 +69,15 @@ class Estimator(Record):
         if op.kind == "gather" and op.inputs and device != "ane":
             return op.inputs[0].elements * self.gather_element_ms
         # Of a split's outputs, Core ML counts only the first.
-        moved = read + sum(tensor.elements for tensor in op.outputs[:1])
-        weights = sum(tensor.elements for tensor in op.inputs if tensor.constant) if op.dims else 0
+        moved = read + (op.outputs[0].elements if op.outputs else 0)
+        weights = sum([each.elements for each in op.inputs if each.constant]) if op.dims else 0
         weight_ms = self.weight_element_ms * rates.weight_factor
         traffic_ms = (moved - weights) * self.element_ms + weights * weight_ms
         return max(op.macs * rates.mac_ms, traffic_ms)
 
 
 def is_calibrated(op: Op, device: str) -> bool:
-    """Whether real plans have confirmed the estimate for ops of this type on this device."""
+    """Return whether real plans have confirmed the estimate for ops of this type on this device."""
     if op.operator in ("conv", "matmul"):
         return device == "ane"
     return op.operator in _PRICED_BY_ELEMENT or (op.operator in ("add", "mul") and device != "gpu")

@@ -1,45 +1,70 @@
-"""The steps that Core ML's backends run, in the order that they run them."""
+"""The fusion groups that Core ML's backends run, and the order in which they run them."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterable
 
-from placesim.ir import Choice, Graph, Op
+from placesim.ir import Graph, Op
+from placesim.ir.repeats import Repeat, check_steady
 from placesim.passes.fusion import (
+    ACTIVATION,
+    CONV_OR_MATMUL,
+    SCALE,
+    Fusion,
     FusionGroup,
-    Readers,
     activation_inputs,
-    fused,
     is_scale_or_bias,
-    readers_of,
 )
+from placesim.passes.patterns import chain
+
+_SCALED = chain(CONV_OR_MATMUL, SCALE)
+FUSIONS = (Fusion("scale", SCALE.of(_SCALED)), Fusion("activation", ACTIVATION.of(_SCALED)))
 
 
-def steps_of(graph: Graph, choices: Mapping[str, Choice]) -> list[FusionGroup]:
-    """Fuse bias and activation onto convs and matmuls, and run the ANE's chains back to back."""
-    readers = readers_of(graph)
-    groups = fused(graph, choices, lambda _, op: fuses(op), readers)
-    for group in groups:
-        group.keeps_last_axis = group.device == "ane"
-    return _chains_together(groups, readers)
-
-
-def fuses(op: Op) -> bool:
-    """Whether it can join the product before it."""
+def may_fuse(op: Op) -> bool:
+    """Return whether an entry of `FUSIONS` could join an op to a conv or a matmul before it."""
     return (op.kind == "activation" and len(activation_inputs(op)) == 1) or is_scale_or_bias(op)
 
 
-def _chains_together(groups: list[FusionGroup], readers: Readers) -> list[FusionGroup]:
-    """Move the sole reader of an ANE step's output up behind it, where its other inputs allow."""
-    step_of: dict[str | None, FusionGroup] = {group.head.name: group for group in groups}
-    writer = {tensor.name: group for group in groups for tensor in group.outputs}
-    done: dict[FusionGroup, None] = {}
+def mark_copying_views(groups: Iterable[FusionGroup]) -> None:
+    """Turn each view that changes the last axis into a kernel on the ANE, which copies for it."""
+    for group in groups:
+        if group.is_view and group.device == "ane" and not group.is_isolated:
+            op = group.head
+            if op.operator not in ("broadcast", "empty"):
+                before, after = op.inputs[0].shape[-1:], op.outputs[0].shape[-1:]
+                group.is_view = (before or (1,)) == (after or (1,))
+
+
+def order_chains(graph: Graph, groups: list[FusionGroup]) -> list[FusionGroup]:
+    """Move the sole reader of an ANE group's results up behind it, where its inputs allow."""
+    if not graph.has_edges:
+        return groups
+    readers, returned = graph.use_def.readers, graph.use_def.returned
+    by_head = {group.positions[0]: group for group in groups}
+    unwritten = set(readers)
+
+    def find_next(group: FusionGroup) -> FusionGroup | None:
+        after = set[int]()
+        for tensor in group.outputs:
+            unwritten.discard(tensor.name)
+            after.update((-1,) if tensor.name in returned else readers[tensor.name])
+        reader = by_head.get(after.pop()) if len(after) == 1 and group.device == "ane" else None
+        if reader is None or reader.segment != group.segment:
+            return None
+        return reader if unwritten.isdisjoint([each.name for each in reader.inputs]) else None
+
+    order: dict[FusionGroup, int] = {}
     for first in groups:
         group: FusionGroup | None = first
-        while group and group not in done:
-            done[group] = None
-            names = {name for tensor in group.outputs for name in readers[tensor.name]}
-            group = step_of.get(names.pop()) if len(names) == 1 and group.device == "ane" else None
-            for tensor in group.inputs if group else ():
-                if writer.get(tensor.name, first) not in done:
-                    group = None
-            group = group if group and group.segment == first.segment else None
-    return list(done)
+        while group and group not in order:
+            order[group] = len(order)
+            group = find_next(group)
+    if graph.repeats:
+        heads = list(by_head)
+        repeats = [
+            Repeat(bisect_left(heads, start), bisect_left(heads, stop), times)
+            for start, stop, times in graph.repeats
+        ]
+        # A chain that overtakes some groups of every instance gets further ahead with each.
+        check_steady([order[group] - at for at, group in enumerate(groups)], repeats)
+    return list(order)

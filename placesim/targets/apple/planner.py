@@ -1,62 +1,61 @@
 """Core ML's placement rule: the shortest path through the ops in file order.
 
-A step costs the op's estimate on a backend, and a toll wherever the backend changes. Where the
-file recorded Core ML's estimates and tolls, they are used in place of the model's.
+Each op costs its estimate on a backend, and there is a toll wherever the backend changes. Where
+the file recorded Core ML's estimates and tolls, they are used in place of the model's.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import pairwise
 from math import inf
 
 from placesim.formatting import format_ms
 from placesim.ir import Graph, Op, Recording
-from placesim.ir.op import form_of
 from placesim.ir.recording import device_of
-from placesim.lowering.kernels import Reason
+from placesim.ir.repeats import Repeat, refold
+from placesim.lowering.target import Reason
 from placesim.targets.apple.estimator import Estimator
 
 _TIE_MS = 1e-9
 _JOIN_UP = "move the unsupported ops around them, so that they join a longer {0} segment"
 
+_Backends = tuple[str | None, ...]
+_Options = tuple[_Backends, tuple[float, ...]]
+"""The backends that can run an op, and its estimate on each."""
+_ENDS: _Options = (None,), (0.0,)
+
 
 class Planner:
-    """The planner's view of one graph."""
+    """Core ML's planner, for one graph."""
 
     def __init__(self, estimator: Estimator, graph: Graph) -> None:
         self.estimator = estimator
         self.graph = graph
         self.recording = graph.recording or Recording(family="apple")
-        self._toll_ms = cache(self._charge_ms)
 
-    def place(self, candidates: Sequence[Sequence[str]]) -> list[str]:
-        """The device of each op on the cheapest path."""
-        totals: dict[str | None, float] = {None: 0.0}
-        came_from: list[dict[str | None, str | None]] = []
-        known: dict[Hashable, list[tuple[str, float]]] = {}
-        for op, devices in zip(self.graph.ops, candidates, strict=True):
-            key = op.name if op.recorded else (form_of(op), *devices)
-            if (estimates := known.get(key)) is None:
-                estimates = [each for at in devices for each in self._estimates(op, at).items()]
-                known[key] = estimates
-            reached: dict[str | None, float] = {}
-            came_from.append(ways := {})
-            for backend, estimate_ms in estimates:
-                ways[backend], total_ms = self._cheapest_way(totals, backend)
-                reached[backend] = total_ms + estimate_ms
-            totals = reached
-        path = [self._cheapest_way(totals, None)[0]]
-        for group in reversed(came_from[1:]):
-            path.append(group[path[-1]])
-        return [device_of(backend or "") for backend in reversed(path)]
+    def choose_devices(self, candidates: Sequence[Sequence[str]]) -> list[str]:
+        """Return the device of each op on the cheapest path.
 
-    def explain(self, devices: Sequence[str], run: range, target: str) -> Reason:
-        """Why a run of ops that `target` supports is not on it."""
+        Raises `NotSteadyError` if that path treats the instances of a repeat differently.
+        """
+        options, paths = self._list_options(candidates), _ShortestPaths(self._toll_ms)
+        walked, resume = [], 0
+        for start, stop, times in self.graph.repeats:
+            paths.extend(options[resume:start])
+            walked.append(Repeat(start, stop, paths.extend_repeatedly(options[start:stop], times)))
+            resume = stop
+        paths.extend([*options[resume:], _ENDS])
+        backends = refold(paths.trace_back()[:-1], walked)
+        devices = {backend: device_of(backend or "") for backend in set(backends)}
+        return [devices[backend] for backend in backends]
+
+    def explain_not_chosen(self, devices: Sequence[str], run: range, target: str) -> Reason:
+        """Say why a run of ops that `target` supports is not on it."""
         name, them = target.upper(), "it" if len(run) == 1 else "them"
         before = devices[run.start - 1] if run.start else None
         after = devices[run.stop] if run.stop < len(devices) else None
         now = [before, *devices[run.start : run.stop], after]
-        toll_ms = self._tolls_ms([before, target, after]) - self._tolls_ms(now)
+        toll_ms = self._sum_tolls_ms([before, target, after]) - self._sum_tolls_ms(now)
         toll = f"the {format_ms(toll_ms)} that it charges for the detour"
         whole_model = before is None and after is None
         rewrite = "give the model more work for each call" if whole_model else _JOIN_UP.format(name)
@@ -76,35 +75,39 @@ class Planner:
                 f"it finds the {name} {format_ms(saving_ms - toll_ms)} cheaper"
             )
         is_recorded = all(
-            _recorded(self.graph.ops[at], device) for at in run for device in (devices[at], target)
+            _read_estimates(self.graph.ops[at], device)
+            for at in run
+            for device in (devices[at], target)
         )
         basis = "Core ML's estimate" if is_recorded else "a model of Core ML's estimate"
         if toll_ms <= 0:
             return Reason(f"by {basis}, {saves}")
         return Reason(f"by {basis} {saves} on {them}, against {toll}", rewrite)
 
-    def _estimates(self, op: Op, device: str) -> dict[str, float]:
-        return _recorded(op, device) or {device: self.estimator.estimate_ms(op, device)}
+    def _estimate(self, op: Op, device: str) -> dict[str, float]:
+        return _read_estimates(op, device) or {device: self.estimator.estimate_ms(op, device)}
 
     def _best_ms(self, op: Op, device: str) -> float:
-        return min(self._estimates(op, device).values())
+        return min(self._estimate(op, device).values())
 
-    def _cheapest_way(
-        self, totals: dict[str | None, float], backend: str | None
-    ) -> tuple[str | None, float]:
-        best, least_ms = None, inf
-        for before, total_ms in totals.items():
-            way_ms = total_ms + self._toll_ms(before, backend)
-            # Many ops cost the same everywhere. Real plans keep those on the ANE, listed first.
-            if way_ms + _TIE_MS < least_ms:
-                best, least_ms = before, way_ms
-        return best, least_ms
+    def _list_options(self, candidates: Sequence[Sequence[str]]) -> list[_Options]:
+        known: dict[Hashable, _Options] = {}
+        options = []
+        for op, form, devices in zip(self.graph.ops, self.graph.forms, candidates, strict=True):
+            key = op.name if op.recorded else (form, *devices)
+            if (found := known.get(key)) is None:
+                estimates_ms: dict[str, float] = {}
+                for device in devices:
+                    estimates_ms |= self._estimate(op, device)
+                found = known[key] = tuple(estimates_ms), tuple(estimates_ms.values())
+            options.append(found)
+        return options
 
-    def _tolls_ms(self, path: Sequence[str | None]) -> float:
+    def _sum_tolls_ms(self, path: Sequence[str | None]) -> float:
         return sum(self._toll_ms(before, after) for before, after in pairwise(path))
 
-    def _charge_ms(self, before: str | None, after: str | None) -> float:
-        """The charge between two steps. None is the model's start or end."""
+    def _toll_ms(self, before: str | None, after: str | None) -> float:
+        """Return the charge between two ops' backends. None is the model's start or end."""
         if after is None:
             return self.estimator.backend(device_of(before or "cpu")).exit_ms
         if before is not None and (
@@ -120,5 +123,60 @@ class Planner:
         )
 
 
-def _recorded(op: Op, device: str) -> dict[str, float]:
+class _ShortestPaths:
+    """A dynamic programme over ops, which keeps the cheapest path to each backend of the last."""
+
+    def __init__(self, toll_ms: Callable[[str | None, str | None], float]) -> None:
+        @cache
+        def tabulate_tolls_ms(before: _Backends, after: _Backends) -> list[list[tuple[int, float]]]:
+            return [list(enumerate([toll_ms(old, new) for old in before])) for new in after]
+
+        self._tabulate_tolls_ms = tabulate_tolls_ms
+        self._backends, self._totals_ms = _ENDS[0], [0.0]
+        self._came_from: list[tuple[_Backends, list[int]]] = []
+        """For each op: its backends, and for each of those the best one of the op before."""
+
+    def extend(self, ops: Sequence[_Options]) -> None:
+        """Continue the paths through some ops."""
+        previous, totals_ms, tolls_ms = self._backends, self._totals_ms, self._tabulate_tolls_ms
+        for backends, estimates_ms in ops:
+            reached_ms, came_from = [], []
+            for tolls, estimate_ms in zip(tolls_ms(previous, backends), estimates_ms, strict=True):
+                best, least_ms = 0, inf
+                for at, toll_ms in tolls:
+                    # Many ops cost the same everywhere. Real plans keep those on the ANE, which
+                    # is listed first.
+                    if (way_ms := totals_ms[at] + toll_ms) + _TIE_MS < least_ms:
+                        best, least_ms = at, way_ms
+                came_from.append(best)
+                reached_ms.append(least_ms + estimate_ms)
+            self._came_from.append((backends, came_from))
+            previous, totals_ms = backends, reached_ms
+        self._backends, self._totals_ms = previous, totals_ms
+
+    def extend_repeatedly(self, ops: Sequence[_Options], times: int) -> int:
+        """Continue the paths through a repeat, and return how many instances that took.
+
+        Once an instance adds the same to every path, all later ones make the same choices. One
+        more is then enough to show whether the path leaves an instance as it entered it.
+        """
+        for done in range(1, times + 1):
+            before_ms = self._totals_ms
+            self.extend(ops)
+            added_ms = [new - old for new, old in zip(self._totals_ms, before_ms, strict=False)]
+            if done < times and (max(added_ms) - min(added_ms)) * times < _TIE_MS:
+                self.extend(ops)
+                return done + 1
+        return times
+
+    def trace_back(self) -> list[str | None]:
+        """Return each op's backend on the path to the first backend of the last op."""
+        path, at = [], 0
+        for backends, came_from in reversed(self._came_from):
+            path.append(backends[at])
+            at = came_from[at]
+        return path[::-1]
+
+
+def _read_estimates(op: Op, device: str) -> dict[str, float]:
     return op.recorded.estimates_on(device) if op.recorded else {}

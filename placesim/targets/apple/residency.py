@@ -1,155 +1,166 @@
 """Which of the ANE's intermediates stay on chip.
 
-A chain of steps runs tile by tile, so that what passes between them never reaches main memory. Each
-tile fetches the chain's weights again, so a chain grows only while that costs less than it saves.
-Other intermediates stay on chip whole if there is room, the shortest-lived first.
+A chain of groups runs tile by tile, so that what passes between them never reaches main memory.
+Each tile fetches the chain's weights again, so a chain grows only while that costs less than it
+saves. Other intermediates stay on chip whole if there is room, the shortest-lived first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from placesim.integers import ceil_div
 from placesim.ir import MatmulDims, Op, Tensor
+from placesim.ir.repeats import NotSteadyError, Repeat
 from placesim.passes.fusion import FusionGroup
 from placesim.passes.operand_order import move_bias_last
-from placesim.targets.buffers import Block
+from placesim.targets.apple.storage import Block
 
-_NEED_EVERY_ROW = (
-    "attention",
-    "recurrent",
-    "sort",
-    "fft",
-    "update",
-    "transpose",
-    "gather",
-    "scatter",
-    "view",
+_NEED_EVERY_ROW = frozenset(
+    ("attention", "recurrent", "sort", "fft", "update", "transpose", "gather", "scatter", "view")
 )
-_ALONG_AN_AXIS = ("norm", "reduce", "softmax")
+_ALONG_AN_AXIS = frozenset(("norm", "reduce", "softmax"))
 
 
 @dataclass(slots=True)
-class Tiling:
-    """The outcome for a whole graph."""
+class _Chain:
+    """Consecutive groups that pass tiles on. `links` are the blocks between them."""
 
-    on_chip_bytes: dict[Block, int] = field(default_factory=dict)
-    """The blocks that stay on chip, with the room that each takes: one tile of it."""
-    tiles: dict[int, int] = field(default_factory=dict)
-    """By step, for those in a chain."""
-
-
-class _Chain(NamedTuple):
-    last_bytes: int = 0
-    widest_bytes: int = 0
-    """The most that one step has on chip: its input and its output."""
-    passed_bytes: int = 0
+    links: list[Block] = field(default_factory=list)
+    tiles: int = 1
     refetched_bytes: int = 0
+    """What each tile fetches anew."""
 
-    def tiles(self, capacity_bytes: int) -> int:
-        # Less a byte for each of the two tiles that may be rounded up.
-        return self.widest_bytes // max(capacity_bytes - 2, 1) + 1
+    def extend(self, block: Block, refetched_bytes: int, capacity_bytes: int) -> bool:
+        """Add a link if that saves traffic, and return whether it does."""
+        # A group has its input and its output on chip, and each may be rounded up by a byte.
+        held_bytes = block.size_bytes + (self.links[-1].size_bytes if self.links else 0)
+        tiles = max(self.tiles, held_bytes // max(capacity_bytes - 2, 1) + 1)
+        refetched_bytes += self.refetched_bytes
+        added_bytes = (tiles - 1) * refetched_bytes - (self.tiles - 1) * self.refetched_bytes
+        if added_bytes >= 2 * block.size_bytes:
+            return False
+        self.links.append(block)
+        self.tiles, self.refetched_bytes = tiles, refetched_bytes
+        return True
 
-    def saved_bytes(self, capacity_bytes: int) -> int:
-        return 2 * self.passed_bytes - (self.tiles(capacity_bytes) - 1) * self.refetched_bytes
 
-
-def tile(groups: Sequence[FusionGroup], blocks: Mapping[str, Block], capacity_bytes: int) -> Tiling:
-    """Decide what stays in an on-chip memory of the given size."""
-    tiling = Tiling()
-    held = [0] * len(groups)
-    lives = {block: _lifetime(block) for block in blocks.values() if block.private}
+def keep_on_chip(
+    groups: Sequence[FusionGroup],
+    blocks: Sequence[Block],
+    repeats: Sequence[Repeat],
+    capacity_bytes: int,
+) -> list[int]:
+    """Set `on_chip_bytes` of the blocks that stay on chip, and return each group's tile count."""
+    tiles, held_bytes = [1] * len(groups), [0] * len(groups)
+    lives = {block: _find_live_range(block) for block in blocks if block.is_private}
 
     def keep(block: Block, size_bytes: int) -> None:
-        tiling.on_chip_bytes[block] = size_bytes
-        for index in lives[block]:
-            held[index] += size_bytes
+        block.on_chip_bytes = size_bytes
+        for at in lives[block]:
+            held_bytes[at] += size_bytes
 
-    for links, tiles in _chains(groups, list(lives), capacity_bytes):
-        for block in links:
-            keep(block, ceil_div(block.size_bytes, tiles))
-            tiling.tiles.update(dict.fromkeys(lives[block], tiles))
-    others = [block for block in lives if block not in tiling.on_chip_bytes]
-    for block in sorted(others, key=lambda block: len(lives[block])):
-        room = capacity_bytes - block.size_bytes
-        if room >= 0 and all(held[at] <= room for at in lives[block]):
+    def count_groups(block: Block) -> int:
+        life = lives[block]
+        spanned = (each for each in repeats if life.start < each.start and each.stop < life.stop)
+        return len(life) + sum((stop - start) * (times - 1) for start, stop, times in spanned)
+
+    for chain in _find_chains(groups, lives, repeats, capacity_bytes):
+        for block in chain.links:
+            keep(block, ceil_div(block.size_bytes, chain.tiles))
+        start, stop = lives[chain.links[0]].start, lives[chain.links[-1]].stop
+        tiles[start:stop] = [chain.tiles] * (stop - start)
+    others = [b for b in lives if b.on_chip_bytes is None and b.size_bytes <= capacity_bytes]
+    others.sort(key=count_groups if repeats else lambda block: len(lives[block]))
+    for block in others:
+        life = lives[block]
+        if max(held_bytes[life.start : life.stop]) + block.size_bytes <= capacity_bytes:
             keep(block, block.size_bytes)
-    return tiling
+    return tiles
 
 
-def refetched(group: FusionGroup) -> list[Tensor]:
-    """The operands that each tile of a step needs whole: all but the one that flows through."""
+def list_refetched(group: FusionGroup) -> list[Tensor]:
+    """Return the inputs that each tile of a group needs whole: all but the one that is tiled."""
     if not group.head.dims:
         return []
-    operands = sorted(group.inputs, key=lambda tensor: (not tensor.constant, tensor.elements))
-    return operands[:-1]
+    return sorted(group.inputs, key=lambda tensor: (not tensor.constant, tensor.elements))[:-1]
 
 
-def blocked_refetch_bytes(group: FusionGroup, capacity_bytes: int) -> int:
-    """Where neither operand of a product fits on chip, each block of one needs all of the other."""
-    op = move_bias_last(group.head)
+def count_blocking_bytes(op: Op, capacity_bytes: int) -> int:
+    """Return the extra traffic of a conv or a matmul of which neither operand fits on chip.
+
+    Each block of one operand then needs all of the other.
+    """
     if op.kind not in ("conv", "matmul") or len(op.inputs) < 2:
         return 0
-    is_batched = isinstance(op.dims, MatmulDims) and len(op.inputs[1].shape) > 2
-    products = max(op.dims.batch, 1) if op.dims and is_batched else 1
-    smaller, larger = sorted(tensor.stored_bytes // products for tensor in op.inputs[:2])
-    return products * larger * max(smaller - capacity_bytes, 0) // capacity_bytes
+    left, right = move_bias_last(op).inputs[:2]
+    is_batched = isinstance(op.dims, MatmulDims) and len(right.shape) > 2
+    batch = max(op.dims.batch, 1) if op.dims and is_batched else 1
+    smaller, larger = sorted((left.stored_bytes // batch, right.stored_bytes // batch))
+    return batch * larger * max(smaller - capacity_bytes, 0) // capacity_bytes
 
 
 def works_along_last_axis(op: Op) -> bool:
-    """Tiles cut the last axis, so such an op must see its whole input."""
+    """Return whether an op combines values along the last axis, which is the one that tiles cut."""
     if op.kind not in _ALONG_AN_AXIS or not op.inputs:
         return False
     axes = op.attrs.get("axes", op.attrs.get("axis", -1))
-    last = len(op.inputs[0].shape) - 1
-    return bool({-1, last} & set(axes if isinstance(axes, tuple) else (axes,)))
+    axes = axes if isinstance(axes, tuple) else (axes,)
+    return -1 in axes or len(op.inputs[0].shape) - 1 in axes
 
 
-def _lifetime(block: Block) -> range:
+def works_in_tiles(op: Op) -> bool:
+    """Return whether an op can be part of a chain."""
+    return op.kind not in _NEED_EVERY_ROW and not works_along_last_axis(op)
+
+
+def _find_live_range(block: Block) -> range:
     start = block.writer or 0
     return range(start, (block.readers[-1] if block.readers else start) + 1)
 
 
-def _chains(
-    groups: Sequence[FusionGroup], private: Sequence[Block], capacity_bytes: int
-) -> Iterator[tuple[list[Block], int]]:
-    chain, links = _Chain(), list[Block]()
-    for block in filter(lambda block: _is_link(groups, block), private):
-        writer, reader = groups[block.writer or 0], groups[block.readers[0]]
-        if links and links[-1].readers != [block.writer]:
-            yield links, chain.tiles(capacity_bytes)
-            chain, links = _Chain(), []
-        longer = _extended(chain, block, (reader,) if links else (writer, reader))
-        if longer.saved_bytes(capacity_bytes) > chain.saved_bytes(capacity_bytes):
-            chain = longer
-            links.append(block)
-    if links:
-        yield links, chain.tiles(capacity_bytes)
+def _find_chains(
+    groups: Sequence[FusionGroup],
+    lives: dict[Block, range],
+    repeats: Sequence[Repeat],
+    capacity_bytes: int,
+) -> Iterator[_Chain]:
+    is_tileable = [works_in_tiles(group.head) for group in groups]
+    chain, chain_start, chain_end = _Chain(), 0, None
+    for block, life in lives.items():
+        writer, reader = life.start, life.stop - 1
+        if len(block.readers) != 1 or not (is_tileable[writer] and is_tileable[reader]):
+            continue
+        if len(groups[writer].outputs) != 1 or (
+            reader > writer + 1 and not all(groups[at].is_view for at in life[1:-1])
+        ):
+            continue
+        refetched_bytes = _sum_refetched_bytes(groups[reader])
+        if writer != chain_end:
+            if chain.links:
+                yield chain
+            chain, chain_start, chain_end = _Chain(), writer, None
+            refetched_bytes += _sum_refetched_bytes(groups[writer])
+        if not chain.extend(block, refetched_bytes, capacity_bytes):
+            continue
+        chain_end = reader
+        for repeat in repeats:
+            if chain_start < repeat.start and writer < repeat.stop <= reader:
+                chain.refetched_bytes += _sum_hidden_bytes(groups, repeat, chain_start)
+    if chain.links:
+        yield chain
 
 
-def _extended(chain: _Chain, block: Block, joining: Sequence[FusionGroup]) -> _Chain:
-    weights = sum(tensor.stored_bytes for group in joining for tensor in refetched(group))
-    return _Chain(
-        last_bytes=block.size_bytes,
-        widest_bytes=max(chain.widest_bytes, chain.last_bytes + block.size_bytes),
-        passed_bytes=chain.passed_bytes + block.size_bytes,
-        refetched_bytes=chain.refetched_bytes + weights,
-    )
+def _sum_refetched_bytes(group: FusionGroup) -> int:
+    return sum([tensor.stored_bytes for tensor in list_refetched(group)]) if group.head.dims else 0
 
 
-def _is_link(groups: Sequence[FusionGroup], block: Block) -> bool:
-    """Whether the block goes from one step straight to the next, and both can work in tiles."""
-    if len(block.readers) != 1:
-        return False
-    first, last = block.writer or 0, block.readers[0]
-    return (
-        len(groups[first].outputs) == 1
-        and (last == first + 1 or all(groups[at].is_view for at in range(first + 1, last)))
-        and works_in_tiles(groups[first].head)
-        and works_in_tiles(groups[last].head)
-    )
+def _sum_hidden_bytes(groups: Sequence[FusionGroup], repeat: Repeat, chain_start: int) -> int:
+    """Return what a chain that spans a repeat refetches in the instances that are left out.
 
-
-def works_in_tiles(op: Op) -> bool:
-    """Whether it can be part of a chain."""
-    return op.kind not in _NEED_EVERY_ROW and not works_along_last_axis(op)
+    A chain that has been through a whole instance has its final tile count. Whether it takes a
+    link then depends on that link alone, so it takes those of every further instance.
+    """
+    start, stop, times = repeat
+    if chain_start >= start - (stop - start):
+        raise NotSteadyError
+    return (times - 1) * sum(map(_sum_refetched_bytes, groups[start:stop]))

@@ -4,48 +4,40 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from placesim.ir import Graph
-from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, RuntimeOptions
+from placesim.ir.diagnostics import Diagnostic, note
+from placesim.lowering.runtime_options import CHECK_ACCURACY, COMPUTE_UNITS, Lever, RuntimeOptions
+from placesim.on_demand import evolve
 from placesim.passes import precision
 from placesim.passes.precision import Precision
 
-COMPUTE_UNITS = {
-    "all": ("ane", "gpu", "cpu"),
-    "cpu-and-ne": ("ane", "cpu"),
-    "cpu-and-gpu": ("gpu", "cpu"),
-    "cpu-only": ("cpu",),
-}
-
 
 class CoreML(RuntimeOptions):
-    """The types are those of coremltools.optimize."""
+    """Core ML's settings and advice. Its weight types are those of coremltools.optimize."""
 
     weights = ("fp16", "fp32", "int8", "int4", "palette8", "palette6", "palette4", "palette2")
     activations = ("fp16", "fp32", "int8")
     runtime_settings = frozenset({"rules.converted_float"})
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
-        """What a file says of support holds for the types that it had."""
+        """Return the graph at a precision, without records that were of other activation types."""
         if wanted.activations not in (None, precision.mainly(graph)[0]) and graph.recording:
-            graph = replace(graph, ops=tuple(replace(op, recorded=None) for op in graph.ops))
+            graph = evolve(graph, ops=tuple(replace(op, recorded=None) for op in graph.ops))
         return super().at_precision(graph, wanted)
 
-    def remarks(self, wanted: Precision) -> Iterator[str]:
-        """ANEForge 0.4.0 has the timings, in compress_speedup_bench.json."""
+    def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
+        """Yield what the cost model leaves out at this precision."""
         if wanted.weights and wanted.weights not in precision.FLOATS:
-            yield (
-                "Compressed weights stream at their stored size, and unpacking is taken as free. "
-                "On single layers ANEForge measured up to 1.7x from 4 bits, and no gain from int8."
-            )
+            yield note("apple.compressed_weights")
         if wanted.activations == "int8":
-            yield "int8 activations take half the bytes. Faster int8 arithmetic is not modelled."
+            yield note("apple.int8_activations")
 
     def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
-        """The compute units."""
+        """Return the compute-unit setting that allows just these devices, or else 'recorded'."""
         return next((k for k, v in COMPUTE_UNITS.items() if set(v) == set(devices)), "recorded")
 
     def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
-        """Other compute units, fp16, and a palette."""
-        flops = sum(2 * op.macs for op in graph.ops)
+        """Yield the other compute units, fp16 and a palette, where each would be a change."""
+        flops = sum(2 * op.macs * n for op, n in zip(graph.ops, graph.counts, strict=True))
         for setting, allowed in COMPUTE_UNITS.items():
             if set(allowed) != set(devices):
                 fastest = max(

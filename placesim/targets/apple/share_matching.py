@@ -30,11 +30,11 @@ class Misfit:
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The outcome of a comparison."""
+    """The outcome of comparing a plan's shares with the estimator's."""
 
     compared: int
     misfits: tuple[Misfit, ...]
-    """The worst first."""
+    """The ops that do not fit, the worst first."""
     difference_pct: float
     """The share of the plan that the bare estimator, with no factors, puts on other ops."""
 
@@ -50,17 +50,17 @@ class _Row:
 
 def compare(estimator: Estimator, ops: Iterable[Op]) -> Match:
     """Compare the recorded shares of ops that have shapes with the estimator's."""
-    rows = [row for op in ops if (row := _row(estimator, op))]
+    rows = [row for op in ops if (row := _make_row(estimator, op))]
     total_pct = sum(row.share_pct for row in rows)
     if not total_pct:
         return Match(0, (), 100.0)
-    scale = _ratio([row for row in rows if row.calibrated]) or _ratio(rows)
+    scale = _find_scale([row for row in rows if row.calibrated]) or _find_scale(rows)
     groups: dict[Hashable, list[_Row]] = defaultdict(list)
     for row in rows:
         groups[row.group].append(row)
     misfits = []
     for group in groups.values():
-        ratio = _ratio(group)
+        ratio = _find_scale(group)
         if group[0].calibrated:
             ratio = min(max(ratio or scale, scale / _TYPE_FACTOR), scale * _TYPE_FACTOR)
         for row in group:
@@ -73,7 +73,7 @@ def compare(estimator: Estimator, ops: Iterable[Op]) -> Match:
     return Match(len(rows), tuple(misfits), 50 * apart)
 
 
-def _row(estimator: Estimator, op: Op) -> _Row | None:
+def _make_row(estimator: Estimator, op: Op) -> _Row | None:
     if op.recorded is None or op.recorded.share_pct is None:
         return None
     device = op.recorded.device
@@ -90,7 +90,7 @@ def _row(estimator: Estimator, op: Op) -> _Row | None:
     return _Row(op, op.recorded.share_pct, estimate_ms, calibrated, group)
 
 
-def _ratio(rows: list[_Row]) -> float:
-    """The typical share for each estimated ms, from shares that rounding has left readable."""
+def _find_scale(rows: list[_Row]) -> float:
+    """Return the typical share of an estimated ms, from shares that rounding has left readable."""
     readable = [row for row in rows if row.share_pct >= 20 * _ROUNDING_PCT] or rows
     return median(row.share_pct / row.estimate_ms for row in readable) if rows else 0.0

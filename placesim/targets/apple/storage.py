@@ -1,42 +1,138 @@
-"""How large a tensor is as the ANE keeps it."""
+"""How the ANE stores tensors, and the blocks of memory behind those of a graph."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
-from placesim.integers import ceil_div
-from placesim.ir import Tensor
+from placesim.integers import round_up
+from placesim.ir import Graph, Tensor
 from placesim.ir.dtypes import DTYPES
 from placesim.passes.fusion import FusionGroup
 from placesim.targets.apple.support import Rules
 
 
-def bytes_for_ane(rules: Rules, tensor: Tensor) -> int:
-    """The size of a tensor that enters or leaves the ANE."""
-    if tensor.compression:
-        streams = set(tensor.compression.schemes) <= set(rules.streamed_compression)
-        return tensor.stored_bytes if streams else tensor.logical_bytes
-    if tensor.constant or not tensor.elements:
-        return tensor.stored_bytes
-    width = tensor.held_shape[-1] if tensor.shape else 1
-    grains = ceil_div(DTYPES[tensor.dtype].size_bytes(width), rules.io_alignment_bytes)
-    return prod(tensor.held_shape) // width * grains * rules.io_alignment_bytes
+class Block:
+    """The bytes of one tensor and of every view of it. Groups go by their place in the order."""
+
+    __slots__ = (
+        "count",
+        "is_private",
+        "on_chip_bytes",
+        "readers",
+        "size_bytes",
+        "tensor",
+        "writer",
+    )
+
+    def __init__(self, tensor: Tensor, writer: int | None, is_private: bool, count: int) -> None:
+        self.tensor, self.writer = tensor, writer
+        self.size_bytes = tensor.stored_bytes
+        self.readers: list[int] = []
+        """The groups that read its bytes, in order. A view reads none."""
+        self.is_private = is_private
+        """It never leaves the ANE segment that writes it, so it may stay on chip."""
+        self.count = count
+        """How many blocks of the unrolled graph it stands for."""
+        self.on_chip_bytes: int | None = None
+        """The room that it takes on chip, which may be one tile. None if it is in main memory."""
 
 
-def weight_bytes(rules: Rules, tensor: Tensor, device: str) -> int:
-    """The room that a weight takes on a device. An ANE that cannot stream integers keeps fp16."""
-    if device != "ane":
-        return tensor.stored_bytes
+_Known = dict[str, tuple[Block, FusionGroup | None]]
+"""For each tensor's name: its block, and the group that writes the tensor, if any."""
+
+
+class Blocks(NamedTuple):
+    """The blocks of a fused graph."""
+
+    distinct: list[Block]
+    """Each block once, with the model's inputs first."""
+    operands: list[list[Block]]
+    """For each group, the block of each input and then of each output."""
+
+
+def find_blocks(rules: Rules, graph: Graph, groups: Sequence[FusionGroup]) -> Blocks:
+    """Return the blocks behind the groups' tensors, padded where they enter or leave the ANE."""
+    distinct = [Block(tensor, None, False, 0) for tensor in graph.inputs]
+    known: _Known = {block.tensor.name: (block, None) for block in distinct}
+    operands = []
+    for at, group in enumerate(groups):
+        blocks = _find_inputs(rules, group, known, distinct)
+        is_in_place = bool(blocks) and (group.is_view or group.head.kind == "update")
+        for block in blocks[1:] if is_in_place else blocks:
+            if not block.readers or block.readers[-1] != at:
+                block.readers.append(at)
+        is_private = group.device == "ane" and not group.is_isolated
+        for tensor in group.outputs:
+            if is_in_place:
+                block = blocks[0]
+            else:
+                distinct.append(block := Block(tensor, at, is_private, group.count))
+            known[tensor.name] = block, group
+            blocks.append(block)
+        operands.append(blocks)
+    for tensor in graph.outputs if graph.has_edges else ():
+        if found := known.get(tensor.name):
+            _hand_over(rules, found[0], tensor, _is_on_ane(found[1]))
+    return Blocks(distinct, operands)
+
+
+def weight_bytes(rules: Rules, tensor: Tensor) -> int:
+    """Return the room that a weight takes on the ANE, in fp16 if it cannot stream integers."""
     is_quantised = "int" in tensor.dtype and DTYPES[tensor.dtype].bits <= 8
     if is_quantised and "affine" not in rules.streamed_compression:
         return DTYPES["fp16"].size_bytes(tensor.elements)
-    return bytes_for_ane(rules, tensor)
+    return _edge_bytes(rules, tensor)
 
 
 def needs_relayout(group: FusionGroup, tensor: Tensor) -> bool:
-    """The ANE works on tiles of row-major tensors, though a matmul can read one transposed."""
-    if group.device != "ane" or not tensor.strides or tensor.is_contiguous or group.is_view:
+    """Return whether the ANE first copies an input into row-major order.
+
+    A matmul can also read a transposed operand as it is.
+    """
+    if not tensor.strides or group.device != "ane" or tensor.is_contiguous or group.is_view:
         return False
     if group.head.kind != "matmul" or len(tensor.shape) < 2:
         return True
     shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (tensor.shape, tensor.strides))
     return not replace(tensor, shape=shape, strides=strides, layout=None).is_contiguous
+
+
+def _find_inputs(
+    rules: Rules, group: FusionGroup, known: _Known, distinct: list[Block]
+) -> list[Block]:
+    """Return the block of each of a group's inputs. A weight gets its own when it is first read."""
+    blocks = []
+    for tensor in group.inputs:
+        if (found := known.get(tensor.name)) is None:
+            found = known[tensor.name] = Block(tensor, None, False, 0), None
+            distinct.append(found[0])
+        block, writer = found
+        blocks.append(block)
+        block.count = block.count or group.count
+        # A row of an op table stands for an op in the middle of a model, which has no padding.
+        if (writer is None or writer.segment != group.segment) and not group.is_isolated:
+            _hand_over(rules, block, tensor, group.device == "ane" or _is_on_ane(writer))
+    return blocks
+
+
+def _is_on_ane(group: FusionGroup | None) -> bool:
+    return group is not None and group.device == "ane"
+
+
+def _hand_over(rules: Rules, block: Block, tensor: Tensor, involves_ane: bool) -> None:
+    """Record that a tensor passes from one segment to another, or into or out of the model."""
+    block.is_private = False
+    if involves_ane:
+        block.size_bytes = max(block.size_bytes, _edge_bytes(rules, tensor))
+
+
+def _edge_bytes(rules: Rules, tensor: Tensor) -> int:
+    """Return the size of a tensor that enters or leaves the ANE."""
+    if tensor.compression:
+        streams = all(each in rules.streamed_compression for each in tensor.compression.schemes)
+        return tensor.stored_bytes if streams else tensor.logical_bytes
+    if tensor.constant or not tensor.elements:
+        return tensor.stored_bytes
+    *rows, width = tensor.held_shape or (1,)
+    return prod(rows) * round_up(DTYPES[tensor.dtype].size_bytes(width), rules.io_alignment_bytes)

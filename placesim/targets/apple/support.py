@@ -7,9 +7,9 @@ from placesim.formatting import format_shape
 from placesim.hardware.schema import Count
 from placesim.ir import ConvDims, MatmulDims, Op, Tensor
 from placesim.ir.dtypes import is_float
-from placesim.lowering.kernels import Reason
+from placesim.lowering.target import Reason
+from placesim.names import by_name
 from placesim.strict_models import Record
-from placesim.targets.apple import rewrites
 
 _RUN_TIME_ROLES = ("begin", "end", "pad", "reps", "shape", "size")
 _USUAL_CAUSES = {
@@ -18,10 +18,53 @@ _USUAL_CAUSES = {
     "conv": "its kernel is too wide or an axis too long",
     "cast": "it reads or writes integers",
 }
+_AT_THE_END = "move it to the end of the model or into the app, so that it splits no segment"
+
+# What to change in a model so that an op can run on the ANE. A user has to check each.
+_REWRITES = by_name(
+    {
+        "gather gather_along_axis gather_nd": (
+            "look rows up in the app and pass them as an input, or keep lookups first in the model"
+        ),
+        "slice_by_index slice_by_size slice_update": (
+            "make the bounds constants, or select with a fixed-size mask passed as an input"
+        ),
+        "scatter scatter_along_axis scatter_nd": "blend with a mask: x * (1 - mask) + update * mask",
+        "gru lstm rnn": "unroll the cell into 1x1 convs, sigmoid and tanh",
+        "fft": "multiply by constant matrices of sines and cosines",
+        "cumsum": "multiply by a constant triangular matrix of ones",
+        "band_part": "multiply by a constant mask",
+        "one_hot": "pass the one-hot tensor as an fp16 input",
+        "range_1d shape fill fill_like": "export with fixed shapes, so that it folds to a constant",
+        "reduce_prod": "for positive values, use exp(reduce_sum(log(x)))",
+        "mod": "use x - y * floor(x / y)",
+        "tan": "use sin(x) / cos(x)",
+        "sinh cosh": "build it from exp(x) and exp(-x)",
+        "atanh": "use 0.5 * log((1 + x) / (1 - x))",
+        "asin acos sin cos": "precompute it if its input is fixed, or use a polynomial",
+        "sliding_windows": "use a strided conv, or concat fixed slices",
+        "random_bernoulli random_categorical random_normal random_uniform": (
+            "draw the noise in the app and pass it as an input"
+        ),
+        "argsort classify non_maximum_suppression non_zero reduce_argmax reduce_argmin topk": (
+            _AT_THE_END
+        ),
+        "affine crop_resize resample resize": "use a fixed-scale upsample, or resize in the app",
+        "cond": "compute both branches and blend them with select",
+        "while_loop": "unroll the loop, or run it in the app",
+        "cast": "give the model fp16 inputs and outputs, and keep integers out of it",
+        "conv conv_transpose": (
+            "keep kernels small and axes short: stack convs, or fold into channels"
+        ),
+        "max_pool": "stack several smaller pools",
+        "pad": "pad in the app, or fold a long axis into rows first",
+        "einsum linear matmul": "split a very long axis into chunks",
+    }
+)
 
 
 class Rules(Record):
-    """The `[rules]` section of an Apple profile."""
+    """The `[rules]` section of an Apple profile holds the limits of the ANE and the GPU."""
 
     max_rank: Count
     dtypes: list[str]
@@ -41,43 +84,37 @@ class Rules(Record):
     converted_float: Literal["fp16", "fp32"] = "fp16"
 
 
-def refusal(rules: Rules, op: Op, device: str) -> Reason | None:
-    """Every rule that keeps an op off a device, since mending one alone would not move it."""
+def check_op(rules: Rules, op: Op, device: str) -> Reason | None:
+    """Return every rule that keeps an op off a device, as mending one alone would not move it."""
     if device == "cpu":
         return None
     if op.kind == "unknown":
         reason = f"placesim has no {device.upper()} rule for {op.type}, so assumes the CPU"
-        return Reason(reason, rewrites.for_op(op.operator))
+        return Reason(reason, _suggest_rewrite(op))
     if op.kind == "collective":
         return Reason("Core ML runs on one chip, so this is simulated as a copy on the CPU")
     if device == "gpu":
         lacking = op.operator in rules.gpu_unsupported_ops
-        return (
-            Reason(f"the GPU has no {op.operator}", rewrites.for_op(op.operator))
-            if lacking
-            else None
-        )
+        return Reason(f"the GPU has no {op.operator}", _suggest_rewrite(op)) if lacking else None
     if op.operator in rules.unsupported_ops:
-        return Reason(f"the ANE has no {op.operator}", rewrites.for_op(op.operator))
+        return Reason(f"the ANE has no {op.operator}", _suggest_rewrite(op))
     if op.operator in rules.ops_of_later_chips:
-        return Reason(
-            f"this generation of the ANE has no {op.operator}", rewrites.for_op(op.operator)
-        )
-    broken = [
-        *(list(_run_time(op)) or _dtypes(rules, op)),
-        *_windows(rules, op),
-        *_sizes(rules, op),
-    ]
+        return Reason(f"this generation of the ANE has no {op.operator}", _suggest_rewrite(op))
+    tensors = [tensor for tensor in (*op.inputs, *op.outputs) if not tensor.constant]
+    first = _check_static(op, tensors) or _check_dtypes(rules, op, tensors)
+    broken = [first] if first else []
+    broken += _check_window(rules, op)
+    broken += _check_sizes(rules, op, tensors)
     if not broken:
         return None
     fixes = dict.fromkeys(why.rewrite for why in broken if why.rewrite)
     return Reason("; ".join(why.reason for why in broken), "; ".join(fixes))
 
 
-def recorded_refusal(rules: Rules, op: Op, device: str) -> Reason:
-    """Why Core ML may have found an op unsupported, quoting it where it said."""
-    ours = refusal(rules, op, device) if op.kind != "unknown" else None
-    rewrite = ours.rewrite if ours else rewrites.for_op(op.operator)
+def explain_recorded_refusal(rules: Rules, op: Op, device: str) -> Reason:
+    """Say why Core ML may have found an op unsupported, quoting it where it said."""
+    ours = check_op(rules, op, device) if op.kind != "unknown" else None
+    rewrite = ours.rewrite if ours else _suggest_rewrite(op)
     if op.recorded and (quote := op.recorded.rejections.get(device)):
         return Reason(f"Core ML says: {quote.rstrip('.')}", rewrite)
     if ours:
@@ -89,32 +126,39 @@ def recorded_refusal(rules: Rules, op: Op, device: str) -> Reason:
     return Reason(f"{reason}, usually because {usual}" if usual else reason, rewrite)
 
 
-def _variables(op: Op) -> list[Tensor]:
-    return [tensor for tensor in (*op.inputs, *op.outputs) if not tensor.constant]
+def _suggest_rewrite(op: Op) -> str:
+    """Return the known rewrite for an op, or the advice that holds for any."""
+    general = f"keep it fp16, of fixed shape and of low rank, or {_AT_THE_END}"
+    return _REWRITES.get(op.operator, general)
 
 
-def _run_time(op: Op) -> Iterator[Reason]:
+def _check_static(op: Op, tensors: list[Tensor]) -> Reason | None:
     computed = [role for role, each in zip(op.roles, op.inputs, strict=False) if not each.constant]
-    if op.operator in ("gather", "embedding_bag") and "indices" in computed:
-        yield Reason("its indices are known only at run time", rewrites.for_op(op.operator))
-    elif role := next((role for role in computed if role in _RUN_TIME_ROLES), None):
-        yield Reason(f"its '{role}' is known only at run time", f"export with a constant '{role}'")
-    elif any(tensor.dynamic for tensor in _variables(op)):
-        yield Reason("its shape depends on the data", "pad to a fixed size and mask the rest")
+    if "indices" in computed and op.operator in ("gather", "embedding_bag"):
+        return Reason("its indices are known only at run time", _suggest_rewrite(op))
+    for role in computed:
+        if role in _RUN_TIME_ROLES:
+            rewrite = f"export with a constant '{role}'"
+            return Reason(f"its '{role}' is known only at run time", rewrite)
+    for tensor in tensors:
+        if tensor.dynamic:
+            return Reason("its shape depends on the data", "pad to a fixed size and mask the rest")
+    return None
 
 
-def _dtypes(rules: Rules, op: Op) -> Iterator[Reason]:
+def _check_dtypes(rules: Rules, op: Op, tensors: list[Tensor]) -> Reason | None:
     allowed = rules.cast_dtypes if op.operator == "cast" else rules.dtypes
-    dtype = next((each.dtype for each in _variables(op) if each.dtype not in allowed), None)
-    if dtype and is_float(dtype):
-        yield Reason(
-            f"the ANE does not compute in {dtype}", "convert with compute_precision=FLOAT16"
-        )
-    elif dtype:
-        yield Reason(f"the ANE takes no {dtype} tensor", "do this step in the app, or in fp16")
+    for tensor in tensors:
+        if (dtype := tensor.dtype) in allowed:
+            continue
+        if is_float(dtype):
+            rewrite = "convert with compute_precision=FLOAT16"
+            return Reason(f"the ANE does not compute in {dtype}", rewrite)
+        return Reason(f"the ANE takes no {dtype} tensor", "do this step in the app, or in fp16")
+    return None
 
 
-def _windows(rules: Rules, op: Op) -> Iterator[Reason]:
+def _check_window(rules: Rules, op: Op) -> Iterator[Reason]:
     if isinstance(op.dims, ConvDims):
         height, width = (1, *op.dims.kernel)[-2:]
         if height == width <= rules.max_square_kernel:
@@ -133,13 +177,12 @@ def _windows(rules: Rules, op: Op) -> Iterator[Reason]:
     if isinstance(across, int) and across > rules.max_pool_width:
         yield Reason(
             f"its window is {across} wide, and the ANE's limit is {rules.max_pool_width}",
-            rewrites.for_op(op.operator),
+            _suggest_rewrite(op),
         )
 
 
-def _sizes(rules: Rules, op: Op) -> Iterator[Reason]:
-    tensors = _variables(op)
-    rank = max((len(tensor.shape) for tensor in tensors), default=0)
+def _check_sizes(rules: Rules, op: Op, tensors: list[Tensor]) -> Iterator[Reason]:
+    rank = max([0, *[len(tensor.shape) for tensor in tensors]])
     if rank > rules.max_rank:
         yield Reason(
             f"it has a tensor of rank {rank}, and the ANE's limit is {rules.max_rank}",
@@ -153,7 +196,7 @@ def _sizes(rules: Rules, op: Op) -> Iterator[Reason]:
             "split the inner axis and add the partial products",
         )
     for tensor in tensors:
-        if too_long := _long_axis(rules, op, tensor):
+        if too_long := _find_long_axis(rules, op, tensor):
             size, limit = too_long
             yield Reason(
                 f"{format_shape(tensor.shape)} has an axis of {size:,}, "
@@ -163,9 +206,12 @@ def _sizes(rules: Rules, op: Op) -> Iterator[Reason]:
             return
 
 
-def _long_axis(rules: Rules, op: Op, tensor: Tensor) -> tuple[int, int] | None:
+def _find_long_axis(rules: Rules, op: Op, tensor: Tensor) -> tuple[int, int] | None:
+    """Return the size of the first axis that is too long, and the limit that it breaks."""
+    if tensor.elements and tensor.elements <= min(rules.max_axis, rules.max_channels):
+        return None
     rank = len(tensor.shape)
-    # A product with a constant runs as a 1x1 conv, whose features are channels.
+    # A matmul with a constant runs as a 1x1 conv, whose features are channels.
     as_conv = op.kind == "matmul" and any(operand.constant for operand in op.inputs[:2])
     channels = rank - 1 if as_conv else 1 if op.kind == "conv" else rank - 3
     for axis, size in enumerate(tensor.shape):

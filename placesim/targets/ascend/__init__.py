@@ -1,162 +1,250 @@
 """Huawei's Ascend under CANN: cube and vector cores, an AI CPU, and their host."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 from placesim.cost import roofline
-from placesim.cost.kernel_time import cost
-from placesim.formatting import list_names, pluralise
 from placesim.frontends.cann.layouts import FRACTAL_ROWS
 from placesim.hardware import Profile
 from placesim.hardware.loader import with_derived
-from placesim.ir import Choice, Graph, Op, Tensor
+from placesim.ir import Graph, Op
+from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.kernel_catalog import Catalog
-from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
+from placesim.ir.repeats import Repeat, refold, unroll
+from placesim.lowering.counters import KernelCounters, Terms
+from placesim.lowering.knobs import KernelConfig
+from placesim.lowering.program import KernelProgram, Node
+from placesim.lowering.target import Reason
+from placesim.lowering.tunable import Setting, StoredTensor, TunableTarget
+from placesim.memory.plans import MemoryPlan
+from placesim.passes import fusion
+from placesim.passes.fusion import FusionGroup
 from placesim.schedule import Link
 from placesim.strict_models import validating
-from placesim.targets.ascend import conversion, counters, knobs
+from placesim.targets.ascend import dtypes, l2_reuse, memory_plan, tuning
 from placesim.targets.ascend.binary_lookup import Lookup
-from placesim.targets.ascend.compilation import Compilation
-from placesim.targets.ascend.dispatch import Dispatcher
-from placesim.targets.ascend.kernel_selection import Call, KernelSequence
-from placesim.targets.ascend.lowering import Lowering
-from placesim.targets.ascend.rules import AICPU, CUBE, DEVICES, HOST, Rules, chip_of
-from placesim.targets.ascend.runtime_options import Cann
-from placesim.targets.ascend.signatures import is_traced
-from placesim.targets.ascend.space import Space
+from placesim.targets.ascend.counters import AiCoreCounters, Transfer, time_pipes, time_transfer
+from placesim.targets.ascend.dispatch import Dispatcher, Route
+from placesim.targets.ascend.fusions import get_unit, list_fusions
+from placesim.targets.ascend.kernel_selection import (
+    CannSequence,
+    GroupSignature,
+    list_launches,
+    select_kernels,
+)
+from placesim.targets.ascend.knobs import KNOBS
+from placesim.targets.ascend.rules import (
+    AICPU,
+    BUFFERS,
+    CUBE,
+    DEVICES,
+    HOST,
+    L1,
+    UB,
+    VECTOR,
+    Rules,
+    build_chip,
+)
+from placesim.targets.ascend.runtime_options import CannOptions
+from placesim.targets.ascend.signatures import describe_op, is_traced, moves_nothing
 from placesim.targets.derived import warn_of_replaced
-from placesim.targets.fallback import FirstAble
+
+_WRONG_UNIT = {
+    CUBE: Reason("the cube unit only multiplies matrices"),
+    VECTOR: Reason("the vector unit multiplies no matrices"),
+}
 
 
-class Ascend(FirstAble):
-    """The `Target` of Ascend's chips. One chip is simulated."""
+class Ascend(TunableTarget):
+    """This target simulates one chip. No tensor stays in a core's buffers between kernels."""
 
-    whatifs = Cann
+    options_type = CannOptions
+    knobs = KNOBS
+    config_api = "Ascend C tilings"
+    on_chip_memories = BUFFERS
 
     def __init__(
         self, profile: Profile, catalog: Catalog = (), warnings: Sequence[str] = ()
     ) -> None:
         with validating("rules"):
             self.rules = Rules.model_validate(profile.rules)
-        self.chip = chip_of(profile, self.rules)
-        self.profile = self._with_peaks(profile)
+        self.chip = build_chip(profile, self.rules)
+        self.profile = self._derive_peaks(profile)
         self._replaced = warn_of_replaced(profile, self.profile)
-        self.catalog, self.warnings = catalog, warnings
-        self.dispatcher = Dispatcher(self.rules, Lookup(catalog, self.rules.socs))
-        self._times_ms: dict[tuple[str, KernelCounters], float] = {}
+        self._catalog, self._catalog_warnings = catalog, warnings
+        self._dispatcher = Dispatcher(self.rules, Lookup(catalog, self.rules.socs))
+        self._is_eager = self.rules.mode == "eager"
+        self.fusions = list_fusions(self._dispatcher)
 
-    def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> "Ascend":
-        """The same chip, on which these configs decide for the ops that they cover."""
-        return Ascend(self.profile, catalog, warnings)
+    def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> Self:
+        """Return the same chip, on which these configs decide for the ops that they cover."""
+        return type(self)(self.profile, catalog, warnings)
+
+    def legalise(self, graph: Graph) -> Graph:
+        """Return the graph in the dtypes that the chip has."""
+        return dtypes.legalise(graph, self.chip)
 
     def usable_devices(self, compute_units: str | None) -> tuple[str, ...]:
-        """In the order that CANN tries them, whatever a profile's order is."""
+        """Return the devices in the order in which CANN tries them, whatever the profile's is."""
         return tuple(sorted(super().usable_devices(compute_units), key=DEVICES.index))
 
-    def convert(self, graph: Graph) -> Graph:
-        """The graph in the dtypes that the chip has."""
-        return conversion.convert(graph, self.chip)
-
-    def weight_bytes(self, tensor: Tensor, device: str) -> int:
-        """Without a reader, a weight's format is not known, and its padding is left out."""
-        return tensor.stored_bytes
-
-    def refusal(self, op: Op, device: str) -> Reason | None:
-        """Either unit of the AI Core gives the reason that keeps an op off both."""
+    def unsupported(self, op: Op, device: str) -> Reason | None:
+        """Return why an op is not on a device. Both units give what keeps it off the AI Cores."""
         if device == HOST or (op.recorded and op.recorded.device == device and is_traced(op)):
             return None
         if not (op.inputs or op.outputs):
             is_there = op.recorded is None or op.recorded.device == device
             return None if is_there else Reason("CANN ran it elsewhere")
-        route = self.dispatcher.route(op)
+        route = self._dispatcher.route(op)
         if device == route.device:
             return None
         if device == AICPU:
-            is_able = route.device != HOST and self.dispatcher.has_aicpu_kernel(op)
+            is_able = route.device != HOST and self._dispatcher.has_aicpu_kernel(op)
             return None if is_able else Reason(f"the AI CPU has no {op.operator}")
-        work = "multiplies matrices" if device == CUBE else "multiplies no matrices"
-        return route.why or Reason(f"the {device} unit {'only ' * (device == CUBE)}{work}")
+        return route.why or _WRONG_UNIT[device]
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
-        """CANN's kernels, with the Casts and TransData between them."""
-        compilation = Compilation(self.chip, self.dispatcher, graph, choices)
-        sequences = compilation.sequences()
-        done = Lowering(self.profile, compilation).lowered(sequences, self._time_ms)
-        notes = tuple(self._notes(compilation, sequences))
-        failures = (*conversion.launch_failures(graph, self.chip), *done.failures)
-        warnings = (*done.warnings, *self._doubts())
-        return replace(done, notes=notes, warnings=warnings, failures=failures)
+    def fuse(self, graph: Graph, devices: Sequence[str]) -> list[FusionGroup]:
+        """Return the fusion groups, in which the cube and the vector unit work together."""
+        return fusion.fuse(graph, devices, self.fusions, unit_of=get_unit)
 
-    def choice_of(self, text: str) -> Choice:
-        """From words such as 'base:128x256x64 split:4x6'."""
-        return knobs.parse(text)
+    def describe(
+        self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
+    ) -> Iterator[Node]:
+        """Yield each group with its signature, which says how much of its inputs L2 still holds."""
+        forms = [group.form_in(graph) for group in groups]
+        examples = dict(zip(forms, groups, strict=True))
+        by_form = {form: l2_reuse.count_traffic_bytes(group) for form, group in examples.items()}
+        traffic_bytes = list(map(by_form.__getitem__, forms))
+        misses = l2_reuse.estimate_misses(self.rules, graph, groups, traffic_bytes, repeats)
+        returned = {tensor.name for tensor in graph.outputs}
+        signatures: dict[Hashable, GroupSignature] = {}
+        for group, form, miss_fractions in zip(groups, forms, misses, strict=True):
+            writes, record = tuple([each.name for each in group.outputs]), group.head.recorded
+            is_returned = tuple(map(returned.__contains__, writes))
+            key = form, miss_fractions, is_returned, record and record.backend
+            if (signature := signatures.get(key)) is None:
+                signature = signatures[key] = self._sign(group, miss_fractions, is_returned)
+            yield Node(group, signature, tuple([each.name for each in group.inputs]), writes)
 
-    def space(
-        self, graph: Graph, choices: Mapping[str, Choice], pins: Mapping[str, Choice]
-    ) -> Space:
-        """Each op's format, and its blocks or tiles."""
-        return Space(Compilation(self.chip, self.dispatcher, graph, choices), pins, self._time_ms)
+    def select(
+        self, signature: GroupSignature, layouts: Sequence[Any], config: KernelConfig[str]
+    ) -> CannSequence:
+        """Return a group's kernel, with the Casts, TransData and copies round it."""
+        return select_kernels(self.chip, signature, layouts, config)
 
-    def terms(self, device: str, work: KernelCounters) -> Terms:
-        """Pipes for a kernel on the AI Cores, PCIe for a copy, and a roofline for the CPUs."""
-        if isinstance(work, counters.AiCoreCounters):
-            return counters.terms(self.chip, self.profile.runtime.kernel_ms.get(device, 0.0), work)
-        if isinstance(work, counters.Transfer):
-            return counters.transfer_terms(self.rules, work)
-        return roofline.terms(self.profile, device, work)
+    def plan_memory(self, program: KernelProgram) -> MemoryPlan:
+        """Return the use of a core's buffers, with each overflow and launch error."""
+        return memory_plan.plan_memory(self.profile, self.chip, program)
 
-    def bus(self, to_host: bool) -> Link:
-        """PCIe, alike in both directions."""
+    def diagnose(self, program: KernelProgram) -> Iterator[Diagnostic]:
+        """Yield what the kernel configs cover, how kernels are launched, and what was not used."""
+        lookup, nodes = self._dispatcher.lookup, program.nodes
+        if self._catalog:
+            covered = Counter[str]()
+            for node in nodes:
+                if lookup.find_configs(node.group.head):
+                    covered[node.signature.op.kernel] += node.group.count
+            total = sum(node.group.count for node in nodes)
+            yield note("ascend.configs_cover", kernels=covered, total=total)
+        if not all(node.signature.op.is_traced for node in nodes):
+            if self._is_eager:
+                yield note("ascend.eager", launch_ms=self.rules.eager_launch_ms)
+            else:
+                yield note("ascend.graph_mode", cancelled=_count_cancelled_transdata(program))
+        yield from self._replaced
+        yield from (warning("ascend.config_warning", text=each) for each in self._catalog_warnings)
+        if lookup.other_socs:
+            chip, socs = self.profile.name, self.rules.socs
+            yield warning("ascend.other_socs", given=lookup.other_socs, chip=chip, socs=socs)
+
+    def terms(self, device: str, counters: KernelCounters) -> Terms:
+        """Return the pipes of a kernel on the AI Cores, PCIe for a copy, or a CPU's roofline."""
+        if isinstance(counters, AiCoreCounters):
+            return time_pipes(self.chip, self.profile.runtime.kernel_ms.get(device, 0.0), counters)
+        if isinstance(counters, Transfer):
+            return time_transfer(self.rules, counters)
+        return roofline.terms(self.profile, device, counters)
+
+    def launch_gaps_ms(
+        self, program: KernelProgram, durations_ms: Sequence[float]
+    ) -> Sequence[float]:
+        """Return the waits. Run eagerly, the device waits whenever the host has fallen behind."""
+        if not (self._is_eager and program.nodes):
+            return super().launch_gaps_ms(program, durations_ms)
+        launch_ms, ahead_ms, gaps_ms = self.rules.eager_launch_ms, 0.0, list[float]()
+        timed = list(zip(list_launches(program), durations_ms, strict=True))
+        # The host's lead builds up from instance to instance, so each one is followed.
+        for launch, duration_ms in unroll(timed, program.repeats):
+            gaps_ms.append(max(launch_ms - ahead_ms, launch.gap_ms) if launch.is_queued else 0.0)
+            if launch.is_queued:
+                ahead_ms += gaps_ms[-1] + duration_ms - launch_ms
+            elif launch.device == HOST:
+                ahead_ms = 0.0
+        return refold(gaps_ms, program.repeats)
+
+    def host_link(self, to_host: bool) -> Link:
+        """Return PCIe, which is alike in both directions."""
         return Link(self.rules.pcie.latency_ms, self.rules.pcie.gb_per_s * 1e6, "")
 
-    def _time_ms(self, call: Call) -> float:
-        key = call.device, call.work
-        if key not in self._times_ms:
-            self._times_ms[key] = cost(self.profile, *key, self.terms(*key)).duration_ms
-        return self._times_ms[key]
+    @property
+    def on_chip_capacity_bytes(self) -> int:
+        """Return the size of a core's largest buffer."""
+        return max(self.chip.buffer_bytes.values())
 
-    def _notes(
-        self, compilation: Compilation, sequences: Sequence[KernelSequence]
-    ) -> Iterator[str]:
-        tasks, rules = compilation.tasks, self.rules
-        if self.catalog:
-            covered = [task for task in tasks if self.dispatcher.lookup.configs(task.group.head)]
-            kernels = f" ({list_names(task.order.signature.kernel for task in covered)})" * bool(
-                covered
-            )
-            yield (
-                f"The kernel configs cover {len(covered):,} of {pluralise(len(tasks), 'op')}"
-                f"{kernels}. The profile's rules decide for any others."
-            )
-        if all(task.order.signature.is_traced for task in tasks):
-            return
-        if rules.mode == "eager":
-            yield (
-                f"It runs eagerly (rules.mode): each op converts its own tensors, and the host "
-                f"takes {rules.eager_launch_ms * 1e3:.3g} us to launch a kernel."
-            )
-            return
-        agreed = sum(
-            bool(each.form.layout and not each.constant and not calls)
-            for sequence in sequences
-            for each, calls in zip(sequence.main.signature.inputs, sequence.before, strict=True)
+    def default_layouts(self, signature: GroupSignature) -> Sequence[Hashable]:
+        """Return the formats that the graph gives a group's outputs."""
+        return [each.format for each in signature.op.outputs]
+
+    def candidates(
+        self,
+        signature: GroupSignature,
+        layouts: Sequence[Any],
+        saved: KernelConfig[str],
+        pin: KernelConfig[str],
+        is_movable: bool,
+    ) -> Iterable[KernelConfig[str]]:
+        """Return the formats and tilings next to the saved config. A pinned op has no others."""
+        if pin.is_set:
+            return ()
+        return tuning.list_candidates(self.rules, self.select(signature, layouts, saved))
+
+    def on_chip_bytes(self, sequence: CannSequence) -> tuple[int, tuple[int, ...]]:
+        """Return what the main kernel takes of L1 or UB. Its outputs keep none of it."""
+        sizes = sequence.main.buffer_bytes
+        return sizes.get(L1) or sizes.get(UB, 0), (0,) * len(sequence.results)
+
+    def is_launchable(self, sequence: CannSequence) -> bool:
+        """Return whether the main kernel's tiling fits every buffer."""
+        return not memory_plan.list_overflows(self.chip, sequence.main)
+
+    def setting(self, sequence: CannSequence) -> Setting:
+        """Return a sequence as the words of a pin, and as an Ascend C tiling."""
+        return tuning.describe_setting(sequence)
+
+    def stored_tensors(self, program: KernelProgram) -> Iterator[StoredTensor]:
+        """Yield each tensor as its writer leaves it, and a weight as its first reader takes it."""
+        yield from tuning.list_stored_tensors(self.profile, program)
+
+    def _sign(
+        self, group: FusionGroup, miss_fractions: Sequence[float], is_returned: tuple[bool, ...]
+    ) -> GroupSignature:
+        head, device = group.head, group.device
+        route = self._dispatcher.route(head) if device in (CUBE, VECTOR) else Route(device)
+        cast = {t.name: dtype for t, dtype in zip(head.inputs, route.input_dtypes, strict=False)}
+        return GroupSignature(
+            describe_op(group, miss_fractions),
+            device,
+            route,
+            tuple([cast.get(each.name, each.dtype) for each in group.inputs]),
+            (True,) * len(is_returned) if self._is_eager else is_returned,
+            moves_nothing(group),
+            group.is_isolated and not self._is_eager,
         )
-        cancelled = f" {pluralise(agreed, 'pair')} of TransData cancel, as neighbours agree."
-        yield (
-            "It is compiled as one graph; --set rules.mode=eager runs it op by op."
-            + cancelled * bool(agreed and compilation.graph.structure == "dag")
-        )
 
-    def _doubts(self) -> Iterator[str]:
-        yield from self._replaced
-        yield from (f"--kernels: {each}" for each in self.warnings)
-        if others := self.dispatcher.lookup.other_socs:
-            yield (
-                f"The kernel configs are for {', '.join(others)}, and {self.profile.name} uses "
-                f"those for {' or '.join(self.rules.socs)}. They decide all the same."
-            )
-
-    def _with_peaks(self, profile: Profile) -> Profile:
+    def _derive_peaks(self, profile: Profile) -> Profile:
         rules = self.rules
         macs = rules.cube_cores * FRACTAL_ROWS**2 * rules.cube_depth["fp16"]
         lanes = rules.vector_cores * rules.bytes_per_cycle.vector / 2
@@ -172,3 +260,18 @@ class Ascend(FirstAble):
                 ),
             },
         )
+
+
+def _count_cancelled_transdata(program: KernelProgram) -> int:
+    """Return how often a kernel reads an activation in the format that its writer left it in."""
+    if not program.graph.has_edges:
+        return 0
+    counts = Counter[Any]()
+    for node, sequence in program.steps:
+        counts[sequence] += node.group.count
+    return sum(
+        count
+        for sequence, count in counts.items()
+        for slot, operand in zip(sequence.main.reads, sequence.main.op.inputs, strict=True)
+        if slot < sequence.input_count and operand.format.layout and not operand.is_constant
+    )

@@ -5,46 +5,47 @@ from placesim.integers import ceil_div, round_up
 from placesim.ir import AttentionDims
 from placesim.ir.dtypes import DTYPES
 from placesim.ir.kinds import KINDS
-from placesim.targets.ascend import matmul_shapes
-from placesim.targets.ascend.counters import AiCoreCounters, Pipes, load_of
+from placesim.targets.ascend.counters import AiCoreCounters, Pipes, count_traffic
+from placesim.targets.ascend.matmul_shapes import find_cube_depth
 from placesim.targets.ascend.rules import Chip
 from placesim.targets.ascend.signatures import OpSignature
 
-# Assumptions: the queries that a core takes at once, and the bytes that a score moves, out and
-# back as fp32 and again as fp16.
-_QUERIES = 128
-_SCORE_BYTES = 12
-# The backward pass has five products, where the forward pass has two.
-_BACKWARD = 2.5
+# The backward pass has five matmuls, where the forward pass has two.
+_BACKWARD_PASSES = 5 / 2
 
 
-def load(chip: Chip, signature: OpSignature, dims: AttentionDims) -> AiCoreCounters:
-    """Heads that share keys go together, and a causal mask skips the blocks that it hides."""
-    rules, size = chip.rules, DTYPES[signature.dtype].bits / 8
+def count_work(chip: Chip, signature: OpSignature, dims: AttentionDims) -> AiCoreCounters:
+    """Return the counters. Heads that share keys go together, and causal masks skip blocks."""
+    rules, kernels = chip.rules, chip.rules.attention_kernels
     stored = signature.inputs[1].elements if len(signature.inputs) > 1 else 0
     sharing = min(max(dims.batch * dims.keys * dims.key_size // (stored or 1), 1), dims.batch or 1)
     heads, queries = ceil_div(dims.batch, sharing), max(dims.queries * sharing, 1)
-    rows = min(round_up(queries, FRACTAL_ROWS), _QUERIES)
-    count = max(heads * ceil_div(queries, rows), 1)
-    cores = min(count, rules.cube_cores)
-    is_halved = signature.count("is_causal") and dims.queries > 1
-    keys = min((dims.keys + _QUERIES) / 2, dims.keys) if is_halved else dims.keys
-    passes = _BACKWARD if signature.operator == "attention_backward" else 1
-    pairs = ceil_div(count, cores) * keys * passes
-    width = sum(round_up(each, FRACTAL_ROWS) for each in (dims.key_size, dims.value_size))
-    scores, each = pairs * min(queries, rows), KINDS["softmax"].flops_per_element
-    lanes = rules.bytes_per_cycle.vector / 4 * rules.vector_cores / rules.cube_cores
+    rows = min(round_up(queries, FRACTAL_ROWS), kernels.block_queries)
+    blocks = max(heads * ceil_div(queries, rows), 1)
+    cores = min(blocks, rules.cube_cores)
+    is_halved = signature.get_count("is_causal") and dims.queries > 1
+    keys = min((dims.keys + kernels.block_queries) / 2, dims.keys) if is_halved else dims.keys
+    passes = _BACKWARD_PASSES if signature.operator == "attention_backward" else 1
+    rounds = ceil_div(blocks, cores)
+    keys_per_core = rounds * keys * passes
+    width = round_up(dims.key_size, FRACTAL_ROWS) + round_up(dims.value_size, FRACTAL_ROWS)
+    scores, score_flops = keys_per_core * min(queries, rows), KINDS["softmax"].flops_per_element
+    fp32_lanes = rules.bytes_per_cycle.vector / 4 * rules.vector_cores / rules.cube_cores
+    macs_per_cycle = FRACTAL_ROWS**2 * find_cube_depth(rules, signature)
+    element_bytes = DTYPES[signature.dtype].bits / 8
     pipes = Pipes(
-        matrix_compute=pairs
-        * rows
-        * width
-        / (FRACTAL_ROWS**2 * matmul_shapes.depth_of(rules, signature)),
-        vector_compute=scores * each / lanes,
-        core_reads=pairs * width * size / rules.bytes_per_cycle.gm_to_l1,
-        block_starts=ceil_div(count, cores) * passes * rules.cycles.transfer * 8,
+        matrix_compute=keys_per_core * rows * width / macs_per_cycle,
+        vector_compute=scores * score_flops / fp32_lanes,
+        core_reads=keys_per_core * width * element_bytes / rules.bytes_per_cycle.gm_to_l1,
+        block_starts=rounds * passes * rules.cycles.transfer * kernels.block_transfers,
     )
     share = passes * keys / (dims.keys or 1)
-    flops = round(2 * dims.macs * share), round(dims.scores * each * share)
-    return load_of(
-        chip, signature, cores, pipes, flops=flops, reloaded_bytes=scores * cores * _SCORE_BYTES
+    return count_traffic(
+        chip,
+        signature,
+        cores,
+        pipes,
+        matrix_flops=round(2 * dims.macs * share),
+        vector_flops=round(dims.scores * score_flops * share),
+        reloaded_bytes=scores * cores * kernels.score_bytes,
     )

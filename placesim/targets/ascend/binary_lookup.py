@@ -1,4 +1,4 @@
-"""An op of a graph against the kernel configs that cover it."""
+"""Look up the binary that serves an op, in the kernel configs that cover it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,17 @@ from placesim.ir.kernel_catalog import Catalog, OpBinaries, Slot
 from placesim.targets.ascend.signatures import is_inexact, is_traced
 
 
-class Found(NamedTuple):
-    """The best answer of an op's configs."""
+class BestMatch(NamedTuple):
+    """This is the config whose nearest binary differs least from a call."""
 
     config: OpBinaries
     answer: LookupResult
     inputs: tuple[int | None, ...]
-    """For each slot, the op's input that fills it."""
+    """For each slot of the config, this has the op's input that fills it."""
 
 
 class Lookup:
-    """The configs of one chip. If none is of that chip, all of them."""
+    """A lookup searches the configs of one chip, or all configs if none is of that chip."""
 
     def __init__(self, catalog: Catalog, socs: Sequence[str]) -> None:
         own = [each for each in catalog if each.soc is None or each.soc in socs]
@@ -30,29 +30,33 @@ class Lookup:
         for config in own or catalog:
             self.by_stem[names.stem(config.op_type)].append(config)
 
-    def configs(self, op: Op) -> list[OpBinaries]:
-        """Those of a traced kernel's own type, or of any op that runs a graph's operator."""
+    def find_configs(self, op: Op) -> list[OpBinaries]:
+        """Return the configs of a traced kernel's own type, or of any that runs an operator."""
+        if not self.by_stem:
+            return []
         if is_traced(op):
-            return [each for each in self._of(names.stem(op.type)) if each.op_type == op.type]
+            return [
+                each for each in self._get_configs(names.stem(op.type)) if each.op_type == op.type
+            ]
         stems = [names.stem(op.type)] if op.kind == "unknown" else names.stems_of(op.operator)
-        return [config for stem in dict.fromkeys(stems) for config in self._of(stem)]
+        return [config for stem in dict.fromkeys(stems) for config in self._get_configs(stem)]
 
-    def find(self, op: Op, inputs: Sequence[str], output: str | None) -> Found:
-        """For the op with these dtypes. Formats are left open, as TransData can supply any."""
-        found = []
-        for config in self.configs(op):
-            filled = tuple(_aligned(config, inputs))
+    def find_binary(self, op: Op, inputs: Sequence[str], output: str | None) -> BestMatch:
+        """Return the best match for an op with these dtypes. TransData can supply any format."""
+        matches = []
+        for config in self.find_configs(op):
+            filled = tuple(_fill_slots(config, inputs))
             given = tuple(TensorPattern(None if at is None else inputs[at]) for at in filled)
             call = Signature(given, (TensorPattern(output),) if output else ())
-            found.append(Found(config, matching.look_up(config, call), filled))
-        return min(found, key=lambda each: len(each.answer.differences))
+            matches.append(BestMatch(config, matching.look_up(config, call), filled))
+        return min(matches, key=lambda each: len(each.answer.differences))
 
-    def _of(self, stem: str) -> list[OpBinaries]:
+    def _get_configs(self, stem: str) -> list[OpBinaries]:
         return self.by_stem.get(stem, [])
 
 
-def _aligned(config: OpBinaries, dtypes: Sequence[str]) -> Iterator[int | None]:
-    """Inputs fill slots in order, but for those in which CANN passes a setting as integers."""
+def _fill_slots(config: OpBinaries, dtypes: Sequence[str]) -> Iterator[int | None]:
+    """Yield the input in each slot. A slot in which CANN passes a setting as integers has None."""
     at = 0
     for place in range(max(len(variant.inputs) for variant in config.variants)):
         slots: list[Slot] = [

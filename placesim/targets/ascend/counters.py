@@ -4,18 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 from placesim.targets.ascend.rules import Chip, Rules
 from placesim.targets.ascend.signatures import Operand, OpSignature
 
-# Assumptions that the fit starts from: the part of the shorter of arithmetic and HBM traffic that
-# the longer does not hide, and a call in a benchmark's loop.
-_UNHIDDEN = 0.5
-_CALL_MS = 0.003
-
 
 class Pipes(NamedTuple):
-    """Cycles of the busiest core."""
+    """These are the cycles that the busiest core spends on each part of a kernel."""
 
     matrix_compute: float = 0
     block_setup: float = 0
@@ -30,7 +25,7 @@ class Pipes(NamedTuple):
     core_writes: float = 0
     aliased_rows: float = 0
     stalls: float = 0
-    """What a single buffer leaves unhidden."""
+    """A single buffer leaves these cycles unhidden."""
     pipeline_fill: float = 0
     write_back: float = 0
     quantising: float = 0
@@ -38,21 +33,9 @@ class Pipes(NamedTuple):
     block_starts: float = 0
 
 
-# Pipes of one lane take turns. The rest hold up the whole kernel.
-_LANES = (
-    ("matrix_compute", "block_setup"),
-    ("l0_loads",),
-    ("vector_compute", "row_handling", "ragged_rows", "scalar_compute"),
-    ("core_reads", "index_lookups"),
-    ("bursts",),
-    ("core_writes",),
-)
-_SERIAL = tuple(name for name in Pipes._fields if not any(name in lane for lane in _LANES))
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, unsafe_hash=True, kw_only=True)
 class AiCoreCounters(KernelCounters):
-    """A kernel on the AI Cores."""
+    """These count the work of a kernel on the AI Cores."""
 
     cores: int
     pipes: Pipes
@@ -60,76 +43,102 @@ class AiCoreCounters(KernelCounters):
     hbm_read_bytes: int
     hbm_written_bytes: int
     raced_bytes: int = 0
-    """What several cores miss in the cache at once."""
+    """Several cores miss these in the cache at once."""
     is_in_a_loop: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Transfer(KernelCounters):
-    """A copy over PCIe."""
+    """These count the bytes of a copy over PCIe."""
 
     crosses_bus: ClassVar[bool] = True
 
 
-def load_of(
+def count_traffic(
     chip: Chip,
     signature: OpSignature,
     cores: int,
     pipes: Pipes,
     *,
-    flops: tuple[int, int],
+    matrix_flops: int = 0,
+    vector_flops: int,
     reloaded_bytes: float = 0,
+    raced_bytes: int = 0,
     bypasses_l2: bool = False,
 ) -> AiCoreCounters:
-    """`flops` are the cube's and the vector unit's. Reloads come from the L2 cache."""
-    read, written = moved_bytes(signature.inputs), moved_bytes(signature.outputs)
-    weights = moved_bytes([each for each in signature.inputs if each.constant])
-    cold = sum(each.moved_bytes * (1 if bypasses_l2 else each.cold) for each in signature.inputs)
-    # The cache writes back only what no longer fits.
-    spilled = min(max(written + read * (not bypasses_l2) - chip.rules.l2_bytes, 0), written)
+    """Return a kernel's counters, with its bytes through each memory. Reloads hit the L2 cache."""
+    read_bytes, weight_bytes, missed_bytes = 0, 0, 0.0
+    for each in signature.inputs:
+        read_bytes += each.moved_bytes
+        weight_bytes += each.moved_bytes if each.is_constant else 0
+        missed_bytes += each.moved_bytes * (1 if bypasses_l2 else each.miss_fraction)
+    written_bytes = sum_moved_bytes(signature.outputs)
+    cached_bytes = written_bytes if bypasses_l2 else written_bytes + read_bytes
     return AiCoreCounters(
-        *flops,
-        weights,
-        read + written - weights,
+        matrix_flops,
+        vector_flops,
+        weight_bytes,
+        read_bytes + written_bytes - weight_bytes,
         cost_class=signature.cost_class,
         dtype="fp16" if signature.dims and signature.dtype == "bf16" else signature.dtype,
         cores=cores,
         pipes=pipes,
-        l2_bytes=round(read + written + reloaded_bytes),
-        hbm_read_bytes=round(cold),
-        hbm_written_bytes=spilled,
-        is_in_a_loop=bool(signature.count("in_a_loop")),
+        l2_bytes=round(read_bytes + written_bytes + reloaded_bytes),
+        hbm_read_bytes=round(missed_bytes),
+        # The cache writes back only what no longer fits.
+        hbm_written_bytes=min(max(cached_bytes - chip.rules.l2_bytes, 0), written_bytes),
+        raced_bytes=raced_bytes,
+        is_in_a_loop=bool(signature.get_count("in_a_loop")),
     )
 
 
-def moved_bytes(operands: Sequence[Operand]) -> int:
-    """One pass over the parts that a kernel touches."""
-    return sum(each.moved_bytes for each in operands)
+def sum_moved_bytes(operands: Sequence[Operand]) -> int:
+    """Return the bytes of one pass over the parts of some operands that a kernel touches."""
+    return sum([each.moved_bytes for each in operands])
 
 
-def terms(chip: Chip, dispatch_ms: float, load: AiCoreCounters) -> Terms:
-    """The pipes run side by side, with the L2 cache and the HBM that all cores share."""
+def time_pipes(chip: Chip, dispatch_ms: float, counters: AiCoreCounters) -> Terms:
+    """Return a kernel's terms. Its pipes, the L2 cache and the HBM all work side by side."""
     rules = chip.rules
-    per_ms, hbm_per_ms = rules.clock_ghz * 1e6, chip.hbm_gb_per_s * 1e6
-    pipes = {name: cycles / per_ms for name, cycles in load.pipes._asdict().items()}
-    l2 = {"l2_traffic": load.l2_bytes / (rules.bytes_per_cycle.l2 * rules.cube_cores * per_ms)}
-    hbm = {
-        "hbm_reads": load.hbm_read_bytes / hbm_per_ms,
-        "hbm_writes": load.hbm_written_bytes / hbm_per_ms,
+    cycles_per_ms, hbm_bytes_per_ms = rules.clock_ghz * 1e6, chip.hbm_gb_per_s * 1e6
+    l2_bytes_per_ms = rules.bytes_per_cycle.l2 * rules.cube_cores * cycles_per_ms
+    ms = Pipes._make([cycles / cycles_per_ms for cycles in counters.pipes])
+    reads_ms = counters.hbm_read_bytes / hbm_bytes_per_ms
+    writes_ms = counters.hbm_written_bytes / hbm_bytes_per_ms
+    compute_ms, hbm_ms = max(ms.matrix_compute, ms.vector_compute), reads_ms + writes_ms
+    lanes = (
+        {"matrix_compute": ms.matrix_compute, "block_setup": ms.block_setup},
+        {"l0_loads": ms.l0_loads},
+        {
+            "vector_compute": ms.vector_compute,
+            "row_handling": ms.row_handling,
+            "ragged_rows": ms.ragged_rows,
+            "scalar_compute": ms.scalar_compute,
+        },
+        {"core_reads": ms.core_reads, "index_lookups": ms.index_lookups},
+        {"bursts": ms.bursts},
+        {"core_writes": ms.core_writes},
+        {"l2_traffic": counters.l2_bytes / l2_bytes_per_ms},
+        {"hbm_reads": reads_ms, "hbm_writes": writes_ms},
+    )
+    serial = {
+        "aliased_rows": ms.aliased_rows,
+        "stalls": ms.stalls,
+        "pipeline_fill": ms.pipeline_fill,
+        "write_back": ms.write_back,
+        "quantising": ms.quantising,
+        "core_starts": ms.core_starts,
+        "block_starts": ms.block_starts,
+        "hbm_waits": rules.unhidden_fraction * compute_ms * hbm_ms / (compute_ms + hbm_ms or 1),
+        "hbm_races": rules.unhidden_fraction * counters.raced_bytes / hbm_bytes_per_ms,
+        "dispatch": dispatch_ms * counters.launches,
+        "call": rules.loop_call_ms if counters.is_in_a_loop else 0.0,
     }
-    compute_ms, hbm_ms = max(pipes["matrix_compute"], pipes["vector_compute"]), sum(hbm.values())
-    serial = {name: pipes[name] for name in _SERIAL} | {
-        "hbm_waits": _UNHIDDEN * compute_ms * hbm_ms / (compute_ms + hbm_ms or 1),
-        "hbm_races": _UNHIDDEN * load.raced_bytes / hbm_per_ms,
-        "dispatch": dispatch_ms * load.launches,
-        "call": _CALL_MS * load.is_in_a_loop,
-    }
-    lanes = tuple({name: pipes[name] for name in lane} for lane in _LANES)
-    uncached_ms = max(load.bytes - rules.l2_bytes, 0) / hbm_per_ms
-    return Terms((*lanes, l2, hbm), serial, max(pipes["matrix_compute"], uncached_ms))
+    uncached_ms = max(counters.bytes - rules.l2_bytes, 0) / hbm_bytes_per_ms
+    return Terms(lanes, serial, max(ms.matrix_compute, uncached_ms))
 
 
-def transfer_terms(rules: Rules, work: Transfer) -> Terms:
-    """A latency, and then the bytes."""
-    copy_ms = work.bytes / (rules.pcie.gb_per_s * 1e6)
+def time_transfer(rules: Rules, counters: Transfer) -> Terms:
+    """Return the terms of a copy over PCIe: a latency, and then the bytes."""
+    copy_ms = counters.bytes / (rules.pcie.gb_per_s * 1e6)
     return Terms(({"pcie": copy_ms},), {"pcie_latency": rules.pcie.latency_ms}, copy_ms)

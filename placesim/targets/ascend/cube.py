@@ -1,197 +1,231 @@
 """A kernel of the cube: base blocks that go from GM through L1 to L0A and L0B, and out of L0C."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import product as crossed
+from math import inf
 from typing import NamedTuple
 
 from placesim.frontends.cann.layouts import FRACTAL_ROWS
 from placesim.integers import ceil_div, round_up
 from placesim.ir.dtypes import DTYPES
-from placesim.targets.ascend.counters import AiCoreCounters, Pipes, load_of, moved_bytes
-from placesim.targets.ascend.matmul_shapes import CubeMatmul, Side
+from placesim.targets.ascend.counters import AiCoreCounters, Pipes, count_traffic, sum_moved_bytes
+from placesim.targets.ascend.matmul_shapes import CubeMatmul, Matrix
 from placesim.targets.ascend.rules import L0A, L0B, L0C, L1, Chip, Rules
 from placesim.targets.ascend.signatures import OpSignature
 
 ACCUMULATOR_BYTES = 4
 
-_SIDES = (256, 128, 64, 32, 16)
-# A request to GM is served in lines of this size.
-_LINE_BYTES = 512
-# In the public GEMM sweep, rows that lie a multiple of this apart load more slowly.
-_ALIASING_BYTES = 2**15
-# An assumption: a core that shares a sum with others takes at least this many steps of it.
-_LEAST_STEPS = 32
+# Quantising reads a 16-bit value and writes an 8-bit one.
+_QUANTISING_BYTES = 2 + 1
 
 
 class Blocks(NamedTuple):
-    """How a product is cut. The names are those of CANN's TCubeTiling."""
+    """This is the tiling of a matmul. The names are those of CANN's TCubeTiling."""
 
     base_m: int
     base_n: int
     base_k: int
     step_ka: int
     step_kb: int
-    """How many base blocks of each operand one copy brings into L1."""
+    """One copy brings this many base blocks of an operand into L1."""
     buffers: int
     cores: int
     split_m: int = 0
     split_n: int = 0
-    """The grid of cores. With none, the cores take the blocks in turn."""
+    """These are the grid of cores. With 0, the blocks are dealt out round-robin."""
     split_k: int = 1
 
 
-def blocks_of(chip: Chip, matmul: CubeMatmul, asked: Mapping[str, int]) -> Blocks:
-    """What is not asked for is the usual: the block that is done soonest, and a full L1."""
+def choose_blocks(chip: Chip, matmul: CubeMatmul, asked: Mapping[str, int]) -> Blocks:
+    """Return the asked tiling, completed with the fastest base block that fits and a full L1."""
     if "split_m" in asked or "split_n" in asked:
         grid = asked.get("split_m", 1) * asked.get("split_n", 1) * asked.get("split_k", 1)
         asked = {"split_m": 1, "split_n": 1, **asked, "cores": grid}
+    sizes = chip.rules.cube_kernels.base_sizes
     rows, columns = (
-        [asked[key]] if key in asked else dict.fromkeys(min(each, size) for each in _SIDES)
+        [asked[key]] if key in asked else dict.fromkeys([min(each, size) for each in sizes])
         for key, size in (("base_m", matmul.m), ("base_n", matmul.n))
     )
-    tried = (_completed(chip, matmul, *base, asked) for base in crossed(rows, columns))
-    best = min(tried, key=lambda each: (_excess(chip, matmul, each), _rough(chip, matmul, each)))
-    return best if best.split_m else _on_a_grid(matmul, best)
+    bases = [(m, n) for m in rows for n in columns]
+    is_k_split = matmul.splits_k or "split_k" in asked
+    bounds = [0.0] * len(bases) if is_k_split else _bound_cycles(chip, matmul, bases)
+    best, best_rank = None, (inf, inf, 0)
+    for at in sorted(range(len(bases)), key=bounds.__getitem__):
+        if (1, bounds[at]) > best_rank[:2]:
+            break
+        blocks = _complete_blocks(chip, matmul, *bases[at], asked)
+        rank = _measure_overflow(chip, matmul, blocks), _estimate_cycles(chip, matmul, blocks), at
+        if rank < best_rank:
+            best, best_rank = blocks, rank
+    assert best
+    return best if best.split_m else _arrange_on_grid(matmul, best)
 
 
-def needs(matmul: CubeMatmul, blocks: Blocks) -> dict[str, int]:
-    """The bytes in each buffer. L0C has one block, as in the vendor's advice."""
-    a, b = _block_bytes(matmul, blocks.base_m, blocks.base_n, blocks.base_k)
+def size_buffers(matmul: CubeMatmul, blocks: Blocks) -> dict[str, int]:
+    """Return the bytes in each buffer. L0C holds one block, as the vendor advises."""
+    a_bytes, b_bytes = _size_blocks(matmul, blocks.base_m, blocks.base_n, blocks.base_k)
     return {
-        L1: (a * blocks.step_ka + b * blocks.step_kb) * blocks.buffers,
-        L0A: a * blocks.buffers,
-        L0B: b * blocks.buffers,
+        L1: (a_bytes * blocks.step_ka + b_bytes * blocks.step_kb) * blocks.buffers,
+        L0A: a_bytes * blocks.buffers,
+        L0B: b_bytes * blocks.buffers,
         L0C: blocks.base_m * blocks.base_n * ACCUMULATOR_BYTES,
     }
 
 
-def candidates(matmul: CubeMatmul, usual: Blocks) -> Iterator[dict[str, int]]:
-    """Changes worth weighing: the neighbouring base blocks, and one buffer."""
+def list_candidates(matmul: CubeMatmul, blocks: Blocks) -> Iterator[dict[str, int]]:
+    """Yield the changes that are worth trying: the neighbouring base blocks, and one buffer."""
     for m, n in ((2, 0.5), (0.5, 2), (1, 0.5), (0.5, 1), (2, 1), (1, 2)):
-        sides = ((usual.base_m * m, matmul.m), (usual.base_n * n, matmul.n))
+        sides = ((blocks.base_m * m, matmul.m), (blocks.base_n * n, matmul.n))
         rows, columns = (min(round_up(int(side), FRACTAL_ROWS), size) for side, size in sides)
         yield {"base_m": rows, "base_n": columns}
-    yield {"base_m": usual.base_m, "base_n": usual.base_n, "buffers": 1}
+    yield {"base_m": blocks.base_m, "base_n": blocks.base_n, "buffers": 1}
 
 
-def load(chip: Chip, signature: OpSignature, matmul: CubeMatmul, blocks: Blocks) -> AiCoreCounters:
-    """The work of the busiest core."""
+def count_work(
+    chip: Chip, signature: OpSignature, matmul: CubeMatmul, blocks: Blocks
+) -> AiCoreCounters:
+    """Return the counters of a tiled matmul, with the cycles of its busiest core."""
     rules, rates, cycles = chip.rules, chip.rules.bytes_per_cycle, chip.rules.cycles
+    a, b, is_matmul = matmul.a, matmul.b, signature.kind == "matmul"
     down, across = ceil_div(matmul.m, blocks.base_m), ceil_div(matmul.n, blocks.base_n)
-    rounds, k = _rounds(chip, matmul, blocks), matmul.k / blocks.split_k
+    rounds, k = _count_rounds(chip, matmul, blocks), matmul.k / blocks.split_k
     m, n = float(min(blocks.base_m, matmul.m)), float(min(blocks.base_n, matmul.n))
     if rounds > 1:  # The smaller blocks at the edges even out.
         m, n = matmul.m / down, matmul.n / across
     steps = rounds * ceil_div(round(k), blocks.base_k)
     # A second matrix that L1 holds whole stays there from one row of blocks to the next.
     is_kept = matmul.shares_b and blocks.step_kb * blocks.base_k * blocks.buffers >= k
-    loads = min(rounds, ceil_div(across, blocks.split_n or blocks.cores)) if is_kept else rounds
-    a_bytes, b_bytes = m * k * matmul.a.element_bytes, n * k * matmul.b.element_bytes
-    fetched = rounds * a_bytes * matmul.a.fetched + loads * b_bytes * matmul.b.fetched
-    bursts = (
-        rounds * cycles.burst * _bursts(matmul.a, m, k, blocks.step_ka * blocks.base_k),
-        loads * cycles.burst * _bursts(matmul.b, n, k, blocks.step_kb * blocks.base_k),
+    b_loads = min(rounds, ceil_div(across, blocks.split_n or blocks.cores)) if is_kept else rounds
+    a_bytes, b_bytes = m * k * a.element_bytes, n * k * b.element_bytes
+    fetched_bytes = rounds * a_bytes * a.fetched_fraction + b_loads * b_bytes * b.fetched_fraction
+    a_bursts = rounds * cycles.burst * _count_bursts(rules, a, m, k, blocks.step_ka * blocks.base_k)
+    b_bursts = (
+        b_loads * cycles.burst * _count_bursts(rules, b, n, k, blocks.step_kb * blocks.base_k)
     )
-    width = (
-        DTYPES[signature.outputs[0].form.dtype if signature.outputs else signature.dtype].bits / 8
-    )
-    written = rounds * m * n * (width if blocks.split_k == 1 else ACCUMULATOR_BYTES)
-    l0_loads = rounds * _l0_loads(rules, matmul, m, n, k)
-    reads = fetched / rates.gm_to_l1
-    writes = written / rates.l0c_to_gm
-    results = matmul.batch * matmul.m * matmul.n
-    after = signature.count("fused") + (signature.cost_class == "matmul-quantized")
-    per_core = rules.vector_cores * rates.vector
+    aliased = a_bursts * _is_aliased(rules, a) + b_bursts * _is_aliased(rules, b)
+    dtype = signature.outputs[0].format.dtype if signature.outputs else signature.dtype
+    result_bytes = DTYPES[dtype].bits / 8 if blocks.split_k == 1 else ACCUMULATOR_BYTES
+    l0_loads = rounds * _count_l0_cycles(rules, matmul, m, n, k)
+    reads, writes = fetched_bytes / rates.gm_to_l1, rounds * m * n * result_bytes / rates.l0c_to_gm
+    epilogue_ops = signature.get_count("fused") + (signature.cost_class == "matmul-quantized")
+    vector_flops = epilogue_ops * matmul.batch * matmul.m * matmul.n
     pipes = Pipes(
         matrix_compute=rounds * m * n * k / (FRACTAL_ROWS**2 * matmul.depth),
         block_setup=steps * cycles.block,
         l0_loads=l0_loads,
-        vector_compute=after * results * ACCUMULATOR_BYTES / per_core,
+        vector_compute=vector_flops * ACCUMULATOR_BYTES / (rules.vector_cores * rates.vector),
         core_reads=reads,
-        bursts=sum(bursts),
-        aliased_rows=(bursts[0] * _aliases(matmul.a) + bursts[1] * _aliases(matmul.b)) / 2,
+        bursts=a_bursts + b_bursts,
+        aliased_rows=aliased * rules.cube_kernels.aliasing_penalty,
         stalls=reads + l0_loads if blocks.buffers == 1 else 0,
         pipeline_fill=reads * min(blocks.step_kb / steps, 1),
         # Too few convs are timed to fit how much of their writing stays unhidden.
-        core_writes=writes * (signature.kind != "matmul"),
-        write_back=writes * (signature.kind == "matmul"),
+        core_writes=0.0 if is_matmul else writes,
+        write_back=writes if is_matmul else 0.0,
     )
-    if signature.count("quantizes_input"):
-        pipes = _with_quantising(chip, signature, matmul, pipes)
+    if signature.get_count("quantizes_input"):
+        pipes = _add_quantising(rules, signature, matmul, pipes)
     cores = min(blocks.cores, rules.cube_cores, matmul.batch * down * across * blocks.split_k)
-    flops = 2 * (signature.dims.macs if signature.dims else 0), after * results
-    reloaded = max(fetched * cores - moved_bytes(signature.inputs), 0)
-    found = load_of(chip, signature, cores, pipes, flops=flops, reloaded_bytes=reloaded)
     # The rows of blocks all ask for the second matrix before the cache has it.
-    raced = sum(each.moved_bytes * each.cold for each in signature.inputs[1:2])
-    return (
-        replace(found, raced_bytes=round(raced))
-        if down > 1 and signature.kind == "matmul"
-        else found
+    raced = signature.inputs[1:2] if down > 1 and is_matmul else ()
+    return count_traffic(
+        chip,
+        signature,
+        cores,
+        pipes,
+        matrix_flops=2 * signature.dims.macs if signature.dims else 0,
+        vector_flops=vector_flops,
+        reloaded_bytes=max(fetched_bytes * cores - sum_moved_bytes(signature.inputs), 0),
+        raced_bytes=round(sum([each.moved_bytes * each.miss_fraction for each in raced])),
     )
 
 
-def _with_quantising(chip: Chip, signature: OpSignature, matmul: CubeMatmul, pipes: Pipes) -> Pipes:
-    """A timing that takes in the kernel before: each row of 16-bit values is scaled to 8 bits."""
-    rules, rows = chip.rules, signature.inputs[0].elements / matmul.k
+def _add_quantising(
+    rules: Rules, signature: OpSignature, matmul: CubeMatmul, pipes: Pipes
+) -> Pipes:
+    """Add the kernel that scales each row of the input to 8 bits, which some timings include."""
+    rows, cycles = signature.inputs[0].elements / matmul.k, rules.cycles
     cores = max(min(rows, rules.vector_cores), 1)
-    per_row = matmul.k * 3 / rules.bytes_per_cycle.gm_to_ub
+    row_cycles = matmul.k * _QUANTISING_BYTES / rules.bytes_per_cycle.gm_to_ub
+    setup_cycles = min(rows, rules.cube_kernels.quantised_rows) * cycles.row
     return pipes._replace(
-        quantising=rows / cores * per_row,
-        block_starts=cores * rules.cycles.core_start + min(rows, _SIDES[0]) * rules.cycles.row,
+        quantising=rows / cores * row_cycles, block_starts=cores * cycles.core_start + setup_cycles
     )
 
 
-def _block_bytes(matmul: CubeMatmul, m: int, n: int, k: int) -> tuple[int, int]:
+def _size_blocks(matmul: CubeMatmul, m: int, n: int, k: int) -> tuple[int, int]:
     return round(m * k * matmul.a.element_bytes), round(n * k * matmul.b.element_bytes)
 
 
-def _completed(chip: Chip, matmul: CubeMatmul, m: int, n: int, asked: Mapping[str, int]) -> Blocks:
+def _complete_blocks(
+    chip: Chip, matmul: CubeMatmul, m: int, n: int, asked: Mapping[str, int]
+) -> Blocks:
+    """Return the tiling for a base block of m x n, with k and the steps as large as will fit."""
     buffers, cores = asked.get("buffers", 2), asked.get("cores", chip.rules.cube_cores)
-    a, b = _block_bytes(matmul, m, n, matmul.c0)
-    most = min(chip.buffers[L0A] // (a * buffers), chip.buffers[L0B] // (b * buffers))
-    k = asked.get("base_k") or min(max(most, 1) * matmul.c0, matmul.k)
-    k = round_up(k, matmul.c0)
+    room, (a_bytes, b_bytes) = chip.buffer_bytes, _size_blocks(matmul, m, n, matmul.c0)
+    fractals = min(room[L0A] // (a_bytes * buffers), room[L0B] // (b_bytes * buffers)) or 1
+    k = round_up(asked.get("base_k") or min(fractals * matmul.c0, matmul.k), matmul.c0)
     count, split_k = matmul.batch * ceil_div(matmul.m, m) * ceil_div(matmul.n, n), 1
     if matmul.splits_k and "split_m" not in asked:
-        split_k = max(min(cores // count, matmul.k // (k * _LEAST_STEPS)), 1)
+        least_k = k * chip.rules.cube_kernels.least_split_k_steps
+        split_k = min(cores // count, matmul.k // least_k) or 1
     split_k = asked.get("split_k", split_k)
-    step_ka, step_kb = (
-        asked.get(key)
-        or max(min(chip.buffers[L1] // (2 * buffers * size), ceil_div(matmul.k, k * split_k)), 1)
-        for key, size in zip(("step_ka", "step_kb"), _block_bytes(matmul, m, n, k), strict=True)
-    )
+    a_bytes, b_bytes = _size_blocks(matmul, m, n, k)
+    steps, half_bytes = ceil_div(matmul.k, k * split_k), room[L1] // (2 * buffers)
+    step_ka = asked.get("step_ka") or min(half_bytes // a_bytes, steps) or 1
+    step_kb = asked.get("step_kb") or min(half_bytes // b_bytes, steps) or 1
     grid = asked.get("split_m", 0), asked.get("split_n", 0)
     return Blocks(m, n, k, step_ka, step_kb, buffers, min(cores, count * split_k), *grid, split_k)
 
 
-def _excess(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> float:
-    return max(1, *(size / chip.buffers[name] for name, size in needs(matmul, blocks).items()))
+def _measure_overflow(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> float:
+    """Return by what factor the fullest buffer is too small, or 1 if the tiling fits."""
+    sizes = size_buffers(matmul, blocks).items()
+    return max(1, *[size / chip.buffer_bytes[name] for name, size in sizes])
 
 
-def _rough(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> float:
-    """Cycles of arithmetic and loads together, which is all that the usual choice goes by."""
-    m, n, k, rules = blocks.base_m, blocks.base_n, matmul.k / blocks.split_k, chip.tuned
-    sides = ((matmul.a, m, blocks.step_ka), (matmul.b, n, blocks.step_kb))
-    fetched = sum(size * k * side.element_bytes * side.fetched for side, size, _ in sides)
-    bursts = sum(_bursts(side, size, k, step * blocks.base_k) for side, size, step in sides)
-    loads = max(fetched / rules.bytes_per_cycle.gm_to_l1, bursts * rules.cycles.burst)
-    inner = max(m * n * k / (FRACTAL_ROWS**2 * matmul.depth), _l0_loads(rules, matmul, m, n, k))
-    return _rounds(chip, matmul, blocks) * (inner + loads)
+def _estimate_cycles(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> float:
+    """Return the cycles of arithmetic and loads together, by which default blocks are chosen."""
+    m, n, k, rules = blocks.base_m, blocks.base_n, matmul.k / blocks.split_k, chip.tuned_for
+    a, b = matmul.a, matmul.b
+    fetched_bytes = m * k * a.element_bytes * a.fetched_fraction
+    fetched_bytes += n * k * b.element_bytes * b.fetched_fraction
+    bursts = _count_bursts(rules, a, m, k, blocks.step_ka * blocks.base_k)
+    bursts += _count_bursts(rules, b, n, k, blocks.step_kb * blocks.base_k)
+    loads = max(fetched_bytes / rules.bytes_per_cycle.gm_to_l1, bursts * rules.cycles.burst)
+    compute = m * n * k / (FRACTAL_ROWS**2 * matmul.depth)
+    inner = max(compute, _count_l0_cycles(rules, matmul, m, n, k))
+    return _count_rounds(chip, matmul, blocks) * (inner + loads)
 
 
-def _l0_loads(rules: Rules, matmul: CubeMatmul, m: float, n: float, k: float) -> float:
+def _bound_cycles(chip: Chip, matmul: CubeMatmul, bases: list[tuple[int, int]]) -> list[float]:
+    """Return a quick lower bound of `_estimate_cycles` for each base block, if k is not split."""
+    rules, (batch, rows, k, columns, depth, _, a, b, _, _) = chip.tuned_for, matmul
+    # The margin keeps rounding errors from ruling out a tie.
+    length, cores = k * (1 - 1e-9), chip.rules.cube_cores
+    line_cycles = rules.cycles.burst / rules.cube_kernels.line_bytes
+    byte_cycles = length * max(1 / rules.bytes_per_cycle.gm_to_l1, line_cycles)
+    per_row = byte_cycles * a.element_bytes * a.fetched_fraction
+    per_column = byte_cycles * b.element_bytes * b.fetched_fraction
+    per_result = length / (FRACTAL_ROWS**2 * depth)
+    return [
+        ceil_div(batch * ceil_div(rows, m) * ceil_div(columns, n), cores)
+        * (m * n * per_result + m * per_row + n * per_column)
+        for m, n in bases
+    ]
+
+
+def _count_l0_cycles(rules: Rules, matmul: CubeMatmul, m: float, n: float, k: float) -> float:
     rates, a, b = rules.bytes_per_cycle, matmul.a, matmul.b
     return k * (m * a.element_bytes / rates.l1_to_l0a + n * b.element_bytes / rates.l1_to_l0b)
 
 
-def _rounds(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> int:
-    """The blocks of the busiest core. More shares than cores take turns."""
-    return _each(matmul, blocks) * ceil_div(blocks.cores, chip.rules.cube_cores)
+def _count_rounds(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> int:
+    """Return the blocks of the busiest core. It runs several shares if there are too few cores."""
+    return _count_share(matmul, blocks) * ceil_div(blocks.cores, chip.rules.cube_cores)
 
 
-def _each(matmul: CubeMatmul, blocks: Blocks) -> int:
+def _count_share(matmul: CubeMatmul, blocks: Blocks) -> int:
+    """Return the blocks in the largest of the shares that a tiling makes."""
     down = matmul.batch * ceil_div(matmul.m, blocks.base_m)
     across = ceil_div(matmul.n, blocks.base_n)
     if blocks.split_m:
@@ -199,31 +233,30 @@ def _each(matmul: CubeMatmul, blocks: Blocks) -> int:
     return ceil_div(down * across * blocks.split_k, blocks.cores)
 
 
-def _on_a_grid(matmul: CubeMatmul, blocks: Blocks) -> Blocks:
-    """The squarest grid that shares the blocks out as evenly as turns do, if there is one."""
-    cores, rounds = blocks.cores // blocks.split_k, _each(matmul, blocks)
-    grids = (
-        blocks._replace(split_m=rows, split_n=cores // rows)
-        for rows in range(1, cores + 1)
-        if cores % rows == 0
-    )
-    even = (each for each in grids if _each(matmul, each) == rounds)
-    return min(even, key=lambda each: each.split_m + each.split_n, default=blocks)
+def _arrange_on_grid(matmul: CubeMatmul, blocks: Blocks) -> Blocks:
+    """Return the tiling on the squarest grid that is as even as round-robin, if there is one."""
+    cores, share = blocks.cores // blocks.split_k, _count_share(matmul, blocks)
+    down = matmul.batch * ceil_div(matmul.m, blocks.base_m)
+    across = ceil_div(matmul.n, blocks.base_n)
+    grids = [(rows, cores // rows) for rows in range(1, cores + 1) if cores % rows == 0]
+    for rows, columns in sorted(grids, key=sum):
+        if ceil_div(down, rows) * ceil_div(across, columns) == share:
+            return blocks._replace(split_m=rows, split_n=columns)
+    return blocks
 
 
-def _aliases(side: Side) -> bool:
-    return side.stride > 0 and side.stride * side.element_bytes % _ALIASING_BYTES == 0
+def _is_aliased(rules: Rules, matrix: Matrix) -> bool:
+    stride_bytes = matrix.stride * matrix.element_bytes
+    return stride_bytes > 0 and stride_bytes % rules.cube_kernels.aliasing_bytes == 0
 
 
-def _bursts(side: Side, across: float, k: float, step: int) -> float:
-    """In ND each row of a copy is a request of its own, and two where it straddles a line."""
-    size = across * k * side.element_bytes * side.fetched
-    if not side.stride:
-        return size / _LINE_BYTES
-    run = min(step, k) if side.runs_along_k else across
-    if run >= side.stride:  # Whole rows lie side by side.
-        return size / _LINE_BYTES
-    rows = size / (run * side.element_bytes)
-    return max(rows, size / _LINE_BYTES) + rows * (
-        side.stride * side.element_bytes % _LINE_BYTES > 0
-    )
+def _count_bursts(rules: Rules, matrix: Matrix, across: float, k: float, step: int) -> float:
+    """Return the requests to GM. Each row of an ND copy is one, or two if it straddles a line."""
+    element_bytes, stride, runs_along_k, fetched_fraction = matrix
+    size_bytes = across * k * element_bytes * fetched_fraction
+    run, line_bytes = min(step, k) if runs_along_k else across, rules.cube_kernels.line_bytes
+    if run >= stride:  # Fractals and whole rows are contiguous.
+        return size_bytes / line_bytes
+    rows = size_bytes / (run * element_bytes)
+    straddling = rows if stride * element_bytes % line_bytes else 0
+    return max(rows, size_bytes / line_bytes) + straddling

@@ -1,205 +1,278 @@
-"""The kernels of one job. A trace's row, a simulation and the search all come through here."""
+"""The kernels of one fusion group. A trace, a simulation and the search all come through here."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from placesim.formatting import format_shape, pluralise
 from placesim.frontends.cann.layouts import ND, NZ
 from placesim.ir import AttentionDims
-from placesim.lowering.kernels import KernelCounters
-from placesim.targets.ascend import (
-    attention,
-    cube,
-    matmul_shapes,
-    signatures,
-    tensor_formats,
-    vector,
-)
-from placesim.targets.ascend.counters import Transfer, moved_bytes
+from placesim.lowering.counters import NO_WORK, KernelCounters
+from placesim.lowering.knobs import KernelConfig
+from placesim.lowering.program import KernelProgram
+from placesim.lowering.sequences import KernelSequence, Launch, Storage
+from placesim.targets.ascend import attention, cube, tensor_formats, vector
+from placesim.targets.ascend.counters import AiCoreCounters, Transfer, sum_moved_bytes
 from placesim.targets.ascend.cube import Blocks
 from placesim.targets.ascend.dispatch import Route
-from placesim.targets.ascend.knobs import KernelConfig
-from placesim.targets.ascend.rules import AICPU, CUBE, HOST, VECTOR, Chip
-from placesim.targets.ascend.signatures import Operand, OpSignature, TensorFormat
+from placesim.targets.ascend.knobs import format_tiling, spell_out
+from placesim.targets.ascend.l2_reuse import mark_just_written
+from placesim.targets.ascend.matmul_shapes import to_cube_matmul
+from placesim.targets.ascend.rules import AICPU, CUBE, HOST, VECTOR, Chip, Rules
+from placesim.targets.ascend.signatures import (
+    Operand,
+    OpSignature,
+    TensorFormat,
+    describe_conversion,
+)
 from placesim.targets.ascend.vector import Tiles
 
-_NO_WORK = KernelCounters(launches=0, cost_class="view")
 
+class GroupSignature(NamedTuple):
+    """A group's kernels depend only on this, on its inputs' formats and on its config."""
 
-class Call(NamedTuple):
-    """One kernel."""
-
-    signature: OpSignature
-    device: str
-    work: KernelCounters
-    cut: Blocks | Tiles | None = None
-    needs: Mapping[str, int] = {}
-    """The bytes in each of a core's buffers."""
-
-
-class Order(NamedTuple):
-    """All that a job's kernels depend on, beside its inputs' forms and the user's pick."""
-
-    signature: OpSignature
+    op: OpSignature
     device: str
     route: Route
-    dtypes: tuple[str, ...]
-    """Those that its kernel takes the inputs in."""
-    leaves_plain: tuple[bool, ...]
-    """For each output, whether it goes back to its own dtype and to ND at once."""
-    is_view: bool = False
-    is_alone: bool = False
+    input_dtypes: tuple[str, ...]
+    """Its kernel takes the inputs in these types."""
+    restores: tuple[bool, ...]
+    """For each output, this says whether it goes back to its own dtype and to ND at once."""
+    is_view: bool
+    is_isolated: bool
     """It stands for an op amid others that agree on formats."""
 
 
-class KernelSequence(NamedTuple):
-    """A job's own kernel, and the conversions of each of its inputs and outputs."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class CannLaunch(Launch):
+    """This is one of CANN's kernels, with its operands as it reads and writes them."""
 
-    before: tuple[tuple[Call, ...], ...]
-    main: Call
-    after: tuple[tuple[Call, ...], ...]
+    op: OpSignature
+    tiling: Blocks | Tiles | None
+    buffer_bytes: Mapping[str, int]
+    """It takes this much of each of a core's buffers."""
+    is_queued: bool
+    """The host launches it on the device, and no trace has timed that."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class CannSequence(KernelSequence):
+    """This is a group's own kernel, between the conversions of its inputs and its outputs."""
+
+    main: CannLaunch
+    launches: Sequence[CannLaunch] = ()
+    operands: Sequence[Operand]
+    """These are the tensors in its slots."""
     format: str
-    formats: tuple[str, ...]
-    """All that it could work in."""
-    ignored: tuple[str, ...] = ()
-    """The parts of the pick that mean nothing to it."""
+    formats: Sequence[str]
+    """The kernel could work in any of these, of which the first is its default."""
+    remark: str
 
-    @property
-    def calls(self) -> list[Call]:
-        """In the order that they run."""
-        return [call for some in (*self.before, (self.main,), *self.after) for call in some]
+    def explain(self, launch: Launch, op: str) -> str:
+        """Return words such as 'Conv2D on 24 cores in NC1HWC0', or why a kernel was inserted."""
+        assert isinstance(launch, CannLaunch)
+        if launch.is_inserted:
+            [source], [result] = launch.op.inputs, launch.op.outputs
+            change = _describe_change(source.format, result.format)
+            return f"inserted for {op}: {format_shape(source.shape)} {change}"
+        if not isinstance(launch.counters, AiCoreCounters):
+            return self.remark
+        text = f"{launch.kernel} on {pluralise(launch.counters.cores, 'core')}"
+        if self.format != ND:
+            text += f" in {self.format}"
+        if self.asked.tiling and launch.tiling:
+            text += f", {format_tiling(spell_out(launch.tiling))}"
+        return f"{text}; {self.remark}" if self.remark else text
 
-    @property
-    def made(self) -> tuple[TensorFormat, ...]:
-        """The forms that its outputs are left in."""
-        pairs = zip(self.main.signature.outputs, self.after, strict=True)
-        return tuple(
-            (calls[-1].signature.outputs[0] if calls else each).form for each, calls in pairs
-        )
 
-
-def recipe_of(
-    chip: Chip, order: Order, given: Sequence[TensorFormat], config: KernelConfig
-) -> KernelSequence:
-    """Weights are converted once, when the model is loaded, unless it runs eagerly."""
-    signature, is_core = order.signature, order.device in (CUBE, VECTOR)
-    if signature.is_traced:
-        main = call_of(chip, signature, order.device, dict(config.tiling))
-        [name] = tensor_formats.formats_of(chip.rules, signature)
-        none = ((),) * len(signature.inputs), ((),) * len(signature.outputs)
-        return KernelSequence(
-            none[0], main, none[1], name, (name,), _ignored(config, main, (name,))
-        )
-    stored = signature._replace(inputs=_in_forms(signature.inputs, given))
-    formats = tuple(tensor_formats.formats_of(chip.rules, stored)) if is_core else (ND,)
-    name = config.format if config.format and config.format in formats else formats[0]
-    taken = _as_taken(chip, order, stored, name)
-    before = tuple(
-        () if _is_ready(chip, order, have, want) else tuple(_conversions(chip, have, want.form))
-        for have, want in zip(stored.inputs, taken.inputs, strict=True)
+def select_kernels(
+    chip: Chip,
+    group: GroupSignature,
+    input_formats: Sequence[TensorFormat | None],
+    config: KernelConfig[str],
+) -> CannSequence:
+    """Return a group's kernels. An input format of None is the one that the signature gives."""
+    op, rules, builder = group.op, chip.rules, _Builder(chip)
+    if op.is_traced:
+        formats = [op.outputs[0].format.name if op.outputs else ND]
+        name, reads = formats[0], [builder.add_slot(each) for each in op.inputs]
+    else:
+        pairs = zip(op.inputs, input_formats, strict=True)
+        stored = [each.with_format(given) if given else each for each, given in pairs]
+        op = op.with_operands(stored, op.outputs)
+        formats = tensor_formats.list_formats(rules, op) if group.device in (CUBE, VECTOR) else [ND]
+        name = config.layout if config.layout and config.layout in formats else formats[0]
+        op = _apply_formats(rules, group, op, name)
+        op, reads = _convert_inputs(builder, group, stored, op)
+    if group.is_view and not op.is_traced:
+        main = _make_launch(rules, op, group.device, NO_WORK)
+    else:
+        main = _launch_kernel(chip, op, group.device, dict(config.tiling))
+    builder.launches.append(main)
+    results, roots = [builder.add_slot(each) for each in op.outputs], {}
+    main.reads = tuple(reads)
+    if reads and (group.is_view or op.kind == "update"):
+        roots = dict.fromkeys(results, reads[0])
+    else:
+        main.writes = tuple(results)
+    for at, result in enumerate(op.outputs):
+        if group.restores[at] and not (op.is_traced or result.format.is_on_host):
+            wanted = group.op.outputs[at].format
+            results[at] = builder.convert(results[at], mark_just_written(rules, result), wanted)
+    operands, memories = builder.operands, chip.memories
+    return CannSequence(
+        input_count=len(reads),
+        launches=builder.launches,
+        main=main,
+        storage=[Storage(each.size_bytes, memories[each.format.is_on_host]) for each in operands],
+        roots=roots,
+        results=tuple(results),
+        layouts=tuple([operands[slot].format for slot in results]),
+        # A plan keeps only what was asked for, so that the rest follows a change of chip or shape.
+        asked=config,
+        config=config,
+        ignored=_list_ignored(config, main, formats) if config.is_set else (),
+        operands=operands,
+        format=name,
+        formats=formats,
+        remark=group.route.remark,
     )
-    inputs = (
-        each._replace(cold=_just_written(chip, each)) if calls else each
-        for each, calls in zip(taken.inputs, before, strict=True)
-    )
-    taken = taken._replace(inputs=tuple(inputs))
-    main = Call(taken, order.device, _NO_WORK)
-    if not order.is_view:
-        main = call_of(chip, taken, order.device, dict(config.tiling))
-    after = tuple(
-        tuple(_conversions(chip, made._replace(cold=_just_written(chip, made)), own.form))
-        if leaves_plain and not made.form.is_on_host
-        else ()
-        for made, own, leaves_plain in zip(
-            taken.outputs, signature.outputs, order.leaves_plain, strict=True
-        )
-    )
-    return KernelSequence(before, main, after, name, formats, _ignored(config, main, formats))
 
 
-def call_of(chip: Chip, signature: OpSignature, device: str, asked: Mapping[str, int]) -> Call:
-    """One kernel, cut as asked and otherwise as usual."""
+def list_launches(program: KernelProgram) -> list[CannLaunch]:
+    """Return the launch of each kernel of a program that has shapes."""
+    return cast("list[CannLaunch]", [kernel.launch for kernel in program.kernels])
+
+
+class _Builder:
+    """A builder collects the slots and the launches of one sequence."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.operands: list[Operand] = []
+        self.launches: list[CannLaunch] = []
+
+    def add_slot(self, operand: Operand) -> int:
+        self.operands.append(operand)
+        return len(self.operands) - 1
+
+    def convert(
+        self, slot: int, operand: Operand, wanted: TensorFormat, is_shared: bool = False
+    ) -> int:
+        """Add the kernels that bring a slot into a format, and return the slot of their result."""
+        chip = self.chip
+        for step in tensor_formats.plan_conversion(operand.format, wanted):
+            op = describe_conversion(operand, step)
+            if step.is_on_host != operand.format.is_on_host:
+                counters = Transfer(activation_bytes=operand.size_bytes, cost_class="copy")
+                launch = _make_launch(chip.rules, op, HOST, counters)
+            else:
+                launch = _launch_kernel(chip, op, VECTOR, {})
+            operand = mark_just_written(chip.rules, operand.with_format(step))
+            launch.is_inserted, launch.shared_as = True, wanted if is_shared else None
+            launch.reads, launch.writes = (slot,), (slot := self.add_slot(operand),)
+            self.launches.append(launch)
+        return slot
+
+
+def _apply_formats(rules: Rules, group: GroupSignature, op: OpSignature, name: str) -> OpSignature:
+    """Return an op with its tensors as its kernel takes and leaves them in the named format."""
+    dtype, dtypes = group.route.dtype or op.dtype, group.input_dtypes
+    is_on_host = group.device == HOST
+    if group.is_view and op.inputs:  # It passes on whatever it is given.
+        dtype, _, is_on_host = op.inputs[0].format
+        dtypes = (dtype, *dtypes[1:])
+    dtypes += tuple([dtype if t.format.dtype == op.dtype else t.format.dtype for t in op.outputs])
+    layouts = tensor_formats.choose_layouts(rules, op, dtypes, name)
+    operands = [
+        each.with_format(TensorFormat(own, layout, is_on_host))
+        for each, own, layout in zip(op.inputs + op.outputs, dtypes, layouts, strict=True)
+    ]
+    return op.with_operands(operands[: len(op.inputs)], operands[len(op.inputs) :], dtype)
+
+
+def _convert_inputs(
+    builder: _Builder, group: GroupSignature, stored: Sequence[Operand], op: OpSignature
+) -> tuple[OpSignature, list[int]]:
+    """Add the input slots and their conversions, and return the op with the slots that it reads.
+
+    A compiled graph converts a tensor once for all of its readers.
+    """
+    rules, inputs, slots = builder.chip.rules, list(op.inputs), list(range(len(stored)))
+    is_shared = rules.mode == "graph" and not group.is_isolated
+    builder.operands += inputs
+    for at, (have, want) in enumerate(zip(stored, op.inputs, strict=True)):
+        if have is not want and not _is_ready(rules, group, have, want):
+            builder.operands[at] = have
+            slots[at] = builder.convert(at, have, want.format, is_shared)
+            inputs[at] = mark_just_written(rules, want)
+    return op.with_operands(inputs, op.outputs) if builder.launches else op, slots
+
+
+def _is_ready(rules: Rules, group: GroupSignature, have: Operand, want: Operand) -> bool:
+    """Return whether an input needs no kernel to change its format, as a graph's weights do not."""
+    if have.is_constant:
+        is_converted_once = want.format.name == NZ == rules.weight_format
+        is_small = want.format.is_on_host or len(have.shape) < 2
+        return rules.mode == "graph" or is_converted_once or is_small
+    is_same_type = have.format.dtype == want.format.dtype
+    return group.is_isolated and is_same_type and not want.format.is_on_host
+
+
+def _launch_kernel(
+    chip: Chip, op: OpSignature, device: str, asked: Mapping[str, int]
+) -> CannLaunch:
+    """Return one kernel, tiled as asked and otherwise by default."""
+    rules = chip.rules
     if device in (AICPU, HOST):
-        flops = 2 * signature.dims.macs if signature.dims else 0, vector.flops_of(signature)
-        moved = moved_bytes((*signature.inputs, *signature.outputs))
-        work = KernelCounters(
-            *flops, activation_bytes=moved, cost_class=signature.kind, dtype=signature.dtype
+        counters = KernelCounters(
+            2 * op.dims.macs if op.dims else 0,
+            vector.count_flops(rules, op, vector.describe_stream(rules, op).elements),
+            activation_bytes=sum_moved_bytes(op.inputs + op.outputs),
+            cost_class=op.kind,
+            dtype=op.dtype,
         )
-        return Call(signature, device, work)
-    if isinstance(signature.dims, AttentionDims):
-        return Call(signature, device, attention.load(chip, signature, signature.dims))
-    if signature.dims:
-        matmul = matmul_shapes.matmul_in_fractals(chip.rules, signature)
-        blocks = cube.blocks_of(chip, matmul, asked)
-        load = cube.load(chip, signature, matmul, blocks)
-        return Call(signature, device, load, blocks, cube.needs(matmul, blocks))
-    tiles = vector.tiles_of(chip, signature, asked)
-    return Call(
-        signature,
+        return _make_launch(rules, op, device, counters)
+    if isinstance(op.dims, AttentionDims):
+        return _make_launch(rules, op, device, attention.count_work(chip, op, op.dims))
+    if op.dims:
+        blocks = cube.choose_blocks(chip, matmul := to_cube_matmul(rules, op), asked)
+        counters = cube.count_work(chip, op, matmul, blocks)
+        return _make_launch(rules, op, device, counters, blocks, cube.size_buffers(matmul, blocks))
+    tiles = vector.choose_tiles(chip, op, stream := vector.describe_stream(rules, op), asked)
+    counters = vector.count_work(chip, op, stream, tiles)
+    return _make_launch(rules, op, device, counters, tiles, vector.size_buffers(stream, tiles))
+
+
+def _make_launch(
+    rules: Rules,
+    op: OpSignature,
+    device: str,
+    counters: KernelCounters,
+    tiling: Blocks | Tiles | None = None,
+    buffer_bytes: Mapping[str, int] | None = None,
+) -> CannLaunch:
+    is_queued = bool(counters.launches) and device != HOST and not op.is_traced
+    return CannLaunch(
+        op.kernel if counters.launches else "view",
         device,
-        vector.load(chip, signature, tiles),
-        tiles,
-        vector.needs(signature, tiles),
+        counters,
+        gap_ms=rules.graph_gap_ms if is_queued else 0.0,
+        op=op,
+        tiling=tiling,
+        buffer_bytes=buffer_bytes or {},
+        is_queued=is_queued,
     )
 
 
-def _in_forms(operands: Sequence[Operand], wanted: Sequence[TensorFormat]) -> tuple[Operand, ...]:
-    return tuple(each._replace(form=form) for each, form in zip(operands, wanted, strict=True))
+def _list_ignored(config: KernelConfig[str], main: CannLaunch, formats: Sequence[str]) -> list[str]:
+    keys = [key for key, _ in config.tiling if not main.tiling or key not in main.tiling._fields]
+    return [*keys, config.layout] if config.layout and config.layout not in formats else keys
 
 
-def _as_taken(chip: Chip, order: Order, stored: OpSignature, name: str) -> OpSignature:
-    """The job with its tensors as its kernel takes and leaves them."""
-    own, dtype = order.signature.dtype, order.route.dtype or order.signature.dtype
-    dtypes, is_on_host = order.dtypes, order.device == HOST
-    if order.is_view and stored.inputs:  # It passes on whatever it is given.
-        first = stored.inputs[0].form
-        dtypes, dtype, is_on_host = (first.dtype, *dtypes[1:]), first.dtype, first.is_on_host
-    made = [dtype if each.form.dtype == own else each.form.dtype for each in stored.outputs]
-    typed = stored._replace(
-        dtype=dtype,
-        inputs=tuple(
-            each._replace(form=each.form._replace(dtype=wanted))
-            for each, wanted in zip(stored.inputs, dtypes, strict=True)
-        ),
-        outputs=_in_forms(stored.outputs, [TensorFormat(each) for each in made]),
-    )
-    inputs, outputs = (
-        _in_forms(
-            side,
-            [TensorFormat(t.form.dtype, x, is_on_host) for t, x in zip(side, found, strict=True)],
-        )
-        for side, found in zip(
-            (typed.inputs, typed.outputs),
-            tensor_formats.layouts_in(chip.rules, typed, name),
-            strict=True,
-        )
-    )
-    return typed._replace(inputs=inputs, outputs=outputs)
-
-
-def _is_ready(chip: Chip, order: Order, have: Operand, want: Operand) -> bool:
-    """Whether an input needs no kernel to become what is wanted."""
-    if have.constant:
-        is_cast_once = want.form.format == NZ == chip.rules.weight_format
-        is_small = want.form.is_on_host or len(have.shape) < 2
-        return chip.rules.mode == "graph" or is_cast_once or is_small
-    return order.is_alone and have.form.dtype == want.form.dtype and not want.form.is_on_host
-
-
-def _just_written(chip: Chip, operand: Operand) -> float:
-    return float(operand.size_bytes > chip.rules.l2_bytes / 2)
-
-
-def _conversions(chip: Chip, operand: Operand, wanted: TensorFormat) -> Iterator[Call]:
-    for form in tensor_formats.steps_between(operand.form, wanted):
-        signature = signatures.conversion(operand, form)
-        if form.is_on_host != operand.form.is_on_host:
-            copy = Transfer(activation_bytes=operand.size_bytes, cost_class="copy")
-            yield Call(signature._replace(kernel="Memcpy"), HOST, copy)
-        else:
-            yield call_of(chip, signature, VECTOR, {})
-        operand = operand._replace(form=form, cold=_just_written(chip, operand))
-
-
-def _ignored(config: KernelConfig, main: Call, formats: Sequence[str]) -> tuple[str, ...]:
-    keys = (key for key, _ in config.tiling if main.cut is None or key not in main.cut._fields)
-    return (*keys, *([config.format] if config.format and config.format not in formats else []))
+def _describe_change(old: TensorFormat, new: TensorFormat) -> str:
+    if old.is_on_host != new.is_on_host:
+        return "to the host" if new.is_on_host else "from the host"
+    return f"{old.dtype} to {new.dtype}" if old.dtype != new.dtype else f"{old.name} to {new.name}"

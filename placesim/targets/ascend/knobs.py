@@ -1,106 +1,73 @@
-"""A user's choice for one op, between the words of a pin and a plan's `Choice`."""
+"""The words of a pin on Ascend, such as 'base:128x256x64 split:4x6' or 'ND tile:4096 buffers:1'."""
 
-import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import ClassVar
 
-from placesim.errors import PlacesimError, unknown_name
-from placesim.frontends.cann import layouts
-from placesim.frontends.cann.layouts import FRACTAL_ROWS, NC1HWC0, ND, NZ
+from placesim.frontends.cann.layouts import FRACTAL_ROWS, NC1HWC0, ND, NZ, format_name
 from placesim.ir import Choice, Layout
+from placesim.lowering.knobs import KernelConfig, Knob, Knobs, check_name
 from placesim.targets.ascend.cube import Blocks
 from placesim.targets.ascend.rules import CUBE, VECTOR
 from placesim.targets.ascend.vector import Tiles
 
-_FORMATS = (ND, NZ, NC1HWC0)
-_GROUPS = {
-    "base": ("base_m", "base_n", "base_k"),
-    "split": ("split_m", "split_n"),
-    "step_k": ("step_ka", "step_kb"),
-}
-_FLAGS = ("bypass_l2", "scalar")
-_KEYS = tuple(dict.fromkeys((*Blocks._fields, *Tiles._fields)))
-_MOST = {"buffers": 2, "tile": 2**40, **dict.fromkeys(_FLAGS, 1)}
-_USUAL_MOST = 2**16
-# Values that say nothing, and that words leave out.
-_IDLE = {"split_m": 0, "split_n": 0, "split_k": 1, **dict.fromkeys(_FLAGS, 0)}
+_SIZE, _FLAG = Knob(2**16), Knob(1, is_flag=True)
+# A tiling says the same without these values.
+_IMPLIED = {"split_m": 0, "split_n": 0, "split_k": 1, "bypass_l2": 0, "scalar": 0}
 
 
-class KernelConfig(NamedTuple):
-    """What is left empty is as usual."""
+class CannKnobs(Knobs[str]):
+    """A pin sets the format that a kernel works in, and the fields of its tiling."""
 
-    tiling: tuple[tuple[str, int], ...] = ()
-    format: str | None = None
+    devices = (CUBE, VECTOR)
+    layout_words = (ND, NZ, NC1HWC0)
+    shorthands: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "base": ("base_m", "base_n", "base_k"),
+        "split": ("split_m", "split_n"),
+        "step_k": ("step_ka", "step_kb"),
+    }
 
-    @property
-    def is_set(self) -> bool:
-        """Whether it asks for anything."""
-        return bool(self.tiling or self.format)
+    def __init__(self) -> None:
+        self.tiling = {
+            **dict.fromkeys((*Blocks._fields, *Tiles._fields), _SIZE),
+            **dict.fromkeys(("base_m", "base_n"), _SIZE._replace(multiple_of=FRACTAL_ROWS)),
+            "buffers": Knob(2),
+            "tile": Knob(2**40),
+            "bypass_l2": _FLAG,
+            "scalar": _FLAG,
+        }
 
+    def parse_layout(self, word: str, value: str) -> str | None:
+        """Return the format that a word names in any of CANN's spellings."""
+        return name if (name := format_name(word)) in self.layout_words else None
 
-def pick_of(choice: Choice) -> KernelConfig:
-    """A choice from a pin or from a plan, checked."""
-    if choice.fidelity or choice.program:
-        raise PlacesimError("an Ascend kernel has no fidelity or program to choose")
-    name = (choice.layout.format or ND) if choice.layout else None
-    if name and name not in _FORMATS:
-        raise unknown_name("format", name, _FORMATS)
-    for key, value in choice.tiling.items():
-        if key not in _KEYS:
-            raise unknown_name("tiling key", key, _KEYS)
-        most = _MOST.get(key, _USUAL_MOST)
-        if not 1 <= value <= most:
-            raise PlacesimError(f"{key} must be from 1 to {most:,}, not {value:,}")
-        if key in ("base_m", "base_n") and value % FRACTAL_ROWS:
-            raise PlacesimError(f"{key} must be a multiple of {FRACTAL_ROWS}, a fractal's side")
-    return KernelConfig(tuple(sorted(choice.tiling.items())), name)
+    def format_layout(self, layout: str) -> str:
+        """Return the format's name."""
+        return layout
 
+    def read_layout(self, layout: Layout) -> str:
+        """Return the name of a plan's format, which must be one that a pin can ask for."""
+        check_name("format", layout.format, self.layout_words)
+        return layout.format or ND
 
-def choice_of(config: KernelConfig, device: str) -> Choice:
-    """As a plan keeps it."""
-    layout = Layout(format=config.format) if config.format else None
-    return Choice(device=device, layout=layout, tiling=dict(config.tiling))
+    def write_layout(self, layout: str) -> Layout:
+        """Return a layout that has only the format's name."""
+        return Layout(format=layout)
 
-
-def parse(text: str) -> Choice:
-    """From words such as 'base:128x256x64 split:4x6' or 'ND tile:4096 buffers:1'."""
-    tiling, name, device = dict[str, int](), None, CUBE
-    for word in text.replace(",", " ").split():
-        key, _, value = word.partition(":")
-        if (key := key.lower()) in (CUBE, VECTOR):
-            device = key
-        elif layouts.format_name(word) in _FORMATS:
-            name = layouts.format_name(word)
-        elif key in _FLAGS and not value:
-            tiling[key] = 1
-        elif key in (*_GROUPS, *_KEYS):
-            tiling |= _values(key, value)
-        else:
-            raise unknown_name("choice", word, [*_FORMATS, *_GROUPS, *_KEYS])
-    choice = choice_of(KernelConfig(tuple(tiling.items()), name), device)
-    pick_of(choice)
-    return choice
+    def to_config(self, choice: Choice) -> KernelConfig[str]:
+        """Return a checked config with its tiling sorted, so that equal tilings compare equal."""
+        config = super().to_config(choice)
+        return config._replace(tiling=tuple(sorted(config.tiling)))
 
 
-def said(cut: Blocks | Tiles) -> dict[str, int]:
-    """A tiling without the values that say nothing."""
-    return {key: value for key, value in cut._asdict().items() if _IDLE.get(key) != value}
+KNOBS = CannKnobs()
 
 
-def text_of(tiling: Mapping[str, int], name: str | None = None) -> str:
-    """Words that `parse` takes."""
-    left, found = dict(tiling), [name] if name else []
-    if "split_m" in left:
-        left.pop("cores", None)
-    for word, keys in _GROUPS.items():
-        if all(key in left for key in keys):
-            found.append(f"{word}:{'x'.join(str(left.pop(key)) for key in keys)}")
-    return " ".join([*found, *(k if k in _FLAGS else f"{k}:{n}" for k, n in left.items())])
+def spell_out(tiling: Blocks | Tiles) -> dict[str, int]:
+    """Return the fields of a tiling that a pin would have to set."""
+    return {key: value for key, value in tiling._asdict().items() if _IMPLIED.get(key) != value}
 
 
-def _values(key: str, value: str) -> dict[str, int]:
-    keys = _GROUPS.get(key, (key,))
-    sizes = value.lower().split("x") * (2 if key == "step_k" and "x" not in value else 1)
-    if len(sizes) != len(keys) or not all(re.fullmatch("[0-9]{1,15}", each) for each in sizes):
-        raise PlacesimError(f"write it as {key}:{'x'.join('N' * len(keys))}, with whole numbers")
-    return dict(zip(keys, map(int, sizes), strict=True))
+def format_tiling(tiling: Mapping[str, int], name: str | None = None) -> str:
+    """Return the pin for a tiling and a format. A grid of cores implies their number."""
+    sizes = [each for each in tiling.items() if each[0] != "cores" or "split_m" not in tiling]
+    return KNOBS.format(KernelConfig(name, tiling=tuple(sizes)))

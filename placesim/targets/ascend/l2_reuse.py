@@ -1,46 +1,93 @@
-"""How much of each input the L2 cache no longer holds, by the bytes moved since it was touched."""
+"""How much of each input the L2 cache no longer holds, by the bytes moved since its last use."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from placesim.ir import Graph
+from placesim.ir.repeats import Repeat
 from placesim.passes.fusion import FusionGroup
+from placesim.targets.ascend.rules import Rules
+from placesim.targets.ascend.signatures import Operand
 
-# An assumption: a tensor starts to leave when the traffic since its last use is this part of the
-# cache, and is gone when that traffic is this part.
-_FIRST, _LAST = 0.5, 1.25
-_GRADES = 8
+# Miss fractions are rounded to this many steps, so that similar ops share one signature.
+_STEPS = 8
 _NEVER = -1
 
 
-def moved_bytes(group: FusionGroup) -> int:
-    """What it puts through the cache."""
+def count_traffic_bytes(group: FusionGroup) -> int:
+    """Return the bytes that a group puts through the cache."""
     return 0 if group.is_view else group.head.read_bytes + group.ops[-1].written_bytes
 
 
-def cold_parts(
-    graph: Graph, groups: Sequence[FusionGroup], traffic: Sequence[int], l2_bytes: int
-) -> Iterator[list[float]]:
-    """For each step's inputs, from each step's moved bytes. A model runs again and again."""
-    touched: dict[str, int] = {}
-    moved, whole, has_edges = 0, sum(traffic), graph.structure == "dag"
-    for group, own in zip(groups, traffic, strict=True):
-        if has_edges:
-            since = [moved - touched.get(each.name, moved - whole + own) for each in group.inputs]
-            last = moved - (since[0] if group.is_view and since else 0)
-            touched.update((each.name, last) for each in (*group.inputs, *group.outputs))
-            moved += own
-        else:
-            since = [whole - own if each < 0 else each for each in _as_listed(group)]
-        yield [_cold((each + own) / l2_bytes) for each in since]
+def estimate_misses(
+    rules: Rules,
+    graph: Graph,
+    groups: Sequence[FusionGroup],
+    traffic_bytes: Sequence[int],
+    repeats: Sequence[Repeat],
+) -> list[tuple[float, ...]]:
+    """Return the miss fraction of each input of each group, for a model that runs in a loop."""
+    start, end, l2_bytes = rules.l2_eviction.start, rules.l2_eviction.end, rules.l2_bytes
+
+    @cache
+    def to_fraction(distance_bytes: int) -> float:
+        evicted = (distance_bytes / l2_bytes - start) / (end - start)
+        return round(min(max(evicted, 0), 1) * _STEPS) / _STEPS
+
+    hidden_bytes = (sum(traffic_bytes[first:stop]) * (times - 1) for first, stop, times in repeats)
+    run_bytes = sum(traffic_bytes) + sum(hidden_bytes)
+    if graph.has_edges:
+        distances = _measure_distances(groups, traffic_bytes, repeats, run_bytes)
+    else:
+        pairs = zip(groups, traffic_bytes, strict=True)
+        distances = (_read_distances(group, own_bytes, run_bytes) for group, own_bytes in pairs)
+    return [tuple(map(to_fraction, each)) for each in distances]
 
 
-def _as_listed(group: FusionGroup) -> list[int]:
-    """A trace's own guess. Otherwise weights are cold, and the rest was just written."""
-    listed, inputs = group.head.attrs.get("reuse_bytes"), group.inputs
-    if isinstance(listed, tuple) and len(listed) == len(inputs):
-        return [each if isinstance(each, int) else _NEVER for each in listed]
-    return [_NEVER if each.constant else 0 for each in inputs]
+def mark_just_written(rules: Rules, operand: Operand) -> Operand:
+    """Return an operand that the kernel before has written, which misses only if it is large."""
+    is_evicted = operand.size_bytes > rules.l2_bytes * rules.l2_eviction.start
+    return operand.with_misses(float(is_evicted))
 
 
-def _cold(filled: float) -> float:
-    return round(min(max((filled - _FIRST) / (_LAST - _FIRST), 0), 1) * _GRADES) / _GRADES
+def _measure_distances(
+    groups: Sequence[FusionGroup],
+    traffic_bytes: Sequence[int],
+    repeats: Sequence[Repeat],
+    run_bytes: int,
+) -> Iterator[list[int]]:
+    """Yield each group's reuse distances: the bytes from each input's last use to the group's end.
+
+    The clock is the traffic so far, with every instance of a repeat. A view is no use of a tensor.
+    """
+    used_at: dict[str, int] = {}
+    now, ending = 0, {repeat.stop: repeat for repeat in repeats}
+    for at, (group, own_bytes) in enumerate(zip(groups, traffic_bytes, strict=True)):
+        if at in ending and run_bytes:
+            start, stop, times = ending[at]
+            body_bytes = sum(traffic_bytes[start:stop])
+            hidden_bytes = body_bytes * (times - 1)
+            # The steady instance now stands for the last one, so what it or the one before it used
+            # is as recent as ever. Any older use lies behind all the hidden instances. A tensor
+            # that has only been viewed was last used in the previous run, at a negative time.
+            for name in {t.name for g in groups[start:stop] for t in (*g.inputs, *g.outputs)}:
+                if used_at[name] % run_bytes >= now - 2 * body_bytes:
+                    used_at[name] += hidden_bytes
+            now += hidden_bytes
+        end = now + own_bytes
+        distances = [end - used_at.get(each.name, end - run_bytes) for each in group.inputs]
+        stamp = now - distances[0] if group.is_view and distances else now
+        for tensor in (*group.inputs, *group.outputs):
+            used_at[tensor.name] = stamp
+        now = end
+        yield distances
+
+
+def _read_distances(group: FusionGroup, own_bytes: int, run_bytes: int) -> list[int]:
+    """Return the distances that a trace gives. Without any, only weights are not just written."""
+    listed = group.head.attrs.get("reuse_bytes")
+    if isinstance(listed, tuple) and len(listed) == len(group.inputs):
+        gaps = [each if isinstance(each, int) else _NEVER for each in listed]
+    else:
+        gaps = [_NEVER if each.constant else 0 for each in group.inputs]
+    return [run_bytes if each < 0 else each + own_bytes for each in gaps]

@@ -1,4 +1,4 @@
-"""Matmuls and convs as the cube sees them: a batch of products of two matrices."""
+"""Matmuls and convs as the cube sees them: a batch of matmuls over whole fractals."""
 
 from math import prod
 from typing import NamedTuple
@@ -11,95 +11,88 @@ from placesim.targets.ascend.rules import Rules
 from placesim.targets.ascend.signatures import Operand, OpSignature
 
 
-class Side(NamedTuple):
-    """How one operand comes into L1."""
+class Matrix(NamedTuple):
+    """This says how one operand of a matmul comes into L1."""
 
     element_bytes: float
     stride: int = 0
-    """The elements between its rows in ND. It is 0 in a fractal format, which comes in one run."""
+    """Its rows are this many elements apart in ND. A fractal format has 0: it comes in one run."""
     runs_along_k: bool = True
-    fetched: float = 1.0
+    fetched_fraction: float = 1.0
     """An image is fetched once, and unfolded for each kernel position on its way out of L1."""
 
 
 class CubeMatmul(NamedTuple):
-    """Sizes are padded to whole fractals."""
+    """This is a batch of matmuls whose sizes are padded to whole fractals."""
 
     batch: int
     m: int
     k: int
     n: int
     depth: int
-    """How much of k the cube takes in a cycle."""
+    """The cube takes this much of k in a cycle."""
     c0: int
-    a: Side
-    b: Side
+    a: Matrix
+    b: Matrix
     shares_b: bool = True
-    """Every product of the batch has the same second matrix."""
+    """Every matmul of the batch has the same second matrix."""
     splits_k: bool = False
     """Cores may share one sum, as they do for the gradient of a conv's weights."""
 
 
-def depth_of(rules: Rules, signature: OpSignature) -> int:
-    """fp32 runs as HF32 where a trace or the profile says so."""
-    allowed = rules.hf32_matmuls if signature.kind == "matmul" else rules.hf32_convs
-    is_hf32 = allowed if signature.setting("hf32") is None else signature.setting("hf32")
-    name = (
-        "hf32"
-        if signature.dtype == "fp32" and is_hf32 and "hf32" in rules.cube_depth
-        else signature.dtype
-    )
-    usual = max(rules.cube_depth["fp16"] * 16 // DTYPES[signature.dtype].bits, 1)
-    return rules.cube_depth.get(name, usual)
+def find_cube_depth(rules: Rules, signature: OpSignature) -> int:
+    """Return the k that the cube takes in a cycle. fp32 is HF32 if the op or profile says so."""
+    dtype, depths = signature.dtype, rules.cube_depth
+    if dtype == "fp32" and "hf32" in depths:
+        allowed = rules.hf32_matmuls if signature.kind == "matmul" else rules.hf32_convs
+        if allowed if (asked := signature.get_attr("hf32")) is None else asked:
+            return depths["hf32"]
+    return depths.get(dtype) or max(depths["fp16"] * 16 // DTYPES[dtype].bits, 1)
 
 
-def matmul_in_fractals(rules: Rules, signature: OpSignature) -> CubeMatmul:
-    """The product of a job that has a conv's or a matmul's dimensions."""
-    dims, c0, size = signature.dims, usual_c0(signature.dtype), DTYPES[signature.dtype].bits / 8
-    splits_k = signature.setting("variant") == "weight"
+def to_cube_matmul(rules: Rules, signature: OpSignature) -> CubeMatmul:
+    """Return the matmuls of a signature that has a conv's or a matmul's dimensions."""
+    dims, c0 = signature.dims, usual_c0(signature.dtype)
+    splits_k = signature.get_attr("variant") == "weight"
     if isinstance(dims, ConvDims):
-        batch, m, k, n, a, b = _conv(signature, dims, c0, size)
+        batch, m, k, n, a, b = _unfold_conv(signature, dims, c0, splits_k)
         shares_b = dims.groups == 1 and not splits_k
     else:
         assert isinstance(dims, MatmulDims)
         batch, m, k, n = dims.batch, dims.m, dims.k, dims.n
-        first, second = (
-            *signature.inputs,
-            *signature.inputs,
-            *signature.outputs,
-            *signature.outputs,
-        )[:2]
+        # An op may multiply a tensor by itself, and a trace may list no inputs.
+        first, second = ((signature.inputs or signature.outputs) * 2)[:2]
         if (shares_b := prod(second.shape) <= k * n) and signature.kind == "matmul":
             batch, m = 1, batch * m
-        a_along_k = not signature.count("transpose_x")
-        b_along_k = signature.operator == "linear" or bool(signature.count("transpose_y"))
-        a = _side(first, k if a_along_k else m, a_along_k)
-        b = _side(second, k if b_along_k else n, b_along_k)
-    m, n, k = (round_up(max(n, 1), step) for n, step in ((m, 16), (n, 16), (k, c0)))
-    return CubeMatmul(
-        max(batch, 1), m, k, n, depth_of(rules, signature), c0, a, b, shares_b, splits_k
-    )
+        a_along_k = not signature.get_count("transpose_x")
+        b_along_k = signature.operator == "linear" or bool(signature.get_count("transpose_y"))
+        a = _describe_matrix(first, k if a_along_k else m, a_along_k)
+        b = _describe_matrix(second, k if b_along_k else n, b_along_k)
+    m, n, k = round_up(m or 1, FRACTAL_ROWS), round_up(n or 1, FRACTAL_ROWS), round_up(k or 1, c0)
+    depth = find_cube_depth(rules, signature)
+    return CubeMatmul(batch or 1, m, k, n, depth, c0, a, b, shares_b, splits_k)
 
 
-def _side(operand: Operand, row: int, along_k: bool) -> Side:
-    stride = 0 if operand.form.layout else row
-    return Side(DTYPES[operand.form.dtype].bits / 8, stride, along_k)
+def _describe_matrix(operand: Operand, row_elements: int, runs_along_k: bool) -> Matrix:
+    stride = 0 if operand.format.layout else row_elements
+    return Matrix(DTYPES[operand.format.dtype].bits / 8, stride, runs_along_k)
 
 
-def _conv(
-    signature: OpSignature, dims: ConvDims, c0: int, size: float
-) -> tuple[int, int, int, int, Side, Side]:
-    """Groups with few channels are merged until they fill a fractal, with zeros between them."""
-    ins, outs = (max(each // dims.groups, 1) for each in (dims.in_channels, dims.out_channels))
+def _unfold_conv(
+    signature: OpSignature, dims: ConvDims, c0: int, is_weight_gradient: bool
+) -> tuple[int, int, int, int, Matrix, Matrix]:
+    """Return batch, m, k, n and both matrices. Narrow groups are merged to fill a fractal."""
+    ins, outs = max(dims.in_channels // dims.groups, 1), max(dims.out_channels // dims.groups, 1)
     merged = min(dims.groups, max(FRACTAL_ROWS // min(ins, outs), 1))
     groups, taps = ceil_div(dims.groups, merged) * dims.passes, prod(dims.kernel)
-    given, made = (max(prod(each), 1) for each in (dims.in_size, dims.out_size))
-    ins, outs, plain = ins * merged, outs * merged, Side(size)
-    if signature.setting("variant") == "weight":
-        image = Side(size, fetched=min(given / (made * taps or 1), 1))
-        depth = dims.batch * round_up(made, FRACTAL_ROWS)
-        return groups, outs, depth, round_up(ins, c0) * taps, plain, image
-    if signature.kind == "conv_backward":
-        ins, outs, given, made = outs, ins, made, given
-    image = Side(size, fetched=min(given / (made * taps or 1), 1))
-    return dims.batch * groups, made, round_up(ins, c0) * taps, outs, image, plain
+    in_pixels, out_pixels = prod(dims.in_size) or 1, prod(dims.out_size) or 1
+    ins, outs, dense = ins * merged, outs * merged, Matrix(DTYPES[signature.dtype].bits / 8)
+    if signature.kind == "conv_backward" and not is_weight_gradient:
+        ins, outs, in_pixels, out_pixels = outs, ins, out_pixels, in_pixels
+    image = Matrix(
+        dense.element_bytes, fetched_fraction=min(in_pixels / (out_pixels * taps or 1), 1)
+    )
+    patch = round_up(ins, c0) * taps
+    if is_weight_gradient:
+        return groups, outs, dims.batch * round_up(out_pixels, FRACTAL_ROWS), patch, dense, image
+    return dims.batch * groups, out_pixels, patch, outs, image, dense

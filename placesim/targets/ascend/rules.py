@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.hardware import Profile
 from placesim.hardware.loader import load_profile, profile_names
 from placesim.hardware.schema import Count, Milliseconds, Rate
 from placesim.ir.dtypes import DTYPES
+from placesim.ir.kinds import KINDS
 from placesim.ir.operators import checked_names
 from placesim.strict_models import Record
 
@@ -18,10 +19,14 @@ CUBE, VECTOR, AICPU, HOST = DEVICES = ("cube", "vector", "aicpu", "host")
 L1, L0A, L0B, L0C, UB = BUFFERS = ("l1", "l0a", "l0b", "l0c", "ub")
 
 Cores = Annotated[int, Field(ge=1, le=4096)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Multiple = Annotated[float, Field(ge=0, le=1e6)]
+Amount = Annotated[int, Field(ge=0, le=4096)]
+Rows = Annotated[int, Field(ge=16, le=2**16, multiple_of=16)]
 
 
 class Paths(Record):
-    """Bytes that one core moves in a cycle. GM is the global memory: HBM, through the L2 cache."""
+    """These are the bytes that a core moves in a cycle. GM is HBM, reached through the L2 cache."""
 
     l2: Rate
     """All the cores together move this for each cube core."""
@@ -35,7 +40,7 @@ class Paths(Record):
 
 
 class Cycles(Record):
-    """What single events take."""
+    """These are the cycles that single events take."""
 
     transfer: Rate
     burst: Rate
@@ -46,14 +51,64 @@ class Cycles(Record):
 
 
 class Pcie(Record):
-    """Copies to and from the host."""
+    """This is the cost of a copy to or from the host."""
 
     latency_ms: Milliseconds
     gb_per_s: Rate
 
 
+class L2Eviction(Record):
+    """A tensor leaves the cache while the traffic since its last use is between these fractions."""
+
+    start: Multiple
+    end: Multiple
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.end <= self.start:
+            raise PlacesimError("end must be greater than start")
+        return self
+
+
+class CubeKernels(Record):
+    """These figures describe how CANN's own matmuls and convs are tiled and loaded."""
+
+    base_sizes: Annotated[list[Rows], Field(min_length=1, max_length=64)]
+    line_bytes: Count
+    aliasing_bytes: Count
+    aliasing_penalty: Multiple
+    least_split_k_steps: Count
+    quantised_rows: Count
+
+
+class VectorKernels(Record):
+    """These figures describe how CANN's own vector kernels use the cores and UB."""
+
+    least_bytes_per_core: Count
+    streamed_fraction: Fraction
+    smooth_instructions: Amount
+    pool_instructions: Amount
+    ragged_row_penalty: Multiple
+    scratch_values: dict[str, Amount]
+
+    @field_validator("scratch_values")
+    @classmethod
+    def _check_kinds(cls, values: dict[str, int]) -> dict[str, int]:
+        if strangers := values.keys() - KINDS.keys():
+            raise unknown_name("op kind", min(strangers), KINDS)
+        return values
+
+
+class AttentionKernels(Record):
+    """These figures describe how CANN's flash attention works through its scores."""
+
+    block_queries: Rows
+    score_bytes: Amount
+    block_transfers: Amount
+
+
 class Rules(Record):
-    """The hardware, and how CANN is set to drive it. docs/ascend.md describes each key."""
+    """This describes the hardware and how CANN drives it. docs/ascend.md explains each key."""
 
     socs: list[str]
     cube_cores: Cores
@@ -65,10 +120,16 @@ class Rules(Record):
     least_c0: Annotated[int, Field(ge=1, le=64)]
     bytes_per_cycle: Paths
     cycles: Cycles
+    l2_eviction: L2Eviction
+    cube_kernels: CubeKernels
+    vector_kernels: VectorKernels
+    attention_kernels: AttentionKernels
     pcie: Pcie
     mode: Literal["graph", "eager"]
     graph_gap_ms: Milliseconds
     eager_launch_ms: Milliseconds
+    loop_call_ms: Milliseconds
+    unhidden_fraction: Fraction
     converted_float: Literal["none", "fp16", "bf16", "fp32"]
     hf32_convs: bool
     hf32_matmuls: bool
@@ -81,11 +142,11 @@ class Rules(Record):
     no_aicpu_ops: list[str]
     host_ops: list[str]
 
-    _are_known = field_validator("widened_ops", "no_aicpu_ops", "host_ops")(checked_names)
+    _check_ops = field_validator("widened_ops", "no_aicpu_ops", "host_ops")(checked_names)
 
     @field_validator("dtypes", "casts")
     @classmethod
-    def _has_known_names(cls, table: dict[str, list[str] | dict[str, str]]) -> object:
+    def _check_names(cls, table: dict[str, list[str] | dict[str, str]]) -> object:
         checked_names(list(table))
         for entry in table.values():
             names = {*entry, *(entry.values() if isinstance(entry, dict) else ())}
@@ -95,7 +156,7 @@ class Rules(Record):
 
     @field_validator("cube_depth")
     @classmethod
-    def _has_fp16(cls, depths: dict[str, int]) -> dict[str, int]:
+    def _check_depths(cls, depths: dict[str, int]) -> dict[str, int]:
         if strangers := depths.keys() - {"hf32", *DTYPES}:
             raise unknown_name("dtype", min(strangers), DTYPES)
         if "fp16" not in depths:
@@ -105,34 +166,38 @@ class Rules(Record):
 
 @dataclass(frozen=True, slots=True)
 class Chip:
-    """All that a kernel's tiling and time depend on."""
+    """A chip holds all that a kernel's tiling and time depend on."""
 
     name: str
     rules: Rules
-    buffers: dict[str, int]
-    """The bytes of each, in one core."""
+    buffer_bytes: dict[str, int]
+    """This has the size of each buffer of one core."""
     hbm_gb_per_s: float
-    levels: tuple[str, str]
-    """What results call the device's main memory, and the host's."""
-    tuned: Rules
-    """Those whose rates the usual blocks are chosen for: the built-in chip's, where it has one."""
+    memories: tuple[str, str]
+    """These are the profile's names for the device's main memory and for the host's."""
+    tuned_for: Rules
+    """Default blocks are chosen for these rates: the built-in chip's, where there is one."""
 
 
-def chip_of(profile: Profile, rules: Rules) -> Chip:
-    """The chip of a profile, whose devices and memories must be an Ascend's."""
+def build_chip(profile: Profile, rules: Rules) -> Chip:
+    """Return the chip of a profile, or raise if its devices and memories are not an Ascend's."""
     if profile.devices.keys() != set(DEVICES) or profile.estimator or profile.links:
         raise PlacesimError(
             f"devices: an Ascend profile has {', '.join(DEVICES)}, and no links or estimator"
         )
     if missing := set(BUFFERS) - profile.memories.keys():
         raise PlacesimError(f"memories.{min(missing)}: this key is required")
-    buffers = {name: profile.memories[name].capacity_bytes for name in BUFFERS}
-    own, host = (profile.memories[profile.devices[name].memory].level for name in (CUBE, HOST))
-    hbm_gb_per_s, tuned = profile.devices[CUBE].bandwidth_gb_per_s, _shipped(profile.chip) or rules
-    return Chip(profile.name, rules, buffers, hbm_gb_per_s, (own, host), tuned)
+    return Chip(
+        profile.name,
+        rules,
+        {name: profile.memories[name].capacity_bytes for name in BUFFERS},
+        profile.devices[CUBE].bandwidth_gb_per_s,
+        (profile.devices[CUBE].memory, profile.devices[HOST].memory),
+        _load_built_in_rules(profile.chip) or rules,
+    )
 
 
 @cache
-def _shipped(chip: str | None) -> Rules | None:
+def _load_built_in_rules(chip: str | None) -> Rules | None:
     profile = load_profile(chip) if chip and chip in profile_names() else None
     return Rules.model_validate(profile.rules) if profile and profile.family == "ascend" else None

@@ -6,19 +6,26 @@ from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.ir import Graph, Tensor
+from placesim.ir.diagnostics import Diagnostic, note
 from placesim.lowering.runtime_options import CHECK_ACCURACY, UNPACKED_FREE, Lever, RuntimeOptions
 from placesim.passes import precision
 from placesim.passes.precision import Precision
-from placesim.targets.ascend.quantisation import quantise_inputs
+from placesim.targets.ascend.dtypes import quantise_inputs
 from placesim.targets.ascend.signatures import is_traced
 
 
-class Cann(RuntimeOptions):
+class CannOptions(RuntimeOptions):
     """The cube multiplies int8 by int8. Narrow weights alone are unpacked on their way in."""
 
     weights = ("fp16", "bf16", "fp32", "int8", "int4")
     activations = ("fp16", "bf16", "fp32", "int8")
-    rates = (*RuntimeOptions.rates, "rules.clock_ghz", "rules.pcie.*")
+    rates = (
+        *RuntimeOptions.rates,
+        "rules.clock_ghz",
+        "rules.pcie.*",
+        "rules.loop_call_ms",
+        "rules.unhidden_fraction",
+    )
     runtime_settings = frozenset(
         {
             "rules.mode",
@@ -29,13 +36,8 @@ class Cann(RuntimeOptions):
         }
     )
 
-    @property
-    def has_fixed_gaps(self) -> bool:
-        """Run eagerly, a long kernel hides the launch of the next."""
-        return bool(self.profile.rules["mode"] == "graph")
-
     def own(self, asked: Precision) -> Precision:
-        """An older chip has no bf16."""
+        """Return a precision in the chip's own types, with fp16 for one that it lacks."""
         lacking = self.profile.rules["lacking_dtypes"]
         weights, activations = (
             "fp16" if each in lacking else each for each in super().own(asked)[:2]
@@ -63,28 +65,25 @@ class Cann(RuntimeOptions):
 
         return precision.with_weights(graph, convert, "matmul", "conv", "recurrent")
 
-    def remarks(self, wanted: Precision) -> Iterator[str]:
-        """No timing of a product with narrow weights alone is in the fit."""
+    def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
+        """Yield which tensors are narrow. The fit has no timing of narrow weights alone."""
         if wanted.activations == "int8":
-            yield "Matmuls and convs with weights take int8 inputs, and other floats have 16 bits."
+            yield note("ascend.int8_inputs")
         elif wanted.weights in ("int8", "int4"):
-            yield (
-                "Only the matmuls' weights are that narrow, and unpacking them is taken as free. "
-                "A conv's weights have 16 bits unless its activations are int8 too."
-            )
+            yield note("ascend.narrow_weights")
 
     def usual(self, graph: Graph) -> Mapping[str, Any]:
-        """CANN keeps a model's types, and inference is usually in 16 bits."""
+        """Return fp16 for a wider model, as CANN keeps its types and inference has 16 bits."""
         is_wide = precision.mainly(graph)[0] in ("fp32", "fp64")
         return {"activations": "fp16"} if is_wide and not graph.recording else {}
 
     def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
-        """A profiler's times leave the gaps out."""
-        is_trace = any(map(is_traced, graph.ops)) or not graph.has_shapes
+        """Return the profile's mode, or 'kernels only' for a trace, whose times have no gaps."""
+        is_trace = not graph.has_shapes or (graph.recording and any(map(is_traced, graph.ops)))
         return "kernels only" if is_trace else str(self.profile.rules["mode"])
 
     def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
-        """Graph mode, weights in the cube's own format, and one step down in precision."""
+        """Yield graph mode, weights in the cube's own format, and one step down in precision."""
         mode, (activations, weights) = self.dispatch_of(graph, devices), precision.mainly(graph)
         if mode == "eager":
             yield Lever("Compile the model as one graph", {"rules.mode": "graph"})

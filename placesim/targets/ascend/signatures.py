@@ -1,7 +1,8 @@
-"""A kernel's work without its names, so that equal layers are worked out once."""
+"""A kernel's work without its names, so that equal layers are lowered once."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
+from __future__ import annotations
+
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from placesim.lowering import cost_classes
 from placesim.names import by_name
 from placesim.passes.fusion import FusionGroup, is_scale_or_bias
 
-_SETTINGS = (
+_ATTRIBUTES = (
     *("axes", "axis", "perm", "transpose_x", "transpose_y", "is_causal"),
     *("blocks", "cores", "fused", "hf32", "in_a_loop", "quantizes_input", "variant"),
 )
@@ -28,51 +29,48 @@ _VARIANTS = by_name(
         "cumsum": "running",
     }
 )
-_SIDE_ROLES = ("cond", "indices", "mask")
+_SIDE_ROLES = frozenset(("cond", "indices", "mask"))
+_IN_PLACE = ("scatter", "update")
 
 
 class TensorFormat(NamedTuple):
-    """How a tensor is held."""
+    """A format says how and where a tensor is stored. A layout of None is ND."""
 
     dtype: str
     layout: Layout | None = None
-    """None is ND."""
     is_on_host: bool = False
 
     @property
-    def format(self) -> str:
-        """CANN's name for the layout."""
+    def name(self) -> str:
+        """Return CANN's name for the layout."""
         return (self.layout and self.layout.format) or ND
 
 
 class Operand(NamedTuple):
-    """A tensor as one kernel meets it."""
+    """An operand is a tensor as one kernel reads or writes it. `make_operand` fills its sizes."""
 
     shape: Shape
-    form: TensorFormat
-    constant: bool = False
-    touched: float = 1.0
-    cold: float = 1.0
-    """The part that the L2 cache does not hold."""
+    format: TensorFormat
+    is_constant: bool
+    touched_fraction: float
+    miss_fraction: float
+    """The L2 cache does not hold this part of it."""
+    elements: int
+    """This count includes padding, as both sizes do."""
+    size_bytes: int
+    moved_bytes: int
 
-    @property
-    def elements(self) -> int:
-        """Padding included."""
-        return _padded(self.shape, self.form.layout)
+    def with_format(self, new: TensorFormat) -> Operand:
+        """Return the same tensor, stored in another format."""
+        return self if new == self.format else make_operand(self.shape, new, *self[2:5])
 
-    @property
-    def size_bytes(self) -> int:
-        """Its room."""
-        return DTYPES[self.form.dtype].size_bytes(self.elements)
-
-    @property
-    def moved_bytes(self) -> int:
-        """What the kernel moves of it."""
-        return round(self.size_bytes * self.touched)
+    def with_misses(self, miss_fraction: float) -> Operand:
+        """Return the same tensor with another part of it missing from the L2 cache."""
+        return Operand(*self[:4], miss_fraction, *self[5:])
 
 
 class OpSignature(NamedTuple):
-    """An op, with those that are fused onto it."""
+    """A signature describes one kernel: an op, with any that are fused onto it."""
 
     kernel: str
     operator: str
@@ -82,40 +80,108 @@ class OpSignature(NamedTuple):
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     dims: Dims | None = None
-    settings: tuple[tuple[str, Attribute], ...] = ()
+    attrs: tuple[tuple[str, Attribute], ...] = ()
     is_traced: bool = False
     """It is a kernel already, whose tensors are as a file gives them."""
 
-    def setting(self, key: str) -> Attribute | None:
-        """One of the op's attributes."""
-        return next((value for name, value in self.settings if name == key), None)
+    def get_attr(self, key: str) -> Attribute | None:
+        """Return one of the op's attributes, or None if it is not set."""
+        return dict(self.attrs).get(key) if self.attrs else None
 
-    def count(self, key: str) -> int:
-        """A whole-number or boolean attribute, and 0 without one."""
-        return max(value, 0) if isinstance(value := self.setting(key), int) else 0
+    def get_count(self, key: str) -> int:
+        """Return a whole-number or boolean attribute, or 0 if it is not set."""
+        value = dict(self.attrs).get(key) if self.attrs else None
+        return max(value, 0) if isinstance(value, int) else 0
+
+    def with_operands(
+        self, inputs: Sequence[Operand], outputs: Sequence[Operand], dtype: str | None = None
+    ) -> OpSignature:
+        """Return the same op on other operands, and perhaps computing in another type."""
+        return OpSignature(*self[:4], dtype or self.dtype, tuple(inputs), tuple(outputs), *self[7:])
+
+
+def make_operand(
+    shape: Shape,
+    stored: TensorFormat,
+    is_constant: bool = False,
+    touched: float = 1.0,
+    miss_fraction: float = 1.0,
+) -> Operand:
+    """Return an operand with the sizes that follow from its shape and format."""
+    elements = prod(stored.layout.padded_shape(shape) if stored.layout else shape)
+    size_bytes = DTYPES[stored.dtype].size_bytes(elements)
+    moved_bytes = round(size_bytes * touched)
+    return Operand(
+        shape, stored, is_constant, touched, miss_fraction, elements, size_bytes, moved_bytes
+    )
+
+
+def describe_op(group: FusionGroup, miss_fractions: Sequence[float]) -> OpSignature:
+    """Return a group's signature, given how much of each input misses the L2 cache."""
+    op, is_kernel = group.head, is_traced(group.head)
+    attrs = {key: op.attrs[key] for key in _ATTRIBUTES if key in op.attrs} if op.attrs else {}
+    if epilogue := group.ops[1:]:
+        # The cube has a scale and a bias in its weights, and does a relu on the way out of L0C.
+        free = (each.operator == "relu" or is_scale_or_bias(each) for each in epilogue if op.dims)
+        if fused := len(epilogue) - sum(free):
+            attrs["fused"] = fused
+    inputs = [
+        _describe_tensor(tensor, _find_read_fraction(group, tensor, is_kernel), miss_fraction)
+        for tensor, miss_fraction in zip(group.inputs, miss_fractions, strict=True)
+    ]
+    outputs = [_describe_tensor(t, _find_written_fraction(op, t, inputs)) for t in group.outputs]
+    lead = find_lead(op)
+    return OpSignature(
+        op.type if is_kernel or op.kind == "unknown" else names.kernel_of(op.operator),
+        op.operator,
+        op.kind,
+        _classify(op, lead),
+        lead.dtype,
+        tuple(inputs),
+        tuple(outputs),
+        op.dims,
+        tuple(attrs.items()),
+        is_kernel,
+    )
+
+
+def describe_conversion(source: Operand, wanted: TensorFormat) -> OpSignature:
+    """Return the Memcpy, Cast or TransData that changes one thing about a tensor's format."""
+    old = source.format
+    if source.touched_fraction != 1:
+        source = make_operand(source.shape, old, source.is_constant, 1.0, source.miss_fraction)
+    operands = (source,), (make_operand(source.shape, wanted),)
+    if wanted.is_on_host != old.is_on_host:
+        return OpSignature("Memcpy", "relayout", "copy", "copy", old.dtype, *operands)
+    if wanted.dtype != old.dtype:
+        return OpSignature("Cast", "cast", "cast", "cast", old.dtype, *operands)
+    cost_class = _classify_relayout(old.layout, wanted.layout)
+    return OpSignature("TransData", "relayout", "copy", cost_class, old.dtype, *operands)
 
 
 def is_traced(op: Op) -> bool:
-    """Whether a profiler or a kernel config describes it."""
-    return any(each.layout and each.layout.format for each in (*op.outputs, *op.inputs))
+    """Return whether a profiler or a kernel config describes an op."""
+    return any(each.layout.format for each in op.outputs + op.inputs if each.layout)
 
 
 def moves_nothing(group: FusionGroup) -> bool:
-    """A view, or a transpose that only moves axes of size 1, which CANN takes for a reshape."""
-    op, perm = group.head, group.head.attrs.get("perm")
+    """Return whether CANN takes a group for a reshape, as it does a transpose of axes of size 1."""
+    op = group.head
     if op.kind != "transpose" or len(group.ops) > 1 or len(op.inputs) != 1 or is_traced(op):
         return group.is_view
-    given, made = ([n for n in t.shape if n != 1] for t in (op.inputs[0], op.outputs[0]))
-    if isinstance(perm, tuple) and set(perm) == set(range(len(op.inputs[0].shape))):
-        moved = [int(at) for at in perm if op.inputs[0].shape[int(at)] != 1]
+    shape, perm = op.inputs[0].shape, op.attrs.get("perm")
+    if isinstance(perm, tuple) and set(perm) == set(range(len(shape))):
+        moved = [int(at) for at in perm if shape[int(at)] != 1]
         return moved == sorted(moved)
-    return given == made and len(set(given)) == len(given)
+    before, after = ([n for n in each if n != 1] for each in (shape, op.outputs[0].shape))
+    return before == after and len(set(before)) == len(before)
 
 
-def leading(op: Op) -> Tensor:
-    """The tensor whose dtype the op computes in."""
-    roles = op.roles or ("",) * len(op.inputs)
-    data = [t for role, t in zip(roles, op.inputs, strict=True) if role not in _SIDE_ROLES]
+def find_lead(op: Op) -> Tensor:
+    """Return the tensor whose dtype an op computes in."""
+    data: Sequence[Tensor] = op.inputs
+    if not _SIDE_ROLES.isdisjoint(op.roles):
+        data = [t for role, t in zip(op.roles, data, strict=True) if role not in _SIDE_ROLES]
     if op.kind == "fill" or not data:
         return (op.outputs or op.inputs)[0]
     if op.kind not in ("elementwise", "conv_backward"):
@@ -124,113 +190,63 @@ def leading(op: Op) -> Tensor:
 
 
 def is_inexact(dtype: str) -> bool:
-    """A float of any kind, or a complex type."""
+    """Return whether a dtype is a float of any kind, or complex."""
     return dtype.startswith(("fp", "bf", "hifloat", "complex"))
 
 
-def job_of(group: FusionGroup, cold: Sequence[float]) -> OpSignature:
-    """`cold` has a part for each of the step's inputs."""
-    op = group.head
-    settings = {key: op.attrs[key] for key in _SETTINGS if key in op.attrs}
-    # A product has its scale and bias in its weights, and does a relu on the way out of L0C.
-    free = (each.operator == "relu" or is_scale_or_bias(each) for each in group.ops[1:] if op.dims)
-    if fused := len(group.ops) - 1 - sum(free):
-        settings["fused"] = fused
-    traced = is_traced(op)
-    inputs = tuple(
-        _operand(tensor, touched, part)
-        for tensor, touched, part in zip(group.inputs, _read(group, traced), cold, strict=True)
-    )
-    return OpSignature(
-        op.type if traced or op.kind == "unknown" else names.kernel_of(op.operator),
-        op.operator,
-        op.kind,
-        _class_of(op),
-        leading(op).dtype,
-        inputs,
-        tuple(_written(group, inputs)),
-        op.dims,
-        tuple(settings.items()),
-        traced,
-    )
-
-
-def row_key(op: Op) -> Hashable:
-    """The same for the repeats of a trace's row, which share their inputs."""
-    made = ((each.shape, each.dtype, each.layout, each.strides) for each in op.outputs)
-    meaning = op.type, op.same_as, op.kind, op.roles, op.recorded and op.recorded.backend
-    return *meaning, op.inputs, op.dims, *map(op.attrs.get, _SETTINGS), *made
-
-
-def conversion(given: Operand, form: TensorFormat) -> OpSignature:
-    """The Cast or TransData that changes one thing about a tensor."""
-    made = Operand(given.shape, form)
-    given = given._replace(touched=1.0)
-    if form.dtype != given.form.dtype:
-        return OpSignature("Cast", "cast", "cast", "cast", given.form.dtype, (given,), (made,))
-    cost_class = _relayout_class(given.form.layout, form.layout)
-    return OpSignature("TransData", "relayout", "copy", cost_class, form.dtype, (given,), (made,))
-
-
-@lru_cache(maxsize=2**14)
-def _padded(shape: Shape, layout: Layout | None) -> int:
-    return prod(layout.padded_shape(shape) if layout else shape)
-
-
-def _operand(tensor: Tensor, touched: float = 1.0, cold: float = 1.0) -> Operand:
+def _describe_tensor(tensor: Tensor, touched: float, miss_fraction: float = 1.0) -> Operand:
     layout = tensor.layout if tensor.layout and tensor.layout.format != ND else None
-    return Operand(
-        tensor.held_shape, TensorFormat(tensor.dtype, layout), tensor.constant, touched, cold
-    )
+    stored = TensorFormat(tensor.dtype, layout)
+    return make_operand(tensor.held_shape, stored, tensor.constant, touched, miss_fraction)
 
 
-def _read(group: FusionGroup, traced: bool) -> Iterator[float]:
-    """A scatter's kernel works in place, and leaves the rest of its target alone."""
-    op, made = group.head, [each.shape for each in group.outputs]
-    for tensor in group.inputs:
-        is_target = op.kind in ("scatter", "update") and tensor.shape in made
-        is_folded = tensor.constant and tensor not in op.inputs
-        is_replaced = traced and op.type == "Assign" and tensor is op.inputs[0]
-        is_idle = (is_target and len(op.inputs) > 1) or is_folded or is_replaced
-        yield 0.0 if is_idle or op.kind == "fill" else touched_fraction(op, tensor)
-
-
-def _written(group: FusionGroup, inputs: Sequence[Operand]) -> Iterator[Operand]:
+def _find_read_fraction(group: FusionGroup, tensor: Tensor, is_kernel: bool) -> float:
+    """Return how much of an input is read. A scatter leaves the rest of its target alone."""
     op = group.head
-    updates = max((each.elements for each in inputs if each.touched), default=0)
-    for tensor in group.outputs:
-        is_partial = op.kind in ("scatter", "update") and tensor.elements
-        yield _operand(tensor, min(updates / tensor.elements, 1.0) if is_partial else 1.0)
+    may_update = op.kind in _IN_PLACE and len(op.inputs) > 1
+    is_target = may_update and any(each.shape == tensor.shape for each in group.outputs)
+    is_folded = tensor.constant and len(group.ops) > 1 and tensor not in op.inputs
+    is_replaced = is_kernel and op.type == "Assign" and tensor is op.inputs[0]
+    if is_target or is_folded or is_replaced or op.kind == "fill":
+        return 0.0
+    return touched_fraction(op, tensor)
 
 
-def _class_of(op: Op) -> str:
+def _find_written_fraction(op: Op, tensor: Tensor, inputs: Sequence[Operand]) -> float:
+    if op.kind not in _IN_PLACE or not tensor.elements:
+        return 1.0
+    updates = max((each.elements for each in inputs if each.touched_fraction), default=0)
+    return min(updates / tensor.elements, 1.0)
+
+
+def _classify(op: Op, lead: Tensor) -> str:
+    """Return the cost class of the kernel that an op leads."""
     variant = op.attrs.get("variant") or _VARIANTS.get(op.operator)
-    given, made = (next(iter(each), leading(op)) for each in (op.inputs, op.outputs))
+    x, y, bits = (*op.inputs, lead)[0], (*op.outputs, lead)[0], DTYPES[lead.dtype].bits
     if op.operator == "relayout":
-        return _relayout_class(given.layout, made.layout)
+        return _classify_relayout(x.layout, y.layout)
     if op.operator.endswith("_backward") and not op.kind.endswith("_backward"):
         variant = "backward"
-    elif op.kind == "matmul" and DTYPES[leading(op).dtype].bits < 16:
+    elif op.kind == "matmul" and bits < 16:
         variant = "quantized"
-    elif op.kind == "elementwise" and not variant and DTYPES[leading(op).dtype].bits > 32:
+    elif op.kind == "elementwise" and not variant and bits > 32:
         variant = "wide"
-    elif op.kind == "transpose" and not _keeps_rows(given.shape, made.shape, op.attrs.get("perm")):
+    elif op.kind == "transpose" and not _keeps_last_axis(x.shape, y.shape, op.attrs.get("perm")):
         variant = "inner"
-    elif op.kind == "softmax" and op.attrs.get("axis", -1) not in (-1, len(given.shape) - 1):
+    elif op.kind == "softmax" and op.attrs.get("axis", -1) not in (-1, len(x.shape) - 1):
         variant = "strided"
-    is_plain = isinstance(variant, str) and variant.isascii() and variant.isalpha()
+    is_word = isinstance(variant, str) and variant.isascii() and variant.isalpha()
     # A 1 x 1 conv runs in the same kernel as any other.
-    return f"{op.kind}-{variant}" if is_plain else cost_classes.of(op).removesuffix("-pointwise")
+    return f"{op.kind}-{variant}" if is_word else cost_classes.of(op).removesuffix("-pointwise")
 
 
-def _keeps_rows(given: Shape, made: Shape, perm: Attribute | None) -> bool:
-    """Whether a transpose leaves the last axis where it is."""
+def _keeps_last_axis(before: Shape, after: Shape, perm: Attribute | None) -> bool:
     if isinstance(perm, tuple) and perm:
         return perm[-1] in (-1, len(perm) - 1)
-    return given[-1:] == made[-1:] and given != made
+    return before[-1:] == after[-1:] and before != after
 
 
-def _relayout_class(*layouts: Layout | None) -> str:
-    """NZ moves whole blocks of a row. The other formats put the channels last."""
+def _classify_relayout(*layouts: Layout | None) -> str:
+    """Return a TransData's class. NZ moves whole blocks of a row, and the rest permute channels."""
     formats = {each.format for each in layouts if each}
     return "copy-fractal" if formats <= {ND, NZ} else "copy-relayout"

@@ -1,151 +1,141 @@
-"""The format that each kernel takes and leaves, and the conversions between two forms."""
+"""The format that each kernel takes and leaves, and the conversions between two formats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from placesim.frontends.cann import layouts
-from placesim.frontends.cann.layouts import FRACTAL_Z, NC1HWC0, ND, NZ, Shape
+from placesim.frontends.cann.layouts import FRACTAL_Z, NC1HWC0, ND, NZ, layout_of, usual_c0
 from placesim.ir import ConvDims, Layout
 from placesim.ir.dtypes import DTYPES
 from placesim.targets.ascend.rules import Rules
 from placesim.targets.ascend.signatures import Operand, OpSignature, TensorFormat
 
-Layouts = tuple[list[Layout | None], list[Layout | None]]
-"""Of a kernel's inputs and outputs. None is ND."""
-
 _POINTWISE = ("activation", "cast", "elementwise", "transcendental")
 _BY_ROWS = ("layer_norm", "softmax")
 
 
-def formats_of(rules: Rules, signature: OpSignature) -> list[str]:
-    """Those that its kernel can work in, the usual one first. `job` has its inputs as they lie."""
-    if signature.is_traced:
-        return [next((each.form.format for each in signature.outputs), ND)]
-    if signature.kind.startswith("conv") or (signature.kind == "pool" and _is_image(signature)):
+def list_formats(rules: Rules, op: OpSignature) -> list[str]:
+    """Return the formats that a kernel can work in, default first, given its inputs as stored."""
+    if op.kind.startswith("conv") or (op.kind == "pool" and _is_image(op)):
         return [rules.conv_format]
-    if signature.kind == "matmul":
-        return list(dict.fromkeys((rules.matmul_format, NZ)))
-    held = {ND: 0}
-    for each in (each for each in signature.inputs if not each.constant):
-        if _can_follow(signature, each):
-            held[each.form.format] = held.get(each.form.format, 0) + each.size_bytes
-    # A tie goes to the cube's format, which the next product is likely to want.
-    return sorted(held, key=lambda name: (-held[name], name == ND))
+    if op.kind == "matmul":
+        return [NZ] if rules.matmul_format == NZ else [ND, NZ]
+    held_bytes = {ND: 0}
+    for each in op.inputs:
+        if not each.is_constant and _can_follow(op, each):
+            held_bytes[each.format.name] = held_bytes.get(each.format.name, 0) + each.size_bytes
+    # A tie goes to the cube's format, which the next matmul or conv is likely to want.
+    return sorted(held_bytes, key=lambda name: (-held_bytes[name], name == ND))
 
 
-def layouts_in(rules: Rules, signature: OpSignature, name: str) -> Layouts:
-    """The layouts of a kernel that works in one of its formats."""
-    inputs: list[Layout | None] = [None] * len(signature.inputs)
-    outputs: list[Layout | None] = [None] * len(signature.outputs)
-    if signature.kind == "matmul":
-        for at, each in enumerate(signature.inputs[:2]):
-            is_weight = each.constant and at == 1 and rules.weight_format == NZ
-            inputs[at] = _layout(rules, NZ, each) if name == NZ or is_weight else None
-        outputs[:1] = [
-            _layout(rules, NZ, each) if name == NZ else None for each in signature.outputs[:1]
+def choose_layouts(
+    rules: Rules, op: OpSignature, dtypes: Sequence[str], name: str
+) -> list[Layout | None]:
+    """Return the layout of each input and then each output, for a kernel in the named format.
+
+    `dtypes` are the types that the kernel has for them, in the same order. None is ND.
+    """
+    operands, count = op.inputs + op.outputs, len(op.inputs)
+    if op.kind == "matmul":
+        fractal = {*range(min(count, 2)), count} if name == NZ else set()
+        if count > 1 and op.inputs[1].is_constant and rules.weight_format == NZ:
+            fractal.add(1)
+        return [
+            _make_layout(rules, NZ, each, dtypes[at]) if at in fractal else None
+            for at, each in enumerate(operands)
         ]
-    elif name != ND and isinstance(signature.dims, ConvDims):
-        return _of_a_conv(rules, signature, signature.dims)
-    elif name != ND:
-        lead = next(
-            (each for each in signature.inputs if each.form.format == name), signature.inputs[0]
-        )
-        layout = lead.form.layout or _layout(rules, name, lead, _pooled_channels(signature))
-        inputs, outputs = (
-            [layout if _is_alike(each, lead, layout) else None for each in side]
-            for side in (signature.inputs, signature.outputs)
-        )
-    return inputs, outputs
+    if name == ND:
+        return [None] * len(operands)
+    if isinstance(op.dims, ConvDims):
+        return list(_choose_conv_layouts(rules, op, dtypes, op.dims))
+    at = next((at for at, each in enumerate(op.inputs) if each.format.name == name), 0)
+    lead = op.inputs[at]
+    layout = lead.format.layout or _make_layout(rules, name, lead, dtypes[at], _find_channels(op))
+    return [layout if _is_alike(each, lead, layout) else None for each in operands]
 
 
-def steps_between(given: TensorFormat, wanted: TensorFormat) -> Iterator[TensorFormat]:
-    """Each is one kernel's result. The narrower dtype is the one that is moved or copied."""
-    form = given
-    if wanted.is_on_host and not form.is_on_host:
-        if form.layout:
-            yield (form := form._replace(layout=None))
-        if form.dtype != wanted.dtype:
-            yield (form := form._replace(dtype=wanted.dtype))
-    if form.is_on_host != wanted.is_on_host:
-        yield (form := form._replace(is_on_host=wanted.is_on_host))
-    if DTYPES[wanted.dtype].bits < DTYPES[form.dtype].bits:
-        yield (form := form._replace(dtype=wanted.dtype))
-    if form.layout and wanted.layout and form.format != wanted.format:
-        yield (form := form._replace(layout=None))
-    if form.layout != wanted.layout:
-        yield (form := form._replace(layout=wanted.layout))
-    if form.dtype != wanted.dtype:
+def plan_conversion(stored: TensorFormat, wanted: TensorFormat) -> Iterator[TensorFormat]:
+    """Yield the format after each kernel of a conversion. TransData moves the narrower dtype."""
+    dtype, layout, is_on_host = stored
+    if wanted.is_on_host and not is_on_host:
+        if layout:
+            yield TensorFormat(dtype, layout := None)
+        if dtype != wanted.dtype:
+            yield TensorFormat(dtype := wanted.dtype)
+    if is_on_host != wanted.is_on_host:
+        yield TensorFormat(dtype, layout, is_on_host := wanted.is_on_host)
+    if DTYPES[wanted.dtype].bits < DTYPES[dtype].bits:
+        yield TensorFormat(dtype := wanted.dtype, layout, is_on_host)
+    if layout and wanted.layout and stored.name != wanted.name:
+        yield TensorFormat(dtype, layout := None, is_on_host)
+    if layout != wanted.layout:
+        yield TensorFormat(dtype, wanted.layout, is_on_host)
+    if dtype != wanted.dtype:
         yield wanted
 
 
-def _layout(rules: Rules, name: str, operand: Operand, channels: int = 1) -> Layout | None:
-    rank, c0 = len(operand.shape), max(layouts.usual_c0(operand.form.dtype), rules.least_c0)
-    return layouts.layout_of(name, rank, c0, channels) if rank >= 2 + (name != NZ) else None
+def _make_layout(
+    rules: Rules, name: str, operand: Operand, dtype: str, channel_axis: int = 1
+) -> Layout | None:
+    rank, c0 = len(operand.shape), max(usual_c0(dtype), rules.least_c0)
+    return layout_of(name, rank, c0, channel_axis) if rank >= (2 if name == NZ else 3) else None
 
 
-def _of_a_conv(rules: Rules, signature: OpSignature, dims: ConvDims) -> Layouts:
-    def layout(operand: Operand, is_filter: bool, channels: int) -> Layout | None:
-        shape, rank = operand.shape, len(operand.shape)
-        if is_filter:
+def _choose_conv_layouts(
+    rules: Rules, op: OpSignature, dtypes: Sequence[str], dims: ConvDims
+) -> Iterator[Layout | None]:
+    for at, (operand, dtype) in enumerate(zip(op.inputs + op.outputs, dtypes, strict=True)):
+        shape, rank, is_input = operand.shape, len(operand.shape), at < len(op.inputs)
+        has_kernel_shape = shape[2:] == dims.kernel != dims.out_size
+        if (is_input and at == 1) if op.kind == "conv" else has_kernel_shape:
             is_last = shape[:-2] == dims.kernel != shape[2:]
-            return _layout(rules, FRACTAL_Z, operand, rank - 2 if is_last else 1)
-        is_last = shape[-1:] == (channels,) != shape[1:2]
-        return _layout(rules, NC1HWC0, operand, rank - 1 if is_last else 1)
-
-    def is_filter(at: int, shape: Shape) -> bool:
-        return at == 1 if signature.kind == "conv" else shape[2:] == dims.kernel != dims.out_size
-
-    return (
-        [
-            layout(t, is_filter(at, t.shape), dims.in_channels)
-            for at, t in enumerate(signature.inputs)
-        ],
-        [layout(t, is_filter(0, t.shape), dims.out_channels) for t in signature.outputs],
-    )
+            yield _make_layout(rules, FRACTAL_Z, operand, dtype, rank - 2 if is_last else 1)
+        else:
+            channels = dims.in_channels if is_input else dims.out_channels
+            is_last = shape[-1:] == (channels,) != shape[1:2]
+            yield _make_layout(rules, NC1HWC0, operand, dtype, rank - 1 if is_last else 1)
 
 
-def _is_image(signature: OpSignature) -> bool:
-    return bool(signature.inputs and signature.outputs) and len(signature.inputs[0].shape) == 4
+def _is_image(op: OpSignature) -> bool:
+    return bool(op.inputs and op.outputs) and len(op.inputs[0].shape) == 4
 
 
-def _pooled_channels(signature: OpSignature) -> int:
-    given, made = signature.inputs[0].shape, signature.outputs[0].shape
-    return 1 if given[1:2] == made[1:2] else len(given) - 1
+def _find_channels(pool: OpSignature) -> int:
+    """Return the axis of a pool's channels: the second if that keeps its size, or else the last."""
+    before, after = pool.inputs[0].shape, pool.outputs[0].shape
+    return 1 if before[1:2] == after[1:2] else len(before) - 1
 
 
-def _channels(layout: Layout | None) -> int | None:
+def _get_channel_axis(layout: Layout | None) -> int | None:
     return layout.order[-1] if layout and layout.order else None
 
 
 def _is_alike(operand: Operand, lead: Operand, layout: Layout | None) -> bool:
-    """Whether it can be held as the lead is. One value for each channel or column stays plain."""
+    """Return whether an operand can have the lead's layout. One that is broadcast stays in ND."""
     if len(operand.shape) != len(lead.shape):
         return False
-    if (axis := _channels(layout)) is None:
+    if (axis := _get_channel_axis(layout)) is None:
         return operand.shape[-2:] == lead.shape[-2:]
     return operand.shape[axis] > 1 or lead.shape[axis] == 1
 
 
-def _can_follow(signature: OpSignature, lead: Operand) -> bool:
-    """Whether a kernel with no format of its own can work in that of one of its inputs."""
-    layout, rank = lead.form.layout, len(lead.shape)
+def _can_follow(op: OpSignature, lead: Operand) -> bool:
+    """Return whether a kernel with no format of its own can work in that of one of its inputs."""
+    layout, rank = lead.format.layout, len(lead.shape)
     if layout is None:
         return True
-    axis, made = _channels(layout), [each.shape for each in signature.outputs]
-    if signature.kind == "view":
-        return made == [lead.shape] or (axis is None and made[0][-2:] == lead.shape[-2:])
-    if signature.kind in _POINTWISE or (signature.kind == "batch_norm" and axis is not None):
-        others = (each for each in signature.inputs if not each.constant and each.elements > 1)
-        return made == [lead.shape] and all(_is_alike(each, lead, layout) for each in others)
-    axes = signature.setting("axes") or signature.setting("axis")
-    given = axes if isinstance(axes, tuple) else () if axes is None else (axes,)
-    along = {each % rank for each in given if isinstance(each, int)}
+    axis, results = _get_channel_axis(layout), [each.shape for each in op.outputs]
+    if op.kind == "view":
+        return results == [lead.shape] or (axis is None and results[0][-2:] == lead.shape[-2:])
+    if op.kind in _POINTWISE or (op.kind == "batch_norm" and axis is not None):
+        others = (each for each in op.inputs if not each.is_constant and each.elements > 1)
+        return results == [lead.shape] and all(_is_alike(each, lead, layout) for each in others)
+    axes = op.get_attr("axes") or op.get_attr("axis")
+    listed = axes if isinstance(axes, tuple) else (axes,)
+    along = {each % rank for each in listed if isinstance(each, int)}
     if axis is None:
-        return signature.operator in _BY_ROWS and along <= {rank - 1}
-    if signature.operator == "concat":
-        sizes = (each.shape[axis] for each in signature.inputs if len(each.shape) == rank)
+        return op.operator in _BY_ROWS and along <= {rank - 1}
+    if op.operator == "concat":
+        sizes = (each.shape[axis] for each in op.inputs if len(each.shape) == rank)
         return along != {axis} or all(size % layout.block[-1] == 0 for size in sizes)
-    keeps_channels = len(made[0]) == rank and made[0][axis] == lead.shape[axis] if made else False
-    is_spatial = bool(along) and not along & {0, axis}
-    return (signature.kind == "reduce" and is_spatial) or (
-        signature.kind == "resize" and keeps_channels
-    )
+    if op.kind == "resize" and results:
+        return len(results[0]) == rank and results[0][axis] == lead.shape[axis]
+    return op.kind == "reduce" and bool(along) and along.isdisjoint((0, axis))

@@ -8,28 +8,19 @@ from placesim.frontends.cann.layouts import BLOCK_BYTES, Shape
 from placesim.integers import ceil_div, round_up
 from placesim.ir.dtypes import DTYPES
 from placesim.ir.kinds import KINDS
-from placesim.targets.ascend.counters import AiCoreCounters, Pipes, load_of, moved_bytes
-from placesim.targets.ascend.rules import UB, Chip
+from placesim.targets.ascend.counters import AiCoreCounters, Pipes, count_traffic, sum_moved_bytes
+from placesim.targets.ascend.rules import UB, Chip, Rules
 from placesim.targets.ascend.signatures import OpSignature
 
-# The block dims of the public traces give each core at least this much of a tensor.
-_LEAST_BYTES = 4096
-# Assumptions: the fp32 values that a kernel keeps beside each element, the instructions of a
-# smooth function, and how many times a row costs more when it does not end on a block.
-_SCRATCH = {"activation": 1, "transcendental": 1, "batch_norm": 1, "norm": 2, "softmax": 2}
-_SMOOTH = 8
-_RAGGED = 3
-# A profiler does not give a pool's window, so every pool is taken as 3 x 3.
-_WINDOW = 8
 _BY_ROWS = ("layer_norm", "log_softmax", "norm_backward", "rms_norm", "softmax", "softmax_backward")
 _INDEXED = ("gather", "scatter", "update")
+_FP32_BYTES = 4
 
 
 class Tiles(NamedTuple):
-    """How a vector kernel is cut."""
+    """This is the tiling of a vector kernel. A tile is counted in elements."""
 
     tile: int
-    """Elements."""
     buffers: int
     cores: int
     bypass_l2: int = 0
@@ -37,151 +28,157 @@ class Tiles(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """What goes through UB."""
+    """A stream is the data that a kernel passes through UB."""
 
     elements: int
     operands: int
-    """How many tensors come or go with each tile."""
+    """This many tensors come or go with each tile."""
     element_bytes: float
-    """Of all of them together."""
+    """This is the size of one element of all of them together."""
     scratch_bytes: int
-    step: int
-    """The elements that make whole blocks of each."""
+    alignment: int
+    """This many elements make whole blocks of every operand."""
+    row_elements: int
+    """The kernel treats runs of this length one by one. With 0 it has no rows."""
 
 
-def stream_of(signature: OpSignature) -> Stream:
-    """Scalars and broadcast operands stay in UB, and take no room to speak of."""
-    sizes = [
-        (round(t.elements * t.touched), t.form.dtype)
-        for t in (*signature.inputs, *signature.outputs)
-    ]
-    elements = max((count for count, _ in sizes), default=0)
-    bits = [DTYPES[dtype].bits for count, dtype in sizes if 4 * count >= elements] or [8]
-    scratch = 4 * _SCRATCH.get(signature.kind, 0) * (signature.cost_class != "activation")
-    step = ceil_div(8 * BLOCK_BYTES, min(bits))
-    return Stream(max(elements, 1), len(bits), sum(bits) / 8, scratch, step)
+def describe_stream(rules: Rules, signature: OpSignature) -> Stream:
+    """Return a kernel's stream. Scalars and broadcast operands stay in UB, and are not counted."""
+    kernels, operands = rules.vector_kernels, signature.inputs + signature.outputs
+    counts = [round(each.elements * each.touched_fraction) for each in operands]
+    elements = max(counts, default=0)
+    least, pairs = elements * kernels.streamed_fraction, zip(operands, counts, strict=True)
+    bits = [DTYPES[each.format.dtype].bits for each, count in pairs if count >= least] or [8]
+    is_linear = signature.cost_class == "activation"
+    scratch_bytes = 0 if is_linear else _FP32_BYTES * kernels.scratch_values.get(signature.kind, 0)
+    alignment, row_elements = ceil_div(8 * BLOCK_BYTES, min(bits)), _find_row_elements(signature)
+    return Stream(elements or 1, len(bits), sum(bits) / 8, scratch_bytes, alignment, row_elements)
 
 
-def tiles_of(chip: Chip, signature: OpSignature, asked: Mapping[str, int]) -> Tiles:
-    """What is not asked for is the usual: two buffers, as large as UB and a core's share allow."""
-    stream, size = stream_of(signature), DTYPES[signature.dtype].size_bytes
-    worthwhile = ceil_div(size(stream.elements), _LEAST_BYTES)
-    if signature.operator in _BY_ROWS:
-        worthwhile = ceil_div(stream.elements, _row(signature) or 1)
-    if (
-        signature.cost_class == "fill-clear" and stream.elements == 1
-    ):  # A trace gives only its cores.
-        worthwhile = signature.count("blocks") or 1
-    cores = asked.get("cores", min(signature.count("cores") or worthwhile, chip.rules.vector_cores))
-    buffers = asked.get("buffers", 2)
-    share = round_up(ceil_div(stream.elements, cores), stream.step)
-    tile = asked.get("tile") or max(min(share, largest_tile(chip, stream, buffers)), stream.step)
-    flags = (asked.get(key, 0) for key in ("bypass_l2", "scalar"))
-    return Tiles(round_up(tile, stream.step), buffers, cores, *flags)
+def choose_tiles(
+    chip: Chip, signature: OpSignature, stream: Stream, asked: Mapping[str, int]
+) -> Tiles:
+    """Return the asked tiling, completed with two buffers as large as UB and the work allow."""
+    cores = asked.get("cores") or min(
+        signature.get_count("cores") or _count_useful_cores(chip.rules, signature, stream),
+        chip.rules.vector_cores,
+    )
+    buffers, alignment = asked.get("buffers", 2), stream.alignment
+    share = ceil_div(stream.elements, cores)
+    tile = asked.get("tile") or min(share, find_largest_tile(chip, stream, buffers)) or alignment
+    flags = asked.get("bypass_l2", 0), asked.get("scalar", 0)
+    return Tiles(round_up(tile, alignment), buffers, cores, *flags)
 
 
-def largest_tile(chip: Chip, stream: Stream, buffers: int) -> int:
-    """The most elements that UB holds, in whole blocks."""
-    most = int(chip.buffers[UB] / (buffers * stream.element_bytes + stream.scratch_bytes))
-    return most - most % stream.step
+def find_largest_tile(chip: Chip, stream: Stream, buffers: int) -> int:
+    """Return the most elements that UB holds, in whole blocks."""
+    most = int(chip.buffer_bytes[UB] / (buffers * stream.element_bytes + stream.scratch_bytes))
+    return most - most % stream.alignment
 
 
-def needs(signature: OpSignature, tiles: Tiles) -> dict[str, int]:
-    """The bytes in UB."""
-    stream = stream_of(signature)
+def size_buffers(stream: Stream, tiles: Tiles) -> dict[str, int]:
+    """Return the bytes in UB, which is the only buffer that a vector kernel uses."""
     return {UB: round(tiles.tile * (tiles.buffers * stream.element_bytes + stream.scratch_bytes))}
 
 
-def candidates(signature: OpSignature, usual: Tiles) -> Iterator[dict[str, int]]:
-    """Changes worth weighing. Bypassing the cache would cost the next kernel, so it is none."""
-    if usual.tile >= 2 * stream_of(signature).step:
-        yield {"tile": usual.tile // 2}
+def list_candidates(stream: Stream, tiles: Tiles) -> Iterator[dict[str, int]]:
+    """Yield the changes that are worth trying. Bypassing L2 would slow the next kernel down."""
+    if tiles.tile >= 2 * stream.alignment:
+        yield {"tile": tiles.tile // 2}
     yield {"buffers": 1}
-    if usual.cores > 1:
-        yield {"cores": usual.cores // 2}
+    if tiles.cores > 1:
+        yield {"cores": tiles.cores // 2}
 
 
-def load(chip: Chip, signature: OpSignature, tiles: Tiles) -> AiCoreCounters:
-    """With two buffers the copies hide behind each other and the arithmetic. With one they wait."""
-    rates, cycles, stream = chip.rules.bytes_per_cycle, chip.rules.cycles, stream_of(signature)
-    rounds = ceil_div(tiles.cores, chip.rules.vector_cores)
-    cores, part = min(tiles.cores, chip.rules.vector_cores), rounds / tiles.cores
-    count = ceil_div(ceil_div(stream.elements, tiles.cores), tiles.tile) * rounds
-    flops, row, width = flops_of(signature), _row(signature), DTYPES[signature.dtype].bits / 8
+def count_work(chip: Chip, signature: OpSignature, stream: Stream, tiles: Tiles) -> AiCoreCounters:
+    """Return a kernel's counters. Only with two buffers do copies and arithmetic overlap."""
+    rules, rates, cycles = chip.rules, chip.rules.bytes_per_cycle, chip.rules.cycles
+    rounds = ceil_div(tiles.cores, rules.vector_cores)
+    cores, share = min(tiles.cores, rules.vector_cores), rounds / tiles.cores
+    tile_count = ceil_div(ceil_div(stream.elements, tiles.cores), tiles.tile) * rounds
+    flops, row = count_flops(rules, signature, stream.elements), stream.row_elements
+    element_bytes, is_single = DTYPES[signature.dtype].bits / 8, tiles.buffers == 1
     # The unit has no bf16 arithmetic, so it widens first.
-    compute = flops * part * (4 if signature.dtype == "bf16" else max(width, 2)) / rates.vector
-    # Rows that are shorter than a block are turned, and treated together.
-    rows = stream.elements / max(row, BLOCK_BYTES / width) * part if row else 0
-    reads, writes = (moved_bytes(side) * part for side in (signature.inputs, signature.outputs))
-    reads *= 2 if signature.operator in _BY_ROWS and row > tiles.tile else 1
-    reads, writes = reads / rates.gm_to_ub, writes / rates.ub_to_gm
-    waits = count * stream.operands * cycles.transfer
-    launched = signature.count("blocks") if signature.kind == "unknown" else 0
+    lane_bytes = _FP32_BYTES if signature.dtype == "bf16" else max(element_bytes, 2)
+    compute = flops * share * lane_bytes / rates.vector
+    # Rows that are shorter than a block are transposed, and treated together.
+    rows = stream.elements / max(row, BLOCK_BYTES / element_bytes) * share if row else 0
+    penalty = rules.vector_kernels.ragged_row_penalty if row * element_bytes % BLOCK_BYTES else 0
+    passes = 2 if signature.operator in _BY_ROWS and row > tiles.tile else 1
+    reads = sum_moved_bytes(signature.inputs) * share * passes / rates.gm_to_ub
+    writes = sum_moved_bytes(signature.outputs) * share / rates.ub_to_gm
+    launched = signature.get_count("blocks") if signature.kind == "unknown" else 0
     pipes = Pipes(
         vector_compute=0 if tiles.scalar else compute,
-        scalar_compute=stream.elements * part * cycles.scalar * tiles.scalar,
+        scalar_compute=stream.elements * share * cycles.scalar * tiles.scalar,
         row_handling=rows * cycles.row,
-        ragged_rows=rows * cycles.row * _RAGGED * (row * width % BLOCK_BYTES > 0),
-        core_reads=reads + (writes if tiles.buffers == 1 else 0),
-        index_lookups=_lookups(signature) * part * cycles.transfer,
+        ragged_rows=rows * cycles.row * penalty,
+        core_reads=reads + writes if is_single else reads,
+        index_lookups=_count_lookups(signature) * share * cycles.transfer,
         core_writes=writes,
-        stalls=compute + waits if tiles.buffers == 1 else 0,
-        pipeline_fill=(compute + writes) / count if tiles.buffers > 1 else 0,
+        stalls=compute + tile_count * stream.operands * cycles.transfer if is_single else 0,
+        pipeline_fill=0 if is_single else (compute + writes) / tile_count,
         core_starts=(cores - 1) * cycles.core_start,
-        block_starts=max(launched - chip.rules.vector_cores, 0) * cycles.core_start,
+        block_starts=max(launched - rules.vector_cores, 0) * cycles.core_start,
     )
-    return load_of(
-        chip, signature, cores, pipes, flops=(0, flops), bypasses_l2=bool(tiles.bypass_l2)
+    return count_traffic(
+        chip, signature, cores, pipes, vector_flops=flops, bypasses_l2=bool(tiles.bypass_l2)
     )
 
 
-def flops_of(signature: OpSignature) -> int:
-    """Instructions, for each element that they touch."""
-    stream = stream_of(signature)
-    if signature.kind in ("fill", "unknown"):
-        return sum(each.elements for each in signature.outputs) or stream.elements
-    each = max(KINDS[signature.kind].flops_per_element, 1) + signature.count("fused")
-    if signature.kind == "elementwise":
-        total = sum(operand.elements for operand in signature.inputs)
-        return max(each * stream.elements, total - stream.elements)
-    if signature.kind == "pool":
-        each += _WINDOW
-    if signature.kind in ("sort", "fft"):
-        each *= (
-            max(round(log2(max((1, *signature.inputs[0].shape)[-1], 1))), 1)
-            if signature.inputs
-            else 1
-        )
-    is_smooth = signature.kind == "transcendental" or signature.cost_class.startswith("activation-")
-    return (each + _SMOOTH * is_smooth) * stream.elements
+def count_flops(rules: Rules, signature: OpSignature, elements: int) -> int:
+    """Return the vector instructions of a kernel that streams this many elements."""
+    kind, kernels = signature.kind, rules.vector_kernels
+    if kind in ("fill", "unknown"):
+        return sum(each.elements for each in signature.outputs) or elements
+    per_element = (KINDS[kind].flops_per_element or 1) + signature.get_count("fused")
+    if kind == "elementwise":
+        total = sum([each.elements for each in signature.inputs])
+        return max(per_element * elements, total - elements)
+    if kind == "pool":
+        per_element += kernels.pool_instructions
+    if kind in ("sort", "fft") and signature.inputs:
+        per_element *= round(log2((1, *signature.inputs[0].shape)[-1] or 1)) or 1
+    if kind == "transcendental" or signature.cost_class.startswith("activation-"):
+        per_element += kernels.smooth_instructions
+    return per_element * elements
 
 
-def _row(signature: OpSignature) -> int:
-    """The run of elements that the kernel has to treat apart from the next, or 0 if it has none."""
+def _count_useful_cores(rules: Rules, signature: OpSignature, stream: Stream) -> int:
+    if signature.cost_class == "fill-clear" and stream.elements == 1:
+        return signature.get_count("blocks") or 1  # A trace gives only this kernel's cores.
+    if signature.operator in _BY_ROWS:
+        return ceil_div(stream.elements, stream.row_elements or 1)
+    size_bytes = DTYPES[signature.dtype].size_bytes(stream.elements)
+    return ceil_div(size_bytes, rules.vector_kernels.least_bytes_per_core)
+
+
+def _find_row_elements(signature: OpSignature) -> int:
+    """Return the run of elements that a kernel treats apart from the next, or 0 if it has none."""
     if not signature.inputs or not signature.outputs:
         return 0
     largest = max(signature.inputs, key=lambda each: each.elements)
-    given, made = largest.shape, signature.outputs[0].shape
+    before, after = largest.shape, signature.outputs[0].shape
     if signature.operator == "relayout":
-        return _plain_run(signature)
-    if largest.form.layout and signature.operator not in _BY_ROWS:
+        return _find_plain_run(signature)
+    if largest.format.layout and signature.operator not in _BY_ROWS:
         return 0
     if signature.kind == "elementwise":
-        is_broadcast = any(1 < each.elements < prod(made) for each in signature.inputs)
-        return made[-1] if is_broadcast and signature.operator != "dropout" and made else 0
+        is_broadcast = any(1 < each.elements < prod(after) for each in signature.inputs)
+        return after[-1] if is_broadcast and signature.operator != "dropout" and after else 0
     if signature.kind == "slice" or signature.cost_class == "copy-joining":
-        return min((*made[-1:], *given[-1:]), default=0) if given[-1:] != (1,) else 0
+        return min((*after[-1:], *before[-1:]), default=0) if before[-1:] != (1,) else 0
     if signature.kind == "transpose":
-        ends = [size for size in (*given[-1:], *made[-1:]) if size > 1]
+        ends = [size for size in (*before[-1:], *after[-1:]) if size > 1]
         return min(ends, default=0)
     if signature.kind == "reduce":
-        return _last_run(given, made)
-    return given[-1] if signature.operator in _BY_ROWS and given and given[-1] > 1 else 0
+        return _find_last_run(before, after)
+    return before[-1] if signature.operator in _BY_ROWS and before and before[-1] > 1 else 0
 
 
-def _last_run(given: Shape, made: Shape) -> int:
-    """The last axes of a reduction that are all kept or all reduced, and so count as one."""
-    sizes, left = ([size for size in shape if size > 1] for shape in (given, made))
+def _find_last_run(before: Shape, after: Shape) -> int:
+    """Return the elements in a reduction's last axes that are all kept or all reduced."""
+    sizes, left = ([size for size in shape if size > 1] for shape in (before, after))
     run, was_kept = 1, None
     for size in sizes:
         if is_kept := left[:1] == [size]:
@@ -190,19 +187,21 @@ def _last_run(given: Shape, made: Shape) -> int:
     return run if run < prod(sizes) else 0
 
 
-def _plain_run(signature: OpSignature) -> int:
-    """On a TransData's plain side: a row of a matrix, or one channel of an image or a filter."""
+def _find_plain_run(signature: OpSignature) -> int:
+    """Return the elements in a matrix's row or an image's channel, on a TransData's ND side."""
     plain = next(
-        (each for each in (*signature.inputs, *signature.outputs) if not each.form.layout), None
+        (each for each in (*signature.inputs, *signature.outputs) if not each.format.layout), None
     )
     shape = plain.shape if plain else ()
     run = prod(shape[-1:] if signature.cost_class == "copy-fractal" else shape[2:])
     return run if run > 1 else 0
 
 
-def _lookups(signature: OpSignature) -> int:
-    """Each index of a gather or a scatter is a copy of its own."""
+def _count_lookups(signature: OpSignature) -> int:
+    """Return the indices of a gather or a scatter, each of which is a copy of its own."""
+    if signature.kind not in _INDEXED:
+        return 0
     indices = (
-        each.elements for each in signature.inputs[1:] if each.form.dtype in ("int32", "int64")
+        each.elements for each in signature.inputs[1:] if each.format.dtype in ("int32", "int64")
     )
-    return max(indices, default=0) if signature.kind in _INDEXED else 0
+    return max(indices, default=0)

@@ -1,23 +1,73 @@
-"""Any chip that its rates describe: a CPU, or a make that placesim has no family for."""
+"""Any chip that its rates describe: a CPU, or a make that placesim has no family for.
 
-from collections.abc import Mapping
-from dataclasses import replace
+Its fusions are those of ONNX Runtime's CPU provider. Other runtimes fuse much the same.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
 
 from placesim.cost import roofline
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile
-from placesim.ir import Choice, Graph, Op, Tensor
-from placesim.ir.dtypes import is_float
-from placesim.ir.rewriting import noted, rewritten, without_idle_cast
-from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
-from placesim.strict_models import validating
-from placesim.targets.fallback import FirstAble
-from placesim.targets.roofline import lowering
-from placesim.targets.roofline.rules import Rules
+from placesim.ir import ConvDims, Graph, Op
+from placesim.ir.diagnostics import note
+from placesim.ir.op import touched_fraction
+from placesim.ir.operators import checked_names
+from placesim.ir.repeats import Repeat
+from placesim.ir.rewriting import add_diagnostics
+from placesim.lowering import cost_classes
+from placesim.lowering.counters import KernelCounters, Terms, count_work
+from placesim.lowering.program import Node
+from placesim.lowering.sequences import SingleKernel, Storage
+from placesim.lowering.target import Reason, Target
+from placesim.passes.dtypes import DTypePolicy, legalise_dtypes, map_floats
+from placesim.passes.fusion import (
+    CONV,
+    CONV_OR_MATMUL,
+    SCALE,
+    Fusion,
+    FusionGroup,
+    activation_inputs,
+    epilogue,
+)
+from placesim.passes.patterns import chain, either, op
+from placesim.strict_models import Record, validating
+from placesim.targets.roofline import channel_blocks
 
 
-class Roofline(FirstAble):
-    """The `Target` whose runtime puts each op on the first device that supports it."""
+class Rules(Record):
+    """The `[rules]` section of a roofline profile says what the runtime does to a graph."""
+
+    converted_float: Literal["fp16", "bf16", "fp32"] | None = None
+    fuses: bool = True
+    channel_block: Annotated[int, Field(ge=1, le=4096)] = 1
+    """Convs and pools work on channels in blocks of this many, in a layout of their own."""
+    unsupported_ops: list[str] = Field(default_factory=list)
+
+    _are_known = field_validator("unsupported_ops")(checked_names)
+
+
+def _is_sum(add: Op) -> bool:
+    """Return whether an op adds two different activations, and broadcasts neither."""
+    if len(add.outputs) != 1 or len({each.name for each in activation_inputs(add)}) != 2:
+        return False
+    return all(tensor.shape == add.outputs[0].shape for tensor in add.inputs)
+
+
+_SCALED = chain(CONV_OR_MATMUL, SCALE)
+_CONV_SUM = op("add", chain(CONV, SCALE), where=_is_sum, any_order=True)
+_PIECEWISE = epilogue("activation", lambda each: cost_classes.of(each) == "activation")
+FUSIONS = (
+    Fusion("scale", SCALE.of(_SCALED)),
+    Fusion("conv_sum", _CONV_SUM),
+    Fusion("activation", _PIECEWISE.of(either(_SCALED, _CONV_SUM))),
+)
+
+
+class Roofline(Target):
+    """A runtime that puts each op on the first device that supports it, at the profile's rates."""
 
     def __init__(self, profile: Profile) -> None:
         if profile.estimator:
@@ -25,28 +75,19 @@ class Roofline(FirstAble):
         self.profile = profile
         with validating("rules"):
             self.rules = Rules.model_validate(profile.rules)
+        self.fusions = FUSIONS if self.rules.fuses else ()
 
-    def convert(self, graph: Graph) -> Graph:
-        """The graph in the profile's float type, if it names one."""
-        target = self.rules.converted_float
-        tensors = (*graph.tensors.values(), *graph.parameters)
-        others = {each.dtype for each in tensors if is_float(each.dtype)} - {target}
-        if target is None or not others:
+    def legalise(self, graph: Graph) -> Graph:
+        """Return the graph in the profile's float type, if it names one."""
+        if (dtype := self.rules.converted_float) is None:
             return graph
-        graph = rewritten(
-            graph,
-            lambda tensor, _: replace(tensor, dtype=target) if tensor.dtype in others else tensor,
-            without_idle_cast,
-        )
-        note = f"{', '.join(sorted(others))} is simulated as {target} (rules.converted_float)."
-        return noted(graph, note)
+        converted, conversions = legalise_dtypes(graph, DTypePolicy(map_floats(dtype)))
+        if not (old := sorted(each.old for each in conversions if each.old != each.new)):
+            return graph
+        return add_diagnostics(converted, note("roofline.converted", old=old, new=dtype))
 
-    def weight_bytes(self, tensor: Tensor, device: str) -> int:
-        """Weights stay as they are stored."""
-        return tensor.stored_bytes
-
-    def refusal(self, op: Op, device: str) -> Reason | None:
-        """The accelerator lacks the operators and kinds that the profile lists."""
+    def unsupported(self, op: Op, device: str) -> Reason | None:
+        """Refuse the operators and kinds that the profile says the accelerator lacks."""
         runtime, lacking = self.profile.runtime, self.rules.unsupported_ops
         if device == runtime.accelerator != runtime.fallback and (
             op.operator in lacking or op.kind in lacking
@@ -54,10 +95,46 @@ class Roofline(FirstAble):
             return Reason(f"the profile says that the {device} has no {op.operator}")
         return None
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
-        """Fused kernels, with reorders around those that work on blocks of channels."""
-        return lowering.lower(self.profile, self.rules, graph, choices)
+    def describe(
+        self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
+    ) -> Iterator[Node]:
+        """Give each group one kernel, after the reorders that blocks of channels call for."""
+        layouts = channel_blocks.Layouts(self.rules.channel_block if graph.has_edges else 1)
+        kernels: dict[Hashable, SingleKernel] = {}
+        for group in groups:
+            reads = tuple([tensor.name for tensor in group.inputs])
+            writes = tuple([tensor.name for tensor in group.outputs])
+            form = group.form_in(graph)
+            copies = layouts.plan_copies(group, form)
+            if (kernel := kernels.get((form, copies))) is None:
+                kernel = kernels[form, copies] = self._describe_kernel(group, copies)
+            yield Node(group, kernel, reads, writes)
 
-    def terms(self, device: str, work: KernelCounters) -> Terms:
-        """A roofline at the profile's rates."""
-        return roofline.terms(self.profile, device, work)
+    def terms(self, device: str, counters: KernelCounters) -> Terms:
+        """Return a roofline's terms at the profile's rates."""
+        return roofline.terms(self.profile, device, counters)
+
+    def _describe_kernel(self, group: FusionGroup, copies: channel_blocks.Copies) -> SingleKernel:
+        kind, memory = group.head.kind, self.profile.devices[group.device].memory
+        inputs = tuple([Storage(tensor.stored_bytes, memory) for tensor in group.inputs])
+        outputs = tuple([Storage(tensor.stored_bytes, memory) for tensor in group.outputs])
+        is_in_place = bool(inputs) and (group.is_view or kind == "update")
+        counters = _count_work(group, self.rules.channel_block)
+        return SingleKernel(kind, group.device, counters, inputs, outputs, is_in_place, 1, copies)
+
+
+def _count_work(group: FusionGroup, channel_block: int) -> KernelCounters:
+    head = group.head
+    if group.is_view:
+        return KernelCounters(cost_class="view", dtype=group.outputs[0].dtype)
+    weight_bytes, activation_bytes = 0.0, float(group.ops[-1].written_bytes)
+    for tensor in group.inputs:
+        read_bytes = tensor.fetched_bytes * touched_fraction(head, tensor)
+        if not tensor.constant:
+            activation_bytes += read_bytes
+        elif tensor in head.inputs:  # Fused scales and biases are folded into the weights.
+            weight_bytes += read_bytes
+    padding_flops = 0
+    if isinstance(head.dims, ConvDims):
+        padding_flops = channel_blocks.count_padding_flops(head.dims, channel_block)
+    return count_work(head, weight_bytes, activation_bytes, padding_flops=padding_flops)

@@ -1,42 +1,62 @@
 """Tenstorrent's Wormhole and Blackhole under TT-NN: a grid of Tensix cores, and their host."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from copy import copy
+from typing import Self
 
 from placesim.cost import roofline
-from placesim.cost.kernel_time import cost
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile, load_profile, profile_names
 from placesim.hardware.loader import with_derived
-from placesim.ir import Choice, Graph, Op, Tensor
-from placesim.lowering.kernels import KernelCounters, KernelProgram, Reason, Terms
+from placesim.ir import Graph, Op, Tensor
+from placesim.ir.diagnostics import Diagnostic, note
+from placesim.ir.repeats import Repeat
+from placesim.lowering.counters import KernelCounters, Terms
+from placesim.lowering.program import KernelProgram, Node
+from placesim.lowering.search_space import TilingSpace
+from placesim.lowering.target import Reason
+from placesim.lowering.tunable import Setting, StoredTensor, TunableTarget
+from placesim.memory.plans import Failure, MemoryPlan
+from placesim.passes.fusion import FusionGroup, fuse
 from placesim.schedule import Link
 from placesim.strict_models import validating
 from placesim.targets.derived import warn_of_replaced
-from placesim.targets.fallback import FirstAble
 from placesim.targets.tenstorrent import (
-    conversion,
-    counters,
-    knobs,
+    graph_passes,
+    kernel_selection,
     layout_audit,
-    lowering,
     remedies,
+    signatures,
+    storage,
+    ttnn_arguments,
 )
-from placesim.targets.tenstorrent.compilation import Compilation
-from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip, Rules, chip_of, grid_text
+from placesim.targets.tenstorrent.allocator import L1_SMALL
+from placesim.targets.tenstorrent.candidates import list_candidates
+from placesim.targets.tenstorrent.counters import (
+    TensixCounters,
+    Transfer,
+    tensix_terms,
+    transfer_terms,
+)
+from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs
+from placesim.targets.tenstorrent.memory_replay import MemoryReplay
+from placesim.targets.tenstorrent.rules import HOST, TENSIX, Grid, Rules, format_grid, set_up_chip
 from placesim.targets.tenstorrent.runtime_options import Ttnn
-from placesim.targets.tenstorrent.sequence import Call
-from placesim.targets.tenstorrent.signatures import FREE, TRACED
-from placesim.targets.tenstorrent.space import Space
-from placesim.targets.tenstorrent.storage import TILE, TensorSpec
+from placesim.targets.tenstorrent.sequence import TtnnSequence
+from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
+from placesim.targets.tenstorrent.storage import L1, TILE, TensorSpec
 
 _PEAK = f"devices.{TENSIX}.matrix_tflops"
 
 
-class Tenstorrent(FirstAble):
-    """The `Target` of Tenstorrent's boards. One chip of a board is simulated."""
+class Tenstorrent(TunableTarget):
+    """One chip of a Tenstorrent board, and its host."""
 
-    whatifs = Ttnn
+    options_type = Ttnn
+    fusions = graph_passes.FUSIONS
+    config_api = "ttnn arguments"
+    on_chip_memories = (L1, L1_SMALL)
+    keeps_tensors_on_chip = True
 
     def __init__(self, profile: Profile) -> None:
         if profile.devices.keys() != {TENSIX, HOST} or profile.estimator or profile.links:
@@ -45,27 +65,18 @@ class Tenstorrent(FirstAble):
             )
         with validating("rules"):
             self.rules = Rules.model_validate(profile.rules)
-        self.chip = chip_of(profile, self.rules)
-        self.profile = self._with_peak(profile)
+        self.chip = self._profile_chip = set_up_chip(profile, self.rules)
+        # Until a graph's file has had its say, the grid may be as large as the board allows.
+        self.knobs = TtnnKnobs(self.rules.most_cores)
+        self.profile = self._derive_peak(profile)
         self._replaced = warn_of_replaced(profile, self.profile)
-        self._times_ms: dict[KernelCounters, float] = {}
 
-    def convert(self, graph: Graph) -> Graph:
-        """The graph in the dtypes that the chip has."""
-        return conversion.convert(graph, self.rules)
+    def legalise(self, graph: Graph) -> Graph:
+        return graph_passes.legalise(graph, self.rules)
 
-    def weight_bytes(self, tensor: Tensor, device: str) -> int:
-        """Matrices are tiled. A conv's weights are one matrix, with a column for each output."""
-        if device == HOST or tensor.layout or not tensor.elements:
-            return tensor.stored_bytes
-        is_conv = len(tensor.shape) > 2 and tensor.shape[-1] < TILE and tensor.shape[0] > 1
-        shape = (tensor.elements // tensor.shape[0], tensor.shape[0]) if is_conv else tensor.shape
-        is_cast = len(shape) > 1 and tensor.dtype == self.rules.activation_dtype
-        return TensorSpec(shape, self.rules.weight_dtype if is_cast else tensor.dtype).size_bytes
-
-    def refusal(self, op: Op, device: str) -> Reason | None:
-        """TT-NN lacks the operators and kinds that the profile lists, and complex numbers."""
-        lacking, tensors = self.rules.unsupported_ops, (*op.inputs, *op.outputs)
+    def unsupported(self, op: Op, device: str) -> Reason | None:
+        """Refuse the operators and kinds that the profile lists, and complex numbers."""
+        lacking, tensors = self.rules.unsupported_ops, op.inputs + op.outputs
         if device == HOST or any(each.layout for each in tensors):
             return None
         rewrite = "Move it to the start or the end of the model, or build it from other ops."
@@ -73,87 +84,146 @@ class Tenstorrent(FirstAble):
             return Reason(f"placesim knows no TT-NN op for {op.type}", rewrite)
         if op.operator in lacking or op.kind in lacking:
             return Reason(f"TT-NN has no {op.operator}", rewrite)
-        if dtype := next(
-            (t.dtype for t in tensors if t.dtype.startswith(("complex", "obj"))), None
-        ):
-            return Reason(f"the cores have no {dtype}", rewrite)
+        for tensor in tensors:
+            if tensor.dtype.startswith(("complex", "obj")):
+                return Reason(f"the cores have no {tensor.dtype}", rewrite)
         return None
 
-    def lower(self, graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
-        """TT-NN's kernels, and the allocator's verdict on them."""
-        compilation = Compilation(self._as_compiled_for(graph), self.rules, graph, choices)
-        sequences = compilation.sequences(compilation.picks)
-        replay = compilation.replay(sequences)
-        # A kernel that was traced did fit, whatever is guessed here of its shards.
-        replay.failures = [
-            each for each in replay.failures if compilation.tasks[each[0]].signature.mode != TRACED
-        ]
-        done = lowering.lowered(compilation, sequences, replay)
-        notes, warnings = layout_audit.remarks(graph, compilation.chip)
-        notes += [*self._notes(compilation), *layout_audit.padding_notes(sequences)]
-        done = replace(
-            done, notes=tuple(notes), warnings=(*done.warnings, *warnings, *self._replaced)
-        )
-        if not replay.failures:
-            return done
-        space = Space(compilation, {}, self._time_ms)
-        return replace(done, failures=tuple(remedies.explained(space, sequences, replay)))
+    def for_graph(self, graph: Graph) -> Self:
+        """Take a file's own grid and reserved L1, if this board can have them and none is set."""
+        chip, recording = self._profile_chip, graph.recording
+        if recording and recording.chip and self.profile.is_of(recording.chip):
+            setup = recording.setup
+            grid = setup.get("grid_y", 0), setup.get("grid_x", 0)
+            is_possible = min(grid) > 0 and grid[0] * grid[1] <= self.rules.most_cores
+            if is_possible and not self._is_set_by_user("rules.grid"):
+                chip = chip._replace(grid=grid)
+            # A compiler that has seen no board writes a token figure.
+            reserved_bytes, usual_bytes = setup.get("l1_reserved_bytes", 0), chip.l1_reserved_bytes
+            is_real = 0.5 * usual_bytes < reserved_bytes < usual_bytes + chip.l1_bank_bytes
+            if is_real and not self._is_set_by_user("rules.l1_reserved_bytes"):
+                chip = chip._replace(l1_reserved_bytes=reserved_bytes)
+        target = copy(self)
+        target.chip, target.knobs = chip, TtnnKnobs(chip.cores)
+        return target
 
-    def choice_of(self, text: str) -> Choice:
-        """From words such as 'height_sharded:56 act_block_h:2'."""
-        choice = knobs.choice_of(knobs.parse(text))
-        knobs.pick_of(choice, self.chip._replace(grid=(1, self.rules.most_cores)))
-        return choice
+    def fuse(self, graph: Graph, devices: Sequence[str]) -> list[FusionGroup]:
+        """Fuse a framework's graph. One that is laid out has been through the compiler already."""
+        return fuse(graph, devices, () if graph.is_laid_out else self.fusions)
 
-    def space(
-        self, graph: Graph, choices: Mapping[str, Choice], pins: Mapping[str, Choice]
-    ) -> Space:
-        """Each tensor's place, and each op's program, blocks and slices."""
-        return Space(
-            Compilation(self._as_compiled_for(graph), self.rules, graph, choices),
-            pins,
-            self._time_ms,
-        )
+    def describe(
+        self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
+    ) -> Iterator[Node]:
+        return signatures.describe(self.chip, self.rules.weight_dtype, graph, groups)
 
-    def terms(self, device: str, work: KernelCounters) -> Terms:
-        """Lanes for a kernel on the cores, PCIe for a copy, and a roofline for the host."""
-        if isinstance(work, counters.TensixCounters):
-            return counters.terms(self.rules, self.profile.devices[TENSIX].bandwidth_gb_per_s, work)
-        if isinstance(work, counters.Transfer):
-            return counters.transfer_terms(self.rules, work)
-        return roofline.terms(self.profile, device, work)
+    def input_layouts(self, graph: Graph) -> dict[str, TensorSpec]:
+        return {each.name: storage.read_spec(each, self.chip) for each in graph.inputs}
 
-    def bus(self, to_host: bool) -> Link:
-        """PCIe, with large pages."""
+    def select(
+        self, signature: OpSignature, layouts: Sequence[TensorSpec | None], config: TtnnConfig
+    ) -> TtnnSequence:
+        # The times of a trace are without the gaps between kernels.
+        gap_ms = 0.0 if signature.mode == TRACED else self.rules.launch_ms
+        inputs = signature.resolve_inputs(layouts)
+        return kernel_selection.select(self.chip, signature, inputs, config, gap_ms)
+
+    def plan_memory(self, program: KernelProgram) -> MemoryPlan:
+        return MemoryReplay(self.chip, program).to_plan()
+
+    def find_remedies(
+        self, space: TilingSpace, program: KernelProgram, plan: MemoryPlan
+    ) -> Iterator[tuple[Failure, Diagnostic | None]]:
+        """Yield the failures that are worth showing, the first few with a remedy."""
+        return remedies.RemedySearch(self.chip, space, program, self._with_weights).run()
+
+    def diagnose(self, program: KernelProgram) -> Iterator[Diagnostic]:
+        chip, rules = self.chip, self.rules
+        modes = {node.signature.mode for node in program.nodes}
+        yield from layout_audit.diagnose_layouts(program.graph, chip)
+        if chip != self._profile_chip:
+            grid, reserved_bytes = format_grid(chip.grid), chip.l1_reserved_bytes
+            yield note("tenstorrent.recorded_chip", grid=grid, reserved_bytes=reserved_bytes)
+        if FREE in modes and not any(sequence.asked.is_set for sequence in program.sequences):
+            yield note("tenstorrent.default_layouts")
+        if modes == {TRACED}:
+            yield note("tenstorrent.no_gaps")
+        else:
+            yield note("tenstorrent.dispatch", dispatch=rules.dispatch, gap_ms=rules.launch_ms)
+        yield from layout_audit.diagnose_padding(program)
+        yield from self._replaced
+
+    def terms(self, device: str, counters: KernelCounters) -> Terms:
+        """Return lanes for a kernel on the cores, PCIe for a copy, and a roofline for the host."""
+        if isinstance(counters, TensixCounters):
+            dram_gb_per_s = self.profile.devices[TENSIX].bandwidth_gb_per_s
+            return tensix_terms(self.rules, dram_gb_per_s, counters)
+        if isinstance(counters, Transfer):
+            return transfer_terms(self.rules, counters)
+        return roofline.terms(self.profile, device, counters)
+
+    def weight_bytes(self, tensor: Tensor, device: str) -> int:
+        """Return a weight's size in tiles. A conv's is one matrix, with a column an output."""
+        if device == HOST or tensor.layout or not tensor.elements:
+            return tensor.stored_bytes
+        is_conv = len(tensor.shape) > 2 and tensor.shape[-1] < TILE and tensor.shape[0] > 1
+        shape = (tensor.elements // tensor.shape[0], tensor.shape[0]) if is_conv else tensor.shape
+        is_cast = len(shape) > 1 and tensor.dtype == self.rules.activation_dtype
+        return TensorSpec(shape, self.rules.weight_dtype if is_cast else tensor.dtype).size_bytes
+
+    def host_link(self, to_host: bool) -> Link:
+        """Return PCIe at the rate of large pages."""
         pcie = self.rules.pcie
         gb_per_s = pcie.read_gb_per_s if to_host else pcie.write_gb_per_s
         return Link(pcie.latency_ms, gb_per_s * 1e6, "")
 
-    def _time_ms(self, call: Call) -> float:
-        if call.work not in self._times_ms:
-            device = HOST if call.is_on_host else TENSIX
-            found = cost(self.profile, device, call.work, self.terms(device, call.work))
-            self._times_ms[call.work] = found.duration_ms
-        return self._times_ms[call.work]
+    @property
+    def on_chip_capacity_bytes(self) -> int:
+        return self.chip.l1_bank_bytes
 
-    def _as_compiled_for(self, graph: Graph) -> Chip:
-        """A file's own grid and reserved L1 count, if this board can have them and none is set."""
-        chip, recording = self.chip, graph.recording
-        if not (recording and recording.chip and self.profile.is_of(recording.chip)):
-            return chip
-        setup = recording.setup
-        grid = setup.get("grid_y", 0), setup.get("grid_x", 0)
-        is_possible = min(grid) > 0 and grid[0] * grid[1] <= self.rules.most_cores
-        if is_possible and not self._is_set_by_user("rules.grid"):
-            chip = chip._replace(grid=grid)
-        # A compiler that has seen no board writes a token figure.
-        reserved = setup.get("l1_reserved_bytes", 0)
-        is_real = (
-            0.5 * chip.l1_reserved_bytes < reserved < chip.l1_reserved_bytes + chip.l1_bank_bytes
+    @property
+    def core_grid(self) -> Grid:
+        return self.chip.grid
+
+    def default_layouts(self, signature: OpSignature) -> Sequence[TensorSpec]:
+        return signature.outputs
+
+    def candidates(
+        self,
+        signature: OpSignature,
+        layouts: Sequence[TensorSpec | None],
+        saved: TtnnConfig,
+        pin: TtnnConfig,
+        is_movable: bool,
+    ) -> list[TtnnConfig]:
+        """Return memory configs, programs and blocks. The fidelity is the user's, and stays."""
+        configs = list_candidates(
+            self.chip, signature, signature.resolve_inputs(layouts), is_movable
         )
-        if is_real and not self._is_set_by_user("rules.l1_reserved_bytes"):
-            chip = chip._replace(l1_reserved_bytes=reserved)
-        return chip
+        return [each._replace(fidelity=saved.fidelity) for each in configs]
+
+    def on_chip_bytes(self, sequence: TtnnSequence) -> tuple[int, tuple[int, ...]]:
+        return sequence.peak_bytes(), tuple(each.l1_bytes(self.chip) for each in sequence.outputs)
+
+    def setting(self, sequence: TtnnSequence) -> Setting:
+        main = sequence.main
+        assert main
+        return Setting(
+            choice=HOST if sequence.is_on_host else self.knobs.format(sequence.config),
+            kernels=tuple(each.kernel for each in sequence.launches if not each.is_view),
+            program=sequence.program,
+            cores=main.counters.cores if isinstance(main.counters, TensixCounters) else None,
+            tiling=dict(sequence.config.tiling),
+            config=ttnn_arguments.format_arguments(sequence),
+        )
+
+    def stored_tensors(self, program: KernelProgram) -> Iterator[StoredTensor]:
+        return layout_audit.list_stored_tensors(self.chip, program)
+
+    def _with_weights(self, dtype: str) -> Self:
+        """Return the same target, but for the dtype of a framework's weights."""
+        target = copy(self)
+        target.rules = self.rules.model_copy(update={"weight_dtype": dtype})
+        return target
 
     def _is_set_by_user(self, key: str) -> bool:
         """Return whether `--set` or a user's profile replaced the built-in chip's figure."""
@@ -163,28 +233,8 @@ class Tenstorrent(FirstAble):
         built_in = load_profile(chip).figures.get(key, figure)
         return (figure.value, figure.source) != (built_in.value, built_in.source)
 
-    def _notes(self, compilation: Compilation) -> Iterator[str]:
-        chip, modes = compilation.chip, {task.signature.mode for task in compilation.tasks}
-        if chip != self.chip:
-            yield (
-                f"As the file describes its chip, the grid is {grid_text(chip.grid)} and "
-                f"{chip.l1_reserved_bytes:,} B of L1 are reserved."
-            )
-        if modes == {TRACED}:
-            yield "The gaps between kernels depend on the host's code, and are left out."
-            return
-        if FREE in modes and not any(config.is_set for config in compilation.picks):
-            yield (
-                "Tensors are tiled and interleaved in DRAM, with TT-NN's default configs. "
-                "`placesim tile` looks for better ones."
-            )
-        yield (
-            f"Dispatch is {self.rules.dispatch}, at {self.rules.launch_ms * 1e3:.3g} us a kernel "
-            "(rules.dispatch)."
-        )
-
-    def _with_peak(self, profile: Profile) -> Profile:
-        """The peak follows from the grid and the clock."""
-        flops = 2 * TILE**3 / self.rules.cycles.tile_product
-        peak = self.chip.cores * flops * self.rules.clock_ghz / 1e3
-        return with_derived(profile, {_PEAK: (peak, "rules.grid and rules.clock_ghz")})
+    def _derive_peak(self, profile: Profile) -> Profile:
+        """Return the profile with the peak rate that follows from its grid and its clock."""
+        flops_per_cycle = 2 * TILE**3 / self.rules.cycles.tile_product
+        peak_tflops = self.chip.cores * flops_per_cycle * self.rules.clock_ghz / 1e3
+        return with_derived(profile, {_PEAK: (peak_tflops, "rules.grid and rules.clock_ghz")})

@@ -1,91 +1,101 @@
-"""Which tensors a compiler keeps as [1, 1, N*H*W, C], and the turns into and out of that form.
+"""Which tensors a compiler keeps as [1, 1, N*H*W, C], and the transforms into and out of that.
 
-Convs and pools need it. Whatever can work on it follows, and a permute or a reshape that only
-renames its axes costs nothing. A real turn is made only where an op needs the framework's order.
+Convs and pools need this flat format. Whatever can work on it follows, and a permute or a reshape
+that only renames its axes costs nothing. Data moves only where an op needs the framework's order.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 from placesim.ir import ConvDims, Op, Tensor
-from placesim.passes.fusion import FusionGroup, activation_inputs
+from placesim.passes.fusion import FusionGroup
 from placesim.targets.tenstorrent.storage import Shape
 
 LayoutTransform = tuple[tuple[str, Shape], ...]
 """A 'permute' or a 'reshape' to each shape, in order."""
 
-_FOLLOWING_KINDS = ("elementwise", "activation", "transcendental", "batch_norm", "cast", "resize")
-_FOLLOWING = (
-    "concat",
-    "copy",
-    "group_norm",
-    "instance_norm",
-    "local_response_norm",
-    "pad",
+_FOLLOWING_KINDS = (
+    *("activation", "batch_norm", "cast", "elementwise", "reduce", "resize", "slice"),
+    "transcendental",
+)
+_FOLLOWING_OPERATORS = (
+    *("broadcast", "concat", "copy", "group_norm", "instance_norm", "local_response_norm", "pad"),
     "split",
 )
 
 
-class Form(NamedTuple):
-    """The shape in which a kernel takes or gives a tensor, and the turns before or after it."""
+class TensorFormat(NamedTuple):
+    """The shape in which a kernel reads or writes a tensor, and the transform before or after."""
 
     shape: Shape
     transform: LayoutTransform = ()
+    axis: int | None = None
+    """The channel axis of an output that later ops find flat."""
 
 
-class ChannelsLast:
-    """Goes through a graph's steps in order."""
+def choose_formats(
+    group: FusionGroup, axes: Sequence[int | None], are_returned: Sequence[bool], may_be_flat: bool
+) -> tuple[list[TensorFormat], list[TensorFormat], int | None]:
+    """Return the formats of a head's inputs and its group's outputs, and the inputs' channel axis.
 
-    def __init__(self, outputs: set[str]) -> None:
-        self.outputs = outputs
-        self.axes: dict[str, int] = {}
-        """The channels' axis of each tensor that is kept flat."""
-
-    def forms(self, group: FusionGroup) -> tuple[list[Form], list[Form], int | None]:
-        """Those of its head's inputs and of its outputs, and the axis of an image's channels."""
-        op = group.head
-        lead = next((each for each in activation_inputs(op) if each.name in self.axes), None)
-        axis = out_axis = self.axes[lead.name] if lead else None
-        if op.kind in ("conv", "pool") and op.inputs and len(op.inputs[0].shape) > 2:
-            lead = op.inputs[0]
-            axis = out_axis = _channel_axis(op, self.axes.get(lead.name))
-        elif lead and axis is not None and group.outputs:
-            out_axis = _kept_axis(op, lead, axis)
-            is_pooled = op.kind == "reduce" and _is_per_channel(lead, axis, op.outputs[0])
-            axis = None if out_axis is None and not is_pooled else axis
-        rank = len(lead.shape) if lead else 0
-        inputs = [self._taken(op, each, axis, rank) for each in op.inputs]
-        return inputs, [self._given(each, out_axis) for each in group.outputs], axis
-
-    def plain(self, group: FusionGroup) -> tuple[list[Form], list[Form]]:
-        """The forms for a step that takes and gives tensors in their own shapes."""
-        inputs = [self._taken(group.head, each, None, 0) for each in group.head.inputs]
-        return inputs, [Form(each.held_shape) for each in group.outputs]
-
-    def _taken(self, op: Op, tensor: Tensor, axis: int | None, rank: int) -> Form:
-        shape, held = tensor.held_shape, self.axes.get(tensor.name)
-        if axis is not None and tensor.constant and op.kind != "conv" and len(shape) < rank:
-            return Form((1, prod(shape)))
-        wanted = (
-            axis if len(shape) == rank and (op.kind != "conv" or tensor is op.inputs[0]) else None
-        )
-        back = () if held in (None, wanted) else _unflattening(shape, held or 0)
-        if wanted is None:
-            return Form(shape, back)
-        there = () if held == wanted else _flattening(shape, wanted)
-        return Form(_flat(shape, wanted), back + there)
-
-    def _given(self, tensor: Tensor, axis: int | None) -> Form:
-        shape = tensor.held_shape
-        if axis is None or axis >= len(shape):
-            return Form(shape)
-        if tensor.name in self.outputs:
-            return Form(_flat(shape, axis), _unflattening(shape, axis))
-        self.axes[tensor.name] = axis
-        return Form(_flat(shape, axis))
+    `axes` has the channel axis of each input that is flat already. The returned axis is None if
+    the op works in the framework's order.
+    """
+    op = group.head
+    rank, axis, output_axis = _choose_axes(group, axes) if may_be_flat else (0, None, None)
+    inputs = [
+        _format_input(op, tensor, held, axis, rank)
+        for tensor, held in zip(op.inputs, axes, strict=True)
+    ]
+    outputs = [
+        _format_output(tensor.held_shape, output_axis, is_returned)
+        for tensor, is_returned in zip(group.outputs, are_returned, strict=True)
+    ]
+    return inputs, outputs, axis
 
 
-def _channel_axis(op: Op, held: int | None) -> int:
+def _choose_axes(
+    group: FusionGroup, axes: Sequence[int | None]
+) -> tuple[int, int | None, int | None]:
+    """Return the rank of the image that an op reads, and the channel axes before and after it."""
+    op = group.head
+    if op.kind in ("conv", "pool") and op.inputs and (rank := len(op.inputs[0].shape)) > 2:
+        channels = _find_channel_axis(op, axes[0])
+        return rank, channels, channels
+    for image, axis in zip(op.inputs, axes, strict=True):
+        if axis is not None:
+            kept = _follow_channel_axis(op, image, axis) if group.outputs else axis
+            is_flat = kept is not None or (
+                op.kind == "reduce" and _is_per_channel(image, axis, op.outputs[0])
+            )
+            return len(image.shape), axis if is_flat else None, kept
+    return 0, None, None
+
+
+def _format_input(
+    op: Op, tensor: Tensor, held: int | None, axis: int | None, rank: int
+) -> TensorFormat:
+    shape = tensor.held_shape
+    if axis is not None and tensor.constant and op.kind != "conv" and len(shape) < rank:
+        return TensorFormat((1, prod(shape)))
+    wanted = axis if len(shape) == rank and (op.kind != "conv" or tensor is op.inputs[0]) else None
+    back = () if held is None or held == wanted else _unflatten(shape, held)
+    if wanted is None:
+        return TensorFormat(shape, back)
+    there = () if held == wanted else _flatten(shape, wanted)
+    return TensorFormat(_flat_shape(shape, wanted), back + there)
+
+
+def _format_output(shape: Shape, axis: int | None, is_returned: bool) -> TensorFormat:
+    if axis is None or axis >= len(shape):
+        return TensorFormat(shape)
+    if is_returned:
+        return TensorFormat(_flat_shape(shape, axis), _unflatten(shape, axis))
+    return TensorFormat(_flat_shape(shape, axis), (), axis)
+
+
+def _find_channel_axis(op: Op, held: int | None) -> int:
     shape, last = op.inputs[0].shape, len(op.inputs[0].shape) - 1
     out = op.outputs[0].shape if op.outputs and len(op.outputs[0].shape) > last else shape
     if isinstance(op.dims, ConvDims):
@@ -96,42 +106,41 @@ def _channel_axis(op: Op, held: int | None) -> int:
     return held if held in likely and held else likely[0] if likely else 1
 
 
-def _kept_axis(op: Op, lead: Tensor, axis: int) -> int | None:
-    """Where the channels are in the op's output, if it can stay flat."""
-    shape, out = lead.shape, op.outputs[0].shape
-    if op.kind == "reduce" and not _is_per_channel(lead, axis, op.outputs[0]):
+def _follow_channel_axis(op: Op, image: Tensor, axis: int) -> int | None:
+    """Return where the channels are in an op's output, or None if that cannot stay flat."""
+    shape, out = image.shape, op.outputs[0].shape
+    if op.kind == "reduce" and not _is_per_channel(image, axis, op.outputs[0]):
         return None
-    if op.kind in (*_FOLLOWING_KINDS, "reduce", "slice") or op.operator in (
-        *_FOLLOWING,
-        "broadcast",
-    ):
+    if op.kind in _FOLLOWING_KINDS or op.operator in _FOLLOWING_OPERATORS:
         return axis if len(out) == len(shape) else None
     places = [at for at in reversed(range(len(out))) if out[at] == shape[axis]]
     if op.operator == "transpose" and len(op.outputs) == 1:
         places.sort(key=lambda at: at == axis)
-        return next((at for at in places if _without(out, at) == _without(shape, axis)), None)
+        return next((at for at in places if _drop_axis(out, at) == _drop_axis(shape, axis)), None)
     if op.kind == "view" and len(op.outputs) == 1 and prod(out) == prod(shape):
         return next((at for at in places if prod(out[:at]) == prod(shape[:axis])), None)
     return None
 
 
-def _is_per_channel(lead: Tensor, axis: int, out: Tensor) -> bool:
-    return out.elements == lead.shape[0] * lead.shape[axis] and lead.shape[axis] in out.shape
+def _is_per_channel(image: Tensor, axis: int, out: Tensor) -> bool:
+    return out.elements == image.shape[0] * image.shape[axis] and image.shape[axis] in out.shape
 
 
-def _without(shape: Shape, axis: int) -> Shape:
-    return (*shape[:axis], *shape[axis + 1 :])
+def _drop_axis(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
 
 
-def _flat(shape: Shape, axis: int) -> Shape:
-    return 1, 1, prod(_without(shape, axis)), shape[axis]
+def _flat_shape(shape: Shape, axis: int) -> Shape:
+    return 1, 1, prod(_drop_axis(shape, axis)), shape[axis]
 
 
-def _flattening(shape: Shape, axis: int) -> LayoutTransform:
-    transform = (("permute", (*_without(shape, axis), shape[axis])),) * (axis < len(shape) - 1)
-    return (*transform, ("reshape", _flat(shape, axis)))
+def _flatten(shape: Shape, axis: int) -> LayoutTransform:
+    reshape = "reshape", _flat_shape(shape, axis)
+    if axis == len(shape) - 1:
+        return (reshape,)
+    return ("permute", (*_drop_axis(shape, axis), shape[axis])), reshape
 
 
-def _unflattening(shape: Shape, axis: int) -> LayoutTransform:
-    transform = (("permute", shape),) * (axis < len(shape) - 1)
-    return (("reshape", (*_without(shape, axis), shape[axis])), *transform)
+def _unflatten(shape: Shape, axis: int) -> LayoutTransform:
+    reshape = "reshape", (*_drop_axis(shape, axis), shape[axis])
+    return (reshape,) if axis == len(shape) - 1 else (reshape, ("permute", shape))

@@ -1,4 +1,4 @@
-"""Sliding windows: the halo that each core needs, and the buffers and load of conv2d and pools.
+"""The kernels of conv2d and pools: the halo that each core needs, their buffers and counters.
 
 The rules follow tt-metal's conv2d_utils.cpp and conv2d_op_program_factory_common.cpp.
 """
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, traffic
-from placesim.targets.tenstorrent.rules import Grid, passes_of
+from placesim.targets.tenstorrent.rules import Grid, count_fidelity_passes
+from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     HEIGHT,
@@ -25,77 +26,6 @@ _INDEX_BYTES = 2
 _SCRATCH_BYTES = 64
 
 
-class Axis(NamedTuple):
-    """The height or the width of a sliding window."""
-
-    size: int
-    out: int
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-
-    @property
-    def reach(self) -> int:
-        """The input that one output spans."""
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def padded(self) -> int:
-        """The input with the same padding on both sides."""
-        lacking = (self.out - 1) * self.stride + self.reach - self.size
-        return self.size + round_up(max(lacking, 0), 2)
-
-    def cut(self, out: int) -> "Axis":
-        """The part of it that gives so many outputs."""
-        out = min(out, self.out)
-        return self._replace(size=min((out - 1) * self.stride + self.reach, self.size), out=out)
-
-
-class Window(NamedTuple):
-    """A conv or a pool over images. TT-NN runs a grouped conv with dense weights."""
-
-    batch: int
-    height: Axis
-    width: Axis
-    in_channels: int
-    out_channels: int
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """A row for each pixel."""
-        return 1, 1, self.batch * self.height.size * self.width.size, self.in_channels
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """A row for each pixel."""
-        return 1, 1, self.batch * self.height.out * self.width.out, self.out_channels
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        """The weights as one matrix."""
-        return 1, 1, self.height.kernel * self.width.kernel * self.in_channels, self.out_channels
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether it is a plain matmul."""
-        axes = (self.height, self.width)
-        return all(axis.kernel == axis.stride == 1 and axis.size == axis.out for axis in axes)
-
-    def halo_rows(self, rows: int) -> int:
-        """The input pixels that a run of so many output pixels needs, at the worst start."""
-        down, across, line = self.height, self.width, self.width.padded
-        rows = min(rows, self.output_shape[2])
-        lines = min(ceil_div(rows - 1, across.out), self.batch * down.out - 1)
-        images = min(ceil_div(rows - 1, across.out * down.out), self.batch - 1)
-        return (
-            (rows - 1) * across.stride
-            + lines * (down.stride * line - across.out * across.stride)
-            + images * (down.padded - down.out * down.stride) * line
-            + (down.reach - 1) * line
-            + across.reach
-        )
-
-
 class Conv(NamedTuple):
     """One launch of conv2d. Sizes are in tiles."""
 
@@ -110,7 +40,7 @@ class Conv(NamedTuple):
     is_doubled: bool = False
     has_bias: bool = False
     in_fp32: bool = False
-    vector: int = 0
+    vector_passes: int = 0
 
     @property
     def per_core(self) -> Grid:
@@ -134,13 +64,13 @@ class Conv(NamedTuple):
 
 
 def channel_shard(window: Window, grid: Grid) -> tuple[int, int]:
-    """How many cores share the input's channels, and how many each has."""
+    """Return how many cores share the input's channels, and how many each has."""
     each = round_up(ceil_div(window.in_channels, grid[1]), _CHANNEL_STEP if grid[1] == 1 else TILE)
     return ceil_div(window.in_channels, each), each
 
 
-def halo(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
-    """The input in rows, with each core's neighbours and padding beside its own pixels."""
+def halo_spec(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
+    """Return the input in rows, with each core's neighbours and padding beside its own pixels."""
     rows = window.halo_rows(round_up(ceil_div(window.output_shape[2], grid[0]), TILE))
     columns, channels = channel_shard(window, grid)
     shape = 1, 1, max(rows, 1) * grid[0], channels * columns
@@ -148,12 +78,12 @@ def halo(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
 
 
 def index_bytes(window: Window, grid: Grid) -> int:
-    """What the reader's indices take of L1_SMALL at most, for as long as the program is cached."""
+    """Return the most that the reader's indices take of L1_SMALL."""
     return round_up(ceil_div(window.output_shape[2], grid[0]), TILE) * _INDEX_BYTES
 
 
 def buffer_bytes(conv: Conv) -> int:
-    """The circular buffers of each core, less those that lie on the input's or output's shard."""
+    """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
     per_m, per_n = conv.per_core
     in_tile, out_tile = tile_bytes(conv.in_dtype), tile_bytes(conv.out.dtype)
     block, depth = conv.block_h * conv.block_w, 1 + conv.is_doubled
@@ -169,8 +99,8 @@ def buffer_bytes(conv: Conv) -> int:
     return rows_bytes + tilized + weights * tile_bytes(conv.weights.dtype) + _SCRATCH_BYTES
 
 
-def load(conv: Conv) -> TensixCounters:
-    """The reader gathers each block's windows, the engine tilizes it, and then it multiplies."""
+def count_conv(conv: Conv) -> TensixCounters:
+    """Return the counters of a conv, which gathers a block's windows, tilizes and multiplies."""
     window, (per_m, per_n) = conv.window, conv.per_core
     k, heights = conv.block_w * conv.depths, ceil_div(per_m, conv.block_h)
     columns = channel_shard(window, conv.grid)[0]
@@ -197,10 +127,10 @@ def load(conv: Conv) -> TensixCounters:
         dtype=conv.weights.dtype,
         cores=conv.grid[0] * conv.grid[1],
         products=per_m * per_n * k,
-        fidelity_passes=passes_of(conv.fidelity),
+        fidelity_passes=count_fidelity_passes(conv.fidelity),
         unpacked_bytes=per_m * per_n * k * tile_bytes(conv.weights.dtype),
         tile_passes=gathered + per_m * per_n * (conv.depths + conv.has_bias + (not conv.out.tiled)),
-        vector_passes=per_m * per_n * conv.vector,
+        vector_passes=per_m * per_n * conv.vector_passes,
         blocks=heights * conv.depths,
         reader=reader,
         writer=writer,
@@ -209,8 +139,8 @@ def load(conv: Conv) -> TensixCounters:
     )
 
 
-def pool_load(window: Window, out: TensorSpec) -> TensixCounters:
-    """The window of each output pixel is gathered into tiles, and those are reduced."""
+def count_pool(window: Window, out: TensorSpec) -> TensixCounters:
+    """Return the counters of a pool, which gathers each window into tiles and reduces them."""
     pixels, channels = ceil_div(window.output_shape[2], out.grid[0]), out.in_rows().shard[1]
     taps, row_bytes = window.height.kernel * window.width.kernel, out.in_rows().page_bytes
     return TensixCounters(

@@ -1,4 +1,4 @@
-"""The recipe of a conv or a pool: shard, halo, move and the kernel, in slices if need be."""
+"""Select the kernels of a conv or a pool: shard, halo, move and its own, in slices if need be."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -7,25 +7,27 @@ from typing import NamedTuple
 
 from placesim.errors import PlacesimError
 from placesim.integers import ceil_div, round_up
-from placesim.targets.tenstorrent import conv, knobs
-from placesim.targets.tenstorrent.conv import Conv, Window
+from placesim.lowering.knobs import KernelConfig
+from placesim.targets.tenstorrent import conv
+from placesim.targets.tenstorrent.conv import Conv
 from placesim.targets.tenstorrent.counters import TensixCounters
-from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, KernelConfig
+from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, TtnnConfig
 from placesim.targets.tenstorrent.rules import Chip, Grid
-from placesim.targets.tenstorrent.sequence import KernelSequence, moving_load
+from placesim.targets.tenstorrent.sequence import TtnnSequence, count_move
 from placesim.targets.tenstorrent.signatures import FREE, OpSignature
+from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     DRAM,
     HEIGHT,
+    IN_DRAM,
     L1,
     SHARDINGS,
     SYSTEM,
     TILE,
-    MemoryConfig,
     TensorSpec,
     largest_divisor,
-    line_of,
+    line_grid,
     used_grid,
 )
 
@@ -35,8 +37,8 @@ _LEAST_WIDTH_TO_SLICE = 200
 _ROW_MAJOR_ASPECT = 3
 
 
-class _Launch(NamedTuple):
-    """One slice, or the whole."""
+class _SlicePlan(NamedTuple):
+    """The tensors and the kernel of one slice of an image, or of the whole."""
 
     window: Window
     shard: TensorSpec
@@ -50,8 +52,8 @@ class _Launch(NamedTuple):
         return conv.buffer_bytes(self.conv) if self.conv else 0
 
     @property
-    def load(self) -> TensixCounters:
-        return conv.load(self.conv) if self.conv else conv.pool_load(self.window, self.out)
+    def counters(self) -> TensixCounters:
+        return conv.count_conv(self.conv) if self.conv else conv.count_pool(self.window, self.out)
 
     def peak_bytes(self, chip: Chip) -> int:
         later_bytes = self.out.bank_bytes(chip) + self.buffer_bytes
@@ -65,62 +67,62 @@ class _Planner(NamedTuple):
     signature: OpSignature
     x: TensorSpec
     out: TensorSpec
-    config: KernelConfig
+    config: TtnnConfig
 
-    def launch(self, window: Window, is_sliced: bool = False) -> _Launch:
-        """With the sharding that is asked for, or else the one that takes the least L1."""
-        launches = (self.sharded(window, each, is_sliced) for each in self._shardings())
-        first, *others = launches
+    def plan(self, window: Window, is_sliced: bool = False) -> _SlicePlan:
+        """Return the plan for the sharding that is asked for, or else for that of least L1."""
+        plans = (self._plan_sharding(window, each, is_sliced) for each in self._list_shardings())
+        first, *others = plans
         # A block sharding must really split the channels.
         able = (each for each in others if each.out.sharding != BLOCK or each.out.grid[1] > 1)
         return min((first, *able), key=lambda each: each.peak_bytes(self.chip))
 
-    def sharded(self, window: Window, sharding: str, is_sliced: bool) -> _Launch:
-        is_conv, grid = self.signature.kind == "conv", self._grid(window, sharding)
+    def _plan_sharding(self, window: Window, sharding: str, is_sliced: bool) -> _SlicePlan:
+        is_conv, grid = self.signature.kind == "conv", self._choose_grid(window, sharding)
         out = TensorSpec(window.output_shape, self.out.dtype, True, L1, sharding, grid)
         out = out if is_conv and self.out.tiled else out.in_rows()
         dtype = "fp32" if self.x.dtype == "fp32" else "bf16"
-        halo = conv.halo(window, sharding, grid, dtype)
+        halo = conv.halo_spec(window, sharding, grid, dtype)
         shard = TensorSpec(window.input_shape, self.x.dtype, self.x.tiled, L1, sharding, halo.grid)
         if is_sliced or not shard.tiled:
-            shard = shard.in_rows()._replace(shape=(*shard.shape[:3], halo.shape[3]))
+            shard = shard.in_rows().with_shape((*shard.shape[:3], halo.shape[3]))
         if not is_conv:
-            return _Launch(window, shard, halo, out, None)
-        return _Launch(window, shard, halo, out, self.conv(window, out, dtype))
+            return _SlicePlan(window, shard, halo, out, None)
+        return _SlicePlan(window, shard, halo, out, self.plan_conv(window, out, dtype))
 
-    def conv(self, window: Window, out: TensorSpec, dtype: str) -> Conv:
+    def plan_conv(self, window: Window, out: TensorSpec, dtype: str) -> Conv:
         signature, config = self.signature, self.config
         rows = ceil_div(window.output_shape[2], TILE * out.grid[0])
-        asked = config.count("act_block_h") or signature.count("act_block_h_ntiles")
-        asked = asked or signature.count("act_block_h_override") // TILE
+        asked = config.size("act_block_h") or signature.number("act_block_h_ntiles")
+        asked = asked or signature.number("act_block_h_override") // TILE
         # Left to shard by itself, TT-NN takes the least block. Otherwise it takes the whole shard.
         asked = asked or (
             rows
-            if signature.mode != FREE and len(self._shardings()) == 1 and not config.lays_out
+            if signature.mode != FREE and len(self._list_shardings()) == 1 and not config.lays_out
             else 1
         )
         is_doubled = dict(config.tiling).get(
-            "double_buffer", signature.count("enable_act_double_buffer")
+            "double_buffer", signature.number("enable_act_double_buffer")
         )
-        recorded = knobs.fidelity_of(signature.setting("math_fidelity"))
+        recorded = signature.fidelity
         return Conv(
             window,
             out.sharding if out.is_sharded else HEIGHT,
             out.grid,
             largest_divisor(rows, asked),
-            signature.inputs[1].home,
+            signature.inputs[1].default,
             dtype,
             out,
             config.fidelity or recorded or self.chip.conv_fidelity,
             bool(is_doubled),
             signature.has_bias,
-            bool(signature.count("fp32_dest_acc_en")),
-            signature.vector_passes,
+            bool(signature.number("fp32_dest_acc_en")),
+            signature.count_activation_passes(self.chip),
         )
 
-    def slicing(self, window: Window) -> tuple[str, int]:
-        """The axis and the count: as asked, or else the fewest slices of which each fits."""
-        axes, (axis, asked) = self._axes(window), self._asked_slices()
+    def choose_slicing(self, window: Window) -> tuple[str, int]:
+        """Return the axis and the count: as asked, or else the fewest slices of which each fits."""
+        axes, (axis, asked) = self._count_most_slices(window), self._read_slicing()
         is_able = self.x.memory == self.out.memory == DRAM and not self.x.is_sharded
         if not is_able and asked > 1:
             raise PlacesimError("slices need the input and the output in DRAM")
@@ -136,28 +138,28 @@ class _Planner(NamedTuple):
                 return axis, count
         return next(iter(axes.items()))
 
-    def _asked_slices(self) -> tuple[str | None, int]:
+    def _read_slicing(self) -> tuple[str | None, int]:
         for key, count in reversed(self.config.tiling):
             if key.endswith("slices"):
                 return key.removesuffix("slices")[:-1] or None, count
         recorded = str(None if self.config.lays_out else self.signature.setting("slice_type"))
         if recorded in ("dram_height", "dram_width"):
-            return recorded.removeprefix("dram_"), self.signature.count("num_slices")
+            return recorded.removeprefix("dram_"), self.signature.number("num_slices")
         return None, int(recorded == "l1_full")
 
     def cut(self, window: Window, axis: str, count: int) -> Window:
-        """The largest slice."""
+        """Return the window of the largest slice."""
         if axis == "height":
             return window._replace(height=window.height.cut(ceil_div(window.height.out, count)))
         columns = round_up(ceil_div(window.width.out, count), TILE if self.out.tiled else 1)
         return window._replace(width=window.width.cut(columns))
 
     def _fits(self, window: Window, axis: str, count: int) -> bool:
-        launch = self.launch(self.cut(window, axis, count) if count > 1 else window, count > 1)
-        return launch.peak_bytes(self.chip) <= self.chip.l1_bank_bytes
+        plan = self.plan(self.cut(window, axis, count) if count > 1 else window, count > 1)
+        return plan.peak_bytes(self.chip) <= self.chip.l1_bank_bytes
 
-    def _axes(self, window: Window) -> dict[str, int]:
-        """The most slices along each, with TT-NN's preferred axis first."""
+    def _count_most_slices(self, window: Window) -> dict[str, int]:
+        """Return the most slices along each axis, with TT-NN's preferred axis first."""
         height, width = window.height.size, window.width.size
         by_height = height > _ROW_MAJOR_ASPECT * width
         if self.out.tiled:
@@ -166,7 +168,7 @@ class _Planner(NamedTuple):
         axes = [("height", window.height.out), ("width", columns)]
         return dict(axes if by_height else axes[::-1])
 
-    def _shardings(self) -> tuple[str, ...]:
+    def _list_shardings(self) -> tuple[str, ...]:
         asked = (
             WINDOW_PROGRAMS.get(self.config.program or ""),
             *(each.sharding for each in (self.out, self.x) if each.is_local),
@@ -174,102 +176,108 @@ class _Planner(NamedTuple):
         )
         return next(((str(each),) for each in asked if each in SHARDINGS), SHARDINGS)
 
-    def _grid(self, window: Window, sharding: str) -> Grid:
+    def _choose_grid(self, window: Window, sharding: str) -> Grid:
         if self.out.is_local and self.out.sharding == sharding:
             return self.out.grid
-        cores = self.config.count("cores") or self.chip.cores
-        most = line_of(sharding, cores) or self.chip.grid
+        cores = self.config.size("cores") or self.chip.cores
+        most = line_grid(sharding, cores) or self.chip.grid
         if self.x.is_local and self.x.sharding == sharding and not self.config.program:
             most = self.x.grid
         return used_grid(TensorSpec(window.output_shape, "bf16").tiles, most)
 
 
-def traced(
-    sequence: KernelSequence,
+def add_traced(
+    sequence: TtnnSequence,
     signature: OpSignature,
     window: Window,
     slots: list[int],
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> list[int]:
-    """A kernel of a trace, whose halo is a row of its own."""
+    """Add a traced kernel, whose halo is a row of its own, and return its results' slots."""
     x, out = sequence.slots[slots[0]], signature.outputs[0]
-    planner = _Planner(sequence.chip, signature, x, out, config._replace(place=None, program=None))
-    made = planner.conv(window, out, x.dtype) if signature.kind == "conv" else None
+    planner = _Planner(sequence.chip, signature, x, out, config._replace(layout=None, program=None))
+    made = planner.plan_conv(window, out, x.dtype) if signature.kind == "conv" else None
     sequence.is_inserting, sequence.config = (
         False,
-        KernelConfig(out.place, fidelity=made and made.fidelity),
+        KernelConfig(out.memory_config, fidelity=made and made.fidelity),
     )
     sequence.add(
-        _name(signature), _Launch(window, x, x, out, made).load, tuple(slots), *signature.outputs
+        _name_kernel(signature),
+        _SlicePlan(window, x, x, out, made).counters,
+        tuple(slots),
+        *signature.outputs,
     )
-    return list(sequence.calls[-1].writes)
+    return list(sequence.launches[-1].writes)
 
 
-def arrange(
-    sequence: KernelSequence,
+def add_call(
+    sequence: TtnnSequence,
     signature: OpSignature,
     window: Window,
     slots: list[int],
     out: TensorSpec,
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> int:
-    """Add all that one call of TT-NN runs. Gives the slot of its result."""
+    """Add all that one call of TT-NN runs, and return the slot of its result."""
     if sequence.slots[slots[0]].memory == SYSTEM:
-        slots[0] = sequence.place(slots[0], MemoryConfig())
+        slots[0] = sequence.move(slots[0], IN_DRAM)
     sequence.is_inserting, x = False, sequence.slots[slots[0]]
     planner = _Planner(sequence.chip, signature, x, out, config)
-    axis, count = planner.slicing(window)
+    axis, count = planner.choose_slicing(window)
     # Slices are whole tiles wide, so fewer may cover the image.
     count = ceil_div(window.output_shape[2], planner.cut(window, axis, count).output_shape[2])
     part = planner.cut(window, axis, count) if count > 1 else window
-    launch = planner.launch(part, count > 1)
-    tiling = {"cores": config.count("cores"), f"{axis}_slices": count * (count > 1)}
-    if launch.conv:
-        tiling |= {"act_block_h": launch.conv.block_h, "double_buffer": int(launch.conv.is_doubled)}
-    overruled = "double_buffer" * signature.count("enable_act_double_buffer")
+    plan = planner.plan(part, count > 1)
+    tiling = {"cores": config.size("cores"), f"{axis}_slices": count if count > 1 else 0}
+    if plan.conv:
+        tiling |= {"act_block_h": plan.conv.block_h, "double_buffer": int(plan.conv.is_doubled)}
+    # A 0 is kept where it overrules the file.
+    overruled = "double_buffer" if signature.number("enable_act_double_buffer") else None
     settled = tuple((key, value) for key, value in tiling.items() if value or key == overruled)
-    fidelity = launch.conv and launch.conv.fidelity
-    sequence.config = KernelConfig(out.place, _PROGRAM_OF[launch.out.sharding], settled, fidelity)
-    sequence.program_config, first = launch.conv, len(sequence.calls)
+    fidelity = plan.conv and plan.conv.fidelity
+    sequence.config = KernelConfig(
+        out.memory_config, _PROGRAM_OF[plan.out.sharding], settled, fidelity
+    )
+    sequence.program_config, first = plan.conv, len(sequence.launches)
     if count == 1:
-        return _whole(sequence, signature, launch, slots)
+        return _add_slice(sequence, signature, plan, slots)
     sequence.slicing = axis, count
-    given = x._replace(shape=part.input_shape)
-    slicing = moving_load(sequence.chip, "padded_slice", given, launch.shard)
-    slots[0] = sequence.add("padded_slice", slicing, (slots[0],), launch.shard)
-    made = _whole(sequence, signature, launch, slots)
-    writing = moving_load(sequence.chip, "slice_write", launch.out, out)
-    made = sequence.add("slice_write", writing, (made,), out._replace(tiled=launch.out.tiled))
-    for at, call in enumerate(sequence.calls[first:], first):
-        if isinstance(call.work, TensixCounters):
-            sequence.calls[at] = call._replace(work=replace(call.work, repeats=count))
+    given = x.with_shape(part.input_shape)
+    slicing = count_move(sequence.chip, "padded_slice", given, plan.shard)
+    slots[0] = sequence.add("padded_slice", slicing, (slots[0],), plan.shard)
+    made = _add_slice(sequence, signature, plan, slots)
+    writing = count_move(sequence.chip, "slice_write", plan.out, out)
+    made = sequence.add("slice_write", writing, (made,), out._replace(tiled=plan.out.tiled))
+    for each in sequence.launches[first:]:
+        if isinstance(each.counters, TensixCounters):
+            each.counters = replace(each.counters, repeats=count)
     return made
 
 
-def _whole(
-    sequence: KernelSequence, signature: OpSignature, launch: _Launch, slots: list[int]
+def _add_slice(
+    sequence: TtnnSequence, signature: OpSignature, plan: _SlicePlan, slots: list[int]
 ) -> int:
     given, slot = sequence.slots[slots[0]], slots[0]
-    (rows, columns), wanted = given.grid, launch.shard
+    (rows, columns), wanted = given.grid, plan.shard
     # The halo can take rows from any core of the same sharding.
     if (given.sharding, columns) != (wanted.sharding, wanted.grid[1]) or rows < wanted.grid[0] / 2:
         kernel = "reshard" if given.is_sharded else "interleaved_to_sharded"
         slot = sequence.stream(kernel, slot, wanted)
-    is_freed = slot >= sequence.input_count or signature.count("deallocate_activation")
-    made = sequence.stream("halo", slot, launch.halo)
+    is_freed = slot >= sequence.input_count or signature.number("deallocate_activation")
+    made = sequence.stream("halo", slot, plan.halo)
     if is_freed and sequence.slots[slot].memory == L1:
-        made = sequence.stream("move", made, launch.halo)
+        made = sequence.stream("move", made, plan.halo)
     kept = () if is_freed else (slot,)
-    in_dram = signature.count("config_tensors_in_dram")
+    in_dram = signature.number("config_tensors_in_dram")
     return sequence.add(
-        _name(signature),
-        launch.load,
+        _name_kernel(signature),
+        plan.counters,
         (made, *slots[1:], *kept),
-        launch.out,
-        buffer_bytes=launch.buffer_bytes,
-        small_bytes=0 if in_dram else conv.index_bytes(launch.window, launch.out.grid),
+        plan.out,
+        buffer_bytes=plan.buffer_bytes,
+        small_bytes=0 if in_dram else conv.index_bytes(plan.window, plan.out.grid),
     )
 
 
-def _name(signature: OpSignature) -> str:
+def _name_kernel(signature: OpSignature) -> str:
     return "conv2d" if signature.kind == "conv" else "pool2d"

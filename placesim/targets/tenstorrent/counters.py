@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import Any, ClassVar, NamedTuple
 
-from placesim.lowering.kernels import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms
 from placesim.targets.tenstorrent.rules import Rules
 from placesim.targets.tenstorrent.storage import DRAM, TensorSpec
 
@@ -38,10 +38,10 @@ class NocTraffic(NamedTuple):
     gathers: float = 0
     """Reads from the core's own L1."""
     handshakes: float = 0
-    """With the other cores of a multicast or a reduction."""
+    """Its meetings with the other cores of a multicast or a reduction."""
 
     def plus(self, other: "NocTraffic") -> "NocTraffic":
-        """Both, in turn."""
+        """Return the traffic of doing both, one after the other."""
         return NocTraffic(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
@@ -49,25 +49,25 @@ _IDLE = NocTraffic()
 
 
 def fetch(tensor: TensorSpec, pages: float, trips: float) -> NocTraffic:
-    """Reading some pages of a tensor that is not in the core's own L1."""
+    """Return the traffic of reading pages from outside the core's own L1."""
     in_dram = tensor.memory == DRAM
     moves = NocTraffic(trips * in_dram, 0, trips * (not in_dram), pages, pages * tensor.page_bytes)
     return moves if tensor.tiled else moves._replace(rows=pages)
 
 
 def store(tensor: TensorSpec, pages: float, trips: float) -> NocTraffic:
-    """Writing them."""
+    """Return the traffic of writing pages to outside the core's own L1."""
     moves = fetch(tensor, pages, trips)
     return moves._replace(dram_reads=0, dram_writes=moves.dram_reads)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, unsafe_hash=True, kw_only=True)
 class TensixCounters(KernelCounters):
     """A kernel on Tensix cores. Counts are of the busiest core, and bytes in DRAM of all."""
 
     cores: int = 1
     products: float = 0
-    """Of 32 x 32 tiles."""
+    """The multiplications of two 32 x 32 tiles."""
     fidelity_passes: int = 1
     unpacked_bytes: float = 0
     tile_passes: float = 0
@@ -95,7 +95,7 @@ class TensixCounters(KernelCounters):
     repeats: int = 1
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, unsafe_hash=True, kw_only=True)
 class Transfer(KernelCounters):
     """A copy over PCIe."""
 
@@ -104,15 +104,18 @@ class Transfer(KernelCounters):
     crosses_bus: ClassVar[bool] = True
 
 
-def terms(rules: Rules, dram_gb_per_s: float, load: TensixCounters) -> Terms:
-    """The terms of a kernel at the profile's rates."""
+def tensix_terms(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) -> Terms:
+    """Return the terms of a kernel at the profile's rates."""
     cycles, width = rules.cycles, rules.noc_bytes_per_cycle
-    cycle_ms = load.repeats / (rules.clock_ghz * 1e6)
+    cycle_ms = counters.repeats / (rules.clock_ghz * 1e6)
     engine = {
-        "matrix_compute": load.products * load.fidelity_passes * cycles.tile_product * cycle_ms,
-        "tile_packing": load.tile_passes * cycles.tile_pass * cycle_ms,
-        "vector_compute": load.vector_passes * cycles.vector_pass * cycle_ms,
-        "block_setup": load.blocks * cycles.block * cycle_ms,
+        "matrix_compute": counters.products
+        * counters.fidelity_passes
+        * cycles.tile_product
+        * cycle_ms,
+        "tile_packing": counters.tile_passes * cycles.tile_pass * cycle_ms,
+        "vector_compute": counters.vector_passes * cycles.vector_pass * cycle_ms,
+        "block_setup": counters.blocks * cycles.block * cycle_ms,
     }
     reader, writer = (
         {
@@ -127,37 +130,37 @@ def terms(rules: Rules, dram_gb_per_s: float, load: TensixCounters) -> Terms:
             "window_gathering": moves.gathers * cycles.request * cycle_ms,
             "handshakes": moves.handshakes * cycles.l1_trip * cycle_ms,
         }
-        for moves in (load.reader, load.writer)
+        for moves in (counters.reader, counters.writer)
     )
     core = [engine, reader, writer]
-    if not load.overlaps:
+    if not counters.overlaps:
         core = [engine | {name: reader[name] + writer[name] for name in reader}]
     dram = {
-        "dram_traffic": load.dram_bytes * load.repeats / (dram_gb_per_s * 1e6),
-        "dram_writing": load.dram_written_bytes * load.repeats / (dram_gb_per_s * 1e6),
-        "dram_pages": load.dram_pages / rules.dram_banks * cycles.dram_page * cycle_ms,
+        "dram_traffic": counters.dram_bytes * counters.repeats / (dram_gb_per_s * 1e6),
+        "dram_writing": counters.dram_written_bytes * counters.repeats / (dram_gb_per_s * 1e6),
+        "dram_pages": counters.dram_pages / rules.dram_banks * cycles.dram_page * cycle_ms,
     }
     # A cut through the grid crosses one link of each network for each core along its side.
-    bisection = _NOCS * sqrt(load.cores) * width
+    bisection = _NOCS * sqrt(counters.cores) * width
     shared = {
-        "read_congestion": load.gathered_bytes / bisection * cycle_ms,
-        "write_congestion": load.scattered_bytes / bisection * cycle_ms,
+        "read_congestion": counters.gathered_bytes / bisection * cycle_ms,
+        "write_congestion": counters.scattered_bytes / bisection * cycle_ms,
     }
-    unpacker = {"unpacking": load.unpacked_bytes / (_NOCS * width) * cycle_ms}
-    links = {"ethernet": load.linked_bytes * load.repeats / (rules.ethernet_gb_per_s * 1e6)}
+    unpacker = {"unpacking": counters.unpacked_bytes / (_NOCS * width) * cycle_ms}
+    links = {"ethernet": counters.linked_bytes * counters.repeats / (rules.ethernet_gb_per_s * 1e6)}
     # The first tile passes through the reader, the engine and the writer one after another.
     stages = sum(any(lane.values()) for lane in (engine, reader, writer))
     serial = {
         "dispatch": cycles.start * max(stages, 1) * cycle_ms,
-        "pipeline_fill": load.edge_bytes / width * cycle_ms,
-        "pipeline_restarts": load.restarts * (cycles.dram_read + cycles.dram_write) * cycle_ms,
+        "pipeline_fill": counters.edge_bytes / width * cycle_ms,
+        "pipeline_restarts": counters.restarts * (cycles.dram_read + cycles.dram_write) * cycle_ms,
     }
     limit_ms = max(engine["matrix_compute"], dram["dram_traffic"])
     return Terms((*core, unpacker, dram, shared, links), serial, limit_ms)
 
 
 def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
-    """Large pages go at the link's rate, and small ones at the rate of pages."""
+    """Return the terms of a copy: the link's rate limits large pages, and latency small ones."""
     pcie = rules.pcie
     gb_per_s = pcie.read_gb_per_s if transfer.to_host else pcie.write_gb_per_s
     link_ms = transfer.bytes / (gb_per_s * 1e6)
@@ -166,7 +169,7 @@ def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
 
 
 def traffic(reads: Iterable[Visit], writes: Iterable[Visit] = ()) -> dict[str, Any]:
-    """The fields of a `TensixCounters` for what all cores read and write."""
+    """Return the fields of a `TensixCounters` for what all cores read and write."""
     fields = Counter[str]()
     for visits, spread in ((reads, "gathered_bytes"), (writes, "scattered_bytes")):
         for tensor, pages in visits:

@@ -1,23 +1,16 @@
-"""A job, its inputs as they are, and a pick, to the kernels that TT-NN runs."""
+"""Select the kernels that TT-NN runs for a signature, its inputs as they are, and a config."""
 
-from collections.abc import Sequence
-
-from placesim.targets.tenstorrent import (
-    conv_selection,
-    knobs,
-    matmul_selection,
-    single_kernels,
-    streaming,
-)
-from placesim.targets.tenstorrent.knobs import KernelConfig
+from placesim.lowering.knobs import KernelConfig
+from placesim.targets.tenstorrent import conv_selection, matmul_selection, single_kernels, streaming
+from placesim.targets.tenstorrent.knobs import TtnnConfig
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, RECORDED, TRACED, OpSignature
-from placesim.targets.tenstorrent.storage import DRAM, SYSTEM, MemoryConfig, TensorSpec
+from placesim.targets.tenstorrent.storage import DRAM, IN_DRAM, SYSTEM, MemoryConfig, TensorSpec
 
 SHARDING_KINDS = ("elementwise", "activation", "transcendental", "cast")
-"""Those that work on shards where they lie, beside products and pools."""
-_NAMES = {
+"""The kinds that work on shards in place, beside matmuls, convs and pools."""
+_KERNEL_NAMES = {
     "elementwise": "binary",
     "activation": "unary",
     "transcendental": "unary",
@@ -25,86 +18,82 @@ _NAMES = {
 }
 
 
-def arrange(
-    chip: Chip, signature: OpSignature, inputs: Sequence[TensorSpec], config: KernelConfig
-) -> KernelSequence:
-    """The recipe. A pick that TT-NN would refuse raises."""
-    sequence = KernelSequence(
-        chip, list(inputs), len(inputs), asked=config, is_conv=signature.kind == "conv"
+def select(
+    chip: Chip, signature: OpSignature, inputs: list[TensorSpec], config: TtnnConfig, gap_ms: float
+) -> TtnnSequence:
+    """Return the sequence of a signature, or raise for a config that TT-NN would refuse."""
+    sequence = TtnnSequence(
+        input_count=len(inputs),
+        asked=config,
+        chip=chip,
+        slots=inputs,
+        is_conv=signature.kind == "conv",
     )
-    slots = [
-        sequence.transform(at, operand.transform) for at, operand in enumerate(signature.inputs)
-    ]
-    wanted = [each.at(config.place, chip) if config.place else each for each in signature.outputs]
-    if signature.host_work:
-        made, wanted = _on_host(sequence, signature, slots), list(signature.outputs)
-    elif only_renames(signature):
-        made = [
-            _renamed(sequence, signature, _as_recorded(sequence, signature, slots)[0], wanted[0])
-        ]
-        if signature.mode == FREE and not config.place and not signature.transform:
-            wanted = [sequence.slots[made[0]]]
+    slots = [sequence.transform(at, each.transform) for at, each in enumerate(signature.inputs)]
+    wanted = list(signature.outputs)
+    if signature.host_counters:
+        results = _add_host_op(sequence, signature, slots)
     else:
-        made = _on_device(
-            sequence, signature, _as_recorded(sequence, signature, slots), wanted, config
-        )
+        if config.layout:
+            wanted = [each.with_memory_config(config.layout, chip) for each in wanted]
+        slots = _restore_recorded_inputs(sequence, signature, slots)
+        if only_renames(signature):
+            results = [_add_renaming(sequence, signature, slots[0], wanted[0])]
+            if signature.mode == FREE and not config.layout and not signature.transform:
+                wanted = [sequence.slots[results[0]]]
+        else:
+            results = _add_device_op(sequence, signature, slots, wanted, config)
     if (signature.mode != TRACED or config.lays_out) and signature.kind != "update":
-        made = [sequence.convert(slot, each) for slot, each in zip(made, wanted, strict=True)]
-    sequence.is_inserting = True
-    sequence.results = (
-        *(sequence.transform(slot, signature.transform) for slot in made[:1]),
-        *made[1:],
-    )
-    if not sequence.config.is_set and made:
-        sequence.config = KernelConfig(sequence.slots[made[0]].place, fidelity=config.fidelity)
+        results = [sequence.convert(slot, each) for slot, each in zip(results, wanted, strict=True)]
+    if results:
+        if not sequence.config.is_set:
+            layout = sequence.slots[results[0]].memory_config
+            sequence.config = KernelConfig(layout, fidelity=config.fidelity)
+        sequence.is_inserting = True
+        results[0] = sequence.transform(results[0], signature.transform)
+    sequence.finish(tuple(results), gap_ms)
     return sequence
 
 
 def is_matmul(signature: OpSignature) -> bool:
-    """Whether TT-NN runs it as a matmul."""
+    """Return whether TT-NN runs an op as a matmul, as it does a pointwise conv."""
     if len(signature.inputs) < 2 or not (signature.dims and signature.dims.macs):
         return False
-    is_pointwise = (
-        bool(signature.window and signature.window.is_pointwise) and signature.mode != TRACED
-    )
+    window = signature.window
+    is_pointwise = window is not None and window.is_pointwise and signature.mode != TRACED
     return signature.kind == "matmul" or is_pointwise
 
 
 def only_renames(signature: OpSignature) -> bool:
-    """Whether all its work is to bring one tensor into another shape or layout."""
-    is_one_to_one = (
-        bool(signature.inputs) and len(signature.outputs) == 1 and signature.mode != TRACED
-    )
-    return is_one_to_one and (
-        signature.is_free or signature.operator == "relayout" or signature.kind == "view"
-    )
+    """Return whether all an op's work is to bring one tensor into another shape or layout."""
+    if not signature.inputs or len(signature.outputs) != 1 or signature.mode == TRACED:
+        return False
+    return signature.is_free or signature.operator == "relayout" or signature.kind == "view"
 
 
-def _as_recorded(sequence: KernelSequence, signature: OpSignature, slots: list[int]) -> list[int]:
-    """A call that keeps its file's config needs its inputs as the file has them."""
+def _restore_recorded_inputs(
+    sequence: TtnnSequence, signature: OpSignature, slots: list[int]
+) -> list[int]:
+    """Convert the inputs to their file's layouts, if the call keeps its file's config."""
     if signature.mode != RECORDED or sequence.asked.lays_out or signature.operator == "relayout":
         return slots
-    return [
-        sequence.convert(slot, each.home)
-        for slot, each in zip(slots, signature.inputs, strict=True)
-    ]
+    operands = zip(slots, signature.inputs, strict=True)
+    return [sequence.convert(slot, operand.default) for slot, operand in operands]
 
 
-def _on_host(sequence: KernelSequence, signature: OpSignature, slots: list[int]) -> list[int]:
-    assert signature.host_work
-    reads = [
-        sequence.convert(
-            slot, sequence.slots[slot].at(MemoryConfig(SYSTEM), sequence.chip).in_rows()
-        )
-        for slot in map(sequence.interleave, slots)
-    ]
-    sequence.is_inserting = False
-    sequence.add(signature.operator, signature.host_work, tuple(reads), *signature.outputs)
-    return list(sequence.calls[-1].writes)
+def _add_host_op(sequence: TtnnSequence, signature: OpSignature, slots: list[int]) -> list[int]:
+    assert signature.host_counters
+    reads = []
+    for slot in map(sequence.interleave, slots):
+        on_host = sequence.slots[slot].with_memory_config(MemoryConfig(SYSTEM), sequence.chip)
+        reads.append(sequence.convert(slot, on_host.in_rows()))
+    sequence.is_inserting, sequence.is_on_host = False, True
+    sequence.add(signature.operator, signature.host_counters, tuple(reads), *signature.outputs)
+    return list(sequence.launches[-1].writes)
 
 
-def _renamed(
-    sequence: KernelSequence, signature: OpSignature, slot: int, wanted: TensorSpec
+def _add_renaming(
+    sequence: TtnnSequence, signature: OpSignature, slot: int, wanted: TensorSpec
 ) -> int:
     sequence.is_inserting = False
     if signature.is_free or signature.operator in ("relayout", "broadcast"):
@@ -112,81 +101,73 @@ def _renamed(
     return sequence.transform(slot, (("reshape", wanted.shape),))
 
 
-def _on_device(
-    sequence: KernelSequence,
+def _add_device_op(
+    sequence: TtnnSequence,
     signature: OpSignature,
     slots: list[int],
     wanted: list[TensorSpec],
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> list[int]:
-    window, has_operands = (
-        signature.window,
-        len(slots) >= (2 if signature.dims else 1) and len(wanted) >= 1,
-    )
-    if has_operands and window and signature.mode == TRACED:
-        return conv_selection.traced(sequence, signature, window, slots, config)
-    if has_operands and len(wanted) == 1:
-        if is_matmul(signature):
-            return [matmul_selection.arrange(sequence, signature, slots, wanted[0], config)]
-        if window:
-            return [conv_selection.arrange(sequence, signature, window, slots, wanted[0], config)]
-    return _streamed(sequence, signature, slots, wanted, config)
+    window = signature.window
+    if wanted and len(slots) >= (2 if signature.dims else 1):
+        if window and signature.mode == TRACED:
+            return conv_selection.add_traced(sequence, signature, window, slots, config)
+        if len(wanted) == 1 and is_matmul(signature):
+            return [matmul_selection.add_matmul(sequence, signature, slots, wanted[0], config)]
+        if len(wanted) == 1 and window:
+            return [conv_selection.add_call(sequence, signature, window, slots, wanted[0], config)]
+    return _add_single_kernel(sequence, signature, slots, wanted, config)
 
 
-def _streamed(
-    sequence: KernelSequence,
+def _add_single_kernel(
+    sequence: TtnnSequence,
     signature: OpSignature,
     slots: list[int],
-    wanted: list[TensorSpec],
-    config: KernelConfig,
+    outputs: list[TensorSpec],
+    config: TtnnConfig,
 ) -> list[int]:
-    chip, outputs = sequence.chip, wanted
-    if signature.mode == FREE or (config.place and signature.mode == RECORDED):
-        slots, outputs = _made_legal(sequence, signature, slots, wanted)
-    sequence.is_inserting = False
+    if signature.mode == FREE or (config.layout and signature.mode == RECORDED):
+        slots, outputs = _legalise_layouts(sequence, signature, slots, outputs)
+    sequence.is_inserting, chip = False, sequence.chip
     inputs = [sequence.slots[slot] for slot in slots]
-    fidelity = config.fidelity or knobs.fidelity_of(signature.setting("math_fidelity"))
-    work = single_kernels.load(chip, signature, inputs, outputs, fidelity or chip.matmul_fidelity)
-    name = str(signature.setting("kernel_name") or _NAMES.get(signature.kind, signature.operator))
+    fidelity = config.fidelity or signature.fidelity or chip.matmul_fidelity
+    counters = single_kernels.count_kernel(chip, signature, inputs, outputs, fidelity)
+    usual = _KERNEL_NAMES.get(signature.kind, signature.operator)
+    name = str(signature.setting("kernel_name") or usual)
     name = "unary" if name == "binary" and len(inputs) == 1 else name
-    buffer_bytes = streaming.buffer_bytes([*inputs, *outputs])
+    buffer_bytes = streaming.buffer_bytes(inputs + outputs)
     if signature.kind == "update" and slots:
-        sequence.add(name, work, tuple(slots), buffer_bytes=buffer_bytes)
+        sequence.add(name, counters, tuple(slots), buffer_bytes=buffer_bytes)
         return [sequence.view(slots[0], each.shape) for each in outputs]
-    sequence.add(name, work, tuple(slots), *outputs, buffer_bytes=buffer_bytes)
-    return list(sequence.calls[-1].writes)
+    sequence.add(name, counters, tuple(slots), *outputs, buffer_bytes=buffer_bytes)
+    return list(sequence.launches[-1].writes)
 
 
-def _made_legal(
-    sequence: KernelSequence, signature: OpSignature, slots: list[int], wanted: list[TensorSpec]
+def _legalise_layouts(
+    sequence: TtnnSequence, signature: OpSignature, slots: list[int], wanted: list[TensorSpec]
 ) -> tuple[list[int], list[TensorSpec]]:
-    """Elementwise kernels run in one sharding, and all others on interleaved tiles."""
-    chip, place = sequence.chip, None
-    alike = [slot for slot in slots if wanted and sequence.slots[slot].shape == wanted[0].shape]
+    """Return inputs and outputs that a kernel can take: interleaved tiles, or one sharding."""
+    specs, shards, legal = sequence.slots, None, []
+    alike = [slot for slot in slots if wanted and specs[slot].shape == wanted[0].shape]
     if signature.kind in SHARDING_KINDS and alike:
-        candidates = (wanted[0], *(sequence.slots[slot] for slot in alike))
-        place = next((each.place for each in candidates if each.is_local), None)
-    legal = {}
-    for slot in dict.fromkeys(slots):
-        is_table = (
-            signature.kind == "gather" and slot == slots[0] and not sequence.slots[slot].tiled
-        )
-        tiled = slot if is_table and sequence.slots[slot].memory == DRAM else sequence.tilize(slot)
-        has_shards = any(sequence.slots[each].place == place for each in alike)
+        local = [each for each in (wanted[0], *map(specs.__getitem__, alike)) if each.is_local]
+        shards = local[0].memory_config if local else None
+    has_shards = shards and any(specs[slot].memory_config == shards for slot in alike)
+    for slot in slots:
+        is_table = signature.kind == "gather" and slot == slots[0] and not specs[slot].tiled
+        tiled = slot if is_table and specs[slot].memory == DRAM else sequence.tilize(slot)
         if (
-            place
+            shards
             and slot in alike
-            and (sequence.slots[tiled].is_local or (slot == alike[0] and not has_shards))
+            and (specs[tiled].is_local or (slot == alike[0] and not has_shards))
         ):
-            legal[slot] = sequence.place(tiled, place)
+            legal.append(sequence.move(tiled, shards))
         else:
-            legal[slot] = sequence.interleave(tiled)
-    outputs = [
-        each.at(place or (MemoryConfig() if each.is_sharded else each.place), chip)._replace(
-            tiled=True
-        )
-        for each in wanted
-    ]
-    if signature.kind == "gather" and slots and not sequence.slots[legal[slots[0]]].tiled:
-        outputs = [each.in_rows() for each in outputs]
-    return list(legal.values()), outputs
+            legal.append(sequence.interleave(tiled))
+    reads_rows = signature.kind == "gather" and legal and not specs[legal[0]].tiled
+    outputs = []
+    for spec in wanted:
+        if shards or spec.is_sharded:
+            spec = spec.with_memory_config(shards or IN_DRAM, sequence.chip)
+        outputs.append(spec.in_rows() if reads_rows else spec.in_tiles())
+    return legal, outputs

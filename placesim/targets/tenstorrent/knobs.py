@@ -1,17 +1,15 @@
-"""A choice for one op, as the lowering reads it and as a user writes it."""
+"""The words of a Tenstorrent pin: memory configs, programs, blocks and fidelities."""
 
-import re
-from typing import NamedTuple
-
-from placesim.errors import PlacesimError, unknown_name
-from placesim.ir import Choice, Layout
+from placesim.ir import Layout
+from placesim.lowering.knobs import KernelConfig, Knob, Knobs, check_name, parse_numbers
 from placesim.targets.tenstorrent import matmul, storage
-from placesim.targets.tenstorrent.rules import FIDELITIES, TENSIX, Chip, grid_of, grid_text
-from placesim.targets.tenstorrent.signatures import OpSignature
+from placesim.targets.tenstorrent.rules import FIDELITIES, HOST, TENSIX, format_grid, parse_grid
+from placesim.targets.tenstorrent.signatures import MOST_COUNT, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     DRAM,
     HEIGHT,
+    INTERLEAVED,
     L1,
     SHARDINGS,
     TILE,
@@ -19,163 +17,86 @@ from placesim.targets.tenstorrent.storage import (
     MemoryConfig,
 )
 
+TtnnConfig = KernelConfig[MemoryConfig]
+
 AUTO = "auto"
 """The program that TT-NN takes when it is given no config."""
 WINDOW_PROGRAMS = {"by_height": HEIGHT, "by_block": BLOCK, "by_width": WIDTH}
+_SHARDING_OF = matmul.SHARDING_OF | WINDOW_PROGRAMS
 _MATMUL_WORDS = (AUTO, *matmul.SHARDING_OF, "cores", "in0_block_w", "in0_cores", "out_block_h")
 _POOL_WORDS = (AUTO, *WINDOW_PROGRAMS, "cores", "slices", "height_slices", "width_slices")
 _CONV_WORDS = (*_POOL_WORDS, "act_block_h", "double_buffer")
-_PROGRAMS = (AUTO, *matmul.SHARDING_OF, *WINDOW_PROGRAMS)
-_KEYS = tuple(
-    word for word in dict.fromkeys((*_MATMUL_WORDS, *_CONV_WORDS)) if word not in _PROGRAMS
-)
-_FIDELITY_OF = {name.lower(): name for name in FIDELITIES}
 
 
-class KernelConfig(NamedTuple):
-    """What is None or absent is left to the file, or else to TT-NN."""
+class TtnnKnobs(Knobs[MemoryConfig]):
+    """What can be set for one op on a grid of so many cores, as in 'height_sharded:56 LoFi'."""
 
-    place: MemoryConfig | None = None
-    """That of the output."""
-    program: str | None = None
-    tiling: tuple[tuple[str, int], ...] = ()
-    fidelity: str | None = None
+    devices = (TENSIX, HOST)
+    layout_words = (DRAM, L1, *SHARDINGS)
+    programs = (AUTO, *_SHARDING_OF)
+    fidelities = FIDELITIES
 
-    @property
-    def is_set(self) -> bool:
-        """Whether it says anything."""
-        return any(self)
+    def __init__(self, cores: int) -> None:
+        keys = (word for word in (*_MATMUL_WORDS, *_CONV_WORDS) if word not in self.programs)
+        limits = {"cores": Knob(cores), "in0_cores": Knob(cores), "double_buffer": Knob(1, least=0)}
+        self.tiling = dict.fromkeys(keys, Knob(MOST_COUNT)) | limits
 
-    @property
-    def lays_out(self) -> bool:
-        """Whether it says more than a fidelity, and so takes the place of a file's config."""
-        return bool(self.place or self.program or self.tiling)
+    def parse_layout(self, word: str, value: str) -> MemoryConfig | None:
+        if word not in SHARDINGS:
+            return MemoryConfig(word) if word in (DRAM, L1) and not value else None
+        if not value:
+            return MemoryConfig(L1, word)
+        if word == BLOCK:
+            return MemoryConfig(L1, word, parse_grid(value))
+        [cores] = parse_numbers(word, [value])
+        return MemoryConfig(L1, word, storage.line_grid(word, max(cores, 1)))
 
-    def count(self, key: str) -> int:
-        """A value of the tiling, or 0."""
-        return next((value for name, value in self.tiling if name == key), 0)
+    def format_layout(self, layout: MemoryConfig) -> str:
+        return format_memory_config(layout)
 
-    def under(self, pin: "KernelConfig") -> "KernelConfig":
-        """This pick, with whatever the pin settles. A pinned sharding is the op's own, too."""
-        own = (matmul.SHARDING_OF | WINDOW_PROGRAMS).get(self.program or "")
-        is_other = pin.place and pin.place.sharding not in (storage.INTERLEAVED, own)
-        tiling = {} if pin.program == AUTO else dict(self.tiling)
+    def read_layout(self, layout: Layout) -> MemoryConfig:
+        check_name("memory", layout.memory or None, (DRAM, L1))
+        check_name("sharding", layout.sharding or None, (INTERLEAVED, *SHARDINGS))
+        config = storage.read_memory_config(layout)
+        return config._replace(memory=L1) if layout.sharding in SHARDINGS else config
+
+    def write_layout(self, layout: MemoryConfig) -> Layout:
+        memory, sharding, grid = layout
+        return Layout(block=(TILE, TILE), memory=memory, sharding=sharding, shard_grid=grid or ())
+
+    def overlay(self, config: TtnnConfig, pin: TtnnConfig) -> TtnnConfig:
+        """Merge the tilings key by key. A pinned sharding displaces a program of another one."""
+        own = _SHARDING_OF.get(config.program or "")
+        is_displaced = pin.layout and pin.layout.sharding not in (INTERLEAVED, own)
+        tiling = {} if pin.program == AUTO else dict(config.tiling)
         return KernelConfig(
-            pin.place or self.place,
-            pin.program or (None if is_other else self.program),
+            pin.layout or config.layout,
+            pin.program or (None if is_displaced else config.program),
             tuple((tiling | dict(pin.tiling)).items()),
-            pin.fidelity or self.fidelity,
+            pin.fidelity or config.fidelity,
+        )
+
+    def restrict(self, config: TtnnConfig, signature: OpSignature) -> TtnnConfig:
+        kind, window = signature.kind, signature.window
+        if signature.host_counters:
+            return KernelConfig()
+        words: tuple[str, ...] = ()
+        if kind == "matmul" or (kind == "conv" and window and window.is_pointwise):
+            words = _MATMUL_WORDS
+        elif window:
+            words = _CONV_WORDS if kind == "conv" else _POOL_WORDS
+        return KernelConfig(
+            config.layout if signature.outputs and kind != "update" else None,
+            config.program if config.program in words else None,
+            tuple(item for item in config.tiling if item[0] in words),
+            config.fidelity if signature.dims else None,
         )
 
 
-def fidelity_of(text: object) -> str | None:
-    """'HiFi2' for 'hifi2'."""
-    return _FIDELITY_OF.get(str(text).lower())
-
-
-def applying(signature: OpSignature, config: KernelConfig) -> KernelConfig:
-    """The part of a pick that means something for a job."""
-    words: tuple[str, ...] = ()
-    if signature.kind == "matmul" or (
-        signature.kind == "conv" and signature.window and signature.window.is_pointwise
-    ):
-        words = _MATMUL_WORDS
-    elif signature.window:
-        words = _CONV_WORDS if signature.kind == "conv" else _POOL_WORDS
-    return KernelConfig(
-        config.place if signature.outputs and signature.kind != "update" else None,
-        config.program if config.program in words else None,
-        tuple(item for item in config.tiling if item[0] in words),
-        config.fidelity if signature.dims else None,
-    )
-
-
-def pick_of(choice: Choice, chip: Chip) -> KernelConfig:
-    """A choice out of a plan or a pin, checked."""
-    layout, place = choice.layout, None
-    if layout:
-        _check("memory", layout.memory or DRAM, (DRAM, L1))
-        _check(
-            "sharding", layout.sharding or storage.INTERLEAVED, (storage.INTERLEAVED, *SHARDINGS)
-        )
-        place = storage.place_of(layout)
-        place = place._replace(memory=L1) if layout.sharding in SHARDINGS else place
-    _check("program", choice.program or AUTO, _PROGRAMS)
-    _check("fidelity", choice.fidelity or FIDELITIES[0], FIDELITIES)
-    for key, value in choice.tiling.items():
-        _check("tiling", key, _KEYS)
-        most = chip.cores if key.endswith("cores") else 1 if key == "double_buffer" else 2**24
-        if not (key != "double_buffer") <= value <= most:
-            raise PlacesimError(f"{key}:{value} is out of range; the most is {most:,}")
-    return KernelConfig(place, choice.program, tuple(choice.tiling.items()), choice.fidelity)
-
-
-def choice_of(config: KernelConfig) -> Choice:
-    """A pick as a plan keeps it."""
-    layout = config.place and Layout(
-        block=(TILE, TILE),
-        memory=config.place.memory,
-        sharding=config.place.sharding,
-        shard_grid=config.place.grid or (),
-    )
-    return Choice(
-        device=TENSIX,
-        layout=layout,
-        tiling=dict(config.tiling),
-        fidelity=config.fidelity,
-        program=config.program,
-    )
-
-
-def parse(text: str) -> KernelConfig:
-    """From words such as 'height_sharded:56 act_block_h:2 LoFi'."""
-    config = KernelConfig()
-    for word, _, value in (each.partition(":") for each in re.findall(r"[^,+\s]+", text.lower())):
-        if word in SHARDINGS:
-            config = config._replace(
-                place=MemoryConfig(L1, word, _grid(word, value) if value else None)
-            )
-        elif word in _KEYS:
-            config = config._replace(tiling=(*config.tiling, (word, _count(word, value))))
-        elif value or word not in (DRAM, L1, *_PROGRAMS, *_FIDELITY_OF):
-            known = (TENSIX, "cpu", DRAM, L1, *SHARDINGS, *_PROGRAMS, *_KEYS, *_FIDELITY_OF)
-            raise unknown_name("choice", f"{word}:{value}" if value else word, known)
-        elif word in _PROGRAMS:
-            config = config._replace(program=word)
-        elif word in _FIDELITY_OF:
-            config = config._replace(fidelity=_FIDELITY_OF[word])
-        else:
-            config = config._replace(place=MemoryConfig(word))
-    return config
-
-
-def text_of(config: KernelConfig) -> str:
-    """What `parse` reads."""
-    tiling = (f"{key}:{value}" for key, value in config.tiling)
-    parts = (config.place and place_text(config.place), config.program, *tiling, config.fidelity)
-    return " ".join(filter(None, parts))
-
-
-def place_text(place: MemoryConfig) -> str:
-    """'dram', 'l1' or 'block_sharded:8x7'."""
-    if place.sharding == storage.INTERLEAVED or place.grid is None:
-        return place.sharding if place.sharding in SHARDINGS else place.memory
-    cores = grid_text(place.grid) if place.sharding == BLOCK else place.grid[0] * place.grid[1]
-    return f"{place.sharding}:{cores}"
-
-
-def _grid(sharding: str, value: str) -> tuple[int, int] | None:
-    if sharding == BLOCK:
-        return grid_of(value)
-    return storage.line_of(sharding, max(_count(sharding, value), 1))
-
-
-def _count(word: str, value: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", value):
-        raise PlacesimError(f"{word} needs a whole number, as in {word}:1")
-    return int(value)
-
-
-def _check(what: str, name: str, known: tuple[str, ...]) -> None:
-    if name not in known:
-        raise unknown_name(what, name, known)
+def format_memory_config(config: MemoryConfig) -> str:
+    """Return the word of a pin for a memory config, such as 'dram' or 'block_sharded:8x7'."""
+    if config.sharding == INTERLEAVED or config.grid is None:
+        return config.sharding if config.sharding in SHARDINGS else config.memory
+    rows, columns = config.grid
+    cores = format_grid(config.grid) if config.sharding == BLOCK else rows * columns
+    return f"{config.sharding}:{cores}"

@@ -1,19 +1,19 @@
-"""A file's recorded layouts against the arithmetic, and every tensor as it is stored."""
+"""Check a file's recorded layouts against the arithmetic, and list how tensors are stored."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import prod
 
-from placesim.formatting import format_shape, pluralise
 from placesim.integers import ceil_div
 from placesim.ir import Graph, Tensor
+from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.dtypes import DTYPES
-from placesim.lowering.search_space import StoredTensor
+from placesim.lowering.program import KernelProgram
+from placesim.lowering.tunable import StoredTensor
 from placesim.targets.tenstorrent import storage
-from placesim.targets.tenstorrent.compilation import Compilation
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.storage import (
     DRAM,
     L1,
@@ -25,98 +25,111 @@ from placesim.targets.tenstorrent.storage import (
 )
 
 AGREES, OLDER_RULE, LEFT_OVER, DIFFERS = "agrees", "older rule", "left over", "differs"
-_EXPLANATIONS = {
-    OLDER_RULE: "follow an older compiler's rule, which tiles a stack of matrices as one. Sizes "
-    "here are as the runtime pads, each matrix on its own.",
-    LEFT_OVER: "are interleaved, and still show the shard that they were copied from.",
-}
 _NOTABLE_WASTE = 0.1
 
 
-def expected(tensor: Tensor, chip: Chip, units: Shape | None = None) -> Shape:
-    """What a compiler should record for one cell of a tensor's grid."""
+def _derive_shard_shape(tensor: Tensor, chip: Chip, units: Shape | None = None) -> Shape:
+    """Return what a compiler should record for one cell of a tensor's grid."""
     assert tensor.layout
-    stored, grid = storage.recorded(tensor, chip), (1, 1, *tensor.layout.shard_grid)[-2:]
+    stored, grid = storage.read_spec(tensor, chip), (1, 1, *tensor.layout.shard_grid)[-2:]
     units = units or stored.units
     if stored.memory == L1 and stored.tiled and not stored.is_sharded:
         return 1, ceil_div(prod(units), prod(grid))
     return tuple(map(ceil_div, units, stored.grid if stored.is_sharded else grid))
 
 
-def verdicts(graph: Graph, chip: Chip) -> dict[str, str]:
-    """By name, for each tensor whose file records sizes."""
-    found = {name: _verdict(each, chip) for name, each in graph.tensors.items() if _recorded(each)}
+def judge_layouts(graph: Graph, chip: Chip) -> dict[str, str]:
+    """Return a verdict, by name, for each tensor whose file records a shard shape."""
+    found = {
+        name: _judge_layout(each, chip)
+        for name, each in graph.tensors.items()
+        if _read_shard_shape(each)
+    }
     for op in graph.ops:
         for given, made in zip(op.inputs[:1], op.outputs, strict=False):
-            is_copied = op.operator == "relayout" and _recorded(given) == _recorded(made)
+            is_copied = op.operator == "relayout" and _read_shard_shape(given) == _read_shard_shape(
+                made
+            )
             if is_copied and found.get(made.name) == DIFFERS and found[given.name] == AGREES:
                 found[made.name] = LEFT_OVER
     return found
 
 
-def remarks(graph: Graph, chip: Chip) -> tuple[list[str], list[str]]:
-    """The notes and the warnings."""
-    found = verdicts(graph, chip)
-    counts, notes, warnings = Counter(found.values()), [], []
-    if found:
-        told = (f"{counts[key]:,} {text}" for key, text in _EXPLANATIONS.items() if counts[key])
-        agreed = f"{counts[AGREES]:,} of {len(found):,} recorded layouts agree with the arithmetic."
-        notes.append(" ".join((agreed, *told)))
+def diagnose_layouts(graph: Graph, chip: Chip) -> Iterator[Diagnostic]:
+    """Yield how many recorded layouts agree with the arithmetic, and warn of any that differ."""
+    if not (verdicts := judge_layouts(graph, chip)):
+        return
+    counts = Counter(verdicts.values())
+    yield note(
+        "tenstorrent.layout_audit",
+        total=len(verdicts),
+        agreeing=counts[AGREES],
+        older=counts[OLDER_RULE],
+        left_over=counts[LEFT_OVER],
+    )
     if counts[DIFFERS]:
-        tensor = graph.tensors[next(name for name in found if found[name] == DIFFERS)]
-        warnings.append(
-            f"The arithmetic differs from {pluralise(counts[DIFFERS], 'recorded layout')}, and "
-            f"is what counts here. '{tensor.name}' {format_shape(tensor.shape)} records "
-            f"{format_shape(_recorded(tensor))}, not {format_shape(expected(tensor, chip))}."
+        tensor = graph.tensors[next(name for name in verdicts if verdicts[name] == DIFFERS)]
+        yield warning(
+            "tenstorrent.layouts_differ",
+            count=counts[DIFFERS],
+            tensor=tensor.name,
+            shape=tensor.shape,
+            recorded=_read_shard_shape(tensor),
+            expected=_derive_shard_shape(tensor, chip),
         )
-    return notes, warnings
 
 
-def _recorded(tensor: Tensor) -> Shape:
+def _read_shard_shape(tensor: Tensor) -> Shape:
     return tensor.layout.shard_shape if tensor.layout else ()
 
 
-def _verdict(tensor: Tensor, chip: Chip) -> str:
-    recorded, stored = (1, *_recorded(tensor))[-2:], storage.recorded(tensor, chip)
+def _judge_layout(tensor: Tensor, chip: Chip) -> str:
+    recorded, stored = (1, *_read_shard_shape(tensor))[-2:], storage.read_spec(tensor, chip)
     # With a grid of one cell, an interleaved tensor may be written as its whole matrix.
-    if recorded == expected(tensor, chip) or (recorded == stored.units and not stored.is_sharded):
+    if recorded == _derive_shard_shape(tensor, chip) or (
+        recorded == stored.units and not stored.is_sharded
+    ):
         return AGREES
     older = ceil_div(prod(tensor.shape[:-1]), TILE), ceil_div(prod(tensor.shape[-1:]), TILE)
-    return OLDER_RULE if stored.tiled and recorded == expected(tensor, chip, older) else DIFFERS
+    return (
+        OLDER_RULE
+        if stored.tiled and recorded == _derive_shard_shape(tensor, chip, older)
+        else DIFFERS
+    )
 
 
-def padding_notes(sequences: Sequence[KernelSequence]) -> Iterator[str]:
-    """Where much of what the kernels write is padding."""
-    made = [each.slots[slot] for each in sequences for call in each.calls for slot in call.writes]
-    stored_bytes = sum(each.size_bytes for each in made)
-    wasted_bytes = stored_bytes - sum(map(_logical_bytes, made))
+def diagnose_padding(program: KernelProgram) -> Iterator[Diagnostic]:
+    """Yield a note if much of what the kernels write is padding."""
+    runs, written = Counter[TtnnSequence](), Counter[TensorSpec]()
+    for node, sequence in program.steps:
+        runs[sequence] += node.group.count
+    for sequence, count in runs.items():
+        for slot in (slot for launch in sequence.launches for slot in launch.writes):
+            written[sequence.slots[slot]] += count
+    padding_bytes = {each: each.size_bytes - _logical_bytes(each) for each in written}
+    stored_bytes = sum(each.size_bytes * count for each, count in written.items())
+    wasted_bytes = sum(padding_bytes[each] * count for each, count in written.items())
     if wasted_bytes > _NOTABLE_WASTE * stored_bytes:
-        worst = max(made, key=lambda each: each.size_bytes - _logical_bytes(each))
-        yield (
-            f"{wasted_bytes / stored_bytes:.0%} of the bytes that kernels write are tile padding, "
-            f"most of all in a {format_shape(worst.shape)}. `placesim tile` lists such tensors."
-        )
+        worst = max(padding_bytes, key=padding_bytes.__getitem__)
+        yield note("tenstorrent.padding", share=wasted_bytes / stored_bytes, shape=worst.shape)
 
 
-def tensors(
-    compilation: Compilation, sequences: Sequence[KernelSequence]
-) -> Iterator[StoredTensor]:
-    """Those that kernels read or write, in order of first use."""
+def list_stored_tensors(chip: Chip, program: KernelProgram) -> Iterator[StoredTensor]:
+    """Yield each tensor that kernels read or write, in order of first use."""
     found: dict[str, TensorSpec] = {}
-    for task, sequence in zip(compilation.tasks, sequences, strict=True):
-        for name, stored in zip(task.reads, sequence.slots, strict=False):
+    for node, sequence in program.steps:
+        for name, stored in zip(node.reads, sequence.slots, strict=False):
             found.setdefault(name, stored)
         if sequence.program == DRAM_SHARDED:
-            banks = MemoryConfig(DRAM, WIDTH, (1, sequence.chip.dram_banks))
-            found[task.reads[1]] = sequence.slots[1].at(banks, sequence.chip)
-        found.update(zip(task.writes, sequence.made, strict=True))
-    chip, named = compilation.chip, compilation.graph.tensors
-    checked = verdicts(compilation.graph, chip)
-    written = {name for task in compilation.tasks for name in task.writes}
+            banks = MemoryConfig(DRAM, WIDTH, (1, chip.dram_banks))
+            found[node.reads[1]] = sequence.slots[1].with_memory_config(banks, chip)
+        found.update(zip(node.writes, sequence.outputs, strict=True))
+    named, checked = program.graph.tensors, judge_layouts(program.graph, chip)
+    written = {name for node in program.nodes for name in node.writes}
     for name, stored in found.items():
         tensor = named[name]
         if name in checked and name not in written:
-            stored = storage.recorded(tensor, chip)
+            stored = storage.read_spec(tensor, chip)
         yield StoredTensor(
             name=name,
             shape=tensor.shape,
@@ -131,7 +144,7 @@ def tensors(
             shard_grid=stored.grid if stored.is_sharded else None,
             shard_shape=stored.shard if stored.is_sharded else None,
             bank_bytes=stored.bank_bytes(chip),
-            recorded_shape=_recorded(tensor) or None,
+            recorded_shape=_read_shard_shape(tensor) or None,
             recorded_check=checked.get(name),
         )
 

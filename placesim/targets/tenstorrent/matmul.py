@@ -1,4 +1,4 @@
-"""TT-NN's matmul programs: how each splits a product over cores, its buffers and its load.
+"""TT-NN's matmul programs: how each splits the work over cores, its buffers and its counters.
 
 The rules follow tt-metal's matmul_program_config.cpp and its program factories.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, store, traffic
-from placesim.targets.tenstorrent.rules import Chip, Grid, passes_of
+from placesim.targets.tenstorrent.rules import Chip, Grid, count_fidelity_passes
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     DRAM,
@@ -28,9 +28,9 @@ MCAST_2D, MCAST_IN0, MCAST_IN1 = "mcast_2d", "mcast_in0", "mcast_in1"
 DRAM_SHARDED = "dram_sharded"
 """A core beside each DRAM bank, with the weights of that bank."""
 REUSE = "reuse"
-"""Each core has products of its own."""
+"""Each core has matmuls of its own."""
 MULTI_CORE = "multi_core"
-"""The last resort, which fetches both tiles for each product."""
+"""The last resort, which fetches both tiles for each multiplication."""
 SHARDING_OF = {
     MCAST_2D: BLOCK,
     MCAST_IN0: WIDTH,
@@ -40,7 +40,6 @@ SHARDING_OF = {
     MULTI_CORE: HEIGHT,
 }
 _CLASSES = {DRAM_SHARDED: "matmul-dram", MULTI_CORE: "matmul-plain"}
-_NARROW = 8
 _SQUARE_BLOCKS = (16, 8, 4, 2, 1)
 _SCRATCH_BYTES = 64
 
@@ -49,7 +48,7 @@ class Matmul(NamedTuple):
     """A matmul with its operands. Sizes are in tiles."""
 
     batch: int
-    """The products that have a second operand of their own. Others are stacked into `m`."""
+    """The matmuls that have a second operand of their own. Others are stacked into `m`."""
     m: int
     k: int
     n: int
@@ -60,11 +59,11 @@ class Matmul(NamedTuple):
     has_bias: bool = False
     in_fp32: bool = False
     """Partial sums are kept in fp32."""
-    vector: int = 0
+    vector_passes: int = 0
     """The passes of a fused activation."""
 
     def rows(self, kind: str) -> int:
-        """The rows of tiles that a program deals out. The others go through a batch in turn."""
+        """Return the rows of tiles that a program deals out. Most loop over the batch."""
         return self.m * (self.batch if kind in (REUSE, MULTI_CORE) else 1)
 
 
@@ -80,43 +79,43 @@ class Program(NamedTuple):
     block_k: int
 
 
-def kind_for(sharding: str, batch: int) -> str:
-    """The program that takes or gives tensors sharded this way."""
+def choose_kind(sharding: str, batch: int) -> str:
+    """Return the program that takes or gives tensors sharded this way."""
     by_rows = REUSE if batch > 1 else MCAST_IN1
     return {BLOCK: MCAST_2D, WIDTH: MCAST_IN0}.get(sharding, by_rows)
 
 
 def whole_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
-    """The most cores that a program can use."""
+    """Return the most cores that a program can use."""
     if kind in (MCAST_2D, DRAM_SHARDED):
         return chip.grid if kind == MCAST_2D else (1, chip.dram_banks)
     return (1, cores or chip.cores) if kind == MCAST_IN0 else (cores or chip.cores, 1)
 
 
-def narrow(mm: Matmul) -> str | None:
-    """The program for an output that is far wider than high, or the reverse."""
-    if max(mm.m, mm.n) // min(mm.m, mm.n) <= _NARROW:
+def choose_narrow_kind(chip: Chip, mm: Matmul) -> str | None:
+    """Return the program for an output that is far wider than high or the reverse, else None."""
+    if max(mm.m, mm.n) // min(mm.m, mm.n) <= chip.kernels.narrow_ratio:
         return None
     return MCAST_IN0 if mm.n > mm.m else MCAST_IN1
 
 
-def unaided(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
-    """The program, grid and in0_block_w that TT-NN takes when it is given no config.
+def choose_default(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
+    """Return the program, grid and in0_block_w that TT-NN takes when it is given no config.
 
     Only with every tensor in DRAM does it use the whole grid. Otherwise each core gets a square
     of up to 16 x 16 tiles, which can leave most cores idle.
     """
     pair = 2 - mm.k % 2
     if mm.a.is_local:
-        return kind_for(mm.a.sharding, mm.batch), mm.a.grid, max(mm.a.shard[1], 1)
+        return choose_kind(mm.a.sharding, mm.batch), mm.a.grid, max(mm.a.shard[1], 1)
     if mm.out.is_local:
-        return kind_for(mm.out.sharding, mm.batch), mm.out.grid, pair
+        return choose_kind(mm.out.sharding, mm.batch), mm.out.grid, pair
     in_dram = mm.a.memory == mm.b.memory == mm.out.memory == DRAM
-    if narrow(mm) or (in_dram and min(mm.m, mm.n) == 1):
+    if choose_narrow_kind(chip, mm) or (in_dram and min(mm.m, mm.n) == 1):
         kind = MCAST_IN0 if mm.n > mm.m else MCAST_IN1
         return kind, whole_grid(chip, kind), pair
     squares = (Program(MCAST_2D, (1, 1), n, n, n, n, 2) for n in _SQUARE_BLOCKS)
-    side = next((p.per_m for p in squares if buffer_bytes(mm, p) <= _room(chip, mm)), 1)
+    side = next((p.per_m for p in squares if buffer_bytes(mm, p) <= _free_l1_bytes(chip, mm)), 1)
     grid = ceil_div(mm.m, side), ceil_div(mm.n, side)
     is_on_grid = grid != (1, 1) and grid[0] <= chip.grid[0] and grid[1] <= chip.grid[1]
     if is_on_grid and 1 in grid:
@@ -128,7 +127,7 @@ def unaided(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
 
 
 @lru_cache(maxsize=16384)
-def program(
+def plan_program(
     chip: Chip,
     mm: Matmul,
     kind: str,
@@ -137,10 +136,10 @@ def program(
     keeps_k: bool = False,
     most_m: int = 0,
 ) -> Program:
-    """The program with the largest output block that fits. Only then does `block_k` give way."""
+    """Return the program with the largest output block that fits. `block_k` gives way last."""
     grid = used_grid((mm.rows(kind), mm.n), grid) if kind != MULTI_CORE else grid
     per_m, per_n = ceil_div(mm.rows(kind), grid[0]), ceil_div(mm.n, grid[1])
-    if kind == REUSE:  # A core has whole products, or an equal part of one.
+    if kind == REUSE:  # A core has whole matmuls, or an equal part of one.
         per_m = (
             round_up(per_m, mm.m) if per_m > mm.m else min(d for d in divisors(mm.m) if d >= per_m)
         )
@@ -152,14 +151,14 @@ def program(
         heights = (each for each in divisors(per_m) if each <= (most_m or per_m))
         blocks = list(product(heights, divisors(per_n)))
         blocks.sort(key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
-    depths, room = (block_k,) if keeps_k else divisors(block_k), _room(chip, mm)
+    depths, free_bytes = (block_k,) if keeps_k else divisors(block_k), _free_l1_bytes(chip, mm)
     tries = (Program(kind, grid, per_m, per_n, *each, k) for k in depths for each in blocks)
     least = Program(kind, grid, per_m, per_n, *blocks[-1], depths[-1])
-    return next((each for each in tries if buffer_bytes(mm, each) <= room), least)
+    return next((each for each in tries if buffer_bytes(mm, each) <= free_bytes), least)
 
 
 def buffer_bytes(mm: Matmul, p: Program) -> int:
-    """The circular buffers of each core, less those that lie on a tensor's own shard."""
+    """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
     a_tile, b_tile, out_tile = (tile_bytes(each.dtype) for each in (mm.a, mm.b, mm.out))
     depth = 2 if mm.k > p.block_k or mm.batch > 1 else 1
     reads_in_place = mm.a.is_local and p.kind in (MCAST_IN1, REUSE) and p.block_k == mm.k
@@ -176,17 +175,17 @@ def buffer_bytes(mm: Matmul, p: Program) -> int:
 
 
 @lru_cache(maxsize=16384)
-def load(mm: Matmul, p: Program) -> TensixCounters:
-    """The reader fetches and multicasts the first operand, and the writer the second."""
+def count_matmul(mm: Matmul, p: Program) -> TensixCounters:
+    """Return a matmul's counters. The reader fetches the first operand, the writer the second."""
     passes = mm.batch * mm.m // mm.rows(p.kind)
     down, across = ceil_div(p.per_m, p.block_m), ceil_div(p.per_n, p.block_n)
     depths = ceil_div(mm.k, p.block_k)
     blocks, results = passes * down * across * depths, passes * p.per_m * p.per_n
     a_tiles, b_tiles = (blocks * side * p.block_k for side in (p.block_m, p.block_n))
     is_shared = p.kind not in (REUSE, MULTI_CORE)
-    reader = _operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
-    writer = _operand(mm.b, b_tiles, blocks, is_shared and p.grid[0] > 1)
-    if p.kind == DRAM_SHARDED:  # A block lies in one piece, and the next is asked for ahead.
+    reader = _count_operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
+    writer = _count_operand(mm.b, b_tiles, blocks, is_shared and p.grid[0] > 1)
+    if p.kind == DRAM_SHARDED:  # A block is stored in one piece, and the next is asked for ahead.
         writer = writer._replace(requests=blocks, dram_reads=0)
     if not mm.out.is_local:
         writer = writer.plus(store(mm.out, results, passes * down * across))
@@ -210,10 +209,10 @@ def load(mm: Matmul, p: Program) -> TensixCounters:
         dtype=mm.b.dtype,
         cores=cores,
         products=results * mm.k,
-        fidelity_passes=passes_of(mm.fidelity),
+        fidelity_passes=count_fidelity_passes(mm.fidelity),
         unpacked_bytes=results * mm.k * (b_tile if p.block_m <= p.block_n else a_tile),
         tile_passes=results * (depths + mm.has_bias),
-        vector_passes=results * mm.vector,
+        vector_passes=results * mm.vector_passes,
         blocks=blocks,
         reader=reader,
         writer=writer,
@@ -223,12 +222,12 @@ def load(mm: Matmul, p: Program) -> TensixCounters:
     )
 
 
-def _operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bool) -> NocTraffic:
-    """A sender waits for each block until all receivers have room."""
+def _count_operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bool) -> NocTraffic:
+    """Return an operand's traffic. A sender waits for each block until all receivers have room."""
     moves = NocTraffic() if tensor.is_local else fetch(tensor, tiles, blocks)
     sent = NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype))
     return moves.plus(sent) if is_multicast else moves
 
 
-def _room(chip: Chip, mm: Matmul) -> int:
+def _free_l1_bytes(chip: Chip, mm: Matmul) -> int:
     return chip.l1_bank_bytes - sum(each.l1_bytes(chip) for each in (mm.a, mm.b, mm.out))

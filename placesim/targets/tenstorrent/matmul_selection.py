@@ -1,4 +1,4 @@
-"""The recipe of a matmul, and of a conv that is one."""
+"""Select the kernels of a matmul, or of a pointwise conv, which TT-NN runs as one."""
 
 from dataclasses import replace
 from math import prod
@@ -6,15 +6,17 @@ from math import prod
 from placesim.errors import PlacesimError
 from placesim.integers import ceil_div
 from placesim.ir import MatmulDims
-from placesim.targets.tenstorrent import knobs, matmul
-from placesim.targets.tenstorrent.knobs import AUTO, KernelConfig
+from placesim.lowering.knobs import KernelConfig
+from placesim.targets.tenstorrent import matmul
+from placesim.targets.tenstorrent.knobs import AUTO, TtnnConfig
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, MCAST_2D, Matmul, Program
 from placesim.targets.tenstorrent.rules import Chip, Grid
-from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK_FLOATS,
     DRAM,
+    IN_DRAM,
     L1,
     TILE,
     WIDTH,
@@ -24,19 +26,16 @@ from placesim.targets.tenstorrent.storage import (
     largest_divisor,
 )
 
-# tt-mlir's choice, where the sum divides that way.
-_IN0_CORES = 8
 
-
-def matmul_in_tiles(
+def describe_matmul(
     chip: Chip,
     signature: OpSignature,
     a: TensorSpec,
     b: TensorSpec,
     out: TensorSpec,
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> Matmul:
-    """The job's product in tiles, with these operands."""
+    """Return a signature's matmul in tiles, with these operands."""
     if isinstance(dims := signature.dims, MatmulDims):
         batch, m, k, n = dims.batch, dims.m, dims.k, dims.n
     else:
@@ -44,9 +43,8 @@ def matmul_in_tiles(
     own = batch if prod(b.shape) > k * n else 1
     rows = out.tiles[0] if out.shape[-1:] == (n,) else batch * ceil_div(m, TILE)
     usual = chip.conv_fidelity if signature.kind == "conv" else chip.matmul_fidelity
-    if (
-        signature.mode != FREE and signature.kind == "matmul"
-    ):  # A config also lowers TT-NN's own default.
+    if signature.mode != FREE and signature.kind == "matmul":
+        # A program config also lowers TT-NN's own default.
         is_low = signature.setting("program") or {a.dtype, b.dtype} <= set(BLOCK_FLOATS)
         usual = "HiFi4" if a.dtype == b.dtype == "fp32" else "LoFi" if is_low else usual
     return Matmul(
@@ -57,70 +55,74 @@ def matmul_in_tiles(
         a,
         b,
         out,
-        config.fidelity or knobs.fidelity_of(signature.setting("math_fidelity")) or usual,
+        config.fidelity or signature.fidelity or usual,
         signature.has_bias,
-        bool(signature.count("fp32_dest_acc_en")),
-        signature.vector_passes,
+        bool(signature.number("fp32_dest_acc_en")),
+        signature.count_activation_passes(chip),
     )
 
 
-def arrange(
-    sequence: KernelSequence,
+def add_matmul(
+    sequence: TtnnSequence,
     signature: OpSignature,
     slots: list[int],
     out: TensorSpec,
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> int:
-    """Add the kernel and what its program needs before it. Gives the slot of its result."""
+    """Add the kernel after the conversions that its program needs, and return its result's slot."""
     chip, is_as_recorded = sequence.chip, signature.mode != FREE and not config.lays_out
     if not is_as_recorded or signature.kind == "conv":
         slots[0] = sequence.tilize(slots[0])
         slots[1] = sequence.interleave(sequence.tilize(slots[1]))
     a, b = (sequence.slots[slot] for slot in slots[:2])
-    mm = matmul_in_tiles(chip, signature, a, b, out._replace(tiled=True), config)
+    mm = describe_matmul(chip, signature, a, b, out.in_tiles(), config)
     if is_as_recorded and signature.kind == "matmul":
-        program = _as_recorded(chip, signature, mm)
+        program = _read_program(chip, signature, mm)
     else:
-        mm, program = _as_picked(sequence, signature, slots, mm, config)
-    sequence.is_inserting, sequence.program_config, sequence.product = False, program, mm
+        mm, program = _apply_config(sequence, signature, slots, mm, config)
+    sequence.is_inserting, sequence.program_config, sequence.matmul = False, program, mm
     tiling = {"in0_block_w": program.block_k}
-    if config.count("out_block_h"):
+    if config.size("out_block_h"):
         tiling["out_block_h"] = program.block_m
     if program.kind == DRAM_SHARDED:
         tiling["in0_cores"] = prod(mm.a.grid)
-    elif program.kind != MCAST_2D and not out.is_local and (cores := config.count("cores")):
+    elif program.kind != MCAST_2D and not out.is_local and (cores := config.size("cores")):
         tiling["cores"] = cores
-    sequence.config = KernelConfig(out.place, program.kind, tuple(tiling.items()), mm.fidelity)
+    sequence.config = KernelConfig(
+        out.memory_config, program.kind, tuple(tiling.items()), mm.fidelity
+    )
     if config.program in (None, AUTO) and not (config.tiling or signature.setting("program")):
-        sequence.config = KernelConfig(out.place, AUTO, (), mm.fidelity)
+        sequence.config = KernelConfig(out.memory_config, AUTO, (), mm.fidelity)
     buffer_bytes = matmul.buffer_bytes(mm, program)
-    work = matmul.load(mm, program)
+    counters = matmul.count_matmul(mm, program)
     if signature.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
-        work = replace(work, cost_class="matmul-minimal")
-    made = sequence.add("matmul", work, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
+        counters = replace(counters, cost_class="matmul-minimal")
+    result = sequence.add("matmul", counters, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
     if sequence.config.program == AUTO:
         least_bytes = matmul.buffer_bytes(mm, program._replace(block_m=1, block_n=1))
-        sequence.calls[-1] = sequence.calls[-1]._replace(spare_bytes=buffer_bytes - least_bytes)
-    return made
+        sequence.launches[-1].spare_bytes = buffer_bytes - least_bytes
+    return result
 
 
-def _as_recorded(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
-    """The file's config, with TT-NN's own choice for what it does not say."""
-    kind, grid, block_k = matmul.unaided(chip, mm)
+def _read_program(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
+    """Return the file's program config, with TT-NN's own choice for what it does not say."""
+    kind, grid, block_k = matmul.choose_default(chip, mm)
     cores, named, given = (
-        signature.count("core_count"),
+        signature.number("core_count"),
         signature.setting("program"),
         signature.setting("core_grid"),
     )
     if named in matmul.SHARDING_OF:
         kind = str(named)
     elif given and not (mm.a.is_local or mm.out.is_local):  # It was told which cores to use.
-        unblocked = matmul.REUSE if mm.batch > 1 else matmul.narrow(mm) or MCAST_2D
+        unblocked = (
+            matmul.REUSE if mm.batch > 1 else matmul.choose_narrow_kind(chip, mm) or MCAST_2D
+        )
         kind = MCAST_2D if signature.setting("in0_block_w") else unblocked
     if mm.out.is_local and mm.out.sharding == matmul.SHARDING_OF[kind] and kind != DRAM_SHARDED:
         grid = mm.out.grid
     elif named or cores:
-        grid = _recorded_grid(chip, signature, mm, kind)
+        grid = _read_grid(chip, signature, mm, kind)
     if (
         signature.mode == TRACED
         and kind == MCAST_2D
@@ -128,76 +130,76 @@ def _as_recorded(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
         and mm.a.memory == mm.out.memory == DRAM
     ):
         block_k = 1 if mm.k % grid[1] else mm.k // grid[1]
-    recorded_k = min(signature.count("in0_block_w"), mm.k)
-    program = matmul.program(
+    recorded_k = min(signature.number("in0_block_w"), mm.k)
+    program = matmul.plan_program(
         chip, mm, kind, grid, recorded_k or min(block_k, mm.k), bool(recorded_k)
     )
-    if signature.count("out_block_h") and signature.count("out_block_w"):
+    if signature.number("out_block_h") and signature.number("out_block_w"):
         block_m, block_n = (
-            min(signature.count("out_block_h"), program.per_m),
-            signature.count("out_block_w"),
+            min(signature.number("out_block_h"), program.per_m),
+            signature.number("out_block_w"),
         )
         program = program._replace(block_m=block_m, block_n=min(block_n, program.per_n))
     return program
 
 
-def _recorded_grid(chip: Chip, signature: OpSignature, mm: Matmul, kind: str) -> Grid:
-    cores, units = signature.count("core_count"), (mm.rows(kind), mm.n)
+def _read_grid(chip: Chip, signature: OpSignature, mm: Matmul, kind: str) -> Grid:
+    cores, units = signature.number("core_count"), (mm.rows(kind), mm.n)
     grid = matmul.whole_grid(chip, kind, cores)
     if kind == MCAST_2D and cores:
         grid = block_grid(units, cores)
-    shares = signature.count("per_core_m"), signature.count("per_core_n")
+    shares = signature.number("per_core_m"), signature.number("per_core_n")
     if all(shares) and kind != DRAM_SHARDED:
         needed = ceil_div(units[0], shares[0]), ceil_div(units[1], shares[1])
         return needed if prod(needed) <= prod(grid) else grid
     return grid
 
 
-def _as_picked(
-    sequence: KernelSequence,
+def _apply_config(
+    sequence: TtnnSequence,
     signature: OpSignature,
     slots: list[int],
     mm: Matmul,
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> tuple[Matmul, Program]:
-    """The first operand is resharded where the program cannot take it as it is."""
+    """Return the config's program, and move a first operand that it cannot take as it is."""
     chip, wanted = sequence.chip, mm.out
-    kind, grid, block_k = matmul.unaided(chip, mm)
+    kind, grid, block_k = matmul.choose_default(chip, mm)
     if config.program not in (None, AUTO) or wanted.is_local:
         is_named = config.program in matmul.SHARDING_OF
-        kind = str(config.program) if is_named else matmul.kind_for(wanted.sharding, mm.batch)
+        kind = str(config.program) if is_named else matmul.choose_kind(wanted.sharding, mm.batch)
         grid = matmul.whole_grid(chip, kind)
-    if config.count("cores"):
-        grid = matmul.whole_grid(chip, kind, config.count("cores"))
+    if config.size("cores"):
+        grid = matmul.whole_grid(chip, kind, config.size("cores"))
     sharding = matmul.SHARDING_OF[kind]
     if kind == DRAM_SHARDED:
-        mm = _beside_the_banks(sequence, signature, slots, mm, config)
+        mm = _shard_for_dram_banks(sequence, signature, slots, mm, config)
     elif wanted.sharding == sharding and _shares_out(mm, kind, wanted):
         grid = wanted.grid
     elif wanted.is_local:
-        mm = mm._replace(out=wanted.at(MemoryConfig(), chip))
-    if mm.a.is_local and not _takes(mm, kind, grid):
-        slots[0] = sequence.place(slots[0], MemoryConfig())
+        mm = mm._replace(out=wanted.with_memory_config(IN_DRAM, chip))
+    if mm.a.is_local and not _holds_own_rows(mm, kind, grid):
+        slots[0] = sequence.move(slots[0], IN_DRAM)
     mm = mm._replace(a=sequence.slots[slots[0]])
     limit = mm.a.shard[1] if mm.a.is_local else mm.k
-    if (pinned := config.count("in0_block_w")) and limit % pinned:
+    if (pinned := config.size("in0_block_w")) and limit % pinned:
         have = "each shard's" if mm.a.is_local else "the sum's"
         raise PlacesimError(f"in0_block_w:{pinned} does not divide {have} {limit} tiles")
     block_k = limit if mm.a.is_local else block_k if mm.k % block_k == 0 else 1
-    block_k, most_m = pinned or min(block_k, mm.k), config.count("out_block_h")
-    return mm, matmul.program(chip, mm, kind, grid, block_k, bool(pinned), most_m)
+    block_k, most_m = pinned or min(block_k, mm.k), config.size("out_block_h")
+    return mm, matmul.plan_program(chip, mm, kind, grid, block_k, bool(pinned), most_m)
 
 
 def _shares_out(mm: Matmul, kind: str, tensor: TensorSpec) -> bool:
-    """Whether a program can deal the rows out as a tensor's shards do."""
+    """Return whether a program can deal the rows out as a tensor's shards do."""
     rows = max(tensor.shard[0], 1)
     if kind == matmul.REUSE:
         return not (rows % mm.m and mm.m % rows)
     return kind != matmul.MULTI_CORE and mm.batch == 1 and tensor.tiles[0] == mm.m
 
 
-def _takes(mm: Matmul, kind: str, grid: Grid) -> bool:
-    """A core must hold the very rows that it works on."""
+def _holds_own_rows(mm: Matmul, kind: str, grid: Grid) -> bool:
+    """Return whether each core's shard of the first operand has the very rows that it works on."""
     rows = ceil_div(mm.batch * mm.m, grid[0])
     is_even = mm.a.tiles[1] == mm.k and mm.k % mm.a.shard[1] == 0
     is_able = _shares_out(mm, kind, mm.a)
@@ -206,25 +208,25 @@ def _takes(mm: Matmul, kind: str, grid: Grid) -> bool:
     )
 
 
-def in0_cores(chip: Chip, mm: Matmul) -> int:
-    """The cores that hold the first operand of a DRAM-sharded matmul, unless they are given."""
+def choose_in0_cores(chip: Chip, mm: Matmul) -> int:
+    """Return the default number of cores that hold a DRAM-sharded matmul's first operand."""
     if mm.a.sharding == WIDTH and mm.k % mm.a.grid[1] == 0:
         return mm.a.grid[1]
-    return largest_divisor(mm.k, min(_IN0_CORES, chip.cores))
+    return largest_divisor(mm.k, min(chip.kernels.in0_cores, chip.cores))
 
 
-def _beside_the_banks(
-    sequence: KernelSequence,
+def _shard_for_dram_banks(
+    sequence: TtnnSequence,
     signature: OpSignature,
     slots: list[int],
     mm: Matmul,
-    config: KernelConfig,
+    config: TtnnConfig,
 ) -> Matmul:
-    cores = config.count("in0_cores") or in0_cores(sequence.chip, mm)
+    cores = config.size("in0_cores") or choose_in0_cores(sequence.chip, mm)
     if mm.batch * mm.m > 1 or mm.a.tiles != (1, mm.k) or not signature.inputs[1].is_fixed:
         raise PlacesimError("dram_sharded needs at most 32 rows, and weights that are constant")
     if mm.k % cores:
         raise PlacesimError(f"in0_cores:{cores} does not divide the sum's {mm.k} tiles")
-    slots[0] = sequence.place(slots[0], MemoryConfig(L1, WIDTH, (1, cores)))
-    out = mm.out.at(MemoryConfig(L1, WIDTH, (1, min(cores, mm.n))), sequence.chip)
+    slots[0] = sequence.move(slots[0], MemoryConfig(L1, WIDTH, (1, cores)))
+    out = mm.out.with_memory_config(MemoryConfig(L1, WIDTH, (1, min(cores, mm.n))), sequence.chip)
     return mm._replace(a=sequence.slots[slots[0]], out=mm.out if mm.out.sharding == WIDTH else out)

@@ -1,101 +1,114 @@
-"""The smallest change that gets past a failed allocation. Each is tried in a replay first."""
+"""Search for the smallest change that gets past a failed allocation, by replaying each."""
 
-import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import cast
 
 from placesim.errors import PlacesimError
-from placesim.formatting import pluralise
 from placesim.integers import ceil_div, round_up
-from placesim.lowering.kernels import Failure
-from placesim.targets.tenstorrent import knobs
+from placesim.ir.diagnostics import Diagnostic, note
+from placesim.lowering.driver import lower
+from placesim.lowering.knobs import KernelConfig
+from placesim.lowering.program import KernelProgram
+from placesim.lowering.search_space import TilingSpace
+from placesim.lowering.target import Target
+from placesim.memory.plans import Failure
 from placesim.targets.tenstorrent.allocator import L1_SMALL
-from placesim.targets.tenstorrent.compilation import Compilation, Replay
-from placesim.targets.tenstorrent.knobs import KernelConfig
-from placesim.targets.tenstorrent.sequence import KernelSequence
-from placesim.targets.tenstorrent.space import Space
-from placesim.targets.tenstorrent.storage import DRAM, L1, MemoryConfig
+from placesim.targets.tenstorrent.knobs import TtnnConfig
+from placesim.targets.tenstorrent.memory_replay import MemoryReplay
+from placesim.targets.tenstorrent.rules import Chip
+from placesim.targets.tenstorrent.sequence import TtnnSequence
+from placesim.targets.tenstorrent.storage import DRAM, IN_DRAM, L1
 
 _MOST_REMEDIES = 5
 _MOST_TRIES = 8
 _SMALLER_WEIGHTS = ("bfp8_b", "bfp4_b")
 
 
-def explained(
-    space: Space, sequences: Sequence[KernelSequence], replay: Replay
-) -> Iterator[Failure]:
-    """The failures, the first few with a change. Only in L1 does one tell more than the last."""
-    seen = set()
-    for count, (at, failure) in enumerate(replay.failures):
-        is_own = failure.memory == L1 or space.compilation.graph.structure == "bag"
-        if failure.memory in seen and not is_own:
-            continue
-        change = None
-        if failure.memory == L1_SMALL:
-            needed = round_up(max(replay.held_bytes[L1_SMALL]), 1024)
-            change = f"open the device with more L1_SMALL: --set rules.l1_small_bytes={needed}"
-        elif failure.memory == DRAM and DRAM not in seen:
-            change = _for_dram(space.compilation, replay)
-        elif failure.memory == L1 and (count < _MOST_REMEDIES or L1 not in seen):
-            change = _for_l1(space, sequences, replay, at, failure)
-        seen.add(failure.memory)
-        yield replace(failure, change=change)
+class RemedySearch:
+    """The failures of an unrolled program. `with_weights` gives the target for another dtype."""
 
+    def __init__(
+        self,
+        chip: Chip,
+        space: TilingSpace,
+        program: KernelProgram,
+        with_weights: Callable[[str], Target],
+    ) -> None:
+        self.chip, self.space, self.program, self.with_weights = chip, space, program, with_weights
+        self.lowering, self.knobs = space.lowering, space.target.knobs
+        self.replay = MemoryReplay(chip, program)
 
-def _for_dram(compilation: Compilation, replay: Replay) -> str:
-    for dtype in _SMALLER_WEIGHTS:
-        rules = compilation.rules.model_copy(update={"weight_dtype": dtype})
-        other = Compilation(compilation.chip, rules, compilation.graph, compilation.choices)
-        failures = other.replay(other.sequences(other.picks)).failures
-        if not any(failure.memory == DRAM for _, failure in failures):
-            return f"keep the weights in {dtype}: --set rules.weight_dtype={dtype}"
-    chips = ceil_div(max(replay.held_bytes[DRAM]), compilation.chip.dram_bank_bytes)
-    if chips == 1:
-        return (
-            "the free bytes would do, but they are in pieces: reallocate the tensors that live on"
+    def run(self) -> Iterator[tuple[Failure, Diagnostic | None]]:
+        """Yield each failure in L1, and the first in each other memory, which the rest repeat."""
+        seen = set()
+        for count, ((step, memory), failure) in enumerate(self.replay.failures.items()):
+            if memory in seen and memory != L1 and not self.program.graph.is_op_table:
+                continue
+            remedy = None
+            if memory == L1_SMALL:
+                size_bytes = round_up(max(self.replay.held_bytes[L1_SMALL]), 1024)
+                remedy = note("tenstorrent.more_l1_small", size_bytes=size_bytes)
+            elif memory == DRAM and DRAM not in seen:
+                remedy = self._relieve_dram()
+            elif memory == L1 and (count < _MOST_REMEDIES or L1 not in seen):
+                remedy = self._relieve_l1(step, failure)
+            seen.add(memory)
+            yield failure, remedy
+
+    def _relieve_dram(self) -> Diagnostic:
+        for dtype in _SMALLER_WEIGHTS:
+            program = lower(self.with_weights(dtype), self.lowering.graph, self.lowering.choices)
+            if all(memory != DRAM for _, memory in MemoryReplay(self.chip, program).failures):
+                return note("tenstorrent.smaller_weights", dtype=dtype)
+        chips = ceil_div(max(self.replay.held_bytes[DRAM]), self.chip.dram_bank_bytes)
+        if chips == 1:
+            return note("tenstorrent.fragmented")
+        return note("tenstorrent.more_chips", chips=chips)
+
+    def _relieve_l1(self, step: int, failure: Failure) -> Diagnostic:
+        chip, lacking_bytes = (
+            self.chip,
+            (failure.needed_bytes or 0) - (failure.available_bytes or 0),
         )
-    return f"use a smaller batch or sequence, or split the model over {pluralise(chips, 'chip')}"
+        for changed, config in islice(self._propose_configs(step, lacking_bytes), _MOST_TRIES):
+            if self._gets_past(step, changed, config):
+                op = self.program.nodes[changed].group.head.name
+                return note("tenstorrent.pin", op=op, choice=self.knobs.format(config))
+        spare_bytes = chip.l1_small_bytes - max(self.replay.held_bytes[L1_SMALL])
+        if failure.error in ("cb_clash", "l1_oom") and lacking_bytes <= spare_bytes:
+            left_bytes = chip.l1_small_bytes - round_up(lacking_bytes, chip.dram_alignment_bytes)
+            return note("tenstorrent.less_l1_small", size_bytes=max(left_bytes, 0))
+        return note("tenstorrent.several_changes")
 
+    def _propose_configs(self, step: int, lacking_bytes: int) -> Iterator[tuple[int, TtnnConfig]]:
+        """Yield the op's own changes, the fewest first, and then neighbours to move to DRAM."""
+        sequence = cast("TtnnSequence", self.program.sequences[step])
+        words, most_bytes = (
+            self._split_words(sequence.config),
+            sequence.peak_bytes() - lacking_bytes,
+        )
+        options = self.space.try_candidates(step, tuple(sequence.slots[: sequence.input_count]))
+        own = [each for each in options if each.peak_bytes <= most_bytes]
+        own.sort(
+            key=lambda each: (len(words ^ self._split_words(each.sequence.config)), each.time_ms)
+        )
+        smallest = sorted(own, key=lambda each: each.peak_bytes)[:1]
+        yield from ((step, option.sequence.config) for option in (*own[:3], *smallest))
+        yield step, KernelConfig(IN_DRAM, fidelity=self.lowering.configs[step].fidelity)
+        crowding = self.replay.crowding[step]
+        for _, writer in sorted(crowding, key=lambda each: (each[0] < lacking_bytes, each[0])):
+            yield writer, KernelConfig(IN_DRAM)
 
-def _for_l1(
-    space: Space, sequences: Sequence[KernelSequence], replay: Replay, at: int, failure: Failure
-) -> str:
-    compilation, chip = space.compilation, space.compilation.chip
-    lacking = (failure.needed_bytes or 0) - (failure.available_bytes or 0)
-    for where, config in islice(_changes(space, sequences[at], replay, at, lacking), _MOST_TRIES):
-        if _gets_past(compilation, at, where, config):
-            pin = f"{compilation.tasks[where].group.head.name}={knobs.text_of(config)}"
-            return f"--pin {shlex.quote(pin)}"
-    spare = chip.l1_small_bytes - max(replay.held_bytes[L1_SMALL])
-    if failure.error in ("cb_clash", "l1_oom") and lacking <= spare:
-        left = chip.l1_small_bytes - round_up(lacking, chip.dram_alignment_bytes)
-        return f"open the device with less L1_SMALL: --set rules.l1_small_bytes={max(left, 0)}"
-    return "no one choice is enough. `placesim tile` tries several at once"
+    def _split_words(self, config: TtnnConfig) -> set[str]:
+        return set(self.knobs.format(config).split())
 
-
-def _changes(
-    space: Space, sequence: KernelSequence, replay: Replay, at: int, lacking: int
-) -> Iterator[tuple[int, KernelConfig]]:
-    """The op's own settings, the fewest first; then the smallest neighbour that would make room."""
-    before, most_bytes = (
-        set(knobs.text_of(sequence.config).split()),
-        sequence.peak_bytes() - lacking,
-    )
-    tried = space.tried(at, tuple(sequence.slots[: sequence.input_count]))
-    own = sorted((each for each in tried if each.peak_bytes <= most_bytes), key=lambda o: o.time_ms)
-    own.sort(key=lambda option: len(before ^ set(knobs.text_of(option.plan.config).split())))
-    smallest = sorted(own, key=lambda option: option.peak_bytes)[:1]
-    yield from ((at, option.plan.config) for option in (*own[:3], *smallest))
-    yield at, KernelConfig(MemoryConfig(), fidelity=space.compilation.picks[at].fidelity)
-    crowding = sorted(replay.crowding[at], key=lambda each: (each[0] < lacking, each[0]))
-    yield from ((writer, KernelConfig(MemoryConfig())) for _, writer in crowding)
-
-
-def _gets_past(compilation: Compilation, at: int, where: int, config: KernelConfig) -> bool:
-    chosen = [config if index == where else each for index, each in enumerate(compilation.picks)]
-    try:
-        failures = compilation.replay(compilation.sequences(chosen)).failures
-    except PlacesimError:
-        return False
-    return not any(where <= index <= at and failure.memory == L1 for index, failure in failures)
+    def _gets_past(self, step: int, changed: int, config: TtnnConfig) -> bool:
+        """Return whether L1 suffices from `changed` to `step`, given a config for `changed`."""
+        configs = list(self.lowering.configs)
+        configs[changed] = config
+        try:
+            failures = MemoryReplay(self.chip, self.lowering.lower(configs)).failures
+        except PlacesimError:
+            return False
+        return not any(changed <= at <= step and memory == L1 for at, memory in failures)

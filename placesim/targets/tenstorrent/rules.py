@@ -12,18 +12,20 @@ from placesim.strict_models import Record
 
 TENSIX, HOST = "tensix", "cpu"
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
-"""Each takes one more pass through the matrix engine than the one before."""
+"""Each fidelity takes one more pass through the matrix engine than the one before."""
 MOST_CORES_A_SIDE = 64
+_FIDELITY_OF = {name.lower(): name for name in FIDELITIES}
 
 Fidelity = Literal["LoFi", "HiFi2", "HiFi3", "HiFi4"]
 Bytes = Annotated[int, Field(ge=0, le=2**40)]
 Alignment = Annotated[int, Field(ge=1, le=4096)]
+Count = Annotated[int, Field(ge=1, le=4096)]
 Grid = tuple[int, int]
 """Rows and columns, as MLIR prints them. A user writes columns first, as tt-metal does."""
 
 
 class Cycles(Record):
-    """What one core spends on one of each thing, before fitted factors."""
+    """The cycles that one core spends on one of each thing, before fitted factors."""
 
     tile_product: Rate
     tile_pass: Rate
@@ -36,6 +38,23 @@ class Cycles(Record):
     dram_page: Rate
     l1_trip: Rate
     start: Rate
+
+
+class KernelFigures(Record):
+    """What TT-NN's kernels are taken to do where no file says. Passes are over each tile."""
+
+    smooth_passes: Count
+    norm_passes: Count
+    softmax_passes: Count
+    batch_norm_passes: Count
+    batch_norm_reorders: Annotated[float, Field(ge=0, le=4096)]
+    sort_passes: Count
+    sort_vector_passes: Count
+    tiles_in_flight: Count
+    norm_groups: Count
+    attention_chunk_tiles: Count
+    narrow_ratio: Count
+    in0_cores: Count
 
 
 class Pcie(Record):
@@ -62,6 +81,7 @@ class Rules(Record):
     noc_bytes_per_cycle: Rate
     ethernet_gb_per_s: Rate
     cycles: Cycles
+    kernels: KernelFigures
     pcie: Pcie
     dispatch: Literal["traced", "untraced"]
     traced_launch_ms: Milliseconds
@@ -77,7 +97,7 @@ class Rules(Record):
     @field_validator("grid")
     @classmethod
     def _is_a_grid(cls, text: str) -> str:
-        grid_of(text)
+        parse_grid(text)
         return text
 
     @property
@@ -87,7 +107,7 @@ class Rules(Record):
 
 
 class Chip(NamedTuple):
-    """All that decides a layout, a kernel's blocks or a fit. Rates are no part of it."""
+    """All that decides layouts, kernels and what fits. Rates are no part of it."""
 
     grid: Grid
     l1_bytes: int
@@ -100,26 +120,31 @@ class Chip(NamedTuple):
     host_bytes: int
     matmul_fidelity: str
     conv_fidelity: str
+    kernels: KernelFigures
+
+    def __hash__(self) -> int:
+        # A chip is part of many cache keys, and a pydantic model is slow to hash.
+        return hash(self[:-1])
 
     @property
     def cores(self) -> int:
-        """Those that run kernels. Each is also a bank of L1."""
+        """The number of cores that run kernels. Each is also a bank of L1."""
         return self.grid[0] * self.grid[1]
 
     @property
     def l1_bank_bytes(self) -> int:
-        """What tensors and circular buffers share on each core."""
+        """The room that tensors and circular buffers share on each core."""
         return self.l1_bytes - self.l1_reserved_bytes - self.l1_small_bytes
 
 
-def chip_of(profile: Profile, rules: Rules) -> Chip:
-    """The chip as the profile sets it up."""
+def set_up_chip(profile: Profile, rules: Rules) -> Chip:
+    """Return the chip that a profile describes, or raise if a memory has no room left."""
     tensix = profile.devices[TENSIX]
     if tensix.on_chip is None:
         raise PlacesimError(f"devices.{TENSIX}.on_chip: this key is required")
     dram_bytes = profile.memories[tensix.memory].capacity_bytes
     chip = Chip(
-        grid_of(rules.grid),
+        parse_grid(rules.grid),
         profile.memories[tensix.on_chip].capacity_bytes,
         rules.l1_reserved_bytes,
         rules.l1_small_bytes,
@@ -130,6 +155,7 @@ def chip_of(profile: Profile, rules: Rules) -> Chip:
         profile.memories[profile.devices[HOST].memory].capacity_bytes,
         rules.matmul_fidelity,
         rules.conv_fidelity,
+        rules.kernels,
     )
     if chip.l1_bank_bytes <= 0:
         raise PlacesimError("rules.l1_reserved_bytes: with l1_small_bytes, it leaves nothing of L1")
@@ -138,19 +164,24 @@ def chip_of(profile: Profile, rules: Rules) -> Chip:
     return chip
 
 
-def passes_of(fidelity: str) -> int:
-    """How often a product goes through the matrix engine."""
+def count_fidelity_passes(fidelity: str) -> int:
+    """Return how often a pair of tiles goes through the matrix engine."""
     return FIDELITIES.index(fidelity) + 1
 
 
-def grid_of(text: str) -> Grid:
-    """(7, 8) for '8x7'."""
+def parse_fidelity(text: object) -> str | None:
+    """Return the fidelity that a text names in any case, or None if it names none."""
+    return _FIDELITY_OF.get(str(text).lower())
+
+
+def parse_grid(text: str) -> Grid:
+    """Return the rows and columns of a grid that is written x by y: (7, 8) for '8x7'."""
     sides = [int(each) if each.isdecimal() and len(each) < 9 else 0 for each in text.split("x")]
     if len(sides) != 2 or not all(1 <= side <= MOST_CORES_A_SIDE for side in sides):
         raise PlacesimError(f"'{text}' is not a grid of cores, x by y, such as 8x7")
     return sides[1], sides[0]
 
 
-def grid_text(grid: Grid) -> str:
-    """'8x7' for (7, 8)."""
+def format_grid(grid: Grid) -> str:
+    """Write a grid's rows and columns as x by y: '8x7' for (7, 8)."""
     return f"{grid[1]}x{grid[0]}"

@@ -7,11 +7,13 @@ from typing import Any
 
 from placesim.errors import PlacesimError, unknown_name
 from placesim.ir import Graph, Op, Tensor
+from placesim.ir.diagnostics import Diagnostic
+from placesim.ir.rewriting import map_ops
 from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, RuntimeOptions
+from placesim.on_demand import evolve
 from placesim.passes import precision
 from placesim.passes.precision import Precision
-from placesim.targets.tenstorrent.knobs import fidelity_of
-from placesim.targets.tenstorrent.rules import FIDELITIES
+from placesim.targets.tenstorrent.rules import FIDELITIES, parse_fidelity
 
 _FIGURES = {
     "weights": ("rules.weight_dtype",),
@@ -44,25 +46,25 @@ class Ttnn(RuntimeOptions):
     )
 
     def own(self, asked: Precision) -> Precision:
-        """With the fidelity."""
-        if asked.fidelity is not None and not fidelity_of(asked.fidelity):
+        """Return a precision in the chip's own types, with its fidelity as TT-NN spells it."""
+        if asked.fidelity is not None and not parse_fidelity(asked.fidelity):
             raise PlacesimError(f"--set: {unknown_name('fidelity', asked.fidelity, FIDELITIES)}")
-        return super().own(asked)._replace(fidelity=fidelity_of(asked.fidelity))
+        return super().own(asked)._replace(fidelity=parse_fidelity(asked.fidelity))
 
     def figures(self, wanted: Precision) -> Mapping[str, Any]:
-        """They hold for what a file does not record."""
+        """Return the profile's values for a precision, which hold where a file records none."""
         pairs = wanted._asdict().items()
         return {key: value for name, value in pairs if value for key in _FIGURES[name]}
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
-        """What a file recorded gives way. Only tiled tensors can be block floats."""
+        """Replace the precision that a file recorded. Only tiled tensors can be block floats."""
         if wanted.fidelity:
-            graph = replace(graph, ops=tuple(map(_without_fidelity, graph.ops)))
+            graph = map_ops(graph, lambda op: [_drop_fidelity(op)])
         if wanted.fidelity and graph.choices:
             saved = {name: replace(each, fidelity=None) for name, each in graph.choices.ops.items()}
-            graph = replace(graph, choices=replace(graph.choices, ops=saved))
+            graph = evolve(graph, choices=replace(graph.choices, ops=saved))
         if wanted.activations and graph.is_laid_out:
-            is_alone = graph.structure == "bag"
+            is_alone = graph.is_op_table
             kept = {each.name for op in graph.ops if (each := precision.weight_of(op, is_alone))}
             graph = precision.with_floats(
                 graph,
@@ -79,25 +81,25 @@ class Ttnn(RuntimeOptions):
 
         return precision.with_weights(graph, convert, "conv", "matmul")
 
-    def remarks(self, wanted: Precision) -> Iterator[str]:
-        """The model covers all three."""
+    def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
+        """Yield nothing, as the cost model covers weights, activations and fidelity."""
         return iter(())
 
     def precision_of(self, graph: Graph) -> str | None:
-        """With the fidelity."""
-        (activations, _), weights = precision.mainly(graph), self._weights(graph)
+        """Name a graph's types and fidelity, as in 'bf16, weights bfp8_b, HiFi2'."""
+        (activations, _), weights = precision.mainly(graph), self._find_weight_dtype(graph)
         parts = (activations, weights not in (None, activations) and f"weights {weights}")
-        return ", ".join(each for each in (*parts, self._fidelity(graph)) if each) or None
+        return ", ".join(each for each in (*parts, self._find_fidelity(graph)) if each) or None
 
     def dispatch_of(self, graph: Graph, devices: tuple[str, ...]) -> str:
-        """A profiler's times leave the gaps out."""
+        """Return the profile's dispatch, unless the graph is a trace, which has no gaps."""
         return "kernels only" if _is_trace(graph) else str(self.profile.rules["dispatch"])
 
     def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
-        """One step down in each of the weights and the fidelity, and tracing."""
+        """Yield tracing, the next narrower weights, and the next lower fidelity."""
         if self.profile.rules["dispatch"] == "untraced" and not _is_trace(graph):
             yield Lever("Capture the run as a trace", {"rules.dispatch": "traced"})
-        weights, fidelity = self._weights(graph), self._fidelity(graph)
+        weights, fidelity = self._find_weight_dtype(graph), self._find_fidelity(graph)
         if weights and (bits := precision.BITS.get(weights, 0)) > 4:
             narrower = "bfp8_b" if bits > 8 else "bfp4_b"
             yield Lever(f"Keep the weights in {narrower}", {"weights": narrower}, CHECK_ACCURACY)
@@ -106,22 +108,26 @@ class Ttnn(RuntimeOptions):
             change = f"Lower the math fidelity from {fidelity} to {lower}"
             yield Lever(change, {"fidelity": lower}, CHECK_ACCURACY)
 
-    def _weights(self, graph: Graph) -> str | None:
+    def _find_weight_dtype(self, graph: Graph) -> str | None:
         own = precision.mainly(graph)[1]
         is_set = own in precision.FLOATS and not graph.is_laid_out
         return str(self.profile.rules["weight_dtype"]) if is_set else own
 
-    def _fidelity(self, graph: Graph) -> str | None:
-        """That of most of the multiply-accumulates."""
+    def _find_fidelity(self, graph: Graph) -> str | None:
+        """Return the fidelity of most of the multiply-accumulates."""
         macs, chosen = Counter[str](), graph.choices.ops if graph.choices else {}
-        for op in (each for each in graph.ops if each.macs):
+        for op, count in zip(graph.ops, graph.counts, strict=True):
+            if not op.macs:
+                continue
             usual = self.profile.rules["conv_fidelity" if op.kind == "conv" else "matmul_fidelity"]
             saved = chosen[op.name].fidelity if op.name in chosen else None
-            macs[saved or fidelity_of(op.attrs.get("math_fidelity")) or usual] += op.macs
+            macs[saved or parse_fidelity(op.attrs.get("math_fidelity")) or usual] += op.macs * count
         return max(macs, key=macs.__getitem__, default=None)
 
 
-def _without_fidelity(op: Op) -> Op:
+def _drop_fidelity(op: Op) -> Op:
+    if "math_fidelity" not in op.attrs:
+        return op
     return replace(op, attrs={k: v for k, v in op.attrs.items() if k != "math_fidelity"})
 
 

@@ -1,218 +1,243 @@
-"""The kernels of one job, over numbered slots, and the conversions between layouts."""
+"""The kernels of one TT-NN call, over numbered slots, and the conversions between layouts."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
 
-from placesim.lowering.kernels import KernelCounters
+from placesim.formatting import format_shape, pluralise
+from placesim.lowering.counters import NO_WORK, KernelCounters
+from placesim.lowering.sequences import KernelSequence, Launch
+from placesim.memory.liveness import find_live_ranges
 from placesim.targets.tenstorrent import streaming
 from placesim.targets.tenstorrent.channels_last import LayoutTransform
 from placesim.targets.tenstorrent.conv import Conv
 from placesim.targets.tenstorrent.counters import TensixCounters, Transfer
-from placesim.targets.tenstorrent.knobs import KernelConfig
+from placesim.targets.tenstorrent.knobs import format_memory_config
 from placesim.targets.tenstorrent.matmul import Matmul, Program
-from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.storage import DRAM, SYSTEM, TILE, MemoryConfig, Shape, TensorSpec
+from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
+from placesim.targets.tenstorrent.storage import (
+    DRAM,
+    IN_DRAM,
+    SYSTEM,
+    TILE,
+    MemoryConfig,
+    Shape,
+    TensorSpec,
+)
 
-_PLACING = {
+# By whether the source and the destination are sharded.
+_MOVES = {
     (False, False): "copy",
     (False, True): "interleaved_to_sharded",
     (True, False): "sharded_to_interleaved",
     (True, True): "reshard",
 }
+_MAIN_KERNELS = ("matmul", "conv2d", "pool2d")
 
 
-class Call(NamedTuple):
-    """One kernel."""
+@dataclass(slots=True, eq=False)
+class TtnnLaunch(Launch):
+    """A kernel with the L1 that it takes of each core beside its tensors."""
 
-    kernel: str
-    work: KernelCounters
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
     buffer_bytes: int = 0
-    """Its circular buffers, on each core."""
+    """Its circular buffers."""
     small_bytes: int = 0
-    is_inserted: bool = False
-    """It comes between two ops, and belongs to neither."""
+    """What it keeps in L1_SMALL for as long as its program is cached."""
     spare_bytes: int = 0
     """What TT-NN takes off the buffers by itself, in smaller blocks, where L1 is crowded."""
 
     @property
-    def is_on_host(self) -> bool:
-        """Whether the host runs it, or drives it over PCIe."""
-        return not isinstance(self.work, TensixCounters)
-
-    @property
-    def launches(self) -> int:
-        """One for each slice."""
-        return self.work.repeats if isinstance(self.work, TensixCounters) else 0
+    def is_view(self) -> bool:
+        """Whether it only stands for an op that has no kernel."""
+        return self.counters is NO_WORK
 
 
-@dataclass(slots=True, eq=False)
-class KernelSequence:
-    """The first slots are the job's inputs."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class TtnnSequence(KernelSequence):
+    """A sequence that is built kernel by kernel. Its storage is in bytes of one bank."""
 
     chip: Chip
     slots: list[TensorSpec]
-    input_count: int
-    roots: dict[int, int] = field(default_factory=dict)
-    """For a view, the slot whose bytes it shows."""
-    calls: list[Call] = field(default_factory=list)
-    results: tuple[int, ...] = ()
+    launches: list[TtnnLaunch] = field(default_factory=list)
     is_inserting: bool = True
-    asked: KernelConfig = field(default_factory=KernelConfig)
-    config: KernelConfig = field(default_factory=KernelConfig)
-    """What it comes to, with nothing left open."""
-    program_config: Program | Conv | None = None
-    product: Matmul | None = None
+    """Whether the next kernels convert between two ops, and are not the op's own."""
     is_conv: bool = False
+    is_on_host: bool = False
+    program_config: Program | Conv | None = None
+    matmul: Matmul | None = None
     slicing: tuple[str, int] | None = None
-    """The axis along which a conv is cut, and into how many."""
+    """The axis along which a conv is cut, and the number of slices."""
 
     @property
-    def made(self) -> list[TensorSpec]:
-        """The job's outputs, as it leaves them."""
+    def outputs(self) -> list[TensorSpec]:
+        """How the group's outputs are left."""
         return [self.slots[slot] for slot in self.results]
 
     @property
-    def is_view(self) -> bool:
-        """Whether the op has no kernel of its own."""
-        return all(call.is_inserted for call in self.calls)
-
-    @property
-    def main_call(self) -> Call | None:
-        """The kernel that does the op's own work."""
-        own = [call for call in self.calls if not call.is_inserted]
-        named = (call for call in own if call.kernel in ("matmul", "conv2d", "pool2d"))
-        return next(named, own[0] if own else None)
-
-    @property
     def program(self) -> str | None:
-        """The one that runs, where the pick leaves it to TT-NN too."""
-        return (
-            self.program_config.kind
-            if isinstance(self.program_config, Program)
-            else self.config.program
-        )
+        """The program that runs, even where the config leaves the choice to TT-NN."""
+        chosen = self.program_config
+        return chosen.kind if isinstance(chosen, Program) else self.config.program
 
     def root(self, slot: int) -> int:
-        """The slot that owns a slot's bytes."""
+        """Return the slot that owns a slot's bytes."""
         return self.roots.get(slot, slot)
 
     def add(
         self,
         kernel: str,
-        work: KernelCounters,
+        counters: KernelCounters,
         reads: tuple[int, ...],
-        *made: TensorSpec,
+        *outputs: TensorSpec,
         buffer_bytes: int = 0,
         small_bytes: int = 0,
     ) -> int:
-        """Add a kernel, and give the slot of its first output."""
-        writes = tuple(range(len(self.slots), len(self.slots) + len(made)))
-        self.slots += made
-        call = Call(kernel, work, reads, writes, buffer_bytes, small_bytes, self.is_inserting)
-        self.calls.append(call)
-        return len(self.slots) - len(made)
+        """Add a kernel, and return the slot of its first output."""
+        first, device = len(self.slots), TENSIX if isinstance(counters, TensixCounters) else HOST
+        self.slots += outputs
+        writes = tuple(range(first, len(self.slots)))
+        launch = TtnnLaunch(kernel, device, counters, reads, writes, self.is_inserting)
+        launch.buffer_bytes, launch.small_bytes = buffer_bytes, small_bytes
+        self.launches.append(launch)
+        return first
 
-    def stream(self, kernel: str, slot: int, made: TensorSpec) -> int:
-        """Add a kernel that only moves one tensor."""
-        given = self.slots[slot]
-        buffer_bytes = streaming.buffer_bytes((given, made))
-        work = moving_load(self.chip, kernel, given, made)
-        return self.add(kernel, work, (slot,), made, buffer_bytes=buffer_bytes)
+    def stream(self, kernel: str, slot: int, result: TensorSpec) -> int:
+        """Add a kernel that only moves one tensor, and return the slot of its result."""
+        source = self.slots[slot]
+        buffer_bytes = streaming.buffer_bytes((source, result))
+        counters = count_move(self.chip, kernel, source, result)
+        return self.add(kernel, counters, (slot,), result, buffer_bytes=buffer_bytes)
 
     def view(self, slot: int, shape: Shape) -> int:
-        """The same bytes under another shape."""
+        """Return a slot that shows the same bytes under another shape."""
         self.roots[len(self.slots)] = self.root(slot)
-        self.slots.append(self.slots[slot]._replace(shape=shape))
+        self.slots.append(self.slots[slot].with_shape(shape))
         return len(self.slots) - 1
 
     def transform(self, slot: int, transform: LayoutTransform) -> int:
-        """Permute and reshape a tensor."""
+        """Return a slot that has the tensor permuted and reshaped."""
         for kernel, shape in transform:
-            given = self.slots[slot]
-            if given.memory == SYSTEM or (kernel == "reshape" and is_view(given, shape)):
+            source = self.slots[slot]
+            if source.memory == SYSTEM or (kernel == "reshape" and _keeps_pages(source, shape)):
                 slot = self.view(slot, shape)
             else:
                 slot = self.interleave(slot)
-                slot = self.stream(kernel, slot, self.slots[slot]._replace(shape=shape))
+                slot = self.stream(kernel, slot, self.slots[slot].with_shape(shape))
         return slot
 
     def interleave(self, slot: int) -> int:
-        """The tensor as it is, or in DRAM if it is sharded."""
-        return self.place(slot, MemoryConfig()) if self.slots[slot].is_sharded else slot
+        """Return a slot that has the tensor interleaved. A sharded one goes to DRAM."""
+        return self.move(slot, IN_DRAM) if self.slots[slot].is_sharded else slot
 
-    def place(self, slot: int, place: MemoryConfig) -> int:
-        """The tensor in another place."""
-        return self.convert(slot, self.slots[slot].at(place, self.chip))
+    def move(self, slot: int, memory_config: MemoryConfig) -> int:
+        """Return a slot that has the tensor in a memory config."""
+        return self.convert(slot, self.slots[slot].with_memory_config(memory_config, self.chip))
 
     def tilize(self, slot: int) -> int:
-        """The tensor in tiles on the device."""
-        given = self.slots[slot]
-        memory = DRAM if given.memory == SYSTEM else given.memory
-        return self.convert(slot, given._replace(tiled=True, memory=memory))
+        """Return a slot that has the tensor in tiles on the device."""
+        source = self.slots[slot]
+        if source.tiled and source.memory != SYSTEM:
+            return slot
+        memory = DRAM if source.memory == SYSTEM else source.memory
+        return self.convert(slot, source._replace(tiled=True, memory=memory))
 
     def convert(self, slot: int, wanted: TensorSpec) -> int:
-        """Add what it takes to give a tensor of the same shape another layout, dtype and place."""
+        """Return a slot that has the tensor in the wanted dtype, layout and memory config."""
         for _ in TensorSpec._fields:
-            given = self.slots[slot]
-            if given[1:] == wanted[1:]:
+            source = self.slots[slot]
+            if source[1:] == wanted[1:]:
                 break
-            slot = self._towards(slot, given, wanted._replace(shape=given.shape))
+            slot = self._convert_once(slot, source, wanted.with_shape(source.shape))
         return slot
 
-    def _towards(self, slot: int, given: TensorSpec, wanted: TensorSpec) -> int:
-        if given.memory == wanted.memory == SYSTEM:
-            work = KernelCounters(
-                activation_bytes=given.size_bytes + wanted.size_bytes, cost_class="copy"
-            )
-            return self.add("to_layout", work, (slot,), wanted)
-        if given.memory == SYSTEM:
-            return self._transfer(slot, given._replace(memory=DRAM))
-        # Between two interleaved places, a kernel can write straight into the other.
-        is_direct = not (given.is_sharded or wanted.is_sharded or wanted.memory == SYSTEM)
-        made = wanted if is_direct else given._replace(tiled=wanted.tiled, dtype=wanted.dtype)
-        if given.tiled != wanted.tiled:
-            is_padded = any(size % TILE for size in (1, 1, *given.shape)[-2:])
-            names = ("untilize", "untilize_with_unpadding", "tilize", "tilize_with_val_padding")
-            return self.stream(names[2 * wanted.tiled + is_padded], slot, made)
-        if given.dtype != wanted.dtype:
-            return self.stream("typecast", slot, made)
-        if wanted.memory == SYSTEM:
-            return self._transfer(slot, wanted)
-        return self.stream(_PLACING[given.is_sharded, wanted.is_sharded], slot, wanted)
-
-    def _transfer(self, slot: int, made: TensorSpec) -> int:
-        to_host = made.memory == SYSTEM
-        work = Transfer(
-            activation_bytes=made.size_bytes, cost_class="copy", pages=made.pages, to_host=to_host
-        )
-        return self.add("from_device" if to_host else "to_device", work, (slot,), made)
+    def finish(self, results: tuple[int, ...], gap_ms: float) -> None:
+        """Name the outputs and the main launch, and put a gap before each launch on the cores."""
+        self.results, self.layouts = results, tuple([self.slots[slot] for slot in results])
+        self.storage = [each.storage(self.chip) for each in self.slots]
+        for launch in self.launches:
+            if isinstance(launch.counters, TensixCounters):
+                launch.tiles = launch.counters.repeats
+                launch.gap_ms = gap_ms * launch.tiles
+            if not launch.is_inserted and (self.main is None or launch.kernel in _MAIN_KERNELS):
+                self.main = launch
+        if self.main is None:
+            self.main = view = TtnnLaunch("view", TENSIX, NO_WORK, tuple(map(self.root, results)))
+            self.launches.append(view)
 
     def peak_bytes(self) -> int:
-        """The most L1 that it takes of a core at once, beside its inputs."""
-        ends = {self.root(slot): at for at, call in enumerate(self.calls) for slot in call.reads}
-        ends |= {self.root(slot): len(self.calls) for slot in self.results}
+        """Return the most L1 that the launches take of a core at once, beside the inputs."""
+        reads = [[*map(self.root, launch.reads)] for launch in self.launches]
+        last = find_live_ranges([*reads, [*map(self.root, self.results)]]).last
         held, peak_bytes = dict[int, int](), 0
-        for at, call in enumerate(self.calls):
-            last = at if call.kernel == "move" else at - 1
-            held = {slot: size for slot, size in held.items() if ends.get(slot, -1) > last}
-            held |= {slot: self.slots[slot].l1_bytes(self.chip) for slot in call.writes}
-            peak_bytes = max(peak_bytes, sum(held.values()) + call.buffer_bytes)
+        for at, launch in enumerate(self.launches):
+            done = at if launch.kernel == "move" else at - 1
+            held = {slot: size for slot, size in held.items() if last.get(slot, -1) > done}
+            held |= {slot: self.slots[slot].l1_bytes(self.chip) for slot in launch.writes}
+            peak_bytes = max(peak_bytes, sum(held.values()) + launch.buffer_bytes)
         return peak_bytes
 
+    def explain(self, launch: Launch, op: str) -> str:
+        """Say what an inserted launch converts, or how the op runs: 'mcast_2d on 64 cores ...'."""
+        if launch.is_inserted:
+            source, result = self.slots[launch.reads[0]], self.slots[launch.writes[0]]
+            if source.shape != result.shape:
+                change = f"{format_shape(source.shape)} to {format_shape(result.shape)}"
+            else:
+                change = f"{_format_spec(source)} to {_format_spec(result)}"
+            return f"inserted for {op}: {change}"
+        config, main = self.config, self.main
+        if main is None or not isinstance(main.counters, TensixCounters):
+            return ""
+        cores = pluralise(main.counters.cores, "core")
+        fidelity = f" at {config.fidelity}" if config.fidelity else ""
+        slices = f" in {self.slicing[1]} slices" if self.slicing else ""
+        into = f", into {format_memory_config(config.layout)}" if config.layout else ""
+        return f"{self.program or main.kernel} on {cores}{fidelity}{slices}{into}"
 
-def is_view(tensor: TensorSpec, shape: Shape) -> bool:
-    """Whether a reshape leaves every page as it is."""
-    (height, width), (new_height, new_width) = ((1, 1, *s)[-2:] for s in (tensor.shape, shape))
+    def _convert_once(self, slot: int, source: TensorSpec, wanted: TensorSpec) -> int:
+        if source.memory == wanted.memory == SYSTEM:
+            moved_bytes = source.size_bytes + wanted.size_bytes
+            counters = KernelCounters(activation_bytes=moved_bytes, cost_class="copy")
+            return self.add("to_layout", counters, (slot,), wanted)
+        if source.memory == SYSTEM:
+            return self._transfer(slot, source._replace(memory=DRAM))
+        # Between two interleaved memories, a kernel can write straight into the other.
+        is_direct = not (source.is_sharded or wanted.is_sharded or wanted.memory == SYSTEM)
+        result = wanted if is_direct else source._replace(tiled=wanted.tiled, dtype=wanted.dtype)
+        if source.tiled != wanted.tiled:
+            is_padded = any(size % TILE for size in (1, 1, *source.shape)[-2:])
+            names = ("untilize", "untilize_with_unpadding", "tilize", "tilize_with_val_padding")
+            return self.stream(names[2 * wanted.tiled + is_padded], slot, result)
+        if source.dtype != wanted.dtype:
+            return self.stream("typecast", slot, result)
+        if wanted.memory == SYSTEM:
+            return self._transfer(slot, wanted)
+        return self.stream(_MOVES[source.is_sharded, wanted.is_sharded], slot, wanted)
+
+    def _transfer(self, slot: int, result: TensorSpec) -> int:
+        to_host, size_bytes = result.memory == SYSTEM, result.size_bytes
+        counters = Transfer(
+            activation_bytes=size_bytes, cost_class="copy", pages=result.pages, to_host=to_host
+        )
+        return self.add("from_device" if to_host else "to_device", counters, (slot,), result)
+
+
+@lru_cache(maxsize=16384)
+def count_move(chip: Chip, kernel: str, source: TensorSpec, result: TensorSpec) -> TensixCounters:
+    """Return the counters of a kernel that only moves one tensor."""
+    if kernel == "permute":
+        pattern = streaming.choose_permute_pattern(chip, source, result)
+    else:
+        pattern = streaming.PATTERNS[kernel]
+    return streaming.count_stream(chip, pattern, (source,), (result,))
+
+
+def _keeps_pages(tensor: TensorSpec, shape: Shape) -> bool:
+    """Return whether a reshape leaves every page as it is."""
+    (height, width), (new_height, new_width) = (1, 1, *tensor.shape)[-2:], (1, 1, *shape)[-2:]
     is_whole = height == new_height or not (height % TILE or new_height % TILE)
     return width == new_width and (is_whole or not tensor.tiled)
 
 
-@lru_cache(maxsize=16384)
-def moving_load(chip: Chip, kernel: str, given: TensorSpec, made: TensorSpec) -> TensixCounters:
-    """The load of a kernel that only moves one tensor."""
-    is_turned = kernel == "permute"
-    pattern = streaming.rearranging(given, made) if is_turned else streaming.PATTERNS[kernel]
-    return streaming.load(chip, pattern, (given,), (made,))
+def _format_spec(tensor: TensorSpec) -> str:
+    memory = format_memory_config(tensor.memory_config)
+    return f"{tensor.dtype} {'tiles' if tensor.tiled else 'rows'} in {memory}"

@@ -1,27 +1,27 @@
-"""A graph as jobs: each step with all that its kernels depend on, and no names.
+"""The signature of a fusion group: all that its kernels depend on, without any names."""
 
-Equal layers make equal jobs, so each is worked out once.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from placesim.ir import Attribute, Choice, Dims, Graph, Op, Tensor
+from placesim.ir import Attribute, Dims, Graph, Op, Tensor
+from placesim.ir.repeats import NotSteadyError
 from placesim.lowering import cost_classes
-from placesim.lowering.kernels import KernelCounters
-from placesim.passes.fusion import FusionGroup, work_of
-from placesim.targets.tenstorrent import fusion, sliding_window, storage
-from placesim.targets.tenstorrent.channels_last import ChannelsLast, Form, LayoutTransform
-from placesim.targets.tenstorrent.conv import Window
-from placesim.targets.tenstorrent.rules import HOST, MOST_CORES_A_SIDE, Chip
+from placesim.lowering.counters import KernelCounters, count_work
+from placesim.lowering.program import Node
+from placesim.passes.fusion import FusionGroup
+from placesim.targets.tenstorrent import channels_last, storage
+from placesim.targets.tenstorrent.channels_last import LayoutTransform, TensorFormat
+from placesim.targets.tenstorrent.graph_passes import is_padded_by_halos
+from placesim.targets.tenstorrent.rules import HOST, MOST_CORES_A_SIDE, Chip, parse_fidelity
+from placesim.targets.tenstorrent.sliding_window import Window, read_window
 from placesim.targets.tenstorrent.storage import SYSTEM, TensorSpec
 
 FREE, RECORDED, TRACED = "free", "recorded", "traced"
-"""A framework's op, a call of TT-NN with its layouts, or one kernel out of a trace."""
+"""The modes: a framework's op, a call of TT-NN with its layouts, or one kernel of a trace."""
+MOST_COUNT = 2**24
+"""The limit on any count in a config."""
 
-# An assumption: a function such as exp or GELU takes this many passes of a simple one.
-_SMOOTH_PASSES = 4
 _SETTINGS = frozenset(
     """act_block_h_ntiles act_block_h_override core_count core_grid deallocate_activation
     config_tensors_in_dram enable_act_double_buffer fp32_dest_acc_en functions in0_block_w is_causal
@@ -31,9 +31,9 @@ _SETTINGS = frozenset(
 
 
 class Operand(NamedTuple):
-    """An input of a job."""
+    """An input of a signature."""
 
-    home: TensorSpec
+    default: TensorSpec
     """As its file has it, or else tiled in DRAM, in the shape that the kernel takes."""
     is_fixed: bool = False
     """It is prepared before the run, in whatever layout is needed."""
@@ -41,7 +41,7 @@ class Operand(NamedTuple):
 
 
 class OpSignature(NamedTuple):
-    """One step."""
+    """A fusion group as kernel selection sees it."""
 
     operator: str
     kind: str
@@ -49,76 +49,139 @@ class OpSignature(NamedTuple):
     mode: str
     inputs: tuple[Operand, ...]
     outputs: tuple[TensorSpec, ...]
-    dims: Dims | None = None
-    window: Window | None = None
-    settings: tuple[tuple[str, Attribute], ...] = ()
-    transform: LayoutTransform = ()
-    """Those of an output that the model returns."""
-    has_bias: bool = False
-    activation: str | None = None
+    dims: Dims | None
+    window: Window | None
+    settings: tuple[tuple[str, Attribute], ...]
+    """The parts of a config that its file recorded."""
+    transform: LayoutTransform
+    """What gives an output that the model returns its framework's order."""
+    has_bias: bool
+    activation: str | None
     """The operator that is fused onto its output."""
-    is_free: bool = False
+    is_free: bool
     """It only gives its input another name."""
-    host_work: KernelCounters | None = None
+    host_counters: KernelCounters | None
+    """The work of an op that runs on the host."""
 
     def setting(self, key: str) -> Attribute | None:
-        """What its file says."""
-        return next((value for name, value in self.settings if name == key), None)
+        """Return a recorded setting, or None if the file has none."""
+        for name, value in self.settings:
+            if name == key:
+                return value
+        return None
+
+    def number(self, key: str) -> int:
+        """Return a recorded count or flag, or 0 if the file has none."""
+        value = self.setting(key) if self.settings else None
+        return min(max(int(value), 0), MOST_COUNT) if isinstance(value, int) else 0
 
     @property
-    def vector_passes(self) -> int:
-        """For a fused activation. The packer applies a ReLU for nothing."""
+    def fidelity(self) -> str | None:
+        """The math fidelity that its file recorded."""
+        return parse_fidelity(self.setting("math_fidelity")) if self.settings else None
+
+    def count_activation_passes(self, chip: Chip) -> int:
+        """Return the vector passes of a fused activation. The packer applies a ReLU for nothing."""
         recorded = self.setting("functions") or self.setting("op_type")
         name = self.activation or (recorded[0] if isinstance(recorded, tuple) else recorded)
-        return 0 if name in (None, "relu") else vector_passes(str(name))
+        return 0 if name in (None, "relu") else count_vector_passes(chip, str(name))
 
-    def count(self, key: str) -> int:
-        """A setting that is a count or a flag, or 0."""
-        value = self.setting(key)
-        return min(max(int(value), 0), 2**24) if isinstance(value, int) else 0
-
-
-class Task(NamedTuple):
-    """A job in its graph."""
-
-    group: FusionGroup
-    signature: OpSignature
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
+    def resolve_inputs(self, layouts: Sequence[TensorSpec | None]) -> list[TensorSpec]:
+        """Return how the inputs are stored, given the layouts in which earlier ops left them."""
+        return [
+            operand.default if operand.is_fixed or layout is None else layout
+            for operand, layout in zip(self.inputs, layouts, strict=True)
+        ]
 
 
-def vector_passes(function: str) -> int:
-    """What a function takes of the vector engine, beside a simple one."""
+def count_vector_passes(chip: Chip, function: str) -> int:
+    """Return the vector engine's time for a function, as a multiple of that for a simple one."""
     is_smooth = cost_classes.is_smooth("inverse" if function == "recip" else function)
-    return _SMOOTH_PASSES if is_smooth else 1
+    return chip.kernels.smooth_passes if is_smooth else 1
 
 
-def tasks(chip: Chip, graph: Graph, choices: Mapping[str, Choice], weights: str) -> Iterator[Task]:
-    """The graph's steps in order. `weights` is the dtype of a framework's weights."""
-    images, is_bag = ChannelsLast({each.name for each in graph.outputs}), graph.structure == "bag"
-    padded = fusion.padded_by_halos(graph)
-    for group in fusion.steps_of(graph, choices):
+class _Description(NamedTuple):
+    signature: OpSignature
+    operands: Sequence[int]
+    """The positions of those inputs of the group's head that kernels read."""
+    axes: Sequence[int | None]
+    """The channel axis of each output that stays flat, or nothing if none does."""
+
+
+def describe(
+    chip: Chip, weight_dtype: str, graph: Graph, groups: Sequence[FusionGroup]
+) -> Iterator[Node]:
+    """Yield a node for each group. Groups that are alike share one signature object."""
+    known: dict[Hashable, _Description] = {}
+    flat: dict[str, int | None] = {}
+    """The channel axis of each tensor that is kept as [1, 1, N*H*W, C]."""
+    returned = {tensor.name for tensor in graph.outputs}
+    for group in groups:
         op = group.head
-        has_layouts = any(each.layout for each in (*op.inputs, *op.outputs))
-        mode = TRACED if "kernel_name" in op.attrs else RECORDED if has_layouts else FREE
-        is_open = mode == FREE and group.device != HOST
-        taken, given, axis = images.forms(group) if is_open else (*images.plain(group), None)
-        is_renamed = (op.kind == "transpose" and axis is not None) or (op.kind == "view" and is_bag)
-        signature = _job(chip, group, mode, axis, given)
-        read = [at for at in range(len(op.inputs)) if _is_read(op, at, mode)]
-        signature = signature._replace(
-            inputs=tuple(
-                _operand(chip, signature, op.inputs[at], taken[at], at, weights, is_bag)
-                for at in read
-            ),
-            is_free=is_open and (is_renamed or op.name in padded),
-        )
-        reads = tuple(op.inputs[at].name for at in read)
-        yield Task(group, signature, reads, tuple(each.name for each in group.outputs))
+        names = [tensor.name for tensor in op.inputs]
+        writes = tuple([tensor.name for tensor in group.outputs])
+        axes, are_returned = tuple(map(flat.get, names)), tuple(map(returned.__contains__, writes))
+        is_halo = op.operator == "pad" and is_padded_by_halos(graph, op)
+        key = group.form_in(graph), axes, are_returned, is_halo
+        if (found := known.get(key)) is None:
+            found = known[key] = _describe(chip, weight_dtype, group, axes, are_returned, is_halo)
+            if graph.repeats and found.signature.mode != FREE:
+                raise NotSteadyError  # Recorded layouts are audited, and counted, one by one.
+        signature, operands, output_axes = found
+        if output_axes:
+            flat.update(zip(writes, output_axes, strict=True))
+        reads = names if len(operands) == len(names) else [names[at] for at in operands]
+        yield Node(group, signature, tuple(reads), writes)
+
+
+def _describe(
+    chip: Chip,
+    weight_dtype: str,
+    group: FusionGroup,
+    axes: Sequence[int | None],
+    are_returned: Sequence[bool],
+    is_halo: bool,
+) -> _Description:
+    op, fused, is_on_host = group.head, group.ops[1:], group.device == HOST
+    has_layouts = any(each.layout for each in op.inputs + op.outputs)
+    mode = TRACED if "kernel_name" in op.attrs else RECORDED if has_layouts else FREE
+    is_open = mode == FREE and not is_on_host
+    taken, given, axis = channels_last.choose_formats(group, axes, are_returned, is_open)
+    is_windowed = op.kind in ("conv", "pool") and op.inputs and op.outputs
+    window = read_window(op, axis) if is_windowed else None
+    operands = [at for at in range(len(op.inputs)) if _is_read(op, at, mode)]
+    inputs = [
+        _describe_operand(chip, weight_dtype, group, mode, window, at, taken[at]) for at in operands
+    ]
+    outputs = [
+        _specify(chip, op, mode, tensor, each)
+        for tensor, each in zip(group.outputs, given, strict=True)
+    ]
+    activations = [each.operator for each in fused if each.kind == "activation"]
+    is_renamed = (
+        axis is not None if op.kind == "transpose" else op.kind == "view" and group.is_isolated
+    )
+    signature = OpSignature(
+        op.operator,
+        op.kind,
+        cost_classes.of(op),
+        mode,
+        tuple(inputs),
+        tuple(map(_put_on_host, outputs) if is_on_host else outputs),
+        op.dims,
+        window,
+        tuple([item for item in op.attrs.items() if item[0] in _SETTINGS]),
+        given[0].transform if given else (),
+        len(op.inputs) > 2 or len(fused) > len(activations),
+        activations[0] if activations else None,
+        is_open and (is_renamed or is_halo),
+        count_work(op, 0, op.read_bytes + op.written_bytes) if is_on_host else None,
+    )
+    return _Description(signature, operands, () if axis is None else [each.axis for each in given])
 
 
 def _is_read(op: Op, at: int, mode: str) -> bool:
-    """A lone number is an argument of the kernel, and a view's other operands are sizes."""
+    """Return whether a kernel reads an input. Lone numbers and a view's sizes are arguments."""
     tensor = op.inputs[at]
     if at == 0 or (op.dims and at < 3):
         return True
@@ -126,77 +189,39 @@ def _is_read(op: Op, at: int, mode: str) -> bool:
     return op.kind != "view" and not is_number
 
 
-def _job(
-    chip: Chip, group: FusionGroup, mode: str, axis: int | None, given: Sequence[Form]
-) -> OpSignature:
-    op, fused = group.head, group.ops[1:]
-    outputs = [
-        TensorSpec(form.shape, each.dtype)
-        if mode == FREE
-        else storage.recorded(each, chip, _cores(op))
-        for each, form in zip(group.outputs, given, strict=True)
-    ]
-    activations = [each.operator for each in fused if each.kind == "activation"]
-    host_work = None
-    if group.device == HOST:
-        outputs = [TensorSpec(each.shape, each.dtype, memory=SYSTEM).in_rows() for each in outputs]
-        host_work = work_of(op, 0, op.read_bytes + op.written_bytes)
-    return OpSignature(
-        op.operator,
-        op.kind,
-        cost_classes.of(op),
-        mode,
-        (),
-        tuple(outputs),
-        op.dims,
-        sliding_window.window_of(op, axis)
-        if op.kind in ("conv", "pool") and op.inputs and op.outputs
-        else None,
-        tuple(item for item in op.attrs.items() if item[0] in _SETTINGS),
-        given[0].transform if given else (),
-        has_bias=len(op.inputs) > 2 or len(fused) > len(activations),
-        activation=activations[0] if activations else None,
-        host_work=host_work,
-    )
-
-
-def _cores(op: Op) -> int | None:
+def _specify(chip: Chip, op: Op, mode: str, tensor: Tensor, format: TensorFormat) -> TensorSpec:
+    """Return a tensor in the layout that its file gives, or else tiled in DRAM."""
+    if mode == FREE:
+        return TensorSpec(format.shape, tensor.dtype)
     cores = op.attrs.get("core_count")
-    return min(cores, MOST_CORES_A_SIDE**2) if isinstance(cores, int) and cores > 0 else None
+    cores = min(max(int(cores), 0), MOST_CORES_A_SIDE**2) if isinstance(cores, int) else 0
+    return storage.read_spec(tensor, chip, cores)
 
 
-def _operand(
+def _put_on_host(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.shape, spec.dtype, memory=SYSTEM).in_rows()
+
+
+def _describe_operand(
     chip: Chip,
-    signature: OpSignature,
-    tensor: Tensor,
-    form: Form,
+    weight_dtype: str,
+    group: FusionGroup,
+    mode: str,
+    window: Window | None,
     at: int,
-    weights: str,
-    is_alone: bool,
+    format: TensorFormat,
 ) -> Operand:
-    home = TensorSpec(form.shape, tensor.dtype)
-    if signature.mode != FREE:
-        home = storage.recorded(tensor, chip, signature.count("core_count"))
-    is_weight = at == 1 and signature.kind in ("conv", "matmul") and signature.host_work is None
-    if (
-        is_weight
-        and signature.mode == FREE
-        and (tensor.constant or is_alone)
-        and tensor.dtype[0] in "bf"
-    ):
-        home = home._replace(dtype=weights)
-    if (
-        signature.window
-        and signature.kind == "conv"
-        and at
-        and signature.mode != TRACED
-        and signature.host_work is None
-    ):
-        shape = signature.window.weight_shape if is_weight else (1, signature.window.out_channels)
-        return Operand(TensorSpec(shape, home.dtype), is_fixed=True)
-    if signature.host_work and (tensor.constant or is_alone):
-        home = TensorSpec(home.shape, home.dtype, memory=SYSTEM).in_rows()
-    elif signature.kind == "gather" and at == 0 and signature.mode == FREE and tensor.constant:
-        home = home.in_rows()
-    is_fixed = tensor.constant or is_alone
-    return Operand(home, is_fixed, () if is_fixed else form.transform)
+    op, tensor = group.head, group.head.inputs[at]
+    spec, is_fixed = _specify(chip, op, mode, tensor, format), tensor.constant or group.is_isolated
+    if group.device == HOST:
+        spec = _put_on_host(spec) if is_fixed else spec
+    elif at == 0:
+        is_table = op.kind == "gather" and mode == FREE and tensor.constant
+        spec = spec.in_rows() if is_table else spec
+    elif op.kind in ("conv", "matmul"):
+        if at == 1 and mode == FREE and is_fixed and tensor.dtype[0] in "bf":
+            spec = TensorSpec(spec.shape, weight_dtype)
+        if window and mode != TRACED:
+            shape = window.weight_shape if at == 1 else (1, window.out_channels)
+            return Operand(TensorSpec(shape, spec.dtype), is_fixed=True)
+    return Operand(spec, is_fixed, () if is_fixed else format.transform)

@@ -1,4 +1,4 @@
-"""The load of a job that is one kernel, other than a matmul or a conv."""
+"""The counters of an op that is one kernel, other than a matmul or a conv."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,70 +6,67 @@ from math import prod
 
 from placesim.integers import ceil_div
 from placesim.ir import AttentionDims
-from placesim.targets.tenstorrent import signatures, streaming
+from placesim.targets.tenstorrent import streaming
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, store, traffic
-from placesim.targets.tenstorrent.rules import Chip, passes_of
-from placesim.targets.tenstorrent.signatures import OpSignature
+from placesim.targets.tenstorrent.rules import Chip, count_fidelity_passes
+from placesim.targets.tenstorrent.signatures import OpSignature, count_vector_passes
 from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, TensorSpec, tile_bytes
 from placesim.targets.tenstorrent.streaming import StreamPattern
 
 _ON_THE_MATRIX_ENGINE = ("add", "mul", "sub")
 _SAMPLING = ("affine", "resample", "resize_bilinear", "upsample_bilinear")
 _CORNERS = 4
-# Assumptions: a group norm's groups where the file gives none, and the side of attention's chunks.
-_GROUPS = 32
-_CHUNK_TILES = 4
 
 
-def load(
+def count_kernel(
     chip: Chip,
     signature: OpSignature,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
     fidelity: str,
 ) -> TensixCounters:
-    """`fidelity` is for attention."""
-    cores = signature.count("core_count") or None
+    """Return the counters of an op's kernel. Only attention depends on the fidelity."""
+    cores = signature.number("core_count") or None
     if isinstance(signature.dims, AttentionDims) and len(inputs) > 1 and outputs:
-        return _attention(
-            signature, signature.dims, inputs, outputs[0], cores or chip.cores, fidelity
+        return _count_attention(
+            chip, signature, signature.dims, inputs, outputs[0], cores or chip.cores, fidelity
         )
     if signature.kind == "update" and inputs:
         # It writes its second operand into its first.
-        inputs, outputs = inputs[:2][-1:], [inputs[0]._replace(shape=inputs[:2][-1].shape)]
-    if (
-        signature.setting("kernel_name") in streaming.PATTERNS
-    ):  # A further operand is its destination.
-        inputs = inputs[:1]
-    pattern = _pattern(signature, inputs, outputs)
+        inputs, outputs = inputs[:2][-1:], [inputs[0].with_shape(inputs[:2][-1].shape)]
+    if signature.setting("kernel_name") in streaming.PATTERNS:
+        inputs = inputs[:1]  # A further operand is its destination.
+    pattern = _choose_pattern(chip, signature, inputs, outputs)
     if signature.kind == "elementwise" and len(inputs) > 1 and any(map(_is_uneven, inputs)):
         # A binary op then goes page by page, as if its operands were interleaved.
-        inputs, outputs = ([_spread(each) for each in some] for some in (inputs, outputs))
-    work = streaming.load(chip, pattern, inputs, outputs, cores)
+        inputs, outputs = ([_interleave(each) for each in some] for some in (inputs, outputs))
+    counters = streaming.count_stream(chip, pattern, inputs, outputs, cores)
     if signature.operator in ("group_norm", "instance_norm") and outputs:
-        return _in_groups(work, signature.count("num_groups") or _GROUPS, outputs[0])
+        return _count_groups(
+            counters, signature.number("num_groups") or chip.kernels.norm_groups, outputs[0]
+        )
     if signature.kind == "collective":
-        return replace(work, linked_bytes=max(each.size_bytes for each in (*inputs, *outputs)))
+        return replace(counters, linked_bytes=max(each.size_bytes for each in (*inputs, *outputs)))
     if signature.operator in _SAMPLING and inputs and outputs:
-        return _sampled(work, inputs[0].in_rows(), outputs[0])
-    return work
+        return _count_samples(counters, inputs[0].in_rows(), outputs[0])
+    return counters
 
 
-def _pattern(
-    signature: OpSignature, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+def _choose_pattern(
+    chip: Chip, signature: OpSignature, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> StreamPattern:
     if signature.kind == "transpose" and inputs and outputs:
-        return streaming.rearranging(inputs[0], outputs[0])
+        return streaming.choose_permute_pattern(chip, inputs[0], outputs[0])
     if named := streaming.PATTERNS.get(str(signature.setting("kernel_name"))):
         return named
-    kind = "reduce" if signature.kind == "pool" else signature.kind
-    pattern = streaming.BY_KIND.get(kind, streaming.COPY)
+    pattern = streaming.list_kind_patterns(chip).get(signature.kind, streaming.COPY)
     pattern = pattern._replace(cost_class=pattern.cost_class or signature.cost_class)
     functions = signature.setting("functions")
     if isinstance(functions, tuple) and pattern.passes:
-        pattern = pattern._replace(vector=sum(map(signatures.vector_passes, map(str, functions))))
+        passes = sum(count_vector_passes(chip, str(each)) for each in functions)
+        pattern = pattern._replace(vector_passes=passes)
     elif signature.kind in ("activation", "transcendental"):
-        pattern = pattern._replace(vector=signatures.vector_passes(signature.operator))
+        pattern = pattern._replace(vector_passes=count_vector_passes(chip, signature.operator))
     if signature.kind != "elementwise" or not outputs:
         return (
             pattern._replace(cost_class="reduce-running")
@@ -77,11 +74,13 @@ def _pattern(
             else pattern
         )
     edge = outputs[0].shape[-2:]
-    spread = (prod(each.shape) > 1 and each.shape[-2:] != edge for each in inputs[:2])
-    if any(spread):
+    is_broadcast = (prod(each.shape) > 1 and each.shape[-2:] != edge for each in inputs[:2])
+    if any(is_broadcast):
         return pattern._replace(cost_class="elementwise-broadcast", reorders=1, pads=True)
     if signature.operator not in _ON_THE_MATRIX_ENGINE:
-        return pattern._replace(cost_class="elementwise-vector", vector=max(pattern.vector, 1))
+        return pattern._replace(
+            cost_class="elementwise-vector", vector_passes=max(pattern.vector_passes, 1)
+        )
     return pattern
 
 
@@ -91,36 +90,37 @@ def _is_uneven(tensor: TensorSpec) -> bool:
     )
 
 
-def _spread(tensor: TensorSpec) -> TensorSpec:
+def _interleave(tensor: TensorSpec) -> TensorSpec:
     return tensor._replace(sharding=INTERLEAVED, grid=(1, 1))
 
 
-def _in_groups(work: TensixCounters, groups: int, out: TensorSpec) -> TensixCounters:
-    """A core goes over its rows once for each group, and all that share a group then meet."""
+def _count_groups(counters: TensixCounters, groups: int, out: TensorSpec) -> TensixCounters:
+    """Add a pass over a core's rows for each group, after which the group's cores meet."""
     own = ceil_div(groups, out.grid[1])
-    meetings = NocTraffic(handshakes=own * work.cores / out.grid[1])
+    meetings = NocTraffic(handshakes=own * counters.cores / out.grid[1])
     return replace(
-        work,
+        counters,
         cost_class="norm-group",
-        blocks=work.blocks * own,
-        reader=work.reader.plus(meetings),
+        blocks=counters.blocks * own,
+        reader=counters.reader.plus(meetings),
         overlaps=False,
     )
 
 
-def _sampled(work: TensixCounters, image: TensorSpec, out: TensorSpec) -> TensixCounters:
-    """Each output pixel waits for the rows of its four neighbours."""
+def _count_samples(counters: TensixCounters, image: TensorSpec, out: TensorSpec) -> TensixCounters:
+    """Make each output pixel wait for the rows of its four neighbours."""
     channels = max(prod(image.shape[-1:]), 1)
-    pixels = prod(out.shape) / channels / work.cores
+    pixels = prod(out.shape) / channels / counters.cores
     return replace(
-        work,
+        counters,
         cost_class="resize-sampled",
         tile_passes=pixels * ceil_div(channels, TILE),
         reader=fetch(image, _CORNERS * pixels, pixels),
     )
 
 
-def _attention(
+def _count_attention(
+    chip: Chip,
     signature: OpSignature,
     dims: AttentionDims,
     inputs: Sequence[TensorSpec],
@@ -128,20 +128,21 @@ def _attention(
     cores: int,
     fidelity: str,
 ) -> TensixCounters:
-    """Flash attention: each chunk of queries streams the keys and values past itself."""
+    """Return flash attention's counters: each chunk of queries streams all keys and values."""
     query, *cache = inputs[:3]
     shared = min(max(prod(cache[0].shape) // max(dims.keys * dims.key_size, 1), 1), dims.batch or 1)
     # In a decode step, the heads that share a cache make the rows of one tile.
     heads, rows = (shared, 1) if dims.queries == 1 else (dims.batch, ceil_div(dims.queries, TILE))
-    keys = ceil_div(dims.keys, TILE) / (2 if signature.count("is_causal") and rows > 1 else 1)
+    keys = ceil_div(dims.keys, TILE) / (2 if signature.number("is_causal") and rows > 1 else 1)
     depth = ceil_div(dims.key_size, TILE) + ceil_div(dims.value_size, TILE)
-    chunks = max(heads * ceil_div(rows, _CHUNK_TILES), 1)
+    chunk_tiles = chip.kernels.attention_chunk_tiles
+    chunks = max(heads * ceil_div(rows, chunk_tiles), 1)
     cores = cores if dims.queries == 1 else min(cores, chunks)
     part = 1 / cores if dims.queries == 1 else ceil_div(chunks, cores) / chunks
     scores, fetched = heads * rows * keys * part, chunks * keys * depth
-    blocks = chunks * keys / _CHUNK_TILES * part
+    blocks = chunks * keys / chunk_tiles * part
     return TensixCounters(
-        2 * dims.macs // (2 if signature.count("is_causal") else 1),
+        2 * dims.macs // (2 if signature.number("is_causal") else 1),
         dims.scores,
         0,
         sum(each.size_bytes for each in (query, *cache, out)),
@@ -149,14 +150,12 @@ def _attention(
         dtype=query.dtype,
         cores=cores,
         products=scores * depth,
-        fidelity_passes=passes_of(fidelity),
+        fidelity_passes=count_fidelity_passes(fidelity),
         unpacked_bytes=scores * depth * tile_bytes(cache[0].dtype),
-        tile_passes=streaming.BY_KIND["softmax"].passes * scores,
+        tile_passes=chip.kernels.softmax_passes * scores,
         vector_passes=scores,
         blocks=blocks,
-        reader=fetch(cache[0]._replace(tiled=True), fetched * part, 2 * blocks),
+        reader=fetch(cache[0].in_tiles(), fetched * part, 2 * blocks),
         writer=NocTraffic() if out.is_local else store(out, out.pages * part, chunks * part),
-        **traffic(
-            [(query, query.pages), (cache[0]._replace(tiled=True), fetched)], [(out, out.pages)]
-        ),
+        **traffic([(query, query.pages), (cache[0].in_tiles(), fetched)], [(out, out.pages)]),
     )

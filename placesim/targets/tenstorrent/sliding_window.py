@@ -1,41 +1,112 @@
 """The sliding window of a conv or a pool, from whatever its file says of it."""
 
 from math import prod
+from typing import NamedTuple
 
-from placesim.integers import ceil_div
+from placesim.integers import ceil_div, round_up
 from placesim.ir import ConvDims, Op
-from placesim.targets.tenstorrent.conv import Axis, Window
 from placesim.targets.tenstorrent.storage import Shape
 
 
-def window_of(op: Op, axis: int | None) -> Window | None:
-    """`axis` is that of the channels. A pool over a whole image is a reduction, and has none."""
+class Axis(NamedTuple):
+    """The height or the width of a sliding window."""
+
+    size: int
+    out: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        """The number of input positions that one output spans."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        """The size of the input with the same padding on both sides."""
+        lacking = (self.out - 1) * self.stride + self.reach - self.size
+        return self.size + round_up(max(lacking, 0), 2)
+
+    def cut(self, out: int) -> "Axis":
+        """Return the part of the axis that gives so many outputs."""
+        out = min(out, self.out)
+        return self._replace(size=min((out - 1) * self.stride + self.reach, self.size), out=out)
+
+
+class Window(NamedTuple):
+    """A conv or a pool over images. TT-NN runs a grouped conv with dense weights."""
+
+    batch: int
+    height: Axis
+    width: Axis
+    in_channels: int
+    out_channels: int
+
+    @property
+    def input_shape(self) -> Shape:
+        """The flat shape of the input, with a row for each pixel."""
+        return 1, 1, self.batch * self.height.size * self.width.size, self.in_channels
+
+    @property
+    def output_shape(self) -> Shape:
+        """The flat shape of the output, with a row for each pixel."""
+        return 1, 1, self.batch * self.height.out * self.width.out, self.out_channels
+
+    @property
+    def weight_shape(self) -> Shape:
+        """The shape of the weights as one matrix."""
+        return 1, 1, self.height.kernel * self.width.kernel * self.in_channels, self.out_channels
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a plain matmul."""
+        axes = (self.height, self.width)
+        return all(axis.kernel == axis.stride == 1 and axis.size == axis.out for axis in axes)
+
+    def halo_rows(self, rows: int) -> int:
+        """Return the input pixels that a run of so many output pixels needs, at worst."""
+        down, across, line = self.height, self.width, self.width.padded
+        rows = min(rows, self.output_shape[2])
+        lines = min(ceil_div(rows - 1, across.out), self.batch * down.out - 1)
+        images = min(ceil_div(rows - 1, across.out * down.out), self.batch - 1)
+        return (
+            (rows - 1) * across.stride
+            + lines * (down.stride * line - across.out * across.stride)
+            + images * (down.padded - down.out * down.stride) * line
+            + (down.reach - 1) * line
+            + across.reach
+        )
+
+
+def read_window(op: Op, axis: int | None) -> Window | None:
+    """Return an op's window, given its channel axis. A pool over a whole image has none."""
     if not (op.inputs[0].elements and op.outputs[0].elements):
         return None
     if isinstance(op.dims, ConvDims):
-        return _of_conv(op, op.dims) if op.dims.macs else None
+        return _read_conv_window(op, op.dims) if op.dims.macs else None
     x, out = op.inputs[0].shape, op.outputs[0].shape
-    given = [_counts(op, key) for key in ("batch_size", "input_height", "input_width")]
+    given = [_read_sizes(op, key) for key in ("batch_size", "input_height", "input_width")]
     size: Shape
     made: Shape
     if all(given) and out:  # TTNN's pools are flat.
         batch, size, channels = given[0][0], (given[1][0], given[2][0]), out[-1]
         pixels = max(prod(out[:-1]) // batch, 1)
-        down = min(ceil_div(size[0], (*_counts(op, "strides"), 1)[0]), pixels)
+        down = min(ceil_div(size[0], (*_read_sizes(op, "strides"), 1)[0]), pixels)
         made = down, pixels // down
     elif axis is not None and len(x) == len(out) > 2:
         batch, channels = x[0], x[axis]
         size, made = ((1, *s[1:axis], *s[axis + 1 :])[-2:] for s in (x, out))
     else:
         return None
-    kernel = tuple(n for n in _counts(op, "kernel_sizes", "kernel_shape") if n > 1)
-    height, width = _axes(op, size, made, (kernel * 2)[:2] or tuple(map(ceil_div, size, made)))
+    kernel = tuple(n for n in _read_sizes(op, "kernel_sizes", "kernel_shape") if n > 1)
+    height, width = _read_axes(op, size, made, (kernel * 2)[:2] or tuple(map(ceil_div, size, made)))
     return Window(batch, height, width, channels, channels) if prod(made) > 1 else None
 
 
-def _of_conv(op: Op, dims: ConvDims) -> Window:
-    """One axis is a height. A third adds to the batch, and its taps to the channels."""
-    axes = _axes(op, dims.in_size, dims.out_size, dims.kernel)
+def _read_conv_window(op: Op, dims: ConvDims) -> Window:
+    """Return a conv's window in 2D. A depth adds to the batch, and its taps to the channels."""
+    axes = _read_axes(op, dims.in_size, dims.out_size, dims.kernel)
     if dims.transposed:  # A plain conv over an input with zeros put in between.
         axes = [Axis(a.out + a.reach - 1, a.out, a.kernel, 1, a.dilation) for a in axes]
     *depths, height, width = axes if len(axes) > 1 else [*axes, Axis(1, 1)]
@@ -44,16 +115,16 @@ def _of_conv(op: Op, dims: ConvDims) -> Window:
     return Window(batch, height, width, channels, dims.out_channels)
 
 
-def _axes(op: Op, sizes: Shape, outs: Shape, kernel: Shape) -> list[Axis]:
-    strides = _counts(op, "strides", "stride")
+def _read_axes(op: Op, sizes: Shape, outs: Shape, kernel: Shape) -> list[Axis]:
+    strides = _read_sizes(op, "strides", "stride")
     if len(strides) != len(sizes):
         strides = tuple(max(round(size / out), 1) for size, out in zip(sizes, outs, strict=True))
-    gaps = _counts(op, "dilation", "dilations")
+    gaps = _read_sizes(op, "dilation", "dilations")
     gaps = gaps if len(gaps) == len(sizes) else (1,) * len(sizes)
     return [Axis(*each) for each in zip(sizes, outs, kernel, strides, gaps, strict=True)]
 
 
-def _counts(op: Op, *keys: str) -> Shape:
+def _read_sizes(op: Op, *keys: str) -> Shape:
     value = next((op.attrs[key] for key in keys if key in op.attrs), ())
     parts = value if isinstance(value, tuple) else (value,)
     return tuple(part for part in parts if type(part) is int and part > 0)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from placesim.integers import ceil_div, round_up
 from placesim.ir import Layout, Tensor
 from placesim.ir.dtypes import DTYPES
+from placesim.lowering.sequences import Storage
 from placesim.targets.tenstorrent.rules import Chip, Grid
 
 TILE = 32
@@ -20,36 +21,36 @@ Shape = tuple[int, ...]
 
 @cache
 def tile_bytes(dtype: str) -> int:
-    """One 32 x 32 tile, with the shared exponents of a block format."""
+    """Return the size of one 32 x 32 tile, with the shared exponents of a block format."""
     return DTYPES[dtype].size_bytes(TILE * TILE)
 
 
 @lru_cache(maxsize=4096)
 def tile_matrix(shape: Shape) -> Grid:
-    """The tiles down and across. Each matrix of a stack is padded on its own."""
+    """Return the tiles down and across. Each matrix of a stack is padded on its own."""
     *outer, height, width = (1, 1, *shape)
     return prod(outer) * ceil_div(height, TILE), ceil_div(width, TILE)
 
 
 @lru_cache(maxsize=4096)
 def divisors(number: int) -> tuple[int, ...]:
-    """From the largest down. Beyond any real size, only the small ones are sought."""
+    """Return a number's divisors, the largest first. Beyond any real size, some are missed."""
     small = [each for each in range(1, isqrt(min(number, 2**24)) + 1) if number % each == 0]
     return tuple(sorted({1, *small, *(number // each for each in small)}, reverse=True))
 
 
 def largest_divisor(number: int, most: int) -> int:
-    """The largest that is at most `most`."""
+    """Return the largest divisor of a number that is at most `most`."""
     return next(each for each in divisors(number) if each <= most)
 
 
-def line_of(sharding: str, cores: int) -> Grid | None:
-    """The grid of so many cores, for the shardings that cut along one axis only."""
+def line_grid(sharding: str, cores: int) -> Grid | None:
+    """Return the grid of so many cores, or None unless the sharding cuts along one axis only."""
     return (cores, 1) if sharding == HEIGHT else (1, cores) if sharding == WIDTH else None
 
 
 def used_grid(units: Grid, grid: Grid) -> Grid:
-    """The cores of a grid that get anything, when each takes an equal share."""
+    """Return the cores of a grid that get anything, when each takes an equal share."""
     down, across = (
         ceil_div(n, ceil_div(n, g)) if n else 1 for n, g in zip(units, grid, strict=True)
     )
@@ -57,7 +58,7 @@ def used_grid(units: Grid, grid: Grid) -> Grid:
 
 
 def block_grid(units: Grid, cores: int) -> Grid:
-    """The likeliest rectangle of so many cores: the least work for each, and then the squarest."""
+    """Return the rectangle of so many cores with the least work for each, and then the squarest."""
     grids = [(rows, cores // rows) for rows in divisors(cores)]
     plausible = [each for each in grids if max(each) <= max(isqrt(2 * cores), 8)] or grids
     return min(
@@ -74,6 +75,9 @@ class MemoryConfig(NamedTuple):
     grid: Grid | None = None
 
 
+IN_DRAM = MemoryConfig()
+
+
 class TensorSpec(NamedTuple):
     """A tensor as the chip holds it. `grid` has the shards down and across."""
 
@@ -85,8 +89,8 @@ class TensorSpec(NamedTuple):
     grid: Grid = (1, 1)
 
     @property
-    def place(self) -> MemoryConfig:
-        """Where it is."""
+    def memory_config(self) -> MemoryConfig:
+        """Where the tensor is."""
         return MemoryConfig(self.memory, self.sharding, self.grid if self.is_sharded else None)
 
     @property
@@ -101,12 +105,12 @@ class TensorSpec(NamedTuple):
 
     @property
     def tiles(self) -> Grid:
-        """Its tile matrix, were it tiled."""
+        """The tiles down and across that the tensor has, or would have if it were tiled."""
         return tile_matrix(self.shape)
 
     @property
     def units(self) -> Grid:
-        """What shards are counted in: tiles, or else rows and elements."""
+        """The size in what shards are counted in: tiles, or else rows and elements."""
         return self.tiles if self.tiled else (prod(self.shape[:-1]), prod(self.shape[-1:]))
 
     @property
@@ -117,20 +121,20 @@ class TensorSpec(NamedTuple):
 
     @property
     def page_bytes(self) -> int:
-        """A page is one tile, or one row of a shard."""
+        """The size of a page, which is one tile or one row of a shard."""
         return (
             tile_bytes(self.dtype) if self.tiled else DTYPES[self.dtype].size_bytes(self.shard[1])
         )
 
     @property
     def pages(self) -> int:
-        """Those that hold values."""
+        """The number of pages that hold values."""
         down, across = self.units
         return down * (across if self.tiled else self.grid[1])
 
     @property
     def size_bytes(self) -> int:
-        """Its pages, before they are aligned."""
+        """The size of the pages, before they are aligned."""
         return self.pages * self.page_bytes
 
     @property
@@ -139,63 +143,74 @@ class TensorSpec(NamedTuple):
         return prod(self.shard) if self.tiled else self.shard[0]
 
     def banks(self, chip: Chip) -> int:
-        """How many banks it is dealt out to."""
+        """Return how many banks the tensor is dealt out to."""
         if self.is_sharded:
             return self.grid[0] * self.grid[1]
         return {DRAM: chip.dram_banks, L1: chip.cores}.get(self.memory, 1)
 
     def stored_bytes(self, chip: Chip) -> int:
-        """The size of its buffer: aligned pages, and whole shards."""
+        """Return the size of the buffer: aligned pages, and whole shards."""
         pages = self.shard_pages * self.banks(chip) if self.is_sharded else self.pages
         return pages * self._aligned_page_bytes(chip)
 
     def bank_bytes(self, chip: Chip) -> int:
-        """What every bank of its memory sets aside for it, even a bank that holds none of it."""
+        """Return what every bank of the memory sets aside, even one that holds none of it."""
         pages = self.shard_pages if self.is_sharded else ceil_div(self.pages, self.banks(chip))
         size_bytes = pages * self._aligned_page_bytes(chip)
         return round_up(size_bytes, 1 if self.memory == SYSTEM else chip.dram_alignment_bytes)
 
     def l1_bytes(self, chip: Chip) -> int:
-        """What it takes of each core's L1."""
+        """Return what the tensor takes of each core's L1."""
         return self.bank_bytes(chip) if self.memory == L1 else 0
 
-    def at(self, place: MemoryConfig, chip: Chip) -> "TensorSpec":
-        """The same values elsewhere."""
+    def storage(self, chip: Chip) -> Storage:
+        """Return the room that it takes in each bank. An unknown memory counts as DRAM."""
+        return Storage(self.bank_bytes(chip), self.memory if self.memory in (L1, SYSTEM) else DRAM)
+
+    def with_shape(self, shape: Shape) -> "TensorSpec":
+        """Return a tensor of another shape that is stored in the same way."""
+        return TensorSpec(shape, *self[1:])
+
+    def with_memory_config(self, config: MemoryConfig, chip: Chip) -> "TensorSpec":
+        """Return the same values in another memory or sharding."""
         grid = (1, 1)
-        if place.sharding != INTERLEAVED:
-            most = line_of(place.sharding, chip.cores) or chip.grid
-            grid = place.grid or used_grid(self.tiles, most)
-        return TensorSpec(self.shape, self.dtype, self.tiled, place.memory, place.sharding, grid)
+        if config.sharding != INTERLEAVED:
+            most = line_grid(config.sharding, chip.cores) or chip.grid
+            grid = config.grid or used_grid(self.tiles, most)
+        return TensorSpec(self.shape, self.dtype, self.tiled, config.memory, config.sharding, grid)
+
+    def in_tiles(self) -> "TensorSpec":
+        """Return the same values in tiles."""
+        return self if self.tiled else self._replace(tiled=True)
 
     def in_rows(self) -> "TensorSpec":
-        """Row-major, which has no block formats."""
-        return self._replace(
-            tiled=False, dtype="bf16" if self.dtype in BLOCK_FLOATS else self.dtype
-        )
+        """Return the same values in row-major order, which has no block formats."""
+        dtype = "bf16" if self.dtype in BLOCK_FLOATS else self.dtype
+        return TensorSpec(self.shape, dtype, False, *self[3:])
 
     def _aligned_page_bytes(self, chip: Chip) -> int:
         step = {DRAM: chip.dram_alignment_bytes, L1: chip.l1_alignment_bytes}.get(self.memory, 1)
         return round_up(self.page_bytes, step)
 
 
-def place_of(layout: Layout) -> MemoryConfig:
-    """The place that a layout names. What it leaves open is interleaved in DRAM."""
+def read_memory_config(layout: Layout) -> MemoryConfig:
+    """Return the memory config of a layout. What it leaves open is interleaved in DRAM."""
     memory = {"l1_small": L1}.get(layout.memory or "", layout.memory or DRAM)
     if layout.sharding not in SHARDINGS:
         return MemoryConfig(memory)
     down, across = (1, 1, *layout.shard_grid)[-2:]
     # MLIR prints some lines of cores as rectangles.
-    grid = line_of(layout.sharding, down * across) or (down, across)
+    grid = line_grid(layout.sharding, down * across) or (down, across)
     return MemoryConfig(memory, layout.sharding, grid if layout.shard_grid else None)
 
 
-def recorded(tensor: Tensor, chip: Chip, cores: int | None = None) -> TensorSpec:
-    """A tensor in the layout that its file gives. A trace tells only the `cores` of a shard."""
+def read_spec(tensor: Tensor, chip: Chip, cores: int = 0) -> TensorSpec:
+    """Return a tensor as its file stores it. A trace gives no grid, but a number of `cores`."""
     if tensor.layout is None:
         return TensorSpec(tensor.held_shape, tensor.dtype)
     stored = TensorSpec(tensor.shape, tensor.dtype, tiled=bool(tensor.layout.block))
-    place = place_of(tensor.layout)
-    if cores and place.sharding != INTERLEAVED and place.grid is None:
-        grid = line_of(place.sharding, cores) or block_grid(stored.tiles, cores)
-        place = place._replace(grid=grid)
-    return stored.at(place, chip)
+    config = read_memory_config(tensor.layout)
+    if cores and config.sharding != INTERLEAVED and config.grid is None:
+        grid = line_grid(config.sharding, cores) or block_grid(stored.tiles, cores)
+        config = config._replace(grid=grid)
+    return stored.with_memory_config(config, chip)

@@ -4,7 +4,7 @@ They differ most in whether a reader waits for each page before it asks for the 
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from math import inf, prod
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class StreamPattern(NamedTuple):
     by_rows: bool = False
     """A core takes whole rows of tiles."""
     passes: float = 0
-    vector: float = 0
+    vector_passes: float = 0
     reorders: float = 0
     row_blocks: float = 0
     """For each row of tiles."""
@@ -63,63 +63,79 @@ PATTERNS = by_name(
         "padded_slice": StreamPattern("slice-padded", TILE, TILE, reads_part=True),
         "slice_write": StreamPattern("slice-write", TILE, TILE, writes_part=True),
         "copy clone": StreamPattern("copy"),
-        "typecast": StreamPattern("cast", passes=1, vector=1),
+        "typecast": StreamPattern("cast", passes=1, vector_passes=1),
         "reshape reshape_view": StreamPattern("copy-reshape", reorders=1, reshapes=True),
-    }
-)
-BY_KIND = by_name(
-    {
-        "elementwise": StreamPattern("elementwise", passes=1),
-        "activation transcendental": StreamPattern("", passes=1, vector=1),
-        "batch_norm": StreamPattern("batch_norm", passes=4, reorders=0.1),
-        "norm": StreamPattern("norm", 4, by_rows=True, passes=6, row_blocks=6),
-        "softmax": StreamPattern("softmax", 4, by_rows=True, passes=4, vector=1, row_blocks=4),
-        "reduce": StreamPattern("reduce", passes=1),
-        "sort fft": StreamPattern("sort", by_rows=True, passes=2, vector=TILE),
-        "resize": StreamPattern("resize", reads_part=True),
-        "cast": PATTERNS["typecast"],
-        "gather": StreamPattern("gather", rows_at_once=1, reads_part=True),
-        "slice fill": StreamPattern("", reads_part=True),
-        "collective": StreamPattern("collective", 4, 4),
     }
 )
 COPY = StreamPattern("")
 
 
-def rearranging(given: TensorSpec, made: TensorSpec) -> StreamPattern:
-    """A permute moves whole tiles, or transposes each, or else builds them anew from rows."""
+@lru_cache(maxsize=64)
+def list_kind_patterns(chip: Chip) -> dict[str, StreamPattern]:
+    """Return the pattern of each kind of op that does more than copy. Its class may be empty."""
+    figures, in_flight = chip.kernels, chip.kernels.tiles_in_flight
+    norm, softmax = figures.norm_passes, figures.softmax_passes
+    by_rows = partial(StreamPattern, by_rows=True)
+    return by_name(
+        {
+            "elementwise": StreamPattern("elementwise", passes=1),
+            "activation transcendental": StreamPattern("", passes=1, vector_passes=1),
+            "batch_norm": StreamPattern(
+                "batch_norm", passes=figures.batch_norm_passes, reorders=figures.batch_norm_reorders
+            ),
+            "norm": by_rows("norm", in_flight, passes=norm, row_blocks=norm),
+            "softmax": by_rows(
+                "softmax", in_flight, passes=softmax, vector_passes=1, row_blocks=softmax
+            ),
+            "reduce pool": StreamPattern("reduce", passes=1),
+            "sort fft": by_rows(
+                "sort", passes=figures.sort_passes, vector_passes=figures.sort_vector_passes
+            ),
+            "resize": StreamPattern("resize", reads_part=True),
+            "cast": PATTERNS["typecast"],
+            "gather": StreamPattern("gather", reads_part=True),
+            "slice fill": StreamPattern("", reads_part=True),
+            "collective": StreamPattern("collective", in_flight, in_flight),
+        }
+    )
+
+
+def choose_permute_pattern(chip: Chip, given: TensorSpec, made: TensorSpec) -> StreamPattern:
+    """Return how a permute works: it moves whole tiles, transposes each, or rebuilds them."""
     (height, width), (new_height, new_width) = ((1, 1, *each.shape)[-2:] for each in (given, made))
     if (height, width) == (new_height, new_width):
         return StreamPattern("transpose")
     is_regrouped = len(given.shape) != len(made.shape) and not (height % TILE or new_height % TILE)
     is_whole = height == new_height or is_regrouped
     if is_whole and not (width % TILE or new_width % TILE):
-        return StreamPattern("transpose-heads", 4, by_rows=True)
+        return StreamPattern("transpose-heads", chip.kernels.tiles_in_flight, by_rows=True)
     if given.tiled and (height, width) == (new_width, new_height):
         return StreamPattern("transpose", passes=1)
     return StreamPattern("transpose-rows", rows_at_once=TILE, reorders=1, pads=True)
 
 
-def load(
+def count_stream(
     chip: Chip,
     pattern: StreamPattern,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
     cores: int | None = None,
 ) -> TensixCounters:
-    """The load of a kernel, on `cores` if a trace says how many it ran on."""
+    """Return the counters of a kernel, on `cores` if a trace says how many it ran on."""
     if pattern.writes_part and inputs:
-        outputs = [each._replace(shape=inputs[0].shape) for each in outputs]
+        outputs = [each.with_shape(inputs[0].shape) for each in outputs]
     made = sum(prod(each.shape) for each in outputs)
-    reads = [(each, each.pages * _share(pattern, each, outputs, made)) for each in inputs]
+    reads = [
+        (each, each.pages * _count_page_reads(pattern, each, outputs, made)) for each in inputs
+    ]
     writes = [(each, each.pages) for each in outputs]
     whole = [each for each, pages in (*writes, *reads) if pages >= each.pages]
     lead = max(whole or inputs, key=lambda each: (each.is_local, each.tiled, each.size_bytes))
-    cores, part = _split(chip, pattern, lead, cores)
-    tiles = _tiles(lead) * part
+    cores, part = _split_work(chip, pattern, lead, cores)
+    tiles = _count_tiles(lead) * part
     untilizes = pattern.in_one_piece and any(a.tiled > b.tiled for a in inputs for b in outputs)
     written = (
-        store(t, n * part, _trips(pattern, t, n * part)) for t, n in writes if not t.is_local
+        store(t, n * part, _count_trips(pattern, t, n * part)) for t, n in writes if not t.is_local
     )
     return TensixCounters(
         0,
@@ -130,23 +146,23 @@ def load(
         dtype=(*inputs, *outputs)[0].dtype,
         cores=cores,
         tile_passes=tiles * (pattern.passes + untilizes),
-        vector_passes=tiles * pattern.vector,
+        vector_passes=tiles * pattern.vector_passes,
         blocks=pattern.row_blocks * tiles * lead.grid[1] / max(lead.tiles[1], 1),
-        reader=_reader(pattern, reads, outputs, part),
+        reader=_count_reader(pattern, reads, outputs, part),
         writer=reduce(NocTraffic.plus, written, NocTraffic()),
         **traffic(reads, writes),
     )
 
 
 def buffer_bytes(tensors: Sequence[TensorSpec]) -> int:
-    """Two tiles for each operand that passes through a circular buffer."""
+    """Return the size of the circular buffers: two tiles for each operand that needs one."""
     return sum(2 * tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local)
 
 
-def _split(
+def _split_work(
     chip: Chip, pattern: StreamPattern, lead: TensorSpec, cores: int | None
 ) -> tuple[int, float]:
-    """The cores at work, and the busiest one's part of it."""
+    """Return the cores at work, and the busiest one's part of it."""
     if lead.is_local:
         return prod(lead.grid), lead.shard_pages / max(lead.pages, 1)
     units = max(lead.tiles[0] if pattern.by_rows else lead.pages, 1)
@@ -156,14 +172,14 @@ def _split(
     return cores, ceil_div(units, cores) / units
 
 
-def _tiles(tensor: TensorSpec) -> float:
+def _count_tiles(tensor: TensorSpec) -> float:
     return prod(tensor.tiles) if tensor.tiled else prod(tensor.shape) / TILE**2
 
 
-def _share(
+def _count_page_reads(
     pattern: StreamPattern, tensor: TensorSpec, outputs: Sequence[TensorSpec], made: int
 ) -> float:
-    """How often each page of an operand is read."""
+    """Return how often each page of an operand is read."""
     if pattern.reads_part:
         return min(made / max(prod(tensor.shape), 1), 1)
     out = outputs[0] if outputs else tensor
@@ -174,14 +190,14 @@ def _share(
     return 1
 
 
-def _trips(pattern: StreamPattern, tensor: TensorSpec, pages: float) -> float:
+def _count_trips(pattern: StreamPattern, tensor: TensorSpec, pages: float) -> float:
     at_once = pattern.tiles_at_once if tensor.tiled else pattern.rows_at_once
     if pattern.cost_class == "copy-shard" and not tensor.tiled and tensor.memory == DRAM:
         at_once = 1  # Each row goes through a scratch buffer that has DRAM's alignment.
     return max(pages / at_once, 1) if pages else 0
 
 
-def _reader(
+def _count_reader(
     pattern: StreamPattern, reads: Sequence[Visit], outputs: Sequence[TensorSpec], part: float
 ) -> NocTraffic:
     is_local = outputs and outputs[0].is_local and all(each.is_local for each, _ in reads)
@@ -193,7 +209,7 @@ def _reader(
     least = max((each.pages * part for each in tiled), default=0) * bool(pattern.passes)
     # Each core needs all of a small operand.
     own = [(t, max(n * part, min(n, least * t.tiled))) for t, n in reads if not t.is_local]
-    moves = [fetch(tensor, pages, _trips(pattern, tensor, pages)) for tensor, pages in own]
+    moves = [fetch(tensor, pages, _count_trips(pattern, tensor, pages)) for tensor, pages in own]
     total = reduce(NocTraffic.plus, moves, NocTraffic())
     if pattern.passes:  # It asks for a page of each operand, and then waits once.
         dram_reads = max((each.dram_reads for each in moves), default=0)

@@ -1,4 +1,4 @@
-"""A recipe as the keyword arguments of a ttnn call, in Python."""
+"""Write a sequence as the keyword arguments of a ttnn call, in Python."""
 
 import textwrap
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ from functools import partial
 from placesim.integers import ceil_div
 from placesim.targets.tenstorrent import matmul
 from placesim.targets.tenstorrent.conv import Conv
+from placesim.targets.tenstorrent.counters import TensixCounters
 from placesim.targets.tenstorrent.knobs import AUTO
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, Matmul, Program
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import KernelSequence
+from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.storage import BLOCK, SYSTEM, TILE, TensorSpec, largest_divisor
 
 _CLASSES = {
@@ -25,38 +26,38 @@ _SUBBLOCK_TILES = 8
 _LINE_WIDTH = 92
 
 
-def text(sequence: KernelSequence) -> str | None:
-    """What is not an argument of the call is a comment."""
-    indents = ((line, "#     " if line[0] == "#" else "    ") for line in _lines(sequence))
+def format_arguments(sequence: TtnnSequence) -> str | None:
+    """Return the arguments of a call on the cores, with comments for what is no argument."""
+    indents = ((line, "#     " if line[0] == "#" else "    ") for line in _write_lines(sequence))
     wrap = partial(textwrap.fill, width=_LINE_WIDTH, break_long_words=False)
     return "\n".join(wrap(line, subsequent_indent=indent) for line, indent in indents) or None
 
 
-def _lines(sequence: KernelSequence) -> Iterator[str]:
-    chip, main = sequence.chip, sequence.main_call
-    if main is None or main.is_on_host or not sequence.results:
+def _write_lines(sequence: TtnnSequence) -> Iterator[str]:
+    chip, main = sequence.chip, sequence.main
+    if main is None or not isinstance(main.counters, TensixCounters) or not sequence.results:
         return
-    made = result = sequence.made[0]
-    if sequence.product and isinstance(sequence.program_config, Program):
-        made = sequence.product.out
-        yield from _matmul(sequence, sequence.product, sequence.program_config)
+    made = result = sequence.outputs[0]
+    if sequence.matmul and isinstance(sequence.program_config, Program):
+        made = sequence.matmul.out
+        yield from _write_matmul(sequence, sequence.matmul, sequence.program_config)
     elif isinstance(sequence.program_config, Conv):
-        yield from _conv(sequence, sequence.program_config)
+        yield from _write_conv(sequence, sequence.program_config)
     if sequence.config.fidelity and sequence.config.program != AUTO:
         # Given a program config and no more, TT-NN would drop to LoFi.
         conv = sequence.program_config if isinstance(sequence.program_config, Conv) else None
-        kernel = sequence.product or conv
-        accumulation = ", fp32_dest_acc_en=True" * bool(kernel and kernel.in_fp32)
+        kernel = sequence.matmul or conv
+        accumulation = ", fp32_dest_acc_en=True" if kernel and kernel.in_fp32 else ""
         key = "compute_config" if conv else "compute_kernel_config"
         fidelity = f"math_fidelity=ttnn.MathFidelity.{sequence.config.fidelity}"
         yield f"{key}=ttnn.WormholeComputeKernelConfig({fidelity}{accumulation}),"
     if made.memory != SYSTEM:
-        yield f"memory_config={_memory(chip, made)},"
-    if made.place != result.place:
-        yield f"# Then ttnn.to_memory_config(result, {_memory(chip, result)})"
+        yield f"memory_config={_write_memory_config(chip, made)},"
+    if made.memory_config != result.memory_config:
+        yield f"# Then ttnn.to_memory_config(result, {_write_memory_config(chip, result)})"
 
 
-def _memory(chip: Chip, tensor: TensorSpec) -> str:
+def _write_memory_config(chip: Chip, tensor: TensorSpec) -> str:
     if not tensor.is_sharded:
         return f"ttnn.{tensor.memory.upper()}_MEMORY_CONFIG"
     (rows, columns), (y, x) = tensor.grid, chip.grid
@@ -72,12 +73,12 @@ def _memory(chip: Chip, tensor: TensorSpec) -> str:
     )
 
 
-def _matmul(sequence: KernelSequence, mm: Matmul, p: Program) -> Iterator[str]:
+def _write_matmul(sequence: TtnnSequence, mm: Matmul, p: Program) -> Iterator[str]:
     chip = sequence.chip
     if sequence.is_conv:
         yield "# A 1x1 conv: these are for ttnn.linear on the flat image."
-    if mm.a.place != sequence.slots[0].place:
-        yield f"# First ttnn.to_memory_config(input, {_memory(chip, mm.a)})"
+    if mm.a.memory_config != sequence.slots[0].memory_config:
+        yield f"# First ttnn.to_memory_config(input, {_write_memory_config(chip, mm.a)})"
     if p.kind not in _CLASSES or sequence.config.program == AUTO:
         return
     arguments: dict[str, object] = {"in0_block_w": p.block_k, "per_core_M": p.per_m}
@@ -111,7 +112,7 @@ def _matmul(sequence: KernelSequence, mm: Matmul, p: Program) -> Iterator[str]:
     yield f"program_config=ttnn.MatmulMultiCoreReuse{_CLASSES[p.kind]}ProgramConfig({listed}),"
 
 
-def _conv(sequence: KernelSequence, conv: Conv) -> Iterator[str]:
+def _write_conv(sequence: TtnnSequence, conv: Conv) -> Iterator[str]:
     yield (
         f"conv_config=ttnn.Conv2dConfig(shard_layout=ttnn.TensorMemoryLayout.{conv.sharding.upper()}"
         f", act_block_h_override={conv.block_h * TILE}, enable_act_double_buffer={conv.is_doubled}"

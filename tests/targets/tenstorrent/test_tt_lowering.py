@@ -7,13 +7,13 @@ import pytest
 import placesim
 from helpers import PEAK_RATES, by_name
 from placesim.targets.tenstorrent import matmul
-from placesim.targets.tenstorrent.conv import Axis, Window
+from placesim.targets.tenstorrent.sliding_window import Axis, Window
 from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import Net, kernels, layout, one_matmul
 
 
 def with_change(net, failure, **options):
-    """The simulation with what a failure says to try."""
+    """Simulate again with the remedy that a failure names."""
     flag, pair = shlex.split(failure.change[failure.change.index("--") :])
     key, value = pair.split("=")
     value = int(value) if value.isdecimal() else value
@@ -107,10 +107,10 @@ def test_l1_can_be_four_times_slower():
 
 def test_a_matmuls_buffers_by_hand():
     a, b, out = (TensorSpec((256, 256), dtype) for dtype in ("bf16", "bfp8_b", "bf16"))
-    product = matmul.Matmul(1, 8, 8, 8, a, b, out, "HiFi2", has_bias=True, in_fp32=True)
+    mm = matmul.Matmul(1, 8, 8, 8, a, b, out, "HiFi2", has_bias=True, in_fp32=True)
     program = matmul.Program("mcast_2d", (2, 4), 4, 2, 4, 2, 2)
     expected = 4 * 2 * 2 * 2048 + 2 * 2 * 2 * 1088 + 8 * 2048 + 8 * 4096 + 2 * 1088
-    assert matmul.buffer_bytes(product, program) == expected
+    assert matmul.buffer_bytes(mm, program) == expected
 
 
 def test_dispatch_is_a_setting():
@@ -212,8 +212,8 @@ def test_without_its_fit_a_profile_is_spec():
         (["--set", "devices.tensix.matrix_tflops=500"], "follows from rules.grid"),
         (["--compute-units", "all"], "Core ML's setting"),
         (["--pin", "mm=hieght_sharded"], "Did you mean 'height_sharded'?"),
-        (["--pin", "mm=cores:many"], "needs a whole number"),
-        (["--pin", "mm=cores:65"], "the most is 64"),
+        (["--pin", "mm=cores:many"], "write it as cores:N, with a whole number"),
+        (["--pin", "mm=cores:65"], "must be from 1 to 64"),
         (["--pin", "mm=in0_block_w:3"], "does not divide the sum's 8 tiles"),
         (["--pin", "mm=dram_sharded"], "at most 32 rows"),
     ],

@@ -9,6 +9,12 @@ from placesim.targets.tenstorrent.storage import MemoryConfig, TensorSpec, tile_
 from tt import N150, P150
 
 
+def allocate(allocator, name, tensor):
+    size_bytes, memory = tensor.storage(allocator.chip)
+    allocator.banks[memory].allocate(name, size_bytes)
+    return allocator.check_tensor("op", name, tensor)
+
+
 def test_the_bytes_of_a_tile():
     # tt_backend_api_types.hpp of tt-metal
     sizes = {"fp32": 4096, "bf16": 2048, "uint8": 1024, "bfp8_b": 1088, "bfp4_b": 576}
@@ -24,8 +30,8 @@ def test_each_matrix_of_a_stack_is_padded_on_its_own():
 def test_a_row_is_a_page_that_each_memory_aligns():
     rows = TensorSpec((100, 3), "bf16", tiled=False)
     assert [rows.stored_bytes(chip) for chip in (N150, P150)] == [100 * 32, 100 * 64]
-    assert rows.at(MemoryConfig("l1"), N150).stored_bytes(N150) == 100 * 16
-    assert rows.at(MemoryConfig("system_memory"), N150).stored_bytes(N150) == 600
+    assert rows.with_memory_config(MemoryConfig("l1"), N150).stored_bytes(N150) == 100 * 16
+    assert rows.with_memory_config(MemoryConfig("system_memory"), N150).stored_bytes(N150) == 600
     assert rows.bank_bytes(N150) == 9 * 32
 
 
@@ -40,7 +46,7 @@ def test_a_row_is_a_page_that_each_memory_aligns():
     ],
 )
 def test_shards(shape, sharding, grid, shard):
-    tensor = TensorSpec(shape, "bf16").at(MemoryConfig("l1", sharding, grid), N150)
+    tensor = TensorSpec(shape, "bf16").with_memory_config(MemoryConfig("l1", sharding, grid), N150)
     assert tuple(32 * side for side in tensor.shard) == shard
     assert tensor.bank_bytes(N150) == shard[0] * shard[1] * 2
 
@@ -85,7 +91,9 @@ def test_the_banks_of_the_n150_are_those_of_real_runs():
 
 def test_l1_small_is_a_pool_of_its_own():
     # tt-xla#1722
-    failure = Allocator(N150._replace(l1_small_bytes=32768)).small("conv", "indices", 33792)
+    failure = Allocator(N150._replace(l1_small_bytes=32768)).allocate_small(
+        "conv", "indices", 33792
+    )
     assert (failure.error, failure.needed_bytes, failure.available_bytes) == (
         "l1_small_oom",
         33792,
@@ -100,25 +108,25 @@ def test_a_clash_of_192_bytes_goes_with_less_l1_small():
     found = []
     for small_bytes in (4096, 2048):
         allocator = Allocator(P150._replace(l1_small_bytes=small_bytes))
-        assert allocator.tensor("op", "held", held) is None
-        found.append(allocator.buffers("op", 1563264 - P150.l1_reserved_bytes))
+        assert allocate(allocator, "held", held) is None
+        found.append(allocator.check_buffers("op", 1563264 - P150.l1_reserved_bytes))
     assert "they end at 1,563,264, and an L1 buffer is allocated at 1,563,072" in found[0].message
     assert (found[0].needed_bytes - found[0].available_bytes, found[1]) == (192, None)
 
 
 def test_buffers_beyond_l1():
     # tt-metal#17947
-    failure = Allocator(N150).buffers("conv", 1741152 - N150.l1_reserved_bytes)
+    failure = Allocator(N150).check_buffers("conv", 1741152 - N150.l1_reserved_bytes)
     assert "grow to 1,741,152 B, beyond the L1 size of 1,499,136 B" in failure.message
 
 
 def test_free_bytes_in_pieces_do_not_help():
     allocator = Allocator(N150._replace(dram_bank_bytes=4 * 2048))
     one, two = (TensorSpec((32 * 12, 32 * n), "bf16") for n in (1, 2))
-    assert [allocator.tensor("op", name, one) for name in "abcd"] == [None] * 4
-    allocator.free("a")
-    allocator.free("c")
-    message = allocator.tensor("op", "e", two).message
+    assert [allocate(allocator, name, one) for name in "abcd"] == [None] * 4
+    allocator.banks["dram"].free("a")
+    allocator.banks["dram"].free("c")
+    message = allocate(allocator, "e", two).message
     assert message.endswith("4,096 B are free, and its largest free block is 2,048 B")
 
 

@@ -1,0 +1,119 @@
+"""Turn a run into the `Result` that users see. Whatever needs a row for each op is made on demand."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar, overload
+
+from placesim.gc_paused import gc_paused
+from placesim.ir.diagnostics import note
+from placesim.memory.plans import Failure
+from placesim.on_demand import defer, derive, evolve
+from placesim.pipeline import Run, judge_fit
+from placesim.report.messages import word, word_all
+from placesim.results.rollup import Rollup, list_weights, sum_vendor_estimates_ms
+from placesim.results.simulation import Result
+from placesim.schedule import find_longest_chain_ms
+
+R = TypeVar("R", bound=Result)
+
+
+@overload
+def build_result(run: Run, **fields: Any) -> Result: ...
+@overload
+def build_result(run: Run, kind: type[R], **fields: Any) -> R: ...
+def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result:  # type: ignore[misc]
+    """Return the result of a run, as a `Result` or a subclass. `fields` replace the run's own."""
+    graph, placement = run.graph, run.placement
+    headlines = {
+        "model": graph.name,
+        "hardware": run.profile.name,
+        "structure": graph.structure,
+        "policy": placement.policy,
+        "target": placement.target,
+        "target_label": run.profile.runtime.label_of(placement.target),
+        "latency_ms": run.latency_ms,
+        "interval_ms": run.interval_ms,
+        "basis": run.estimate.basis,
+        "memory": run.memory,
+        "fits": run.fits,
+        "fallback_pct": run.fallback_pct,
+        "activity": graph.recording.activity if graph.recording else None,
+        "complete": not run.uncounted,
+        "uncounted": run.uncounted,
+        "cut_off": graph.cut_off,
+        "lower_bound_ms": run.latency_ms if run.uncounted else None,
+    }
+    if run.setup and graph.cut_off and run.is_modelled and graph.has_edges:
+        headlines |= _bound_by_weights(run)
+    values = headlines | fields
+    makers = {
+        key: gc_paused()(make) for key, make in _list_makers(run).items() if key not in values
+    }
+    result = defer(kind, makers, **values)
+    derive(result, "run", lambda _: run)
+    return result
+
+
+def word_notes(run: Run) -> tuple[str, ...]:
+    """Return the notes of the graph's reader, and then those of each stage."""
+    return (*run.graph.notes, *word_all(run.diagnostics, "note"))
+
+
+def word_warnings(run: Run) -> tuple[str, ...]:
+    """Return the warnings of the graph's reader, and then those of each stage."""
+    return (*run.graph.warnings, *word_all(run.diagnostics, "warning"))
+
+
+def _list_makers(run: Run) -> dict[str, Callable[[], Any]]:
+    totals = cache(lambda: Rollup(run))
+    rows = cache(lambda: Rollup(run.unrolled)) if run.graph.repeats else totals
+    return {
+        "notes": lambda: word_notes(run),
+        "warnings": lambda: word_warnings(run),
+        "failures": lambda: _word_failures(run),
+        "vendor_estimate_ms": lambda: sum_vendor_estimates_ms(run),
+        "by_device": lambda: totals().by_device(),
+        "by_kind": lambda: totals().by_kind(),
+        "by_bound": lambda: totals().by_bound(),
+        "conversions": lambda: totals().conversions(),
+        "by_module": lambda: rows().by_module(),
+        "islands": lambda: tuple(rows().islands()),
+        "segments": lambda: tuple(rows().segments()),
+        "ops": lambda: tuple(rows().ops()),
+        "critical_path": lambda: rows().critical_path(),
+        "longest_chain_ms": lambda: _find_longest_chain_ms(run),
+        "weights": lambda: tuple(list_weights(run.unrolled)),
+    }
+
+
+def _word_failures(run: Run) -> tuple[Failure, ...]:
+    return tuple(replace(each, change=word(fix)) if fix else each for each, fix in run.failures)
+
+
+def _find_longest_chain_ms(run: Run) -> float | None:
+    if not (run.graph.has_edges or run.graph.costs):
+        return None
+    return find_longest_chain_ms(run.unrolled.estimate.timing.problem)
+
+
+def _bound_by_weights(run: Run) -> dict[str, Any]:
+    """Return the fields for a file that is cut off, whose weights may need more than its ops."""
+    bound_ms, memory, notes = run.latency_ms or 0.0, list(run.memory), word_notes(run)
+    for weights in (each for each in list_weights(run) if each.device == run.placement.target):
+        at = [each.level for each in memory].index(run.main_level)
+        peak_bytes = max(memory[at].peak_bytes or 0, weights.stored_bytes)
+        # What is cut off may need more room, so only a refusal is certain.
+        fits = None if peak_bytes <= weights.capacity_bytes else False
+        memory[at] = evolve(memory[at], peak_bytes=peak_bytes, fits=fits)
+        if weights.stream_ms > bound_ms:
+            bound_ms, device = weights.stream_ms, run.profile.runtime.label_of(weights.device)
+            notes += (word(note("weights_bound", device=device, size_bytes=weights.stored_bytes)),)
+    return {
+        "latency_ms": bound_ms,
+        "lower_bound_ms": bound_ms,
+        "basis": "spec",
+        "memory": tuple(memory),
+        "fits": judge_fit(memory, bool(run.compiled.memory_plan.failures)),
+        "notes": notes,
+    }

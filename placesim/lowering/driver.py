@@ -1,0 +1,226 @@
+"""The one way from a placed graph to a program of kernels, for every target."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from placesim.errors import PlacesimError, located
+from placesim.ir import Choice, Graph
+from placesim.ir.diagnostics import Diagnostic, warning
+from placesim.ir.repeats import NotSteadyError, Repeat, check_steady
+from placesim.lowering.counters import KernelCounters
+from placesim.lowering.knobs import KernelConfig
+from placesim.lowering.program import Kernel, KernelProgram, Node
+from placesim.lowering.sequences import KernelSequence, Launch
+from placesim.lowering.target import Target
+from placesim.passes.fusion import FusionGroup
+from placesim.schedule import Buffer
+
+_DEFAULT: KernelConfig[Any] = KernelConfig()
+
+
+def lower(
+    target: Target, graph: Graph, choices: Mapping[str, Choice], home: str | None = None
+) -> KernelProgram:
+    """Return the kernels that run a graph, given a choice for every op."""
+    return Lowering(target, graph, choices, home).lower()
+
+
+def lower_without_shapes(graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
+    """Return one kernel for each op, as nothing is known of what the ops do or how they fuse."""
+    launches: dict[tuple[str, str], Launch] = {}
+    kernels = []
+    for op in graph.ops:
+        if (key := (op.kind, choices[op.name].device)) not in launches:
+            launches[key] = Launch(*key, KernelCounters())
+        kernels.append(Kernel(op.name, (op.name,), launches[key]))
+    return KernelProgram(graph, kernels, {})
+
+
+class Lowering:
+    """A placed graph, fused and described, whose kernels can be selected for any configs.
+
+    Kernels are selected once for each distinct signature, input layouts and config. The ops of a
+    table run device by device, starting with `home`, unless the target keeps their order.
+    """
+
+    def __init__(
+        self, target: Target, graph: Graph, choices: Mapping[str, Choice], home: str | None = None
+    ) -> None:
+        self.target, self.graph, self.choices = target.for_graph(graph), graph, choices
+        groups = self.target.fuse(graph, [choices[op.name].device for op in graph.ops])
+        if graph.is_op_table and not target.keeps_table_order:
+            groups.sort(key=lambda group: (group.device != home, group.device))
+        self.repeats = list(_find_repeats(graph, groups))
+        self.nodes = list(self.target.describe(graph, groups, self.repeats))
+        self.numbers = _number_signatures(self.nodes)
+        """A number for each node, which is equal for equal signatures."""
+        self._dropped: dict[str, list[str]] = {}
+        self.configs = self.read_configs(choices)
+        self.input_layouts = self.target.input_layouts(graph)
+        self._sequences: dict[Hashable, KernelSequence] = {}
+
+    def lower(self, configs: Sequence[KernelConfig[Any]] | None = None) -> KernelProgram:
+        """Return the program for a config for each node, by default that of the choices."""
+        layouts, sequences = dict(self.input_layouts), []
+        for at, (node, config) in enumerate(zip(self.nodes, configs or self.configs, strict=True)):
+            sequence = self.select(at, tuple(map(layouts.get, node.reads)), config)
+            sequences.append(sequence)
+            if sequence.layouts:
+                layouts.update(zip(node.writes, sequence.layouts, strict=True))
+        return self.link(sequences)
+
+    def select(
+        self, at: int, layouts: tuple[Hashable, ...], config: KernelConfig[Any]
+    ) -> KernelSequence:
+        """Return a node's kernels, for inputs in these layouts."""
+        key = self.numbers[at], layouts, config
+        if (sequence := self._sequences.get(key)) is None:
+            node = self.nodes[at]
+            try:
+                sequence = self.target.select(node.signature, layouts, config)
+            except PlacesimError as error:
+                raise PlacesimError(f"op '{node.group.head.name}': {error}") from None
+            self._sequences[key] = sequence
+        return sequence
+
+    def link(self, sequences: Sequence[KernelSequence]) -> KernelProgram:
+        """Join a sequence for each node into one program, and name its kernels and buffers."""
+        check_steady(sequences, self.repeats)
+        linker, starts = _Linker(self.graph), []
+        for at, (node, sequence) in enumerate(zip(self.nodes, sequences, strict=True)):
+            starts.append(len(linker.kernels))
+            linker.add(at, node, sequence)
+        linker.keep_outputs()
+        repeats = [
+            Repeat(starts[start], starts[stop], times) for start, stop, times in self.repeats
+        ]
+        if repeats:
+            check_steady([kernel.launch for kernel in linker.kernels], repeats)
+        kernels, buffers = linker.kernels, linker.buffers
+        return KernelProgram(self.graph, kernels, buffers, self.nodes, sequences, repeats)
+
+    def read_configs(self, choices: Mapping[str, Choice]) -> list[KernelConfig[Any]]:
+        """Return what some choices ask of each node. That of a node's main op counts most."""
+        configs, knobs = [_DEFAULT] * len(self.nodes), self.target.knobs
+        distinct = {id(choice): choice for choice in choices.values()}.values()
+        if knobs is None or not any(choice.is_tuned for choice in distinct):
+            return configs
+        for at, node in enumerate(self.nodes):
+            config = _DEFAULT
+            for op in reversed(node.group.ops):
+                if (choice := choices.get(op.name)) and choice.is_tuned:
+                    with located(f"op '{op.name}'"):
+                        config = knobs.overlay(config, knobs.to_config(choice))
+            if config.is_set:
+                configs[at] = knobs.restrict(config, node.signature)
+                kept = knobs.format(configs[at]).split()
+                if dropped := [word for word in knobs.format(config).split() if word not in kept]:
+                    self._dropped[node.group.head.name] = dropped
+        return configs
+
+    def report_ignored(self, sequences: Sequence[KernelSequence]) -> Iterator[Diagnostic]:
+        """Yield a warning if parts of the configs that were read mean nothing to their ops."""
+        steps = zip(self.nodes, sequences, strict=True)
+        ignored = {node.group.head.name: each.ignored for node, each in steps if each.ignored}
+        if by_op := {**self._dropped, **ignored}:
+            words = [word for some in by_op.values() for word in some]
+            yield warning("config_ignored", [*by_op], words=", ".join(dict.fromkeys(words)))
+
+
+class _Linker:
+    """Builds a program's kernels and buffers. A view is a name without a buffer of its own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.kernels: list[Kernel] = []
+        self.buffers: dict[str, Buffer] = {}
+        self.owners: dict[str, str] = {}
+        """For each view, the buffer that holds its bytes."""
+        self.counts: dict[str, int] = {}
+        self.shared: dict[Hashable, list[str]] = {}
+
+    def add(self, at: int, node: Node, sequence: KernelSequence) -> None:
+        group, buffers, owners, storage = node.group, self.buffers, self.owners, sequence.storage
+        head, names = group.head.name, self._name_slots(node, sequence)
+        for name, (size_bytes, memory) in zip(node.reads, storage, strict=False):
+            if name not in buffers:  # A weight or an input of the model.
+                is_kept = not group.is_isolated
+                buffers[name] = Buffer(name, size_bytes * group.count, memory, is_kept)
+        ops, last = tuple([op.name for op in group.ops]), sequence.launches[-1]
+        for index, launch in enumerate(sequence.launches):
+            if launch.shared_as is not None and self._is_done(launch, sequence, names):
+                continue
+            reads = [names[slot] for slot in launch.reads]
+            reads += [owners[name] for name in reads if name in owners]
+            writes = [names[slot] for slot in launch.writes]
+            for name, slot in zip(writes, launch.writes, strict=True):
+                buffers[name] = Buffer(name, *storage[slot])
+            if launch is last and sequence.roots:
+                writes += self._add_views(sequence, names)
+            if group.count > 1:
+                self.counts.update(dict.fromkeys(writes, group.count))
+            name, own = head, ops
+            if launch is not sequence.main:
+                name, own = f"{head}/{launch.kernel}#{index}", () if launch.is_inserted else ops[:1]
+            self.kernels.append(Kernel(name, own, launch, tuple(reads), tuple(writes), at))
+
+    def keep_outputs(self) -> None:
+        for tensor in self.graph.outputs:
+            buffer = self.buffers.get(self.owners.get(tensor.name, tensor.name))
+            if buffer and not buffer.kept:
+                size_bytes = buffer.size_bytes * self.counts.get(buffer.name, 1)
+                self.buffers[buffer.name] = buffer._replace(size_bytes=size_bytes, kept=True)
+
+    def _name_slots(self, node: Node, sequence: KernelSequence) -> list[str]:
+        if len(sequence.storage) == len(node.reads) + len(node.writes):
+            return [*node.reads, *node.writes]
+        head, inner = node.group.head.name, range(len(node.reads), len(sequence.storage))
+        names = [*node.reads, *[f"{head}\0{slot}" for slot in inner]]
+        for slot, name in zip(sequence.results, node.writes, strict=True):
+            names[slot] = name
+        self._name_inner_views(sequence, names)
+        return names
+
+    def _name_inner_views(self, sequence: KernelSequence, names: list[str]) -> None:
+        for slot, root in sequence.roots.items():
+            if slot not in sequence.results:
+                names[slot] = names[root]
+
+    def _is_done(self, launch: Launch, sequence: KernelSequence, names: list[str]) -> bool:
+        """Return whether an earlier node has run this conversion, and if so take its result."""
+        own = [names[slot] for slot in launch.writes]
+        made = self.shared.setdefault((names[launch.reads[0]], launch.shared_as), own)
+        for slot, name in zip(launch.writes, made, strict=True):
+            names[slot] = name
+        self._name_inner_views(sequence, names)
+        return made is not own
+
+    def _add_views(self, sequence: KernelSequence, names: list[str]) -> list[str]:
+        views = []
+        for slot in sequence.results:
+            if (root := sequence.roots.get(slot)) is not None:
+                views.append(name := names[slot])
+                self.owners[name] = self.owners.get(names[root], names[root])
+                self.buffers[name] = Buffer(name, 0, sequence.storage[slot].memory)
+        return views
+
+
+def _find_repeats(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[Repeat]:
+    """Yield the graph's repeats as stretches of groups, and give those groups their count."""
+    for start, stop, times in graph.repeats:
+        inside = [at for at, group in enumerate(groups) if start <= group.positions[0] < stop]
+        if not inside:
+            raise NotSteadyError
+        for group in groups[inside[0] : inside[0] + len(inside)]:
+            group.count = times
+        yield Repeat(inside[0], inside[0] + len(inside), times)
+
+
+def _number_signatures(nodes: Sequence[Node]) -> list[int]:
+    # Targets hand out one object for many groups, and hashing a signature is slow.
+    distinct = {id(node.signature): node.signature for node in nodes}
+    numbers: dict[Hashable, int] = {}
+    by_id = {key: numbers.setdefault(each, len(numbers)) for key, each in distinct.items()}
+    return [by_id[id(node.signature)] for node in nodes]

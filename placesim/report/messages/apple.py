@@ -1,0 +1,59 @@
+"""The words for the Apple family's diagnostics."""
+
+from collections.abc import Mapping
+
+from placesim.formatting import format_bytes, format_shape, pluralise
+from placesim.report.messages import Message
+
+
+def _word_conversion(changes: Mapping[str, str]) -> str:
+    by_new_type = (
+        f"{', '.join(sorted(old for old in changes if changes[old] == new))} as {new}"
+        for new in sorted(set(changes.values()))
+    )
+    return f"Simulated as Core ML's converter would leave it: {'; '.join(by_new_type)}."
+
+
+def _word_padding(tensor: str, size_bytes: int, padded_bytes: int, count: int) -> str:
+    others = f" (and {count - 1} more like it)" if count > 1 else ""
+    return (
+        f"Padding at the ANE's edge grows '{tensor}' from {format_bytes(size_bytes)} to "
+        f"{format_bytes(padded_bytes)}{others}. Put a long axis last."
+    )
+
+
+MESSAGES: dict[str, Message] = {
+    "converted": _word_conversion,
+    "training_ops": (
+        "Core ML has no training ops. They are costed as inference ops that do as much "
+        "arithmetic and move as many bytes."
+    ),
+    "spill": lambda operator, size_bytes, count: (
+        f"A {operator} along the last axis is simulated as untiled, so up to "
+        f"{format_bytes(size_bytes)} goes through DRAM in {pluralise(count, 'place')}. "
+        "Try that axis as the channels, or work in chunks."
+    ),
+    "unpacked": lambda schemes, count: (
+        f"This ANE cannot stream {' + '.join(schemes)} compression, so it is charged "
+        f"the full size of {pluralise(count, 'weight')}."
+    ),
+    "edge_padding": _word_padding,
+    "relayout": lambda ops, shape, count, extra_bytes: (
+        f"The ANE is assumed to copy {pluralise(count, 'strided operand')} into "
+        f"row-major order, which adds {format_bytes(extra_bytes)} of traffic. "
+        f"The largest is {format_shape(shape)} at {ops[0]}."
+    ),
+    # Source: ane-study in hw_profiles/base/apple.toml.
+    "slow_topk": (
+        "A topk on the ANE is slow, and its cost rests on two timings: on an M4, a million input "
+        "values added 6 to 10 ms. Try it in the app instead."
+    ),
+    # Source: compress_speedup_bench.json of ANEForge 0.4.0.
+    "compressed_weights": (
+        "Compressed weights stream at their stored size, and unpacking is taken as free. "
+        "On single layers ANEForge measured up to 1.7x from 4 bits, and no gain from int8."
+    ),
+    "int8_activations": (
+        "int8 activations take half the bytes. Faster int8 arithmetic is not modelled."
+    ),
+}

@@ -1,0 +1,74 @@
+"""The words of Tenstorrent's notes, warnings and remedies."""
+
+import shlex
+from collections.abc import Collection, Sequence
+
+from placesim.formatting import format_shape, pluralise
+from placesim.report.messages import Message
+
+
+def _word_dtypes(dtypes: Collection[str], unpacks: bool, activations: str, weights: str) -> str:
+    names = sorted([*dtypes, "compressed weights"] if unpacks else dtypes)
+    return (
+        f"The model's types ({', '.join(names)}) become {activations}, and its weights {weights} "
+        "(rules.activation_dtype, rules.weight_dtype)."
+    )
+
+
+def _word_layout_audit(total: int, agreeing: int, older: int, left_over: int) -> str:
+    sentences = [f"{agreeing:,} of {total:,} recorded layouts agree with the arithmetic."]
+    if older:
+        sentences.append(
+            f"{older:,} follow an older compiler's rule, which tiles a stack of matrices as one. "
+            "Sizes here are as the runtime pads, each matrix on its own."
+        )
+    if left_over:
+        sentences.append(
+            f"{left_over:,} are interleaved, and still show the shard that they were copied from."
+        )
+    return " ".join(sentences)
+
+
+def _word_layouts_differ(
+    count: int, tensor: str, shape: Sequence[int], recorded: Sequence[int], expected: Sequence[int]
+) -> str:
+    return (
+        f"The arithmetic differs from {pluralise(count, 'recorded layout')}, and is what counts "
+        f"here. '{tensor}' {format_shape(shape)} records {format_shape(recorded)}, not "
+        f"{format_shape(expected)}."
+    )
+
+
+MESSAGES: dict[str, Message] = {
+    "dtypes": _word_dtypes,
+    "layout_audit": _word_layout_audit,
+    "layouts_differ": _word_layouts_differ,
+    "recorded_chip": (
+        "As the file describes its chip, the grid is {grid} and {reserved_bytes:,} B of L1 are "
+        "reserved."
+    ),
+    "default_layouts": (
+        "Tensors are tiled and interleaved in DRAM, with TT-NN's default configs. "
+        "`placesim tile` looks for better ones."
+    ),
+    "no_gaps": "The gaps between kernels depend on the host's code, and are left out.",
+    "dispatch": lambda dispatch, gap_ms: (
+        f"Dispatch is {dispatch}, at {gap_ms * 1e3:.3g} us a kernel (rules.dispatch)."
+    ),
+    "padding": lambda share, shape: (
+        f"{share:.0%} of the bytes that kernels write are tile padding, most of all in a "
+        f"{format_shape(shape)}. `placesim tile` lists such tensors."
+    ),
+    # The remedies for a failed allocation.
+    "more_l1_small": "open the device with more L1_SMALL: --set rules.l1_small_bytes={size_bytes}",
+    "less_l1_small": "open the device with less L1_SMALL: --set rules.l1_small_bytes={size_bytes}",
+    "smaller_weights": "keep the weights in {dtype}: --set rules.weight_dtype={dtype}",
+    "fragmented": (
+        "the free bytes would do, but they are in pieces: reallocate the tensors that live on"
+    ),
+    "more_chips": lambda chips: (
+        f"use a smaller batch or sequence, or split the model over {pluralise(chips, 'chip')}"
+    ),
+    "pin": lambda op, choice: f"--pin {shlex.quote(f'{op}={choice}')}",
+    "several_changes": "no one choice is enough. `placesim tile` tries several at once",
+}

@@ -1,0 +1,16 @@
+"""The notes of `tile`."""
+
+from placesim.report.messages import Message
+
+MESSAGES: dict[str, Message] = {
+    "tie": (
+        "A choice must be faster by over {tie:.0%}, the model's typical error for an op. Less is "
+        "a tie, and the default stays."
+    ),
+    "unrecorded": "What the file does not record of an op is taken as the runtime's default.",
+    "op_table": "With no edges, each op is planned alone and keeps its tensors' layouts.",
+    "not_tunable": (
+        "The runtime of {chip} takes no layouts or tilings from its user, so this is what it is "
+        "expected to do by itself."
+    ),
+}

@@ -1,0 +1,143 @@
+"""The kernel of each fusion group: its counters, and the storage of its operands."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from placesim.cost import lower_bounds
+from placesim.hardware import Profile
+from placesim.ir import Graph, Op, Tensor
+from placesim.ir.op import touched_fraction
+from placesim.ir.repeats import Repeat
+from placesim.lowering.counters import NO_WORK, KernelCounters, count_work
+from placesim.lowering.program import Node
+from placesim.lowering.sequences import SingleKernel, Storage
+from placesim.passes.fusion import FusionGroup
+from placesim.targets.apple import fusion, residency, storage
+from placesim.targets.apple.storage import Block
+from placesim.targets.apple.support import Rules
+
+
+def describe(
+    profile: Profile,
+    rules: Rules,
+    graph: Graph,
+    groups: Sequence[FusionGroup],
+    repeats: Sequence[Repeat],
+) -> Iterator[Node]:
+    """Yield each group with its kernel. Groups whose forms and blocks are alike share one."""
+    distinct, operands = storage.find_blocks(rules, graph, groups)
+    tile_counts = [1] * len(groups)
+    if capacity_bytes := _on_chip_capacity_bytes(profile):
+        tile_counts = residency.keep_on_chip(groups, distinct, repeats, capacity_bytes)
+    kernels: dict[Hashable, SingleKernel] = {}
+    for group, blocks, tiles in zip(groups, operands, tile_counts, strict=True):
+        padding = _find_padding(group, blocks[0]) if group.head.kind == "conv" else 0.0
+        sizes = [(each.size_bytes, each.on_chip_bytes, each.tensor.constant) for each in blocks]
+        key = group.form_in(graph), tiles, padding, *sizes
+        if (kernel := kernels.get(key)) is None:
+            counters = _count_work(group, blocks, tiles, padding, capacity_bytes)
+            kernel = kernels[key] = _make_kernel(profile, group, blocks, counters)
+        reads = tuple([tensor.name for tensor in group.inputs])
+        yield Node(group, kernel, reads, tuple([tensor.name for tensor in group.outputs]))
+
+
+def least_work(profile: Profile, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
+    """Yield each op's least work. The ANE may keep any result on chip that fits or tiles."""
+    if device != "ane":
+        yield from lower_bounds.least_work(graph, fusion.may_fuse)
+        return
+    capacity_bytes = _on_chip_capacity_bytes(profile)
+
+    def may_stay(tensor: Tensor, writer: Op, readers: Sequence[Op]) -> bool:
+        kernels = [op for op in readers if op.kind != "view"]
+        # The ops that are fused into one kernel read a tensor as one.
+        is_link = sum(not fusion.may_fuse(op) for op in kernels) <= 1
+        is_link = is_link and all(map(residency.works_in_tiles, (writer, *kernels)))
+        return is_link or tensor.stored_bytes <= capacity_bytes
+
+    least = lower_bounds.least_work(graph, fusion.may_fuse, may_stay)
+    for op, counters in zip(graph.ops, least, strict=True):
+        cost_class = _find_ane_class(op)
+        yield replace(counters, cost_class=cost_class) if counters and cost_class else counters
+
+
+def _on_chip_capacity_bytes(profile: Profile) -> int:
+    on_chip = profile.devices["ane"].on_chip
+    return profile.memories[on_chip].capacity_bytes if on_chip else 0
+
+
+def _make_kernel(
+    profile: Profile, group: FusionGroup, blocks: Sequence[Block], counters: KernelCounters
+) -> SingleKernel:
+    kind, device, count = group.head.kind, profile.devices[group.device], len(group.inputs)
+    slots = tuple(
+        [
+            Storage(block.size_bytes, device.memory)
+            if block.on_chip_bytes is None
+            else Storage(block.on_chip_bytes, device.on_chip or device.memory)
+            for block in blocks
+        ]
+    )
+    is_in_place = count > 0 and (group.is_view or kind == "update")
+    tiles = max(counters.launches, 1)
+    return SingleKernel(
+        kind, group.device, counters, slots[:count], slots[count:], is_in_place, tiles
+    )
+
+
+def _count_work(
+    group: FusionGroup, blocks: Sequence[Block], tiles: int, padding: float, capacity_bytes: int
+) -> KernelCounters:
+    if group.is_view:
+        return NO_WORK
+    op = group.head
+    weight_bytes, activation_bytes, refetched_bytes = _count_reads(group, blocks, tiles)
+    for block in blocks[len(group.inputs) :]:
+        if block.on_chip_bytes is None:
+            activation_bytes += op.written_bytes if op.kind == "update" else block.size_bytes
+    if group.device != "ane":
+        return count_work(op, weight_bytes, activation_bytes)
+    if tiles == 1 and capacity_bytes:
+        refetched_bytes = residency.count_blocking_bytes(op, capacity_bytes)
+    return count_work(
+        op,
+        weight_bytes,
+        activation_bytes,
+        launches=tiles,
+        padding_flops=round(2 * op.macs * padding) if padding else 0,
+        refetched_bytes=refetched_bytes,
+        cost_class=_find_ane_class(op),
+    )
+
+
+def _count_reads(
+    group: FusionGroup, blocks: Sequence[Block], tiles: int
+) -> tuple[float, float, int]:
+    """Return the bytes read from main memory: weights, activations, and what tiles read again."""
+    weight_bytes, activation_bytes, refetched_bytes = 0.0, 0.0, 0
+    refetched = [tensor.name for tensor in residency.list_refetched(group)] if tiles > 1 else ()
+    for tensor, block in zip(group.inputs, blocks, strict=False):
+        if block.on_chip_bytes is not None:
+            continue
+        pass_bytes = block.size_bytes + tensor.fetched_bytes - tensor.stored_bytes
+        if storage.needs_relayout(group, tensor):
+            pass_bytes += 2 * tensor.stored_bytes  # A row-major copy is written, and then read.
+        if block.tensor.constant:
+            weight_bytes += pass_bytes * touched_fraction(group.head, tensor)
+        else:
+            activation_bytes += pass_bytes * touched_fraction(group.head, tensor)
+        if tensor.name in refetched:
+            refetched_bytes += pass_bytes * (tiles - 1)
+    return weight_bytes, activation_bytes, refetched_bytes
+
+
+def _find_ane_class(op: Op) -> str | None:
+    """Return the op's cost class on the ANE, or None if that is its usual one."""
+    return f"{op.kind}-last_axis" if residency.works_along_last_axis(op) else None
+
+
+def _find_padding(conv: FusionGroup, image: Block) -> float:
+    """Return the part that padding adds to the rows of an image, which a conv works through."""
+    if image.tensor.name != conv.inputs[0].name or not image.tensor.stored_bytes:
+        return 0.0
+    return image.size_bytes / image.tensor.stored_bytes - 1

@@ -1,0 +1,94 @@
+"""The element types that a graph gets before CANN sees it: legal ones, and int8 on request."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from placesim.ir import Graph, Op, Tensor
+from placesim.ir.builder import make_op
+from placesim.ir.diagnostics import note
+from placesim.ir.rewriting import add_diagnostics, map_ops, map_tensors, rewire
+from placesim.passes.dtypes import DTypePolicy, legalise_dtypes
+from placesim.passes.operand_order import move_biases_last
+from placesim.passes.precision import FLOATS, is_float, weight_of
+from placesim.targets.ascend.rules import Chip, Rules
+
+# Tenstorrent's block floats stand for bf16.
+_BLOCK_FLOATS = {"bfp8_b": "bf16", "bfp4_b": "bf16"}
+# These write into an older tensor, or do work that is not known, so they cannot change a type.
+_KEEP_THEIR_TYPE = ("scatter", "unknown", "update")
+
+
+def legalise(graph: Graph, chip: Chip) -> Graph:
+    """Return a model without the types that the chip lacks. Recorded kernels stay as they are."""
+    if graph.recording:
+        return graph
+    graph, conversions = legalise_dtypes(move_biases_last(graph), _make_policy(chip.rules))
+    # The key None stands for compressed weights of any type.
+    changes = {
+        None if was_unpacked else old: new
+        for old, new, was_unpacked in conversions
+        if was_unpacked or old != new
+    }
+    if not changes:
+        return graph
+    return add_diagnostics(graph, note("ascend.converted", chip=chip.name, changes=changes))
+
+
+def quantise_inputs(graph: Graph, *, fuses: bool) -> Graph:
+    """Give each matmul and conv with weights an int8 input.
+
+    With `fuses`, a tensor that only they read is written in int8 and never stored as floats.
+    Any other tensor, and each input of the model, stays as it is and gets an int8 copy.
+    """
+    is_isolated, copies = graph.is_op_table, dict[str, Tensor]()
+    if fuses and not is_isolated:
+        names = _find_int8_tensors(graph)
+        graph = map_tensors(
+            graph, lambda each, _: replace(each, dtype="int8") if each.name in names else each
+        )
+
+    def quantise(op: Op) -> Iterator[Op]:
+        if not _takes_int8(op, is_isolated):
+            yield op
+            return
+        x = op.inputs[0]
+        if x.name not in copies:
+            copy = copies[x.name] = replace(x, name=f"{x.name}:int8", dtype="int8", strides=None)
+            if not is_isolated:
+                yield make_op(
+                    copy.name, "quantize", "quantize", [("x", x)], [copy], module=op.module
+                )
+        yield rewire(op, (copies[x.name], *op.inputs[1:]), op.outputs)
+
+    return map_ops(graph, quantise)
+
+
+def _make_policy(rules: Rules) -> DTypePolicy:
+    wanted = _BLOCK_FLOATS
+    if rules.converted_float != "none":
+        wanted = dict.fromkeys((*FLOATS, *_BLOCK_FLOATS), rules.converted_float)
+    lacking = dict.fromkeys(rules.lacking_dtypes, "fp16")
+    dtypes = lacking | {old: lacking.get(new, new) for old, new in wanted.items()}
+    return DTypePolicy(dtypes, unpacks_weights=True, drops_layouts=True)
+
+
+def _takes_int8(op: Op, is_isolated: bool) -> bool:
+    return bool(weight_of(op, is_isolated)) and is_float(op.inputs[0]) and not op.inputs[0].constant
+
+
+def _find_int8_tensors(graph: Graph) -> set[str]:
+    """Return the tensors that nothing needs as floats. A view has the type of its input."""
+    as_int8, as_floats = set[str](), {each.name for each in (*graph.given, *graph.outputs)}
+    for op in reversed(graph.ops):
+        made = {each.name for each in op.outputs}
+        if op.kind in _KEEP_THEIR_TYPE:
+            as_floats |= made
+        is_narrow_view = op.kind == "view" and made <= as_int8 and made.isdisjoint(as_floats)
+        narrow = op.inputs[:1] if is_narrow_view or _takes_int8(op, is_isolated=False) else ()
+        as_int8.update(each.name for each in narrow if is_float(each) and not each.constant)
+        as_floats.update(each.name for each in op.inputs[len(narrow) :])
+    names = as_int8 - as_floats
+    for op in graph.ops:
+        if op.kind == "view" and not (op.inputs and op.inputs[0].name in names):
+            names.difference_update(each.name for each in op.outputs)
+    return names

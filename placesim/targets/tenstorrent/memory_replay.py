@@ -1,0 +1,177 @@
+"""A replay of tt-metal's allocator along a program, which frees a tensor after its last reader."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby
+from typing import cast
+
+from placesim.ir.repeats import NotSteadyError
+from placesim.lowering.counters import NO_WORK
+from placesim.lowering.program import KernelProgram
+from placesim.memory.liveness import find_live_ranges
+from placesim.memory.plans import Failure, MemoryPlan, Occupancy
+from placesim.targets.tenstorrent.allocator import L1_SMALL, Allocator
+from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
+from placesim.targets.tenstorrent.sequence import TtnnLaunch, TtnnSequence
+from placesim.targets.tenstorrent.signatures import TRACED
+from placesim.targets.tenstorrent.storage import DRAM, L1, SYSTEM
+
+_MEMORIES = (DRAM, L1, L1_SMALL, SYSTEM)
+
+
+class MemoryReplay:
+    """What the allocator goes through. In an op table, each op has the chip to itself.
+
+    A step is the position of a node in the program.
+    """
+
+    def __init__(self, chip: Chip, program: KernelProgram) -> None:
+        self.chip, self.program = chip, program
+        self.failures: dict[tuple[int, str | None], Failure] = {}
+        """The first failure of each step in each memory."""
+        self.crowding: dict[int, list[tuple[int, int]]] = {}
+        """For a step that fails in any memory, the size and the step of each older tensor in L1."""
+        self._sequences = cast("list[TtnnSequence]", program.sequences)
+        self._steps = cast("list[int]", [kernel.step for kernel in program.kernels])
+        self._uses = [
+            () if kernel.launch.counters is NO_WORK else kernel.reads + kernel.writes
+            for kernel in program.kernels
+        ]
+        self._first, self._last = find_live_ranges(self._uses)
+        self._resident: set[str] = set()
+        self._held: list[tuple[int, int, int, int]] = []
+        self._blocks_at: dict[int, dict[str, list[tuple[int, int]]]] = {}
+        self._allocator = Allocator(chip)
+        positions = range(len(self._steps))
+        if program.graph.is_op_table:
+            for step, own in groupby(positions, self._steps.__getitem__):
+                self._allocator = Allocator(chip)
+                self._run([step], own)
+        else:
+            self._run(range(len(program.nodes)), positions)
+        self.held_bytes = dict(zip(_MEMORIES, zip(*self._held, strict=True), strict=True))
+        """What one bank of each memory holds during each kernel."""
+        self._check_steady()
+
+    def to_plan(self) -> MemoryPlan:
+        """Return each memory's use, with DRAM's summed over its banks, and the failures."""
+        return MemoryPlan(tuple(self._measure_occupancy()), tuple(self.failures.values()))
+
+    def _run(self, steps: Iterable[int], positions: Iterable[int]) -> None:
+        self._allocate_residents(steps)
+        buffers, last = self.program.buffers, self._last
+        banks, kernels, resident = self._allocator.banks, self.program.kernels, self._resident
+        dram, l1, small, host = map(banks.__getitem__, _MEMORIES)
+        borders = {at for repeat in self.program.repeats for at in (repeat.start, repeat.stop)}
+        for at in positions:
+            if at in borders:
+                self._blocks_at[at] = {key: [*bank.blocks.values()] for key, bank in banks.items()}
+            kernel, step = kernels[at], self._steps[at]
+            launch = cast("TtnnLaunch", kernel.launch)
+            if launch.kernel == "move":  # It frees its input first, and may overlap it.
+                banks[buffers[kernel.reads[0]].memory].free(kernel.reads[0])
+            for name, slot in zip(kernel.writes, launch.writes, strict=False):
+                _, size_bytes, memory, _ = buffers[name]
+                if not banks[memory].allocate(name, size_bytes) or memory == L1:
+                    self._check_tensor(step, name, slot)
+            buffer_bytes = launch.buffer_bytes
+            if launch.small_bytes or buffer_bytes > l1.capacity_bytes - l1.extent_bytes:
+                buffer_bytes = self._allocate_buffers(step, launch)
+            l1_bytes = l1.held_bytes + buffer_bytes
+            self._held.append((dram.held_bytes, l1_bytes, small.held_bytes, host.held_bytes))
+            for name in self._uses[at]:
+                if last[name] == at and name not in resident and not buffers[name].kept:
+                    banks[buffers[name].memory].free(name)
+            if l1.blocks:  # A tensor that found no room must not make later ops fail as well.
+                l1.free_overflow()
+
+    def _allocate_residents(self, steps: Iterable[int]) -> None:
+        """Allocate the weights and the inputs, which are there from the start to the end."""
+        banks, resident, seen = self._allocator.banks, self._resident, set[str]()
+        for step in steps:
+            group, _, reads, writes = self.program.nodes[step]
+            for slot, name in enumerate(reads):
+                if name not in seen:
+                    seen.add(name)
+                    resident.add(name)
+                    size_bytes, memory = self._sequences[step].storage[slot]
+                    if not banks[memory].allocate(name, size_bytes * group.count) or memory == L1:
+                        self._check_tensor(step, name, slot)
+            seen.update(writes)
+
+    def _allocate_buffers(self, step: int, launch: TtnnLaunch) -> int:
+        """Give a launch its room in L1_SMALL, and return the size of its circular buffers."""
+        allocator, op = self._allocator, self._name_op(step)
+        self._record(step, allocator.allocate_small(op, launch.counters, launch.small_bytes))
+        buffer_bytes = allocator.grant_buffers(launch.buffer_bytes, launch.spare_bytes)
+        self._record(step, allocator.check_buffers(op, buffer_bytes))
+        return buffer_bytes
+
+    def _check_tensor(self, step: int, name: str, slot: int) -> None:
+        tensor = self._sequences[step].slots[slot]
+        self._record(step, self._allocator.check_tensor(self._name_op(step), name, tensor))
+
+    def _name_op(self, step: int) -> str:
+        return self.program.nodes[step].group.head.name
+
+    def _record(self, step: int, failure: Failure | None) -> None:
+        # A kernel that was traced did fit, whatever is guessed here of its shards.
+        if failure is None or self.program.nodes[step].signature.mode == TRACED:
+            return
+        self.failures.setdefault((step, failure.memory), failure)
+        if step not in self.crowding:
+            blocks = self._allocator.banks[L1].blocks.items()
+            writers = (
+                (size_bytes, self._steps[self._first[str(name)]])
+                for name, (_, size_bytes) in blocks
+                if name not in self._resident
+            )
+            self.crowding[step] = [each for each in writers if each[1] != step]
+
+    def _check_steady(self) -> None:
+        """Raise `NotSteadyError` unless the instances that a repeat hides can change no verdict."""
+        before = [self._blocks_at[repeat.start] for repeat in self.program.repeats]
+        after = [self._blocks_at[repeat.stop] for repeat in self.program.repeats]
+        for memory, bank in self._allocator.banks.items():
+            if all(old[memory] == new[memory] for old, new in zip(before, after, strict=True)):
+                continue
+            # In L1, addresses also decide the size of circular buffers.
+            peak_bytes = max(self.held_bytes[memory])
+            if memory == L1 or 0 <= bank.capacity_bytes - peak_bytes < self._bound_holes(memory):
+                raise NotSteadyError
+
+    def _bound_holes(self, memory: str) -> int:
+        """Return a bound on the bytes that first fit loses to holes, with the repeats written out.
+
+        A block passes only holes that are smaller than itself, and there is at most one for each
+        live block. After the last repeat, the bound simply lets no block be freed.
+        """
+        program, largest_bytes, tail_bytes = self.program, 0, 0
+        changes = [0] * (len(program.kernels) + 1)
+        for at, (kernel, count) in enumerate(zip(program.kernels, program.counts, strict=True)):
+            storage = self._sequences[self._steps[at]].storage
+            for name, slot in zip(kernel.writes, kernel.launch.writes, strict=False):
+                if storage[slot].memory != memory:
+                    continue
+                if at < program.repeats[-1].stop:
+                    largest_bytes = max(largest_bytes, storage[slot].size_bytes)
+                else:
+                    tail_bytes += storage[slot].size_bytes
+                if program.buffers[name].kept:
+                    changes[at] += count
+                else:
+                    changes[at] += 1
+                    changes[self._last[name] + 1] -= 1
+        return max(accumulate(changes)) * largest_bytes + tail_bytes
+
+    def _measure_occupancy(self) -> Iterator[Occupancy]:
+        failed = {memory for _, memory in self.failures}
+        for memory, held_bytes in self.held_bytes.items():
+            banks = self.chip.dram_banks if memory == DRAM else 1
+            yield Occupancy(
+                device=HOST if memory == SYSTEM else TENSIX,
+                level=memory,
+                held_bytes=[banks * each for each in held_bytes] if banks > 1 else held_bytes,
+                capacity_bytes=banks * self._allocator.banks[memory].capacity_bytes,
+                fits=memory not in failed,
+                per_core=memory in (L1, L1_SMALL),
+            )
