@@ -22,7 +22,7 @@ from placesim.ir.sizes import Sizes, offer
 
 
 class Format(Protocol):
-    """What a format's module provides."""
+    """The interface of a format's module."""
 
     def recognises(self, source: Source) -> bool:
         """Return whether the text is meant to be of this format, whole or not."""
@@ -203,7 +203,10 @@ def _by_its_format(source: Source) -> Graph | Trace:
 
 
 def _has_only_a_header(source: Source) -> bool:
-    """Op tables are recognised by their rows, so none of their readers claims an empty one."""
+    """Return whether the source is an op table with a header and no rows.
+
+    Op tables are recognised by their rows, so none of their readers claims an empty one.
+    """
     match source.json:
         case {"rows": []} | {"data": []} | {"args": []} | {"inputs": []}:
             return True

@@ -44,7 +44,7 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 
 
 def evaluate(expression: str, symbols: Mapping[str, int]) -> list[int]:
-    """The value of each comma-separated part. Only arithmetic on `symbols` is understood."""
+    """Return the value of each comma-separated part of an integer expression over `symbols`."""
     try:
         return [_value(part, symbols) for part in _parts(expression)]
     except _FAILURES:

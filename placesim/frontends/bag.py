@@ -16,7 +16,7 @@ from placesim.ir.uncounted import Uncounted
 
 
 class Bag:
-    """Collects an op table's rows. One that cannot be read is skipped, and listed as uncounted."""
+    """A collector of an op table's rows. One that cannot be read is listed as uncounted."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []

@@ -1,4 +1,4 @@
-"""Choosing one function of a program that has several, and the limits on inlining the others."""
+"""The choice of one function of a program that has several, and the limits on inlining."""
 
 from collections.abc import Collection
 
@@ -7,13 +7,13 @@ from placesim.formatting import list_names
 
 MAX_CALL_DEPTH = 50
 MOST_PREFIX_CHARACTERS = 500
-"""Of a call's name, which goes before the name of all that is inlined."""
+"""The limit on a call's name, which is the prefix of every name that is inlined."""
 
 
 def choose(
     names: Collection[str], wanted: str | None, default: str = "main", most_named: int = 4
 ) -> tuple[str, list[str]]:
-    """The function to read, and a warning if the user did not say to leave the others out."""
+    """Return the function to read, and a warning if others are left out without being asked."""
     if not names:
         raise PlacesimError("the program has no function")
     if wanted is not None:

@@ -26,12 +26,12 @@ _PACKAGE = "coremltools"
 
 
 def recognises(source: Source) -> bool:
-    """Whether the bytes are Core ML's Model message."""
+    """Return whether the bytes are Core ML's Model message."""
     return max(protobuf.top_level_fields(source.stream), default=0) >= _FIRST_MODEL_FIELD
 
 
 def read(source: Source) -> Graph:
-    """The graph of one function of the model's ML program. Weight files are not opened."""
+    """Return the graph of one function of the model's ML program. Weight files are not opened."""
     _check_is_program(protobuf.top_level_fields(source.stream))
     model = _parsed(files.read_all(source.stream))
     program, description = model.mlProgram, model.description
@@ -65,7 +65,7 @@ def _parsed(data: bytes) -> Any:
 
 
 def _schema() -> Any:
-    """coremltools' protobuf classes, without the rest of it.
+    """Import coremltools' protobuf classes without the rest of the package.
 
     The package's own code imports every framework that is installed, which takes seconds and logs
     warnings. So an empty module stands in for it, and a later import of it shares these classes.

@@ -104,12 +104,12 @@ class Plan(Record):
 
 
 def recognises(source: Source) -> bool:
-    """Whether the text is JSON that says it is a plan."""
+    """Return whether the text is JSON that says it is a plan."""
     return f'"{FORMAT}"' in source.text and (source.json or {}).get("format") == FORMAT
 
 
 def read(source: Source) -> Graph:
-    """The graph that `write` was given."""
+    """Return the graph that a plan holds, as it was given to `write`."""
     graph = _graph(source.json or {}, source.name)
     if graph.structure != "chain" and (asked := offer(source.dims, ())):
         raise no_such_size(min(asked), "a plan's shapes are fixed")
@@ -186,7 +186,7 @@ def _respell(op: Op) -> Op:
 
 
 def write(graph: Graph) -> str:
-    """The plan of a graph, with a line for each tensor and op so that plans diff well.
+    """Return the plan of a graph, with a line for each tensor and op so that plans diff well.
 
     It has the lowest version that can hold the graph, so that older releases read what they can.
     """
@@ -288,7 +288,7 @@ def _op_fields(op: Op) -> dict[str, Any]:
 
 
 def _fields(record: Any, *left_out: str) -> dict[str, Any]:
-    """The fields of a dataclass that differ from their defaults."""
+    """Return the fields of a dataclass that differ from their defaults."""
     return {
         field.name: value
         for field in dataclasses.fields(record)

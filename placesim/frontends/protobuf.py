@@ -1,4 +1,4 @@
-"""Telling protobuf files apart without their schemas, which come with optional packages."""
+"""Helpers that tell protobuf files apart without their schemas, which are in optional packages."""
 
 import io
 from typing import Any, BinaryIO

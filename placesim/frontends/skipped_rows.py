@@ -40,7 +40,10 @@ def report_cut(place: str | None) -> Iterator[Uncounted]:
 
 
 def may_be_wanted(model: str | None, wanted: str | None) -> bool:
-    """Return whether a row of `model` may be among those that --model picks. None is any model."""
+    """Return whether a row of `model` may be among those that --model selects.
+
+    None is any model.
+    """
     return not (model and wanted) or f"/{model}".lower().endswith(f"/{wanted}".lower())
 
 

@@ -70,9 +70,7 @@ class Source:
 
     @property
     def is_last_record_cut(self) -> bool:
-        """Return whether the text is JSON Lines that end within a record, which `records` leaves
-        out.
-        """
+        """Whether the text is JSON Lines that end within a record, which `records` leaves out."""
         return self._table[1]
 
     @cached_property

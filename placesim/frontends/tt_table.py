@@ -36,7 +36,7 @@ _LEAST_OPERANDS = {"conv": 2, "matmul": 2, "gather": 2, "scatter": 2, "elementwi
 
 
 def read(source: Source) -> Graph:
-    """Read an op table as a bag, with one op for each row that has a tensor."""
+    """Read an op table, with one op for each row that has a tensor."""
     bag, handles = Bag(), 0
     for place, cells in _json_rows(source) if source.records else _rows(source.text):
         if cells is None:

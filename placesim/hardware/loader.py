@@ -209,7 +209,7 @@ def _is_platform(path: Path, text: str) -> bool:
 
 
 def _read_layer(path: Path) -> tuple[_Figures, Path | None]:
-    """One file's figures, and the file that it extends."""
+    """Return the figures of one file, and the path of the file that it extends, if any."""
     text = files.read_text(path, is_utf_8=_FOLDER in path.parents)
     if _is_platform(path, text):
         return _of_platform(path, text)

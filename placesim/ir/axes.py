@@ -16,15 +16,18 @@ class Link(NamedTuple):
 
     ends: Sequence[End]
     field: str = ""
-    """The one of the op's named dimensions that counts it."""
+    """The field of the op's `dims` that holds the size of these axes, if any."""
     repeated: Sequence[End] = ()
-    """Axes of size 1 that are broadcast along it. They need not follow it."""
+    """Axes of size 1 that are broadcast along `ends`, and need not grow with them."""
 
 
 def apply_rule(
     rule: Callable[[Op, Sequence[Shape]], Iterator[Link]], op: Op, is_batch: bool
 ) -> list[Link]:
-    """The links of any op but a reshape. Only along a sequence may an op pick one position."""
+    """Return the links that `rule` finds in an op that is no reshape.
+
+    A slice may take one position along a sequence, but not along a batch.
+    """
     shapes = [tensor.shape for tensor in (*op.inputs, *op.outputs)]
     if not op.inputs or not op.outputs or op.operator == "shape":
         return [Link([(at, axis)]) for at, shape in enumerate(shapes) for axis in range(len(shape))]
@@ -42,7 +45,7 @@ def apply_rule(
 
 
 def is_reshape(op: Op) -> bool:
-    """Whether it regroups the axes of its input, and keeps the order of the values."""
+    """Return whether the op regroups the axes of its input and keeps the values in order."""
     is_whole = op.inputs and [t.elements for t in op.outputs] == [op.inputs[0].elements]
     return bool(is_whole) and op.kind == "view" and op.operator not in ("broadcast", "empty")
 
@@ -89,7 +92,7 @@ def link_pointwise(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
 
 
 def link_unchanged(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
-    """An axis of the first operand lives on where a result has it unchanged."""
+    """Yield a link for each axis of the first operand whose size a result keeps."""
     first, x = len(op.inputs), shapes[0]
     for axis, size in enumerate(x):
         same = [at for at in range(first, len(shapes)) if shapes[at][axis : axis + 1] == (size,)]
@@ -98,14 +101,20 @@ def link_unchanged(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
 
 
 def _mapped(op: Op, places: Sequence[int | None]) -> Iterator[Link]:
-    """Axis i of the first operand becomes axis places[i] of each result, or is used up."""
+    """Yield a link from axis i of the first operand to axis `places[i]` of each result.
+
+    A place of None means that the op consumes the axis.
+    """
     results = range(len(op.inputs), len(op.inputs) + len(op.outputs))
     for axis, place in enumerate(places):
         yield Link([(0, axis), *((at, place) for at in results if place is not None)])
 
 
 def _without(x: Shape, out: Shape, dropped: Sequence[int] | None) -> list[int | None] | None:
-    """Where the axes of x are in `out`. If nothing says which are gone, they are the last."""
+    """Return the position in `out` of each axis of `x`, or None if the shapes do not fit.
+
+    A dropped axis has the position None. Without `dropped`, the earliest axes that match are kept.
+    """
     places: list[int | None] = []
     at = 0
     for axis, size in enumerate(x):
@@ -196,7 +205,11 @@ def link_gather(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
 
 
 def link_update(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
-    """What is written grows with its target where it spans it, and alone where it is a part."""
+    """Yield the links of an in-place update.
+
+    The written values grow with their target along an axis that they span, and alone along any
+    other.
+    """
     x, others = shapes[0], range(1, len(op.inputs))
     for link in link_unchanged(op, shapes):
         axis = link.ends[0][1]
@@ -228,7 +241,10 @@ def link_matmul(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
 
 
 def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str]]:
-    """A name for each axis of the two operands and the result. Nothing if they are not known."""
+    """Return the einsum labels of a matmul's two operands and result.
+
+    All three lists are empty if the labels cannot be inferred.
+    """
     x, y, _ = shapes
     given, arrow, result = str(op.attrs.get("equation", "")).replace(" ", "").partition("->")
     if arrow and given.count(",") == 1:

@@ -1,4 +1,4 @@
-"""Putting a framework's graph together op by op, with the folding that every compiler does."""
+"""The builder with which readers assemble a graph op by op, folding constants as they go."""
 
 import math
 import shlex
@@ -37,7 +37,7 @@ def make_op(
     module: str | None = None,
     scalars: Mapping[str, Number] | None = None,
 ) -> Op:
-    """An op of any vocabulary. An `operator` of None is an unknown one.
+    """Build an op of any source vocabulary. An `operator` of None makes an unknown op.
 
     Without `dims`, they are read off operands that are in MIL's axis order.
     """
@@ -90,13 +90,13 @@ def cut_text(place: str, count: int) -> Uncounted:
 
 
 class Builder:
-    """Collects inputs, parameters and ops. An op on constants alone becomes a constant."""
+    """A graph under construction. An op that reads only constants is folded into a constant."""
 
     def __init__(self) -> None:
         self.inputs: list[Tensor] = []
         self.parameters: list[Tensor] = []
         self.placeholders: dict[str, Tensor] = {}
-        """Where one repeated value stands in for a product's weights, those weights."""
+        """The dense weights of matmuls and convs, by the name of the splat that stands in."""
         self.ops: list[Op] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -119,9 +119,10 @@ class Builder:
         return weight
 
     def add(self, op: Op, *, once: bool = False) -> tuple[Tensor, ...]:
-        """The op's outputs as later ops are to read them. `once` folds any known op.
+        """Add an op, and return its outputs as later ops must read them.
 
-        An op whose module is None gets that of its operands. The outermost module is ''.
+        With `once`, any known op is folded into constants. An op whose module is None gets that of
+        its operands. The outermost module is ''.
         """
         self._results += len(op.outputs) or 1
         self._operands += len(op.inputs)
@@ -141,7 +142,7 @@ class Builder:
         return op.outputs
 
     def graph(self, name: str, outputs: Sequence[Tensor], **fields: Any) -> Graph:
-        """The graph so far. `fields` are further fields of `Graph`."""
+        """Return the graph that has been built so far. `fields` are further fields of `Graph`."""
         notes = list(self.notes)
         if self._folded:
             if not self.ops and not fields.get("cut_off"):
@@ -168,13 +169,14 @@ class Builder:
         )
 
     def _in_full(self, tensor: Tensor) -> Tensor:
+        """Return dense weights for a constant of one repeated value, and any other unchanged."""
         if not tensor.constant or not tensor.strides or any(tensor.strides):
             return tensor
         dense = replace(tensor, name=f"{tensor.name}:dense", strides=None)
         return self.placeholders.setdefault(tensor.name, dense)
 
     def _module_of(self, op: Op) -> str | None:
-        """That of its weights, or else of what it reads."""
+        """Return the module of the op's weights, or else that of its other inputs."""
         found = None
         for tensor in op.inputs:
             if (module := self._modules.get(tensor.name)) and tensor.constant:
@@ -184,14 +186,17 @@ class Builder:
 
 
 def _is_finite(value: Attribute) -> bool:
-    """A plan is JSON, which has no infinity. No cost depends on such a setting."""
+    """Return whether an attribute has no infinity or NaN, which a plan's JSON cannot hold."""
     if isinstance(value, tuple):
         return float not in map(type, value) or all(map(_is_finite, value))
     return not isinstance(value, float) or math.isfinite(value)
 
 
 def _broadcast(source: Tensor, result: Tensor, axes: Attribute | None) -> Tensor:
-    """`result` as a view of `source`, whose axes become its `axes`, or else its last ones."""
+    """Return `result` as a broadcast view of `source`.
+
+    The axes of `source` become the result's `axes`, or else its last ones.
+    """
     if source.elements == result.elements and not source.strides:
         return result
     rank = len(result.shape)

@@ -20,7 +20,7 @@ class Choice:
 
     @property
     def is_tuned(self) -> bool:
-        """Whether it asks for more than a device."""
+        """Whether the choice sets anything besides the device."""
         return bool(self.layout or self.tiling or self.fidelity or self.program)
 
 

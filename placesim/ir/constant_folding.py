@@ -35,14 +35,18 @@ _MODIFIERS = frozenset({"alpha", "rounding_mode"})
 
 
 def can_fold(op: Op) -> bool:
-    """Products stay, so that FLOPs are the file's. So do unknown ops, so that they are listed."""
+    """Return whether the op reads only constants and may be evaluated at compile time.
+
+    Multiply-accumulate ops stay, so that the FLOPs are the file's. Unknown ops stay, so that they
+    are reported.
+    """
     if op.dims or op.kind in ("unknown", "collective") or op.operator.startswith("random_"):
         return False
     return bool(op.outputs) and all(tensor.constant for tensor in op.inputs)
 
 
 def results(op: Op) -> tuple[Tensor, ...]:
-    """The op's outputs as constants. What was a broadcast or was quantised stays as small."""
+    """Return the op's outputs as constants. Broadcast and quantised ones keep their stored size."""
     value = None
     if len(op.outputs) == 1 and (numbers := _evaluate(op)):
         value = pack_value(numbers, op.outputs[0].elements, op.outputs[0].dtype)
@@ -57,7 +61,7 @@ def expand_value(tensor: Tensor) -> tuple[Number, ...] | None:
 
 
 def held_along(tensor: Tensor, axes: Container[object]) -> Tensor:
-    """The tensor as a broadcast of values that differ only along `axes`."""
+    """Return the tensor as a broadcast of values that differ only along `axes`."""
     held = tuple(size if axis in axes else 1 for axis, size in enumerate(tensor.shape))
     if held == tensor.shape:
         return tensor

@@ -26,7 +26,7 @@ class ConvDims:
     groups: int = 1
     transposed: bool = False
     passes: int = 1
-    """Products of this size: a backward op has one for each gradient of input and weight."""
+    """How many convolutions of this size the op runs. A backward op runs one for each gradient."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.kernel) == len(self.in_size) == len(self.out_size):
@@ -84,7 +84,7 @@ class AttentionDims:
 
     @property
     def macs(self) -> int:
-        """Multiply-accumulates of both products."""
+        """Multiply-accumulates of both matmuls."""
         return self.scores * (self.key_size + self.value_size)
 
 

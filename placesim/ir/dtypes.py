@@ -13,7 +13,7 @@ class DType:
     shared_bits: int = 0
 
     def size_bytes(self, elements: int) -> int:
-        """The packed size of `elements` values, rounded up to whole blocks and bytes."""
+        """Return the packed size of `elements` values, rounded up to whole blocks and bytes."""
         blocks = (elements + self.block - 1) // self.block
         return (blocks * (self.block * self.bits + self.shared_bits) + 7) // 8
 
@@ -42,7 +42,7 @@ _STRUCT_CODES = {
 
 
 def is_float(dtype: str) -> bool:
-    """Whether it is an IEEE-like float or a block float."""
+    """Return whether a dtype is an IEEE-like float or a block float."""
     return dtype.startswith(("fp", "bf"))
 
 

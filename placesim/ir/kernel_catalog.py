@@ -49,7 +49,7 @@ Catalog = tuple[OpBinaries, ...]
 
 
 def slot_text(slot: Slot | None) -> str:
-    """'fp16', or 'fp16:FRACTAL_NZ'."""
+    """Return a slot's dtype, with its format unless that is ND, as in 'fp16:FRACTAL_NZ'."""
     if slot is None:
         return "none"
     return slot.dtype if slot.format == "ND" else f"{slot.dtype}:{slot.format}"

@@ -7,14 +7,14 @@ from placesim.ir.dims import AttentionDims, ConvDims, Dims, MatmulDims
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    """How the work of one kind of op is counted."""
+    """The rules by which the work of one kind of op is counted."""
 
     flops_per_element: int = 0
     dims: type[Dims] | None = None
     """The named dimensions that give its multiply-accumulates."""
     flop_group: str = "other"
     reads_part: bool = False
-    """It touches only as much of an operand as it writes."""
+    """Whether the op reads only as much of an operand as it writes."""
 
 
 FLOP_GROUPS = ("conv", "matmul", "attention", "other")

@@ -1,4 +1,4 @@
-"""Grouping by module, and by model in a table that mixes several."""
+"""The grouping of ops by module, and by model in an op table that mixes several."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +12,10 @@ NO_MODULE = "(none)"
 
 
 def groups(graph: Graph, modules: Iterable[str | None]) -> dict[str | None, str]:
-    """Each module's group: its first name below what all share. A model is a group of its own."""
+    """Return the group of each module, which is its first name below the prefix that all share.
+
+    In an op table, each model is a group of its own.
+    """
     named = dict.fromkeys(modules)
     if graph.is_op_table:
         return {module: module or NO_MODULE for module in named}
@@ -30,13 +33,16 @@ def groups(graph: Graph, modules: Iterable[str | None]) -> dict[str | None, str]
 
 
 def models(graph: Graph) -> dict[str, int]:
-    """The op count of each model of a table."""
+    """Return the op count of each model of an op table, the largest first."""
     names = (op.module for op in graph.ops if op.module and graph.is_op_table)
     return dict(Counter(names).most_common())
 
 
 def only_model(graph: Graph, wanted: str) -> Graph:
-    """The ops of one model of a table. Its name may leave out the suite, as in 'resnet18'."""
+    """Return an op table with the ops of one model alone.
+
+    The model's name may leave out its suite, as in 'resnet18'.
+    """
     known = models(graph)
     if not known:
         raise PlacesimError(f"--model {wanted}: this file holds one model only")

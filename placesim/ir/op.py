@@ -86,7 +86,7 @@ class Op:
         return KINDS[self.kind].flops_per_element * largest * self._halvings()
 
     def _halvings(self) -> int:
-        """The stages of an FFT over its `axes`, and 1 for any other op."""
+        """Return the number of stages of an FFT over its `axes`, and 1 for any other op."""
         if self.kind != "fft" or not self.inputs:
             return 1
         given, shape = self.attrs.get("axes", -1), self.inputs[0].shape
@@ -108,13 +108,16 @@ class Op:
 
 
 def form_of(op: Op) -> Hashable:
-    """All of an op but its names and its record. The layers of a model repeat a few forms."""
+    """Return a key that is equal for ops that differ only in their names and records."""
     what = (op.kind, op.type, op.same_as, op.dims, op.roles, len(op.inputs), *op.attrs.items())
     return what, *map(_UNNAMED, op.inputs), *map(_UNNAMED, op.outputs)
 
 
 def touched_fraction(op: Op, operand: Tensor) -> float:
-    """How much of an operand the op reads: a gather takes a few rows of its table, not all."""
+    """Return the fraction of an operand that the op reads.
+
+    A gather reads only a few rows of its table.
+    """
     if op.kind == "update" and operand == op.inputs[0]:
         return 0.0
     if not KINDS[op.kind].reads_part or not operand.elements:

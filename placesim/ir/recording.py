@@ -47,7 +47,7 @@ class Recorded:
         return device_of(self.backend)
 
     def estimates_on(self, device: str) -> dict[str, float]:
-        """The estimates of one device's backends."""
+        """Return the vendor's estimate in ms for each backend of one device."""
         return {name: ms for name, ms in self.estimates_ms.items() if device_of(name) == device}
 
 
@@ -107,5 +107,5 @@ class Recording:
 
 
 def device_of(backend: str) -> str:
-    """'cpu' for 'cpu/bnns'."""
+    """Return the device of a backend, such as 'cpu' for 'cpu/bnns'."""
     return backend.partition("/")[0]

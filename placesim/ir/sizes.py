@@ -8,22 +8,25 @@ from placesim.ir.graph import Graph
 from placesim.ir.uncounted import Uncounted
 
 CARRIED = ("batch", "seq")
-"""What can be carried through a graph whose source has no such dimension."""
+"""The sizes that can be propagated through a graph whose source has no such dimension."""
 
 
 class Sizes(dict[str, int]):
-    """Sizes by name, from a caller who carries through the graph any that the source leaves."""
+    """The sizes that a user asks for, by name.
+
+    The caller propagates through the graph any size that the source does not set.
+    """
 
     offered: tuple[str, ...] = ()
     """The dimensions that the source has."""
     open_axes: Mapping[str, str] = {}
     """The dimension that sets each dynamic 'INPUT.AXIS', where none is called 'batch'."""
     read_again: Callable[["Sizes"], Graph]
-    """Where any are offered, this gives the graph at other sizes, and opens no file."""
+    """A function that gives the graph at other sizes and opens no file, if any are offered."""
 
 
 def can_carry(name: str) -> bool:
-    """Return whether this is one of `CARRIED`, or has the form 'INPUT.AXIS'."""
+    """Return whether a size's name is one of `CARRIED`, or has the form 'INPUT.AXIS'."""
     return name in CARRIED or bool(re.fullmatch(r".+\.\d+", name))
 
 
@@ -34,7 +37,10 @@ def offer_axes(asked: Mapping[str, int], open_axes: Mapping[str, str]) -> None:
 
 
 def offer(asked: Mapping[str, int], names: Iterable[str]) -> dict[str, int]:
-    """The sizes that are for a source with these dimensions to set, or to refuse."""
+    """Record that a source has the dimensions `names`, and return the sizes for it to handle.
+
+    The source must set or refuse each of them. The caller propagates the others.
+    """
     if not isinstance(asked, Sizes):
         return dict(asked)
     asked.offered = tuple(names)
@@ -42,7 +48,7 @@ def offer(asked: Mapping[str, int], names: Iterable[str]) -> dict[str, int]:
 
 
 def no_such_size(name: str, cause: str) -> PlacesimError:
-    """The error of a source that has no flexible dimension."""
+    """Return the error for a `--dim` on a source that has no flexible dimension."""
     return PlacesimError(f"--dim {name}: {cause}. Only batch, seq and INPUT.AXIS can be changed")
 
 

@@ -55,7 +55,7 @@ class Costs:
     'producers': a device that `copies` pays once for each result that enters or leaves it."""
 
     def check(self, ops: Collection[str]) -> None:
-        """Refuse what does not go with the graph's ops, or with itself."""
+        """Raise if the costs do not match the graph's ops, or contradict each other."""
         names = self._device_names()
         if odd := self.tasks.keys() ^ set(ops):
             raise PlacesimError(f"'{min(odd)}' must be both an op and a task with costs")

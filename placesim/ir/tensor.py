@@ -45,7 +45,7 @@ class Layout:
             raise PlacesimError("a layout's block and shard grid need sizes of at least 1")
 
     def padded_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """`shape` in storage order, rounded up to whole blocks."""
+        """Return `shape` in storage order, rounded up to whole blocks."""
         sizes = [shape[axis] for axis in self.order] if self.order else list(shape)
         sizes = [1] * (len(self.block) - len(sizes)) + sizes
         block = (1,) * (len(sizes) - len(self.block)) + self.block
@@ -135,12 +135,12 @@ class Tensor:
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether its values lie in row-major order with no gaps. Broadcast axes do not count."""
+        """Whether its values are stored row-major with no gaps. Broadcast axes do not count."""
         return self._run(self._stepped()[::-1]) == math.prod(self.held_shape) or not self.elements
 
     @property
     def fetched_bytes(self) -> int:
-        """What one pass over it reads. Gaps between its values waste a part of each burst."""
+        """The bytes that one pass over it reads. Gaps between values waste part of each burst."""
         if not self.strides or not self.elements:
             return self.stored_bytes
         axes, size_bytes = sorted(self._stepped()), DTYPES[self.dtype].size_bytes
@@ -150,13 +150,13 @@ class Tensor:
         return max(self.stored_bytes, min(bursts * BURST_BYTES, size_bytes(span)))
 
     def _stepped(self) -> list[tuple[int, int]]:
-        """(stride, size) of each axis along which values differ."""
+        """Return the stride and the size of each axis along which the values differ."""
         axes = zip(self.strides or dense_strides(self.shape), self.shape, strict=True)
         return [(abs(step), size) for step, size in axes if step and size > 1]
 
     @staticmethod
     def _run(axes: list[tuple[int, int]]) -> int:
-        """How many values lie side by side, going through the axes in this order."""
+        """Return how many values are contiguous when the axes are walked in the given order."""
         run = 1
         for step, size in axes:
             if step != run:
@@ -189,11 +189,11 @@ def pack_value(numbers: Sequence[Any], elements: int, dtype: str) -> tuple[Numbe
 
 
 def check_rank(rank: int) -> None:
-    """For a reader that does arithmetic on a shape before it is a tensor's."""
+    """Raise if a rank is over the limit, before a reader does arithmetic on such a shape."""
     if rank > MAX_RANK:
         raise PlacesimError(f"a tensor has rank {rank}; the limit is {MAX_RANK}")
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The strides of a row-major tensor."""
+    """Return the strides of a row-major tensor, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

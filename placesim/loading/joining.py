@@ -1,4 +1,4 @@
-"""Giving a compute plan the shapes and edges of a graph, if the two really belong together."""
+"""The join that gives a compute plan the shapes and edges of a graph of the same model."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -23,7 +23,7 @@ _MOST_ZOO_DIFFERENCE_PCT = 5.0
 
 
 def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
-    """The graph with the plan's records. Raises if names or shares say it is another model."""
+    """Return the graph with the plan's records. Raise if names or shares show another model."""
     named = _by_output_name(plan, graph)
     ops = _paired(plan, graph, named)
     _check_inputs(plan, graph)
@@ -55,7 +55,7 @@ def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
 
 
 def recognise(plan: Graph) -> Graph | None:
-    """The plan with the shapes of the zoo model that matches it op for op and share for share."""
+    """Return the plan with the shapes of the zoo model that matches its ops and shares, or None."""
     matches = []
     for name, model in zoo.MODELS.items():
         graph = zoo.build(name, {}) if model.op_count == len(plan.ops) else None
@@ -104,7 +104,7 @@ def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: lis
 
 
 def _check_inputs(plan: Graph, graph: Graph) -> None:
-    """Times that were measured at one size say nothing of another."""
+    """Raise if the plan was made, and so timed, for inputs of other shapes than the graph's."""
     shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
     for tensor in plan.inputs:
         if shapes.get(tensor.name, tensor.shape) != tensor.shape:
@@ -115,14 +115,21 @@ def _check_inputs(plan: Graph, graph: Graph) -> None:
 
 
 def _by_output_name(plan: Graph, graph: Graph) -> _Pairs | None:
-    """The pairs, if the plan calls every op what the graph does, as Xcode's reports do."""
+    """Return each op of the plan with the graph's op of that name, or None if one has none.
+
+    Xcode's reports name their ops as the graph does.
+    """
     ops = dict(_keyed(graph))
     pairs = [(listed, ops.get(key)) for key, listed in _keyed(plan)]
     return pairs if all(op for _, op in pairs) else None
 
 
 def _keyed(graph: Graph) -> Iterator[tuple[Hashable, Op]]:
-    """An op without outputs is named after its position, so it goes by its turn in its type."""
+    """Yield each op with the key by which it is matched, which is usually its name.
+
+    An op without outputs is named after its position, so its key is its type and its ordinal within
+    that type.
+    """
     turns: Counter[str] = Counter()
     for op in graph.ops:
         nameless = op.name == f"{op.type}:{op.position}"
@@ -139,7 +146,10 @@ def _by_place(plan: Graph, graph: Graph) -> _Pairs:
 
 
 def _paired(plan: Graph, graph: Graph, named: _Pairs | None = None) -> list[Op]:
-    """The graph's ops under the plan's names, matched as `named`, or by position or order."""
+    """Return the graph's ops with the plan's names and records.
+
+    They are paired as `named` says, or else by position or order. Raise if they do not match.
+    """
     pairs = named or _by_place(plan, graph)
     most_unlisted = _MOST_UNLISTED_BY_NAME if named else _MOST_UNLISTED
     listed_as = {op.name: listed for listed, op in pairs if op}

@@ -1,4 +1,4 @@
-"""Getting a graph from whatever the user has, and saving one as a plan."""
+"""The functions that load a graph from whatever the user has, and save one as a plan."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from placesim.ir.sizes import Sizes, offer
 from placesim.loading import joining
 from placesim.loading.sizing import add_step, apply_sizes, check_sizes
 
-# The formats whose readers pick a function or a device themselves.
+# The formats whose readers select a function or a device themselves.
 _WITH_FUNCTIONS = (
     "tracy",
     "msprof",
@@ -59,7 +59,7 @@ def load(
 def load_timed(
     path: str | Path, graph: str | Path | None, dims: Mapping[str, int] | None
 ) -> Graph | Trace:
-    """Like `load`, but a trace keeps its times."""
+    """Read a model as `load` does, but return a file of timings as a `Trace`."""
     sizes = check_sizes(dims)
     found = _read(path, sizes) if is_zoo(path) else frontends.read_timed(path, sizes, None)
     if isinstance(found, Trace) and sizes:
@@ -74,14 +74,14 @@ def load_timed(
 
 
 def is_zoo(path: str | Path) -> bool:
-    """Whether it names a built-in model."""
+    """Return whether a path names a built-in model."""
     return isinstance(path, str) and path.startswith(zoo.PREFIX)
 
 
 def from_torch(
     module: Any, example_inputs: Any = (), *, example_kwargs: Mapping[str, Any] | None = None
 ) -> Graph:
-    """The graph of a PyTorch module, traced by `torch.export` at the example inputs' shapes.
+    """Return the graph of a PyTorch module, traced by `torch.export` at the example inputs' shapes.
 
     Args:
         module: A `torch.nn.Module`, which may be on the meta device, or an `ExportedProgram`.
@@ -101,6 +101,7 @@ def _shaped(
     dims: Sizes,
     function: str | None = None,
 ) -> Graph:
+    """Return the model with shapes from `graph`, a file beside it or the zoo, if it has none."""
     if graph is not None:
         if model.has_shapes or model.costs:
             own = "costs" if model.costs else "shapes"
@@ -132,6 +133,7 @@ def _read(path: str | Path, dims: Sizes, model: str | None = None) -> Graph:
 
 
 def _picks(graph: Graph) -> bool:
+    """Return whether the graph's reader has applied `--model` itself."""
     return (graph.format or "").startswith(_WITH_FUNCTIONS)
 
 

@@ -30,7 +30,7 @@ _VARIANTS = by_name(
 
 
 def of(op: Op) -> str:
-    """The class of the kernel that an op leads."""
+    """Return the cost class of the kernel that an op leads."""
     variant = _VARIANTS.get(op.operator)
     if op.kind == "conv" and isinstance(op.dims, ConvDims):
         variant = _conv_variant(op.dims)
@@ -38,18 +38,18 @@ def of(op: Op) -> str:
 
 
 def is_smooth(operator: str) -> bool:
-    """Whether it needs a series or a table for each element."""
+    """Return whether an operator needs a series or a table for each element."""
     return _VARIANTS.get(operator) == "smooth" or KIND_OF.get(operator) == "transcendental"
 
 
 def kind_of(cost_class: str) -> str:
-    """'conv' for 'conv-depthwise'."""
+    """Return the op kind of a cost class, such as 'conv' for 'conv-depthwise'."""
     return cost_class.partition("-")[0]
 
 
 @cache
 def lineage(cost_class: str) -> tuple[str, ...]:
-    """The class, and then its ancestors."""
+    """Return a cost class and then its ancestors, the nearest first."""
     if cost_class in (ANY, HOST):
         return (cost_class,)
     if cost_class in KINDS:

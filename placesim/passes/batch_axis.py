@@ -27,9 +27,9 @@ class Use(Enum):
     PICKED = auto()
     """An op takes one of its several positions, as each step of an unrolled loop does."""
     STACKED = auto()
-    """A product of two activations is done once for each of its values."""
+    """A matmul of two activations is done once for each of its values."""
     ROWS = auto()
-    """It runs along the rows of such a product, as the queries of an attention do."""
+    """It runs along the rows of such a matmul, as the queries of an attention do."""
 
 
 _MIXING = {Use.STEPS, Use.SOFTMAX, Use.CONTRACTED, Use.REDUCED, Use.PICKED}
@@ -45,7 +45,7 @@ _USE_OF_FIELD = {
 
 
 class Trial:
-    """One axis of an input, followed through the graph as if it were the batch."""
+    """The result of propagating one axis of an input through the graph as if it were the batch."""
 
     def __init__(self, graph: Graph, tensor: Tensor, axis: int) -> None:
         self.seed, self.size = InputAxis(tensor.name, axis), tensor.shape[axis]
@@ -54,12 +54,12 @@ class Trial:
 
     @property
     def is_sequence(self) -> bool:
-        """Whether a recurrence or an attention runs along it, be that one op or several."""
+        """Whether a recurrence or an attention runs along the axis, as one op or as several."""
         return Use.STEPS in self.uses or self.uses >= {Use.SOFTMAX, Use.CONTRACTED}
 
     @property
     def is_independent(self) -> bool:
-        """Whether every op can follow it, and none mixes values along it."""
+        """Whether every op can follow the axis, and none mixes values along it."""
         return not self.spread.refusal and not self.uses & _MIXING
 
 
@@ -165,7 +165,7 @@ def _find_uses(spread: Spread, known: Collection[object] = ()) -> Iterator[Use]:
 
 
 def _picks_one(op: Op) -> bool:
-    """Whether it drops an axis of its first operand by taking single positions, as `x[t]` does."""
+    """Return whether the op drops an axis of its first operand by indexing, as `x[t]` does."""
     is_indexing = op.kind in ("slice", "gather") and bool(op.inputs and op.outputs)
     return is_indexing and len(op.outputs[0].shape) < len(op.inputs[0].shape)
 
@@ -175,7 +175,11 @@ def _is_stack(tensor: Tensor) -> bool:
 
 
 def _choose_axis(graph: Graph, lead: Tensor, *, is_flexible: bool = False) -> Trial:
-    """The batch is axis 0 unless ops mix values along that, and leave another axis alone."""
+    """Return the trial of the main input's batch axis.
+
+    Raise if that is ambiguous. The batch is axis 0, unless ops mix values along that and leave
+    another axis alone.
+    """
     first = Trial(graph, lead, 0)
     is_mixed = bool(first.uses & _MIXING)
     # One sequence of N steps and N items of one step have the same shape.
@@ -212,7 +216,7 @@ def _choose_axis(graph: Graph, lead: Tensor, *, is_flexible: bool = False) -> Tr
 
 
 def _join_batch(spread: Spread, tensor: Tensor, main: Trial) -> tuple[InputAxis, Spread] | None:
-    """Find an axis of the batch's size that can grow with the batch, and follow it too."""
+    """Return an axis of an input that can grow with the batch, and the marks with it added."""
     for axis in _axes_by_likelihood(tensor, main):
         if tensor.shape[axis] != main.size:
             continue
@@ -237,7 +241,7 @@ def _find_vectors(graph: Graph, spread: Spread, size: int) -> Iterator[InputAxis
 
 
 def _broadcasts(spread: Spread, both: Spread) -> bool:
-    """Whether a newly marked tensor is an operand of an op that has the batch already."""
+    """Return whether a newly marked tensor is an operand of an op that has the batch already."""
     return any(
         any(each.name in spread.marks for each in op.outputs)
         and any(each.name in both.marks and each.name not in spread.marks for each in op.inputs)
@@ -246,7 +250,7 @@ def _broadcasts(spread: Spread, both: Spread) -> bool:
 
 
 def _find_tower(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -> Trial | None:
-    """Find the batch of an input that has layers of its own, and no axis in common with it."""
+    """Return the batch of an input that has its own layers and shares no axis with `main`."""
     if not _has_own_layers(graph, spread, tensor):
         return None
     for axis in _axes_by_likelihood(tensor, main)[:2]:
@@ -264,7 +268,7 @@ def _find_tower(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -> Tr
 
 
 def _has_own_layers(graph: Graph, spread: Spread, tensor: Tensor) -> bool:
-    """Whether the input passes through a layer with weights before it meets the batch."""
+    """Return whether the input passes through a layer with weights before it meets the batch."""
     own = {tensor.name}
     for op in graph.ops:
         is_batched = any(each.name in spread.marks for each in op.outputs)
@@ -276,7 +280,7 @@ def _has_own_layers(graph: Graph, spread: Spread, tensor: Tensor) -> bool:
 
 
 def _is_unexplained(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -> bool:
-    """Whether an input leads with the batch's size, and nothing shows that all items share it.
+    """Return whether an input leads with the batch's size, and nothing shows that it is shared.
 
     Such an input is not left behind in silence: the op that cannot follow it is refused.
     """
@@ -313,7 +317,10 @@ def _recurrent_states(graph: Graph) -> set[str]:
 
 
 def _possible_axes(tensor: Tensor) -> list[int]:
-    """The last axis of real numbers holds features. Tokens have no such axis."""
+    """Return the axes that may be the batch.
+
+    The last axis of real numbers holds features, and tokens have no such axis.
+    """
     count = len(tensor.shape) if _is_tokens(tensor) else len(tensor.shape) - 1
     return list(range(count))
 
@@ -345,7 +352,10 @@ def _is_tokens(tensor: Tensor) -> bool:
 
 
 def _has_batch(tensor: Tensor) -> bool:
-    """An empty tensor has none, and nor has a vector of real numbers or a lone one."""
+    """Return whether a tensor can have a batch axis.
+
+    An empty tensor, a scalar and a vector of real numbers cannot.
+    """
     least = 1 if _is_tokens(tensor) else 2
     return tensor.elements >= least and len(tensor.shape) >= least
 
@@ -356,7 +366,7 @@ def _has_sequence(tensor: Tensor) -> bool:
 
 
 def _lead(graph: Graph) -> Tensor | None:
-    """The input that the first large product works on. It is neither a mask nor a weight."""
+    """Return the input that the first large matmul or conv works on, which is no mask or weight."""
     if graph.structure != "dag" or len(graph.inputs) < 2:
         return next(iter(graph.inputs), None) if graph.structure == "dag" else None
     source = {each.name: each for each in graph.inputs}

@@ -1,4 +1,4 @@
-"""Following one dimension, such as the batch, from a graph's inputs to every tensor that has it."""
+"""The propagation of one dimension, such as the batch, from the inputs to all that has it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ class InputAxis(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """Where the dimension is in a tensor: a factor of an axis, with `inner` values inside it."""
+    """The place of the dimension in a tensor: a factor of `axis`, with `inner` values inside it."""
 
     axis: int
     inner: int = 1
@@ -44,9 +44,9 @@ class Spread:
     def __init__(self, graph: Graph, name: str, size: int, *, is_batch: bool) -> None:
         self.graph, self.name, self.size, self.is_batch = graph, name, size, is_batch
         self.refusal: str | None = None
-        """Why the first op that cannot follow cannot."""
+        """The error message of the first op that cannot follow, if any."""
         self.marks: dict[str | tuple[str, int], list[Mark]] = {}
-        """By a tensor's name, or for a constant by its op's name and its place in that."""
+        """The marks by tensor name, or for a constant by its op's name and its position."""
         self.links: dict[str, list[Link]] = {}
         self._users: dict[str, list[int]] = defaultdict(list)
         self._waiting: list[int] = []
@@ -80,11 +80,11 @@ class Spread:
                     self.refusal = self.refusal or str(error)
 
     def marks_at(self, op: Op, at: int) -> list[Mark]:
-        """Those of one of an op's tensors, counting its inputs and then its outputs."""
+        """Return the marks of the op's tensor `at`, counting its inputs and then its outputs."""
         return self.marks.get(_key(op, at), [])
 
     def of_link(self, op: Op, link: Link) -> list[Mark]:
-        """The marks of the first of a link's axes that has any."""
+        """Return the marks of the first of a link's axes that has any."""
         source = self._source(op, link)
         return self._on(op, source) if source else []
 
@@ -147,7 +147,7 @@ class Spread:
             raise self._refusal(op, rich, marks[-1].axis, _PAIRED)
 
     def _places(self, shape: Shape, after: int) -> Iterator[Mark]:
-        """Where the dimension can be, given how many values lie inside it."""
+        """Yield each place in `shape` where the dimension fits with `after` values inside it."""
         for axis, size in enumerate(shape):
             inner, rest = divmod(after, prod(shape[axis + 1 :]) or 1)
             if inner and not rest and size % (inner * self.size) == 0:

@@ -97,7 +97,10 @@ def _describe(name: str) -> str:
 
 
 def _resize_towers(graph: Graph, name: str, size: int, towers: list[list[InputAxis]]) -> Graph:
-    """Towers grow one after another, so that a product may pair the items of two of them."""
+    """Return the graph with each tower's axes at `size`, and a note of what changed.
+
+    Towers grow one after another, so that a matmul may pair the items of two of them.
+    """
     new, moved, constants, old = graph, list[InputAxis](), 0, size
     for tower in towers:
         if not tower or size_of(new, tower[0]) == size:
@@ -188,7 +191,7 @@ class _Growth:
             return op
         dims: Any = op.dims
         for link in (each for each in self.spread.links.get(op.name, ()) if each.field):
-            # A reader may count a product's leading axes among its rows, or as its batch.
+            # A reader may count a matmul's leading axes among its rows, or as its batch.
             is_stacked = link.field == "m" and dims.batch > 1 and self._is_outer(op, link.ends[0])
             field = "batch" if is_stacked or getattr(dims, link.field) % self._old else link.field
             for _ in self.spread.of_link(op, link):
@@ -205,7 +208,10 @@ class _Growth:
         return op.kind == "matmul" and end[1] < len(op.inputs[0].shape) - 2
 
     def _constant(self, tensor: Tensor, marks: Sequence[Mark]) -> Tensor:
-        """Other ops may need the constant as it is, so the grown one has a name of its own."""
+        """Return a marked constant at the new size, under a name of its own.
+
+        Other ops may still need the constant as it is.
+        """
         if not marks:
             return tensor
         grown = self._grown(tensor, marks)

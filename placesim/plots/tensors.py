@@ -15,7 +15,10 @@ _MOST_NUMBERED = 160
 
 
 def padding(tiling: Tiling, ax: Axes | None = None, *, planned: bool = True) -> Axes:
-    """Draw the tensors that lose most to padding, as planned or by default. Equal ones share a bar."""
+    """Draw the tensors that lose most to padding, as planned or by default.
+
+    Equal tensors share a bar.
+    """
     ax = style.axes_of(ax, 8, 3.6)
     tensors = tiling.tensors if planned else tiling.default_tensors
     groups: dict[Hashable, list[StoredTensor]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Tasks that are still to be placed, with what each choice would cost. All go by index."""
+"""Tasks that are still to be placed, and what each choice costs. Tasks and devices go by index."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,32 +31,35 @@ class Route(NamedTuple):
     """The parts of a copy's time that count towards the loads of its two ends."""
 
     def time_ms(self, size: float) -> float:
-        """The time of one copy."""
+        """Return the time that one copy of this size takes."""
         return self.latency_ms + size * self.ms_per_size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """A flow's source is listed before its targets. A device holds its tasks' bytes throughout."""
+    """The tasks and devices of a placement problem.
+
+    A flow's source is listed before its targets. A device holds the bytes of its tasks throughout.
+    """
 
     tasks: Sequence[str]
     devices: Sequence[str]
     costs_ms: Sequence[Sequence[float]]
-    """By task and device. Infinite where it cannot run."""
+    """The time of each task on each device, which is infinite where it cannot run."""
     flows: Sequence[Flow]
     routes: Sequence[Sequence[Route]]
-    """By source and target device. A device's route to itself is free."""
+    """The route from each device to each other. A device's route to itself is free."""
     sizes: Sequence[int]
     room: Sequence[float]
-    """By device. Infinite where there is no limit."""
+    """The capacity of each device in bytes, which is infinite where there is no limit."""
     groups: Sequence[int]
-    """By task, the first of the tasks that must share its device."""
+    """For each task, the first of the tasks that must share its device."""
     backward: frozenset[int] = frozenset()
     """The tasks that go through a pipeline in reverse."""
 
     @cached_property
     def inputs(self) -> list[list[tuple[int, float]]]:
-        """By task, each task that it needs, with the size of what it gets."""
+        """For each task, the tasks that it needs, each with the size of what it gets from them."""
         inputs: list[list[tuple[int, float]]] = [[] for _ in self.tasks]
         for source, targets, size in self.flows:
             for target in targets:
@@ -65,7 +68,7 @@ class Workload:
 
     @cached_property
     def outputs(self) -> list[list[tuple[int, float]]]:
-        """By task, each task that needs it, likewise."""
+        """For each task, the tasks that need it, each with the size of what they get from it."""
         outputs: list[list[tuple[int, float]]] = [[] for _ in self.tasks]
         for source, targets, size in self.flows:
             outputs[source] += [(target, size) for target in targets]
@@ -86,7 +89,7 @@ class Workload:
 
     @cached_property
     def options(self) -> list[list[int]]:
-        """By task, the devices on which its whole group can run."""
+        """For each task, the devices on which its whole group can run."""
         able = [[d for d, ms in enumerate(costs) if ms < inf] for costs in self.costs_ms]
         for task, group in enumerate(self.groups):
             if task != group:
@@ -94,23 +97,23 @@ class Workload:
         return [able[group] for group in self.groups]
 
     def held_bytes(self, assignment: Assignment) -> list[int]:
-        """By device."""
+        """Return the bytes that each device holds under an assignment."""
         held = [0] * len(self.devices)
         for device, size in zip(assignment, self.sizes, strict=True):
             held[device] += size
         return held
 
     def allows(self, assignment: Assignment) -> bool:
-        """Whether each task is with its group, where it can run, and every memory suffices."""
+        """Return whether each task is with its group, can run there, and fits in memory."""
         return all(
             device == assignment[group] and costs[device] < inf
             for device, group, costs in zip(assignment, self.groups, self.costs_ms, strict=True)
         ) and all(a <= b for a, b in zip(self.held_bytes(assignment), self.room, strict=True))
 
     def loads_ms(self, assignment: Assignment) -> list[float]:
-        """What each device spends on one input. In a pipeline the largest is the period.
+        """Return the time that each device spends on one input. The largest is a pipeline's period.
 
-        A sender pays once for a flow, at the dearest of its routes.
+        A sender pays once for a flow, at the most expensive of its routes.
         """
         loads = [0.0] * len(self.devices)
         for device, costs in zip(assignment, self.costs_ms, strict=True):
@@ -125,7 +128,7 @@ class Workload:
         return loads
 
     def problem(self, assignment: Assignment, order: Sequence[int]) -> Problem:
-        """What the simulator is to run, with the tasks in `order`."""
+        """Return the scheduling problem of an assignment, with the tasks in `order`."""
         reads: list[list[str]] = [[] for _ in self.tasks]
         writes: list[list[str]] = [[] for _ in self.tasks]
         transit_ms = {}

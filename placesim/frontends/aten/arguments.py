@@ -18,7 +18,7 @@ _FORM = "the arguments are not of the form ((T([2, 3], f16), ...), {...})"
 
 
 def parse(text: str, name: str) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the keyword arguments. Tensors are named after `name`."""
+    """Return a logged call's positional and keyword arguments. Tensors are named after `name`."""
     if len(text) > _MOST_CHARACTERS:
         raise PlacesimError(f"the arguments are over the limit of {_MOST_CHARACTERS:,} characters")
     try:

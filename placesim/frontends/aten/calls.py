@@ -64,7 +64,7 @@ class Call:
         return "conv_transpose" if operator == "conv" and self.args.get("transposed") else operator
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor among the arguments, with its argument's name."""
+        """Yield every tensor among the arguments, with its argument's name."""
         for role, arg in self.args.items():
             if isinstance(arg, Tensor):
                 yield role, arg
@@ -74,7 +74,7 @@ class Call:
     def op(
         self, name: str, outputs: Sequence[Tensor], module: str | None = None, eager: bool = False
     ) -> Op:
-        """The op, as it runs in a compiled graph or else in eager PyTorch."""
+        """Return the call as an op of a compiled graph, or with `eager` as PyTorch runs it."""
         operands = [pair for pair in self.tensors() if not pair[0].startswith("_")]
         operands.sort(key=lambda pair: pair[0] not in ("x", "query"))
         with translate_errors():
@@ -167,7 +167,10 @@ class Call:
                 attrs["scales"] = tuple(last)
 
     def _recurrent(self, passes: int) -> MatmulDims:
-        """Each step multiplies by every weight matrix of every layer and direction."""
+        """Return the matmul dimensions of a recurrent op.
+
+        Each step multiplies by every weight matrix of every layer and direction.
+        """
         *steps, _ = self.args["x"].shape
         batch = steps.pop(0 if self.args.get("batch_first") else -1) if len(steps) > 1 else 1
         matrices = [each.shape for each in self.args["weight"] if len(each.shape) == 2]
@@ -182,7 +185,7 @@ def _is_number(arg: Any) -> bool:
 
 @contextmanager
 def translate_errors() -> Iterator[None]:
-    """Rules take arguments to be as PyTorch wants them. This words the failure if they are not."""
+    """Turn the failure of a rule on malformed arguments into a `PlacesimError`."""
     try:
         yield
     except PlacesimError:

@@ -40,7 +40,7 @@ _CATEGORIES = (("bool",), ("int", "uint"), ("fp", "bf"), ("complex",))
 
 
 def result_dtype(call: Call) -> str:
-    """The type of an op's first result, by PyTorch's rules of promotion."""
+    """Return the dtype of an op's first result, by PyTorch's rules of promotion."""
     operator = OPERATOR_OF.get(call.name, "")
     if call.args.get("dtype") in DTYPE_OF:
         return DTYPE_OF[call.args["dtype"]]

@@ -1,4 +1,4 @@
-"""A PyTorch module, through torch.export. Needs the `torch` extra."""
+"""The reader of a PyTorch module, through torch.export. It needs the `torch` extra."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from placesim.ir.tensor import MAX_VALUE_ELEMENTS, pack_value
 
 
 def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph:
-    """The graph of a module, or of an ExportedProgram, at the shapes of its example inputs."""
+    """Return the graph of a module or an ExportedProgram, at the shapes of its example inputs."""
     exported = _exported(module, example_inputs, keywords)
     program, sizes, given = Program(), RunTimeSizes({}), []
     shared: dict[int, Tensor] = {}
@@ -99,7 +99,7 @@ def _call(program: Program, node: Any, args: Any, keywords: Any, described: Any)
 
 
 def _described(name: str, value: Any, sizes: RunTimeSizes) -> Any:
-    """A traced value as tensors and plain numbers."""
+    """Return a traced value as placesim's tensors and plain numbers."""
     if isinstance(value, tuple | list):
         parts = enumerate(value)
         return [_described(f"{name}:{at}" if at else name, each, sizes) for at, each in parts]

@@ -1,4 +1,4 @@
-"""What torch.export makes, as a graph. `fx` and `pt2` feed it from memory and from a file."""
+"""The graph builder for exported programs, which `fx` feeds from memory and `pt2` from a file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ def is_unbacked(symbol: str) -> bool:
 
 
 def tensor_of(name: str, shape: Sequence[int], dtype: str, dynamic: bool = False) -> Tensor:
-    """A tensor from PyTorch's name for its dtype."""
+    """Build a tensor from its shape and PyTorch's name for its dtype."""
     if not all(type(size) is int for size in shape):
         raise PlacesimError(f"tensor '{name}' has a size that is no whole number")
     dtype = dtype.removeprefix("torch.")

@@ -38,7 +38,7 @@ _DTYPES = dict(
 
 
 class _Stored(NamedTuple):
-    """Where the archive keeps a weight or a constant."""
+    """The place of a weight or a constant in the archive."""
 
     member: str
     data: bytes = b""
@@ -46,7 +46,7 @@ class _Stored(NamedTuple):
 
 
 def read(source: Source) -> Graph:
-    """The graph of the archive's model, at its example shapes unless `--dim` says otherwise."""
+    """Return the graph of the archive's model, at its example shapes unless `--dim` sets others."""
     try:
         with zipfile.ZipFile(source.stream) as archive:
             member = _member(archive.namelist(), source.model)
@@ -257,7 +257,7 @@ class _Reader:
 
 
 def _names(args: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """The tensors among arguments."""
+    """Yield the names of the tensors among serialised arguments."""
     for arg in args:
         tensors = [arg["as_tensor"]] if "as_tensor" in arg else arg.get("as_tensors", [])
         yield from (tensor["name"] for tensor in tensors)

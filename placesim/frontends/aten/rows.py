@@ -29,7 +29,7 @@ _MOST_LINES_TO_HEADER = 10
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One call. What could not be found is empty."""
+    """One call in an op table. A field that could not be found is empty."""
 
     place: str
     op: str
@@ -45,12 +45,12 @@ class Row:
 
 
 def is_log(source: Source) -> bool:
-    """Whether the text is in the grammar of PyTorch's operator_inp_logs."""
+    """Return whether the text is in the grammar of PyTorch's operator_inp_logs."""
     return _OPERATOR_LINE.search(source.text) is not None
 
 
 def rows_of(source: Source) -> Iterator[Row]:
-    """Each line or record that is meant as a row, whole or not."""
+    """Yield each line or record that is meant as a row, whether it is whole or not."""
     if is_log(source):
         return _log_rows(source.text)
     return _delimited_rows(source.text) if source.records is None else _json_rows(source)
@@ -85,7 +85,7 @@ def _log_rows(text: str) -> Iterator[Row]:
 
 
 def _is_unfinished(last_line: str) -> bool:
-    """A log cannot end with a heading, or before a call's last bracket."""
+    """Return whether a log's last line is a heading, or a call without its last bracket."""
     line = last_line.strip(" \t|")
     is_heading = _OPERATOR_LINE.match(line) or (line and "operator:".startswith(line.lower()))
     is_open_call = _COUNTED.match(line) and table_cells.has_open_bracket(line)
@@ -93,7 +93,7 @@ def _is_unfinished(last_line: str) -> bool:
 
 
 def _flat(records: list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
-    """tritonbench keeps a list of calls under each op's name."""
+    """Yield one record for each call. tritonbench keeps a list of calls under each op's name."""
     for record in records:
         nested = {op: calls for op, calls in record.items() if OP.fullmatch(op)}
         if not nested:
@@ -158,7 +158,10 @@ def _may_start_a_row(line: tuple[int, list[str]], row_above: tuple[int, list[str
 
 
 def _row(place: str, header: Sequence[str], cells: Sequence[str]) -> Row:
-    """The op and its arguments are known by their looks, and the other cells by their heading."""
+    """Build a row from its cells.
+
+    The op and its arguments are recognised by their form, and the other cells by their heading.
+    """
     op = next((cell for cell in cells if OP.fullmatch(cell)), "")
     args = next((cell for cell in cells if cell.startswith(("(", "cnt:")) and "{" in cell), "")
     # In a damaged row, cells may have moved from under their headings.
@@ -185,7 +188,7 @@ def _row(place: str, header: Sequence[str], cells: Sequence[str]) -> Row:
 
 
 def _model(words: Mapping[str, str]) -> str | None:
-    """The cell under a heading with 'model' in it, or else the one word of a row with none."""
+    """Return the cell whose heading has 'model' in it, or else the only cell without a heading."""
     named = [cell for name, cell in words.items() if "model" in name.lower()]
     unnamed = [cell for name, cell in words.items() if name.startswith("column ")]
     return next(iter(named or unnamed * (len(unnamed) == 1)), None)

@@ -1,4 +1,4 @@
-"""An aten op table or log as a bag of ops."""
+"""The reader of aten op tables and logs."""
 
 import re
 from collections import defaultdict
@@ -19,7 +19,7 @@ _COUNT = re.compile(r"\d{1,18}(?:\.\d{0,18})?(?:[eE]\+?\d{1,2})?")
 
 
 def read(source: Source) -> Graph:
-    """One op for each call, so a row with a count of 12 gives 12."""
+    """Read an op table with one op for each call, so that a row with a count of 12 gives 12 ops."""
     bag, unused, guessed = Bag(), dict[str, None](), defaultdict[str, list[str]](list)
     every = list(rows.rows_of(source))
     if every and every[-1].is_cut:

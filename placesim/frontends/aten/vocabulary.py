@@ -276,7 +276,10 @@ KEYWORDS = {
 
 @lru_cache(maxsize=4096)
 def base_name(target: str) -> str:
-    """'add' for 'aten.add_.Tensor', 'torch.aten.add.Tensor' and 'aten::add'."""
+    """Return an op's name without its namespace, its overload and its in-place suffix.
+
+    That is 'add' for 'aten.add_.Tensor', 'torch.aten.add.Tensor' and 'aten::add'.
+    """
     parts = target.replace("::", ".").removeprefix("torch.").removeprefix("ops.").split(".")
     name = parts[min(1, len(parts) - 1)]
     if name in OPERATOR_OF:
@@ -286,5 +289,5 @@ def base_name(target: str) -> str:
 
 
 def signature_of(name: str) -> tuple[str, ...]:
-    """The names of an op's first positional arguments."""
+    """Return the names of an op's first positional arguments."""
     return _SIGNATURE_OF.get(name) or _SIGNATURE_OF.get(OPERATOR_OF.get(name, ""), ("x", "y"))

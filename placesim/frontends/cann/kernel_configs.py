@@ -45,12 +45,12 @@ _SETTING = re.compile(r"shape|ax[ie]s|perm|size|multiples|padding|begin|^end|str
 
 
 def read(source: Source) -> Graph:
-    """Read a kernel config as a bag, with one op for each binary."""
+    """Read a kernel config as an op table, with one op for each binary."""
     return graph_of(source.name, (_config(source),), source.dims, source.model)
 
 
 def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
-    """Read every kernel config under a folder as one bag, or return None if it has none."""
+    """Read every kernel config under a folder as one op table, or return None if it has none."""
     catalog, faults = list[OpBinaries](), list[tuple[str, str]]()
     for path in _candidates(folder):
         try:
@@ -185,9 +185,9 @@ def graph_of(
     model: str | None,
     unread: Sequence[tuple[str, str]] = (),
 ) -> Graph:
-    """Return a bag with an op for each binary, at the size that `dims` states or a stand-in.
+    """Return an op table with an op for each binary, at the size in `dims` or else a stand-in.
 
-    `model` picks an op, a chip, or both as 'ascend950/Quantize'. `unread` has the path of each
+    `model` selects an op, a chip, or both as 'ascend950/Quantize'. `unread` has the path of each
     config that could not be read, and the cause.
     """
     offer(dims, ["elements"])

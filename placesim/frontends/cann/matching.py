@@ -1,4 +1,4 @@
-"""Which binary serves a call: an exact look-up, as aclnn makes it, and the nearest on a miss."""
+"""The exact look-up by which aclnn finds the binary for a call, and the nearest one on a miss."""
 
 import json
 import re

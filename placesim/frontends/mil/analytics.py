@@ -15,7 +15,7 @@ _SWITCH = re.compile(r"Src_(\w+?)_Dest_(\w+)_ms")
 
 
 def recorded(attrs: Mapping[str, Any]) -> Recorded | None:
-    """The record of one statement, if it has one."""
+    """Return the compiler's record of one statement, or None if it has none."""
     if "SelectedBackend" not in attrs:
         return None
     selected, support = plain(attrs["SelectedBackend"]), plain(attrs.get("BackendSupport"))
@@ -35,7 +35,7 @@ def recorded(attrs: Mapping[str, Any]) -> Recorded | None:
 
 
 def recording(attrs: Mapping[str, Any], records: Iterable[Recorded]) -> Recording:
-    """The planner's constants from a function's attributes, and the devices that it weighed."""
+    """Return the planner's constants in a function's attributes, and the devices it weighed."""
     launch_ms, switch_ms = {}, {}
     for key, value in attrs.items():
         if match := _LAUNCH.fullmatch(key):

@@ -16,7 +16,10 @@ _PACKED = {"fp16": "e", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", 
 
 
 def function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
-    """A function, in the opset that it names. A statement's token is its position."""
+    """Convert a function's message, in the opset that it names.
+
+    A statement's token is its position.
+    """
     if message.opset not in message.block_specializations:
         raise PlacesimError(f"function '{name}' has no body for its opset '{message.opset}'")
     block = message.block_specializations[message.opset]
@@ -29,7 +32,7 @@ def function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
 
 
 def place(position: int) -> str:
-    """What to call a statement in a message, for want of a line."""
+    """Return the name of a statement for error messages, since a protobuf has no lines."""
     return f"statement {position}"
 
 
@@ -44,7 +47,7 @@ def _statement(operation: Any, position: int) -> Statement:
 
 
 def _sorted(entries: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """A protobuf map has no order, and the text lists parameters by name."""
+    """Return a protobuf map's entries by key, which is the order in which MIL text lists them."""
     return [(key, entries[key]) for key in sorted(entries)]
 
 
@@ -99,7 +102,7 @@ def _literal(value: Any) -> Literal:
 
 
 def _items(tensor: Any, declared: Type) -> Any:
-    """The contents of a tensor that is small enough to be a setting, and otherwise None."""
+    """Return the contents of a tensor that is small enough to be a setting, or else None."""
     field, count = tensor.WhichOneof("value"), prod(size or 0 for size in declared.shape)
     if field is None or count > MOST_SETTING_ELEMENTS:
         return None

@@ -26,12 +26,12 @@ _NO_OPS = frozenset({"const", *COMPRESSION_OF, *WRAPPERS})
 
 
 def recognises(source: Source) -> bool:
-    """Whether the text holds a MIL program."""
+    """Return whether the text holds a MIL program."""
     return "program" in source.text and _PROGRAM.search(source.text) is not None
 
 
 def read(source: Source) -> Graph:
-    """The graph of the function that the source asks for, or else of `main`."""
+    """Return the graph of the function that the source asks for, or else of `main`."""
     header = _PROGRAM.search(source.text)
     parser = Parser(source.text, header.start() if header else 0)
     program = parser.program()
@@ -58,7 +58,7 @@ def read(source: Source) -> Graph:
 def build(
     function: Function, source: Source, place: Callable[[int], str], warnings: list[str]
 ) -> Graph:
-    """The graph of a function. `place` words a statement's token for a message."""
+    """Return the graph of a function. `place` words a statement's token for a message."""
     builder = _Builder(function, source.dims, warnings)
     for position, statement in enumerate(function.statements):
         try:

@@ -42,7 +42,10 @@ def _sentences(data: Any) -> Iterator[str]:
 
 
 def _rejections(states: Any) -> dict[str, str]:
-    """Whatever text a state other than 'supported' holds, since its cases are not documented."""
+    """Return the text of each device's state, unless that is 'supported'.
+
+    The cases of a state are not documented, so any text in one is taken.
+    """
     if not isinstance(states, list) or len(states) % 2:
         raise ValueError("must list devices and their states in turn")
     texts = {
@@ -105,7 +108,7 @@ class Report(_Part):
     samples: list[Annotated[float, Field(gt=0, lt=1e9)]] = _at(
         "deviceResults", "predict", "samples", default_factory=list
     )
-    """In seconds."""
+    """The times of the predictions, in seconds."""
     functions: dict[str, _Function] = _at(
         "deviceResults", "modelStructure", "program", "_0", "functions", default_factory=dict
     )

@@ -1,4 +1,4 @@
-"""MIL text to syntax trees. Knows the grammar, and nothing of what an op means."""
+"""The parser of MIL text. It knows the grammar, and nothing of what an op means."""
 
 import re
 from collections import Counter
@@ -60,7 +60,7 @@ Operand = str | Literal
 
 @dataclass(frozen=True, slots=True)
 class Statement:
-    """`type name = op(args)[attrs];`"""
+    """A statement of the form `type name = op(args)[attrs];`."""
 
     outputs: tuple[tuple[Type, str], ...]
     op: str
@@ -68,7 +68,7 @@ class Statement:
     attrs: dict[str, Any]
     token: int
     blocks: tuple["Block", ...] = ()
-    """Those of a `cond` or a `while_loop`."""
+    """The blocks of a `cond` or a `while_loop`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +107,7 @@ class Parser:
         """The place at which the text ends, if that is before the program does."""
 
     def program(self) -> dict[str, Function]:
-        """The functions of the program, by name. The last one may be cut off."""
+        """Parse the program, and return its functions by name. The last one may be cut off."""
         self._expect("program")
         self._data()
         self._attrs()
@@ -126,7 +126,10 @@ class Parser:
         return functions
 
     def place(self, token: int) -> str:
-        """'line 12'. Worked out only for messages, which keeps parsing fast."""
+        """Return the line of a token, as in 'line 12'.
+
+        This scans the text, so it is only for messages.
+        """
         match = next(islice(_TOKEN.finditer(self._text, self._start), token, None), None)
         offset = match.start() if match else len(self._text.rstrip())
         line = self._text.count("\n", 0, offset) + 1
@@ -326,7 +329,7 @@ class Parser:
 
 
 def plain(value: Any) -> Any:
-    """A value without its types: scalars and nested lists."""
+    """Return a value without its types, as scalars and nested lists."""
     if isinstance(value, Literal):
         return plain(value.data)
     return [plain(item) for item in value] if isinstance(value, list) else value

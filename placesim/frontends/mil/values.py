@@ -20,13 +20,13 @@ _NOT_STORED = frozenset({"axis", "name", "shape", "vector_axis"})
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """What a name stands for."""
+    """The tensor that a MIL variable stands for, with its contents where they are known."""
 
     tensor: Tensor
     items: tuple[Scalar, ...] | None = None
     """Its flattened contents, where they are few and known before the model runs."""
     stands_in: bool = False
-    """Those contents follow from a stand-in size."""
+    """Whether `items` follow from a stand-in size."""
 
     @property
     def setting(self) -> Attribute:
@@ -36,7 +36,7 @@ class Value:
 
 
 def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -> Tensor:
-    """A tensor of a declared type. `shape` replaces one that has unknown sizes."""
+    """Build a tensor of a declared type. `shape` replaces one that has unknown sizes."""
     dtype = _DTYPE_NAMES.get(declared.dtype, declared.dtype)
     if dtype not in DTYPES and not dtype[-1].isdigit():
         dtype = "object"
@@ -51,7 +51,7 @@ def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -
 
 
 def constant(name: str, declared: Type, data: Any) -> Value:
-    """A constant. Weights keep only their shape and dtype."""
+    """Build a constant. A large one, such as a weight, keeps only its shape and dtype."""
     tensor = tensor_of(name, declared)
     items = value = None
     if tensor.elements <= MOST_SETTING_ELEMENTS:
@@ -62,7 +62,10 @@ def constant(name: str, declared: Type, data: Any) -> Value:
 
 
 def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> Value:
-    """The weight that a `constexpr_` statement unpacks, at the size of all that it is made of."""
+    """Return the weight that a `constexpr_` statement unpacks.
+
+    Its stored size is that of all its parts together.
+    """
     stored = {role: value.tensor for role, value in operands.items() if role not in _NOT_STORED}
     schemes = COMPRESSION_OF[op_type]
     scale = stored.get("scale")
@@ -78,7 +81,7 @@ def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> V
 
 
 def literals(attrs: Mapping[str, Any]) -> dict[str, Literal]:
-    """The attributes that are typed values."""
+    """Return the attributes that are typed values."""
     return {key: value for key, value in attrs.items() if isinstance(value, Literal)}
 
 

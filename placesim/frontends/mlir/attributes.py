@@ -24,7 +24,10 @@ _NOT_SETTINGS = ("operandSegmentSizes", "operand_segment_sizes", "value")
 
 
 def parse(text: str) -> dict[str, Attribute]:
-    """Nested settings count as the op's own. Of two with one name, the first counts."""
+    """Return the attributes in a statement's text.
+
+    Nested attributes count as the op's own. Of two with one name, the first counts.
+    """
     attrs: dict[str, Attribute] = {}
     for pair in _PAIR.finditer(text):
         form = pair.lastgroup or ""
@@ -34,7 +37,7 @@ def parse(text: str) -> dict[str, Attribute]:
 
 
 def integers(value: Attribute | None) -> tuple[int, ...]:
-    """The whole numbers of a setting that may be one number, a list, or absent."""
+    """Return the whole numbers of an attribute that may be one number, a list, or absent."""
     parts = value if isinstance(value, tuple) else (value,)
     return tuple(part for part in parts if type(part) is int)
 

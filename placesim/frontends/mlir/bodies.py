@@ -1,4 +1,4 @@
-"""What a loop or a branch gives and holds. The ops of its body are not followed."""
+"""The results and the weights of a loop or a branch. The ops of its body are not followed."""
 
 from collections.abc import Iterator
 

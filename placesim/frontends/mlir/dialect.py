@@ -1,4 +1,4 @@
-"""What passes between the reader and a dialect's table."""
+"""The node that passes between the reader and a dialect's table, and rules that dialects share."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -57,7 +57,7 @@ class Node:
         return self.type.partition(".")[2]
 
     def shapes(self, count: int) -> list[Shape]:
-        """The shapes of its first `count` operands, and then of its result."""
+        """Return the shapes of the first `count` operands, and then that of the result."""
         if len(self.inputs) < count or not self.outputs:
             raise PlacesimError(f"it needs {pluralise(count, 'operand')} and a result")
         return [tensor.shape for tensor in (*self.inputs[:count], self.outputs[0])]
@@ -71,12 +71,12 @@ class Node:
                 self.attrs.pop(attribute, None)
 
     def canonical_attrs(self) -> dict[str, Attribute]:
-        """Return its attributes as its operator spells them."""
+        """Return the node's attributes as its operator spells them."""
         rank = len(self.inputs[0].shape) if self.inputs else 0
         return canonicalise(self.operator, self.type, self.attrs, rank)
 
     def op(self) -> Op:
-        """The op that it stands for."""
+        """Return the op that the node stands for."""
         roles = _ROLES_OF.get(self.operator or "", ["x", "y"])
         operands = list(zip(chain(roles, repeat(roles[-1])), self.inputs, strict=False))
         attrs = self.canonical_attrs()
@@ -95,7 +95,10 @@ class Node:
 def conv_dims(
     shapes: Sequence[Shape], orders: Sequence[Sequence[int]], groups: int, transposed: bool = False
 ) -> ConvDims:
-    """From input, weight and output, and the axes that put each in NCHW or OIHW order."""
+    """Return a convolution's dimensions from the shapes of its input, weight and output.
+
+    `orders` has the axes that put each of them in NCHW or OIHW order.
+    """
     x, weight, out = (_picked(*pair) for pair in zip(shapes, orders, strict=True))
     if not len(x) == len(weight) == len(out) > 2:
         raise PlacesimError("it needs the same number of axes named for input, weight and output")
@@ -123,7 +126,7 @@ def general_conv(node: Node, orders: Sequence[Sequence[int]]) -> None:
 
 
 def named_orders(node: Node) -> list[list[int]]:
-    """The orders for `conv_dims`, where each axis has an attribute, such as `input_batch = 0`."""
+    """Return the `orders` for `conv_dims` from attributes such as `input_batch = 0`."""
     return [
         [
             axis
@@ -141,7 +144,7 @@ def named_orders(node: Node) -> list[list[int]]:
 def dot_dims(
     node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int], paired: Sequence[int] = ()
 ) -> MatmulDims:
-    """A general product, from the axes of its left operand.
+    """Return the dimensions of a dot_general from the axes of its left operand.
 
     `paired` are those axes in the right operand. With them, the node gets its equation.
     """
@@ -177,7 +180,7 @@ def dot_equation(
 
 
 def first_of(attrs: Mapping[str, Attribute], *names: str) -> Attribute | None:
-    """A setting that goes by several names."""
+    """Return the first of the named attributes that is present, or None."""
     return next((attrs[name] for name in names if name in attrs), None)
 
 

@@ -28,7 +28,7 @@ _RESIZING = ("conv", "pool", "resize", "copy", "slice")
 
 
 class Bindings:
-    """What one function's torch.bind_symbolic_shape statements say of its values."""
+    """The shapes that one function's torch.bind_symbolic_shape statements give its values."""
 
     def __init__(self, module: Module, function: Function, dims: Mapping[str, int]) -> None:
         self.dims = dims
@@ -52,7 +52,7 @@ class Bindings:
                 self._bound[value] = self._bound[retyped.get(value, value)] = binding
 
     def symbols(self, value: str) -> list[str]:
-        """The names that a value's shape is written in."""
+        """Return the symbols in which a value's shape is written."""
         expressions = self._bound[value][0] if value in self._bound else []
         return [name for expression in expressions for name in _NAME.findall(expression)]
 
@@ -65,7 +65,7 @@ class Bindings:
         return any(sizes.given(name) is None for name in unbacked)
 
     def shape(self, value: str) -> Shape | None:
-        """A value's shape, if the file binds it and `--dim` gives its symbols."""
+        """Return a value's shape if the file binds it and its symbols have sizes, or else None."""
         dims = {**self.dims, **self._unbacked}
         if value not in self._bound or set(self.symbols(value)) - dims.keys():
             return None
@@ -77,7 +77,7 @@ class Bindings:
         return tuple(arithmetic.evaluate(found[2], dict(zip(names, sizes, strict=False))))
 
     def input_shape(self, argument: Argument, declared: Open) -> Open:
-        """An input's shape, as far as it is bound."""
+        """Return an input's shape, with None for each size that is not bound."""
         return self.shape(argument.value) or tuple(
             self.dims.get(self._key(argument, axis)) if size is None else size
             for axis, size in enumerate(declared)
@@ -120,14 +120,17 @@ class Bindings:
 
 
 def symbols_of(module: Module) -> set[str]:
-    """The symbols of every function, so that one set of `--dim` flags serves them all."""
+    """Return the symbols of every function, so that one set of `--dim` flags serves them all."""
     statements = (each for function in module.functions.values() for each in function.statements)
     quoted = (QUOTED.search(each.text) for each in statements if each.op == "torch.symbolic_int")
     return {name for found in quoted if found for name in _NAME.findall(found[1])}
 
 
 def stated(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
-    """The shape that one of StableHLO's dynamic ops is passed. An unknown operand is None."""
+    """Return the shape that is passed to one of StableHLO's dynamic ops, or None.
+
+    An operand whose value is not known is None.
+    """
     lists = [
         each
         for each in operands
@@ -145,7 +148,10 @@ def stated(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
 def follow(
     declared: Open, operator: str | None, operands: Sequence[Tensor], open_sizes: set[int]
 ) -> Shape | None:
-    """A result's shape, where its operands leave no doubt. `open_sizes` fill their own `?`."""
+    """Return a result's shape where its operands leave no doubt, or else None.
+
+    `open_sizes` are the sizes that stand for `?` in the operands' types.
+    """
     kind = KIND_OF.get(operator or "")
     alike = [each.shape for each in operands if len(each.shape) == len(declared)]
     if kind in _POINTWISE and alike:

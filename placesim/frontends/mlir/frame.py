@@ -58,7 +58,10 @@ class Frame:
             self.open_sizes[name] = {size for written, size in axes if written is None}
 
     def run(self) -> list[Any]:
-        """What the function returns. Raises EOFError where the file is cut off."""
+        """Follow the function's statements, and return its results.
+
+        Raise EOFError where the file is cut off.
+        """
         for statement in self.function.statements:
             try:
                 if statement.op == "return" or statement.op.endswith(".return"):
@@ -165,7 +168,10 @@ class Frame:
         return frame.run()
 
     def _resharded(self, name: str, value: Any, declared: TensorType | None) -> Any:
-        """At the edge of a sharded region, a tensor's shape changes between whole and shard."""
+        """Return a value at the shape that is declared for it.
+
+        At the edge of a sharded region, a tensor's shape changes between the whole and a shard.
+        """
         if not (isinstance(value, Tensor) and declared and declared.is_fixed):
             return value
         if declared.shape == value.shape:
@@ -229,7 +235,7 @@ class Frame:
         operator: str | None,
         call: Call | None = None,
     ) -> list[Tensor]:
-        """The results that are tensors, with every size that their types leave open filled in."""
+        """Return the results that are tensors, with every open size in their types filled in."""
         named = ((name, each) for name, each in zip(statement.results, types, strict=True) if each)
         return [
             fixed(self.prefix + name, declared)

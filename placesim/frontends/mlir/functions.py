@@ -1,4 +1,4 @@
-"""Which function to read, whether it can be read, and what its arguments are."""
+"""The choice of the MLIR function to read, the checks on it, and its arguments."""
 
 import re
 from collections import Counter
@@ -46,7 +46,7 @@ class Argument:
 
 
 def dialect_of(module: Module) -> str | None:
-    """The file's main dialect. One that is not read raises, with what to export instead."""
+    """Return the file's main dialect. Raise, with what to export instead, if it is not read."""
     counts: Counter[str] = Counter()
     for function in module.functions.values():
         bodies = (each.nested() for each in function.statements if each.is_control_flow)
@@ -65,7 +65,7 @@ def dialect_of(module: Module) -> str | None:
 
 
 def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, list[str]]:
-    """The function to read, if there is any, and a warning of others that nothing calls."""
+    """Return the function to read, if there is any, and a warning of others that nothing calls."""
     functions = module.functions
     if not functions:
         if wanted is not None:
@@ -83,14 +83,14 @@ def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, li
 
 
 def callee(statement: Statement) -> str:
-    """The function that a call names."""
+    """Return the name of the function that a statement calls."""
     if not (symbol := re.search(SYMBOL, statement.text)):
         raise PlacesimError(f"line {statement.line}: this call names no function")
     return symbol[1].strip('"').removesuffix("_decl")
 
 
 def arguments(function: Function, types: Types) -> list[Argument]:
-    """A function's arguments, in order."""
+    """Return a function's arguments, in order."""
     header, start = function.header, function.header.find("(")
     if start < 0 or not _ARGUMENT.search(header):
         return []
@@ -116,7 +116,10 @@ def _calls(function: Function) -> Iterator[tuple[Statement, str]]:
 def _inlined(
     module: Module, function: Function, path: tuple[str, ...], known: dict[str, Counter[str]]
 ) -> Counter[str]:
-    """Refuse jumps, recursion and runaway inlining. Gives the function's depth and sizes."""
+    """Return a function's depth and sizes once its calls are inlined.
+
+    Raise for jumps, for recursion and for inlining beyond the limits.
+    """
     if function.name in known:
         return known[function.name]
     path, size = (*path, function.name), _size(function)

@@ -57,7 +57,10 @@ def describe(node: Node) -> None:
 
 
 def _contraction(node: Node) -> None:
-    """A sum of products whose maps only pick axes is a matmul. Any other reduction is unknown."""
+    """Make a reducing linalg.generic a matmul if it multiplies and its maps only select axes.
+
+    Any other reduction becomes an unknown op.
+    """
     head = node.text.partition("ins(")[0]
     written = (
         node.aliases.get(each, each) for each in re.findall(r"#\w+|affine_map<[^<#]*?\)>", head)

@@ -14,7 +14,7 @@ from placesim.ir.tensor import MAX_RANK
 from placesim.names import by_name
 
 Handler = Callable[[Program, Statement, list[Any], str], list[Any]]
-"""From a statement, its operands' values and a name for its result, to its results' values."""
+"""A function from a statement, its operands' values and a result name to its results' values."""
 
 _ONE_VALUE = re.compile(r'dense<[^\["]')
 _PLACE = re.compile(r"\[(\d{1,9})\]|index = (\d{1,9})")
@@ -93,7 +93,7 @@ _TABLE: dict[str, Handler] = {
 }
 HANDLERS = by_name(_TABLE)
 STORED = frozenset(op for op, handler in HANDLERS.items() if handler in (_constant, _load))
-"""Their results are constants or globals."""
+"""The statements whose results are constants or globals."""
 
 PASSING = frozenset(
     """builtin.unrealized_conversion_cast flow.tensor.barrier flow.tensor.tie_shape hal.tensor.alias
@@ -102,4 +102,4 @@ PASSING = frozenset(
     torch.copy.to_vtensor torch.tensor_static_info_cast torch_c.from_builtin_tensor
     torch_c.to_builtin_tensor util.global.load.indirect util.optimization_barrier""".split()  # noqa: SIM905
 )
-"""Their results are their operands."""
+"""The statements whose results are their operands."""

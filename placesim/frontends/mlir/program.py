@@ -1,4 +1,4 @@
-"""What all the functions of one file share while they are read."""
+"""The state that all the functions of one MLIR file share while they are read."""
 
 import re
 from collections import Counter
@@ -43,14 +43,14 @@ class Program(Builder):
                 self._declare(statement)
 
     def prefix(self, function: str) -> str:
-        """What keeps the values of one call apart from all others."""
+        """Return a new prefix for the names of one call's values, which no other call has."""
         function = clip(function, MOST_PREFIX_CHARACTERS)
         self._calls[function] += 1
         count = self._calls[function]
         return f"{function}/" if count == 1 else f"{function}#{count}/"
 
     def load(self, statement: Statement) -> Tensor | None:
-        """The global that a statement names. One that can change is an input."""
+        """Return the global that a statement names. A mutable one becomes an input of the graph."""
         symbol = _symbol(statement)
         if symbol not in self._globals:
             raise PlacesimError(f"the global @{symbol} is never declared")
@@ -61,7 +61,7 @@ class Program(Builder):
         return tensor
 
     def note(self, note: str) -> None:
-        """Say something once, however many ops give rise to it."""
+        """Add a note once, however many ops give rise to it."""
         if note not in self.notes:
             self.notes.append(note)
 
@@ -79,7 +79,10 @@ class Program(Builder):
 
 
 def fixed(name: str, declared: TensorType, shape: tuple[int | None, ...] | None = None) -> Tensor:
-    """A tensor of a declared type, or of that type with `shape` for its open sizes."""
+    """Build a tensor of a declared type, with `shape` in place of its open sizes.
+
+    Raise if a size or the dtype is still open.
+    """
     sizes = declared.shape if shape is None else shape
     if sizes is None or None in sizes or declared.dtype is None:
         raise PlacesimError(

@@ -15,7 +15,7 @@ from placesim.ir.builder import cut_text
 
 
 def read(source: Source) -> Graph:
-    """The graph of the file, or of as much of it as there is."""
+    """Return the graph of the file's entry function, or of as much of it as the file holds."""
     module = syntax.parse(source.text)
     dialect = functions.dialect_of(module)
     entry, unread = functions.entry_point(module, source.model)
@@ -50,7 +50,7 @@ def read(source: Source) -> Graph:
 
 
 def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
-    """What the function returns, or None if the file ends before it does."""
+    """Follow the entry function, and return its results, or None if the file ends first."""
     frame = Frame(program, entry)
     with located(f"line {entry.line}: @{entry.name}"):
         arguments = functions.arguments(entry, program.types)

@@ -42,7 +42,7 @@ _LARGEST = 2**63
 
 @lru_cache(maxsize=4096)
 def literal(text: str) -> Any:
-    """The value of a constant that is no tensor, from the text after its op's name."""
+    """Return the value of a constant that is no tensor, from the text after its op's name."""
     if not (found := _LITERAL.search(text)):
         return None
     word = found[1]
@@ -55,7 +55,7 @@ def literal(text: str) -> Any:
 
 
 def computed(op: str, operands: Sequence[Any]) -> Any:
-    """The value of a statement, or None where only a run could tell."""
+    """Return the value of a scalar statement, or None where only a run could tell."""
     with suppress(ArithmeticError, AttributeError, LookupError, TypeError):
         if op in _RULE_OF:
             return _RULE_OF[op](*operands)

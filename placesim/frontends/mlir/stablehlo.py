@@ -186,7 +186,10 @@ def _reduction(node: Node) -> None:
 
 
 def _is_running(node: Node) -> bool:
-    """JAX writes a cumulative sum as a window as long as its axis, with padding to match."""
+    """Return whether a reduce_window is a cumulative sum.
+
+    JAX writes one as a window as long as its axis, with padding to match.
+    """
     x, out = node.shapes(1)
     axes = zip(integers(node.attrs.get("window_dimensions")), x, strict=False)
     return x == out and [width == size for width, size in axes if width > 1] == [True]

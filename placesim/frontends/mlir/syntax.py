@@ -91,7 +91,7 @@ class Module:
 
 
 def parse(text: str) -> Module:
-    """The file's outline. A malformed line raises, unless it is where the file is cut off."""
+    """Return the file's outline. A malformed line raises, unless the file is cut off there."""
     module = Module()
     nesting: list[Function | None] = []
     chunks = list(_chunks(texts.lines_of(text)))
@@ -143,7 +143,7 @@ def _function(module: Module, line: int, header: str) -> Function:
 
 
 def _outlined(module: Module, line: int, chunk: str, depth: int = 0) -> Statement:
-    """A statement. One that only wraps a device's share of the work becomes a call."""
+    """Parse a statement, and turn one that only wraps a device's share of the work into a call."""
     statement = _statement(line, chunk)
     if statement.op != "sdy.manual_computation":
         return statement
@@ -174,7 +174,7 @@ def _statement(line: int, chunk: str) -> Statement:
 
 
 def _chunks(lines: Iterable[tuple[int, str]], level: int = 0) -> Iterator[tuple[int, str, bool]]:
-    """Statements, each with its first line's number, and whether its brackets close.
+    """Yield each statement's first line number, its text, and whether its brackets close.
 
     `level` is the number of modules and functions that the first line is in.
     """
@@ -212,7 +212,10 @@ def _continues(previous: str, line: str) -> bool:
 
 
 def _is_code(line: str, level: int) -> bool:
-    """A web page's own text, which is outside every module, need not close its brackets."""
+    """Return whether a line is MLIR, and not the text of a web page around the modules.
+
+    Such text need not close its brackets.
+    """
     if not level and not line.endswith("{"):
         return _OUTERMOST.match(line) is not None
     return line[0] in '%#!^"' or any(each.match(line) for each in (_HEAD, _MODULE, _FUNCTION))

@@ -103,7 +103,7 @@ _SYSTEM = re.compile(
 
 
 def recording(text: str) -> Recording:
-    """The chip that a TTNN file was compiled for, as its system description has it."""
+    """Return the chip that a TTNN file was compiled for, from its system description."""
     if not (found := _SYSTEM.search(text)):
         return Recording(family="tenstorrent")
     setup = zip(
@@ -113,7 +113,7 @@ def recording(text: str) -> Recording:
 
 
 def matmul_program(text: str) -> dict[str, str]:
-    """The setting `program`, if a text in MLIR or C++ has a matmul's program config."""
+    """Return the attribute `program` if a text in MLIR or C++ has a matmul's program config."""
     plain = re.sub("[_ ]", "", text.lower())
     found = re.search(r"matmulmulticore(\w{0,40}?)programconfig", plain)
     if not found or found[1] not in _PROGRAMS:
@@ -160,9 +160,10 @@ def _conv(node: Node) -> None:
 
 
 def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> ConvDims:
-    """TTNN flattens images to [1, 1, N*H*W, C], so their geometry is in the attributes alone.
+    """Return the dimensions of a TTNN convolution from its attributes.
 
-    `is_padded` is for an output that may have more rows than pixels.
+    TTNN flattens images to [1, 1, N*H*W, C], so the shapes do not give their geometry. `is_padded`
+    is for an output that may have more rows than pixels.
     """
     axes = _WAYS[0 if "input_depth" in node.attrs else 1 :]
     in_size = tuple(_size(node, f"input_{axis}") for axis in axes)

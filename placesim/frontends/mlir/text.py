@@ -16,7 +16,7 @@ _QUANTISED = re.compile(r"!quant\.uniform<(\w++)(?:<[^<>]*>)?[^<>]*>")
 
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that hold something, with their numbers."""
+    """Yield each line that holds code, with its number."""
     lines = _without_weights(text).split("\n")
     if any(line.startswith("|") and _is_wrapped_code(line) for line in lines):
         lines = [cells.strip_gist_bars(line) or "" for line in lines]
@@ -32,7 +32,7 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
 
 
 def closing(text: str, opening: int) -> int:
-    """The index just past the bracket that closes the one at `opening`."""
+    """Return the index just past the bracket that closes the one at `opening`."""
     depth = 0
     for mark in _BRACKET.finditer(text, opening):
         if len(mark[0]) == 1:
@@ -43,7 +43,7 @@ def closing(text: str, opening: int) -> int:
 
 
 def depth_change(line: str) -> int:
-    """How many more brackets a line opens than it closes."""
+    """Return how many more brackets a line opens than it closes."""
     if '"' in line:
         line = STRING.sub("", line)
     opened = line.count("(") + line.count("{") + line.count("[")
@@ -51,12 +51,15 @@ def depth_change(line: str) -> int:
 
 
 def _is_wrapped_code(line: str) -> bool:
-    """A gist's page has each line in a table's cell. Another page's tables are only its own."""
+    """Return whether a line is MLIR in a table's cell, as a gist's page shows it."""
     return _OUTLINE.match(cells.strip_gist_bars(line) or "") is not None
 
 
 def _without_weights(text: str) -> str:
-    """Inline weights can be nearly all of a file, so they are stepped over and never copied."""
+    """Return the text with its long dense literals elided.
+
+    Inline weights can be nearly all of a file, so they are never copied.
+    """
     end = text.find("\n{-#") % (len(text) + 1)
     kept, start, place = [], 0, 0
     while (opening := text.find("dense<", place, end)) >= 0:

@@ -46,7 +46,7 @@ _MOST_CHARACTERS = 4000
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """None is a size, a shape or a dtype that the file leaves open."""
+    """A tensor's type, with None for a size, a shape or a dtype that the file leaves open."""
 
     shape: tuple[int | None, ...] | None
     dtype: str | None
@@ -59,7 +59,7 @@ class TensorType:
 
 
 class Types:
-    """Reads types, each distinct text once."""
+    """A parser of types that reads each distinct text once."""
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self.missing_layouts: set[str] = set()
@@ -68,7 +68,7 @@ class Types:
         self._known: dict[str, list[TensorType | None]] = {}
 
     def of_results(self, text: str, count: int) -> list[TensorType | None]:
-        """The last `count` types of a statement. None is a type that is no tensor."""
+        """Return the last `count` types of a statement, with None for one that is no tensor."""
         text = text.partition("\nreducer")[0]
         types = self.listed(text[text.rfind(":") + 1 :]) if ":" in text else []
         if len(types) < count or text.endswith("->"):
@@ -76,7 +76,7 @@ class Types:
         return types[len(types) - count :]
 
     def listed(self, text: str) -> list[TensorType | None]:
-        """Every type in a text."""
+        """Return every type in a text, with None for one that is no tensor."""
         if text not in self._known:
             self._known[text] = [self._type(each) for each in _split(text)]
         return self._known[text]
@@ -115,7 +115,7 @@ class Types:
 def tenstorrent_layout(
     index_map: str, grid: tuple[int, ...], shard: tuple[int, ...], rest: str
 ) -> Layout:
-    """A layout from its parts. `rest` names its element or tile, its memory and its sharding."""
+    """Build a layout from its parts. `rest` names its element or tile, memory and sharding."""
     tile, memory, sharding = (each.search(rest) for each in (_TILE, _MEMORY, _SHARDING))
     return Layout(
         block=(int(tile[1]), int(tile[2])) if tile else (),
@@ -128,7 +128,7 @@ def tenstorrent_layout(
 
 
 def dtype_of(element: str) -> str:
-    """Our name for an element type, or for the elements of a tile."""
+    """Return placesim's dtype for an element type, or for the elements of a tile."""
     name = tile[3] if (tile := _TILE.search(element)) else element.strip()
     if name not in _DTYPES:
         raise PlacesimError(f"unknown element type '{name[:40]}'")
@@ -136,7 +136,7 @@ def dtype_of(element: str) -> str:
 
 
 def sizes(text: str, separator: str) -> tuple[int | None, ...]:
-    """A list of sizes, with None for an open one."""
+    """Parse a list of sizes, with None for an open one."""
     parts = [part for part in map(str.strip, text.split(separator)) if part]
     check_rank(len(parts))
     for part in parts:
@@ -146,7 +146,7 @@ def sizes(text: str, separator: str) -> tuple[int | None, ...]:
 
 
 def whole_sizes(text: str, separator: str) -> tuple[int, ...]:
-    """A list of sizes of which none is open."""
+    """Parse a list of sizes, and raise if one is open."""
     found = sizes(text, separator)
     if None in found:
         raise PlacesimError(f"'{text[:60]}' has a size that is not fixed")

@@ -9,12 +9,12 @@ _GRAPH_FIELD = 7
 
 
 def recognises(source: Source) -> bool:
-    """Whether the bytes are a ModelProto."""
+    """Return whether the bytes are a ModelProto."""
     return _GRAPH_FIELD in protobuf.top_level_fields(source.stream)
 
 
 def read(source: Source) -> Graph:
-    """The model's graph."""
+    """Return the model's graph. Raise if the `onnx` extra is not installed."""
     try:
         import onnx  # noqa: F401
     except ImportError:

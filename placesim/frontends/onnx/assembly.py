@@ -1,4 +1,4 @@
-"""Nodes into a Builder, with constants folded and weights told from other constants."""
+"""The assembly of nodes into a graph, with constants folded and weights told from the others."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ _LITERAL_TYPES = {
 
 
 class Assembly:
-    """Takes nodes in an order that can run, and gives the graph."""
+    """A graph under construction, which takes nodes in topological order."""
 
     def __init__(self, sizes: ModelSizes) -> None:
         self.sizes = sizes
@@ -41,7 +41,7 @@ class Assembly:
         self._scales: set[str] = set()
 
     def add(self, node: Node, declared: Mapping[str, Partial]) -> list[Value]:
-        """A value for each of the node's outputs that is not left out."""
+        """Add a node, and return a value for each of its outputs that is not left out."""
         if not any(node.outputs):
             raise PlacesimError("it has no output")
         if node.key == "Constant":
@@ -62,7 +62,7 @@ class Assembly:
         self._doubts[warning].append(f"{node.op_type} '{node.name}'")
 
     def graph(self, name: str, outputs: Sequence[Value]) -> Graph:
-        """The finished graph."""
+        """Return the finished graph, with its weights and warnings."""
         for warning, nodes in self._doubts.items():
             self.builder.warnings.append(f"{warning}: {list_names(nodes, 3)}.")
         self._declare_weights(outputs)
@@ -89,14 +89,18 @@ class Assembly:
         ]
 
     def _possible_weights(self, node: Node) -> tuple[Value, ...]:
-        """What multiplies an activation's quantisation scale is a weight's scale."""
+        """Return the node's operands that may be weights.
+
+        A constant that multiplies an activation's quantisation scale is a weight's scale, and so is
+        none.
+        """
         if node.key == "Mul" and any(value.tensor.name in self._scales for value in node.given):
             return ()
         operands = translation.operands(node)
         return tuple(value for role, value in operands if role not in _NOT_WEIGHT_ROLES)
 
     def _declare_weights(self, read: Sequence[Value]) -> None:
-        """A constant is a weight only once an op reads it, or something folded from it."""
+        """Declare the weights among the values that an op reads, or that were folded into them."""
         waiting = list(reversed(read))
         while waiting:
             value = waiting.pop()
@@ -115,14 +119,14 @@ def _with_evaluated(tensor: Tensor, result: Value) -> Tensor:
 
 
 def _is_weight(value: Value) -> bool:
-    """Scalars are the numbers of formulas, such as an epsilon."""
+    """Return whether a value is a weight. A scalar is part of a formula, such as an epsilon."""
     if value.origin == "computed" or value.tensor.dtype in _NOT_WEIGHT_DTYPES:
         return False
     return bool(value.shape) if value.origin != "literal" else value.tensor.elements > 1
 
 
 def _is_placeholder_weight(node: Node, result: Value) -> bool:
-    """A model that is stripped of its weights fills each one from a stored shape."""
+    """Return whether the node fills a stored shape in place of a weight that was stripped."""
     return (
         node.key == "ConstantOfShape"
         and node.input(0).origin == "initializer"
@@ -147,7 +151,7 @@ def literal(node: Node) -> Value:
 
 
 def _full_mask(name: str, like: Value) -> Value:
-    """Outside training, Dropout's mask keeps everything."""
+    """Return the mask of a Dropout outside training, which keeps everything."""
     mask = Tensor(name, like.shape, "bool", constant=True)
     return Value(
         constant_folding.held_along(mask, ()),

@@ -26,13 +26,13 @@ _BUDGET_ELEMENTS = 2**21
 
 
 class Evaluator:
-    """Evaluates the nodes of one model."""
+    """An evaluator of one model's nodes, which share a budget of elements."""
 
     def __init__(self) -> None:
         self._elements_left = _BUDGET_ELEMENTS
 
     def contents(self, node: Node, types: Sequence[Partial]) -> list[Any] | None:
-        """An array for each output, or None if they are large or not known before a run."""
+        """Return an array for each output, or None if they are large or not known before a run."""
         if node.key in _FROM_SHAPE:
             return [numpy.array(_FROM_SHAPE[node.key](node), dtype=numpy.int64)]
         needed = node.given[:1] if node.key == "CastLike" else node.given
@@ -56,7 +56,7 @@ class Evaluator:
 
 
 def _largest_shape(node: Node, result: Partial) -> tuple[int, ...] | None:
-    """What an output can come to, if that is known and small."""
+    """Return the largest shape that an output can have if that is known and small, or else None."""
     if node.key == "NonZero":
         return len(node.input(0).shape), node.input(0).tensor.elements
     shape = tuple(size for size in result.shape or () if size is not None and size >= 0)
@@ -94,7 +94,7 @@ def _shape(node: Node) -> tuple[int, ...]:
 
 
 def _filled(node: Node, result: Partial) -> list[Any] | None:
-    """The reference op would follow a fill value into an external file."""
+    """Evaluate a ConstantOfShape, without following its fill value into an external file."""
     given = node.attributes.get("value")
     fill = values.stored("value", given.t, "literal").data if given else numpy.zeros(1)
     if fill is None or fill.size != 1:

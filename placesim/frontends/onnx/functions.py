@@ -13,7 +13,7 @@ MAX_ADDED_NODES = 100_000
 
 
 class Functions:
-    """FunctionProtos by the nodes that call them."""
+    """A model's FunctionProtos, which are looked up by the nodes that call them."""
 
     def __init__(self, model: Any) -> None:
         self._functions: dict[tuple[str, str, str], Any] = {}
@@ -31,7 +31,7 @@ class Functions:
             self._check(self._size(model.graph.node, ()))
 
     def called_by(self, proto: Any) -> Any:
-        """The function that a node calls, or None."""
+        """Return the function that a node calls, or None."""
         return self._functions.get((domain_of(proto), proto.op_type, proto.overload))
 
     def count(self, nodes: int) -> None:
@@ -47,7 +47,10 @@ class Functions:
             )
 
     def _size(self, nodes: Iterable[Any], path: tuple[int, ...]) -> int:
-        """How many nodes these come to when inlined. `path` has what they are in, by identity."""
+        """Return how many nodes these come to when inlined.
+
+        `path` has the ids of the functions that they are in.
+        """
         if len(path) > MAX_CALL_DEPTH:
             raise PlacesimError(f"functions and branches nest over {MAX_CALL_DEPTH} deep")
         size = 0

@@ -43,7 +43,7 @@ class Partial:
 
 
 def partial(type_proto: Any, sizes: Mapping[str, int]) -> Partial:
-    """What a TypeProto says, given the sizes of named dimensions."""
+    """Return what a TypeProto states, given the sizes of named dimensions."""
     declared = type_proto.tensor_type
     shape = tuple(
         dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
@@ -53,14 +53,14 @@ def partial(type_proto: Any, sizes: Mapping[str, int]) -> Partial:
 
 
 def schema_of(node: Node) -> Any:
-    """The OpSchema that a node is held to, or None if onnx has none."""
+    """Return the OpSchema that a node is held to, or None if onnx has none."""
     if node.key in _SHAPED_LIKE:
         return _schema(_SHAPED_LIKE[node.key], defs.onnx_opset_version(), "")
     return _schema(node.op_type, max(node.opset, _LEAST_VERSIONS.get(node.key, 0)), node.domain)
 
 
 def infer(node: Node, *, certain: bool = False) -> list[Partial]:
-    """A type for each output. `certain` leaves out whatever follows from stand-ins."""
+    """Return a type for each output. `certain` leaves out whatever follows from stand-ins."""
     checks.before_inference(node)
     if rule := _RULES.get(node.key):
         return [Partial()] * len(node.outputs) if certain else rule(node)
@@ -106,7 +106,7 @@ def _like_input(node: Node) -> list[Partial]:
 
 
 def _fused_norm(node: Node) -> list[Partial]:
-    """The result, two statistics, and the sum before it was normalised."""
+    """Return the types of a fused norm's result, its two statistics and its unnormalised sum."""
     x = node.input(0)
     whole, statistic = Partial(x.element_type, x.shape), Partial(x.element_type, (*x.shape[:-1], 1))
     return [statistic if index in (1, 2) else whole for index in range(len(node.outputs))]
@@ -123,7 +123,10 @@ def _fused_matmul(node: Node) -> list[Partial]:
 
 
 def _range(node: Node) -> list[Partial]:
-    """onnx's own count overflows, and evaluation relies on the count to stay small."""
+    """Return the type of a Range's output.
+
+    onnx's own count overflows, and evaluation relies on the count to stay small.
+    """
     bounds, count = [node.input(index) for index in range(3)], None
     if len(node.inputs) != 3 or any(each.tensor.elements != 1 for each in bounds):
         raise PlacesimError("it needs one start, one limit and one step")
@@ -136,7 +139,10 @@ def _range(node: Node) -> list[Partial]:
 
 
 def _stft(node: Node) -> list[Partial]:
-    """onnx infers nothing for a signal without a last axis for its real and imaginary parts."""
+    """Return the type of an STFT's output.
+
+    onnx infers nothing for a signal without a last axis for its real and imaginary parts.
+    """
     signal, step, window, frame = node.input(0, 2), node.input(1), *map(node.optional, (2, 3))
     frames = bins = None
     length = window.tensor.elements if window else _positive(frame)

@@ -34,7 +34,7 @@ def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> tuple[dict[str, i
 
 
 def value_of(info: Any, sizes: Mapping[str, int]) -> Value:
-    """An input, at the sizes that `bind` gave."""
+    """Return the value of an input, at the sizes that `bind` gave."""
     shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in _axes(info))
     element_type = info.type.tensor_type.elem_type
     with located(f"input '{info.name}'"):
@@ -42,7 +42,7 @@ def value_of(info: Any, sizes: Mapping[str, int]) -> Value:
 
 
 def _axes(info: Any) -> list[int | str]:
-    """Each axis's size, or its name where it has none."""
+    """Return the size of each axis of an input, or its name where it has no size."""
     name = text(info.name)
     if not info.type.tensor_type.HasField("shape"):
         raise PlacesimError(f"input '{name}' is not a tensor of known rank. Export it with a shape")

@@ -41,7 +41,7 @@ class Node:
 
     @property
     def key(self) -> str:
-        """What tables list it under: 'Conv', or 'com.microsoft.BiasGelu'."""
+        """The name that tables list it under, such as 'Conv' or 'com.microsoft.BiasGelu'."""
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     @property
@@ -64,11 +64,14 @@ class Node:
         }
 
     def optional(self, index: int) -> Value | None:
-        """An input that may be left out."""
+        """Return the input at `index`, or None if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else None
 
     def input(self, index: int, least_rank: int = 0) -> Value:
-        """An input that must be there."""
+        """Return the input at `index`.
+
+        Raise if it is left out, or its rank is below `least_rank`.
+        """
         if (value := self.optional(index)) is None:
             raise PlacesimError(f"its input {index} is missing")
         if len(value.shape) < least_rank:
@@ -76,13 +79,13 @@ class Node:
         return value
 
     def integer(self, name: str, default: int | None = None) -> int:
-        """An attribute that is a whole number. Without a default it must be there."""
+        """Return an attribute that is a whole number. Without a default, a missing one raises."""
         if not isinstance(number := self.settings.get(name, default), int):
             raise PlacesimError(f"it needs a whole number for '{name}'")
         return number
 
     def proto(self, op_type: str, attributes: Container[str]) -> Any:
-        """A NodeProto with these attributes alone, and tensors named by position: i0, o0, ..."""
+        """Build a NodeProto with only these attributes, and tensors named i0, o0 and so on."""
         inputs = [f"i{index}" if value else "" for index, value in enumerate(self.inputs)]
         outputs = [f"o{index}" if name else "" for index, name in enumerate(self.outputs)]
         proto = helper.make_node(op_type, inputs, outputs)

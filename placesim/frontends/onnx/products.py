@@ -1,4 +1,4 @@
-"""The named dimensions of products whose operands are not in MIL's order."""
+"""The named dimensions of multiply-accumulate ops whose operands are not in MIL's order."""
 
 from collections.abc import Callable
 from math import prod
@@ -10,13 +10,13 @@ from placesim.ir.shapes import broadcast
 
 
 def dims_of(node: Node) -> Dims | None:
-    """The node's dimensions, or None where the rule for its operator applies."""
+    """Return the node's dimensions, or None where the rule for its operator applies."""
     rule = _RULES.get(node.key)
     return rule(node) if rule else None
 
 
 def fused_matmul_shapes(node: Node) -> tuple[tuple[int, ...], MatmulDims]:
-    """The result's shape and the dimensions of ONNX Runtime's product with transposes."""
+    """Return the result's shape and the dimensions of ONNX Runtime's FusedMatMul."""
     (*left, m, k), (*right, inner, n) = _arranged(node, 0, "A"), _arranged(node, 1, "B")
     if k != inner and not node.guessed:
         raise PlacesimError(f"its operands' inner sizes differ: {k} and {inner}")
@@ -42,7 +42,10 @@ def _recurrent(node: Node) -> MatmulDims:
 
 
 def _attention(node: Node) -> AttentionDims:
-    """Operands are [batch, heads, length, size], or [batch, length, heads x size]."""
+    """Return the dimensions of an Attention node.
+
+    Its operands are [batch, heads, length, size], or [batch, length, heads x size].
+    """
     query, key, value = (node.input(index, 3).shape for index in range(3))
     packed = len(query) == 3
     query_heads = max(node.integer("q_num_heads"), 1) if packed else 1

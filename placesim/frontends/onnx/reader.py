@@ -31,7 +31,7 @@ _LEAST_OPSET = 7
 
 
 def read(source: Source) -> Graph:
-    """The graph of the model in a file. External data is never opened."""
+    """Return the graph of the ONNX model in a file. External data is never opened."""
     damaged = "this ONNX model is cut off or damaged"
     model = protobuf.parse_message(
         ModelProto, files.read_all(source.stream, _MAX_PROTOBUF_BYTES), damaged
@@ -191,7 +191,7 @@ def _node(proto: Any, name: str, scope: Scope, *, needs_opset: bool) -> Node:
 
 
 def _decided_branch(node: Node) -> Any:
-    """The graph that an If with a constant condition runs, or else None."""
+    """Return the graph that an If with a constant condition runs, or else None."""
     if node.key != "If" or not node.input(0).tensor.constant or node.input(0).data is None:
         return None
     name = "then_branch" if node.input(0).data.any() else "else_branch"
@@ -250,7 +250,7 @@ def _wanted(node: Node, found: list[Value]) -> list[Value]:
 
 
 def _captured(graphs: Iterable[Any], scope: Scope) -> list[Value]:
-    """What bodies read from around them, with what flows before the constants."""
+    """Return the values that bodies read from the scope around them, with the constants last."""
     names = dict.fromkeys(name for graph in graphs for name in names_read(graph))
     found = [value for name in names if (value := scope.values.get(name))]
     return sorted(found, key=lambda value: value.tensor.constant)

@@ -62,7 +62,10 @@ def of(
 
 
 def _stated(node: Node, declared: Partial) -> Partial:
-    """What a file states of a selection's size is only that of the run that it was traced on."""
+    """Return the declared type of an output, without its sizes if the data decides them.
+
+    Such sizes are only those of the run that the file was traced on.
+    """
     if node.key not in SELECTING or declared.shape is None:
         return declared
     return replace(declared, shape=(None,) * len(declared.shape))
@@ -90,7 +93,7 @@ def _worked_out(node: Node, evaluator: Evaluator) -> tuple[list[Partial], list[o
 
 
 def _follows_stand_in(node: Node) -> bool:
-    """Whether the sizes of the outputs would change with a size that only stands in."""
+    """Return whether the sizes of the outputs would change with a size that only stands in."""
     if not any(value.tensor.dynamic or value.stand_ins for value in node.given):
         return False
     try:
@@ -170,7 +173,7 @@ def _unique_axis(node: Node) -> int:
 
 
 def _first(node: Node) -> Value:
-    """What an output is taken to be like. A condition or a trip count says nothing of that."""
+    """Return the input that an output is taken to be like, which is no condition or trip count."""
     inputs = node.inputs[{"If": 1, "Loop": 2}.get(node.key, 0) :]
     given = [each for each in (*inputs, *node.captured) if each]
     return given[0] if given else Value(Tensor("", (), "fp32"), TensorProto.FLOAT)

@@ -79,7 +79,7 @@ class ModelSizes(RunTimeSizes):
             self._escaped |= names
 
     def masked_updates(self, outputs: Collection[Value]) -> set[str]:
-        """Return the sizes of masks that only pick elements to rewrite, as in `x[m] = f(x[m])`.
+        """Return the sizes of masks that only select elements to rewrite, as in `x[m] = f(x[m])`.
 
         Such a size reaches no conv, matmul or output, and the whole tensor bounds its work.
         """
@@ -87,7 +87,10 @@ class ModelSizes(RunTimeSizes):
         return {self.name(output, 1) for output in self._masks.values()} & self._scattered - escaped
 
     def _first_selection(self, node: Node, output: str) -> str:
-        """NonZeros of one tensor have one size."""
+        """Return the output after which a selection's size is named.
+
+        All NonZeros of one tensor have one size, so the first of them names it.
+        """
         if node.key != "NonZero":
             return output
         return self._masks.setdefault(node.input(0), output)
@@ -139,7 +142,7 @@ def _is_short_list(value: Value) -> bool:
 
 
 def _can_name(value: Value) -> bool:
-    """Whether its contents are known, or follow from single numbers that the user can give."""
+    """Return whether a value's contents are known, or follow from numbers a user can give."""
     if value.data is not None or value.producer:
         return True
     is_number = value.tensor.dtype in ("int32", "int64", "fp32", "fp64")

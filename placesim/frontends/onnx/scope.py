@@ -1,4 +1,4 @@
-"""What names mean inside one graph, branch or function call."""
+"""The meaning of names inside one graph, branch or function call."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from placesim.frontends.onnx.values import Value, text
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    """The surroundings of a list of nodes."""
+    """The values, opsets and attributes that a list of nodes can see."""
 
     opsets: Mapping[str, int]
     values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
@@ -25,7 +25,7 @@ class Scope:
     depth: int = 0
 
     def look_up(self, name: str) -> Value | None:
-        """The value of a name, or None for one that is left out."""
+        """Return the value of a name, or None for one that is left out. An unknown name raises."""
         if name and text(name) not in self.values:
             raise PlacesimError(
                 f"tensor '{name}' is no input, initializer or earlier node's output"
@@ -33,7 +33,7 @@ class Scope:
         return self.values[name] if name else None
 
     def result(self, name: str) -> Value:
-        """The value of an output of a graph or a function."""
+        """Return the value of an output of a graph or a function. One that is left out raises."""
         if (value := self.look_up(name)) is None:
             raise PlacesimError("an output is left without a tensor")
         return value
@@ -45,11 +45,11 @@ class Scope:
         self.values[name] = value
 
     def full_name(self, name: str) -> str:
-        """What a tensor is to be called in the flat graph."""
+        """Return the name that a tensor has in the flat graph."""
         return self.outer_names.get(name) or self.prefix + text(name)
 
     def attributes(self, proto: Any) -> dict[str, Any]:
-        """A node's attributes, with those that refer to the function's filled in."""
+        """Return a node's attributes, with references to the function's attributes resolved."""
         return {
             text(each.name): self.arguments[each.ref_attr_name] if each.ref_attr_name else each
             for each in proto.attribute
@@ -58,13 +58,13 @@ class Scope:
 
 
 class Names:
-    """Hands out each name once. ONNX lets nodes share a name, and branches too."""
+    """A source of unique names. ONNX lets nodes share a name, and branches too."""
 
     def __init__(self) -> None:
         self._uses: dict[str, int] = {}
 
     def unique(self, wanted: str) -> str:
-        """The name itself, or else with a number after it."""
+        """Return the wanted name, with a number after it if it has been handed out before."""
         name = wanted
         while name in self._uses:
             self._uses[wanted] += 1
@@ -74,24 +74,24 @@ class Names:
 
 
 def domain_of(proto: Any) -> str:
-    """The domain of a node, function or opset. The standard one has two names."""
+    """Return the domain of a node, function or opset, with '' for the standard one."""
     return "" if proto.domain == "ai.onnx" else text(proto.domain)
 
 
 def opsets_of(proto: Any) -> dict[str, int]:
-    """The version of each domain that a model or function imports."""
+    """Return the version of each domain that a model or function imports."""
     return {domain_of(each): each.version for each in proto.opset_import}
 
 
 def bodies(attributes: Iterable[Any]) -> list[Any]:
-    """The graphs among these attributes."""
+    """Return the graphs among these attributes."""
     return [
         body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)
     ]
 
 
 def names_read(graph: Any) -> Iterator[str]:
-    """Every tensor name that a graph or one inside it reads."""
+    """Yield every tensor name that a graph, or one inside it, reads."""
     for proto in graph.node:
         yield from proto.input
         for body in bodies(proto.attribute):

@@ -21,7 +21,7 @@ _SPATIAL = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "InstanceNorma
 
 
 def operands(node: Node) -> list[tuple[str, Value]]:
-    """The inputs whose values the op reads as it runs, each with its role."""
+    """Return the inputs whose values the op reads as it runs, each with its role."""
     return [
         (role.lstrip("="), value)
         for role, value in zip(vocabulary.roles(node), node.inputs, strict=True)
@@ -30,7 +30,7 @@ def operands(node: Node) -> list[tuple[str, Value]]:
 
 
 def op_of(node: Node, outputs: Sequence[Tensor]) -> Op:
-    """The op. It is an unknown one if stand-in shapes make no product of it."""
+    """Return the op of a node. It is an unknown op if stand-in shapes do not fit its operator."""
     try:
         return _op(node, _operator(node, outputs), outputs)
     except PlacesimError:
@@ -82,7 +82,7 @@ def _operator(node: Node, outputs: Sequence[Tensor]) -> str | None:
 
 
 def is_training(node: Node) -> bool:
-    """Whether a Dropout may drop anything."""
+    """Return whether a Dropout may drop anything."""
     mode = node.optional(2)
     return mode is not None and (mode.data is None or bool(mode.data.any()))
 
@@ -114,7 +114,7 @@ def _attrs(node: Node, operator: str | None) -> dict[str, Attribute]:
 
 
 def _implied_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribute]:
-    """The axes that ONNX leaves to a default, which may not be MIL's."""
+    """Return the axes that ONNX leaves to a default, which may not be MIL's."""
     axes = tuple(range(len(node.given[0].shape)))
     schema = inference.schema_of(node)
     default = schema.attributes.get("axis") if schema else None
@@ -132,7 +132,10 @@ def _implied_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribut
 
 
 def _module(name: str) -> str | None:
-    """'layer1.0.conv' for '/layer1/layer1.0/conv/Conv', where a child repeats its parent's name."""
+    """Return the module of a node, such as 'layer1.0.conv' for '/layer1/layer1.0/conv/Conv'.
+
+    A part of the path is dropped where its child repeats it.
+    """
     parts = [part for part in name.split("/")[:-1] if part]
     kept = [part for part, child in pairwise([*parts, ""]) if not child.startswith(f"{part}.")]
     return ".".join(kept) or None

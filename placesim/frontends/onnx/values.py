@@ -45,7 +45,7 @@ class Value:
     guessed: bool = False
     """Its shape or contents may differ in a real run, so a misfit is not the file's fault."""
     origin: str = "computed"
-    """Or 'initializer', or 'literal' for what a node spells out."""
+    """One of 'computed', 'initializer', and 'literal' for what a node spells out."""
     parents: tuple["Value", ...] = ()
     """The constants that it was folded from."""
     stand_ins: frozenset[str] = frozenset()
@@ -62,19 +62,22 @@ class Value:
 
 
 def dtype_of(element_type: int) -> str:
-    """The dtype for one of ONNX's element types."""
+    """Return placesim's dtype for one of ONNX's element types."""
     if element_type not in _DTYPES:
         raise PlacesimError(f"{element_type} is not an element type that placesim knows")
     return _DTYPES[element_type]
 
 
 def can_hold(shape: Sequence[int], element_type: int) -> bool:
-    """Whether contents are worth knowing. An empty axis does not excuse a huge one beside it."""
+    """Return whether a tensor is small and plain enough for its contents to be kept.
+
+    An empty axis counts as 1, so that it cannot hide a huge one.
+    """
     return element_type in _PLAIN_TYPES and prod(size or 1 for size in shape) <= MAX_KNOWN_ELEMENTS
 
 
 def stored(name: str, proto: Any, origin: str) -> Value:
-    """The constant in a TensorProto, or in a SparseTensorProto, which counts as dense."""
+    """Return the constant in a TensorProto, or in a SparseTensorProto, which counts as dense."""
     dense = isinstance(proto, TensorProto)
     element_type = proto.data_type if dense else proto.values.data_type
     tensor = Tensor(name, tuple(proto.dims), dtype_of(element_type), constant=True)
@@ -97,7 +100,10 @@ def with_value(tensor: Tensor, data: Any) -> Tensor:
 
 
 def text(name: str | bytes) -> str:
-    """A name from the file. Protobuf hands over bytes where they are not UTF-8."""
+    """Return a name from the file.
+
+    Raise if it is not UTF-8, which protobuf shows by giving bytes.
+    """
     if isinstance(name, bytes):
         raise PlacesimError(f"the name {name[:60]!r} is damaged: it is not UTF-8")
     return name

@@ -163,7 +163,7 @@ _ROLES_OF = {key: roles.split() for roles, keys in _ROLES.items() for key in _in
 
 
 def roles(node: "Node") -> list[str]:
-    """The role of each of a node's inputs, with its mark."""
+    """Return the role of each of a node's inputs, with any '=' or '-' before it."""
     key = "Upsample" if node.key == "Resize" and node.opset < 11 else node.key
     listed = _ROLES_OF.get(key, ["x", "y"])
     return [listed[min(index, len(listed) - 1)] for index in range(len(node.inputs))]

@@ -71,7 +71,7 @@ class Trace:
         return [*self.bad, *([(self.cut_row, CUT_OFF)] if self.cut_row else [])]
 
     def graph(self, model: str | None = None) -> Graph:
-        """Return the trace's run, or else its ops as a bag without their times.
+        """Return the trace's run, or else its ops as an op table without their times.
 
         A skipped row does not count if it belongs to another workload than `model`.
         """

@@ -1,4 +1,4 @@
-"""Building an op from what a trace says of it: its type, and its tensors' shapes and dtypes."""
+"""The op that a trace describes by its type, and by its tensors' shapes and dtypes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -151,7 +151,7 @@ def as_profiled(name: str, op_type: str, inputs: Sequence[Typed], outputs: Seque
         return op_of(name, op_type, inputs, outputs)
     kind, (x, dtype), out = KIND_OF[_ONNX[op_type]], inputs[0], outputs[0][0]
     if kind in ("conv", "matmul") and op_type != "Einsum":
-        # Scales and zero points come between the operands of a quantised product.
+        # Scales and zero points come between the operands of a quantised matmul or conv.
         inputs = [inputs[0], *sorted(inputs[1:], key=lambda typed: len(typed[0]) < 2)]
         has_matrix = len(inputs) > 1 and len(inputs[1][0]) > 1
         if kind == "matmul" and out and not (has_matrix and op_type != "MatMulNBits"):

@@ -20,11 +20,11 @@ class Model:
 
     title: str
     dims: Mapping[str, int]
-    """What can be set, with the defaults."""
+    """The dimensions that can be set, with their defaults."""
     build: Callable[..., Graph]
-    """From the graph's name, and every dimension by keyword."""
+    """A function that builds the graph from its name, and every dimension by keyword."""
     op_count: int | None = None
-    """Set where the graph is op for op a Core ML export, so that a plan can be matched to it."""
+    """The number of ops, if the graph is op for op a Core ML export that a plan can match."""
 
 
 def _models() -> Iterator[tuple[str, Model]]:
@@ -56,7 +56,7 @@ _ALIASES = {
 
 
 def build(name: str, dims: Mapping[str, int]) -> Graph:
-    """The graph of a built-in model, with `dims` in place of its defaults."""
+    """Return the graph of a built-in model, with `dims` in place of its defaults."""
     name = _full_name(name)
     model = MODELS[name]
     offer(dims, model.dims)

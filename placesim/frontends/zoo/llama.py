@@ -63,7 +63,7 @@ def decoder(
 
 @dataclass(slots=True)
 class _Attention:
-    """What the attention of every layer shares."""
+    """A builder of attention layers, which holds the tensors that they all share."""
 
     net: Net
     heads: int
@@ -81,7 +81,11 @@ class _Attention:
             raise PlacesimError(f"width / heads is {self.depth}, but rotation needs an even number")
 
     def locate(self, batch: int, seq: int) -> None:
-        """A prompt's positions are fixed. Those of a decode step are known only at run time."""
+        """Declare the rotary angles and the mask.
+
+        A prompt's positions are fixed, so its angles are constants. Those of a decode step are
+        inputs.
+        """
         if self.context is None:
             self.angles = {role: constant(role, seq, self.depth) for role in ("cos", "sin")}
             return

@@ -16,7 +16,7 @@ _END_LAYERS = 5
 
 
 def constant(name: str, *shape: int) -> Tensor:
-    """A constant that is not learnt."""
+    """Return an fp16 constant that is not learnt."""
     return Tensor(name, shape, "fp16", constant=True)
 
 
@@ -37,7 +37,10 @@ def stack_layers(layers: int, build: Callable[[Sequence[int]], Graph]) -> Graph:
 
 
 class Net(Builder):
-    """A name is a module's path, or 'path:step' for one of several steps in that module."""
+    """A builder of PyTorch's layers, whose methods each add one and return its output.
+
+    A name is a module's path, or 'path:step' for one of several steps in that module.
+    """
 
     def op(
         self,
@@ -47,36 +50,36 @@ class Net(Builder):
         shape: Shape | None = None,
         **attrs: Attribute,
     ) -> Tensor:
-        """Any op with one output, which by default is shaped like its first operand."""
+        """Add an op with one output, which by default is shaped like its first operand."""
         pairs = tuple(operands.items())
         output = Tensor(name, shape or pairs[0][1].shape, "fp16")
         module = name.partition(":")[0]
         return self.add(make_op(name, operator, operator, pairs, [output], attrs, module=module))[0]
 
     def weight(self, name: str, *shape: int) -> Tensor:
-        """A learnt parameter."""
+        """Declare a learnt parameter."""
         return self.parameter(constant(name, *shape))
 
     def sum(self, name: str, x: Tensor, y: Tensor) -> Tensor:
-        """`x + y`, shaped like `x`."""
+        """Add an op for `x + y`, whose result is shaped like `x`."""
         return self.op(name, "add", {"x": x, "y": y})
 
     def conv(
         self, name: str, x: Tensor, channels: int, kernel: int, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        """A square convolution without bias."""
+        """Add a square convolution without bias."""
         weight = self.weight(f"{name}.weight", channels, x.shape[1] // groups, kernel, kernel)
         operands = {"x": x, "weight": weight}
         return self._windowed(name, "conv", operands, channels, kernel, stride, groups=groups)
 
     def max_pool(self, name: str, x: Tensor, kernel: int, stride: int) -> Tensor:
-        """A square max pool."""
+        """Add a square max pool."""
         return self._windowed(
             name, "max_pool", {"x": x}, x.shape[1], kernel, stride, kernel_sizes=(kernel, kernel)
         )
 
     def batch_norm(self, name: str, x: Tensor) -> Tensor:
-        """A batch norm with its running statistics."""
+        """Add a batch norm with its running statistics."""
         operands = {
             "x": x,
             "mean": constant(f"{name}.running_mean", x.shape[1]),
@@ -85,41 +88,41 @@ class Net(Builder):
         return self.op(name, "batch_norm", operands | self._affine(name, x.shape[1]))
 
     def layer_norm(self, name: str, x: Tensor) -> Tensor:
-        """A layer norm over the last axis."""
+        """Add a layer norm over the last axis."""
         return self.op(name, "layer_norm", {"x": x} | self._affine(name, x.shape[-1]), axes=(-1,))
 
     def rms_norm(self, name: str, x: Tensor) -> Tensor:
-        """An RMS norm over the last axis."""
+        """Add an RMS norm over the last axis."""
         gamma = self.weight(f"{name}.weight", x.shape[-1])
         return self.op(name, "rms_norm", {"x": x, "gamma": gamma}, axes=(-1,))
 
     def linear(self, name: str, x: Tensor, features: int, bias: bool = True) -> Tensor:
-        """A linear layer on the last axis."""
+        """Add a linear layer on the last axis."""
         operands = {"x": x, "weight": self.weight(f"{name}.weight", features, x.shape[-1])}
         if bias:
             operands["bias"] = self.weight(f"{name}.bias", features)
         return self.op(name, "linear", operands, (*x.shape[:-1], features))
 
     def embedding(self, name: str, table: Tensor, indices: Tensor) -> Tensor:
-        """The rows of a table."""
+        """Add a gather of the rows of a table."""
         shape = (*indices.shape, table.shape[1])
         return self.op(name, "gather", {"x": table, "indices": indices}, shape, axis=0)
 
     def token(self, name: str, x: Tensor, position: int) -> Tensor:
-        """One position of [batch, positions, width]."""
+        """Add a slice of one position of [batch, positions, width]."""
         batch, _, width = x.shape
         shape = (batch, 1, width)
         return self.op(name, "slice_by_size", {"x": x}, shape, begin=(0, position, 0), size=shape)
 
     def heads(self, name: str, x: Tensor, heads: int, depth: int, bias: bool = True) -> Tensor:
-        """A linear layer whose output is split into [batch, heads, positions, depth]."""
+        """Add a linear layer whose output is split into [batch, heads, positions, depth]."""
         batch, length, _ = x.shape
         x = self.linear(name, x, heads * depth, bias)
         x = self.op(f"{name}:split", "reshape", {"x": x}, (batch, length, heads, depth))
         return self._swapped(f"{name}:heads", x)
 
     def attention(self, module: str, operands: Mapping[str, Tensor], **attrs: Attribute) -> Tensor:
-        """Attention, with its heads merged into [batch, positions, width]."""
+        """Add an attention, with its heads merged into [batch, positions, width]."""
         x = self.op(f"{module}:attend", "scaled_dot_product_attention", operands, None, **attrs)
         batch, heads, length, depth = x.shape
         x = self._swapped(f"{module}:positions", x)
@@ -143,7 +146,7 @@ class Net(Builder):
         stride: int,
         **attrs: Attribute,
     ) -> Tensor:
-        """An odd window, padded by half of its size."""
+        """Add an op that slides a square window of odd size, padded by half of that size."""
         batch, _, *extent = operands["x"].shape
         shape = (batch, channels, *(ceil_div(size, stride) for size in extent))
         attrs |= {"strides": (stride, stride), "pad_type": "custom", "pad": (kernel // 2,) * 4}

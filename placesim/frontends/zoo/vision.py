@@ -32,7 +32,7 @@ _MOBILENET_STAGES = (
 
 
 def resnet(depth: int, name: str, batch: int, size: int, classes: int) -> Graph:
-    """The ResNet of that many layers."""
+    """Return the graph of the ResNet with `depth` layers."""
     net = Net()
     block, stages = RESNETS[depth]
     x = net.batch_norm("bn1", net.conv("conv1", _image(net, batch, size), 64, 7, 2))
@@ -45,7 +45,7 @@ def resnet(depth: int, name: str, batch: int, size: int, classes: int) -> Graph:
 
 
 def mobilenet_v2(name: str, batch: int, size: int, classes: int) -> Graph:
-    """MobileNetV2 at a width multiplier of 1."""
+    """Return the graph of MobileNetV2 at a width multiplier of 1."""
     net = Net()
     x = _conv_relu6(net, "features.0", _image(net, batch, size), 32, 3, 2)
     blocks = [

@@ -17,7 +17,7 @@ FRAMES = 3000
 
 @dataclass(frozen=True, slots=True)
 class Size:
-    """One member of the family."""
+    """The dimensions of one Whisper model."""
 
     width: int
     heads: int
@@ -36,7 +36,7 @@ SIZES = {
 
 
 def encoder(name: str, size: Size, batch: int) -> Graph:
-    """The encoder's graph."""
+    """Return the graph of Whisper's audio encoder at one size."""
     net = _Net(size)
     mel = Tensor("mel", (batch, size.mel_bins, 1, FRAMES), "fp16")
     x = net.gelu("gelu1", net.conv("conv1", mel, size.width, kernel=3))

@@ -23,7 +23,10 @@ _LONGEST_CELL = 400
 
 
 class Column(TypedDict):
-    """Row i shows `texts[rows[i]]`. It sorts by `keys[rows[i]]` if there are keys, else by that."""
+    """A column whose row i shows `texts[rows[i]]`.
+
+    It sorts by `keys[rows[i]]` if there are keys, and otherwise by its text.
+    """
 
     title: str
     texts: list[str]
