@@ -367,8 +367,10 @@ def _has_sequence(tensor: Tensor) -> bool:
 
 def _lead(graph: Graph) -> Tensor | None:
     """Return the input that the first large matmul or conv works on, which is no mask or weight."""
-    if graph.structure != "dag" or len(graph.inputs) < 2:
-        return next(iter(graph.inputs), None) if graph.structure == "dag" else None
+    if not graph.has_edges:
+        return None
+    if len(graph.inputs) < 2:
+        return next(iter(graph.inputs), None)
     source = {each.name: each for each in graph.inputs}
     least_macs = max((op.macs for op in graph.ops), default=0) // 1000
     for op in graph.ops:

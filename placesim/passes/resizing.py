@@ -17,7 +17,7 @@ from placesim.passes.dim_propagation import InputAxis, Mark, Spread
 
 def batch_of(graph: Graph) -> int | None:
     """Return the size of the batch, or None if the graph has none or its axis is ambiguous."""
-    if graph.structure != "dag" or not graph.ops:
+    if not graph.has_edges or not graph.ops:
         return None
     try:
         return size_of(graph, find_main_batch(graph))
@@ -77,7 +77,7 @@ def _find_towers(graph: Graph, name: str) -> list[list[InputAxis]]:
         raise PlacesimError(f"it needs shapes. {graph.shapes_from}")
     if not graph.ops:
         raise PlacesimError("the file has no ops")
-    if graph.structure == "bag":
+    if graph.is_op_table:
         op = graph.ops[0]
         raise PlacesimError(
             f"op '{op.name}' ({op.type}) cannot follow: the file has no edges, so nothing says "

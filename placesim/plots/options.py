@@ -23,9 +23,8 @@ def latencies(comparison: Comparison, ax: Axes | None = None) -> Axes:
         return style.blank(ax, "Latency", "No row has a time.")
     for y, row in enumerate(rows):
         colour = style.BLUE if row.rank else style.GREY
-        ax.plot(
-            row.interval_ms or (), [y, y] * bool(row.interval_ms), color=colour, alpha=0.35, lw=7
-        )
+        ends_ms = row.interval_ms or ()
+        ax.plot(ends_ms, [y] * len(ends_ms), color=colour, alpha=0.35, lw=7)
         ax.plot(row.planned_ms, y, "o" if row.complete else ">", color=colour)
         if row.plan:
             ax.plot(row.default_ms, y, "o", color=colour, fillstyle="none")

@@ -48,7 +48,8 @@ def _waste(group: Sequence[StoredTensor]) -> int:
 
 def _described(group: Sequence[StoredTensor]) -> str:
     first = group[0]
-    return f"{format_shape(first.shape)} {first.layout}" + f" x{len(group)}" * (len(group) > 1)
+    count = f" x{len(group)}" if len(group) > 1 else ""
+    return f"{format_shape(first.shape)} {first.layout}{count}"
 
 
 def sharded(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:

@@ -53,7 +53,7 @@ def _figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
 
 
 def _setup(row: Row) -> tuple[Cell, ...]:
-    plan = row.plan or "as it is" * (not row.error)
+    plan = row.plan or ("" if row.error else "as it is")
     return (
         str(row.rank or "-"),
         row.name,
@@ -90,7 +90,6 @@ def _diff(diff: Diff) -> RenderableType:
 
 
 def _signed(change_ms: float) -> Text:
-    return text(
-        "+" * (change_ms > 0) + format_ms(change_ms),
-        "red" if change_ms > 0 else "green",
-    )
+    if change_ms > 0:
+        return text(f"+{format_ms(change_ms)}", "red")
+    return text(format_ms(change_ms), "green")

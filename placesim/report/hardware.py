@@ -69,11 +69,12 @@ def page(profile: Mapping[str, Any]) -> RenderableType:
             line.append_text(text(f"  {note}", "not bold dim"))
         sections[_HEADINGS[key.split(".")[0]]].append((key, line))
     titles = [title for title in dict.fromkeys(_HEADINGS.values()) if title in sections]
+    sources = profile["sources"]
     return Group(
         text(": ".join(filter(None, (profile["name"], profile["description"]))), "bold"),
         *(section(title, table("lw", sections[title])) for title in titles),
         *(_fit_sections(profile["fit"]) if profile["fit"] else ()),
-        *([section("Sources", table("lw", profile["sources"].items()))] * bool(profile["sources"])),
+        *([section("Sources", table("lw", sources.items()))] if sources else ()),
     )
 
 

@@ -74,8 +74,11 @@ def _matrix(config: KernelTable) -> Iterator[RenderableType]:
         pairs = ((", ".join(inputs), " | ".join(counts)) for inputs, counts in shown)
         names = (", ".join(config.inputs), ", ".join(config.outputs))
         yield section(heading, table("ww", pairs, names))
-    hints = [f"{len(served) - len(shown):,} more sets are in --json."] * (len(served) > len(shown))
-    hints += [f"{clip('; '.join(config.rules), 400)}."] * bool(config.rules)
+    hints = []
+    if len(served) > len(shown):
+        hints.append(f"{len(served) - len(shown):,} more sets are in --json.")
+    if config.rules:
+        hints.append(f"{clip('; '.join(config.rules), 400)}.")
     example = _signature(config.binaries[0])
     hints.append(f"To ask which kernel serves a call: --signature '{example}'")
     yield from remarks(hints, ())

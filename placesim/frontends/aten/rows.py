@@ -191,4 +191,6 @@ def _model(words: Mapping[str, str]) -> str | None:
     """Return the cell whose heading has 'model' in it, or else the only cell without a heading."""
     named = [cell for name, cell in words.items() if "model" in name.lower()]
     unnamed = [cell for name, cell in words.items() if name.startswith("column ")]
-    return next(iter(named or unnamed * (len(unnamed) == 1)), None)
+    if named:
+        return named[0]
+    return unnamed[0] if len(unnamed) == 1 else None

@@ -98,12 +98,13 @@ class Bindings:
             keys = [self._key(argument, at) for at, size in enumerate(declared) if size is None]
             needed |= dict.fromkeys(keys and (self.symbols(argument.value) or keys))
             is_open = declared[:1] == (None,) and f"{argument.value[1:]}.0" not in self.dims
-            leading += ["batch"] * (is_open and not self.symbols(argument.value))
+            if is_open and not self.symbols(argument.value):
+                leading.append("batch")
         accepted = list(dict.fromkeys((*needed, *leading, *sorted(known))))
         if unbound := [name for name in needed if name not in self.dims]:
             check_names(offer(self.dims, accepted), accepted, "dynamic dimension")
             raise MissingSizesError(
-                f"no size for the dynamic dimension{'s' * (len(unbound) > 1)} "
+                f"no size for the dynamic dimension{'s' if len(unbound) > 1 else ''} "
                 f"{', '.join(map(self._described, unbound))}. "
                 f"Give {' '.join(f'--dim {name}=N' for name in unbound)}",
                 unbound,

@@ -62,7 +62,7 @@ def tensors(tiling: Tiling) -> list[Column]:
     return _filled(
         _texts("Tensor", (each.name for each in rows)),
         _shapes(each.shape for each in rows),
-        _texts("Type", (each.dtype + " constant" * each.constant for each in rows)),
+        _texts("Type", (f"{t.dtype} constant" if t.constant else t.dtype for t in rows)),
         _texts("Layout", map(_place, rows)),
         _numbers("Values", (each.logical_bytes for each in rows), format_bytes),
         _numbers("Stored", (each.stored_bytes for each in rows), format_bytes),
