@@ -19,14 +19,13 @@ _NOTABLE_DOUBLINGS = 2.0
 # A kernel that only follows its relatives may be this many times faster or slower, at the least.
 _UNMEASURED = 3.0
 
-Factors = tuple[float, float]
-
 
 class Cost(NamedTuple):
     """What one kernel is expected to take."""
 
     duration_ms: float
     bound: str | None
+    """The largest of the terms that count in the duration."""
     low: float
     high: float
     """The 90% interval, as factors of the duration."""
@@ -35,36 +34,41 @@ class Cost(NamedTuple):
     """'unmeasured' or 'extrapolated', on a fitted device whose data does not cover the kernel."""
 
 
-def cost(profile: Profile, device: str, work: KernelCounters, terms: Terms) -> Cost:
-    """The cost of work whose terms are known."""
+def cost(profile: Profile, device: str, counters: KernelCounters, terms: Terms) -> Cost:
+    """Return a kernel's time and interval, given its terms at the profile's rates."""
     fitted, assumed = profile.fitted(device), profile.uncertainty[device]
-    entry = nearest(fitted, work.cost_class)
-    duration_ms, term = (
-        terms.timed(entry.factors, fitted.floor) if fitted and entry else terms.timed({})
-    )
-    bound = term and term.replace("_", " ")
+    own = fitted.classes.get(counters.cost_class) if fitted else None
+    entry = own or find_nearest_class(fitted, counters.cost_class)
     if fitted is None or entry is None:
+        duration_ms, term = terms.timed({})
         doubt = "unmeasured" if fitted else None
-        return Cost(duration_ms, bound, assumed.low, assumed.high, "spec", doubt)
-    if entry is not fitted.classes.get(work.cost_class) or work.dtype not in entry.dtypes:
+        return Cost(duration_ms, _name_bound(term), assumed.low, assumed.high, "spec", doubt)
+    duration_ms, term = terms.timed(entry.factors, fitted.floor)
+    bound = _name_bound(term)
+    if own is None or counters.dtype not in own.dtypes:
         low, high = min(assumed.low, 1 / _UNMEASURED), max(assumed.high, _UNMEASURED)
         return Cost(duration_ms, bound, low, high, "fitted", "unmeasured")
-    doublings = max(_beyond(work.flops, entry.flops), _beyond(work.bytes, entry.bytes))
-    interval, wider = entry.interval or assumed, _WIDER_PER_DOUBLING**doublings
+    doublings = max(
+        _count_doublings(counters.flops, *own.flops), _count_doublings(counters.bytes, *own.bytes)
+    )
+    interval, wider = own.interval or assumed, _WIDER_PER_DOUBLING**doublings
     doubt = "extrapolated" if doublings > _NOTABLE_DOUBLINGS else None
     return Cost(duration_ms, bound, interval.low / wider, interval.high * wider, "fitted", doubt)
 
 
-def nearest(fitted: FittedDevice | None, cost_class: str) -> FittedClass | None:
-    """The entry of a class, or of its nearest ancestor that has one."""
+def find_nearest_class(fitted: FittedDevice | None, cost_class: str) -> FittedClass | None:
+    """Return the entry of a class, or of its nearest ancestor that has one."""
     entries = fitted.classes if fitted else {}
-    return next(
-        (entries[name] for name in cost_classes.lineage(cost_class) if name in entries), None
-    )
+    for name in cost_classes.lineage(cost_class):
+        if name in entries:
+            return entries[name]
+    return None
 
 
-def model_interval(profile: Profile, kernels: Iterable[tuple[str, Cost, int]]) -> Factors:
-    """A whole model's interval, from each kernel's device, cost and count.
+def model_interval(
+    profile: Profile, kernels: Iterable[tuple[str, Cost, int]]
+) -> tuple[float, float]:
+    """Return a whole model's interval as factors, from each kernel's device, cost and count.
 
     The kernels' errors are taken to move together, and models may vary more than single ops do.
     """
@@ -79,11 +83,18 @@ def model_interval(profile: Profile, kernels: Iterable[tuple[str, Cost, int]]) -
 
 
 def basis(kernels: Sequence[tuple[Cost, float]]) -> str:
-    """'fitted' where most of the kernels' time rests on measurements, else 'spec'."""
+    """Return 'fitted' where most of the kernels' time rests on measurements, else 'spec'."""
     fitted_ms = sum(time_ms for kernel, time_ms in kernels if kernel.basis != "spec")
     return "fitted" if 2 * fitted_ms > sum(time_ms for _, time_ms in kernels) else "spec"
 
 
-def _beyond(size: int, span: list[float]) -> float:
-    least, most = (max(end, 1.0) for end in span)
-    return max(0.0, log2(least / max(size, 1)), log2(max(size, 1) / most))
+def _name_bound(term: str | None) -> str | None:
+    return term and term.replace("_", " ")
+
+
+def _count_doublings(size: int, least: float, most: float) -> float:
+    """Return by how many doublings a size lies outside a range. Sizes below 1 count as 1."""
+    if least <= size <= most:
+        return 0.0
+    size, least, most = max(size, 1), max(least, 1.0), max(most, 1.0)
+    return max(0.0, log2(least / size), log2(size / most))

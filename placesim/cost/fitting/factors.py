@@ -48,7 +48,7 @@ class FittedCorrections:
                         seen.rows[sample.chip] += 1
         devices = {part.device for sample in self.samples for part in sample.parts}
         self.floors = {
-            (name, device): self._floor(chip, device)
+            (name, device): self._fit_floor(chip, device)
             for name, chip in chips.items()
             for device in devices
         }
@@ -63,11 +63,13 @@ class FittedCorrections:
         before = chip.profile.fit
         if before is None or not before.enabled:
             before = Fit(model_version=model_version(chip.profile.family))
-        devices = {each: self._device(chip, each, own, borrowed) for each in sorted(self.seen)}
+        devices = {each: self._fit_device(chip, each, own, borrowed) for each in sorted(self.seen)}
         fit = before.model_copy(update={"devices": before.devices | devices})
         return chip.profile.model_copy(update={"fit": fit})
 
-    def _device(self, chip: Chip, device: str, own: Residuals, borrowed: Residuals) -> FittedDevice:
+    def _fit_device(
+        self, chip: Chip, device: str, own: Residuals, borrowed: Residuals
+    ) -> FittedDevice:
         before = chip.profile.fitted(device) or FittedDevice()
         seen, assumed = self.seen[device], chip.profile.uncertainty[device]
         whole = own.of_models(device, before.model_interval or assumed) or before.model_interval
@@ -80,10 +82,10 @@ class FittedCorrections:
         for name in sorted(levels | before.classes.keys()):
             old = before.classes.get(name, FittedClass(factors={}))
             if old.dtypes and cost_classes.kind_of(name) not in timed_kinds:
-                drift = self._drift(chip, device) if drift is None else drift
+                drift = self._measure_drift(chip, device) if drift is None else drift
                 entries[name] = _stretch_interval(old, drift, assumed)
                 continue
-            entry = old.model_copy(update={"factors": self._factors(chip, device, name)})
+            entry = old.model_copy(update={"factors": self._fit_factors(chip, device, name)})
             if name in seen:
                 alone = residuals.of_ops(device, name, old.interval or assumed)
                 interval = (alone if seen[name].rows else None) or old.interval or whole
@@ -93,8 +95,8 @@ class FittedCorrections:
         floor = self.floors[chip.profile.name, device]
         return FittedDevice(classes=entries, model_interval=whole, floor=floor)
 
-    def _factors(self, chip: Chip, device: str, name: str) -> dict[str, float]:
-        old = kernel_time.nearest(chip.profile.fitted(device), name)
+    def _fit_factors(self, chip: Chip, device: str, name: str) -> dict[str, float]:
+        old = kernel_time.find_nearest_class(chip.profile.fitted(device), name)
         factors = dict(old.factors) if old else {}
         for other, seen in self.seen[device].items():
             if (other == cost_classes.HOST) == (name == cost_classes.HOST):
@@ -107,35 +109,39 @@ class FittedCorrections:
         voters = [name] if cost_classes.kind_of(name) in KINDS else [name, *members]
         for term in factors:
             votes = [
-                sum(self.logs.get(key, 0.0) for key in priors.corrections(chip, device, each, term))
+                sum(
+                    self.logs.get(key, 0.0)
+                    for key in priors.list_corrections(chip, device, each, term)
+                )
                 for each in voters
             ]
             factor = factors[term] * exp(max(min(votes), 0) + min(max(votes), 0))
             factors[term] = _round(min(max(factor, 1e-9), 1e12))
         return factors
 
-    def _own(self, chip: Chip, device: str) -> dict[str, list[Sample]]:
+    def _group_own_samples(self, chip: Chip, device: str) -> dict[str, list[Sample]]:
         by_kind = defaultdict(list)
         for sample in self.samples:
             if (sample.chip, sample.device) == (chip.profile.name, device):
                 by_kind[sample.kind].append(sample)
         return by_kind
 
-    def _floor(self, chip: Chip, device: str) -> float:
+    def _fit_floor(self, chip: Chip, device: str) -> float:
         """Return the device's floor, lowered if a kind of op beats the peak rates."""
         floors = [chip.profile.floor(device)]
-        for samples in self._own(chip, device).values():
+        for samples in self._group_own_samples(chip, device).values():
             ratios = [each.measured_ms / each.limit_ms for each in samples if each.limit_ms]
             if ratios and median(ratios) < _BEYOND_PEAK * floors[0]:
                 floors.append(_BEYOND_PEAK * min(ratios))
         return _round(min(floors))
 
-    def _drift(self, chip: Chip, device: str) -> float:
+    def _measure_drift(self, chip: Chip, device: str) -> float:
         """Return the median log ratio of the timed kinds' times to their old predictions."""
         by_kind = [
             median(log(each.measured_ms / predict(chip.profile, each).time_ms) for each in some)
             for some in (
-                samples[:: len(samples) // 50 + 1] for samples in self._own(chip, device).values()
+                samples[:: len(samples) // 50 + 1]
+                for samples in self._group_own_samples(chip, device).values()
             )
         ]
         return median(by_kind) if len(by_kind) >= _KINDS_THAT_SHOW_A_DRIFT else 0.0
@@ -146,7 +152,7 @@ def _stretch_interval(entry: FittedClass, drift: float, assumed: Uncertainty) ->
     if not drift:
         return entry
     old = entry.interval or assumed
-    wider = intervals.interval(log(old.low) + min(drift, 0), log(old.high) + max(drift, 0))
+    wider = intervals.make_interval(log(old.low) + min(drift, 0), log(old.high) + max(drift, 0))
     return entry.model_copy(update={"interval": wider})
 
 

@@ -48,7 +48,7 @@ def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
     cases = cross_validate(chips, samples, folds, widening, borrowed) if left_out else []
     fitted, own = FittedCorrections(chips, samples), Residuals(cases, widening)
     profiles = {
-        name: _with_errors(fitted.profile(name, own, borrowed), left_out, cases, chip_cases)
+        name: _add_errors(fitted.profile(name, own, borrowed), left_out, cases, chip_cases)
         for name in chips
     }
     return Outcome(profiles, samples, left_out, cases, chip_cases)
@@ -70,7 +70,7 @@ def cross_validate(
 
     scored = [(sample, fold) for sample, fold in pairs if sample.is_scored]
 
-    def estimates(residuals_of: Callable[[Hashable], Residuals]) -> list[Case]:
+    def predict_all(residuals_of: Callable[[Hashable], Residuals]) -> list[Case]:
         residuals = {fold: residuals_of(fold) for fold in fits}
         profiles = {
             (fold, chip): fits[fold].profile(chip, residuals[fold], borrowed or residuals[fold])
@@ -78,8 +78,10 @@ def cross_validate(
         }
         return [(sample, predict(profiles[fold, sample.chip], sample)) for sample, fold in scored]
 
-    bare = list(zip(estimates(lambda _: Residuals()), (fold for _, fold in scored), strict=True))
-    return estimates(lambda fold: Residuals((case for case, its in bare if its != fold), widening))
+    bare = list(zip(predict_all(lambda _: Residuals()), (fold for _, fold in scored), strict=True))
+    return predict_all(
+        lambda fold: Residuals((case for case, its in bare if its != fold), widening)
+    )
 
 
 def median_error(cases: Iterable[Case]) -> float:
@@ -103,7 +105,7 @@ def _kind_and_size(sample: Sample) -> str:
     return f"{sample.kind} {sample.limit_ms:024.12f} {sample.parts[0].work}"
 
 
-def _with_errors(
+def _add_errors(
     profile: Profile, left_out: str | None, cases: Sequence[Case], chip_cases: Sequence[Case]
 ) -> Profile:
     """Return the profile with its held-out errors. A chip with no timings gets those of others."""

@@ -10,9 +10,9 @@ from placesim.cost.fitting.samples import WHOLE_MODEL, Estimate, Sample
 from placesim.hardware.schema import Uncertainty
 
 _QUANTILES = (0.05, 0.95)
-# The least and the largest of 19 misses hold the next one nine times in ten.
+# The least and the largest of 19 residuals hold the next one nine times in ten.
 _ENOUGH = 19
-# Assumptions: a class needs this many misses to count as much as its device does, and no
+# Assumptions: a class needs this many residuals to count as much as its device does, and no
 # measurement repeats to better than this logarithm.
 _CLASS_WEIGHT = 10
 _NARROWEST = 0.02
@@ -41,10 +41,12 @@ class Residuals:
         """Return the interval of one class, shrunk towards that of all the device's ops."""
         if not (every := self.logs.get((device, ""))):
             return None
-        bounds, own = _bounds(every, prior), self.logs.get((device, cost_class))
+        bounds, own = _find_bounds(every, prior), self.logs.get((device, cost_class))
         if own and cost_class:
-            bounds = _between(bounds, _quantiles(own), len(own) / (len(own) + _CLASS_WEIGHT))
-        return interval(*bounds)
+            bounds = _interpolate(
+                bounds, _find_quantiles(own), len(own) / (len(own) + _CLASS_WEIGHT)
+            )
+        return make_interval(*bounds)
 
     def of_models(self, device: str, prior: Uncertainty) -> Uncertainty | None:
         """Return the interval of whole models."""
@@ -52,29 +54,31 @@ class Residuals:
             return None
         if len(self.exports[device]) < _ENOUGH <= len(logs):
             # The sizes of one export miss together, so they are too few to drop any.
-            return interval(min(logs), max(logs))
-        return interval(*_bounds(logs, prior))
+            return make_interval(min(logs), max(logs))
+        return make_interval(*_find_bounds(logs, prior))
 
 
-def interval(low_log: float, high_log: float) -> Uncertainty:
+def make_interval(low_log: float, high_log: float) -> Uncertainty:
     """Return the interval between two logarithms, widened to hold the prediction itself."""
     low, high = (min(max(side, _NARROWEST), _WIDEST) for side in (-low_log, high_log))
     return Uncertainty(low=float(f"{exp(-low):.3g}"), high=float(f"{exp(high):.3g}"))
 
 
-def _bounds(logs: Sequence[float], prior: Uncertainty) -> _Logs:
+def _find_bounds(logs: Sequence[float], prior: Uncertainty) -> _Logs:
     """Return the quantiles of the residuals. With few of them, the prior counts as one more."""
     if len(logs) >= _ENOUGH:
-        return _quantiles(logs)
-    return _between(_quantiles(logs), (log(prior.low), log(prior.high)), 1 / (len(logs) + 1))
+        return _find_quantiles(logs)
+    return _interpolate(
+        _find_quantiles(logs), (log(prior.low), log(prior.high)), 1 / (len(logs) + 1)
+    )
 
 
-def _quantiles(logs: Sequence[float]) -> _Logs:
+def _find_quantiles(logs: Sequence[float]) -> _Logs:
     """Return the 5% and 95% quantiles, spread out if there are too few residuals to reach them."""
     low, high = np.quantile(logs, _QUANTILES, method="weibull").tolist()
     more = (sqrt(max(_ENOUGH / len(logs), 1.0)) - 1) * (high - low) / 2
     return low - more, high + more
 
 
-def _between(start: _Logs, end: _Logs, part: float) -> _Logs:
+def _interpolate(start: _Logs, end: _Logs, part: float) -> _Logs:
     return start[0] + part * (end[0] - start[0]), start[1] + part * (end[1] - start[1])

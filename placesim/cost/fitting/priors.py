@@ -41,7 +41,7 @@ class Correction(NamedTuple):
     """The term that it scales. An empty name stands for all terms but the dispatch."""
 
 
-def corrections(chip: Chip, device: str, cost_class: str, term: str) -> Iterator[Correction]:
+def list_corrections(chip: Chip, device: str, cost_class: str, term: str) -> Iterator[Correction]:
     """Yield the corrections that multiply one factor."""
     is_apart = term == _DISPATCH or cost_class == cost_classes.HOST or term in chip.hardware_terms
     terms = (term,) if is_apart else ("", term)
@@ -50,7 +50,7 @@ def corrections(chip: Chip, device: str, cost_class: str, term: str) -> Iterator
             yield from (Correction(scope, device, level, each) for each in terms)
 
 
-def spread(chip: Chip, correction: Correction) -> float:
+def choose_spread(chip: Chip, correction: Correction) -> float:
     """Return the standard deviation of a correction's logarithm, before any data."""
     if correction.level == cost_classes.HOST:
         return _HOST_SPREAD
@@ -70,7 +70,7 @@ def has_heavy_tails(chip: Chip, correction: Correction) -> bool:
     return is_own and _rank(correction.level) in ("kind", "variant")
 
 
-def open_levels(timed: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
+def find_open_levels(timed: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
     """Return the (device, level) pairs that timings of some (device, class) pairs may correct."""
     kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
     timed = set(timed)

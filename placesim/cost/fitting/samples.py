@@ -30,7 +30,7 @@ class Chip:
 
     @property
     def scopes(self) -> tuple[str, ...]:
-        """Return the names under which its corrections are kept: its groups, and then its own."""
+        """The names under which its corrections are kept: its groups, and then its own."""
         return (*self.groups, self.profile.name)
 
 
@@ -71,12 +71,12 @@ class Sample:
 
     @property
     def is_model(self) -> bool:
-        """Return whether the sample times a whole model."""
+        """Whether the sample times a whole model."""
         return self.kind == WHOLE_MODEL
 
     @property
     def limit_ms(self) -> float:
-        """Return the time of the sample's kernels at peak rates."""
+        """The time of the sample's kernels at peak rates."""
         return sum(part.terms.limit_ms * part.count for part in self.parts)
 
 

@@ -12,7 +12,7 @@ from placesim.cost.fitting import priors
 from placesim.cost.fitting.priors import Correction
 from placesim.cost.fitting.samples import Chips, Sample
 
-# A miss counts squared up to about this logarithm, and in proportion beyond it.
+# A residual counts squared up to about this logarithm, and in proportion beyond it.
 _NOISE = 0.1
 # The longest lane counts, which has no slope for the others. A soft maximum finds the right lane,
 # and a sharp one then settles its factors.
@@ -82,13 +82,15 @@ class _Problem:
                         cell = cells.setdefault(key, len(cells))
                         entries.append((index * self.width + lane, cell, time_ms * part.count))
         self.lane, self.cell, times_ms = map(np.array, zip(*entries, strict=True))
-        self.times_ms = times_ms * np.array([_factor(chips, cell) for cell in cells])[self.cell]
+        self.times_ms = (
+            times_ms * np.array([_find_factor(chips, cell) for cell in cells])[self.cell]
+        )
         self.sample_of_part = np.array([at for at, *_ in parts])
         self.sample_of_entry = self.sample_of_part[self.lane // self.width]
         self.fixed_ms = np.array([each.fixed_ms for each in samples])
         self.measured_ms = np.array([each.measured_ms for each in samples])
         self.spreads: dict[Correction, float] = {}
-        self.design = self._design(chips, list(cells))
+        self.design = self._build_design(chips, list(cells))
         any_chip = chips[samples[0].chip]
         self.is_heavy = np.array([priors.has_heavy_tails(any_chip, key) for key in self.spreads])
         self.sharpness = _SHARPNESS[0]
@@ -110,14 +112,14 @@ class _Problem:
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.0}
         return -splu(hessian.tocsc(), **options, options={"SymmetricMode": True}).solve(gradient)
 
-    def _design(self, chips: Chips, cells: Sequence[_Cell]) -> Array:
-        levels = priors.open_levels((device, cost_class) for _, device, cost_class, _ in cells)
+    def _build_design(self, chips: Chips, cells: Sequence[_Cell]) -> Array:
+        levels = priors.find_open_levels((device, cost_class) for _, device, cost_class, _ in cells)
         columns: dict[Correction, int] = {}
         entries = []
         for row, (chip, device, cost_class, term) in enumerate(cells):
-            for key in priors.corrections(chips[chip], device, cost_class, term):
+            for key in priors.list_corrections(chips[chip], device, cost_class, term):
                 if (device, key.level) in levels:
-                    spread = self.spreads.setdefault(key, priors.spread(chips[chip], key))
+                    spread = self.spreads.setdefault(key, priors.choose_spread(chips[chip], key))
                     entries.append((spread, row, columns.setdefault(key, len(columns))))
         values, *places = zip(*entries, strict=True)
         return sparse.csr_matrix((values, tuple(places)), (len(cells), len(columns)))
@@ -140,7 +142,7 @@ class _Problem:
         return np.log(total_ms / self.measured_ms) / _NOISE, jacobian / _NOISE
 
 
-def _factor(chips: Chips, cell: _Cell) -> float:
+def _find_factor(chips: Chips, cell: _Cell) -> float:
     chip, device, cost_class, term = cell
-    entry = kernel_time.nearest(chips[chip].profile.fitted(device), cost_class)
+    entry = kernel_time.find_nearest_class(chips[chip].profile.fitted(device), cost_class)
     return entry.factors.get(term, 1.0) if entry else 1.0

@@ -29,7 +29,9 @@ _REWRITES = by_name(
         "slice_by_index slice_by_size slice_update": (
             "make the bounds constants, or select with a fixed-size mask passed as an input"
         ),
-        "scatter scatter_along_axis scatter_nd": "blend with a mask: x * (1 - mask) + update * mask",
+        "scatter scatter_along_axis scatter_nd": (
+            "blend with a mask: x * (1 - mask) + update * mask"
+        ),
         "gru lstm rnn": "unroll the cell into 1x1 convs, sigmoid and tanh",
         "fft": "multiply by constant matrices of sines and cosines",
         "cumsum": "multiply by a constant triangular matrix of ones",
