@@ -139,19 +139,19 @@ def read(path: str | Path, dims: Mapping[str, int], model: str | None = None) ->
 def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> Graph | Trace:
     """Read a file or a folder as a graph, or as a `Trace` if it holds timings."""
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
-        trace = _trace_in(Path(path))
-        if configs := not trace and _configs_in(Path(path), dims, model):
+        trace = _find_trace(Path(path))
+        if configs := not trace and _read_configs(Path(path), dims, model):
             if isinstance(dims, Sizes):
                 dims.read_again = partial(_resize_kernels, configs)
             return configs
-        path = trace or _file_in(Path(path))
+        path = trace or _find_model_file(Path(path))
     with located(describe(path)), files.open_input(path) as stream, gc_paused():
         source = Source(model_name(path), stream, dims, model, Path(path))
         opening = source.head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
         for pattern, cause in _LOOKALIKES.items():
             if re.match(pattern, opening):
                 raise PlacesimError(cause)
-        found = _by_its_format(source)
+        found = _dispatch_to_reader(source)
         if isinstance(found, Trace) and (asked := offer(dims, ())):
             raise PlacesimError(f"--dim {min(asked)}: a trace's shapes are fixed")
         if isinstance(found, Graph) and isinstance(dims, Sizes) and dims.offered:
@@ -175,7 +175,7 @@ def _copy_bytes(source: Source, format_name: str | None) -> bytes:
 
 def _read_copy(name: str, data: bytes, model: str | None, path: Path, dims: Sizes) -> Graph:
     with gc_paused():
-        found = _by_its_format(Source(name, io.BytesIO(data), dims, model, path))
+        found = _dispatch_to_reader(Source(name, io.BytesIO(data), dims, model, path))
     assert isinstance(found, Graph)  # A trace offers no sizes.
     return found
 
@@ -184,11 +184,11 @@ def _resize_kernels(graph: Graph, dims: Sizes) -> Graph:
     """Return the graph of a folder of kernel configs at another size."""
     from placesim.frontends.cann import kernel_configs
 
-    again = kernel_configs.graph_of(graph.name, graph.catalog, dims, None)
+    again = kernel_configs.build_graph(graph.name, graph.catalog, dims, None)
     return replace(again, warnings=graph.warnings, uncounted=graph.uncounted)
 
 
-def _by_its_format(source: Source) -> Graph | Trace:
+def _dispatch_to_reader(source: Source) -> Graph | Trace:
     try:
         for name, file_format in FORMATS.items():
             if name == _TIMINGS and _has_only_a_header(source):
@@ -230,7 +230,7 @@ def model_name(path: str | Path) -> str:
     return name or file.name
 
 
-def _trace_in(folder: Path) -> Path | None:
+def _find_trace(folder: Path) -> Path | None:
     """Return the file of kernels in a folder that CANN's profiler wrote, if there is one."""
     for pattern in _PROFILER_FILES:
         found = sorted(folder.glob(pattern))
@@ -241,7 +241,7 @@ def _trace_in(folder: Path) -> Path | None:
     return None
 
 
-def _configs_in(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
+def _read_configs(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
     if folder.suffix in _BUNDLES or any(files.is_file(folder / each) for each in _BUNDLES.values()):
         return None
     from placesim.frontends.cann import kernel_configs
@@ -250,7 +250,7 @@ def _configs_in(folder: Path, dims: Mapping[str, int], model: str | None) -> Gra
         return kernel_configs.read_folder(folder, dims, model)
 
 
-def _file_in(folder: Path) -> Path:
+def _find_model_file(folder: Path) -> Path:
     for inside in _BUNDLES.values():
         if files.is_file(folder / inside):
             return folder / inside

@@ -46,13 +46,13 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 def evaluate(expression: str, symbols: Mapping[str, int]) -> list[int]:
     """Return the value of each comma-separated part of an integer expression over `symbols`."""
     try:
-        return [_value(part, symbols) for part in _parts(expression)]
+        return [_evaluate_node(part, symbols) for part in _parse_parts(expression)]
     except _FAILURES:
         raise PlacesimError(f"the size '{expression[:80]}' cannot be worked out") from None
 
 
 @lru_cache(maxsize=1024)
-def _parts(expression: str) -> list[ast.expr]:
+def _parse_parts(expression: str) -> list[ast.expr]:
     if len(expression) > _MOST_CHARACTERS or "\\" in expression:
         raise ValueError
     python = re.sub(r"\b(?:floordiv|ceildiv|mod)\b", lambda word: _WORDS[word[0]], expression)
@@ -63,18 +63,20 @@ def _parts(expression: str) -> list[ast.expr]:
     return tree.elts
 
 
-def _value(node: ast.expr, symbols: Mapping[str, int]) -> int:
+def _evaluate_node(node: ast.expr, symbols: Mapping[str, int]) -> int:
     match node:
         case ast.Constant(int(number)):
             value = int(number)
         case ast.Name(name) | ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
             value = symbols[name]
         case ast.UnaryOp(ast.USub(), operand):
-            value = -_value(operand, symbols)
+            value = -_evaluate_node(operand, symbols)
         case ast.BinOp(left, sign, right):
-            value = _OPERATORS[type(sign)](_value(left, symbols), _value(right, symbols))
+            value = _OPERATORS[type(sign)](
+                _evaluate_node(left, symbols), _evaluate_node(right, symbols)
+            )
         case ast.Call(ast.Name(function), args):
-            value = _FUNCTIONS[function](*(_value(each, symbols) for each in args))
+            value = _FUNCTIONS[function](*(_evaluate_node(each, symbols) for each in args))
         case _:
             raise ValueError
     if abs(value) > _LARGEST:

@@ -228,11 +228,12 @@ class _Column:
                 point = _OTHER[mark]
             else:
                 raise PlacesimError(
-                    f"{place}: '{text}' may be {_plain(text, _OTHER[mark])} or "
-                    f"{_plain(text, mark)}, and no other number shows which. Save the table "
-                    "with decimal points, commas between cells, and no marks between thousands"
+                    f"{place}: '{text}' may be {_normalise_number(text, _OTHER[mark])} or "
+                    f"{_normalise_number(text, mark)}, and no other number shows which. "
+                    "Save the table with decimal points, commas between cells, and no marks "
+                    "between thousands"
                 )
-            cells[self.key] = _plain(text, point)
+            cells[self.key] = _normalise_number(text, point)
 
     def _read(self, cells: dict[str, str], text: str) -> None:
         if _SPACED.fullmatch(text):
@@ -242,12 +243,12 @@ class _Column:
             points = [_OTHER[text[-4]]]
         if len(points) == 1:
             self.shown.update(points)
-            cells[self.key] = text = _plain(text, points[0])
+            cells[self.key] = text = _normalise_number(text, points[0])
         # 3.072E+03 is a whole number, but 1.28E+05 may have lost digits.
         power = self.is_whole and _POWER.fullmatch(text)
         if power and len(power[2]) >= int(power[3]) and not power[2][int(power[3]) :].strip("0"):
             cells[self.key] = power[1] + power[2][: int(power[3])]
 
 
-def _plain(text: str, point: str) -> str:
+def _normalise_number(text: str, point: str) -> str:
     return text.replace(_OTHER[point], "").replace(point, ".")

@@ -56,7 +56,7 @@ def read(source: Source) -> Graph:
         with validating(key):
             entry = _Entry.model_validate(data)
         unread.update(entry.model_extra or ())
-        op = _op(key, entry)
+        op = _build_op(key, entry)
         (weights if op.type in COMPRESSION_OF or op.type == "const" else ops).append(op)
     ops.sort(key=lambda op: op.position or 0)
     devices = {
@@ -75,12 +75,12 @@ def read(source: Source) -> Graph:
         structure="chain",
         recording=Recording(family="apple", devices=tuple(sorted({"cpu", *devices}))),
         uncounted=tuple(skipped_rows.report_missing_shares(total_pct)),
-        warnings=tuple(_warnings(shares, weights, unread)),
+        warnings=tuple(_list_warnings(shares, weights, unread)),
         format="coreml-compute-plan",
     )
 
 
-def _op(key: str, entry: _Entry) -> Op:
+def _build_op(key: str, entry: _Entry) -> Op:
     match = _KEY.fullmatch(key)
     if not match:
         raise PlacesimError(f"{key}: a plan's key must look like '7_ios16.conv_weight_x'")
@@ -95,7 +95,7 @@ def _op(key: str, entry: _Entry) -> Op:
     return Op(key, kind, op_type, label=label, position=int(match[1]), recorded=recorded)
 
 
-def _warnings(shares: list[float | None], weights: list[Op], unread: set[str]) -> list[str]:
+def _list_warnings(shares: list[float | None], weights: list[Op], unread: set[str]) -> list[str]:
     total = sum(share for share in shares if share is not None)
     warnings = []
     if missing := shares.count(None):

@@ -33,15 +33,17 @@ def recognises(source: Source) -> bool:
 def read(source: Source) -> Graph:
     """Return the graph of one function of the model's ML program. Weight files are not opened."""
     _check_is_program(protobuf.top_level_fields(source.stream))
-    model = _parsed(files.read_all(source.stream))
+    model = _parse_model(files.read_all(source.stream))
     program, description = model.mlProgram, model.description
     default = description.defaultFunctionName or "main"
     name, warnings = functions.choose(sorted(program.functions), source.model, default)
     ports = next((each for each in description.functions if each.name == name), description)
-    defaults = [[port.name, _default_shape(port.type)] for port in ports.input]
+    defaults = [[port.name, _read_default_shape(port.type)] for port in ports.input]
     attrs = {"FlexibleShapeInformation": ["DefaultShapes", defaults]}
-    function = proto.function(name, program.functions[name], attrs)
-    return replace(reader.build(function, source, proto.place, warnings), format="coreml-mlpackage")
+    function = proto.convert_function(name, program.functions[name], attrs)
+    return replace(
+        reader.build(function, source, proto.describe_place, warnings), format="coreml-mlpackage"
+    )
 
 
 def _check_is_program(fields: set[int]) -> None:
@@ -55,16 +57,16 @@ def _check_is_program(fields: set[int]) -> None:
     )
 
 
-def _parsed(data: bytes) -> Any:
+def _parse_model(data: bytes) -> Any:
     try:
         return protobuf.parse_message(
-            _schema().Model, data, "the Core ML model is damaged or cut off"
+            _import_schema().Model, data, "the Core ML model is damaged or cut off"
         )
     except ImportError:
         raise missing_extra("reading an .mlpackage", "coreml") from None
 
 
-def _schema() -> Any:
+def _import_schema() -> Any:
     """Import coremltools' protobuf classes without the rest of the package.
 
     The package's own code imports every framework that is installed, which takes seconds and logs
@@ -80,7 +82,7 @@ def _schema() -> Any:
             del sys.modules[_PACKAGE]
 
 
-def _default_shape(feature: Any) -> list[int]:
+def _read_default_shape(feature: Any) -> list[int]:
     if not feature.HasField("imageType"):
         return list(feature.multiArrayType.shape)
     image = feature.imageType

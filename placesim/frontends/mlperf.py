@@ -39,21 +39,23 @@ def read(source: Source) -> Graph:
     """Read the report's ops as a chain, with its measured latency."""
     with validating():
         report = Report.model_validate(source.json)
-    measured = _measured(report)
+    measured = _summarise_samples(report)
     placed = {
         name: function.operations
         for name, function in report.functions.items()
         if any(operation.usage for operation in function.operations)
     }
     if not placed:
-        raise PlacesimError(_without_ops(measured))
+        raise PlacesimError(_explain_no_ops(measured))
     name, warnings = functions.choose(placed, source.model)
     if measured is None:
         warnings.append("The report has no prediction times.")
     elif len(placed) > 1:
-        warnings.append(f"The report does not say which function took {_timing(measured)}.")
+        warnings.append(
+            f"The report does not say which function took {_describe_timing(measured)}."
+        )
         measured = None
-    listed = (_op(operation, position) for position, operation in enumerate(placed[name]))
+    listed = (_build_op(operation, position) for position, operation in enumerate(placed[name]))
     work = [op for op in listed if op.type != "const" and op.type not in COMPRESSION_OF]
     ops = tuple(op for op in work if op.recorded)
     return Graph(
@@ -62,14 +64,14 @@ def read(source: Source) -> Graph:
         ops,
         report.inputs if len(report.functions) == 1 else (),
         structure="chain",
-        recording=_recording(report, ops, measured),
+        recording=_build_recording(report, ops, measured),
         uncounted=tuple(_report_gaps(work)),
-        warnings=(*warnings, *_warnings(work)),
+        warnings=(*warnings, *_list_warnings(work)),
         format="coreml-mlperf",
     )
 
 
-def _op(operation: Operation, position: int) -> Op:
+def _build_op(operation: Operation, position: int) -> Op:
     op_type = operation.operator.rpartition(".")[2]
     name = operation.outputs[0].name if operation.outputs else f"{op_type}:{position}"
     recorded = None
@@ -83,7 +85,7 @@ def _op(operation: Operation, position: int) -> Op:
     return Op(name, KIND_OF.get(op_type, "unknown"), op_type, position=position, recorded=recorded)
 
 
-def _recording(report: Report, ops: tuple[Op, ...], measured: Measured | None) -> Recording:
+def _build_recording(report: Report, ops: tuple[Op, ...], measured: Measured | None) -> Recording:
     allowed = _ALLOWED[report.compute_unit]
     devices = allowed.intersection(report.available or allowed)
     devices.update(op.recorded.device for op in ops if op.recorded)
@@ -97,7 +99,7 @@ def _recording(report: Report, ops: tuple[Op, ...], measured: Measured | None) -
     )
 
 
-def _measured(report: Report) -> Measured | None:
+def _summarise_samples(report: Report) -> Measured | None:
     times_ms = [1000 * seconds for seconds in report.samples]
     if not times_ms:
         return None
@@ -113,29 +115,30 @@ def _measured(report: Report) -> Measured | None:
     )
 
 
-def _timing(measured: Measured) -> str:
+def _describe_timing(measured: Measured) -> str:
     return (
         f"{format_ms(measured.median_ms)} on {measured.machine} "
         f"(the median of {pluralise(measured.runs, 'run')})"
     )
 
 
-def _without_ops(measured: Measured | None) -> str:
+def _explain_no_ops(measured: Measured | None) -> str:
     cause = "the report places no ops of an ML program"
     if measured is None:
         return f"{cause}, and has no prediction times"
     return (
-        f"{cause}, so there is nothing to simulate. The model took {_timing(measured)}. To deal "
-        f"that out to ops, simulate its .mlpackage with --total-ms {measured.median_ms:.4g}"
+        f"{cause}, so there is nothing to simulate. The model took {_describe_timing(measured)}. "
+        "To deal that out to ops, simulate its .mlpackage with "
+        f"--total-ms {measured.median_ms:.4g}"
     )
 
 
-def _shares_pct(work: list[Op]) -> list[float | None]:
+def _list_shares_pct(work: list[Op]) -> list[float | None]:
     return [op.recorded.share_pct for op in work if op.recorded]
 
 
-def _warnings(work: list[Op]) -> Iterator[str]:
-    shares = _shares_pct(work)
+def _list_warnings(work: list[Op]) -> Iterator[str]:
+    shares = _list_shares_pct(work)
     if unplaced := [op.type for op in work if not op.recorded]:
         yield (
             f"The report gives no device for {pluralise(len(unplaced), 'op')} "
@@ -149,7 +152,7 @@ def _warnings(work: list[Op]) -> Iterator[str]:
 
 def _report_gaps(work: list[Op]) -> Iterator[Uncounted]:
     """Return what the report lacks. An op without a device is free if the others make up 100%."""
-    if total_pct := sum(filter(None, _shares_pct(work))):
+    if total_pct := sum(filter(None, _list_shares_pct(work))):
         return skipped_rows.report_missing_shares(total_pct)
     rows = ((f"op '{op.name}'", "the report gives it no device") for op in work if not op.recorded)
     return skipped_rows.report_skipped(rows, "Add --graph with the model.")

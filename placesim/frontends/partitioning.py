@@ -52,7 +52,7 @@ def read(source: Source) -> Graph:
     """Read a task graph on acc0, acc1, ... and cpu0, ..., under the paper's cost rule."""
     with validating():
         file = _File.model_validate(source.json or {})
-    names = _names(file.nodes)
+    names = _name_nodes(file.nodes)
     room = math.floor(file.room)
     devices = (
         *(
@@ -66,7 +66,7 @@ def read(source: Source) -> Graph:
             raise PlacesimError(f"edges.{at}: no node has the id {end}")
     costs = Costs(
         devices=devices,
-        tasks={names[node.id]: _cost(node, devices) for node in file.nodes},
+        tasks={names[node.id]: _build_cost(node, devices) for node in file.nodes},
         edges=tuple(
             Edge(source=names[each.source_id], target=names[each.dest_id], transfer_ms=each.cost)
             for each in file.edges
@@ -75,15 +75,15 @@ def read(source: Source) -> Graph:
     )
     return Graph(
         source.name,
-        tuple(_op(node, names[node.id]) for node in file.nodes),
+        tuple(_build_op(node, names[node.id]) for node in file.nodes),
         structure="tasks",
         costs=costs,
-        warnings=_uneven(costs),
+        warnings=_warn_of_uneven_edges(costs),
         format="dnn-partitioning",
     )
 
 
-def _names(nodes: list[_Node]) -> dict[int, str]:
+def _name_nodes(nodes: list[_Node]) -> dict[int, str]:
     """Return each node's name by its id. If the file's names are not unique, the ids serve."""
     for number, count in Counter(node.id for node in nodes).items():
         if count > 1:
@@ -92,14 +92,14 @@ def _names(nodes: list[_Node]) -> dict[int, str]:
     return names if len(set(names.values())) == len(nodes) else {n: str(n) for n in names}
 
 
-def _op(node: _Node, name: str) -> Op:
+def _build_op(node: _Node, name: str) -> Op:
     way = "backward" if node.is_backward_node else "forward"
     return Op(
         name, "unknown", way, label=None if node.name == name else node.name, position=node.id
     )
 
 
-def _cost(node: _Node, devices: tuple[Processor, ...]) -> TaskCost:
+def _build_cost(node: _Node, devices: tuple[Processor, ...]) -> TaskCost:
     return TaskCost(
         cost_ms={
             device.name: node.fpga_latency if device.copies else node.cpu_latency
@@ -112,7 +112,7 @@ def _cost(node: _Node, devices: tuple[Processor, ...]) -> TaskCost:
     )
 
 
-def _uneven(costs: Costs) -> tuple[str, ...]:
+def _warn_of_uneven_edges(costs: Costs) -> tuple[str, ...]:
     by_source = defaultdict(set)
     for edge in costs.edges:
         by_source[edge.source].add(edge.transfer_ms)

@@ -110,33 +110,33 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Graph:
     """Return the graph that a plan holds, as it was given to `write`."""
-    graph = _graph(source.json or {}, source.name)
+    graph = _read_graph(source.json or {}, source.name)
     if graph.structure != "chain" and (asked := offer(source.dims, ())):
         raise no_such_size(min(asked), "a plan's shapes are fixed")
     return graph
 
 
-def _graph(data: Mapping[str, Any], name: str) -> Graph:
+def _read_graph(data: Mapping[str, Any], name: str) -> Graph:
     check_version(data.get("version"), VERSION, "version")
     with validating():
         plan = Plan.model_validate_json(json.dumps(data))
     if plan.version == 1:
-        plan = _from_version_1(plan)
+        plan = _upgrade_version_1(plan)
     with located("anchor"):
-        anchor = _graph(plan.anchor, name) if plan.anchor else None
-    tensors = _tensors("tensors", plan.tensors)
+        anchor = _read_graph(plan.anchor, name) if plan.anchor else None
+    tensors = _read_tensors("tensors", plan.tensors)
     ops = []
     for index, op in enumerate(plan.ops):
         with located(f"ops.{index}"):
-            made = _op(op, tensors)
+            made = _read_op(op, tensors)
             ops.append(_respell(made) if plan.version == 1 else made)
     graph = Graph(
         name if plan.name is None else plan.name,
         tuple(ops),
-        _lookup(plan.inputs, tensors),
-        _lookup(plan.outputs, tensors),
+        _look_up(plan.inputs, tensors),
+        _look_up(plan.outputs, tensors),
         structure=plan.structure,
-        parameters=tuple(_tensors("parameters", plan.parameters).values()),
+        parameters=tuple(_read_tensors("parameters", plan.parameters).values()),
         needs_conversion=plan.needs_conversion,
         cut_off=plan.cut_off,
         uncounted=plan.uncounted,
@@ -155,7 +155,7 @@ def _graph(data: Mapping[str, Any], name: str) -> Graph:
     return graph
 
 
-def _from_version_1(plan: Plan) -> Plan:
+def _upgrade_version_1(plan: Plan) -> Plan:
     """Return the plan with a gap in the place of each warning that rows were skipped."""
     fix = "Mend those rows in the source, and convert it again."
     skipped = [each for each in plan.warnings if _V1_SKIPPED.match(each)]
@@ -192,13 +192,13 @@ def write(graph: Graph) -> str:
     """
     version = 1 if _fits_version_1(graph) else VERSION
     apart = ("ops", "format", "catalog", "parameters", "anchor", "origin")
-    head = {"format": FORMAT, "version": version, **_fields(graph, *apart)}
+    head = {"format": FORMAT, "version": version, **_collect_fields(graph, *apart)}
     parts = [
-        *(f"{_json(key)}: {_json(value)}" for key, value in head.items()),
-        *([f'"parameters": {_by_name(graph.parameters)}'] if graph.parameters else []),
+        *(f"{_write_json(key)}: {_write_json(value)}" for key, value in head.items()),
+        *([f'"parameters": {_write_tensors(graph.parameters)}'] if graph.parameters else []),
         *([f'"anchor": {write(graph.anchor).rstrip()}'] if graph.anchor else []),
-        f'"tensors": {_by_name(graph.tensors.values())}',
-        f'"ops": [{_lines(_json(_op_fields(op)) for op in graph.ops)}]',
+        f'"tensors": {_write_tensors(graph.tensors.values())}',
+        f'"ops": [{_join_lines(_write_json(_encode_op(op)) for op in graph.ops)}]',
     ]
     return "{\n " + ",\n ".join(parts) + "\n}\n"
 
@@ -212,7 +212,7 @@ def _fits_version_1(graph: Graph) -> bool:
     )
 
 
-def _tensors(key: str, listed: Mapping[str, _Tensor]) -> dict[str, Tensor]:
+def _read_tensors(key: str, listed: Mapping[str, _Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for name, tensor in listed.items():
         with located(f"{key}.{name}"):
@@ -238,17 +238,17 @@ def _write_number(number: Number) -> Number | str:
     return str(number) if number in (math.inf, -math.inf) else number
 
 
-def _tensor_fields(tensor: Tensor) -> dict[str, Any]:
+def _encode_tensor(tensor: Tensor) -> dict[str, Any]:
     value = {"value": list(map(_write_number, tensor.value))} if tensor.value else {}
-    return _fields(tensor, "name") | value
+    return _collect_fields(tensor, "name") | value
 
 
-def _by_name(tensors: Iterable[Tensor]) -> str:
-    entries = (f"{_json(each.name)}: {_json(_tensor_fields(each))}" for each in tensors)
-    return f"{{{_lines(entries)}}}"
+def _write_tensors(tensors: Iterable[Tensor]) -> str:
+    entries = (f"{_write_json(each.name)}: {_write_json(_encode_tensor(each))}" for each in tensors)
+    return f"{{{_join_lines(entries)}}}"
 
 
-def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
+def _read_op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
     dims = [dims for dims in (op.conv, op.matmul, op.attention) if dims]
     if len(dims) > 1:
         raise PlacesimError("give only one of conv, matmul and attention")
@@ -256,8 +256,8 @@ def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
         op.name,
         op.kind,
         op.kind if op.type is None else op.type,
-        _lookup(op.inputs, tensors),
-        _lookup(op.outputs, tensors),
+        _look_up(op.inputs, tensors),
+        _look_up(op.outputs, tensors),
         roles=op.roles,
         attrs=op.attrs,
         dims=dims[0] if dims else None,
@@ -273,21 +273,21 @@ def _op(op: _Op, tensors: Mapping[str, Tensor]) -> Op:
     )
 
 
-def _lookup(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+def _look_up(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
     try:
         return tuple(tensors[name] for name in names)
     except KeyError as error:
         raise PlacesimError(f"tensor '{error.args[0]}' is not listed under 'tensors'") from None
 
 
-def _op_fields(op: Op) -> dict[str, Any]:
-    fields = _fields(op, "dims") | ({_DIMS_KEYS[type(op.dims)]: op.dims} if op.dims else {})
+def _encode_op(op: Op) -> dict[str, Any]:
+    fields = _collect_fields(op, "dims") | ({_DIMS_KEYS[type(op.dims)]: op.dims} if op.dims else {})
     if op.scalars:
         fields["scalars"] = {role: _write_number(number) for role, number in op.scalars}
     return fields
 
 
-def _fields(record: Any, *left_out: str) -> dict[str, Any]:
+def _collect_fields(record: Any, *left_out: str) -> dict[str, Any]:
     """Return the fields of a dataclass that differ from their defaults."""
     return {
         field.name: value
@@ -299,16 +299,16 @@ def _fields(record: Any, *left_out: str) -> dict[str, Any]:
     }
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, default=_plain, allow_nan=False)
+def _write_json(value: Any) -> str:
+    return json.dumps(value, default=_encode_value, allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _encode_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    return value.name if isinstance(value, Tensor) else _fields(value)
+    return value.name if isinstance(value, Tensor) else _collect_fields(value)
 
 
-def _lines(items: Iterator[str]) -> str:
+def _join_lines(items: Iterator[str]) -> str:
     text = ",\n  ".join(items)
     return f"\n  {text}\n " if text else ""

@@ -15,11 +15,11 @@ def top_level_fields(stream: BinaryIO) -> set[int]:
     ONNX and Core ML models both open with a small version number as field 1.
     """
     stream.seek(0)
-    if _varint(stream) != 1 << 3 or not 0 < (_varint(stream) or 0) < 32:
+    if _read_varint(stream) != 1 << 3 or not 0 < (_read_varint(stream) or 0) < 32:
         return set()
     fields = {1}
     for _ in range(_MOST_FIELDS):
-        tag, value = _varint(stream), _varint(stream)
+        tag, value = _read_varint(stream), _read_varint(stream)
         if tag is None or value is None or tag & 7 not in (_VARINT, _LENGTH_DELIMITED):
             break
         fields.add(tag >> 3)
@@ -39,7 +39,7 @@ def parse_message(message: Any, data: bytes, damaged: str) -> Any:
         raise PlacesimError(too_deep if "depth" in str(error).lower() else damaged) from None
 
 
-def _varint(stream: BinaryIO) -> int | None:
+def _read_varint(stream: BinaryIO) -> int | None:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := stream.read(1)):

@@ -85,7 +85,7 @@ class Source:
                 if found and "\n" not in rest and _is_unfinished(rest):
                     return found, True
                 raise
-            found += _rows(data)
+            found += _extract_rows(data)
             start = _NEXT_RECORD.match(self.text, end)
         if found and _RECORDS_START.search(self.text, end):
             line = self.text.count("\n", 0, len(self.text) - len(self.text[end:].lstrip())) + 1
@@ -99,7 +99,7 @@ def _is_unfinished(record: str) -> bool:
 
 def _decode_json(text: str, start: int) -> tuple[Any, int]:
     try:
-        return json.JSONDecoder(object_pairs_hook=_unique_keys).raw_decode(text, start)
+        return json.JSONDecoder(object_pairs_hook=_build_object).raw_decode(text, start)
     except json.JSONDecodeError as error:
         raise PlacesimError(_describe(error)) from None
     except RecursionError:
@@ -110,17 +110,17 @@ def _decode_json(text: str, start: int) -> tuple[Any, int]:
         raise PlacesimError("the JSON holds a number with too many digits") from None
 
 
-def _rows(data: Any) -> list[dict[str, Any]]:
+def _extract_rows(data: Any) -> list[dict[str, Any]]:
     """Return the rows of a JSON table: a list, pandas' forms, or a page of Hugging Face's."""
     match data:
         case list():
-            return [_record(each) for each in data]
+            return [_convert_row(each) for each in data]
         case {"0": dict()}:
-            return _rows(list(data.values()))
+            return _extract_rows(list(data.values()))
         case {"columns": list(names), "data": list(rows)} if all(type(r) is list for r in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
         case {"rows": list(rows)} | {"data": list(rows)}:
-            return _rows(rows)
+            return _extract_rows(rows)
         case {"args": dict() | list()} | {"inputs": dict() | list()}:
             columns = (
                 each.values() if isinstance(each, dict) else each if type(each) is list else []
@@ -130,7 +130,7 @@ def _rows(data: Any) -> list[dict[str, Any]]:
     return [data]
 
 
-def _record(row: Any) -> dict[str, Any]:
+def _convert_row(row: Any) -> dict[str, Any]:
     match row:
         case {"row": dict(inner)} | dict(inner):
             return inner
@@ -139,7 +139,7 @@ def _record(row: Any) -> dict[str, Any]:
     return {}
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Build a JSON object, and refuse a repeated key unless it repeats the same string."""
     data = dict(pairs)
     if len(data) < len(pairs):

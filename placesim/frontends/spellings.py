@@ -74,7 +74,7 @@ def canonicalise(
         if defaults.get(name) is False and type(value) is int:
             value = bool(value)
         elif name in defaults and name in VECTOR_ATTRS and operator != "range_1d":
-            value = _as_tuple(value)
+            value = _make_tuple(value)
         if name == key or name not in attrs:
             found.setdefault(name, value)
     for name, convert in _CONVERSIONS.items():
@@ -83,7 +83,7 @@ def canonicalise(
     return found
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _make_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
@@ -100,7 +100,7 @@ def _convert_window(attrs: Attrs, op_type: str, rank: int) -> None:
     named = _SPATIAL_RANK.search(op_type)
     count = int(named[1]) if named else len(attrs.get("kernel_sizes", ())) or max(rank - 2, 1)
     for name in _PER_SPATIAL_AXIS:
-        if name in attrs and len(values := _as_tuple(attrs[name])) == 1:
+        if name in attrs and len(values := _make_tuple(attrs[name])) == 1:
             attrs[name] = values * count
     if "padding" in attrs:
         pads = attrs.pop("padding")
@@ -111,12 +111,12 @@ def _convert_window(attrs: Attrs, op_type: str, rank: int) -> None:
 def _convert_pad(attrs: Attrs, op_type: str, _: int) -> None:
     """Write padding as a (before, after) pair for each axis, from the first axis to the last."""
     if "pads" in attrs:
-        pads = _as_tuple(attrs.pop("pads"))
+        pads = _make_tuple(attrs.pop("pads"))
         attrs["pad"] = _interleave(pads[: len(pads) // 2], pads[len(pads) // 2 :])
     elif "low" in attrs and "high" in attrs:
-        attrs["pad"] = _interleave(_as_tuple(attrs.pop("low")), _as_tuple(attrs.pop("high")))
+        attrs["pad"] = _interleave(_make_tuple(attrs.pop("low")), _make_tuple(attrs.pop("high")))
     elif "padding" in attrs:
-        pads = _as_tuple(attrs.pop("padding"))
+        pads = _make_tuple(attrs.pop("padding"))
         is_last_axis_first = "aten" in op_type
         attrs["pad"] = _interleave(pads[-2::-2], pads[::-2]) if is_last_axis_first else pads
 
@@ -137,13 +137,13 @@ def _convert_axis_pair(attrs: Attrs, op_type: str, rank: int) -> None:
 def _convert_normalized_shape(attrs: Attrs, _: str, __: int) -> None:
     for key in ("normalized", "normalized_shape"):
         if key in attrs:
-            attrs["axes"] = tuple(range(-len(_as_tuple(attrs.pop(key))), 0))
+            attrs["axes"] = tuple(range(-len(_make_tuple(attrs.pop(key))), 0))
 
 
 def _convert_scale_factors(attrs: Attrs, _: str, __: int) -> None:
     keys = ("scale_factor_height", "scale_factor_width")
     if any(key in attrs for key in keys):
-        attrs["scales"] = tuple(each for key in keys for each in _as_tuple(attrs.pop(key, 1)))
+        attrs["scales"] = tuple(each for key in keys for each in _make_tuple(attrs.pop(key, 1)))
 
 
 def _convert_approximation(attrs: Attrs, _: str, __: int) -> None:

@@ -51,8 +51,8 @@ def read(source: Source) -> Graph:
         raise PlacesimError("tasks: there are none")
     device_of = cache(partial(match_name, known=[device.name for device in file.devices]))
     costs = Costs(
-        devices=tuple(map(_processor, file.devices)),
-        tasks={task.name: _cost(task, device_of) for task in file.tasks},
+        devices=tuple(map(_build_processor, file.devices)),
+        tasks={task.name: _build_cost(task, device_of) for task in file.tasks},
         edges=tuple(
             Edge(source=edge.source, target=edge.to, transfer_ms=edge.transfer_ms)
             for edge in file.edges
@@ -62,12 +62,12 @@ def read(source: Source) -> Graph:
     return Graph(file.name or source.name, ops, structure="tasks", costs=costs, format="task-graph")
 
 
-def _processor(device: _Device) -> Processor:
+def _build_processor(device: _Device) -> Processor:
     room = device.memory_bytes
     return Processor(name=device.name, memory_bytes=None if room is None else math.floor(room))
 
 
-def _cost(task: _Task, device_of: Callable[[str], str]) -> TaskCost:
+def _build_cost(task: _Task, device_of: Callable[[str], str]) -> TaskCost:
     cost_ms = {device_of(name): ms for name, ms in task.cost_ms.items() if ms is not None}
     if len(cost_ms) < len(task.cost_ms) - [*task.cost_ms.values()].count(None):
         raise PlacesimError(f"task '{task.name}' has two costs for one device")

@@ -8,9 +8,9 @@ from typing import Any
 from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frontends import cells as table_cells
-from placesim.frontends.bag import Bag
 from placesim.frontends.mlir import attributes, tenstorrent, types
 from placesim.frontends.mlir.dialect import Node
+from placesim.frontends.op_table import OpTable
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Op, Recording, Tensor
 from placesim.ir.operators import KIND_OF
@@ -37,24 +37,24 @@ _LEAST_OPERANDS = {"conv": 2, "matmul": 2, "gather": 2, "scatter": 2, "elementwi
 
 def read(source: Source) -> Graph:
     """Read an op table, with one op for each row that has a tensor."""
-    bag, handles = Bag(), 0
-    for place, cells in _json_rows(source) if source.records else _rows(source.text):
+    table, handles = OpTable(), 0
+    for place, cells in _read_json_rows(source) if source.records else _read_rows(source.text):
         if cells is None:
-            bag.cut_off(place)
+            table.cut_off(place)
             continue
-        with bag.row(place) as number:
+        with table.row(place) as number:
             if cells.get("name") == "ttnn.get_device":
                 handles += 1
             else:
-                bag.add(_op(cells, number))
-    if handles and not bag.ops:
+                table.add(_build_op(cells, number))
+    if handles and not table.ops:
         raise PlacesimError("its rows only fetch the device's handle, so there is nothing to cost")
     if handles:
-        bag.notes.append(f"No work, so not counted: {pluralise(handles, 'ttnn.get_device row')}.")
-    return bag.graph(source, "tt-torch-op-table", recording=Recording(family="tenstorrent"))
+        table.notes.append(f"No work, so not counted: {pluralise(handles, 'ttnn.get_device row')}.")
+    return table.graph(source, "tt-torch-op-table", recording=Recording(family="tenstorrent"))
 
 
-def _rows(text: str) -> Iterator[tuple[str, Cells | None]]:
+def _read_rows(text: str) -> Iterator[tuple[str, Cells | None]]:
     """Yield each row's place and cells. A row within which the file ends has None for its cells."""
     columns: Sequence[str] = _COLUMNS
     lines, rows, delimiter = text.split("\n"), list[list[str]](), "|"
@@ -81,46 +81,48 @@ def _rows(text: str) -> Iterator[tuple[str, Cells | None]]:
             yield f"line {number}", None
 
 
-def _json_rows(source: Source) -> Iterator[tuple[str, Cells | None]]:
+def _read_json_rows(source: Source) -> Iterator[tuple[str, Cells | None]]:
     records = source.records or []
     for number, record in enumerate(records, 1):
-        cells = {table_cells.heading(key): _as_cell(value) for key, value in record.items()}
+        cells = {table_cells.heading(key): _format_cell(value) for key, value in record.items()}
         yield f"record {number}", cells
     if source.is_last_record_cut:
         yield f"record {len(records) + 1}", None
 
 
-def _as_cell(value: Any, separator: str = " ") -> str:
+def _format_cell(value: Any, separator: str = " ") -> str:
     """Return a JSON value as the Markdown table would have it."""
     if isinstance(value, list):
-        return separator.join(_as_cell(each) for each in value)
+        return separator.join(_format_cell(each) for each in value)
     if not isinstance(value, dict):
         return str(value)
     parts = (
-        f"{key}: ({_as_cell(each, ', ')})" if key == "memory_config" else f"{key}: {each}"
+        f"{key}: ({_format_cell(each, ', ')})" if key == "memory_config" else f"{key}: {each}"
         for key, each in value.items()
         if key != "memory_config" or isinstance(each, list)
     )
     return ", ".join(parts)
 
 
-def _op(cells: Cells, number: int) -> Op:
+def _build_op(cells: Cells, number: int) -> Op:
     if not _OP.fullmatch(cells.get("name", "")) or "output_shapes" not in cells:
         raise PlacesimError("a row needs a ttnn op, and its input and output shapes")
     name = f"{cells['name'].removeprefix('ttnn.')}@{number}"
-    inputs, outputs = (_tensors(cells, side, name) for side in ("input", "output"))
+    inputs, outputs = (_parse_tensors(cells, side, name) for side in ("input", "output"))
     if not (inputs or outputs):
         raise PlacesimError("its shapes are empty")
     attrs = attributes.parse(_KEY.sub(r"\1 = ", cells.get("attributes", "")))
     node = Node(name, cells["name"], inputs, outputs, attrs)
     # Older compilers pass each op the tensor that its result goes into.
-    if len(inputs) > _least_operands(node) and [inputs[-1].shape] == [t.shape for t in outputs]:
+    if len(inputs) > _count_least_operands(node) and [inputs[-1].shape] == [
+        t.shape for t in outputs
+    ]:
         inputs.pop()
     tenstorrent.describe(node)
     return node.op()
 
 
-def _least_operands(node: Node) -> int:
+def _count_least_operands(node: Node) -> int:
     operator = tenstorrent.OPERATOR_OF.get(node.base_name)
     if operator is None or operator == "select":
         return 3 if operator else len(node.inputs)
@@ -128,7 +130,7 @@ def _least_operands(node: Node) -> int:
     return 1 if operator in _UNARY else least
 
 
-def _tensors(cells: Cells, side: str, name: str) -> list[Tensor]:
+def _parse_tensors(cells: Cells, side: str, name: str) -> list[Tensor]:
     text = cells.get(f"{side}_shapes", "")
     found, layouts = _TENSOR.findall(text), _LAYOUT.findall(cells.get(f"{side}_layouts", ""))
     if len(found) != text.count("tensor") or len(layouts) not in (0, len(found)):
@@ -137,10 +139,12 @@ def _tensors(cells: Cells, side: str, name: str) -> list[Tensor]:
     for at, described in enumerate(found):
         sizes, _, dtype = described.rpartition(",")
         label = name if (side, at) == ("output", 0) else f"{name}:{side}{at}"
-        tensor = Tensor(label, types.whole_sizes(sizes, ","), types.dtype_of(dtype))
+        tensor = Tensor(label, types.parse_fixed_sizes(sizes, ","), types.dtype_of(dtype))
         if layouts:
             axes, places, shard, rest = layouts[at]
-            index_map, shape = f"{axes} -> {places}", types.whole_sizes(shard, ",")
-            tensor = replace(tensor, layout=types.tenstorrent_layout(index_map, (), shape, rest))
+            index_map, shape = f"{axes} -> {places}", types.parse_fixed_sizes(shard, ",")
+            tensor = replace(
+                tensor, layout=types.make_tenstorrent_layout(index_map, (), shape, rest)
+            )
         tensors.append(tensor)
     return tensors

@@ -76,11 +76,11 @@ def stock_profile(hw: str | Path) -> Profile:
 
 def boards_of(architecture: str) -> list[str]:
     """Return the names of the built-in profiles that have an architecture."""
-    return [name for name in profile_names() if _architecture(name) == architecture]
+    return [name for name in profile_names() if _read_architecture(name) == architecture]
 
 
 @cache
-def _architecture(name: str) -> str | None:
+def _read_architecture(name: str) -> str | None:
     with (_FOLDER / f"{name}.toml").open("rb") as file:
         return tomllib.load(file).get("architecture")
 
@@ -115,12 +115,12 @@ def as_figures(overrides: Mapping[str, Any], known: Collection[str]) -> _Figures
     """Return a user's values as figures. A key that is not `known` raises."""
     for key in sorted(key for key in overrides if key not in known):
         raise unknown_name("key", key, known)
-    return {key: Figure(_int_if_whole(value), "override") for key, value in overrides.items()}
+    return {key: Figure(_narrow_to_int(value), "override") for key, value in overrides.items()}
 
 
 def keys_of(profile: Profile) -> list[str]:
     """Return the dotted keys that a user can set on a profile."""
-    return [*profile.figures, *_optional_keys(profile)]
+    return [*profile.figures, *_list_optional_keys(profile)]
 
 
 def published_profile(name: str) -> Profile:
@@ -212,11 +212,11 @@ def _read_layer(path: Path) -> tuple[_Figures, Path | None]:
     """Return the figures of one file, and the path of the file that it extends, if any."""
     text = files.read_text(path, is_utf_8=_FOLDER in path.parents)
     if _is_platform(path, text):
-        return _of_platform(path, text)
+        return _read_platform(path, text)
     data = _parse(text)
     check_version(data.get("format_version"), FORMAT_VERSION, "format_version")
     with located("extends"):
-        parent = _parent(data.pop("extends", ""), path.parent)
+        parent = _find_parent(data.pop("extends", ""), path.parent)
     own = dict(_flatten(data, ""))
     for key in (key for key in own if re.fullmatch(r"members\.[^.]+\.profile", key)):
         if isinstance(name := own[key].value, str):
@@ -241,14 +241,14 @@ def _parse(text: str) -> dict[str, Any]:
         raise PlacesimError(_TOO_DEEP) from None
 
 
-def _of_platform(path: Path, text: str) -> tuple[_Figures, Path]:
+def _read_platform(path: Path, text: str) -> tuple[_Figures, Path]:
     from placesim.hardware import platform
 
     parent, figures = platform.read(text, path.name, profile_names())
     return {"name": Figure(path.stem)} | figures, _FOLDER / f"{parent}.toml"
 
 
-def _parent(name: object, beside: Path) -> Path | None:
+def _find_parent(name: object, beside: Path) -> Path | None:
     if not isinstance(name, str) or "\0" in name:
         raise PlacesimError("must be a profile's name or path")
     if name in _TEMPLATES:
@@ -262,16 +262,16 @@ def _flatten(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Figur
     for name, value in table.items():
         key = prefix + name
         if not isinstance(value, dict):
-            yield key, Figure(_int_if_whole(value))
+            yield key, Figure(_narrow_to_int(value))
         elif "value" in value:
             with validating(key):
                 cited = _CitedValue.model_validate(value)
-            yield key, Figure(_int_if_whole(cited.value), cited.source, cited.note)
+            yield key, Figure(_narrow_to_int(cited.value), cited.source, cited.note)
         else:
             yield from _flatten(value, f"{key}.")
 
 
-def _int_if_whole(value: Any) -> Any:
+def _narrow_to_int(value: Any) -> Any:
     """Turn a large whole float into an int, so that a count can be written as 8e9."""
     return int(value) if isinstance(value, float) and value >= 1e6 and value.is_integer() else value
 
@@ -301,7 +301,7 @@ def nest(figures: Mapping[str, Figure]) -> dict[str, Any]:
     return tables | {"figures": shown}
 
 
-def _optional_keys(profile: Profile) -> Iterator[str]:
+def _list_optional_keys(profile: Profile) -> Iterator[str]:
     yield from ("runtime.concurrent", "runtime.switch_ms")
     if profile.fit:
         yield "fit.enabled"

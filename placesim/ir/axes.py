@@ -32,14 +32,14 @@ def apply_rule(
     if not op.inputs or not op.outputs or op.operator == "shape":
         return [Link([(at, axis)]) for at, shape in enumerate(shapes) for axis in range(len(shape))]
     if is_batch and rule is link_slice and len(shapes[0]) == len(shapes[-1]):
-        found = _mapped(op, range(len(shapes[0])))  # Such as one half of a doubled batch.
+        found = _link_to_results(op, range(len(shapes[0])))  # Such as one half of a doubled batch.
     else:
         found = rule(op, shapes)
     links = [link for link in found if all(0 <= axis < len(shapes[at]) for at, axis in link.ends)]
     if op.kind == "slice" and not is_batch:
         linked = {end for link in links for end in link.ends}
-        picked = shapes[-1] if len(shapes[-1]) == len(shapes[0]) else (1,) * len(shapes[0])
-        ends = ((0, axis) for axis, size in enumerate(picked) if size == 1)
+        taken = shapes[-1] if len(shapes[-1]) == len(shapes[0]) else (1,) * len(shapes[0])
+        ends = ((0, axis) for axis, size in enumerate(taken) if size == 1)
         links += [Link([end]) for end in ends if end not in linked]
     return links
 
@@ -76,7 +76,7 @@ def mixed_axes(op: Op) -> list[int]:
     return [axis for axis in range(len(x)) if axis not in kept]
 
 
-def _broadcasting(shapes: Sequence[Shape], ends: Sequence[End], field: str = "") -> Link:
+def _link_with_broadcast(shapes: Sequence[Shape], ends: Sequence[End], field: str = "") -> Link:
     size = max(shapes[at][axis] for at, axis in ends)
     ones = [(at, axis) for at, axis in ends if shapes[at][axis] == 1]
     last = ends[-1:] if size == 1 else ()
@@ -88,7 +88,9 @@ def link_pointwise(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     for back in range(1, len(shapes[-1]) + 1):
         ends = [(at, len(each) - back) for at, each in enumerate(shapes) if len(each) >= back]
         sizes = (1, shapes[-1][-back])
-        yield _broadcasting(shapes, [(at, axis) for at, axis in ends if shapes[at][axis] in sizes])
+        yield _link_with_broadcast(
+            shapes, [(at, axis) for at, axis in ends if shapes[at][axis] in sizes]
+        )
 
 
 def link_unchanged(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
@@ -100,7 +102,7 @@ def link_unchanged(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
             yield Link([(0, axis), *((at, axis) for at in same)])
 
 
-def _mapped(op: Op, places: Sequence[int | None]) -> Iterator[Link]:
+def _link_to_results(op: Op, places: Sequence[int | None]) -> Iterator[Link]:
     """Yield a link from axis i of the first operand to axis `places[i]` of each result.
 
     A place of None means that the op consumes the axis.
@@ -110,7 +112,9 @@ def _mapped(op: Op, places: Sequence[int | None]) -> Iterator[Link]:
         yield Link([(0, axis), *((at, place) for at in results if place is not None)])
 
 
-def _without(x: Shape, out: Shape, dropped: Sequence[int] | None) -> list[int | None] | None:
+def _locate_kept_axes(
+    x: Shape, out: Shape, dropped: Sequence[int] | None
+) -> list[int | None] | None:
     """Return the position in `out` of each axis of `x`, or None if the shapes do not fit.
 
     A dropped axis has the position None. Without `dropped`, the earliest axes that match are kept.
@@ -130,9 +134,13 @@ def link_reduce(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     axes = named_axes(op, len(x)) or ()
     if len(out) == len(x):
         kept = (axis not in axes and x[axis] == out[axis] for axis in range(len(x)))
-        yield from _mapped(op, [axis if stays else None for axis, stays in enumerate(kept)])
+        yield from _link_to_results(
+            op, [axis if stays else None for axis, stays in enumerate(kept)]
+        )
     else:
-        yield from _mapped(op, _without(x, out, axes) or _without(x, out, None) or ())
+        yield from _link_to_results(
+            op, _locate_kept_axes(x, out, axes) or _locate_kept_axes(x, out, None) or ()
+        )
 
 
 def link_slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
@@ -140,10 +148,12 @@ def link_slice(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     if len(out) != len(x):
         mask = op.attrs.get("squeeze_mask")
         dropped = [at for at, gone in enumerate(mask) if gone] if isinstance(mask, tuple) else None
-        places = _without(x, out, named_axes(op, len(x)) or dropped) or _without(x, out, None)
-        yield from (link for link in _mapped(op, places or ()) if len(link.ends) > 1)
+        places = _locate_kept_axes(x, out, named_axes(op, len(x)) or dropped) or _locate_kept_axes(
+            x, out, None
+        )
+        yield from (link for link in _link_to_results(op, places or ()) if len(link.ends) > 1)
         return
-    for link in _mapped(op, range(len(x))):
+    for link in _link_to_results(op, range(len(x))):
         sizes = [size for at, axis in link.ends for size in shapes[at][axis : axis + 1]]
         # Equal parts grow with the whole.
         if all(size == sizes[0] or (size and size * len(op.outputs) == sizes[0]) for size in sizes):
@@ -157,7 +167,7 @@ def link_transpose(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         if len(x) == 2 or x[::-1] == out != x:
             order.reverse()
     if sorted(order) == list(range(len(x))) and tuple(x[axis] for axis in order) == out:
-        return _mapped(op, [order.index(axis) for axis in range(len(x))])
+        return _link_to_results(op, [order.index(axis) for axis in range(len(x))])
     return link_unchanged(op, shapes)
 
 
@@ -168,7 +178,7 @@ def link_broadcast(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         places = [*range(len(out) - len(x), len(out))]
     for axis in range(len(out)):
         source = [(0, places.index(axis))] if axis in places else []
-        yield _broadcasting(shapes, [*source, (last, axis)])
+        yield _link_with_broadcast(shapes, [*source, (last, axis)])
 
 
 def link_concat(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
@@ -197,7 +207,9 @@ def link_gather(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
             return
     if (count := op.roles.count("indices")) > 1 and out == (x[0], *x[count:]):
         # One position of each item, as in x[arange(batch), last].
-        yield _broadcasting(shapes, [(each, 0) for each in range(len(shapes)) if shapes[each]])
+        yield _link_with_broadcast(
+            shapes, [(each, 0) for each in range(len(shapes)) if shapes[each]]
+        )
         yield from (Link([(0, each)]) for each in range(1, count))
     for link in link_unchanged(op, shapes):
         along = [(at, link.ends[0][1])] if at and indices == out else []
@@ -229,7 +241,7 @@ def link_matmul(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     if not isinstance(op.dims, MatmulDims) or len(op.inputs) < 2:
         return
     places = (0, other, len(shapes) - 1)
-    terms = _letters(op, op.dims, [shapes[at] for at in places])
+    terms = _label_matmul_axes(op, op.dims, [shapes[at] for at in places])
     for letter in dict.fromkeys(each for term in terms for each in term):
         pairs = zip(places, terms, strict=True)
         ends = [(at, term.index(letter)) for at, term in pairs if letter in term]
@@ -237,10 +249,12 @@ def link_matmul(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
         field = "k" if not out else "n" if not left else "batch" if right else "m"
         # No bigger input changes the size of a layer's weights.
         if field == "batch" or not any(op.inputs[at].constant for at, _ in ends[: left + right]):
-            yield _broadcasting(shapes, ends, field) if field == "batch" else Link(ends, field)
+            yield (
+                _link_with_broadcast(shapes, ends, field) if field == "batch" else Link(ends, field)
+            )
 
 
-def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str]]:
+def _label_matmul_axes(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str]]:
     """Return the einsum labels of a matmul's two operands and result.
 
     All three lists are empty if the labels cannot be inferred.
@@ -252,9 +266,14 @@ def _letters(op: Op, dims: MatmulDims, shapes: Sequence[Shape]) -> list[list[str
         terms = [list(label_axes(term, shape)) for term, shape in pairs]
     else:
         terms = [[str(n) for n in range(len(shape), 0, -1)] for shape in shapes]
-        turned = (op.attrs.get("transpose_x"), op.attrs.get("transpose_y") or "weight" in op.roles)
-        for term, shape, usual, is_turned in zip(terms, (x, y), ("mk", "kn"), turned, strict=False):
-            last = usual[:: -1 if is_turned else 1]
+        transposed = (
+            op.attrs.get("transpose_x"),
+            op.attrs.get("transpose_y") or "weight" in op.roles,
+        )
+        for term, shape, usual, is_transposed in zip(
+            terms, (x, y), ("mk", "kn"), transposed, strict=False
+        ):
+            last = usual[:: -1 if is_transposed else 1]
             fits = len(shape) < 2 or shape[last.index("k") - 2] == dims.k
             term[-2:] = "k" if len(shape) < 2 else last[:: 1 if fits else -1]
         outer = max(terms[0][:-2], terms[1][:-2], key=len)
@@ -309,7 +328,7 @@ def link_recurrent(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
 
 def link_tile(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:
     added = len(shapes[-1]) - len(shapes[0])
-    return _mapped(op, range(added, len(shapes[-1])) if added >= 0 else ())
+    return _link_to_results(op, range(added, len(shapes[-1])) if added >= 0 else ())
 
 
 def link_nothing(op: Op, shapes: Sequence[Shape]) -> Iterator[Link]:

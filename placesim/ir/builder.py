@@ -128,14 +128,14 @@ class Builder:
         self._operands += len(op.inputs)
         check_count(self._results, "ops or results")
         check_count(self._operands, "operands", _MOST_OPERANDS)
-        module = self._module_of(op) if op.module is None else op.module or None
+        module = self._infer_module(op) if op.module is None else op.module or None
         if module:
             self._modules.update({tensor.name: module for tensor in op.outputs})
         if (once and op.kind != "unknown") or constant_folding.can_fold(op):
             self._folded.append(op.type)
-            return constant_folding.results(op)
+            return constant_folding.fold_op(op)
         if op.dims and any(each.constant and each.strides for each in op.inputs[:2]):
-            op = replace(op, inputs=(*map(self._in_full, op.inputs[:2]), *op.inputs[2:]))
+            op = replace(op, inputs=(*map(self._materialise, op.inputs[:2]), *op.inputs[2:]))
         # The builder owns the op now, and copying each one would take a tenth of a large read.
         object.__setattr__(op, "module", module)
         self.ops.append(op)
@@ -168,14 +168,14 @@ class Builder:
             **fields,
         )
 
-    def _in_full(self, tensor: Tensor) -> Tensor:
+    def _materialise(self, tensor: Tensor) -> Tensor:
         """Return dense weights for a constant of one repeated value, and any other unchanged."""
         if not tensor.constant or not tensor.strides or any(tensor.strides):
             return tensor
         dense = replace(tensor, name=f"{tensor.name}:dense", strides=None)
         return self.placeholders.setdefault(tensor.name, dense)
 
-    def _module_of(self, op: Op) -> str | None:
+    def _infer_module(self, op: Op) -> str | None:
         """Return the module of the op's weights, or else that of its other inputs."""
         found = None
         for tensor in op.inputs:
@@ -202,4 +202,4 @@ def _broadcast(source: Tensor, result: Tensor, axes: Attribute | None) -> Tensor
     rank = len(result.shape)
     places = axes if isinstance(axes, tuple) else range(rank - len(source.shape), rank)
     held = {place for place, size in zip(places, source.held_shape, strict=False) if size > 1}
-    return constant_folding.held_along(result, held)
+    return constant_folding.broadcast_except(result, held)

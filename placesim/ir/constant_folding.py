@@ -45,12 +45,14 @@ def can_fold(op: Op) -> bool:
     return bool(op.outputs) and all(tensor.constant for tensor in op.inputs)
 
 
-def results(op: Op) -> tuple[Tensor, ...]:
+def fold_op(op: Op) -> tuple[Tensor, ...]:
     """Return the op's outputs as constants. Broadcast and quantised ones keep their stored size."""
     value = None
     if len(op.outputs) == 1 and (numbers := _evaluate(op)):
         value = pack_value(numbers, op.outputs[0].elements, op.outputs[0].dtype)
-    return tuple(_result(op, replace(each, constant=True, value=value)) for each in op.outputs)
+    return tuple(
+        _infer_storage(op, replace(each, constant=True, value=value)) for each in op.outputs
+    )
 
 
 def expand_value(tensor: Tensor) -> tuple[Number, ...] | None:
@@ -60,7 +62,7 @@ def expand_value(tensor: Tensor) -> tuple[Number, ...] | None:
     return tensor.value * (tensor.elements // len(tensor.value))
 
 
-def held_along(tensor: Tensor, axes: Container[object]) -> Tensor:
+def broadcast_except(tensor: Tensor, axes: Container[object]) -> Tensor:
     """Return the tensor as a broadcast of values that differ only along `axes`."""
     held = tuple(size if axis in axes else 1 for axis, size in enumerate(tensor.shape))
     if held == tensor.shape:
@@ -102,24 +104,24 @@ def _apply(function: Callable[..., Number], op: Op) -> list[Number] | None:
         return None
 
 
-def _result(op: Op, result: Tensor) -> Tensor:
+def _infer_storage(op: Op, result: Tensor) -> Tensor:
     if result.layout or result.strides:
         return result
     if op.operator in ("empty", "fill", "fill_like"):
-        return held_along(result, ())
-    if op.inputs and (packed := _compression(op, op.inputs[0])):
+        return broadcast_except(result, ())
+    if op.inputs and (packed := _infer_compression(op, op.inputs[0])):
         return replace(result, compression=packed)
     patterns = {each.held_shape for each in op.inputs if prod(each.held_shape) > 1}
     repeats = any(each.held_shape != each.shape for each in op.inputs)
     if op.kind in (*_REARRANGING, *_POINTWISE) and repeats and len(patterns) <= 1:
         if not patterns:
-            return held_along(result, ())
+            return broadcast_except(result, ())
         if (held := prod(patterns.pop())) in result.shape:
-            return held_along(result, (result.shape.index(held),))
+            return broadcast_except(result, (result.shape.index(held),))
     return result
 
 
-def _compression(op: Op, source: Tensor) -> Compression | None:
+def _infer_compression(op: Op, source: Tensor) -> Compression | None:
     if op.operator == "dequantize":
         stored_bytes = sum(each.stored_bytes for each in op.inputs)
         if stored_bytes < op.outputs[0].logical_bytes:

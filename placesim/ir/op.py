@@ -83,9 +83,9 @@ class Op:
         if self.dims:
             return 2 * self.dims.macs
         largest = max([0, *[tensor.elements for tensor in (*self.inputs, *self.outputs)]])
-        return KINDS[self.kind].flops_per_element * largest * self._halvings()
+        return KINDS[self.kind].flops_per_element * largest * self._count_fft_stages()
 
-    def _halvings(self) -> int:
+    def _count_fft_stages(self) -> int:
         """Return the number of stages of an FFT over its `axes`, and 1 for any other op."""
         if self.kind != "fft" or not self.inputs:
             return 1

@@ -76,7 +76,7 @@ class RunTimeSizes:
         """Return the name of a tensor's axis or other part, which needs no quotes in a shell."""
         key = tensor if part is None else f"{tensor}.{part}"
         if key not in self._names:
-            stem = _stem(tensor)
+            stem = _sanitise_name(tensor)
             suffix = "" if part is None else f".{part}"
             name = stem + suffix
             while name in self._taken:
@@ -92,7 +92,7 @@ class RunTimeSizes:
 
     def gives_axis(self, tensor: str, axis: int) -> bool:
         """Return whether the user gave this axis a size, without offering its name."""
-        return f"{_stem(tensor)}.{axis}" in self._asked
+        return f"{_sanitise_name(tensor)}.{axis}" in self._asked
 
     def symbol(self, name: str, place: str, least: int = 0, most: int | None = None) -> int:
         """Return the size of a symbol that the file itself names, within its stated range."""
@@ -142,6 +142,6 @@ class RunTimeSizes:
         ]
 
 
-def _stem(tensor: str) -> str:
+def _sanitise_name(tensor: str) -> str:
     stem = re.sub(r"[^\w.]+", "_", tensor, flags=re.ASCII).strip("_.")
     return stem if stem[:1].isalpha() else f"t{stem}"

@@ -56,7 +56,7 @@ class Costs:
 
     def check(self, ops: Collection[str]) -> None:
         """Raise if the costs do not match the graph's ops, or contradict each other."""
-        names = self._device_names()
+        names = self._check_devices()
         if odd := self.tasks.keys() ^ set(ops):
             raise PlacesimError(f"'{min(odd)}' must be both an op and a task with costs")
         for name, task in self.tasks.items():
@@ -74,7 +74,7 @@ class Costs:
                     raise PlacesimError(f"{place}: {unknown_name('task', end, self.tasks)}")
             _check(edge.transfer_ms, _MOST_MS, "the time of an edge from", edge.source)
 
-    def _device_names(self) -> dict[str, None]:
+    def _check_devices(self) -> dict[str, None]:
         if not 1 <= len(self.devices) <= MOST_DEVICES:
             raise PlacesimError(
                 f"it has {len(self.devices):,} devices, and needs from 1 to {MOST_DEVICES}"

@@ -106,7 +106,7 @@ class Tensor:
         if self.layout and len(self.layout.order) not in (0, rank):
             raise PlacesimError(f"tensor '{self.name}' has a layout of another rank")
         object.__setattr__(self, "elements", elements)
-        object.__setattr__(self, "stored_bytes", self._stored_bytes())
+        object.__setattr__(self, "stored_bytes", self._compute_stored_bytes())
 
     @property
     def scalar(self) -> Number | None:
@@ -118,7 +118,7 @@ class Tensor:
         """The size when dense and unpadded."""
         return DTYPES[self.dtype].size_bytes(self.elements)
 
-    def _stored_bytes(self) -> int:
+    def _compute_stored_bytes(self) -> int:
         if self.compression:
             return self.compression.stored_bytes
         shape, layout = self.held_shape, self.layout
@@ -136,26 +136,29 @@ class Tensor:
     @property
     def is_contiguous(self) -> bool:
         """Whether its values are stored row-major with no gaps. Broadcast axes do not count."""
-        return self._run(self._stepped()[::-1]) == math.prod(self.held_shape) or not self.elements
+        return (
+            self._count_contiguous(self._list_strided_axes()[::-1]) == math.prod(self.held_shape)
+            or not self.elements
+        )
 
     @property
     def fetched_bytes(self) -> int:
         """The bytes that one pass over it reads. Gaps between values waste part of each burst."""
         if not self.strides or not self.elements:
             return self.stored_bytes
-        axes, size_bytes = sorted(self._stepped()), DTYPES[self.dtype].size_bytes
-        run = self._run(axes)
+        axes, size_bytes = sorted(self._list_strided_axes()), DTYPES[self.dtype].size_bytes
+        run = self._count_contiguous(axes)
         bursts = math.prod(self.held_shape) // run * ceil_div(size_bytes(run), BURST_BYTES)
         span = 1 + sum(step * (size - 1) for step, size in axes)
         return max(self.stored_bytes, min(bursts * BURST_BYTES, size_bytes(span)))
 
-    def _stepped(self) -> list[tuple[int, int]]:
+    def _list_strided_axes(self) -> list[tuple[int, int]]:
         """Return the stride and the size of each axis along which the values differ."""
         axes = zip(self.strides or dense_strides(self.shape), self.shape, strict=True)
         return [(abs(step), size) for step, size in axes if step and size > 1]
 
     @staticmethod
-    def _run(axes: list[tuple[int, int]]) -> int:
+    def _count_contiguous(axes: list[tuple[int, int]]) -> int:
         """Return how many values are contiguous when the axes are walked in the given order."""
         run = 1
         for step, size in axes:

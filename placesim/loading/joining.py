@@ -24,10 +24,10 @@ _MOST_ZOO_DIFFERENCE_PCT = 5.0
 
 def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
     """Return the graph with the plan's records. Raise if names or shares show another model."""
-    named = _by_output_name(plan, graph)
-    ops = _paired(plan, graph, named)
+    named = _pair_by_name(plan, graph)
+    ops = _match_ops(plan, graph, named)
     _check_inputs(plan, graph)
-    match = share_matching.compare(_estimator(), ops)
+    match = share_matching.compare(_load_estimator(), ops)
     warnings = []
     if match.misfits:
         worst = match.misfits[0]
@@ -51,7 +51,7 @@ def join(plan: Graph, graph: Graph, graph_name: str) -> Graph:
         )
     note = f"Shapes and edges come from {graph_name}, whose ops match the plan's by name"
     note += " and by share." if match.compared and not match.misfits else "."
-    return _attached(plan, graph, ops, note, warnings)
+    return _attach_shapes(plan, graph, ops, note, warnings)
 
 
 def recognise(plan: Graph) -> Graph | None:
@@ -59,9 +59,9 @@ def recognise(plan: Graph) -> Graph | None:
     matches = []
     for name, model in zoo.MODELS.items():
         graph = zoo.build(name, {}) if model.op_count == len(plan.ops) else None
-        if graph and _first_difference(list(zip(plan.ops, graph.ops, strict=True))) is None:
-            ops = _paired(plan, graph)
-            match = share_matching.compare(_estimator(), ops)
+        if graph and _find_difference(list(zip(plan.ops, graph.ops, strict=True))) is None:
+            ops = _match_ops(plan, graph)
+            match = share_matching.compare(_load_estimator(), ops)
             enough = match.compared >= (1 - _MOST_UNLISTED) * len(plan.ops)
             if enough and not match.misfits and match.difference_pct <= _MOST_ZOO_DIFFERENCE_PCT:
                 matches.append((match.difference_pct, name, graph, ops))
@@ -73,16 +73,18 @@ def recognise(plan: Graph) -> Graph | None:
         f"match in order, and its shapes reproduce the plan's shares to {difference_pct:.2f}%. "
         "Shapes and edges come from that built-in graph."
     )
-    return _attached(plan, graph, ops, note, [])
+    return _attach_shapes(plan, graph, ops, note, [])
 
 
 @cache
-def _estimator() -> Estimator:
+def _load_estimator() -> Estimator:
     # A plan does not name its chip, and every Apple profile has the same estimator.
     return Apple(published_profile("apple-m4")).estimator
 
 
-def _attached(plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: list[str]) -> Graph:
+def _attach_shapes(
+    plan: Graph, graph: Graph, ops: list[Op], note: str, warnings: list[str]
+) -> Graph:
     renamed = {old.name: new.name for old, new in zip(graph.ops, ops, strict=True)}
     gaps = (
         replace(gap, ops=tuple(renamed.get(name, name) for name in gap.ops))
@@ -114,54 +116,54 @@ def _check_inputs(plan: Graph, graph: Graph) -> None:
             )
 
 
-def _by_output_name(plan: Graph, graph: Graph) -> _Pairs | None:
+def _pair_by_name(plan: Graph, graph: Graph) -> _Pairs | None:
     """Return each op of the plan with the graph's op of that name, or None if one has none.
 
     Xcode's reports name their ops as the graph does.
     """
-    ops = dict(_keyed(graph))
-    pairs = [(listed, ops.get(key)) for key, listed in _keyed(plan)]
+    ops = dict(_key_ops(graph))
+    pairs = [(listed, ops.get(key)) for key, listed in _key_ops(plan)]
     return pairs if all(op for _, op in pairs) else None
 
 
-def _keyed(graph: Graph) -> Iterator[tuple[Hashable, Op]]:
+def _key_ops(graph: Graph) -> Iterator[tuple[Hashable, Op]]:
     """Yield each op with the key by which it is matched, which is usually its name.
 
     An op without outputs is named after its position, so its key is its type and its ordinal within
     that type.
     """
-    turns: Counter[str] = Counter()
+    ordinals: Counter[str] = Counter()
     for op in graph.ops:
         nameless = op.name == f"{op.type}:{op.position}"
-        turns[op.type] += nameless
-        yield (op.type, turns[op.type]) if nameless else op.name, op
+        ordinals[op.type] += nameless
+        yield (op.type, ordinals[op.type]) if nameless else op.name, op
 
 
-def _by_place(plan: Graph, graph: Graph) -> _Pairs:
+def _pair_by_position(plan: Graph, graph: Graph) -> _Pairs:
     at: dict[int | None, Op] = {op.position: op for op in graph.ops if op.position is not None}
     pairs = [(listed, at.get(listed.position)) for listed in plan.ops]
-    if len(plan.ops) == len(graph.ops) and _first_difference(pairs):
+    if len(plan.ops) == len(graph.ops) and _find_difference(pairs):
         return list(zip(plan.ops, graph.ops, strict=True))
     return pairs
 
 
-def _paired(plan: Graph, graph: Graph, named: _Pairs | None = None) -> list[Op]:
+def _match_ops(plan: Graph, graph: Graph, named: _Pairs | None = None) -> list[Op]:
     """Return the graph's ops with the plan's names and records.
 
     They are paired as `named` says, or else by position or order. Raise if they do not match.
     """
-    pairs = named or _by_place(plan, graph)
+    pairs = named or _pair_by_position(plan, graph)
     most_unlisted = _MOST_UNLISTED_BY_NAME if named else _MOST_UNLISTED
     listed_as = {op.name: listed for listed, op in pairs if op}
     sizes = f"it has {pluralise(len(graph.ops), 'op')} and the plan {len(plan.ops):,}"
-    if difference := _first_difference(pairs):
+    if difference := _find_difference(pairs):
         raise PlacesimError(f"{sizes}; {difference}")
     if len(listed_as) < max(len(plan.ops), (1 - most_unlisted) * len(graph.ops)):
         raise PlacesimError(sizes)
-    return [_with_record(op, listed_as.get(op.name)) for op in graph.ops]
+    return [_attach_record(op, listed_as.get(op.name)) for op in graph.ops]
 
 
-def _first_difference(pairs: _Pairs) -> str | None:
+def _find_difference(pairs: _Pairs) -> str | None:
     for listed, op in pairs:
         if op is None:
             return f"it has no op in the place of the plan's '{listed.name}'"
@@ -173,7 +175,7 @@ def _first_difference(pairs: _Pairs) -> str | None:
     return None
 
 
-def _with_record(op: Op, listed: Op | None) -> Op:
+def _attach_record(op: Op, listed: Op | None) -> Op:
     if listed is None:
         return replace(op, recorded=None)
     recorded = listed.recorded

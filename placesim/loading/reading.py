@@ -49,9 +49,9 @@ def load(
     """
     sizes = check_sizes(dims)
     first = _read(path, sizes, model)
-    is_for_graph = graph is not None and not _picks(first)
-    first = first if is_for_graph else _picked(first, path, model, sizes)
-    shaped = _shaped(first, path, graph, sizes, model if is_for_graph else None)
+    is_for_graph = graph is not None and not _reader_selects_model(first)
+    first = first if is_for_graph else _select_model(first, path, model, sizes)
+    shaped = _add_shapes(first, path, graph, sizes, model if is_for_graph else None)
     with located(frontends.describe(path)):
         return apply_sizes(shaped, sizes)
 
@@ -68,7 +68,7 @@ def load_timed(
         )
     if isinstance(found, Trace):
         return found
-    shaped = _shaped(found, path, graph, sizes)
+    shaped = _add_shapes(found, path, graph, sizes)
     with located(frontends.describe(path)):
         return apply_sizes(shaped, sizes)
 
@@ -94,7 +94,7 @@ def from_torch(
     return fx.read(module, example_inputs, example_kwargs or {})
 
 
-def _shaped(
+def _add_shapes(
     model: Graph,
     path: str | Path,
     graph: str | Path | None,
@@ -109,7 +109,7 @@ def _shaped(
         return _join(model, graph, dims, function)
     if model.has_shapes or model.costs or (model.recording and model.recording.activity):
         return model
-    for sibling in _siblings(path):
+    for sibling in _find_siblings(path):
         try:
             return _join(model, sibling, dims)
         except PlacesimError as error:
@@ -132,20 +132,20 @@ def _read(path: str | Path, dims: Sizes, model: str | None = None) -> Graph:
     return frontends.read(path, dims, model)
 
 
-def _picks(graph: Graph) -> bool:
+def _reader_selects_model(graph: Graph) -> bool:
     """Return whether the graph's reader has applied `--model` itself."""
     return (graph.format or "").startswith(_WITH_FUNCTIONS)
 
 
-def _picked(graph: Graph, path: str | Path, model: str | None, dims: Sizes) -> Graph:
-    if model is None or _picks(graph):
+def _select_model(graph: Graph, path: str | Path, model: str | None, dims: Sizes) -> Graph:
+    if model is None or _reader_selects_model(graph):
         return graph
     with located(frontends.describe(path)):
         return add_step(dims, partial(modules.only_model, wanted=model))(graph)
 
 
 def _join(plan: Graph, path: str | Path, dims: Sizes, function: str | None = None) -> Graph:
-    graph = _picked(_read(path, dims, function), path, function, dims)
+    graph = _select_model(_read(path, dims, function), path, function, dims)
     if not graph.has_shapes:
         raise PlacesimError(
             f"{frontends.describe(path)}: it has no shapes either. Give a model.mil"
@@ -161,7 +161,7 @@ def _join_named(plan: Graph, name: str, graph: Graph) -> Graph:
     return joining.join(plan, graph, name)
 
 
-def _siblings(path: str | Path) -> list[Path]:
+def _find_siblings(path: str | Path) -> list[Path]:
     if path == files.STANDARD_STREAM:
         return []
     stem = frontends.model_name(path)

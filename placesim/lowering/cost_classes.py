@@ -33,7 +33,7 @@ def of(op: Op) -> str:
     """Return the cost class of the kernel that an op leads."""
     variant = _VARIANTS.get(op.operator)
     if op.kind == "conv" and isinstance(op.dims, ConvDims):
-        variant = _conv_variant(op.dims)
+        variant = _classify_conv(op.dims)
     return f"{op.kind}-{variant}" if variant and op.kind != "view" else op.kind
 
 
@@ -60,7 +60,7 @@ def lineage(cost_class: str) -> tuple[str, ...]:
     return (cost_class, *lineage(parent))
 
 
-def _conv_variant(dims: ConvDims) -> str | None:
+def _classify_conv(dims: ConvDims) -> str | None:
     if dims.transposed:
         return "transposed"
     if dims.groups == dims.in_channels > 1:

@@ -10,7 +10,7 @@ from placesim.ir import axes
 from placesim.ir.graph import Graph
 from placesim.ir.op import Op
 from placesim.ir.tensor import Tensor
-from placesim.passes.dim_propagation import InputAxis, Spread
+from placesim.passes.dim_propagation import InputAxis, Propagation
 
 
 class Use(Enum):
@@ -24,7 +24,7 @@ class Use(Enum):
     CONTRACTED = auto()
     REDUCED = auto()
     """A norm or a reduction mixes its values."""
-    PICKED = auto()
+    INDEXED = auto()
     """An op takes one of its several positions, as each step of an unrolled loop does."""
     STACKED = auto()
     """A matmul of two activations is done once for each of its values."""
@@ -32,7 +32,7 @@ class Use(Enum):
     """It runs along the rows of such a matmul, as the queries of an attention do."""
 
 
-_MIXING = {Use.STEPS, Use.SOFTMAX, Use.CONTRACTED, Use.REDUCED, Use.PICKED}
+_MIXING = {Use.STEPS, Use.SOFTMAX, Use.CONTRACTED, Use.REDUCED, Use.INDEXED}
 _USE_OF_FIELD = {
     ("conv", "batch"): Use.ITEMS,
     ("attention", "batch"): Use.ITEMS,
@@ -49,8 +49,10 @@ class Trial:
 
     def __init__(self, graph: Graph, tensor: Tensor, axis: int) -> None:
         self.seed, self.size = InputAxis(tensor.name, axis), tensor.shape[axis]
-        self.spread = Spread(graph, "batch", self.size, is_batch=True).following([self.seed])
-        self.uses = set(_find_uses(self.spread))
+        self.propagation = Propagation(graph, "batch", self.size, is_batch=True).propagate(
+            [self.seed]
+        )
+        self.uses = set(_find_uses(self.propagation))
 
     @property
     def is_sequence(self) -> bool:
@@ -60,12 +62,12 @@ class Trial:
     @property
     def is_independent(self) -> bool:
         """Whether every op can follow the axis, and none mixes values along it."""
-        return not self.spread.refusal and not self.uses & _MIXING
+        return not self.propagation.refusal and not self.uses & _MIXING
 
 
 def find_main_batch(graph: Graph) -> InputAxis:
     """Return the batch axis of the main input. Raises if it has none, or if that is ambiguous."""
-    return _choose_axis(graph, _main_input(graph, "batch")).seed
+    return _choose_axis(graph, _require_main_input(graph, "batch")).seed
 
 
 def find_batch(graph: Graph, *, is_flexible: bool = False) -> list[list[InputAxis]]:
@@ -74,24 +76,24 @@ def find_batch(graph: Graph, *, is_flexible: bool = False) -> list[list[InputAxi
     Raises if the graph has no batch, or if the batch is ambiguous. `is_flexible` says that the
     source lets leading axes vary, which settles any doubt in their favour.
     """
-    lead = _main_input(graph, "batch")
+    lead = _require_main_input(graph, "batch")
     main = _choose_axis(graph, lead, is_flexible=is_flexible)
-    towers, spread = [[main.seed]], main.spread
-    for tensor in _data_inputs(graph):
-        if marks := spread.marks.get(tensor.name):
+    towers, propagation = [[main.seed]], main.propagation
+    for tensor in _find_data_inputs(graph):
+        if marks := propagation.marks.get(tensor.name):
             if tensor is not lead:
                 towers[0].append(InputAxis(tensor.name, marks[0].axis))
-        elif joined := _join_batch(spread, tensor, main):
+        elif joined := _join_batch(propagation, tensor, main):
             towers[0].append(joined[0])
-            spread = joined[1]
-        elif other := _find_tower(graph, spread, tensor, main):
+            propagation = joined[1]
+        elif other := _find_tower(graph, propagation, tensor, main):
             if other.size != main.size and not is_flexible:
                 cause = f"{lead.name} and {tensor.name} have batches of different sizes"
-                raise _ambiguity(cause, [main.seed, other.seed])
+                raise _make_ambiguity_error(cause, [main.seed, other.seed])
             towers.append([other.seed])
-        elif _is_unexplained(graph, spread, tensor, main):
+        elif _is_unexplained(graph, propagation, tensor, main):
             towers[0].append(InputAxis(tensor.name, 0))
-    towers[0] += _find_vectors(graph, spread, main.size)
+    towers[0] += _find_vectors(graph, propagation, main.size)
     return towers
 
 
@@ -101,7 +103,7 @@ def find_batch_names(graph: Graph, open_axes: Mapping[str, str]) -> list[str]:
     `open_axes` gives the dimension that sets each dynamic 'INPUT.AXIS'. A leading one counts unless
     the ops show that it is something else, such as a sequence.
     """
-    lead = _lead(graph)
+    lead = _find_main_input(graph)
     towers = find_batch(graph, is_flexible=True) if lead and _has_batch(lead) else []
     found = [axis for tower in towers for axis in tower]
     leading = {
@@ -121,42 +123,45 @@ def find_batch_names(graph: Graph, open_axes: Mapping[str, str]) -> list[str]:
 
 def find_sequence(graph: Graph) -> list[InputAxis]:
     """Return the sequence axes of the inputs, the main input's first. Raises if there is none."""
-    lead = _lead(graph)
+    lead = _find_main_input(graph)
     if lead and _has_batch(lead) and not _has_sequence(lead) and Trial(graph, lead, 0).is_sequence:
         return [InputAxis(lead.name, 0)]
-    lead = _main_input(graph, "seq")
+    lead = _require_main_input(graph, "seq")
     first = Trial(graph, lead, 0)
     if first.is_sequence and not (first.size == 1 and Trial(graph, lead, 1).is_sequence):
         axis = 0
     else:
         axis = int(_choose_axis(graph, lead).seed.axis == 0)
-    states = _recurrent_states(graph)
+    states = _find_recurrent_states(graph)
     alike = [
         each
-        for each in _data_inputs(graph)
+        for each in _find_data_inputs(graph)
         if each.shape[:2] == lead.shape[:2] and _has_sequence(each) and each.name not in states
     ]
     return [InputAxis(name, axis) for name in dict.fromkeys(t.name for t in (lead, *alike))]
 
 
-def _find_uses(spread: Spread, known: Collection[object] = ()) -> Iterator[Use]:
+def _find_uses(propagation: Propagation, known: Collection[object] = ()) -> Iterator[Use]:
     """Yield what ops do with the marked axes of their operands, but for the `known` tensors."""
-    for op in spread.reached_ops():
+    for op in propagation.reached_ops():
         marked = {
             (at, mark.axis)
             for at, tensor in enumerate(op.inputs)
             if tensor.name not in known
-            for mark in spread.marks_at(op, at)
+            for mark in propagation.marks_at(op, at)
         }
         if any((0, axis) in marked for axis in axes.mixed_axes(op)):
             yield Use.SOFTMAX if op.kind == "softmax" else Use.REDUCED
-        if _picks_one(op):
+        if _drops_axis(op):
             kept = {
-                end for link in spread.links.get(op.name, ()) if link.ends[1:] for end in link.ends
+                end
+                for link in propagation.links.get(op.name, ())
+                if link.ends[1:]
+                for end in link.ends
             }
             if any(at == 0 and op.inputs[0].shape[axis] > 1 for at, axis in marked - kept):
-                yield Use.PICKED
-        for link in spread.links.get(op.name, ()):
+                yield Use.INDEXED
+        for link in propagation.links.get(op.name, ()):
             if (use := _USE_OF_FIELD.get((op.kind, link.field))) and marked & set(link.ends):
                 yield use
             is_stack = op.kind == "matmul" and all(map(_is_stack, op.inputs[:2]))
@@ -164,7 +169,7 @@ def _find_uses(spread: Spread, known: Collection[object] = ()) -> Iterator[Use]:
                 yield Use.STACKED if link.field == "batch" else Use.ROWS
 
 
-def _picks_one(op: Op) -> bool:
+def _drops_axis(op: Op) -> bool:
     """Return whether the op drops an axis of its first operand by indexing, as `x[t]` does."""
     is_indexing = op.kind in ("slice", "gather") and bool(op.inputs and op.outputs)
     return is_indexing and len(op.outputs[0].shape) < len(op.inputs[0].shape)
@@ -189,7 +194,7 @@ def _choose_axis(graph: Graph, lead: Tensor, *, is_flexible: bool = False) -> Tr
     is_doubtful = is_mixed or is_column or is_queries
     if not first.is_sequence and (Use.ITEMS in first.uses or not is_doubtful):
         return first
-    others = [Trial(graph, lead, axis) for axis in _possible_axes(lead)[1:]]
+    others = [Trial(graph, lead, axis) for axis in _list_possible_axes(lead)[1:]]
     free = [each for each in others if not each.uses & _MIXING]
     stacked = [each for each in free if Use.STACKED in each.uses]
     if is_queries and len(stacked) == 1:
@@ -203,63 +208,70 @@ def _choose_axis(graph: Graph, lead: Tensor, *, is_flexible: bool = False) -> Tr
         if len(best := best or free) == 1:
             return best[0]
         cause = f"axis 0 of {described} is a sequence, and no other is clearly the batch"
-        raise _ambiguity(cause, [each.seed for each in best or (first, *others)])
+        raise _make_ambiguity_error(cause, [each.seed for each in best or (first, *others)])
     cause = f"the ops do not tell which axis of {described} is the batch"
-    if Use.PICKED in first.uses and free and not carried:
-        raise _ambiguity(cause, [each.seed for each in (first, *free)])
+    if Use.INDEXED in first.uses and free and not carried:
+        raise _make_ambiguity_error(cause, [each.seed for each in (first, *free)])
     settled = [each for each in (first, *best) if each.size == graph.batch_size]
     if settled or not best or (is_flexible and not is_mixed):
         return (settled or [first])[0]
     if is_mixed and len(best) == 1 and (carried or first.uses & _MIXING != {Use.REDUCED}):
         return best[0]
-    raise _ambiguity(cause, [each.seed for each in (first, *best)])
+    raise _make_ambiguity_error(cause, [each.seed for each in (first, *best)])
 
 
-def _join_batch(spread: Spread, tensor: Tensor, main: Trial) -> tuple[InputAxis, Spread] | None:
+def _join_batch(
+    propagation: Propagation, tensor: Tensor, main: Trial
+) -> tuple[InputAxis, Propagation] | None:
     """Return an axis of an input that can grow with the batch, and the marks with it added."""
-    for axis in _axes_by_likelihood(tensor, main):
+    for axis in _rank_axes(tensor, main):
         if tensor.shape[axis] != main.size:
             continue
         seed = InputAxis(tensor.name, axis)
-        both = spread.following([seed])
+        both = propagation.propagate([seed])
         is_paired = any(
-            len(both.marks[key]) > max(1, len(was)) for key, was in spread.marks.items()
+            len(both.marks[key]) > max(1, len(was)) for key, was in propagation.marks.items()
         )
-        uses = set(_find_uses(both, spread.marks))
-        is_apart = axis == main.seed.axis or Use.ITEMS in uses or _broadcasts(spread, both)
+        uses = set(_find_uses(both, propagation.marks))
+        is_apart = axis == main.seed.axis or Use.ITEMS in uses or _broadcasts(propagation, both)
         is_mixed = uses & _MIXING - main.uses
-        if both.refusal == spread.refusal and is_apart and not is_paired and not is_mixed:
+        if both.refusal == propagation.refusal and is_apart and not is_paired and not is_mixed:
             return seed, both
     return None
 
 
-def _find_vectors(graph: Graph, spread: Spread, size: int) -> Iterator[InputAxis]:
+def _find_vectors(graph: Graph, propagation: Propagation, size: int) -> Iterator[InputAxis]:
     """Yield the inputs of one real number an item, such as a time step. A scale has no layers."""
     for tensor in (each for each in graph.inputs if each.shape == (size,) and not _has_batch(each)):
-        if _has_own_layers(graph, spread, tensor) and Trial(graph, tensor, 0).is_independent:
+        if _has_own_layers(graph, propagation, tensor) and Trial(graph, tensor, 0).is_independent:
             yield InputAxis(tensor.name, 0)
 
 
-def _broadcasts(spread: Spread, both: Spread) -> bool:
+def _broadcasts(propagation: Propagation, both: Propagation) -> bool:
     """Return whether a newly marked tensor is an operand of an op that has the batch already."""
     return any(
-        any(each.name in spread.marks for each in op.outputs)
-        and any(each.name in both.marks and each.name not in spread.marks for each in op.inputs)
-        for op in spread.reached_ops()
+        any(each.name in propagation.marks for each in op.outputs)
+        and any(
+            each.name in both.marks and each.name not in propagation.marks for each in op.inputs
+        )
+        for op in propagation.reached_ops()
     )
 
 
-def _find_tower(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -> Trial | None:
+def _find_tower(
+    graph: Graph, propagation: Propagation, tensor: Tensor, main: Trial
+) -> Trial | None:
     """Return the batch of an input that has its own layers and shares no axis with `main`."""
-    if not _has_own_layers(graph, spread, tensor):
+    if not _has_own_layers(graph, propagation, tensor):
         return None
-    for axis in _axes_by_likelihood(tensor, main)[:2]:
+    for axis in _rank_axes(tensor, main)[:2]:
         trial = Trial(graph, tensor, axis)
         if trial.is_sequence:
             continue
-        shared = trial.spread.marks.keys() & spread.marks.keys()
+        shared = trial.propagation.marks.keys() & propagation.marks.keys()
         is_broadcast = any(
-            {mark.axis for mark in trial.spread.marks[key]} & {m.axis for m in spread.marks[key]}
+            {mark.axis for mark in trial.propagation.marks[key]}
+            & {m.axis for m in propagation.marks[key]}
             for key in shared
         )
         reaches_input = any(each.name in shared for each in graph.inputs)
@@ -267,11 +279,11 @@ def _find_tower(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -> Tr
     return None
 
 
-def _has_own_layers(graph: Graph, spread: Spread, tensor: Tensor) -> bool:
+def _has_own_layers(graph: Graph, propagation: Propagation, tensor: Tensor) -> bool:
     """Return whether the input passes through a layer with weights before it meets the batch."""
     own = {tensor.name}
     for op in graph.ops:
-        is_batched = any(each.name in spread.marks for each in op.outputs)
+        is_batched = any(each.name in propagation.marks for each in op.outputs)
         if not is_batched and any(each.name in own for each in op.inputs):
             if op.dims and any(each.constant for each in op.inputs):
                 return True
@@ -279,7 +291,7 @@ def _has_own_layers(graph: Graph, spread: Spread, tensor: Tensor) -> bool:
     return False
 
 
-def _is_unexplained(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -> bool:
+def _is_unexplained(graph: Graph, propagation: Propagation, tensor: Tensor, main: Trial) -> bool:
     """Return whether an input leads with the batch's size, and nothing shows that it is shared.
 
     Such an input is not left behind in silence: the op that cannot follow it is refused.
@@ -288,12 +300,13 @@ def _is_unexplained(graph: Graph, spread: Spread, tensor: Tensor, main: Trial) -
         return False
     trial = Trial(graph, tensor, 0)
     is_another_axis = any(
-        each.name in trial.spread.marks and each.name in spread.marks for each in graph.inputs
+        each.name in trial.propagation.marks and each.name in propagation.marks
+        for each in graph.inputs
     )
     return not (trial.is_sequence or Use.CONTRACTED in trial.uses or is_another_axis)
 
 
-def _data_inputs(graph: Graph) -> list[Tensor]:
+def _find_data_inputs(graph: Graph) -> list[Tensor]:
     """Return the inputs but for weights, which are among them in a file that marks none."""
     weights = {each.name for op in graph.ops if op.kind == "conv" for each in op.inputs[1:]}
     for op in graph.ops:
@@ -305,7 +318,7 @@ def _data_inputs(graph: Graph) -> list[Tensor]:
     return [each for each in graph.inputs if _has_batch(each) and each.name not in weights]
 
 
-def _recurrent_states(graph: Graph) -> set[str]:
+def _find_recurrent_states(graph: Graph) -> set[str]:
     """Return the tensors that a recurrence takes its initial states from."""
     states: set[str] = set()
     for op in reversed(graph.ops):
@@ -316,7 +329,7 @@ def _recurrent_states(graph: Graph) -> set[str]:
     return states
 
 
-def _possible_axes(tensor: Tensor) -> list[int]:
+def _list_possible_axes(tensor: Tensor) -> list[int]:
     """Return the axes that may be the batch.
 
     The last axis of real numbers holds features, and tokens have no such axis.
@@ -325,18 +338,18 @@ def _possible_axes(tensor: Tensor) -> list[int]:
     return list(range(count))
 
 
-def _axes_by_likelihood(tensor: Tensor, main: Trial) -> list[int]:
-    return sorted(_possible_axes(tensor), key=lambda axis: axis != main.seed.axis)
+def _rank_axes(tensor: Tensor, main: Trial) -> list[int]:
+    return sorted(_list_possible_axes(tensor), key=lambda axis: axis != main.seed.axis)
 
 
-def _ambiguity(cause: str, choices: Sequence[InputAxis]) -> PlacesimError:
+def _make_ambiguity_error(cause: str, choices: Sequence[InputAxis]) -> PlacesimError:
     flags = " or ".join(f"--dim {shlex.quote(f'{each}=N')}" for each in choices)
     return PlacesimError(f"{cause}. Name the axis instead, as {flags}")
 
 
-def _main_input(graph: Graph, name: str) -> Tensor:
+def _require_main_input(graph: Graph, name: str) -> Tensor:
     """Return the main input. Raises if its rank leaves no room for the 'batch' or the 'seq'."""
-    lead = _lead(graph)
+    lead = _find_main_input(graph)
     if lead and (_has_batch if name == "batch" else _has_sequence)(lead):
         return lead
     op = next((each for each in graph.ops if lead in each.inputs), graph.ops[0])
@@ -365,7 +378,7 @@ def _has_sequence(tensor: Tensor) -> bool:
     return _has_batch(tensor) and (rank == 3 or (rank == 2 and _is_tokens(tensor)))
 
 
-def _lead(graph: Graph) -> Tensor | None:
+def _find_main_input(graph: Graph) -> Tensor | None:
     """Return the input that the first large matmul or conv works on, which is no mask or weight."""
     if not graph.has_edges:
         return None

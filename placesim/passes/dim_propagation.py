@@ -34,7 +34,7 @@ class Mark(NamedTuple):
     inner: int = 1
 
 
-class Spread:
+class Propagation:
     """The marks of each tensor, and of each constant in the ops that need it to grow.
 
     An op that cannot follow stops only its own path, so the marks still show how the rest of the
@@ -54,12 +54,12 @@ class Spread:
             for tensor in (*op.inputs, *op.outputs):
                 self._users[tensor.name].append(at)
 
-    def following(self, seeds: Iterable[InputAxis]) -> "Spread":
+    def propagate(self, seeds: Iterable[InputAxis]) -> "Propagation":
         """Return a copy that also marks these axes, and all that must grow with them."""
-        spread = copy(self)
-        spread.marks = dict(self.marks)
-        spread._follow(seeds)
-        return spread
+        propagation = copy(self)
+        propagation.marks = dict(self.marks)
+        propagation._follow(seeds)
+        return propagation
 
     def reached_ops(self) -> list[Op]:
         """Return the ops that read or write a marked tensor, in the graph's order."""
@@ -75,34 +75,37 @@ class Spread:
             if not self._waiting or self._waiting[0] != at:
                 op = self.graph.ops[at]
                 try:
-                    (self._reshape if axes.is_reshape(op) else self._linked)(op)
+                    (self._follow_reshape if axes.is_reshape(op) else self._follow_links)(op)
                 except PlacesimError as error:
                     self.refusal = self.refusal or str(error)
 
     def marks_at(self, op: Op, at: int) -> list[Mark]:
         """Return the marks of the op's tensor `at`, counting its inputs and then its outputs."""
-        return self.marks.get(_key(op, at), [])
+        return self.marks.get(_make_key(op, at), [])
 
-    def of_link(self, op: Op, link: Link) -> list[Mark]:
+    def find_link_marks(self, op: Op, link: Link) -> list[Mark]:
         """Return the marks of the first of a link's axes that has any."""
-        source = self._source(op, link)
-        return self._on(op, source) if source else []
+        source = self._find_marked_end(op, link)
+        return self._get_marks(op, source) if source else []
 
-    def _source(self, op: Op, link: Link) -> End | None:
-        return next((end for end in (*link.ends, *link.repeated) if self._on(op, end)), None)
+    def _find_marked_end(self, op: Op, link: Link) -> End | None:
+        return next((end for end in (*link.ends, *link.repeated) if self._get_marks(op, end)), None)
 
     def _pass_on(self, op: Op, source: End, ends: Iterable[End]) -> None:
-        tensors, inners = (*op.inputs, *op.outputs), [each.inner for each in self._on(op, source)]
-        for at, axis in (end for end in ends if not self._on(op, end)):
+        tensors, inners = (
+            (*op.inputs, *op.outputs),
+            [each.inner for each in self._get_marks(op, source)],
+        )
+        for at, axis in (end for end in ends if not self._get_marks(op, end)):
             size = tensors[at].shape[axis]
             # Where copies of a dimension of 1 are joined or parted, it counts as outermost.
             is_copied = self.size == 1 and size != tensors[source[0]].shape[source[1]]
             marks = [Mark(axis, inner) for inner in ([size or 1] if is_copied else inners)]
             if any(size % (self.size * mark.inner) for mark in marks):
-                raise self._refusal(op, at, axis, "is no whole multiple of it")
-            self._add(_key(op, at), marks)
+                raise self._make_refusal(op, at, axis, "is no whole multiple of it")
+            self._add(_make_key(op, at), marks)
 
-    def _on(self, op: Op, end: End) -> list[Mark]:
+    def _get_marks(self, op: Op, end: End) -> list[Mark]:
         return [mark for mark in self.marks_at(op, end[0]) if mark.axis == end[1]]
 
     def _add(self, key: str | tuple[str, int], marks: Iterable[Mark]) -> None:
@@ -110,23 +113,23 @@ class Spread:
         for at in self._users[key] if isinstance(key, str) else ():
             heappush(self._waiting, at)
 
-    def _linked(self, op: Op) -> None:
+    def _follow_links(self, op: Op) -> None:
         if op.name not in self.links:
             self.links[op.name] = links_of(op, self.is_batch)
         links = self.links[op.name]
         for link in links:
-            if source := self._source(op, link):
+            if source := self._find_marked_end(op, link):
                 self._pass_on(op, source, link.ends)
         covered = {end for link in links for end in (*link.ends, *link.repeated)}
         for at in range(len(op.inputs) + len(op.outputs)):
             marks = self.marks_at(op, at)
             if loose := [mark.axis for mark in marks if (at, mark.axis) not in covered]:
                 cause = _FIXED.get(op.kind, "has a size that the op fixes")
-                raise self._refusal(op, at, loose[0], cause)
+                raise self._make_refusal(op, at, loose[0], cause)
             if len(marks) > (1 if self.is_batch else _MOST_MARKS):
-                raise self._refusal(op, at, marks[-1].axis, _PAIRED)
+                raise self._make_refusal(op, at, marks[-1].axis, _PAIRED)
 
-    def _reshape(self, op: Op) -> None:
+    def _follow_reshape(self, op: Op) -> None:
         ends = sorted((0, len(op.inputs)), key=lambda at: len(self.marks_at(op, at)))
         (bare, target), (rich, source) = ((at, (*op.inputs, *op.outputs)[at]) for at in ends)
         marks = self.marks_at(op, rich)
@@ -135,25 +138,27 @@ class Spread:
         moved = []
         for mark in marks:
             after = mark.inner * prod(source.shape[mark.axis + 1 :])
-            found = list(self._places(target.shape, after))
+            found = list(self._find_places(target.shape, after))
             if not found:
-                raise self._refusal(op, rich, mark.axis, f"is lost in {format_shape(target.shape)}")
-            likeliest = _likeliest(op, source.shape, mark.axis, found, target.shape)
+                raise self._make_refusal(
+                    op, rich, mark.axis, f"is lost in {format_shape(target.shape)}"
+                )
+            likeliest = _choose_place(op, source.shape, mark.axis, found, target.shape)
             moved.append(mark if source.shape == target.shape else likeliest)
         if len(marks) <= _MOST_MARKS:
-            self.marks[_key(op, bare)] = []
-            self._add(_key(op, bare), moved)
+            self.marks[_make_key(op, bare)] = []
+            self._add(_make_key(op, bare), moved)
         if len(marks) > (1 if self.is_batch else _MOST_MARKS):
-            raise self._refusal(op, rich, marks[-1].axis, _PAIRED)
+            raise self._make_refusal(op, rich, marks[-1].axis, _PAIRED)
 
-    def _places(self, shape: Shape, after: int) -> Iterator[Mark]:
+    def _find_places(self, shape: Shape, after: int) -> Iterator[Mark]:
         """Yield each place in `shape` where the dimension fits with `after` values inside it."""
         for axis, size in enumerate(shape):
             inner, rest = divmod(after, prod(shape[axis + 1 :]) or 1)
             if inner and not rest and size % (inner * self.size) == 0:
                 yield Mark(axis, inner)
 
-    def _refusal(self, op: Op, at: int, axis: int, cause: str) -> PlacesimError:
+    def _make_refusal(self, op: Op, at: int, axis: int, cause: str) -> PlacesimError:
         shape = format_shape((*op.inputs, *op.outputs)[at].shape)
         return PlacesimError(
             f"op '{op.name}' ({op.type}) cannot follow: the {self.name} reaches axis {axis} of its "
@@ -171,12 +176,12 @@ _FIXED = {
 }
 
 
-def _key(op: Op, at: int) -> str | tuple[str, int]:
+def _make_key(op: Op, at: int) -> str | tuple[str, int]:
     tensor = op.inputs[at] if at < len(op.inputs) else op.outputs[at - len(op.inputs)]
     return (op.name, at) if tensor.constant else tensor.name
 
 
-def _likeliest(op: Op, source: Shape, axis: int, found: list[Mark], shape: Shape) -> Mark:
+def _choose_place(op: Op, source: Shape, axis: int, found: list[Mark], shape: Shape) -> Mark:
     """Choose among the places in `shape` that fit a dimension of 1 from this axis of `source`."""
     size = source[axis]
     if size == 1 and op.operator in ("expand_dims", "squeeze"):

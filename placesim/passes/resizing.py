@@ -12,7 +12,7 @@ from placesim.ir.op import Op
 from placesim.ir.sizes import CARRIED
 from placesim.ir.tensor import Tensor
 from placesim.passes.batch_axis import Trial, find_batch, find_main_batch, find_sequence
-from placesim.passes.dim_propagation import InputAxis, Mark, Spread
+from placesim.passes.dim_propagation import InputAxis, Mark, Propagation
 
 
 def batch_of(graph: Graph) -> int | None:
@@ -27,7 +27,7 @@ def batch_of(graph: Graph) -> int | None:
 
 def size_of(graph: Graph, axis: InputAxis) -> int:
     """Return the size that an axis of an input has in this graph."""
-    return _input(graph, axis).shape[axis.axis]
+    return _get_input(graph, axis).shape[axis.axis]
 
 
 def input_axes(graph: Graph) -> dict[str, InputAxis]:
@@ -67,7 +67,7 @@ def resize(graph: Graph, dims: Mapping[str, int]) -> Graph:
     return graph
 
 
-def _input(graph: Graph, axis: InputAxis) -> Tensor:
+def _get_input(graph: Graph, axis: InputAxis) -> Tensor:
     return next(each for each in graph.inputs if each.name == axis.input)
 
 
@@ -87,7 +87,7 @@ def _find_towers(graph: Graph, name: str) -> list[list[InputAxis]]:
         return find_batch(graph) if name == "batch" else [find_sequence(graph)]
     if name not in (known := input_axes(graph)):
         raise unknown_name("input axis", name, known)
-    if not _input(graph, known[name]).elements:
+    if not _get_input(graph, known[name]).elements:
         raise PlacesimError("the input is empty, so nothing shows what grows with it")
     return [[known[name]]]
 
@@ -106,15 +106,15 @@ def _resize_towers(graph: Graph, name: str, size: int, towers: list[list[InputAx
         if not tower or size_of(new, tower[0]) == size:
             continue
         old = size_of(new, tower[0])
-        spread = _follow(new, name, tower)
-        growth = _Growth(spread, size)
-        marked = ((each.name, spread.marks.get(each.name, ())) for each in new.inputs)
+        propagation = _follow(new, name, tower)
+        growth = _Growth(propagation, size)
+        marked = ((each.name, propagation.marks.get(each.name, ())) for each in new.inputs)
         moved += [InputAxis(input_name, m.axis) for input_name, marks in marked for m in marks]
         new = replace(
             new,
-            ops=tuple(map(growth.op, new.ops)),
-            inputs=tuple(map(growth.variable, new.inputs)),
-            outputs=tuple(map(growth.variable, new.outputs)),
+            ops=tuple(map(growth.grow_op, new.ops)),
+            inputs=tuple(map(growth.grow_variable, new.inputs)),
+            outputs=tuple(map(growth.grow_variable, new.outputs)),
         )
         constants += len(growth.constants)
     if new is graph:
@@ -142,7 +142,7 @@ def _resize_towers(graph: Graph, name: str, size: int, towers: list[list[InputAx
     )
 
 
-def _follow(graph: Graph, name: str, seeds: Sequence[InputAxis]) -> Spread:
+def _follow(graph: Graph, name: str, seeds: Sequence[InputAxis]) -> Propagation:
     """Mark all that grows with these axes. Raises if an op cannot follow."""
     old = size_of(graph, seeds[0])
     if laid_out := next((op for op in graph.ops if any(t.layout for t in op.outputs)), None):
@@ -152,73 +152,74 @@ def _follow(graph: Graph, name: str, seeds: Sequence[InputAxis]) -> Spread:
         )
     is_batch = name == "batch"
     if name not in CARRIED:
-        trial = Trial(graph, _input(graph, seeds[0]), seeds[0].axis)
-        is_batch = not trial.is_sequence and not trial.spread.refusal
+        trial = Trial(graph, _get_input(graph, seeds[0]), seeds[0].axis)
+        is_batch = not trial.is_sequence and not trial.propagation.refusal
     # A multiple of the dimension, such as batch x heads, is reached through the ops.
     whole = [each for each in seeds if size_of(graph, each) == old]
-    spread = Spread(graph, _describe(name), old, is_batch=is_batch).following(whole)
-    if spread.refusal and len(whole) > 1:
+    propagation = Propagation(graph, _describe(name), old, is_batch=is_batch).propagate(whole)
+    if propagation.refusal and len(whole) > 1:
         raise PlacesimError(
-            f"{spread.refusal}. If only some inputs have it, name their axes, as --dim {seeds[0]}=N"
+            f"{propagation.refusal}. If only some inputs have it, name their axes, as "
+            f"--dim {seeds[0]}=N"
         )
-    if spread.refusal:
-        raise PlacesimError(spread.refusal)
-    return spread
+    if propagation.refusal:
+        raise PlacesimError(propagation.refusal)
+    return propagation
 
 
 class _Growth:
-    def __init__(self, spread: Spread, size: int) -> None:
-        self.spread, self.size = spread, size
+    def __init__(self, propagation: Propagation, size: int) -> None:
+        self.propagation, self.size = propagation, size
         self.constants: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self.variables: dict[str, Tensor] = {}
 
-    def variable(self, tensor: Tensor) -> Tensor:
+    def grow_variable(self, tensor: Tensor) -> Tensor:
         if tensor.name not in self.variables:
-            self.variables[tensor.name] = self._grown(
-                tensor, self.spread.marks.get(tensor.name, ())
+            self.variables[tensor.name] = self._grow(
+                tensor, self.propagation.marks.get(tensor.name, ())
             )
         return self.variables[tensor.name]
 
-    def op(self, op: Op) -> Op:
+    def grow_op(self, op: Op) -> Op:
         inputs = tuple(
-            self._constant(each, self.spread.marks_at(op, at))
+            self._grow_constant(each, self.propagation.marks_at(op, at))
             if each.constant
-            else self.variable(each)
+            else self.grow_variable(each)
             for at, each in enumerate(op.inputs)
         )
-        outputs = tuple(map(self.variable, op.outputs))
+        outputs = tuple(map(self.grow_variable, op.outputs))
         if (inputs, outputs) == (op.inputs, op.outputs) and not op.recorded:
             return op
         dims: Any = op.dims
-        for link in (each for each in self.spread.links.get(op.name, ()) if each.field):
+        for link in (each for each in self.propagation.links.get(op.name, ()) if each.field):
             # A reader may count a matmul's leading axes among its rows, or as its batch.
             is_stacked = link.field == "m" and dims.batch > 1 and self._is_outer(op, link.ends[0])
             field = "batch" if is_stacked or getattr(dims, link.field) % self._old else link.field
-            for _ in self.spread.of_link(op, link):
+            for _ in self.propagation.find_link_marks(op, link):
                 dims = replace(dims, **{field: getattr(dims, field) * self.size // self._old})
         recorded = op.recorded and replace(op.recorded, estimates_ms={}, measured_ms=None)
         return replace(op, inputs=inputs, outputs=outputs, dims=dims, recorded=recorded)
 
     @property
     def _old(self) -> int:
-        return self.spread.size
+        return self.propagation.size
 
     @staticmethod
     def _is_outer(op: Op, end: tuple[int, int]) -> bool:
         return op.kind == "matmul" and end[1] < len(op.inputs[0].shape) - 2
 
-    def _constant(self, tensor: Tensor, marks: Sequence[Mark]) -> Tensor:
+    def _grow_constant(self, tensor: Tensor, marks: Sequence[Mark]) -> Tensor:
         """Return a marked constant at the new size, under a name of its own.
 
         Other ops may still need the constant as it is.
         """
         if not marks:
             return tensor
-        grown = self._grown(tensor, marks)
+        grown = self._grow(tensor, marks)
         named = replace(grown, name=f"{tensor.name}:{'x'.join(map(str, grown.shape))}")
         return self.constants.setdefault((tensor.name, grown.shape), named)
 
-    def _grown(self, tensor: Tensor, marks: Sequence[Mark]) -> Tensor:
+    def _grow(self, tensor: Tensor, marks: Sequence[Mark]) -> Tensor:
         if not marks:
             return tensor
         shape = list(tensor.shape)
@@ -230,4 +231,4 @@ class _Growth:
             return grown
         held = {axis for axis, step in enumerate(tensor.strides) if step}
         ones = {mark.axis for mark in marks if tensor.shape[mark.axis] == 1}
-        return constant_folding.held_along(grown, held if tensor.constant else held | ones)
+        return constant_folding.broadcast_except(grown, held if tensor.constant else held | ones)

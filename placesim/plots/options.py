@@ -75,14 +75,14 @@ def pareto(sweep: Sweep, ax: Axes | None = None) -> Axes:
             set_scale("log")
             style.plain_ticks(axis)
     ax.margins(0.12)
-    _name(ax, sweep, [(row["peak_bytes"] / scale, row) for row in rows])
+    _label_points(ax, sweep, [(row["peak_bytes"] / scale, row) for row in rows])
     ax.grid(alpha=0.2)
     style.legend(ax, {}, keys)
     title = f"{style.label(sweep.model)}: {pluralise(len(rows), 'scenario')}"
     return style.titled(ax, title, f"peak memory ({unit})", "latency (ms)")
 
 
-def _name(ax: Axes, sweep: Sweep, points: Sequence[tuple[float, Row]]) -> None:
+def _label_points(ax: Axes, sweep: Sweep, points: Sequence[tuple[float, Row]]) -> None:
     """Label the front's points first, and then others, wherever a name has room."""
     ax.autoscale_view()
     placed = (ax.transScale + ax.transLimits).transform

@@ -26,27 +26,32 @@ def padding(tiling: Tiling, ax: Axes | None = None, *, planned: bool = True) -> 
         groups[each.shape, each.dtype, each.layout, each.stored_bytes].append(each)
     if not groups:
         return style.blank(ax, "Padding", "No tensor is padded.")
-    ranked = sorted(groups.values(), key=lambda group: -_waste(group))[:_MOST_BARS]
+    ranked = sorted(groups.values(), key=lambda group: -_sum_padding_bytes(group))[:_MOST_BARS]
     values = [len(group) * group[0].logical_bytes for group in ranked]
     unit, scale = style.unit_of(max(len(group) * group[0].stored_bytes for group in ranked))
     ys, kept = range(len(ranked)), [each / scale for each in values]
     ax.barh(ys, kept, 0.65, color=style.BLUE)
-    bars = ax.barh(ys, [_waste(each) / scale for each in ranked], 0.65, kept, color=style.ORANGE)
+    bars = ax.barh(
+        ys, [_sum_padding_bytes(each) / scale for each in ranked], 0.65, kept, color=style.ORANGE
+    )
     ax.bar_label(bars, [format_pct(each[0].padding_pct) for each in ranked], padding=3, size=8)
-    ax.set_yticks(ys, [style.label(_described(group), 44) for group in ranked], **LITERAL)
+    ax.set_yticks(ys, [style.label(_describe_group(group), 44) for group in ranked], **LITERAL)
     ax.set_ylim(max(len(ranked), 4) - 0.5, -0.5)
     ax.set_xlim(0, ax.get_xlim()[1] * 1.1)
     style.legend(ax, {"values": style.BLUE, "padding": style.ORANGE})
-    waste, whole = sum(map(_waste, groups.values())), sum(each.stored_bytes for each in tensors)
+    waste, whole = (
+        sum(map(_sum_padding_bytes, groups.values())),
+        sum(each.stored_bytes for each in tensors),
+    )
     title = f"Padding: {format_bytes(waste)}, or {format_pct(100 * waste / whole)} of all tensors"
     return style.titled(ax, title, unit)
 
 
-def _waste(group: Sequence[StoredTensor]) -> int:
+def _sum_padding_bytes(group: Sequence[StoredTensor]) -> int:
     return len(group) * (group[0].stored_bytes - group[0].logical_bytes)
 
 
-def _described(group: Sequence[StoredTensor]) -> str:
+def _describe_group(group: Sequence[StoredTensor]) -> str:
     first = group[0]
     count = f" x{len(group)}" if len(group) > 1 else ""
     return f"{format_shape(first.shape)} {first.layout}{count}"
@@ -74,7 +79,7 @@ def shards(
         raise PlacesimError(f"no tensor '{tensor}' is sharded over the cores")
     if not (found and tiling.core_grid):
         return style.blank(ax, "Shards", "No tensor is sharded over the cores.")
-    shown, held = found[0], _held(found[0], tiling.core_grid)
+    shown, held = found[0], _split_over_cores(found[0], tiling.core_grid)
     rows, columns = (
         max(size, *(core[at] + 1 for core in held)) for at, size in enumerate(tiling.core_grid)
     )
@@ -101,7 +106,7 @@ def shards(
     )
 
 
-def _held(tensor: StoredTensor, cores: tuple[int, ...]) -> dict[tuple[int, int], int]:
+def _split_over_cores(tensor: StoredTensor, cores: tuple[int, ...]) -> dict[tuple[int, int], int]:
     """Return each core's part of a tensor, by row and column. A line of shards fills row by row."""
     (down, across), (high, wide) = tensor.shard_grid or (1, 1), tensor.shard_shape or (1, 1)
     total_down, total_across = tensor.tile_grid or (down * high, across * wide)

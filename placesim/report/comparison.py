@@ -24,16 +24,16 @@ def page(comparison: Comparison) -> RenderableType:
     return Group(
         text(comparison.verdict, "bold"),
         Text(),
-        table("rwrrrlrlw", (_figures(row, ranks) for row in rows), header),
+        table("rwrrrlrlw", (_format_figures(row, ranks) for row in rows), header),
         Text(),
-        table("rwwrlw", (_setup(row) for row in rows), setups),
+        table("rwwrlw", (_format_setup(row) for row in rows), setups),
         *uncounted(list(dict.fromkeys(gap for row in rows for gap in row.uncounted))),
-        *map(_diff, best_first[:_MOST_DIFFS]),
-        *remarks((*_unranked(rows), *comparison.notes), comparison.warnings),
+        *map(_render_diff, best_first[:_MOST_DIFFS]),
+        *remarks((*_explain_unranked(rows), *comparison.notes), comparison.warnings),
     )
 
 
-def _figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
+def _format_figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
     least = "" if row.complete else "at least "
     planned, default = (
         "" if ms is None else least + format_ms(ms) for ms in (row.planned_ms, row.default_ms)
@@ -52,7 +52,7 @@ def _figures(row: Row, ranks: dict[str, int | None]) -> tuple[Cell, ...]:
     )
 
 
-def _setup(row: Row) -> tuple[Cell, ...]:
+def _format_setup(row: Row) -> tuple[Cell, ...]:
     plan = row.plan or ("" if row.error else "as it is")
     return (
         str(row.rank or "-"),
@@ -64,11 +64,11 @@ def _setup(row: Row) -> tuple[Cell, ...]:
     )
 
 
-def _unranked(rows: list[Row]) -> Iterator[str]:
+def _explain_unranked(rows: list[Row]) -> Iterator[str]:
     return (f"{row.name} is not ranked, as {row.unranked}." for row in rows if row.unranked)
 
 
-def _diff(diff: Diff) -> RenderableType:
+def _render_diff(diff: Diff) -> RenderableType:
     moved = [group for group in diff.groups if abs(group.change_ms) > 1e-9 * group.before_ms]
     shown, rest = moved[:_MOST_GROUPS], moved[_MOST_GROUPS:]
     if rest:
@@ -77,7 +77,7 @@ def _diff(diff: Diff) -> RenderableType:
         shown.append(Change(name=name, before_ms=before_ms, after_ms=after_ms, change_ms=change_ms))
     rows = (
         (
-            _signed(each.change_ms),
+            _format_change(each.change_ms),
             clip(each.name, 40),
             format_number(each.before_ms),
             "->",
@@ -85,11 +85,13 @@ def _diff(diff: Diff) -> RenderableType:
         )
         for each in shown
     )
-    title = f"From {diff.before} to {diff.after}: {_signed(diff.change_ms).plain}, by {diff.by}"
+    title = (
+        f"From {diff.before} to {diff.after}: {_format_change(diff.change_ms).plain}, by {diff.by}"
+    )
     return section(title, table("rlrlr", rows))
 
 
-def _signed(change_ms: float) -> Text:
+def _format_change(change_ms: float) -> Text:
     if change_ms > 0:
         return text(f"+{format_ms(change_ms)}", "red")
     return text(format_ms(change_ms), "green")

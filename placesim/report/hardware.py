@@ -43,7 +43,7 @@ def listing(
                 format_number(device["matrix_tflops"]),
                 format_number(device["bandwidth_gb_per_s"]),
                 format_bytes(profile["memories"][device["memory"]]["capacity_bytes"]),
-                _headline_error(profile),
+                _format_headline_error(profile),
                 profile["description"],
             )
         )
@@ -73,12 +73,12 @@ def page(profile: Mapping[str, Any]) -> RenderableType:
     return Group(
         text(": ".join(filter(None, (profile["name"], profile["description"]))), "bold"),
         *(section(title, table("lw", sections[title])) for title in titles),
-        *(_fit_sections(profile["fit"]) if profile["fit"] else ()),
+        *(_render_fit(profile["fit"]) if profile["fit"] else ()),
         *([section("Sources", table("lw", sources.items()))] if sources else ()),
     )
 
 
-def _headline_error(profile: Mapping[str, Any]) -> str:
+def _format_headline_error(profile: Mapping[str, Any]) -> str:
     fitted = (profile["fit"] or {}).get("devices", {}).get(profile["accelerator"], {})
     if not (error := fitted.get("op_error")):
         return ""
@@ -86,7 +86,7 @@ def _headline_error(profile: Mapping[str, Any]) -> str:
     return format_ratio(error["median_error"]) if is_own else "borrowed"
 
 
-def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
+def _render_fit(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
     for device, fitted in fit["devices"].items():
         facts = [
             (
@@ -99,14 +99,16 @@ def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
             if (error := fitted[key])
         ]
         if fitted["model_interval"]:
-            facts.append(("A model's interval", f"at least {_interval(fitted['model_interval'])}"))
+            facts.append(
+                ("A model's interval", f"at least {_format_interval(fitted['model_interval'])}")
+            )
         rows = (
             (
                 name,
                 f"{entry['rows']:,}",
                 " to ".join(map(format_si, entry["flops"])),
                 " to ".join(map(format_bytes, entry["bytes"])),
-                _interval(entry["interval"]),
+                _format_interval(entry["interval"]),
             )
             for name, entry in fitted["classes"].items()
             if entry["dtypes"]
@@ -124,7 +126,7 @@ def _fit_sections(fit: Mapping[str, Any]) -> Iterator[RenderableType]:
     yield section("Measurements", table("rw", data, ("rows", "file")))
 
 
-def _interval(factors: Mapping[str, float] | None) -> str:
+def _format_interval(factors: Mapping[str, float] | None) -> str:
     return (
         f"{factors['low']:.2g} to {format_number(factors['high'], 2)} times"
         if factors

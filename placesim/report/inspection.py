@@ -22,18 +22,18 @@ _MOST_PARAMETER_ROWS = 10
 
 def page(summary: Summary) -> RenderableType:
     """Return what `placesim inspect` prints."""
-    facts = table("lw", _facts(summary))
+    facts = table("lw", _list_facts(summary))
     return Group(
         text(summary.model, "bold"),
         Text(),
         facts,
         *uncounted(summary.uncounted),
-        *_parameters(summary),
+        *_render_parameters(summary),
         *remarks(summary.notes, summary.warnings),
     )
 
 
-def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+def _list_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     types = (name for name, n in summary.op_types.items() for _ in range(n))
     yield "Format", summary.format or "built in Python"
     yield (
@@ -67,18 +67,20 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
             yield "", f"and {len(ports) - _MOST_PORTS} more"
 
 
-def _parameters(summary: Summary) -> Iterator[RenderableType]:
+def _render_parameters(summary: Summary) -> Iterator[RenderableType]:
     groups = {"dtype": summary.parameters_by_dtype, "module": summary.parameters_by_module}
     for noun, parts in groups.items():
-        rows = [(clip(part.name, 40), *_sizes([part])) for part in parts[:_MOST_PARAMETER_ROWS]]
+        rows = [
+            (clip(part.name, 40), *_format_sizes([part])) for part in parts[:_MOST_PARAMETER_ROWS]
+        ]
         if rest := parts[_MOST_PARAMETER_ROWS:]:
-            rows.append((pluralise(len(rest), "other"), *_sizes(rest)))
+            rows.append((pluralise(len(rest), "other"), *_format_sizes(rest)))
         if len(rows) > 1:
             header = (noun, "tensors", "elements", "stored")
             yield section(f"Parameters by {noun}", table("lrrr", rows, header))
 
 
-def _sizes(parts: Sequence[Parameters]) -> tuple[str, str, str]:
+def _format_sizes(parts: Sequence[Parameters]) -> tuple[str, str, str]:
     return (
         f"{sum(part.tensor_count for part in parts):,}",
         f"{sum(part.elements for part in parts):,}",

@@ -27,32 +27,32 @@ def page(summary: Summary) -> RenderableType:
     title.append_text(text(f"  {' '.join(facts)}", "not bold dim"))
     body: list[RenderableType]
     if summary.lookup:
-        body = [Text(), table("lw", _answer(summary.lookup))]
+        body = [Text(), table("lw", _describe_lookup(summary.lookup))]
     else:
-        body = list(_listing(summary.kernels) if others else _matrix(first))
+        body = list(_render_configs(summary.kernels) if others else _render_matrix(first))
     return Group(title, *body, *remarks((), summary.warnings))
 
 
-def _answer(lookup: Lookup) -> Iterator[tuple[Cell, Cell]]:
+def _describe_lookup(lookup: Lookup) -> Iterator[tuple[Cell, Cell]]:
     yield "Call", lookup.signature
     for at, binary in enumerate(lookup.served_by[:_MOST_SERVING]):
         yield "" if at else "Served by", text(binary.name, "bold green")
-        yield "", _signature(binary)
+        yield "", _format_signature(binary)
     if more := len(lookup.served_by[_MOST_SERVING:]):
         yield "", f"and {more:,} more in --json. Give every tensor to tell them apart."
     if lookup.nearest:
         yield "Served by", text("no kernel", "bold red").append(_MISS, "not bold default")
         yield "Because", "; ".join(lookup.differences)
         yield "Nearest", text(lookup.nearest.name, "bold")
-        yield "", _signature(lookup.nearest)
+        yield "", _format_signature(lookup.nearest)
 
 
-def _signature(binary: Binary) -> str:
+def _format_signature(binary: Binary) -> str:
     attrs = "".join(f" {k}={'|'.join(map(str, values))}" for k, values in binary.attrs.items())
     return f"{', '.join(binary.inputs)} -> {', '.join(binary.outputs)}{attrs}"
 
 
-def _matrix(config: KernelTable) -> Iterator[RenderableType]:
+def _render_matrix(config: KernelTable) -> Iterator[RenderableType]:
     """Lay inputs down and outputs across, or if that is too wide, list each row's outputs."""
     served: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     for binary in config.binaries:
@@ -66,7 +66,8 @@ def _matrix(config: KernelTable) -> Iterator[RenderableType]:
     heading += pluralise(len(outputs), "output type")
     if taken + sum(len(each) + 2 for each in outputs) < _WIDTH:
         rows: list[tuple[Cell, ...]] = [
-            (*inputs, "->", *(_mark(counts[each]) for each in outputs)) for inputs, counts in shown
+            (*inputs, "->", *(_format_count(counts[each]) for each in outputs))
+            for inputs, counts in shown
         ]
         header = (*config.inputs, "", *outputs)
         yield section(heading, table("l" * len(header), rows, header))
@@ -79,22 +80,22 @@ def _matrix(config: KernelTable) -> Iterator[RenderableType]:
         hints.append(f"{len(served) - len(shown):,} more sets are in --json.")
     if config.rules:
         hints.append(f"{clip('; '.join(config.rules), 400)}.")
-    example = _signature(config.binaries[0])
+    example = _format_signature(config.binaries[0])
     hints.append(f"To ask which kernel serves a call: --signature '{example}'")
     yield from remarks(hints, ())
 
 
-def _mark(count: int) -> Text:
+def _format_count(count: int) -> Text:
     return text("-", "dim") if not count else text("yes" if count == 1 else f"x{count}", "green")
 
 
-def _listing(configs: Sequence[KernelTable]) -> Iterator[RenderableType]:
-    def first_inputs(config: KernelTable) -> str:
+def _render_configs(configs: Sequence[KernelTable]) -> Iterator[RenderableType]:
+    def list_first_dtypes(config: KernelTable) -> str:
         firsts = (each.inputs[0].partition(":")[0] for each in config.binaries if each.inputs)
         return " ".join(sorted(set(firsts)))
 
     rows = (
-        (clip(each.op_type, 40), each.soc or "", f"{len(each.binaries):,}", first_inputs(each))
+        (clip(each.op_type, 40), each.soc or "", f"{len(each.binaries):,}", list_first_dtypes(each))
         for each in sorted(configs, key=lambda each: (each.op_type, each.soc or ""))
     )
     yield Text()

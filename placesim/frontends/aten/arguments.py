@@ -27,8 +27,8 @@ def parse(text: str, name: str) -> tuple[list[Any], dict[str, Any]]:
         match tree:
             case ast.Tuple([ast.Tuple(args) | ast.List(args), ast.Dict(keys, values)]):
                 reader = _Reader(name)
-                return [reader.value(each) for each in args], {
-                    str(reader.value(key)): reader.value(value)
+                return [reader.evaluate(each) for each in args], {
+                    str(reader.evaluate(key)): reader.evaluate(value)
                     for key, value in zip(keys, values, strict=True)
                 }
     except PlacesimError:
@@ -42,28 +42,28 @@ class _Reader:
     def __init__(self, name: str) -> None:
         self.names = (f"{name}:in{index}" for index in count())
 
-    def value(self, node: ast.expr | None) -> Any:
+    def evaluate(self, node: ast.expr | None) -> Any:
         match node:
             case ast.Constant(int(number)) if number > _LARGEST:
                 raise PlacesimError("a whole number is over the limit of 2^64")
             case ast.Constant(bool() | int() | float() | str() | None as value):
                 return value
             case ast.UnaryOp(ast.USub(), operand) if isinstance(
-                negated := self.value(operand), int | float
+                negated := self.evaluate(operand), int | float
             ):
                 return -negated
             case ast.List(items) | ast.Tuple(items):
-                return [self.value(item) for item in items]
+                return [self.evaluate(item) for item in items]
             case ast.Name(word) | ast.Attribute(ast.Name("torch"), word):
                 return _NUMBERS.get(word, DTYPE_OF.get(word, word))
             case ast.Call(ast.Name("T" | "ST" as maker), args, keywords):
-                named = {keyword.arg: self.value(keyword.value) for keyword in keywords}
-                return self._tensor(maker, [self.value(each) for each in args], named)
+                named = {keyword.arg: self.evaluate(keyword.value) for keyword in keywords}
+                return self._make_tensor(maker, [self.evaluate(each) for each in args], named)
             case ast.Call(ast.Name("device") | ast.Attribute(ast.Name("torch"), "device")):
                 return "device"
         raise PlacesimError("only tensors, numbers, strings and lists are allowed as arguments")
 
-    def _tensor(self, maker: str, args: list[Any], named: dict[str | None, Any]) -> Tensor:
+    def _make_tensor(self, maker: str, args: list[Any], named: dict[str | None, Any]) -> Tensor:
         given: list[Any] = [*args, None, None, None]
         shape, dtype, strides = given[:3]
         # A sparse tensor's third argument is its layout. It is counted as dense.

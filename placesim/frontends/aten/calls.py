@@ -78,11 +78,11 @@ class Call:
         operands = [pair for pair in self.tensors() if not pair[0].startswith("_")]
         operands.sort(key=lambda pair: pair[0] not in ("x", "query"))
         with translate_errors():
-            operator = self._operator(operands, outputs, eager)
+            operator = self._resolve_operator(operands, outputs, eager)
             attrs, dims = self.attrs(), None
             if KIND_OF.get(operator or "") == "recurrent":
-                dims = self._recurrent(2 if operator == "recurrent_backward" else 1)
-        scalars = self._scalars(operator)
+                dims = self._infer_recurrent_dims(2 if operator == "recurrent_backward" else 1)
+        scalars = self._collect_scalars(operator)
         if roles := _ROLES.get(self.name):
             operands = [(roles.get(role, role), tensor) for role, tensor in operands]
             scalars = {roles.get(role, role): number for role, number in scalars.items()}
@@ -100,13 +100,15 @@ class Call:
                 scalars=scalars,
             )
 
-    def _scalars(self, operator: str | None) -> dict[str, Number]:
+    def _collect_scalars(self, operator: str | None) -> dict[str, Number]:
         """Return the operands that are Python numbers, by role."""
         if operator == "fill" and ("ones" in self.name or "zero" in self.name):
             return {"value": int("ones" in self.name)}
         return {role: self.args[role] for role in _OPERANDS if _is_number(self.args.get(role))}
 
-    def _operator(self, operands: Operands, outputs: Sequence[Tensor], eager: bool) -> str | None:
+    def _resolve_operator(
+        self, operands: Operands, outputs: Sequence[Tensor], eager: bool
+    ) -> str | None:
         operator = self.operator
         if operator == "cast" and operands[0][1].dtype == outputs[0].dtype:
             return "copy" if eager else "identity"
@@ -166,7 +168,7 @@ class Call:
             if isinstance(last, list) and all(map(_is_number, last)):
                 attrs["scales"] = tuple(last)
 
-    def _recurrent(self, passes: int) -> MatmulDims:
+    def _infer_recurrent_dims(self, passes: int) -> MatmulDims:
         """Return the matmul dimensions of a recurrent op.
 
         Each step multiplies by every weight matrix of every layer and direction.

@@ -39,7 +39,7 @@ _INDEX_ROLES = ("cond", "indices", "offsets")
 _CATEGORIES = (("bool",), ("int", "uint"), ("fp", "bf"), ("complex",))
 
 
-def result_dtype(call: Call) -> str:
+def infer_result_dtype(call: Call) -> str:
     """Return the dtype of an op's first result, by PyTorch's rules of promotion."""
     operator = OPERATOR_OF.get(call.name, "")
     if call.args.get("dtype") in DTYPE_OF:
@@ -51,13 +51,13 @@ def result_dtype(call: Call) -> str:
         return "fp32"
     tensors = [tensor for role, tensor in call.tensors() if role not in _INDEX_ROLES]
     first = tensors[0].dtype if tensors else "fp32"
-    if call.name in ("sum", "cumsum", "prod") and _category(first) < 2:
+    if call.name in ("sum", "cumsum", "prod") and _categorise(first) < 2:
         return "int64"
     in_place = f"{call.name}_." in f"{call.target}."
     if in_place or KIND_OF.get(operator) not in ("elementwise", "transcendental", "copy"):
         return first
     # A tensor of rank 0 counts only if it is of a higher category, as a Python number does.
-    ranked = ((_category(t.dtype), bool(t.shape), DTYPES[t.dtype].bits, t.dtype) for t in tensors)
+    ranked = ((_categorise(t.dtype), bool(t.shape), DTYPES[t.dtype].bits, t.dtype) for t in tensors)
     category, *_, dtype = max(ranked, default=(2, "fp32"))
     floats = operator == "real_div" and "rounding_mode" not in call.args
     floats |= KIND_OF[operator] == "transcendental" and operator != "pow"
@@ -65,5 +65,5 @@ def result_dtype(call: Call) -> str:
     return "fp32" if floats and category < 2 else str(dtype)
 
 
-def _category(dtype: str) -> int:
+def _categorise(dtype: str) -> int:
     return next((at for at, start in enumerate(_CATEGORIES) if dtype.startswith(start)), 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from placesim.errors import PlacesimError, missing_extra
-from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, tensor_of
+from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, make_tensor
 from placesim.ir import Graph, Tensor
 from placesim.ir.sizes import RunTimeSizes
 from placesim.ir.tensor import MAX_VALUE_ELEMENTS, pack_value
@@ -14,28 +14,28 @@ from placesim.ir.tensor import MAX_VALUE_ELEMENTS, pack_value
 
 def read(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Graph:
     """Return the graph of a module or an ExportedProgram, at the shapes of its example inputs."""
-    exported = _exported(module, example_inputs, keywords)
+    exported = _export(module, example_inputs, keywords)
     program, sizes, given = Program(), RunTimeSizes({}), []
     shared: dict[int, Tensor] = {}
     placeholders = (node for node in exported.graph.nodes if node.op == "placeholder")
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
-        value = _described(spec.target or node.name, node.meta.get("val"), sizes)
+        value = _convert_value(spec.target or node.name, node.meta.get("val"), sizes)
         if isinstance(value, Tensor):
             # Tied weights are one parameter under several names.
             key = id(exported.state_dict.get(spec.target, node))
             if key not in shared:
                 stored = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
-                value = _with_value(value, stored)
+                value = _attach_value(value, stored)
                 shared[key] = program.placeholder(value, spec.kind.name.lower())
             value = shared[key]
         given.append(value)
     outputs = _run(program, sizes, exported.graph_module, given, "")
     program.uncounted += sizes.uncounted("Save the program with torch.export.save, and give")
     name = "exported program" if exported is module else type(module).__name__
-    return program.graph(name, list(_tensors(outputs)), format="torch-export")
+    return program.graph(name, list(_list_tensors(outputs)), format="torch-export")
 
 
-def _with_value(tensor: Tensor, stored: Any) -> Tensor:
+def _attach_value(tensor: Tensor, stored: Any) -> Tensor:
     """Return a small constant with the elements of the PyTorch tensor `stored`, if it has any."""
     if stored is None or tensor.elements > MAX_VALUE_ELEMENTS:
         return tensor
@@ -46,7 +46,7 @@ def _with_value(tensor: Tensor, stored: Any) -> Tensor:
     return replace(tensor, value=pack_value(numbers, tensor.elements, tensor.dtype))
 
 
-def _exported(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Any:
+def _export(module: Any, example_inputs: Any, keywords: Mapping[str, Any]) -> Any:
     try:
         import torch
     except ImportError:
@@ -82,7 +82,7 @@ def _run(
             at = next(at for at, arg in enumerate(args) if hasattr(arg, "graph"))
             values[node] = _run(program, sizes, args[at], args[at + 1 :], f"{prefix}{node.name}/")
         else:
-            described = _described(prefix + node.name, node.meta.get("val"), sizes)
+            described = _convert_value(prefix + node.name, node.meta.get("val"), sizes)
             values[node] = _call(program, node, args, keywords, described)
     return ()
 
@@ -91,27 +91,27 @@ def _call(program: Program, node: Any, args: Any, keywords: Any, described: Any)
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module = paths[-1] if paths and not paths[-1].startswith("_empty") else ""
     plain = [list(arg) if isinstance(arg, tuple) else arg for arg in args]
-    outputs = list(_tensors(described))
+    outputs = list(_list_tensors(described))
     made = iter(program.call(str(node.target), plain, keywords, outputs, module))
     if isinstance(described, list):
         return [next(made) if isinstance(each, Tensor) else each for each in described]
     return next(made, described)
 
 
-def _described(name: str, value: Any, sizes: RunTimeSizes) -> Any:
+def _convert_value(name: str, value: Any, sizes: RunTimeSizes) -> Any:
     """Return a traced value as placesim's tensors and plain numbers."""
     if isinstance(value, tuple | list):
         parts = enumerate(value)
-        return [_described(f"{name}:{at}" if at else name, each, sizes) for at, each in parts]
+        return [_convert_value(f"{name}:{at}" if at else name, each, sizes) for at, each in parts]
     if hasattr(value, "shape"):
-        known = [_described(name, size, sizes) for size in value.shape]
+        known = [_convert_value(name, size, sizes) for size in value.shape]
         pairs = zip(known, value.shape, strict=True)
-        shape = [_stand_in(name, size.node, sizes) if n is None else n for n, size in pairs]
-        return tensor_of(name, shape, str(value.dtype), dynamic=None in known)
+        shape = [_choose_stand_in(name, size.node, sizes) if n is None else n for n, size in pairs]
+        return make_tensor(name, shape, str(value.dtype), dynamic=None in known)
     return value.node.hint if hasattr(value, "node") else value
 
 
-def _stand_in(name: str, size: Any, sizes: RunTimeSizes) -> int:
+def _choose_stand_in(name: str, size: Any, sizes: RunTimeSizes) -> int:
     """Return the value of a size that the data decides, with each such symbol at its least."""
     chosen = {}
     for symbol in sorted(size.expr.free_symbols, key=str):
@@ -119,9 +119,9 @@ def _stand_in(name: str, size: Any, sizes: RunTimeSizes) -> int:
             least = int(max(size.shape_env.var_to_range[symbol].lower, 0))
             chosen[symbol] = sizes.symbol(symbol.name, f"the shape of '{name}'", least)
     rest = size.shape_env.create_symintnode(size.expr.subs(chosen), hint=None)
-    return int(_described(name, rest, sizes))
+    return int(_convert_value(name, rest, sizes))
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _list_tensors(value: Any) -> Iterator[Tensor]:
     parts = value if isinstance(value, tuple | list) else [value]
     return (each for each in parts if isinstance(each, Tensor))

@@ -53,7 +53,7 @@ def is_unbacked(symbol: str) -> bool:
     return symbol[:1] == "u" and symbol[1:].isdecimal()
 
 
-def tensor_of(name: str, shape: Sequence[int], dtype: str, dynamic: bool = False) -> Tensor:
+def make_tensor(name: str, shape: Sequence[int], dtype: str, dynamic: bool = False) -> Tensor:
     """Build a tensor from its shape and PyTorch's name for its dtype."""
     if not all(type(size) is int for size in shape):
         raise PlacesimError(f"tensor '{name}' has a size that is no whole number")

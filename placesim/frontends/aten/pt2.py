@@ -17,7 +17,7 @@ from placesim import files
 from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formatting import format_bytes
 from placesim.frontends import arithmetic
-from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, tensor_of
+from placesim.frontends.aten.program import SCOPES, Program, is_unbacked, make_tensor
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Tensor
 from placesim.ir.dtypes import unpack_elements
@@ -49,8 +49,8 @@ def read(source: Source) -> Graph:
     """Return the graph of the archive's model, at its example shapes unless `--dim` sets others."""
     try:
         with zipfile.ZipFile(source.stream) as archive:
-            member = _member(archive.namelist(), source.model)
-            whole = _json(archive, member)
+            member = _choose_member(archive.namelist(), source.model)
+            whole = _read_json(archive, member)
             stored = _find_stored(archive, member)
         data = whole["graph_module"]
         reader = _Reader(data["graph"], source.dims, whole.get("range_constraints", {}))
@@ -69,7 +69,7 @@ def strip_weights(source: Source) -> bytes:
     """Return a smaller file that gives the same graphs as this one, which has been read before."""
     small = io.BytesIO()
     with zipfile.ZipFile(source.stream) as archive, zipfile.ZipFile(small, "w") as copy:
-        member = _member(archive.namelist(), source.model)
+        member = _choose_member(archive.namelist(), source.model)
         short = (each.member for each in _find_stored(archive, member).values() if each.data)
         for name in {member, *_name_configs(member), *short}.intersection(archive.namelist()):
             copy.writestr(name, archive.read(name))
@@ -87,7 +87,7 @@ def _find_stored(archive: zipfile.ZipFile, member: str) -> dict[str, _Stored]:
     """Return where each weight and constant of a model is stored, by its name in the model."""
     stored, members = {}, set(archive.namelist())
     for config in members.intersection(_name_configs(member)):
-        for name, entry in _json(archive, config).get("config", {}).items():
+        for name, entry in _read_json(archive, config).get("config", {}).items():
             path = f"{config.rpartition('/')[0]}/{entry.get('path_name', name)}"
             is_raw = path in members and not entry.get("use_pickle", True)
             data = _read_short(archive, path, entry["tensor_meta"]) if is_raw else b""
@@ -108,7 +108,7 @@ def _read_short(archive: zipfile.ZipFile, member: str, meta: Mapping[str, Any]) 
         return stream.read(entry.file_size)
 
 
-def _member(members: Sequence[str], wanted: str | None) -> str:
+def _choose_member(members: Sequence[str], wanted: str | None) -> str:
     found = {each[1] or "model": each[0] for each in map(_MEMBER.fullmatch, members) if each}
     if any(member.startswith("xl/") for member in members):
         raise PlacesimError("this is a spreadsheet. Save it as CSV")
@@ -124,7 +124,7 @@ def _member(members: Sequence[str], wanted: str | None) -> str:
     return found[wanted or next(iter(found))]
 
 
-def _json(archive: zipfile.ZipFile, member: str) -> Any:
+def _read_json(archive: zipfile.ZipFile, member: str) -> Any:
     entry = archive.getinfo(member)
     if entry.file_size > files.MAX_FILE_BYTES:
         raise PlacesimError(f"{member} is over the limit of {format_bytes(files.MAX_FILE_BYTES)}")
@@ -153,7 +153,7 @@ class _Reader:
         # A symbol's name is PyTorch's own invention, so it is set by its input's axis.
         self.symbols: dict[str, int] = {}
         open_axes = {}
-        for name in _names(graph["inputs"]):
+        for name in _list_tensor_names(graph["inputs"]):
             for axis, size in enumerate(graph["tensor_values"][name]["sizes"]):
                 if expression := size.get("as_expr"):
                     open_axes[f"{name}.{axis}"] = expression["expr_str"]
@@ -168,7 +168,7 @@ class _Reader:
                 with located(f"--dim {key}"):
                     self._solve(keys[key], size)
         self.input_dims = list(keys)
-        if sizes := [f"{key}={self._size(key, each)}" for key, each in open_axes.items()]:
+        if sizes := [f"{key}={self._evaluate_size(key, each)}" for key, each in open_axes.items()]:
             self.program.notes.append(f"Dynamic sizes, which --dim sets: {', '.join(sizes)}.")
 
     def graph(self, name: str, data: Mapping[str, Any], stored: Mapping[str, _Stored]) -> Graph:
@@ -178,12 +178,12 @@ class _Reader:
             data["graph"]["inputs"], data["signature"]["input_specs"], strict=True
         ):
             [(kind, fields)] = spec.items()
-            for key in _names([arg]):
+            for key in _list_tensor_names([arg]):
                 label = str(fields.get(f"{kind}_name", key))
                 # Tied weights are stored once, under several names.
                 member, raw = stored.get(label, _Stored(label))
                 if member not in shared:
-                    tensor = self._tensor(label, data["graph"]["tensor_values"][key])
+                    tensor = self._make_tensor(label, data["graph"]["tensor_values"][key])
                     if raw and kind != "user_input" and len(raw) == tensor.logical_bytes:
                         numbers = unpack_elements(raw, tensor.dtype)
                         value = pack_value(numbers, tensor.elements, tensor.dtype)
@@ -198,19 +198,21 @@ class _Reader:
     def _run(self, graph: Mapping[str, Any], given: Sequence[Any], prefix: str) -> list[Tensor]:
         check_count(len(graph["nodes"]), "nodes")
         values = _Values()
-        values.define(_names(graph["inputs"]), given)
+        values.define(_list_tensor_names(graph["inputs"]), given)
         for node in graph["nodes"]:
-            names = list(_names(node["outputs"]))
+            names = list(_list_tensor_names(node["outputs"]))
             passed = [each["arg"] for each in node["inputs"]]
             if node["target"].endswith(SCOPES):
                 [inner] = (arg["as_graph"] for arg in passed if "as_graph" in arg)
-                operands = [values[name] for name in _names(passed)]
+                operands = [values[name] for name in _list_tensor_names(passed)]
                 made = self._run(inner["graph"], operands, f"{prefix}{inner['name']}/")
             else:
-                outputs = [self._tensor(prefix + key, graph["tensor_values"][key]) for key in names]
+                outputs = [
+                    self._make_tensor(prefix + key, graph["tensor_values"][key]) for key in names
+                ]
                 made = list(self._call(node, values, outputs))
             values.define(names, made)
-        return [values[name] for name in _names(graph["outputs"])]
+        return [values[name] for name in _list_tensor_names(graph["outputs"])]
 
     def _call(
         self, node: Mapping[str, Any], values: Mapping[str, Tensor], outputs: Sequence[Tensor]
@@ -218,22 +220,24 @@ class _Reader:
         args, keywords = [], {}
         for each in node["inputs"]:
             if each.get("kind") == 2:
-                keywords[each["name"]] = _value(each["arg"], values)
+                keywords[each["name"]] = _decode_argument(each["arg"], values)
             else:
-                args.append(_value(each["arg"], values))
+                args.append(_decode_argument(each["arg"], values))
         scope = node.get("metadata", {}).get("nn_module_stack", "").rpartition(";")[2].split(",")
         module = scope[1] if len(scope) > 2 and not scope[1].startswith("_empty") else ""
         return self.program.call(node["target"], args, keywords, outputs, module)
 
-    def _tensor(self, name: str, meta: Mapping[str, Any]) -> Tensor:
+    def _make_tensor(self, name: str, meta: Mapping[str, Any]) -> Tensor:
         sizes = [
-            size["as_int"] if "as_int" in size else self._size(name, size["as_expr"]["expr_str"])
+            size["as_int"]
+            if "as_int" in size
+            else self._evaluate_size(name, size["as_expr"]["expr_str"])
             for size in meta["sizes"]
         ]
         written = (size["as_expr"]["expr_str"] for size in meta["sizes"] if "as_expr" in size)
         unbacked = (each for text in written for each in _SYMBOL.findall(text) if is_unbacked(each))
         dynamic = any(self.sizes.given(each) is None for each in unbacked)
-        return tensor_of(name, sizes, _DTYPES[meta["dtype"]], dynamic)
+        return make_tensor(name, sizes, _DTYPES[meta["dtype"]], dynamic)
 
     def _solve(self, expression: str, size: int) -> None:
         """Give an input's axis a size. PyTorch allows only `a * symbol + b` there."""
@@ -243,7 +247,7 @@ class _Reader:
         if left_over:
             raise PlacesimError(f"the size must be {at_one - offset} * N + {offset}")
 
-    def _size(self, name: str, expression: str) -> int:
+    def _evaluate_size(self, name: str, expression: str) -> int:
         for symbol in _SYMBOL.findall(expression):
             if symbol not in self.symbols and is_unbacked(symbol):
                 limits = self.ranges.get(symbol, {})
@@ -256,20 +260,20 @@ class _Reader:
         return arithmetic.evaluate(expression, self.symbols)[0]
 
 
-def _names(args: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+def _list_tensor_names(args: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Yield the names of the tensors among serialised arguments."""
     for arg in args:
         tensors = [arg["as_tensor"]] if "as_tensor" in arg else arg.get("as_tensors", [])
         yield from (tensor["name"] for tensor in tensors)
 
 
-def _value(arg: Mapping[str, Any], values: Mapping[str, Tensor]) -> Any:
+def _decode_argument(arg: Mapping[str, Any], values: Mapping[str, Tensor]) -> Any:
     [(kind, value)] = arg.items()
     if kind in ("as_tensor", "as_tensors"):
-        tensors = [values[name] for name in _names([arg])]
+        tensors = [values[name] for name in _list_tensor_names([arg])]
         return tensors[0] if kind == "as_tensor" else tensors
     if kind in ("as_optional_tensors", "as_sym_ints"):
-        return [_value(each, values) for each in value]
+        return [_decode_argument(each, values) for each in value]
     is_plain = kind.removesuffix("s") in ("as_bool", "as_int", "as_float", "as_string")
     if kind == "as_float":  # Infinity is written as a string.
         return float(value)

@@ -49,25 +49,25 @@ def is_log(source: Source) -> bool:
     return _OPERATOR_LINE.search(source.text) is not None
 
 
-def rows_of(source: Source) -> Iterator[Row]:
+def read_rows(source: Source) -> Iterator[Row]:
     """Yield each line or record that is meant as a row, whether it is whole or not."""
     if is_log(source):
-        return _log_rows(source.text)
-    return _delimited_rows(source.text) if source.records is None else _json_rows(source)
+        return _read_log_rows(source.text)
+    return _read_delimited_rows(source.text) if source.records is None else _read_json_rows(source)
 
 
-def _json_rows(source: Source) -> Iterator[Row]:
-    records = list(_flat(source.records or []))
+def _read_json_rows(source: Source) -> Iterator[Row]:
+    records = list(_flatten_records(source.records or []))
     # A record that lacks the others' count must not pass for one call.
     counted = next((key for each in records for key in each if _COUNT_COLUMN.match(key)), "")
     wholes = ({counted: "", **record} for record in records)
     for number, whole in enumerate(wholes, 1):
-        yield _row(f"record {number}", list(whole), [str(cell) for cell in whole.values()])
+        yield _parse_row(f"record {number}", list(whole), [str(cell) for cell in whole.values()])
     if source.is_last_record_cut:
         yield Row(f"record {len(records) + 1}", "", "", is_cut=True)
 
 
-def _log_rows(text: str) -> Iterator[Row]:
+def _read_log_rows(text: str) -> Iterator[Row]:
     op, lines = None, text.rstrip().split("\n")
     for number, wrapped in enumerate(lines, 1):
         line = wrapped if (cell := table_cells.strip_gist_bars(wrapped)) is None else cell
@@ -92,7 +92,7 @@ def _is_unfinished(last_line: str) -> bool:
     return bool(is_heading or is_open_call or _START_OF_A_CALL.fullmatch(line))
 
 
-def _flat(records: list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
+def _flatten_records(records: list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
     """Yield one record for each call. tritonbench keeps a list of calls under each op's name."""
     for record in records:
         nested = {op: calls for op, calls in record.items() if OP.fullmatch(op)}
@@ -103,14 +103,14 @@ def _flat(records: list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
                 yield {"op": op, **(call if isinstance(call, dict) else {"args": call})}
 
 
-def _delimited_rows(text: str) -> Iterator[Row]:
+def _read_delimited_rows(text: str) -> Iterator[Row]:
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if not _RULE.fullmatch(line)]
     data = [at for at, (_, line) in enumerate(lines) if _LOOKS_LIKE_DATA.search(line)]
     fitting = (
         delimiter
         for at in data
         for delimiter in table_cells.DELIMITERS
-        if _row("", [], table_cells.split(lines[at][1], delimiter)).args
+        if _parse_row("", [], table_cells.split(lines[at][1], delimiter)).args
     )
     delimiter = next(fitting, ",")
     # Text that is not part of the table may come before its first row and after its last.
@@ -140,7 +140,7 @@ def _delimited_rows(text: str) -> Iterator[Row]:
     )
     for number, cells in body:
         is_remark = table_cells.is_remark(cells) and not _LOOKS_LIKE_DATA.search("".join(cells))
-        row = _row(f"line {number}", header, cells)
+        row = _parse_row(f"line {number}", header, cells)
         yield replace(row, is_cut=is_cut and number == body[-1][0], is_remark=is_remark)
 
 
@@ -157,7 +157,7 @@ def _may_start_a_row(line: tuple[int, list[str]], row_above: tuple[int, list[str
     return above.startswith(start) or start.startswith("(") or " " not in start
 
 
-def _row(place: str, header: Sequence[str], cells: Sequence[str]) -> Row:
+def _parse_row(place: str, header: Sequence[str], cells: Sequence[str]) -> Row:
     """Build a row from its cells.
 
     The op and its arguments are recognised by their form, and the other cells by their heading.
@@ -181,13 +181,13 @@ def _row(place: str, header: Sequence[str], cells: Sequence[str]) -> Row:
         place,
         op,
         args if op else "",
-        _model(texts) if is_aligned else None,
+        _find_model(texts) if is_aligned else None,
         "1" if count is None else count,
         tuple(name for name in numbered if not _INDEX_COLUMN.fullmatch(name)),
     )
 
 
-def _model(words: Mapping[str, str]) -> str | None:
+def _find_model(words: Mapping[str, str]) -> str | None:
     """Return the cell whose heading has 'model' in it, or else the only cell without a heading."""
     named = [cell for name, cell in words.items() if "model" in name.lower()]
     unnamed = [cell for name, cell in words.items() if name.startswith("column ")]

@@ -9,8 +9,8 @@ from placesim.formatting import list_names
 from placesim.frontends import cells as table_cells
 from placesim.frontends.aten import arguments, rows, shapes
 from placesim.frontends.aten.calls import Call
-from placesim.frontends.bag import Bag
 from placesim.frontends.cells import normalise_numbers
+from placesim.frontends.op_table import OpTable
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Op
 from placesim.ir.uncounted import Uncounted
@@ -20,28 +20,28 @@ _COUNT = re.compile(r"\d{1,18}(?:\.\d{0,18})?(?:[eE]\+?\d{1,2})?")
 
 def read(source: Source) -> Graph:
     """Read an op table with one op for each call, so that a row with a count of 12 gives 12 ops."""
-    bag, unused, guessed = Bag(), dict[str, None](), defaultdict[str, list[str]](list)
-    every = list(rows.rows_of(source))
+    table, unused, guessed = OpTable(), dict[str, None](), defaultdict[str, list[str]](list)
+    every = list(rows.read_rows(source))
     if every and every[-1].is_cut:
-        bag.cut_off(every.pop().place)
+        table.cut_off(every.pop().place)
     found = [row for row in every if not row.is_remark]
-    bag.notes += table_cells.note_remarks(len(every) - len(found))
+    table.notes += table_cells.note_remarks(len(every) - len(found))
     counts = [(row.place, {"count": row.count.strip()}) for row in found]
     normalise_numbers(counts, None, whole=["count"])
     for row, (_, cells) in zip(found, counts, strict=True):
         unused |= dict.fromkeys(row.unused)
-        with bag.row(row.place, row.model) as number:
-            op, is_inferred = _op(row, number)
-            calls = bag.add(op, _count(cells["count"]))
+        with table.row(row.place, row.model) as number:
+            op, is_inferred = _build_op(row, number)
+            calls = table.add(op, _parse_count(cells["count"]))
             # An unknown op is a gap whatever its sizes.
             if calls and not is_inferred and op.kind != "unknown":
                 guessed[op.type] += (call.name for call in calls)
     if unused:
-        bag.warnings.append(
+        table.warnings.append(
             f"Each row is taken as one call, and the numbers under '{next(iter(unused))}' are not "
             "used. If they are counts, head that column 'count'."
         )
-    bag.uncounted += (
+    table.uncounted += (
         Uncounted(
             code="stand_in_size",
             message=f"No rule gives the output of {op_type}, so its first input stands in for it.",
@@ -50,21 +50,21 @@ def read(source: Source) -> Graph:
         )
         for op_type, names in guessed.items()
     )
-    if sized_by_data := [op.type for op in bag.ops if any(each.dynamic for each in op.outputs)]:
-        bag.notes.append(
+    if sized_by_data := [op.type for op in table.ops if any(each.dynamic for each in op.outputs)]:
+        table.notes.append(
             f"Data decides the size of the output of {list_names(sized_by_data)}. It is counted "
             "at its largest."
         )
-    return bag.graph(source, "aten-op-log" if rows.is_log(source) else "aten-op-table")
+    return table.graph(source, "aten-op-log" if rows.is_log(source) else "aten-op-table")
 
 
-def _count(text: str) -> int:
+def _parse_count(text: str) -> int:
     if _COUNT.fullmatch(text) and (count := float(text)).is_integer():
         return int(count)
     raise PlacesimError("its count is not a whole number")
 
 
-def _op(row: rows.Row, number: int) -> tuple[Op, bool]:
+def _build_op(row: rows.Row, number: int) -> tuple[Op, bool]:
     if not (row.op and row.args):
         raise PlacesimError("a row needs an op and its arguments, as in ((T([2, 3], f16),), {})")
     call = Call.of(row.op, *arguments.parse(row.args, f"row{number}"))

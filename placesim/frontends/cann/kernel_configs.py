@@ -46,94 +46,100 @@ _SETTING = re.compile(r"shape|ax[ie]s|perm|size|multiples|padding|begin|^end|str
 
 def read(source: Source) -> Graph:
     """Read a kernel config as an op table, with one op for each binary."""
-    return graph_of(source.name, (_config(source),), source.dims, source.model)
+    return build_graph(source.name, (_parse_config(source),), source.dims, source.model)
 
 
 def read_folder(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
     """Read every kernel config under a folder as one op table, or return None if it has none."""
     catalog, faults = list[OpBinaries](), list[tuple[str, str]]()
-    for path in _candidates(folder):
+    for path in _find_candidates(folder):
         try:
             with files.open_input(path, is_input=False) as stream:
                 source = Source(path.name, stream, path=path)
                 if any(f'"{key}"' in source.text for key in _LISTS):
-                    catalog.append(_config(source))
+                    catalog.append(_parse_config(source))
         except PlacesimError as error:
             if not _is_of_another_chip(path, model):
                 faults.append((str(path.relative_to(folder)), str(error)))
     if not catalog and faults:
         raise PlacesimError(": ".join(faults[0]))
     name = folder.absolute().name
-    return graph_of(name, tuple(catalog), dims, model, faults) if catalog else None
+    return build_graph(name, tuple(catalog), dims, model, faults) if catalog else None
 
 
 def _is_of_another_chip(path: Path, model: str | None) -> bool:
     wanted = (model or "").partition("/")[0].lower()
-    return bool(_SOC.fullmatch(wanted)) and _soc(path) not in (None, wanted)
+    return bool(_SOC.fullmatch(wanted)) and _find_soc(path) not in (None, wanted)
 
 
-def _candidates(folder: Path) -> list[Path]:
+def _find_candidates(folder: Path) -> list[Path]:
     """Return the files that may be configs. A toolkit keeps its own under config/SOC."""
     found = [
         path
         for path in folder.rglob("*.json*")
         if re.search(r"_binary\.json(\.gz)?$", path.name)
         or (path.parent == folder and path.suffix == ".json")
-        or ("config" in path.absolute().parts and _soc(path) and "runtime_kb" not in path.name)
+        or ("config" in path.absolute().parts and _find_soc(path) and "runtime_kb" not in path.name)
     ]
     if len(found) > _MOST_FILES:
         raise PlacesimError(f"it holds more than the limit of {_MOST_FILES:,} kernel configs")
     return sorted(filter(files.is_file, found))
 
 
-def _soc(path: Path | None) -> str | None:
+def _find_soc(path: Path | None) -> str | None:
     folders = path.absolute().parent.parts[::-1] if path else ()
     return next((each.lower() for each in folders if _SOC.fullmatch(each)), None)
 
 
-def _config(source: Source) -> OpBinaries:
+def _parse_config(source: Source) -> OpBinaries:
     data = source.json or {}
-    entries = [(f"{key}.{at}", each) for key in _LISTS for at, each in enumerate(_list(data, key))]
+    entries = [
+        (f"{key}.{at}", each) for key in _LISTS for at, each in enumerate(_get_list(data, key))
+    ]
     if not entries:
         raise PlacesimError("op_list: it lists no kernel")
     found = []
     for place, entry in entries:
         with located(place):
-            found.append(_variant(_object(entry)))
+            found.append(_parse_variant(_require_object(entry)))
     op_type = data.get("op_type", found[0].binary.partition("_")[0])
     if not isinstance(op_type, str) or not op_type:
         raise PlacesimError("op_type: must be the op's name")
-    return OpBinaries(op_type=op_type, soc=_soc(source.path), variants=tuple(found))
+    return OpBinaries(op_type=op_type, soc=_find_soc(source.path), variants=tuple(found))
 
 
-def _variant(entry: Mapping[str, Any]) -> Variant:
-    installed = _object(entry.get("binInfo", {})).get("jsonFilePath")
+def _parse_variant(entry: Mapping[str, Any]) -> Variant:
+    installed = _require_object(entry.get("binInfo", {})).get("jsonFilePath")
     binary = entry.get("bin_filename") or (installed and PurePosixPath(str(installed)).stem)
     if not isinstance(binary, str) or not binary:
         raise PlacesimError("bin_filename: must be the binary's name")
-    inputs, outputs = (tuple(_slots(entry, side)) for side in ("inputs", "outputs"))
+    inputs, outputs = (tuple(_parse_slots(entry, side)) for side in ("inputs", "outputs"))
     # An op that makes its own key leaves its attributes out of it, whatever values are listed.
     has_own_key = str(entry.get("simplified_key", "")).startswith("diy")
     with located("attrs"):
-        listed = [_object(each) for each in _list(entry, "attrs") if each is not None]
-        attrs = {str(each.get("name")): () if has_own_key else _values(each) for each in listed}
+        listed = [_require_object(each) for each in _get_list(entry, "attrs") if each is not None]
+        attrs = {
+            str(each.get("name")): () if has_own_key else _parse_values(each) for each in listed
+        }
     return Variant(binary=binary, inputs=inputs, outputs=outputs, attrs=attrs)
 
 
-def _values(attr: Mapping[str, Any]) -> tuple[Any, ...]:
+def _parse_values(attr: Mapping[str, Any]) -> tuple[Any, ...]:
     value = attr.get("value")
     is_open = value is None or (isinstance(value, list) and (not value or -1 in value))
-    return tuple(_list(attr, "value_list")) if is_open else (value,)
+    return tuple(_get_list(attr, "value_list")) if is_open else (value,)
 
 
-def _slots(entry: Mapping[str, Any], side: str) -> Iterator[Slot | None]:
-    for at, given in enumerate(_list(entry, side)):
+def _parse_slots(entry: Mapping[str, Any], side: str) -> Iterator[Slot | None]:
+    for at, given in enumerate(_get_list(entry, side)):
         with located(f"{side}.{at}"):
             first = next(iter(given), None) if isinstance(given, list) else given
-            yield _slot(_object(first), isinstance(given, list), at) if first else None
+            yield (
+                _parse_slot(_require_object(first), isinstance(given, list), at) if first else None
+            )
 
 
-def _slot(data: Mapping[str, Any], is_list: bool, at: int) -> Slot:
+def _parse_slot(data: Mapping[str, Any], is_list: bool, at: int) -> Slot:
     shape = data.get("shape", _ANY_RANK)
     if not isinstance(shape, list) or any(type(size) is not int for size in shape):
         raise PlacesimError("shape: must be a list of whole numbers")
@@ -142,11 +148,11 @@ def _slot(data: Mapping[str, Any], is_list: bool, at: int) -> Slot:
     if not isinstance(data.get("dtype"), str):
         raise PlacesimError("dtype: must be the name of a type")
     dtypes, formats = (
-        [name_of(str(each)) for each in (data.get(key, ""), *_list(data, f"{key}ForBinQuery"))]
+        [name_of(str(each)) for each in (data.get(key, ""), *_get_list(data, f"{key}ForBinQuery"))]
         for key, name_of in (("dtype", names.dtype_of), ("format", layouts.format_name))
     )
     count = max(len(dtypes), len(formats)) - 1
-    use = _one_of(data, "paramType", _PARAM_TYPES) or data.get("param_type")
+    use = _get_choice(data, "paramType", _PARAM_TYPES) or data.get("param_type")
     return Slot(
         name=str(data.get("name", at)),
         dtype=dtypes[0],
@@ -154,31 +160,33 @@ def _slot(data: Mapping[str, Any], is_list: bool, at: int) -> Slot:
         shape=None if shape == _ANY_RANK else tuple(shape),
         is_optional=use == "optional",
         is_list=is_list or use == "dynamic",
-        format_mode=_FORMAT_MODES.get(_one_of(data, "format_match_mode", _FORMAT_MODES), "default"),
-        by_width=_DTYPE_MODES.get(_one_of(data, "dtype_match_mode", _DTYPE_MODES), False),
+        format_mode=_FORMAT_MODES.get(
+            _get_choice(data, "format_match_mode", _FORMAT_MODES), "default"
+        ),
+        by_width=_DTYPE_MODES.get(_get_choice(data, "dtype_match_mode", _DTYPE_MODES), False),
         queries=tuple(zip(*(each[1:] or each * count for each in (dtypes, formats)), strict=False)),
     )
 
 
-def _one_of(data: Mapping[str, Any], key: str, known: Sequence[str] | Mapping[str, Any]) -> str:
+def _get_choice(data: Mapping[str, Any], key: str, known: Sequence[str] | Mapping[str, Any]) -> str:
     if (value := str(data.get(key) or "")) and value not in known:
         raise unknown_name(key, value, known)
     return value
 
 
-def _list(data: Mapping[str, Any], key: str) -> list[Any]:
+def _get_list(data: Mapping[str, Any], key: str) -> list[Any]:
     if not isinstance(value := data.get(key), list | None):
         raise PlacesimError(f"{key}: must be a list")
     return value or []
 
 
-def _object(value: Any) -> dict[str, Any]:
+def _require_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise PlacesimError("must be a JSON object")
     return value
 
 
-def graph_of(
+def build_graph(
     name: str,
     catalog: Catalog,
     dims: Mapping[str, int],
@@ -194,13 +202,13 @@ def graph_of(
     if strangers := dims.keys() - {"elements"}:
         raise PlacesimError(f"--dim: {unknown_name('dimension', min(strangers), ['elements'])}")
     if model is not None:
-        catalog = _picked(catalog, model)
+        catalog = _select_configs(catalog, model)
     elements = dims.get("elements", _ELEMENTS)
     side = isqrt(elements)
     shape = (elements // side, side) if elements % side == 0 else (1, elements)
     ops: list[Op] = []
     for config in catalog:
-        ops += _binary_ops(config, shape, len(ops))
+        ops += _build_ops(config, shape, len(ops))
     note = (
         "A kernel config lists compiled kernels and has no sizes. Each kernel is one op here, on "
         f"tensors of {format_shape(shape)}, with one value a column for scales and biases. "
@@ -226,28 +234,28 @@ def graph_of(
     )
 
 
-def _picked(catalog: Catalog, model: str) -> Catalog:
-    def titles(config: OpBinaries) -> list[str]:
+def _select_configs(catalog: Catalog, model: str) -> Catalog:
+    def list_titles(config: OpBinaries) -> list[str]:
         own = [config.soc, f"{config.soc}/{config.op_type}"] if config.soc else []
         return [config.op_type, *own]
 
-    found = tuple(each for each in catalog if model.lower() in map(str.lower, titles(each)))
+    found = tuple(each for each in catalog if model.lower() in map(str.lower, list_titles(each)))
     if not found:
-        known = sorted({title for each in catalog for title in titles(each)[:2]})
+        known = sorted({title for each in catalog for title in list_titles(each)[:2]})
         raise PlacesimError(f"--model: {unknown_name('op or chip', model, known)}")
     return found
 
 
-def _binary_ops(config: OpBinaries, shape: tuple[int, int], before: int) -> Iterator[Op]:
+def _build_ops(config: OpBinaries, shape: tuple[int, int], before: int) -> Iterator[Op]:
     operator = names.meaning(config.op_type).operator
     kind = KIND_OF.get(operator or "", "unknown")
-    dims = _dims(kind, *shape)
+    dims = _make_stand_in_dims(kind, *shape)
     if kind == "recurrent":
         operator, kind = None, "unknown"
     for number, variant in enumerate(config.variants, before + 1):
         name = f"{config.op_type}#{number}"
         inputs, outputs = (
-            tuple(_slot_tensors(f"{name}:{side}", slots, shape, dims))
+            tuple(_build_tensors(f"{name}:{side}", slots, shape, dims))
             for side, slots in (("in", variant.inputs), ("out", variant.outputs))
         )
         yield Op(
@@ -263,7 +271,7 @@ def _binary_ops(config: OpBinaries, shape: tuple[int, int], before: int) -> Iter
         )
 
 
-def _dims(kind: str, rows: int, columns: int) -> Dims | None:
+def _make_stand_in_dims(kind: str, rows: int, columns: int) -> Dims | None:
     """Return stand-in dimensions, in which a conv is 1 x 1 and an attention has one head."""
     if kind == "matmul":
         return MatmulDims(batch=1, m=rows, k=columns, n=columns)
@@ -281,7 +289,7 @@ def _dims(kind: str, rows: int, columns: int) -> Dims | None:
     )
 
 
-def _slot_tensors(
+def _build_tensors(
     prefix: str, slots: Sequence[Slot | None], shape: tuple[int, int], dims: Dims | None
 ) -> Iterator[Tensor]:
     for at, slot in enumerate(slots):

@@ -70,8 +70,8 @@ def parse(text: str) -> Signature:
     """Parse a signature, such as 'float16, float16:NZ, none -> float16 transpose_x1=true'."""
     sides = re.split(r"->|\u2192|\bto\b", re.sub(r"[()]", " ", text))
     items = [_ITEM.findall(side) for side in sides]
-    attrs = dict(_attribute(item) for side in items for item in side if "=" in item)
-    tensors = [tuple(_given(item) for item in side if "=" not in item) for side in items]
+    attrs = dict(_parse_attribute(item) for side in items for item in side if "=" in item)
+    tensors = [tuple(_parse_tensor(item) for item in side if "=" not in item) for side in items]
     if len(sides) > 2 or not any(tensors):
         raise PlacesimError(f"write the inputs' dtypes and then the outputs', {_EXAMPLE}")
     return Signature(tensors[0], tensors[1] if len(tensors) > 1 else (), attrs)
@@ -90,17 +90,17 @@ def look_up(config: OpBinaries, call: Signature) -> LookupResult:
         for variant in config.variants
         for side, slots in (("input", variant.inputs), ("output", variant.outputs))
         for at, slot in enumerate(slots)
-        for _, name in _keys(slot)
+        for _, name in _list_keys(slot)
     }
-    tried = [(tuple(_differences(each, call, listed)), each) for each in config.variants]
+    tried = [(tuple(_find_differences(each, call, listed)), each) for each in config.variants]
 
-    def distance(pair: tuple[tuple[Difference, ...], Variant]) -> tuple[int, ...]:
+    def measure_distance(pair: tuple[tuple[Difference, ...], Variant]) -> tuple[int, ...]:
         found, slots = pair[0], [slot for slot in pair[1].inputs if slot]
         casts = [DTYPES[each.wanted].bits for each in found if each.input_at is not None]
         private = sum(slot.format not in layouts.PLAIN for slot in slots)
         return len(found) - len(casts), len(casts), sum(casts), private, len(slots)
 
-    tried.sort(key=distance)
+    tried.sort(key=measure_distance)
     return LookupResult(tuple(each for found, each in tried if not found), tried[0][1], tried[0][0])
 
 
@@ -115,7 +115,7 @@ def signature_text(variant: Variant) -> str:
     return " -> ".join(", ".join(map(slot_text, side)) for side in sides)
 
 
-def _attribute(item: str) -> tuple[str, Any]:
+def _parse_attribute(item: str) -> tuple[str, Any]:
     name, _, value = item.partition("=")
     try:
         return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
@@ -123,7 +123,7 @@ def _attribute(item: str) -> tuple[str, Any]:
         return name, value
 
 
-def _given(item: str) -> TensorPattern | None:
+def _parse_tensor(item: str) -> TensorPattern | None:
     if item.lower() in ("none", "null", "-"):
         return None
     if not (found := _TENSOR.fullmatch(item)):
@@ -134,23 +134,23 @@ def _given(item: str) -> TensorPattern | None:
     )
 
 
-def _keys(slot: Slot | None) -> Sequence[tuple[str, str]]:
+def _list_keys(slot: Slot | None) -> Sequence[tuple[str, str]]:
     return slot.queries or ((slot.dtype, slot.format),) if slot else ()
 
 
-def _differences(
+def _find_differences(
     variant: Variant, call: Signature, listed: set[tuple[str, int, str]]
 ) -> Iterator[Difference]:
     sides = (("input", variant.inputs, call.inputs), ("output", variant.outputs, call.outputs))
     for side, slots, tensors in sides:
-        for at, (slot, given) in enumerate(zip_longest(slots, _folded(slots, tensors))):
+        for at, (slot, given) in enumerate(zip_longest(slots, _collapse_lists(slots, tensors))):
             place = f"{side} {slot.name if slot else at}"
             if given is None:
                 if side == "input" and slot and not slot.is_optional:
                     yield Difference(place, "absent", slot.dtype)
             elif slot:
                 has_own = (side, at, given.format) in listed
-                for each in _mismatches(slot, given, has_own):
+                for each in _find_mismatches(slot, given, has_own):
                     is_wider = side == "input" and each[1] in wider_dtypes(each[0])
                     yield Difference(place, *each, at if is_wider else None)
             elif given.dtype:
@@ -160,7 +160,7 @@ def _differences(
             yield Difference(name, json.dumps(value), " or ".join(map(json.dumps, allowed)))
 
 
-def _folded(
+def _collapse_lists(
     slots: Sequence[Slot | None], tensors: Sequence[TensorPattern | None]
 ) -> list[TensorPattern | None]:
     """Return the tensors with one for each list slot, which may be given once for each member."""
@@ -171,7 +171,7 @@ def _folded(
     return left
 
 
-def _mismatches(slot: Slot, given: TensorPattern, has_own: bool) -> Iterator[tuple[str, str]]:
+def _find_mismatches(slot: Slot, given: TensorPattern, has_own: bool) -> Iterator[tuple[str, str]]:
     """Yield what a tensor has and a slot wants, where they differ.
 
     A format that no binary lists is taken for ND.
@@ -186,10 +186,10 @@ def _mismatches(slot: Slot, given: TensorPattern, has_own: bool) -> Iterator[tup
         is_loose = slot.format_mode == "agnostic" or (slot.format_mode, name) == ("default", "ND")
         return given.format in (None, name) or (is_loose and not has_own)
 
-    typed = [name for dtype, name in _keys(slot) if takes(dtype)]
+    typed = [name for dtype, name in _list_keys(slot) if takes(dtype)]
     if not typed:
-        yield str(given.dtype), _keys(slot)[0][0]
-    if not any(map(holds, typed or [name for _, name in _keys(slot)])):
+        yield str(given.dtype), _list_keys(slot)[0][0]
+    if not any(map(holds, typed or [name for _, name in _list_keys(slot)])):
         yield str(given.format), slot.format
     if given.shape is not None and slot.shape is not None:
         pairs = zip_longest(slot.shape, given.shape)

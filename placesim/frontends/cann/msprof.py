@@ -19,9 +19,9 @@ from placesim.frontends.traces import (
     Fault,
     Row,
     Trace,
+    choose_device,
     describe_faults,
-    on_device,
-    pick_busiest,
+    filter_by_device,
     report_cut,
     report_skipped,
     values,
@@ -117,12 +117,12 @@ def read(source: Source) -> Trace:
     }
     known = {number: device for number, device in row_devices.items() if device in devices}
     lost = (each for each in (*reader.bad, *reader.unusable) if each[0] != cut_row)
-    skipped = report_skipped(on_device(lost, known, source.model))
-    name, notes = pick_busiest({key: each.ops for key, each in devices.items()}, source.model)
+    skipped = report_skipped(filter_by_device(lost, known, source.model))
+    name, notes = choose_device({key: each.ops for key, each in devices.items()}, source.model)
     device = devices[name]
     chip, evidence = reader.chip(device)
-    facts = (*reader.facts(), *evidence, *reader.table.notes)
-    activity = _activity(device.compute, device.communication)
+    facts = (*reader.list_notes(), *evidence, *reader.table.notes)
+    activity = _measure_activity(device.compute, device.communication)
     run = Graph(
         source.name,
         tuple(device.ops),
@@ -136,7 +136,7 @@ def read(source: Source) -> Trace:
         notes=("This trace lists kernels as they ran, with no edges between them.", *facts, *notes),
         cut_off=cut_row is not None,
         uncounted=(*report_cut(cut_row), *skipped),
-        warnings=tuple(reader.doubts(device)),
+        warnings=tuple(reader.list_warnings(device)),
         format=FORMAT,
     )
     rows = tuple(row for row in reader.rows if row.number != cut_row)
@@ -156,7 +156,7 @@ class _Reader:
             raise PlacesimError("no line is a header with the columns Duration(us) and Task Type")
         self.table = table
         self.unit, self.is_sweep = time[2].lower(), time[1] == "AVERAGE "
-        self.records = list(_records(table, _KEY_OF | {time[0]: "duration"}))
+        self.records = list(_read_records(table, _KEY_OF | {time[0]: "duration"}))
         every = [cells for _, cells in self.records]
         self.has_shapes = any("input_shapes" in c or "output_shapes" in c for c in every)
         self.has_vector_cores = any(map(_SPLIT.search, {c.get("core", "") for c in every}))
@@ -193,11 +193,11 @@ class _Reader:
             values.parse_time_ms(time, self.unit),
             self.devices[str(parse_count(cells, "device"))],
         )
-        span = _start_us(cells), time_ms
+        span = _parse_start_us(cells), time_ms
         if communicates:
             device.communication.append(span)
             return
-        op = self._op(number, cells, time_ms, device.reuse)
+        op = self._build_op(number, cells, time_ms, device.reuse)
         # Clearing memory is the one kernel that lists nothing even at a level that has shapes.
         is_listed = "input_shapes" in cells or "output_shapes" in cells or "variant" in op.attrs
         is_unread = bool(self.unread) and self.unread[-1][0] == number
@@ -227,14 +227,14 @@ class _Reader:
             return _identify_joint_design(blocks, self.widest)
         return None, []
 
-    def facts(self) -> Iterator[str]:
+    def list_notes(self) -> Iterator[str]:
         spans = [span for each in self.devices.values() for span in each.communication]
         if spans:
             yield f"Communication is kept apart from compute: {pluralise(len(spans), 'row')}."
         if self.is_sweep:
             yield "Its times are averages of calls in a loop, so they include the call."
 
-    def doubts(self, device: _Device) -> Iterator[str]:
+    def list_warnings(self, device: _Device) -> Iterator[str]:
         if self.unread:
             faults = describe_faults(self.unread)
             yield f"Replayed without their tensors, which cannot be read: {faults}."
@@ -242,17 +242,17 @@ class _Reader:
         if len(steps) > 1:
             yield f"The trace has {len(steps)} steps, and all of them count."
 
-    def _op(self, number: int, cells: Cells, time_ms: float, reuse: ReuseTracker) -> Op:
-        op_type = msprof_ops.type_of(cells)
+    def _build_op(self, number: int, cells: Cells, time_ms: float, reuse: ReuseTracker) -> Op:
+        op_type = msprof_ops.find_op_type(cells)
         name, key = f"{op_type}#{number}", (op_type, *map(cells.get, _SIGNATURE))
         try:
             if self.has_shapes and key not in self._ops:
-                op = self._annotated(msprof_ops.op_of(name, op_type, cells), cells)
+                op = self._annotate(msprof_ops.op_of(name, op_type, cells), cells)
                 self._ops[key] = op, op.read_bytes + op.written_bytes
         except PlacesimError as error:
             self.unread.append((number, str(error)))
         op, moved_bytes = self._ops.get(key) or (
-            msprof_ops.shapeless_op(op_type, self.has_shapes),
+            msprof_ops.build_shapeless_op(op_type, self.has_shapes),
             0,
         )
         distances = {"reuse_bytes": each} if (each := reuse.distances(op, moved_bytes)) else {}
@@ -265,10 +265,10 @@ class _Reader:
             ),
             attrs={**distances, **op.attrs},
             label=cells.get("name"),
-            recorded=Recorded(backend=self._device(op, cells), measured_ms=time_ms),
+            recorded=Recorded(backend=self._identify_unit(op, cells), measured_ms=time_ms),
         )
 
-    def _annotated(self, op: Op, cells: Cells) -> Op:
+    def _annotate(self, op: Op, cells: Cells) -> Op:
         attrs: dict[str, Attribute] = dict(op.attrs)
         if blocks := parse_count(cells, "blocks"):
             attrs["blocks"] = blocks
@@ -284,7 +284,7 @@ class _Reader:
             attrs["in_a_loop"] = True
         return replace(op, attrs=attrs)
 
-    def _device(self, op: Op, cells: Cells) -> str:
+    def _identify_unit(self, op: Op, cells: Cells) -> str:
         """Return the unit that ran an op. The first 910 and the 310P call both units AI_CORE."""
         core = cells.get("core", "").upper().replace("_", "")
         if "CPU" in core:
@@ -293,7 +293,7 @@ class _Reader:
         return "cube" if KINDS[op.kind].dims or is_cube else "vector"
 
 
-def _records(table: ProfilerTable, key_of: dict[str, str]) -> Iterator[tuple[int, Cells]]:
+def _read_records(table: ProfilerTable, key_of: dict[str, str]) -> Iterator[tuple[int, Cells]]:
     columns = [(at, key_of[name]) for at, name in enumerate(table.columns) if name in key_of]
     for key, times in Counter(key for _, key in columns).items():
         if times > 1:
@@ -337,7 +337,7 @@ class _ChipCounters(NamedTuple):
         )
 
 
-def _start_us(cells: Cells) -> Decimal | None:
+def _parse_start_us(cells: Cells) -> Decimal | None:
     """Return a task's exact start, or None if it is missing or rounded, as 1.7E+15 is."""
     text = cells.get("start", "")
     try:
@@ -346,7 +346,7 @@ def _start_us(cells: Cells) -> Decimal | None:
         return None
 
 
-def _activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity:
+def _measure_activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activity:
     """Return the time in compute, in communication and idle. Overlapping streams count once."""
     starts = [start for start, _ in (*compute, *communication) if start is not None]
     if len(starts) < len(compute) + len(communication):
@@ -357,12 +357,12 @@ def _activity(compute: Sequence[Span], communication: Sequence[Span]) -> Activit
         [(at := float((start or 0) - first) / 1e3, at + ms) for start, ms in some]
         for some in (compute, communication)
     )
-    compute_ms, busy_ms = _covered_ms(own), _covered_ms(own + others)
+    compute_ms, busy_ms = _measure_union_ms(own), _measure_union_ms(own + others)
     elapsed_ms = max(end for _, end in own + others)
     return Activity(
         compute_ms=compute_ms,
         communication_ms=max(round(busy_ms - compute_ms, 9), 0.0),
-        overlapped_ms=max(round(compute_ms + _covered_ms(others) - busy_ms, 9), 0.0),
+        overlapped_ms=max(round(compute_ms + _measure_union_ms(others) - busy_ms, 9), 0.0),
         idle_ms=max(round(elapsed_ms - busy_ms, 9), 0.0),
         elapsed_ms=elapsed_ms,
     )
@@ -393,7 +393,7 @@ def _identify_split_design(blocks: Sequence[int]) -> tuple[str | None, list[str]
     `blocks` has each kernel's count of blocks, or 0. Large kernels take one block for each core.
     """
     for architecture, full in (("ascend-a2", _FULL_A2), ("ascend-950", _FULL_950)):
-        if _share(blocks, full) > 0.5:
+        if _measure_share(blocks, full) > 0.5:
             return architecture, [f"Most of its large kernels fill the cores of {architecture}."]
     return None, []
 
@@ -403,20 +403,20 @@ def _identify_joint_design(blocks: Sequence[int], widest: int) -> tuple[str | No
 
     `widest` is the largest count of blocks that could be a count of cores.
     """
-    if _share(blocks, _FULL_310P) > 0.5:
+    if _measure_share(blocks, _FULL_310P) > 0.5:
         return "ascend-310p", ["Its vector work ran on 7 or 8 AI Cores, as on the 310P."]
     if widest in _FULL_910:
         return "ascend-910", ["Its vector work ran on the AI Cores, as on the first 910."]
     return None, []
 
 
-def _share(blocks: Sequence[int], full: Sequence[int]) -> float:
+def _measure_share(blocks: Sequence[int], full: Sequence[int]) -> float:
     """Return the part of the kernels with 7 blocks or more whose count is one of `full`."""
     wide = [each for each in blocks if each >= min(_FULL_310P)]
     return sum(each in full for each in wide) / max(len(wide), 1)
 
 
-def _covered_ms(spans: Iterable[tuple[float, float]]) -> float:
+def _measure_union_ms(spans: Iterable[tuple[float, float]]) -> float:
     total_ms = reached_ms = 0.0
     for start_ms, end_ms in sorted(spans):
         total_ms += max(end_ms - max(start_ms, reached_ms), 0.0)

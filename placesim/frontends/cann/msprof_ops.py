@@ -46,15 +46,19 @@ class ListedTensor(NamedTuple):
 InferredDims = tuple[Dims, dict[str, Attribute]]
 
 
-def _matmul_dims(inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]) -> InferredDims:
+def _infer_matmul_dims(
+    inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]
+) -> InferredDims:
     """Infer a matmul's dimensions, and the transposes under which its operands give its output."""
-    left, right = ((1, *each.shape)[-max(len(each.shape), 2) :] for each in _first(inputs, 2, 1))
-    out = (1, *_first(outputs, 1, 1)[0].shape)
+    left, right = (
+        (1, *each.shape)[-max(len(each.shape), 2) :] for each in _take_first(inputs, 2, 1)
+    )
+    out = (1, *_take_first(outputs, 1, 1)[0].shape)
 
     def sizes(transposed: tuple[bool, ...]) -> tuple[int, ...]:
         return (*left[-2:][:: 1 - 2 * transposed[0]], *right[-2:][:: 1 - 2 * transposed[1]])
 
-    def mismatch(transposed: tuple[bool, ...]) -> tuple[float, ...]:
+    def measure_mismatch(transposed: tuple[bool, ...]) -> tuple[float, ...]:
         m, k, depth, n = sizes(transposed)
         pairs = ((k, depth), (n, out[-1]), (m, out[-2]))
         return tuple(
@@ -62,7 +66,7 @@ def _matmul_dims(inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]
             for step in (_PADDING, 1)
         )
 
-    transposed = min(product((False, True), repeat=2), key=mismatch)
+    transposed = min(product((False, True), repeat=2), key=measure_mismatch)
     _, k, depth, _ = sizes(transposed)
     if round_up(k, _PADDING) != round_up(depth, _PADDING):
         raise PlacesimError("its operands make no product")
@@ -73,15 +77,15 @@ def _matmul_dims(inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]
     return dims, {"transpose_x": transposed[0], "transpose_y": transposed[1]}
 
 
-def _conv_dims(
+def _infer_conv_dims(
     role: str, inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor]
 ) -> InferredDims:
     """Infer a conv's dimensions.
 
     `role` is what the kernel makes: the 'output', or the gradient of the 'input' or the 'weight'.
     """
-    first, second = _first(inputs, 2, 3)
-    made = _first(sorted(outputs, key=lambda each: each.layout.format != FRACTAL_Z), 1, 3)[0]
+    first, second = _take_first(inputs, 2, 3)
+    made = _take_first(sorted(outputs, key=lambda each: each.layout.format != FRACTAL_Z), 1, 3)[0]
     # MindSpore lists the output's gradient first.
     is_swapped = {
         "input": second.layout.format == FRACTAL_Z,
@@ -101,7 +105,7 @@ def _conv_dims(
         # Small groups are stored merged, so that their channels fill a fractal.
         merged = ceil_div(round_up(y[1], FRACTAL_ROWS), weight[0])
         groups = merged if x[1] % merged == 0 else 1
-        kernel = _kernel(ceil_div(weight[1], x[1]), len(x) - 2)
+        kernel = _guess_kernel(ceil_div(weight[1], x[1]), len(x) - 2)
     dims = ConvDims(
         batch=x[0],
         in_channels=x[1],
@@ -114,14 +118,14 @@ def _conv_dims(
     return dims, {}
 
 
-def _attention_dims(
+def _infer_attention_dims(
     inputs: Sequence[ListedTensor], outputs: Sequence[ListedTensor], sizes: Mapping[str, int]
 ) -> InferredDims:
     """Infer an attention's dimensions.
 
     `sizes` has any 'batch' and 'keys' that the table states, without which the layout is a guess.
     """
-    q, k, v = (each.shape for each in _first(inputs, 3, 3))
+    q, k, v = (each.shape for each in _take_first(inputs, 3, 3))
     # The running maximum of a training kernel is [batch, heads, queries, 8].
     every = (each.shape for each in (*outputs, *inputs[3:]) if each.dtype == "fp32")
     running = next((shape for shape in every if shape[3:] == (8,)), ())
@@ -150,20 +154,20 @@ def _attention_dims(
     return dims, {"is_causal": is_causal}
 
 
-def _first(listed: Sequence[ListedTensor], count: int, least_rank: int) -> list[ListedTensor]:
+def _take_first(listed: Sequence[ListedTensor], count: int, least_rank: int) -> list[ListedTensor]:
     found = [each for each in listed if len(each.shape) >= least_rank and all(each.shape)]
     if len(found) < count:
         raise PlacesimError("it lists too few tensors for its type")
     return found[:count]
 
 
-def _kernel(positions: int, axes: int) -> Shape:
+def _guess_kernel(positions: int, axes: int) -> Shape:
     side = isqrt(positions)
     last = (side, side) if side * side == positions and axes > 1 else (positions,)
     return (*[1] * (axes - len(last)), *last)
 
 
-def type_of(cells: Cells) -> str:
+def find_op_type(cells: Cells) -> str:
     """Return a row's op type. Level 0 leaves it out, but a kernel's name mostly ends with it."""
     if cells.get("type", "0") != "0":
         return cells["type"]
@@ -173,7 +177,7 @@ def type_of(cells: Cells) -> str:
     return next(known, cells.get("name", "MatMul"))
 
 
-def shapeless_op(op_type: str, among_others: bool) -> Op:
+def build_shapeless_op(op_type: str, among_others: bool) -> Op:
     """Build an op without shapes. Among ops that have them, it gets an empty tensor."""
     operator = names.meaning(op_type).operator
     kind = KIND_OF.get(operator or "", "unknown")
@@ -186,7 +190,7 @@ def shapeless_op(op_type: str, among_others: bool) -> Op:
 
 def op_of(name: str, op_type: str, cells: Cells) -> Op:
     """Build a row's op, with logical shapes. A matmul or conv that fits no rule is unknown."""
-    inputs, outputs = (list(_listed(cells, side)) for side in ("input", "output"))
+    inputs, outputs = (list(_parse_tensors(cells, side)) for side in ("input", "output"))
     operator, variant, fused = names.meaning(op_type)
     attrs: dict[str, Attribute] = {"variant": variant} if variant else {}
     attrs |= {"fused": fused} if fused else {}
@@ -197,11 +201,11 @@ def op_of(name: str, op_type: str, cells: Cells) -> Op:
     if variant == "optimizer" and not outputs:  # It updates all that it reads but the gradient.
         outputs = [each for each in inputs if each.shape == inputs[0].shape][:-1]
     if not (inputs or outputs):
-        return replace(shapeless_op(op_type, among_others=True), attrs=attrs)
+        return replace(build_shapeless_op(op_type, among_others=True), attrs=attrs)
     dims, kind = None, KIND_OF.get(operator or "", "unknown")
     if operator and KINDS[kind].dims:
         try:
-            dims, more = _dims(operator, variant, inputs, outputs, cells)
+            dims, more = _infer_dims(operator, variant, inputs, outputs, cells)
             attrs |= more
         except PlacesimError:
             operator, kind = None, "unknown"
@@ -217,7 +221,7 @@ def op_of(name: str, op_type: str, cells: Cells) -> Op:
     return Op(name, kind, op_type, given, made, attrs=attrs, dims=dims, same_as=operator)
 
 
-def _dims(
+def _infer_dims(
     operator: str,
     variant: str | None,
     inputs: Sequence[ListedTensor],
@@ -226,10 +230,10 @@ def _dims(
 ) -> InferredDims:
     if KIND_OF[operator] == "attention":
         sizes = {key: parse_count(cells, key) for key in ("batch", "keys")}
-        return _attention_dims(inputs, outputs, {k: n for k, n in sizes.items() if n})
+        return _infer_attention_dims(inputs, outputs, {k: n for k, n in sizes.items() if n})
     if KIND_OF[operator] == "matmul":
-        return _matmul_dims(inputs, outputs)
-    return _conv_dims(variant or _CONV_ROLES.get(operator, "output"), inputs, outputs)
+        return _infer_matmul_dims(inputs, outputs)
+    return _infer_conv_dims(variant or _CONV_ROLES.get(operator, "output"), inputs, outputs)
 
 
 def parse_count(cells: Cells, key: str) -> int:
@@ -238,7 +242,7 @@ def parse_count(cells: Cells, key: str) -> int:
     return int(whole[1]) if whole else 0
 
 
-def _listed(cells: Cells, side: str) -> Iterator[ListedTensor]:
+def _parse_tensors(cells: Cells, side: str) -> Iterator[ListedTensor]:
     shapes, dtypes, formats = (
         cells.get(f"{side}_{what}", "").strip('"').split(";")
         for what in ("shapes", "dtypes", "formats")

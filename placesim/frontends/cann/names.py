@@ -152,20 +152,20 @@ def meaning(op_type: str) -> Meaning:
     """Return what an op type stands for. A fusion is led by its matmul or conv, or its first op."""
     if op_type.startswith(_FUSED):
         parts = [meaning(part) for part in op_type.removeprefix(_FUSED).split("_")]
-        products = (
+        mac_ops = (
             each
             for each in parts
             if KIND_OF.get(each.operator or "") in ("conv", "conv_backward", "matmul")
         )
-        return next(products, parts[0])._replace(fused=len(parts) - 1)
+        return next(mac_ops, parts[0])._replace(fused=len(parts) - 1)
     name = stem(op_type)
     if name in _MEANINGS or not name.endswith("grad"):
-        return _listed(name)
-    kind = KIND_OF.get(_listed(stem(name.removesuffix("grad"))).operator or "")
+        return _look_up(name)
+    kind = KIND_OF.get(_look_up(stem(name.removesuffix("grad"))).operator or "")
     return Meaning(f"{kind}_backward" if f"{kind}_backward" in KIND_OF else None)
 
 
-def _listed(name: str) -> Meaning:
+def _look_up(name: str) -> Meaning:
     return _MEANINGS.get(name) or Meaning(ops.operator_of(name))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from placesim.errors import PlacesimError
-from placesim.frontends.mil.syntax import plain
+from placesim.frontends.mil.syntax import strip_types
 from placesim.ir import Recorded, Recording
 from placesim.ir.recording import MAX_MS, device_of
 
@@ -14,34 +14,44 @@ _LAUNCH = re.compile(r"Launch_(\w+)_ms")
 _SWITCH = re.compile(r"Src_(\w+?)_Dest_(\w+)_ms")
 
 
-def recorded(attrs: Mapping[str, Any]) -> Recorded | None:
+def read_record(attrs: Mapping[str, Any]) -> Recorded | None:
     """Return the compiler's record of one statement, or None if it has none."""
     if "SelectedBackend" not in attrs:
         return None
-    selected, support = plain(attrs["SelectedBackend"]), plain(attrs.get("BackendSupport"))
+    selected, support = (
+        strip_types(attrs["SelectedBackend"]),
+        strip_types(attrs.get("BackendSupport")),
+    )
     if not isinstance(selected, str):
         raise PlacesimError("SelectedBackend must be a string")
     supported = None
     if isinstance(support, list):
-        backends = (_backend(str(name)) for name in support if name != "unsupported")
+        backends = (_name_backend(str(name)) for name in support if name != "unsupported")
         supported = tuple(dict.fromkeys(map(device_of, backends)))
-    estimates, messages = _pairs(attrs, "EstimatedRuntime"), _pairs(attrs, "ValidationMessage")
+    estimates, messages = (
+        _read_pairs(attrs, "EstimatedRuntime"),
+        _read_pairs(attrs, "ValidationMessage"),
+    )
     return Recorded(
-        backend=_backend(selected),
+        backend=_name_backend(selected),
         supported=supported,
-        estimates_ms={_backend(name): _time(ms, "EstimatedRuntime") for name, ms in estimates},
-        rejections={device_of(_backend(name)): str(text) for name, text in messages},
+        estimates_ms={
+            _name_backend(name): _check_time_ms(ms, "EstimatedRuntime") for name, ms in estimates
+        },
+        rejections={device_of(_name_backend(name)): str(text) for name, text in messages},
     )
 
 
-def recording(attrs: Mapping[str, Any], records: Iterable[Recorded]) -> Recording:
+def read_recording(attrs: Mapping[str, Any], records: Iterable[Recorded]) -> Recording:
     """Return the planner's constants in a function's attributes, and the devices it weighed."""
     launch_ms, switch_ms = {}, {}
     for key, value in attrs.items():
         if match := _LAUNCH.fullmatch(key):
-            launch_ms[_backend(match[1])] = _time(plain(value), key)
+            launch_ms[_name_backend(match[1])] = _check_time_ms(strip_types(value), key)
         elif match := _SWITCH.fullmatch(key):
-            switch_ms[f"{_backend(match[1])}>{_backend(match[2])}"] = _time(plain(value), key)
+            switch_ms[f"{_name_backend(match[1])}>{_name_backend(match[2])}"] = _check_time_ms(
+                strip_types(value), key
+            )
     devices = {device_of(backend) for backend in launch_ms}
     for record in records:
         devices.update((record.device, *(record.supported or ()), *record.rejections))
@@ -50,18 +60,18 @@ def recording(attrs: Mapping[str, Any], records: Iterable[Recorded]) -> Recordin
     )
 
 
-def _backend(name: str) -> str:
+def _name_backend(name: str) -> str:
     return _BACKENDS.get(name, f"cpu/{name}")
 
 
-def _time(value: Any, key: str) -> float:
+def _check_time_ms(value: Any, key: str) -> float:
     if type(value) not in (int, float) or not 0 <= value < MAX_MS:
         raise PlacesimError(f"{key} must be a time in milliseconds")
     return float(value)
 
 
-def _pairs(attrs: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
-    pairs = plain(attrs.get(key, []))
+def _read_pairs(attrs: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
+    pairs = strip_types(attrs.get(key, []))
     if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
         raise PlacesimError(f"{key} must be a dict by backend")
     return [(str(name), value) for name, value in pairs]

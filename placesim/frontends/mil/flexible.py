@@ -10,7 +10,7 @@ from typing import Any
 
 from placesim.errors import MissingSizesError
 from placesim.formatting import format_shape
-from placesim.frontends.mil.syntax import Function, plain
+from placesim.frontends.mil.syntax import Function, strip_types
 from placesim.frontends.mil.values import Value
 from placesim.frontends.spellings import canonicalise
 from placesim.ir import Attribute
@@ -47,7 +47,9 @@ class Call:
         A stand-in may be too small for the op, so what follows from one is at least 1.
         """
         try:
-            sizes = infer_shapes(self.operator, self._shapes(), self._attrs(), lenient=True)[output]
+            sizes = infer_shapes(
+                self.operator, self._list_shapes(), self._collect_attrs(), lenient=True
+            )[output]
         except BAD_ARGUMENTS:
             return None
         sizes = tuple(max(size, 1) for size in sizes) if self.has_stand_in else sizes
@@ -63,33 +65,33 @@ class Call:
 
     def _evaluate(self) -> Sequence[int]:
         if apply := _ARITHMETIC.get(self.operator):
-            x, y = self._items("x"), self._items("y")
+            x, y = self._get_items("x"), self._get_items("y")
             return [apply(x[at % len(x)], y[at % len(y)]) for at in range(max(len(x), len(y)))]
         match self.operator:
             case "cast" | "expand_dims" | "identity" | "reshape" | "squeeze":
-                return self._items("x")
+                return self._get_items("x")
             case "concat" | "stack":
-                return self._items("values")
+                return self._get_items("values")
             case "gather":
-                return [self._items("x")[at] for at in self._items("indices")]
+                return [self._get_items("x")[at] for at in self._get_items("indices")]
             case "shape":
                 return self.operands["x"][0].tensor.shape
             case "slice_by_index":
-                args = bind_arguments(self.operator, self._shapes(), self._attrs())
-                [taken], x = slice_ranges(args).values(), self._items("x")
+                args = bind_arguments(self.operator, self._list_shapes(), self._collect_attrs())
+                [taken], x = slice_ranges(args).values(), self._get_items("x")
                 return [x[at] for at in taken] if isinstance(taken, range) else [x[taken]]
         return ()
 
-    def _items(self, role: str) -> list[int]:
+    def _get_items(self, role: str) -> list[int]:
         if any(value.items is None for value in self.operands[role]):
             raise LookupError(role)
         return [int(item) for value in self.operands[role] for item in value.items or ()]
 
-    def _shapes(self) -> list[tuple[str, Shape]]:
+    def _list_shapes(self) -> list[tuple[str, Shape]]:
         tensors = ((role, each.tensor) for role, part in self.operands.items() for each in part)
         return [(role, each.shape) for role, each in tensors if each.dtype != "object"]
 
-    def _attrs(self) -> dict[str, Attribute]:
+    def _collect_attrs(self) -> dict[str, Attribute]:
         attrs = {
             role: _UNKNOWN if passed[0].items is None else passed[0].setting
             for role, passed in self.operands.items()
@@ -99,14 +101,16 @@ class Call:
         return canonicalise(self.operator, self.operator, attrs, len(x[0].tensor.shape) if x else 0)
 
 
-def input_shapes(
+def bind_input_shapes(
     function: Function, asked: Mapping[str, int]
 ) -> tuple[dict[str, tuple[int, ...]], list[str], list[str]]:
     """Return each input's shape, a note on each flexible one, and the names that set them.
 
     A size is keyed 'input.axis'. Any other name is left for the run-time sizes.
     """
-    defaults = dict(_default_shapes(plain(function.attrs.get("FlexibleShapeInformation"))))
+    defaults = dict(
+        _find_default_shapes(strip_types(function.attrs.get("FlexibleShapeInformation")))
+    )
     open_axes = [
         f"{name}.{axis}"
         for declared, name in function.inputs
@@ -133,11 +137,13 @@ def input_shapes(
             shape.append(size)
         shapes[name] = tuple(shape)
         if None in declared.shape:
-            notes.append(_note(name, shape, defaults.get(name), declared.shape.index(None)))
+            notes.append(
+                _describe_input(name, shape, defaults.get(name), declared.shape.index(None))
+            )
     return shapes, notes, accepted
 
 
-def _note(name: str, shape: list[int], default: list[int] | None, axis: int) -> str:
+def _describe_input(name: str, shape: list[int], default: list[int] | None, axis: int) -> str:
     start = f"Input '{name}' is flexible, and is simulated at {format_shape(shape)}"
     if shape == default:
         return f"{start}, its default. Change it with --dim {name}.{axis}=N."
@@ -147,7 +153,7 @@ def _note(name: str, shape: list[int], default: list[int] | None, axis: int) -> 
     )
 
 
-def _default_shapes(info: Any) -> Iterator[tuple[str, list[int]]]:
+def _find_default_shapes(info: Any) -> Iterator[tuple[str, list[int]]]:
     match info:
         case ["DefaultShapes", list(pairs)]:
             for pair in pairs:
@@ -156,4 +162,4 @@ def _default_shapes(info: Any) -> Iterator[tuple[str, list[int]]]:
                         yield name, sizes
         case list():
             for part in info:
-                yield from _default_shapes(part)
+                yield from _find_default_shapes(part)

@@ -15,7 +15,7 @@ from placesim.ir.tensor import check_rank
 _PACKED = {"fp16": "e", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "uint32": "I"}
 
 
-def function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
+def convert_function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
     """Convert a function's message, in the opset that it names.
 
     A statement's token is its position.
@@ -26,61 +26,71 @@ def function(name: str, message: Any, attrs: dict[str, Any]) -> Function:
     check_count(len(block.operations), "statements")
     statements = []
     for position, operation in enumerate(block.operations):
-        with located(place(position)):
-            statements.append(_statement(operation, position))
-    return Function(name, _declared(message.inputs), attrs, tuple(statements), tuple(block.outputs))
+        with located(describe_place(position)):
+            statements.append(_convert_statement(operation, position))
+    return Function(
+        name, _convert_declarations(message.inputs), attrs, tuple(statements), tuple(block.outputs)
+    )
 
 
-def place(position: int) -> str:
+def describe_place(position: int) -> str:
     """Return the name of a statement for error messages, since a protobuf has no lines."""
     return f"statement {position}"
 
 
-def _statement(operation: Any, position: int) -> Statement:
-    args = {role: list(map(_operand, each.arguments)) for role, each in _sorted(operation.inputs)}
-    attrs = {key: _literal(value) for key, value in _sorted(operation.attributes)}
+def _convert_statement(operation: Any, position: int) -> Statement:
+    args = {
+        role: list(map(_convert_operand, each.arguments))
+        for role, each in _sort_entries(operation.inputs)
+    }
+    attrs = {key: _convert_literal(value) for key, value in _sort_entries(operation.attributes)}
     blocks = tuple(
-        Block(tuple(_statement(each, position) for each in block.operations), tuple(block.outputs))
+        Block(
+            tuple(_convert_statement(each, position) for each in block.operations),
+            tuple(block.outputs),
+        )
         for block in operation.blocks
     )
-    return Statement(_declared(operation.outputs), operation.type, args, attrs, position, blocks)
+    return Statement(
+        _convert_declarations(operation.outputs), operation.type, args, attrs, position, blocks
+    )
 
 
-def _sorted(entries: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def _sort_entries(entries: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Return a protobuf map's entries by key, which is the order in which MIL text lists them."""
     return [(key, entries[key]) for key in sorted(entries)]
 
 
-def _declared(variables: Any) -> tuple[tuple[Type, str], ...]:
-    return tuple((_type(variable.type), variable.name) for variable in variables)
+def _convert_declarations(variables: Any) -> tuple[tuple[Type, str], ...]:
+    return tuple((_convert_type(variable.type), variable.name) for variable in variables)
 
 
-def _operand(binding: Any) -> Operand:
-    return _literal(binding.value) if binding.HasField("value") else str(binding.name)
+def _convert_operand(binding: Any) -> Operand:
+    return _convert_literal(binding.value) if binding.HasField("value") else str(binding.name)
 
 
-def _type(message: Any) -> Type:
+def _convert_type(message: Any) -> Type:
     match message.WhichOneof("type"):
         case "tensorType":
             sizes = message.tensorType.dimensions
             check_rank(len(sizes))
             shape = tuple(s.constant.size if s.HasField("constant") else None for s in sizes)
-            return Type("tensor", _dtype(message.tensorType), shape)
+            return Type("tensor", _convert_dtype(message.tensorType), shape)
         case "stateType":
-            return _wrapped("state", message.stateType.wrappedType)
+            return _wrap_type("state", message.stateType.wrappedType)
         case "listType":
-            return _wrapped("list", message.listType.type)
+            return _wrap_type("list", message.listType.type)
         case "dictionaryType" | "tupleType" as kind:
             return Type("dict" if kind == "dictionaryType" else "tuple", "object")
     raise PlacesimError("a value has no type")
 
 
-def _wrapped(wrapper: str, message: Any) -> Type:
-    inner = _type(message)
+def _wrap_type(wrapper: str, message: Any) -> Type:
+    inner = _convert_type(message)
     return Type(wrapper, inner.dtype, inner.shape)
 
 
-def _dtype(tensor_type: Any) -> str:
+def _convert_dtype(tensor_type: Any) -> str:
     known = tensor_type.DESCRIPTOR.fields_by_name["dataType"].enum_type.values_by_number
     if not tensor_type.dataType or tensor_type.dataType not in known:
         raise PlacesimError(
@@ -91,17 +101,19 @@ def _dtype(tensor_type: Any) -> str:
     return name.lower().replace("bfloat", "bf").replace("float", "fp")
 
 
-def _literal(value: Any) -> Literal:
-    declared = _type(value.type)
+def _convert_literal(value: Any) -> Literal:
+    declared = _convert_type(value.type)
     if value.HasField("blobFileValue"):
         blob = value.blobFileValue
         return Literal(declared, Blob(f"{blob.offset}:{blob.fileName}"))
     if value.immediateValue.HasField("list"):
-        return Literal(declared, [_literal(item) for item in value.immediateValue.list.values])
-    return Literal(declared, _items(value.immediateValue.tensor, declared))
+        return Literal(
+            declared, [_convert_literal(item) for item in value.immediateValue.list.values]
+        )
+    return Literal(declared, _unpack_items(value.immediateValue.tensor, declared))
 
 
-def _items(tensor: Any, declared: Type) -> Any:
+def _unpack_items(tensor: Any, declared: Type) -> Any:
     """Return the contents of a tensor that is small enough to be a setting, or else None."""
     field, count = tensor.WhichOneof("value"), prod(size or 0 for size in declared.shape)
     if field is None or count > MOST_SETTING_ELEMENTS:

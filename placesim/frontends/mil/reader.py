@@ -71,9 +71,9 @@ def build(
 class _Builder:
     def __init__(self, function: Function, dims: Mapping[str, int], warnings: list[str]) -> None:
         self.function = function
-        input_shapes, self.notes, self.input_dims = flexible.input_shapes(function, dims)
+        input_shapes, self.notes, self.input_dims = flexible.bind_input_shapes(function, dims)
         self.inputs = tuple(
-            values.tensor_of(name, declared, input_shapes[name])
+            values.make_tensor(name, declared, input_shapes[name])
             for declared, name in function.inputs
         )
         self.scope = {tensor.name: Value(tensor) for tensor in self.inputs}
@@ -86,15 +86,15 @@ class _Builder:
 
     def add(self, statement: Statement, position: int) -> None:
         operands = {
-            role: [self._value(each, f"{position}:{role}:{at}") for at, each in enumerate(passed)]
+            role: [self._resolve(each, f"{position}:{role}:{at}") for at, each in enumerate(passed)]
             for role, passed in statement.args.items()
         }
         if statement.op == "const" or statement.op in COMPRESSION_OF:
-            results = self._constants(statement, operands)
+            results = self._build_constants(statement, operands)
         elif statement.op in WRAPPERS and operands.get("input"):
             results = operands["input"][:1] * len(statement.outputs)
         else:
-            results = self._op(statement, position, operands)
+            results = self._add_op(statement, position, operands)
         for (_, name), value in zip(statement.outputs, results, strict=True):
             if name in self.scope:
                 raise PlacesimError(f"'{name}' is defined twice")
@@ -102,7 +102,7 @@ class _Builder:
 
     def graph(self, name: str) -> Graph:
         self.sizes.check(self.input_dims, "flexible dimension")
-        outputs = tuple(self._value(output, output).tensor for output in self.function.outputs)
+        outputs = tuple(self._resolve(output, output).tensor for output in self.function.outputs)
         records = [op.recorded for op in self.ops if op.recorded]
         if marks := sum(statement.op in WRAPPERS for statement in self.function.statements):
             self.notes.append(
@@ -114,16 +114,16 @@ class _Builder:
             tuple(self.ops),
             self.inputs,
             outputs,
-            recording=analytics.recording(self.function.attrs, records) if records else None,
+            recording=analytics.read_recording(self.function.attrs, records) if records else None,
             uncounted=(*self.uncounted, *self.sizes.uncounted()),
             notes=tuple(self.notes),
             warnings=tuple(self.warnings),
             format="coreml-analytics-mil" if records else "coreml-mil",
         )
 
-    def _value(self, operand: Operand, place: str) -> Value:
+    def _resolve(self, operand: Operand, place: str) -> Value:
         if not isinstance(operand, str):
-            value = values.constant(f"const:{place}", operand.type, operand.data)
+            value = values.make_constant(f"const:{place}", operand.type, operand.data)
             if isinstance(operand.data, Blob):
                 # analytics.mil writes a shared weight out again at each use.
                 return self.blobs.setdefault((operand.data, operand.type), value)
@@ -136,34 +136,36 @@ class _Builder:
             )
         raise PlacesimError(f"'{operand}' is used but never defined")
 
-    def _constants(self, statement: Statement, operands: dict[str, list[Value]]) -> list[Value]:
+    def _build_constants(
+        self, statement: Statement, operands: dict[str, list[Value]]
+    ) -> list[Value]:
         if statement.op == "const":
             data = statement.attrs.get("val")
-            return [values.constant(name, kind, data) for kind, name in statement.outputs]
+            return [values.make_constant(name, kind, data) for kind, name in statement.outputs]
         parts = {role: passed[0] for role, passed in operands.items() if passed}
-        for role, literal in values.literals(statement.attrs).items():
-            parts[role] = values.constant(role, literal.type, literal.data)
-        tensors = [values.tensor_of(name, declared) for declared, name in statement.outputs]
+        for role, literal in values.select_literals(statement.attrs).items():
+            parts[role] = values.make_constant(role, literal.type, literal.data)
+        tensors = [values.make_tensor(name, declared) for declared, name in statement.outputs]
         # Where a statement hands on a mask too, all the bytes are counted with the data.
         return [
-            values.compressed(statement.op, tensor, parts if tensor is tensors[-1] else {})
+            values.make_compressed(statement.op, tensor, parts if tensor is tensors[-1] else {})
             for tensor in tensors
         ]
 
-    def _op(
+    def _add_op(
         self, statement: Statement, position: int, operands: dict[str, list[Value]]
     ) -> list[Value]:
-        inputs, attrs = _data_and_settings(operands)
+        inputs, attrs = _split_operands(operands)
         kind = KIND_OF.get(statement.op, "unknown")
         rank = len(inputs[0][1].shape) if inputs else 0
         attrs = canonicalise(statement.op, statement.op, attrs, rank)
         check_window(kind, attrs)
-        captured = self._captured(statement.blocks, ChainMap(self.scope), str(position))
+        captured = self._find_captured(statement.blocks, ChainMap(self.scope), str(position))
         tensors = dict.fromkeys(value.tensor for value in captured if value.items is None)
         inputs += [(CAPTURED, tensor) for tensor in tensors]
         call = flexible.Call(statement.op, operands)
         results = [
-            self._result(call, index, name, declared)
+            self._infer_result(call, index, name, declared)
             for index, (declared, name) in enumerate(statement.outputs)
         ]
         outputs = tuple(value.tensor for value in results)
@@ -184,14 +186,14 @@ class _Builder:
             attrs=attrs,
             dims=dims,
             position=position,
-            recorded=analytics.recorded(statement.attrs),
+            recorded=analytics.read_record(statement.attrs),
         )
         self.ops.append(op)
         if statement.blocks:
             self.uncounted.append(skipped_body(op))
         return results
 
-    def _captured(
+    def _find_captured(
         self, blocks: tuple[Block, ...], outer: ChainMap[str, Value], place: str
     ) -> Iterator[Value]:
         """Yield what blocks read from around them, and the weights inside them."""
@@ -203,7 +205,7 @@ class _Builder:
                     role: [
                         scope[each]
                         if isinstance(each, str)
-                        else self._value(each, f"{at}:{role}:{n}")
+                        else self._resolve(each, f"{at}:{role}:{n}")
                         for n, each in enumerate(passed)
                         if not isinstance(each, str) or each in scope
                     ]
@@ -212,14 +214,14 @@ class _Builder:
                 if inner.op == "const" or inner.op in COMPRESSION_OF:
                     # Two blocks may use one name.
                     outputs = tuple((kind, f"{name}:{at}") for kind, name in inner.outputs)
-                    made = self._constants(replace(inner, outputs=outputs), operands)
+                    made = self._build_constants(replace(inner, outputs=outputs), operands)
                     scope.update(zip((name for _, name in inner.outputs), made, strict=True))
                 else:
                     yield from (value for passed in operands.values() for value in passed)
-                    yield from self._captured(inner.blocks, scope, at)
+                    yield from self._find_captured(inner.blocks, scope, at)
             yield from (scope[name] for name in block.outputs if name in scope)
 
-    def _result(self, call: flexible.Call, index: int, name: str, declared: Type) -> Value:
+    def _infer_result(self, call: flexible.Call, index: int, name: str, declared: Type) -> Value:
         sizes, dynamic = declared.shape, False
         if None in sizes:
             inferred = call.infer_shape(index)
@@ -230,7 +232,7 @@ class _Builder:
             sizes = tuple(
                 new if old is None else old for old, new in zip(sizes, inferred, strict=True)
             )
-        tensor = values.tensor_of(name, declared, tuple(size or 0 for size in sizes))
+        tensor = values.make_tensor(name, declared, tuple(size or 0 for size in sizes))
         if dynamic:
             return Value(replace(tensor, dynamic=True))
         followed = self.is_flexible and tensor.elements <= _MOST_FOLLOWED_ELEMENTS
@@ -241,7 +243,7 @@ class _Builder:
         return Value(tensor)
 
 
-def _data_and_settings(
+def _split_operands(
     operands: dict[str, list[Value]],
 ) -> tuple[list[tuple[str, Tensor]], dict[str, Attribute]]:
     inputs, attrs = [], {}

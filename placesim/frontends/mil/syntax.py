@@ -109,20 +109,20 @@ class Parser:
     def program(self) -> dict[str, Function]:
         """Parse the program, and return its functions by name. The last one may be cut off."""
         self._expect("program")
-        self._data()
-        self._attrs()
+        self._parse_data()
+        self._parse_attrs()
         self._expect("{")
         functions: dict[str, Function] = {}
         while not self.cut_at and (not functions or not self._accept("}")):
             try:
-                token, function = self._at, self._function()
+                token, function = self._at, self._parse_function()
             except _CutOffError:
                 if not functions:
                     raise
                 self.cut_at = self.place(len(self._tokens))
                 break
             if functions.setdefault(function.name, function) is not function:
-                raise self._twice(token, f"function '{function.name}' is defined")
+                raise self._make_duplicate_error(token, f"function '{function.name}' is defined")
         return functions
 
     def place(self, token: int) -> str:
@@ -135,69 +135,69 @@ class Parser:
         line = self._text.count("\n", 0, offset) + 1
         return f"line {line}"
 
-    def _function(self) -> Function:
+    def _parse_function(self) -> Function:
         self._expect("func")
-        name = self._name()
+        name = self._parse_name()
         self._skip_opset()
-        inputs = self._list("(", self._declaration)
-        attrs = self._attrs()
+        inputs = self._parse_list("(", self._parse_declaration)
+        attrs = self._parse_attrs()
         self._expect("{")
         statements = []
         try:
             while not self._accept("}"):
-                statements.append(self._statement())
+                statements.append(self._parse_statement())
             self._expect("->")
-            outputs = self._list("(", self._name)
+            outputs = self._parse_list("(", self._parse_name)
         except _CutOffError:
             self.cut_at = self.place(len(self._tokens))
             return Function(name, tuple(inputs), attrs, tuple(statements), (), is_cut_off=True)
         self._accept(";")
         return Function(name, tuple(inputs), attrs, tuple(statements), tuple(outputs))
 
-    def _statement(self) -> Statement:
+    def _parse_statement(self) -> Statement:
         token = self._at
         outputs = []
         if not self._is_call():
-            outputs.append(self._declaration())
+            outputs.append(self._parse_declaration())
             while self._accept(","):
-                outputs.append(self._declaration())
+                outputs.append(self._parse_declaration())
             self._expect("=")
-        op = self._name()
+        op = self._parse_name()
         self._skip_opset()
-        passed = self._list("(", self._argument)
+        passed = self._parse_list("(", self._parse_argument)
         if len(args := dict(passed)) < len(passed):
             [(role, _)] = Counter(role for role, _ in passed).most_common(1)
-            raise self._twice(token, f"{op}: '{role}' is passed")
-        attrs = self._attrs()
-        blocks = () if self._accept(";") else self._blocks()
+            raise self._make_duplicate_error(token, f"{op}: '{role}' is passed")
+        attrs = self._parse_attrs()
+        blocks = () if self._accept(";") else self._parse_blocks()
         return Statement(tuple(outputs), op, args, attrs, token, blocks)
 
     def _is_call(self) -> bool:
         ahead = self._tokens[self._at + 1 : self._at + 5]
         return ahead[:1] == ["("] or (ahead[:1] == ["<"] and ahead[2:] == [">", "("])
 
-    def _blocks(self) -> tuple[Block, ...]:
+    def _parse_blocks(self) -> tuple[Block, ...]:
         # Blocks open with a brace, or with a name and their parameters.
         first, second = self._tokens[self._at : self._at + 2]
         if first not in ("{", "(") and (second not in ("(", "<", "{") or first == "tensor"):
-            raise self._unexpected("';'")
+            raise self._make_syntax_error("';'")
         self._descend()
         blocks = []
         while not self._accept(";"):
             if self._accept("{"):
-                blocks.append(self._block())
+                blocks.append(self._parse_block())
             elif self._tokens[self._at] in (_END, "}"):
-                raise self._unexpected("';'")
+                raise self._make_syntax_error("';'")
             else:
                 self._at += 1
         self._depth -= 1
         return tuple(blocks)
 
-    def _block(self) -> Block:
+    def _parse_block(self) -> Block:
         statements = []
         while not self._accept("}"):
-            statements.append(self._statement())
-        outputs = self._list("(", self._name) if self._accept("->") else []
+            statements.append(self._parse_statement())
+        outputs = self._parse_list("(", self._parse_name) if self._accept("->") else []
         return Block(tuple(statements), tuple(outputs))
 
     def _descend(self) -> None:
@@ -206,45 +206,55 @@ class Parser:
             place = self.place(self._at - 1)
             raise PlacesimError(f"{place}: nested too deeply: the limit is {_MOST_NESTED} brackets")
 
-    def _declaration(self) -> tuple[Type, str]:
-        return self._type(), self._name()
+    def _parse_declaration(self) -> tuple[Type, str]:
+        return self._parse_type(), self._parse_name()
 
-    def _argument(self) -> tuple[str, list[Operand]]:
-        name = self._name()
+    def _parse_argument(self) -> tuple[str, list[Operand]]:
+        name = self._parse_name()
         self._expect("=")
         is_tuple = self._tokens[self._at] == "("
-        return name, self._list("(", self._operand) if is_tuple else [self._operand()]
+        return name, self._parse_list("(", self._parse_operand) if is_tuple else [
+            self._parse_operand()
+        ]
 
-    def _operand(self) -> Operand:
-        return self._literal() if self._tokens[self._at + 1] in ("<", "(") else self._name()
+    def _parse_operand(self) -> Operand:
+        return (
+            self._parse_literal()
+            if self._tokens[self._at + 1] in ("<", "(")
+            else self._parse_name()
+        )
 
-    def _attrs(self) -> dict[str, Any]:
-        return dict(self._list("[", self._named_data)) if self._tokens[self._at] == "[" else {}
+    def _parse_attrs(self) -> dict[str, Any]:
+        return (
+            dict(self._parse_list("[", self._parse_named_data))
+            if self._tokens[self._at] == "["
+            else {}
+        )
 
-    def _named_data(self) -> tuple[str, Any]:
-        name = self._name()
+    def _parse_named_data(self) -> tuple[str, Any]:
+        name = self._parse_name()
         self._expect("=")
-        return name, self._data()
+        return name, self._parse_data()
 
-    def _literal(self) -> Literal:
-        literal_type = self._type()
-        items = self._list("(", self._data)
+    def _parse_literal(self) -> Literal:
+        literal_type = self._parse_type()
+        items = self._parse_list("(", self._parse_data)
         return Literal(literal_type, items[0] if len(items) == 1 else items)
 
-    def _data(self) -> Any:
+    def _parse_data(self) -> Any:
         token = self._tokens[self._at]
         if token in ("[", "{", "("):
-            return self._list(token, self._data)
+            return self._parse_list(token, self._parse_data)
         if self._accept("BLOBFILE"):
-            fields = self._list("(", self._named_data)
+            fields = self._parse_list("(", self._parse_named_data)
             return Blob(
-                ":".join(str(plain(value)) for _, value in sorted(fields, key=itemgetter(0)))
+                ":".join(str(strip_types(value)) for _, value in sorted(fields, key=itemgetter(0)))
             )
         if _is_name(token) and self._tokens[self._at + 1] in ("<", "("):
-            return self._literal()
-        return self._scalar()
+            return self._parse_literal()
+        return self._parse_scalar()
 
-    def _scalar(self) -> bool | int | float | str:
+    def _parse_scalar(self) -> bool | int | float | str:
         token = self._tokens[self._at]
         value: bool | int | float | str
         if token in _WORDS:
@@ -253,58 +263,58 @@ class Parser:
             value = re.sub(r'\\(["\\])', r"\1", token[1:-1])
         else:
             try:
-                value = _number(token)
+                value = _parse_number(token)
             except (ValueError, OverflowError):
-                raise self._unexpected("a value") from None
+                raise self._make_syntax_error("a value") from None
         self._at += 1
         return value
 
-    def _type(self) -> Type:
-        name = self._name()
+    def _parse_type(self) -> Type:
+        name = self._parse_name()
         if self._tokens[self._at] != "<":
             return Type("scalar", name)
-        parts = self._list("<", self._type_part)
+        parts = self._parse_list("<", self._parse_type_part)
         inner = next((part for _, part in parts if isinstance(part, Type)), Type(name, "object"))
         sizes = {key or "shape": part for key, part in parts if isinstance(part, tuple)}
         return Type(name, inner.dtype, sizes.get("shape", inner.shape), sizes.get("strides"))
 
-    def _type_part(self) -> tuple[str, object]:
+    def _parse_type_part(self) -> tuple[str, object]:
         key = ""
         if self._tokens[self._at + 1 : self._at + 2] == ["="]:
-            key = self._name()
+            key = self._parse_name()
             self._at += 1
         token = self._tokens[self._at]
         if token == "[":
-            return key, tuple(self._list("[", self._size))
-        return key, self._type() if _is_name(token) else self._size()
+            return key, tuple(self._parse_list("[", self._parse_size))
+        return key, self._parse_type() if _is_name(token) else self._parse_size()
 
-    def _size(self) -> int | None:
+    def _parse_size(self) -> int | None:
         token = self._tokens[self._at]
         if token != "?" and not (token.isascii() and token.isdigit() and len(token) < _MOST_DIGITS):
-            raise self._unexpected("a dimension")
+            raise self._make_syntax_error("a dimension")
         self._at += 1
         return None if token == "?" else int(token)
 
     def _skip_opset(self) -> None:
         if self._tokens[self._at] == "<":
-            self._list("<", self._name)
+            self._parse_list("<", self._parse_name)
 
-    def _list(self, opener: str, item: Callable[[], T]) -> list[T]:
+    def _parse_list(self, opener: str, item: Callable[[], T]) -> list[T]:
         self._expect(opener)
         closer = _CLOSER[opener]
         items: list[T] = []
         self._descend()
         while not self._accept(closer):
             if items and not self._accept(","):
-                raise self._unexpected(f"',' or '{closer}'")
+                raise self._make_syntax_error(f"',' or '{closer}'")
             items.append(item())
         self._depth -= 1
         return items
 
-    def _name(self) -> str:
+    def _parse_name(self) -> str:
         token = self._tokens[self._at]
         if not _is_name(token):
-            raise self._unexpected("a name")
+            raise self._make_syntax_error("a name")
         self._at += 1
         return token
 
@@ -315,12 +325,12 @@ class Parser:
 
     def _expect(self, token: str) -> None:
         if not self._accept(token):
-            raise self._unexpected(f"'{token}'")
+            raise self._make_syntax_error(f"'{token}'")
 
-    def _twice(self, token: int, what: str) -> PlacesimError:
+    def _make_duplicate_error(self, token: int, what: str) -> PlacesimError:
         return PlacesimError(f"{self.place(token)}: {what} twice")
 
-    def _unexpected(self, wanted: str) -> PlacesimError:
+    def _make_syntax_error(self, wanted: str) -> PlacesimError:
         place = self.place(self._at)
         is_last_line = place == self.place(len(self._tokens))
         if self._tokens[self._at] == _END or (is_last_line and self._tokens[-3] != "}"):
@@ -328,18 +338,18 @@ class Parser:
         return PlacesimError(f"{place}: expected {wanted}, found '{self._tokens[self._at][:40]}'")
 
 
-def plain(value: Any) -> Any:
+def strip_types(value: Any) -> Any:
     """Return a value without its types, as scalars and nested lists."""
     if isinstance(value, Literal):
-        return plain(value.data)
-    return [plain(item) for item in value] if isinstance(value, list) else value
+        return strip_types(value.data)
+    return [strip_types(item) for item in value] if isinstance(value, list) else value
 
 
 def _is_name(token: str) -> bool:
     return token[:1].isalpha() or token[:1] == "_"
 
 
-def _number(token: str) -> int | float:
+def _parse_number(token: str) -> int | float:
     if (digits := token.lstrip("+-")).isdigit():
         if len(digits) > _MOST_DIGITS:
             raise OverflowError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from placesim.errors import PlacesimError
-from placesim.frontends.mil.syntax import Literal, Type, plain
+from placesim.frontends.mil.syntax import Literal, Type, strip_types
 from placesim.frontends.mil.vocabulary import COMPRESSION_OF
 from placesim.ir import Attribute, Compression, Tensor
 from placesim.ir.dtypes import DTYPES
@@ -35,7 +35,7 @@ class Value:
         return items[0] if len(items) == 1 and not self.tensor.shape else items
 
 
-def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -> Tensor:
+def make_tensor(name: str, declared: Type, shape: tuple[int, ...] | None = None) -> Tensor:
     """Build a tensor of a declared type. `shape` replaces one that has unknown sizes."""
     dtype = _DTYPE_NAMES.get(declared.dtype, declared.dtype)
     if dtype not in DTYPES and not dtype[-1].isdigit():
@@ -50,18 +50,18 @@ def tensor_of(name: str, declared: Type, shape: tuple[int, ...] | None = None) -
     return Tensor(name, shape, dtype, strides=strides if 0 < len(strides) == len(shape) else None)
 
 
-def constant(name: str, declared: Type, data: Any) -> Value:
+def make_constant(name: str, declared: Type, data: Any) -> Value:
     """Build a constant. A large one, such as a weight, keeps only its shape and dtype."""
-    tensor = tensor_of(name, declared)
+    tensor = make_tensor(name, declared)
     items = value = None
     if tensor.elements <= MOST_SETTING_ELEMENTS:
-        flat = tuple(_flattened(plain(data)))
+        flat = tuple(_flatten(strip_types(data)))
         if len(flat) <= MOST_SETTING_ELEMENTS and all(isinstance(i, Scalar) for i in flat):
             items, value = flat, pack_value(flat, tensor.elements, tensor.dtype)
     return Value(Tensor(name, tensor.shape, tensor.dtype, constant=True, value=value), items)
 
 
-def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> Value:
+def make_compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> Value:
     """Return the weight that a `constexpr_` statement unpacks.
 
     Its stored size is that of all its parts together.
@@ -80,15 +80,15 @@ def compressed(op_type: str, result: Tensor, operands: Mapping[str, Value]) -> V
     return Value(replace(result, constant=True, compression=compression))
 
 
-def literals(attrs: Mapping[str, Any]) -> dict[str, Literal]:
+def select_literals(attrs: Mapping[str, Any]) -> dict[str, Literal]:
     """Return the attributes that are typed values."""
     return {key: value for key, value in attrs.items() if isinstance(value, Literal)}
 
 
-def _flattened(data: Any) -> Iterator[Any]:
+def _flatten(data: Any) -> Iterator[Any]:
     if isinstance(data, list):
         for item in data:
-            yield from _flattened(item)
+            yield from _flatten(item)
     else:
         # JSON has no spelling for an infinite number, and plans are JSON.
         yield str(data) if isinstance(data, float) and not math.isfinite(data) else data

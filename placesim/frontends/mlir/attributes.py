@@ -32,7 +32,7 @@ def parse(text: str) -> dict[str, Attribute]:
     for pair in _PAIR.finditer(text):
         form = pair.lastgroup or ""
         if len(value := pair[form]) <= _MOST_CHARACTERS and pair[1] not in _NOT_SETTINGS:
-            attrs.setdefault(pair[1], _value(form, value))
+            attrs.setdefault(pair[1], _parse_value(form, value))
     return attrs
 
 
@@ -42,14 +42,14 @@ def integers(value: Attribute | None) -> tuple[int, ...]:
     return tuple(part for part in parts if type(part) is int)
 
 
-def _value(form: str, text: str) -> Attribute:
+def _parse_value(form: str, text: str) -> Attribute:
     if form in ("string", "enum", "word"):
         return _TRUTH.get(text.lower(), text)
-    numbers = tuple(map(_number, _NUMBER.findall(text.replace("x", " "))))
+    numbers = tuple(map(_parse_number, _NUMBER.findall(text.replace("x", " "))))
     return numbers[0] if form == "number" and numbers else numbers
 
 
-def _number(text: str) -> int | float:
+def _parse_number(text: str) -> int | float:
     try:
         return float(text) if re.search("[.eE]", text) else int(text)
     except ValueError:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from placesim.errors import PlacesimError
 from placesim.frontends.mlir import plumbing
-from placesim.frontends.mlir.functions import CALLS, callee
+from placesim.frontends.mlir.functions import CALLS, parse_callee
 from placesim.frontends.mlir.program import Program
 from placesim.frontends.mlir.syntax import Statement
 from placesim.frontends.mlir.types import TensorType
 from placesim.ir import Tensor
 
 
-def result_types(program: Program, statement: Statement) -> list[TensorType | None]:
+def read_result_types(program: Program, statement: Statement) -> list[TensorType | None]:
     """Return the types of the results, which stand after the regions or else before them."""
     if not (count := len(statement.results)):
         return []
@@ -22,7 +22,7 @@ def result_types(program: Program, statement: Statement) -> list[TensorType | No
     return types[-count:]
 
 
-def weights(program: Program, statement: Statement, name: str) -> Iterator[Tensor]:
+def find_weights(program: Program, statement: Statement, name: str) -> Iterator[Tensor]:
     """Yield the constants and globals of the body, and of the functions that it calls."""
     statements, called = list(statement.nested()), set()
     for at, each in enumerate(statements):  # It grows as calls are met.
@@ -30,7 +30,7 @@ def weights(program: Program, statement: Statement, name: str) -> Iterator[Tenso
             [value] = plumbing.HANDLERS[each.op](program, each, [], f"{name}/{at}")
             if isinstance(value, Tensor) and value.shape:
                 yield value
-        elif each.op in CALLS and (target := callee(each)) not in called:
+        elif each.op in CALLS and (target := parse_callee(each)) not in called:
             called.add(target)
             if function := program.module.functions.get(target):
                 for inner in function.statements:

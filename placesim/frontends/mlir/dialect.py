@@ -92,14 +92,14 @@ class Node:
         )
 
 
-def conv_dims(
+def infer_conv_dims(
     shapes: Sequence[Shape], orders: Sequence[Sequence[int]], groups: int, transposed: bool = False
 ) -> ConvDims:
     """Return a convolution's dimensions from the shapes of its input, weight and output.
 
     `orders` has the axes that put each of them in NCHW or OIHW order.
     """
-    x, weight, out = (_picked(*pair) for pair in zip(shapes, orders, strict=True))
+    x, weight, out = (_select_axes(*pair) for pair in zip(shapes, orders, strict=True))
     if not len(x) == len(weight) == len(out) > 2:
         raise PlacesimError("it needs the same number of axes named for input, weight and output")
     if not transposed and weight[1] * groups != x[1]:
@@ -116,22 +116,24 @@ def conv_dims(
     )
 
 
-def general_conv(node: Node, orders: Sequence[Sequence[int]]) -> None:
+def describe_general_conv(node: Node, orders: Sequence[Sequence[int]]) -> None:
     """Describe HLO's convolution, or TTIR's copy of it. A spread-out input means transposed."""
-    gaps = first_of(node.attrs, "lhs_dilate", "lhs_dilation", "input_dilation")
+    gaps = get_first(node.attrs, "lhs_dilate", "lhs_dilation", "input_dilation")
     spread = max(integers(gaps), default=1) > 1
     groups = max(integers(node.attrs.get("feature_group_count")), default=1)
     node.operator = "conv_transpose" if spread else "conv"
-    node.dims = conv_dims(node.shapes(2), orders, groups, spread)
+    node.dims = infer_conv_dims(node.shapes(2), orders, groups, spread)
 
 
-def named_orders(node: Node) -> list[list[int]]:
-    """Return the `orders` for `conv_dims` from attributes such as `input_batch = 0`."""
+def read_axis_orders(node: Node) -> list[list[int]]:
+    """Return the `orders` for `infer_conv_dims` from attributes such as `input_batch = 0`."""
     return [
         [
             axis
             for name in names.split()
-            for axis in integers(first_of(node.attrs, f"{part}_{name}", f"{part}_{name}_dimension"))
+            for axis in integers(
+                get_first(node.attrs, f"{part}_{name}", f"{part}_{name}_dimension")
+            )
         ]
         for part, names in (
             ("input", "batch feature spatial_dimensions"),
@@ -141,7 +143,7 @@ def named_orders(node: Node) -> list[list[int]]:
     ]
 
 
-def dot_dims(
+def infer_dot_dims(
     node: Node, batch_axes: Sequence[int], summed_axes: Sequence[int], paired: Sequence[int] = ()
 ) -> MatmulDims:
     """Return the dimensions of a dot_general from the axes of its left operand.
@@ -149,9 +151,9 @@ def dot_dims(
     `paired` are those axes in the right operand. With them, the node gets its equation.
     """
     left, right, out = node.shapes(2)
-    if equation := dot_equation(left, right, batch_axes, summed_axes, paired):
+    if equation := make_dot_equation(left, right, batch_axes, summed_axes, paired):
         node.attrs["equation"] = equation
-    batch, k = prod(_picked(left, batch_axes)), prod(_picked(left, summed_axes))
+    batch, k = prod(_select_axes(left, batch_axes)), prod(_select_axes(left, summed_axes))
     m, n = (prod(shape) // max(batch * k, 1) for shape in (left, right))
     if k and batch * m * n != prod(out):
         raise PlacesimError(
@@ -160,7 +162,7 @@ def dot_dims(
     return MatmulDims(batch=batch, m=m, k=k, n=n)
 
 
-def dot_equation(
+def make_dot_equation(
     left: Shape,
     right: Shape,
     batch_axes: Sequence[int],
@@ -168,7 +170,7 @@ def dot_equation(
     paired: Sequence[int],
 ) -> str | None:
     """Return the einsum equation of a dot_general, or None if `paired` does not match its axes."""
-    axes = _picked(tuple(range(len(left))), (*batch_axes, *summed_axes))
+    axes = _select_axes(tuple(range(len(left))), (*batch_axes, *summed_axes))
     shared = "".join(ascii_lowercase[at] for at in axes)
     if not paired or len(paired) != len(shared):
         return None
@@ -179,12 +181,12 @@ def dot_equation(
     return f"{x},{y}->{shared[: len(batch_axes)]}{free}"
 
 
-def first_of(attrs: Mapping[str, Attribute], *names: str) -> Attribute | None:
+def get_first(attrs: Mapping[str, Attribute], *names: str) -> Attribute | None:
     """Return the first of the named attributes that is present, or None."""
     return next((attrs[name] for name in names if name in attrs), None)
 
 
-def _picked(shape: Shape, axes: Sequence[int]) -> Shape:
+def _select_axes(shape: Shape, axes: Sequence[int]) -> Shape:
     if not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise PlacesimError(f"its attributes name an axis that {format_shape(shape)} lacks")
     return tuple(shape[axis] for axis in axes)

@@ -79,7 +79,7 @@ class Bindings:
     def input_shape(self, argument: Argument, declared: Open) -> Open:
         """Return an input's shape, with None for each size that is not bound."""
         return self.shape(argument.value) or tuple(
-            self.dims.get(self._key(argument, axis)) if size is None else size
+            self.dims.get(self._name_axis(argument, axis)) if size is None else size
             for axis, size in enumerate(declared)
         )
 
@@ -95,7 +95,9 @@ class Bindings:
         leading = []
         for argument in arguments:
             declared = (argument.type and argument.type.shape) or ()
-            keys = [self._key(argument, at) for at, size in enumerate(declared) if size is None]
+            keys = [
+                self._name_axis(argument, at) for at, size in enumerate(declared) if size is None
+            ]
             needed |= dict.fromkeys(keys and (self.symbols(argument.value) or keys))
             is_open = declared[:1] == (None,) and f"{argument.value[1:]}.0" not in self.dims
             if is_open and not self.symbols(argument.value):
@@ -105,29 +107,29 @@ class Bindings:
             check_names(offer(self.dims, accepted), accepted, "dynamic dimension")
             raise MissingSizesError(
                 f"no size for the dynamic dimension{'s' if len(unbound) > 1 else ''} "
-                f"{', '.join(map(self._described, unbound))}. "
+                f"{', '.join(map(self._describe_symbol, unbound))}. "
                 f"Give {' '.join(f'--dim {name}=N' for name in unbound)}",
                 unbound,
             )
         return list(needed), accepted
 
-    def _key(self, argument: Argument, axis: int) -> str:
+    def _name_axis(self, argument: Argument, axis: int) -> str:
         key = f"{argument.value[1:]}.{axis}"
         return "batch" if axis == 0 and "batch" in self.dims and key not in self.dims else key
 
-    def _described(self, name: str) -> str:
+    def _describe_symbol(self, name: str) -> str:
         limits = self.ranges.get(name)
         return f"{name} ({limits[0]} to {limits[-1]})" if limits and limits.stop < 2**62 else name
 
 
-def symbols_of(module: Module) -> set[str]:
+def collect_symbols(module: Module) -> set[str]:
     """Return the symbols of every function, so that one set of `--dim` flags serves them all."""
     statements = (each for function in module.functions.values() for each in function.statements)
     quoted = (QUOTED.search(each.text) for each in statements if each.op == "torch.symbolic_int")
     return {name for found in quoted if found for name in _NAME.findall(found[1])}
 
 
-def stated(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
+def find_stated_shape(declared: Open, op: str, operands: Sequence[Any]) -> Shape | None:
     """Return the shape that is passed to one of StableHLO's dynamic ops, or None.
 
     An operand whose value is not known is None.

@@ -19,8 +19,8 @@ from placesim.frontends.mlir import (
     tenstorrent,
 )
 from placesim.frontends.mlir.dialect import Node
-from placesim.frontends.mlir.functions import CALLS, arguments, callee
-from placesim.frontends.mlir.program import Program, fixed
+from placesim.frontends.mlir.functions import CALLS, parse_arguments, parse_callee
+from placesim.frontends.mlir.program import Program, make_tensor
 from placesim.frontends.mlir.syntax import QUOTED, VALUE, Function, Statement
 from placesim.frontends.mlir.types import TensorType
 from placesim.ir import Op, Tensor
@@ -65,7 +65,7 @@ class Frame:
         for statement in self.function.statements:
             try:
                 if statement.op == "return" or statement.op.endswith(".return"):
-                    return self._operands(statement)
+                    return self._get_operands(statement)
                 self._follow(statement)
             except PlacesimError as error:
                 if statement.op in CALLS and str(error).startswith("line "):
@@ -78,16 +78,19 @@ class Frame:
     def _follow(self, statement: Statement) -> None:
         op = statement.op
         if op.startswith("torch.constant.") and statement.results:  # Half of a torch file's lines.
-            self.define(statement.results[0], scalars.literal(statement.text))
+            self.define(statement.results[0], scalars.parse_literal(statement.text))
             return
         if handler := plumbing.HANDLERS.get(op):
             name = self.prefix + "".join(statement.results[:1])
-            results, types = handler(self.program, statement, self._operands(statement), name), None
+            results, types = (
+                handler(self.program, statement, self._get_operands(statement), name),
+                None,
+            )
         elif statement.is_control_flow:
-            types = bodies.result_types(self.program, statement)
+            types = bodies.read_result_types(self.program, statement)
             results = self._skip_body(statement, types)
         else:
-            types = self._types(statement)
+            types = self._read_types(statement)
             results = self._compute(statement, types)
         if len(results) < len(statement.results):
             raise PlacesimError(f"it gives {len(results)} results, not {len(statement.results)}")
@@ -103,7 +106,7 @@ class Frame:
     def _skip_body(self, statement: Statement, types: list[TensorType | None]) -> list[Any]:
         """Add a loop or a branch as one op, which reads all that its body does."""
         outputs = [
-            self._named(statement, name, declared)
+            self._bind_open_sizes(statement, name, declared)
             for name, declared in zip(statement.results, types, strict=True)
             if declared
         ]
@@ -111,63 +114,63 @@ class Frame:
         read = [self.values.get(each) for each in VALUE.findall(statement.text)]
         parts = (part for each in read for part in (each if isinstance(each, list) else [each]))
         tensors = [each for each in parts if isinstance(each, Tensor)]
-        tensors += bodies.weights(self.program, statement, name)
+        tensors += bodies.find_weights(self.program, statement, name)
         operands = [(CAPTURED, each) for each in dict.fromkeys(tensors)]
         op = make_op(name, statement.op, None, operands, outputs)
         self.program.uncounted.append(skipped_body(op, f"line {statement.line:,}"))
-        return self._placed(self.program.add(op), types)
+        return self._align_with_types(self.program.add(op), types)
 
-    def _types(self, statement: Statement) -> list[TensorType | None]:
+    def _read_types(self, statement: Statement) -> list[TensorType | None]:
         if not statement.results:
             return []
         return self.program.types.of_results(statement.text, len(statement.results))
 
-    def _operands(self, statement: Statement) -> list[Any]:
+    def _get_operands(self, statement: Statement) -> list[Any]:
         try:
             return [self.values[name] for name in statement.operands]
         except KeyError as error:
             raise PlacesimError(f"{error.args[0]} is used but never defined") from None
 
     def _compute(self, statement: Statement, types: list[TensorType | None]) -> list[Any]:
-        operands, target = self._operands(statement), statement.op
+        operands, target = self._get_operands(statement), statement.op
         if target in plumbing.PASSING:
             return operands
-        if target in CALLS and (function := self._callee(statement)):
+        if target in CALLS and (function := self._find_callee(statement)):
             results = self._inline(statement, function, operands)
             names = (self.prefix + name for name in statement.results)
-            return list(map(self._resharded, names, results, types))
+            return list(map(self._reshard, names, results, types))
         if target == "torch.operator" and (quoted := QUOTED.search(statement.text)):
             target = quoted[1]
         if target.startswith("torch."):
-            return self._aten(statement, Call.of(target, operands, {}), types)
+            return self._add_aten(statement, Call.of(target, operands, {}), types)
         if types and not any(types):
-            return [scalars.computed(target, operands)] * len(types)
-        return self._node(statement, operands, types)
+            return [scalars.evaluate(target, operands)] * len(types)
+        return self._add_node(statement, operands, types)
 
-    def _callee(self, statement: Statement) -> Function | None:
+    def _find_callee(self, statement: Statement) -> Function | None:
         functions = self.program.module.functions
-        function = functions.get(callee(statement))
+        function = functions.get(parse_callee(statement))
         if function is None and self.program.module.cut_line is not None:
             raise EOFError
         if function and statement.op == "ttnn.capture_or_execute_trace":
             # The capturing function runs the model twice. A later run replays it once.
-            traced = (callee(each) for each in function.statements if each.op in CALLS)
+            traced = (parse_callee(each) for each in function.statements if each.op in CALLS)
             return functions.get(next(traced, ""))
         return function
 
     def _inline(self, statement: Statement, function: Function, operands: list[Any]) -> list[Any]:
         once = self.once or statement.op.endswith("load_cached")
         frame = Frame(self.program, function, self.program.prefix(function.name), once)
-        declared = arguments(function, self.program.types)
+        declared = parse_arguments(function, self.program.types)
         operands = operands[statement.op == "ttnn.capture_or_execute_trace" :]
         if len(operands) < len(declared):
             raise PlacesimError(f"@{function.name} takes {len(declared)} arguments")
         for argument, value in zip(declared, operands, strict=False):
-            value = frame._resharded(frame.prefix + argument.value, value, argument.type)
+            value = frame._reshard(frame.prefix + argument.value, value, argument.type)
             frame.define(argument.value, value, argument.type)
         return frame.run()
 
-    def _resharded(self, name: str, value: Any, declared: TensorType | None) -> Any:
+    def _reshard(self, name: str, value: Any, declared: TensorType | None) -> Any:
         """Return a value at the shape that is declared for it.
 
         At the edge of a sharded region, a tensor's shape changes between the whole and a shard.
@@ -178,26 +181,28 @@ class Frame:
             return value
         self.program.note("The model is sharded, and one device's share of it is simulated.")
         return self._add(
-            make_op(name, "shard", "identity", [("x", value)], [fixed(name, declared)])
+            make_op(name, "shard", "identity", [("x", value)], [make_tensor(name, declared)])
         )[0]
 
-    def _aten(self, statement: Statement, call: Call, types: list[TensorType | None]) -> list[Any]:
+    def _add_aten(
+        self, statement: Statement, call: Call, types: list[TensorType | None]
+    ) -> list[Any]:
         operator = ATEN_OPERATOR_OF.get(call.name)
         if not any(types):
             name = self.prefix + "".join(statement.results[:1])
             if operator == "split" and (parts := aten_shapes.infer_outputs(call, name)):
                 return [list(self._add(call.op(name, parts)))]
-            return [scalars.computed(statement.op, self._operands(statement))] * len(types)
-        outputs = self._outputs(statement, types, operator, call)
-        return self._placed(self._add(call.op(outputs[0].name, outputs)), types)
+            return [scalars.evaluate(statement.op, self._get_operands(statement))] * len(types)
+        outputs = self._build_outputs(statement, types, operator, call)
+        return self._align_with_types(self._add(call.op(outputs[0].name, outputs)), types)
 
-    def _node(
+    def _add_node(
         self, statement: Statement, operands: list[Any], types: list[TensorType | None]
     ) -> list[Any]:
         dialect = _DIALECTS.get(statement.op.partition(".")[0], helpers)
         table = dialect.OPERATOR_OF
         operator = table.get(statement.op) or table.get(statement.op.partition(".")[2])
-        outputs = self._outputs(statement, types, operator)
+        outputs = self._build_outputs(statement, types, operator)
         inputs = [each for each in operands if isinstance(each, Tensor)]
         for _ in outputs:
             if len(inputs) > 1 and inputs[-1].name in self.program.destinations:
@@ -218,17 +223,17 @@ class Frame:
         if made and not types:  # It wrote into its first operand.
             self.values.update(zip(statement.operands[:1], made, strict=False))
             self.program.stored.append(made[0])
-        return self._placed(made, types)
+        return self._align_with_types(made, types)
 
     def _add(self, op: Op) -> tuple[Tensor, ...]:
         return self.program.add(op, once=self.once)
 
     @staticmethod
-    def _placed(made: Sequence[Tensor], types: list[TensorType | None]) -> list[Any]:
+    def _align_with_types(made: Sequence[Tensor], types: list[TensorType | None]) -> list[Any]:
         tensors = iter(made)
         return [next(tensors) if declared else None for declared in types]
 
-    def _outputs(
+    def _build_outputs(
         self,
         statement: Statement,
         types: list[TensorType | None],
@@ -238,13 +243,13 @@ class Frame:
         """Return the results that are tensors, with every open size in their types filled in."""
         named = ((name, each) for name, each in zip(statement.results, types, strict=True) if each)
         return [
-            fixed(self.prefix + name, declared)
+            make_tensor(self.prefix + name, declared)
             if declared.is_fixed and declared.dtype
-            else self._open_output(statement, at, name, declared, operator, call)
+            else self._infer_open_output(statement, at, name, declared, operator, call)
             for at, (name, declared) in enumerate(named)
         ]
 
-    def _open_output(
+    def _infer_open_output(
         self,
         statement: Statement,
         at: int,
@@ -254,7 +259,7 @@ class Frame:
         call: Call | None,
     ) -> Tensor:
         sizes, full_name = self.program.sizes, self.prefix + name
-        stands_in = self.bindings.fill_unbacked(name, sizes, self._place(statement, name))
+        stands_in = self.bindings.fill_unbacked(name, sizes, self._describe_place(statement, name))
         shape = declared.shape if declared.is_fixed else self.bindings.shape(name)
         # A shape rule would take a number that only a run can tell for one that is left out.
         is_certain = not self._reads_run_time(statement)
@@ -265,43 +270,43 @@ class Frame:
                 declared = replace(declared, dtype=declared.dtype or inferred.dtype)
                 if shape is None and inferred.dynamic:
                     written = declared.shape or (None, *inferred.shape[1:])
-                    return self._named(statement, name, replace(declared, shape=written))
+                    return self._bind_open_sizes(statement, name, replace(declared, shape=written))
                 shape = inferred.shape if shape is None else shape
         if shape is None and declared.shape is not None:
             axes = (axis for axis, size in enumerate(declared.shape) if size is None)
             if any(sizes.gives_axis(full_name, axis) for axis in axes):
-                return self._named(statement, name, declared)
-            shape = self._followed(statement, declared.shape, operator, is_certain)
+                return self._bind_open_sizes(statement, name, declared)
+            shape = self._follow_shape(statement, declared.shape, operator, is_certain)
             if shape is None or operator is None:
-                return self._named(statement, name, declared, shape or ())
-        operands = (each for each in self._operands(statement) if isinstance(each, Tensor))
+                return self._bind_open_sizes(statement, name, declared, shape or ())
+        operands = (each for each in self._get_operands(statement) if isinstance(each, Tensor))
         stands_in |= not declared.is_fixed and any(each.dynamic for each in operands)
-        tensor = fixed(full_name, declared, shape)
+        tensor = make_tensor(full_name, declared, shape)
         return replace(tensor, dynamic=True) if stands_in else tensor
 
-    def _named(
+    def _bind_open_sizes(
         self, statement: Statement, name: str, declared: TensorType, like: Shape = ()
     ) -> Tensor:
         """Return a result whose open sizes only the file's bindings or the user can give."""
-        sizes, place = self.program.sizes, self._place(statement, name)
+        sizes, place = self.program.sizes, self._describe_place(statement, name)
         stands_in = self.bindings.fill_unbacked(name, sizes, place)
         shape = self.bindings.shape(name)
         if shape is None and declared.shape is not None:
             shape, stands_in = sizes.shape(self.prefix + name, declared.shape, place, like)
-        return replace(fixed(self.prefix + name, declared, shape), dynamic=stands_in)
+        return replace(make_tensor(self.prefix + name, declared, shape), dynamic=stands_in)
 
     @staticmethod
-    def _place(statement: Statement, name: str) -> str:
+    def _describe_place(statement: Statement, name: str) -> str:
         return f"the shape of {name} on line {statement.line:,}, from {statement.op}"
 
-    def _followed(
+    def _follow_shape(
         self, statement: Statement, declared: dynamic.Open, operator: str | None, is_certain: bool
     ) -> Shape | None:
-        operands = self._operands(statement)
+        operands = self._get_operands(statement)
         tensors = [each for each in operands if isinstance(each, Tensor)]
         if "dynamic_" in statement.op:
             given = (expand_value(t) if isinstance(t, Tensor) else t for t in operands)
-            if shape := dynamic.stated(declared, statement.op, list(given)):
+            if shape := dynamic.find_stated_shape(declared, statement.op, list(given)):
                 return shape
             is_certain &= not statement.op.endswith(("iota", "real_dynamic_slice", "dynamic_pad"))
             if statement.op.endswith("broadcast_in_dim"):

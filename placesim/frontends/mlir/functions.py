@@ -11,7 +11,7 @@ from placesim.files import MAX_FILE_BYTES
 from placesim.frontends.functions import MAX_CALL_DEPTH, choose
 from placesim.frontends.mlir import plumbing
 from placesim.frontends.mlir.syntax import SYMBOL, Function, Module, Statement
-from placesim.frontends.mlir.text import closing
+from placesim.frontends.mlir.text import find_closing
 from placesim.frontends.mlir.types import TensorType, Types
 from placesim.ir.graph import MAX_OPS
 
@@ -45,7 +45,7 @@ class Argument:
     is_weight: bool
 
 
-def dialect_of(module: Module) -> str | None:
+def identify_dialect(module: Module) -> str | None:
     """Return the file's main dialect. Raise, with what to export instead, if it is not read."""
     counts: Counter[str] = Counter()
     for function in module.functions.values():
@@ -64,39 +64,39 @@ def dialect_of(module: Module) -> str | None:
     return "stablehlo" if main in ("mhlo", "chlo") else main
 
 
-def entry_point(module: Module, wanted: str | None) -> tuple[Function | None, list[str]]:
+def choose_entry_point(module: Module, wanted: str | None) -> tuple[Function | None, list[str]]:
     """Return the function to read, if there is any, and a warning of others that nothing calls."""
     functions = module.functions
     if not functions:
         if wanted is not None:
             raise unknown_name("function", wanted, functions)
         return None, []
-    called = {name for each in functions.values() for _, name in _calls(each)}
+    called = {name for each in functions.values() for _, name in _list_calls(each)}
     bodies = (one for each in functions.values() for one in each.statements if one.is_control_flow)
-    called |= {callee(each) for body in bodies for each in body.nested() if each.op in CALLS}
+    called |= {parse_callee(each) for body in bodies for each in body.nested() if each.op in CALLS}
     roots = [name for name in functions if name not in called]
     roots = [name for name in roots if not functions[name].is_private] or roots or [*functions][:1]
     roots.sort(key=lambda name: name not in ("main", "forward"))
     name, warnings = choose(roots if wanted is None else functions, wanted, roots[0], most_named=8)
-    _inlined(module, functions[name], (), {})
+    _measure_inlined(module, functions[name], (), {})
     return functions[name], warnings
 
 
-def callee(statement: Statement) -> str:
+def parse_callee(statement: Statement) -> str:
     """Return the name of the function that a statement calls."""
     if not (symbol := re.search(SYMBOL, statement.text)):
         raise PlacesimError(f"line {statement.line}: this call names no function")
     return symbol[1].strip('"').removesuffix("_decl")
 
 
-def arguments(function: Function, types: Types) -> list[Argument]:
+def parse_arguments(function: Function, types: Types) -> list[Argument]:
     """Return a function's arguments, in order."""
     header, start = function.header, function.header.find("(")
     if start < 0 or not _ARGUMENT.search(header):
         return []
     marks = (each for each in function.statements if "@tt.mark_argument" in each.text)
     marked = {"".join(each.operands[:1]): each.text for each in marks}
-    _, *parts = _ARGUMENT.split(header[start : closing(header, start)])
+    _, *parts = _ARGUMENT.split(header[start : find_closing(header, start)])
     return [
         Argument(
             value,
@@ -109,11 +109,11 @@ def arguments(function: Function, types: Types) -> list[Argument]:
     ]
 
 
-def _calls(function: Function) -> Iterator[tuple[Statement, str]]:
-    return ((each, callee(each)) for each in function.statements if each.op in CALLS)
+def _list_calls(function: Function) -> Iterator[tuple[Statement, str]]:
+    return ((each, parse_callee(each)) for each in function.statements if each.op in CALLS)
 
 
-def _inlined(
+def _measure_inlined(
     module: Module, function: Function, path: tuple[str, ...], known: dict[str, Counter[str]]
 ) -> Counter[str]:
     """Return a function's depth and sizes once its calls are inlined.
@@ -122,8 +122,8 @@ def _inlined(
     """
     if function.name in known:
         return known[function.name]
-    path, size = (*path, function.name), _size(function)
-    for statement, name in _calls(function):
+    path, size = (*path, function.name), _measure_function(function)
+    for statement, name in _list_calls(function):
         if name in path:
             raise PlacesimError(f"line {statement.line}: the call of @{name} is recursive")
         if len(path) + (known[name]["depth"] if name in known else 0) >= MAX_CALL_DEPTH:
@@ -131,7 +131,7 @@ def _inlined(
                 f"line {statement.line}: the call of @{name} is over {MAX_CALL_DEPTH} calls deep"
             )
         if name in module.functions:
-            inner = _inlined(module, module.functions[name], path, known)
+            inner = _measure_inlined(module, module.functions[name], path, known)
             size.update({unit: inner[unit] for unit in _MOST_INLINED})
             size["depth"] = max(size["depth"], inner["depth"] + 1)
     for unit, most in _MOST_INLINED.items():
@@ -143,7 +143,7 @@ def _inlined(
     return known.setdefault(function.name, size)
 
 
-def _size(function: Function) -> Counter[str]:
+def _measure_function(function: Function) -> Counter[str]:
     ops, characters = 0, len(function.header)
     for statement in function.statements:
         if (op := statement.op) in _JUMPS:

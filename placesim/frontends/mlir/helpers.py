@@ -51,12 +51,12 @@ def describe(node: Node) -> None:
     if node.type == "linalg.generic":
         node.attrs = {}
         if "reduction" in node.text:
-            _contraction(node)
+            _describe_contraction(node)
         elif re.search(r"\bmath\.", node.text):
             node.operator = "transcendental"
 
 
-def _contraction(node: Node) -> None:
+def _describe_contraction(node: Node) -> None:
     """Make a reducing linalg.generic a matmul if it multiplies and its maps only select axes.
 
     Any other reduction becomes an unknown op.

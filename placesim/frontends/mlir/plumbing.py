@@ -7,7 +7,7 @@ from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.frontends.mlir import attributes, scalars
-from placesim.frontends.mlir.program import Program, fixed
+from placesim.frontends.mlir.program import Program, make_tensor
 from placesim.frontends.mlir.syntax import Statement
 from placesim.ir import Tensor, constant_folding
 from placesim.ir.tensor import MAX_RANK
@@ -20,25 +20,27 @@ _ONE_VALUE = re.compile(r'dense<[^\["]')
 _PLACE = re.compile(r"\[(\d{1,9})\]|index = (\d{1,9})")
 
 
-def _constant(program: Program, statement: Statement, _: list[Any], name: str) -> list[Any]:
+def _read_constant(program: Program, statement: Statement, _: list[Any], name: str) -> list[Any]:
     if "tensor" not in statement.text:
-        return [scalars.literal(statement.text)]
+        return [scalars.parse_literal(statement.text)]
     [declared] = program.types.of_results(statement.text, 1)
     if declared is None:
         return [None]
-    tensor = fixed(name, declared)
+    tensor = make_tensor(name, declared)
     if statement.op == "util.unfoldable_constant":  # IREE's tests feed a model with these.
         return [program.input(tensor)]
     tensor = replace(tensor, constant=True, value=scalars.parse_dense(statement.text, tensor))
     if _ONE_VALUE.search(statement.text) or tensor.elements == 1:
-        return [constant_folding.held_along(tensor, ())]
+        return [constant_folding.broadcast_except(tensor, ())]
     is_shape = tensor.dtype in ("int32", "int64") and tensor.elements <= MAX_RANK
     if not (is_shape and tensor.value):
         program.literals.append(tensor)
     return [tensor]
 
 
-def _empty(program: Program, statement: Statement, operands: list[Any], name: str) -> list[Any]:
+def _read_empty(
+    program: Program, statement: Statement, operands: list[Any], name: str
+) -> list[Any]:
     [declared] = program.types.of_results(statement.text, 1)
     if declared is None or declared.shape is None:
         return [None]
@@ -46,13 +48,19 @@ def _empty(program: Program, statement: Statement, operands: list[Any], name: st
     known = [next(sizes, None) if size is None else size for size in declared.shape]
     shape, _ = program.sizes.shape(name, known, f"the shape of {name} on line {statement.line:,}")
     program.destinations.add(name)
-    return [constant_folding.held_along(replace(fixed(name, declared, shape), constant=True), ())]
+    return [
+        constant_folding.broadcast_except(
+            replace(make_tensor(name, declared, shape), constant=True), ()
+        )
+    ]
 
 
-def _size(program: Program, statement: Statement, operands: list[Any], name: str) -> list[Any]:
+def _read_dimension_size(
+    program: Program, statement: Statement, operands: list[Any], name: str
+) -> list[Any]:
     settings = attributes.parse(statement.head)
     axis = settings.get("dim", settings.get("dimension"))
-    size = scalars.computed("tensor.dim", [*operands, axis])
+    size = scalars.evaluate("tensor.dim", [*operands, axis])
     return [Tensor(name, (), "int32", constant=True, value=None if size is None else (size,))]
 
 
@@ -74,8 +82,8 @@ def _store(program: Program, _: Statement, operands: list[Any], __: str) -> list
 
 _TABLE: dict[str, Handler] = {
     """arith.constant chlo.constant mhlo.constant stablehlo.constant torch.tensor.literal
-    torch.vtensor.literal ttir.constant ttnn.constant util.unfoldable_constant""": _constant,
-    "tensor.empty ttir.empty ttnn.empty": _empty,
+    torch.vtensor.literal ttir.constant ttnn.constant util.unfoldable_constant""": _read_constant,
+    "tensor.empty ttir.empty ttnn.empty": _read_empty,
     """ml_program.global_load ml_program.global_load_const util.global.address
     util.global.load""": _load,
     "ml_program.global_store torch.overwrite.tensor.contents util.global.store": _store,
@@ -83,16 +91,16 @@ _TABLE: dict[str, Handler] = {
     torch.prim.TupleConstruct""": lambda _, __, operands, ___: [operands],
     """mhlo.get_tuple_element stablehlo.get_tuple_element torch.prim.ListUnpack
     torch.prim.TupleUnpack""": _unpack,
-    "mhlo.get_dimension_size stablehlo.get_dimension_size": _size,
+    "mhlo.get_dimension_size stablehlo.get_dimension_size": _read_dimension_size,
     "tensor.dim tensor.extract tensor.rank": lambda _, statement, operands, __: [
-        scalars.computed(statement.op, operands)
+        scalars.evaluate(statement.op, operands)
     ],
     """cf.assert check.expect_almost_eq check.expect_almost_eq_const check.expect_eq
     check.expect_eq_const torch.bind_symbolic_shape torch.runtime.assert torch.symbolic_int
     ttir.dealloc ttnn.dealloc ttnn.deallocate ttnn.get_device""": lambda *_: [None],
 }
 HANDLERS = by_name(_TABLE)
-STORED = frozenset(op for op, handler in HANDLERS.items() if handler in (_constant, _load))
+STORED = frozenset(op for op, handler in HANDLERS.items() if handler in (_read_constant, _load))
 """The statements whose results are constants or globals."""
 
 PASSING = frozenset(

@@ -51,7 +51,7 @@ class Program(Builder):
 
     def load(self, statement: Statement) -> Tensor | None:
         """Return the global that a statement names. A mutable one becomes an input of the graph."""
-        symbol = _symbol(statement)
+        symbol = _parse_symbol(statement)
         if symbol not in self._globals:
             raise PlacesimError(f"the global @{symbol} is never declared")
         tensor = self._globals[symbol]
@@ -66,19 +66,21 @@ class Program(Builder):
             self.notes.append(note)
 
     def _declare(self, statement: Statement) -> None:
-        symbol = _symbol(statement)
+        symbol = _parse_symbol(statement)
         if symbol in self._globals:
             raise PlacesimError(f"the global @{symbol} is declared twice")
         typed = re.search(r"\btype = (tensor<[^<>]*>)", statement.text)
         [declared] = self.types.of_results(f":{typed[1]}" if typed else statement.text, 1)
-        tensor = fixed(_PREFIX.sub("", symbol), declared) if declared else None
+        tensor = make_tensor(_PREFIX.sub("", symbol), declared) if declared else None
         is_state = re.search(r"\b(?:is_)?mutable\b", statement.text.replace(symbol, ""))
         if tensor and not is_state:
             tensor = self.parameter(replace(tensor, value=parse_dense(statement.text, tensor)))
         self._globals[symbol] = tensor
 
 
-def fixed(name: str, declared: TensorType, shape: tuple[int | None, ...] | None = None) -> Tensor:
+def make_tensor(
+    name: str, declared: TensorType, shape: tuple[int | None, ...] | None = None
+) -> Tensor:
     """Build a tensor of a declared type, with `shape` in place of its open sizes.
 
     Raise if a size or the dtype is still open.
@@ -91,7 +93,7 @@ def fixed(name: str, declared: TensorType, shape: tuple[int | None, ...] | None 
     return Tensor(name, cast("tuple[int, ...]", sizes), declared.dtype, layout=declared.layout)
 
 
-def _symbol(statement: Statement) -> str:
+def _parse_symbol(statement: Statement) -> str:
     if not (found := _SYMBOL.search(statement.text)):
         raise PlacesimError("it names no global")
     return (found[1] or found[2]).strip('"')

@@ -8,7 +8,7 @@ from placesim.formatting import list_names, pluralise
 from placesim.frontends.aten.program import is_unbacked
 from placesim.frontends.mlir import dynamic, functions, syntax, tenstorrent
 from placesim.frontends.mlir.frame import Frame
-from placesim.frontends.mlir.program import Program, fixed
+from placesim.frontends.mlir.program import Program, make_tensor
 from placesim.frontends.source import Source
 from placesim.ir import Graph, Tensor, Uncounted
 from placesim.ir.builder import cut_text
@@ -17,8 +17,8 @@ from placesim.ir.builder import cut_text
 def read(source: Source) -> Graph:
     """Return the graph of the file's entry function, or of as much of it as the file holds."""
     module = syntax.parse(source.text)
-    dialect = functions.dialect_of(module)
-    entry, unread = functions.entry_point(module, source.model)
+    dialect = functions.identify_dialect(module)
+    entry, unread = functions.choose_entry_point(module, source.model)
     program = Program(module, source.dims)
     returned = _run(program, entry) if entry else None
     program.warnings += unread
@@ -34,17 +34,17 @@ def read(source: Source) -> Graph:
     if module.cut_line is not None:
         # The entry point may be in the part that is missing.
         is_cut_off |= not entry or (entry.is_private and not source.model)
-        program.warnings.append(_cut_off(program, module.cut_line, not is_cut_off))
+        program.warnings.append(_describe_cut(program, module.cut_line, not is_cut_off))
         if is_cut_off:
             program.uncounted.append(cut_text(f"line {module.cut_line:,}", len(program.ops)))
     elif not program.parameters and any(op.dims for op in program.ops):
         program.notes.append("The file marks no weights. Any among its arguments count as inputs.")
-    outputs = {each.name: each for each in (*_tensors(returned or []), *program.stored)}
+    outputs = {each.name: each for each in (*_list_tensors(returned or []), *program.stored)}
     return program.graph(
         source.name,
         list(outputs.values()),
         cut_off=is_cut_off,
-        recording=tenstorrent.recording(source.text) if dialect == "ttnn" else None,
+        recording=tenstorrent.read_recording(source.text) if dialect == "ttnn" else None,
         format=f"mlir-{dialect}" if dialect else "mlir",
     )
 
@@ -53,8 +53,8 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
     """Follow the entry function, and return its results, or None if the file ends first."""
     frame = Frame(program, entry)
     with located(f"line {entry.line}: @{entry.name}"):
-        arguments = functions.arguments(entry, program.types)
-        symbols = dynamic.symbols_of(program.module)
+        arguments = functions.parse_arguments(entry, program.types)
+        symbols = dynamic.collect_symbols(program.module)
         used, accepted = frame.bindings.check(arguments, symbols)
         names: set[str] = set()
         for argument in arguments:
@@ -64,7 +64,7 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
                 names.add(name or "")
                 shape = declared.shape and frame.bindings.input_shape(argument, declared.shape)
                 declare = program.parameter if argument.is_weight else program.input
-                tensor = declare(fixed(name or argument.value, declared, shape))
+                tensor = declare(make_tensor(name or argument.value, declared, shape))
                 frame.bindings.offer_axes(argument, tensor.name, declared.shape or ())
             frame.define(argument.value, tensor, declared)
     for name in used:
@@ -88,13 +88,13 @@ def _run(program: Program, entry: syntax.Function) -> list[Any] | None:
     return returned
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+def _list_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
     for value in values:
         parts = value if isinstance(value, list) else [value]
         yield from (each for each in parts if isinstance(each, Tensor))
 
 
-def _cut_off(program: Program, line: int, is_function_whole: bool) -> str:
+def _describe_cut(program: Program, line: int, is_function_whole: bool) -> str:
     if is_function_whole:
         return f"The file is cut off at line {line:,}, but the function that is read is whole."
     if program.ops:

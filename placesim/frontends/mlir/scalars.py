@@ -41,7 +41,7 @@ _LARGEST = 2**63
 
 
 @lru_cache(maxsize=4096)
-def literal(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     """Return the value of a constant that is no tensor, from the text after its op's name."""
     if not (found := _LITERAL.search(text)):
         return None
@@ -54,7 +54,7 @@ def literal(text: str) -> Any:
     return parse_number(word, "fp64") if word.startswith("0x") else word.strip('"')
 
 
-def computed(op: str, operands: Sequence[Any]) -> Any:
+def evaluate(op: str, operands: Sequence[Any]) -> Any:
     """Return the value of a scalar statement, or None where only a run could tell."""
     with suppress(ArithmeticError, AttributeError, LookupError, TypeError):
         if op in _RULE_OF:

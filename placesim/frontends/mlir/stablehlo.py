@@ -8,11 +8,11 @@ from placesim.frontends.mlir import attributes, tenstorrent
 from placesim.frontends.mlir.attributes import integers
 from placesim.frontends.mlir.dialect import (
     Node,
-    dot_dims,
-    dot_equation,
-    first_of,
-    general_conv,
-    named_orders,
+    describe_general_conv,
+    get_first,
+    infer_dot_dims,
+    make_dot_equation,
+    read_axis_orders,
 )
 from placesim.frontends.mlir.syntax import SYMBOL, Statement
 from placesim.frontends.spellings import canonicalise
@@ -104,19 +104,19 @@ def describe(node: Node) -> None:
     node.operator = OPERATOR_OF.get(name)
     if node.operator == "conv":
         layout = _CONV_LAYOUT.search(node.text)
-        general_conv(node, _orders(layout) if layout else named_orders(node))
+        describe_general_conv(node, _parse_orders(layout) if layout else read_axis_orders(node))
     elif name == "dot":
-        node.dims = dot_dims(node, (), (-1,))
+        node.dims = infer_dot_dims(node, (), (-1,))
     elif name == "dot_general":
-        node.dims = dot_dims(node, *_dot_axes(attrs, node.text))
+        node.dims = infer_dot_dims(node, *_read_dot_axes(attrs, node.text))
     elif name == "einsum":
-        attrs["equation"] = str(first_of(attrs, "config", "einsum_config"))
+        attrs["equation"] = str(get_first(attrs, "config", "einsum_config"))
     elif name in ("reduce", "reduce_window"):
-        _reduction(node)
+        _describe_reduction(node)
     elif node.operator == "equal" and (direction := _COMPARISON.search(node.text)):
         node.operator = _COMPARISONS[direction[1]]
     elif name == "custom_call":
-        _custom_call(node)
+        _describe_custom_call(node)
     else:
         _arrange_operands(node)
 
@@ -130,7 +130,9 @@ def infer_shape(statement: Statement, shapes: Sequence[Shape]) -> Shape | None:
     try:
         if name == "dot_general":
             left, right = shapes
-            if not (equation := dot_equation(left, right, *_dot_axes(attrs, statement.head))):
+            if not (
+                equation := make_dot_equation(left, right, *_read_dot_axes(attrs, statement.head))
+            ):
                 return (*left, *right)
             attrs["equation"] = equation
         attrs = canonicalise(operator, statement.op, attrs, len(shapes[0]))
@@ -152,7 +154,7 @@ def _arrange_operands(node: Node) -> None:
         node.scalars["y"] = 1 / 3
 
 
-def _orders(layout: re.Match[str]) -> list[list[int]]:
+def _parse_orders(layout: re.Match[str]) -> list[list[int]]:
     orders = []
     for axes, leading in zip(layout.groups(), ("bf", "oi", "bf"), strict=True):
         labels = [label.strip() for label in axes.split(",")]
@@ -162,10 +164,10 @@ def _orders(layout: re.Match[str]) -> list[list[int]]:
     return orders
 
 
-def _dot_axes(attrs: Mapping[str, Attribute], text: str) -> tuple[Shape, Shape, Shape]:
+def _read_dot_axes(attrs: Mapping[str, Attribute], text: str) -> tuple[Shape, Shape, Shape]:
     """Return a dot_general's left batch axes, its left summed axes, and both on the right."""
-    batch = integers(first_of(attrs, "batching_dims", "lhs_batching_dimensions"))
-    summed = integers(first_of(attrs, "contracting_dims", "lhs_contracting_dimensions"))
+    batch = integers(get_first(attrs, "batching_dims", "lhs_batching_dimensions"))
+    summed = integers(get_first(attrs, "contracting_dims", "lhs_contracting_dimensions"))
     patterns = (
         rf"(?:rhs_{role}_dimensions\s*=|{role}_dims\s*=\s*\[[\d, ]*\]\s*x)\s*\[([\d, ]{{0,99}})\]"
         for role in ("batching", "contracting")
@@ -175,17 +177,17 @@ def _dot_axes(attrs: Mapping[str, Attribute], text: str) -> tuple[Shape, Shape, 
     return batch, summed, tuple(right)
 
 
-def _reduction(node: Node) -> None:
+def _describe_reduction(node: Node) -> None:
     reducer = _REDUCERS.get(found[1], "") if (found := _REDUCER.search(node.text)) else ""
     if node.base_name == "reduce":
         node.operator = reducer or node.operator
-    elif _is_running(node):
+    elif _is_cumulative(node):
         node.operator = "cumsum"
     elif reducer == "reduce_max":
         node.operator = "max_pool"
 
 
-def _is_running(node: Node) -> bool:
+def _is_cumulative(node: Node) -> bool:
     """Return whether a reduce_window is a cumulative sum.
 
     JAX writes one as a window as long as its axis, with padding to match.
@@ -195,7 +197,7 @@ def _is_running(node: Node) -> bool:
     return x == out and [width == size for width, size in axes if width > 1] == [True]
 
 
-def _custom_call(node: Node) -> None:
+def _describe_custom_call(node: Node) -> None:
     symbol = re.match(rf"\s*{SYMBOL}", node.text)
     target = symbol[1].strip('"') if symbol else node.attrs.get("call_target_name")
     node.inputs = [] if target == "shape_assertion" else node.inputs

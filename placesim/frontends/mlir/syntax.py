@@ -62,7 +62,7 @@ class Statement:
         """Yield the first line of each statement in its regions, at any depth."""
         for chunk in self.text.split("\n")[1:]:
             if _HEAD.match(chunk):
-                yield _statement(self.line, chunk)
+                yield _parse_statement(self.line, chunk)
 
 
 @dataclass(slots=True)
@@ -94,7 +94,7 @@ def parse(text: str) -> Module:
     """Return the file's outline. A malformed line raises, unless the file is cut off there."""
     module = Module()
     nesting: list[Function | None] = []
-    chunks = list(_chunks(texts.lines_of(text)))
+    chunks = list(_split_statements(texts.read_lines(text)))
     for index, (line, chunk, is_whole) in enumerate(chunks):
         is_last = index == len(chunks) - 1
         if not is_whole or (is_last and nesting and not chunk.startswith("}")):
@@ -119,19 +119,23 @@ def _take(module: Module, nesting: list[Function | None], line: int, chunk: str)
         function.header = chunk  # The generic form declares arguments on the first block.
     elif function:
         # Only a branch can reach a later block.
-        function.statements.append(_outlined(module, line, "cf.br" if chunk[0] == "^" else chunk))
+        function.statements.append(
+            _parse_and_outline(module, line, "cf.br" if chunk[0] == "^" else chunk)
+        )
     elif _MODULE.match(chunk) or _FUNCTION.match(chunk):
         if chunk.endswith("{"):
-            nesting.append(_function(module, line, chunk) if _FUNCTION.match(chunk) else None)
+            nesting.append(
+                _declare_function(module, line, chunk) if _FUNCTION.match(chunk) else None
+            )
     elif alias := _ALIAS.match(chunk):
         module.aliases[alias[1]] = alias[2]
     elif _GLOBAL.match(chunk):
-        module.globals.append(_statement(line, chunk))
+        module.globals.append(_parse_statement(line, chunk))
     elif head[1] if (head := _HEAD.match(chunk)) else nesting:
-        raise PlacesimError(f"{_quoted(chunk)} is no function, global or alias")
+        raise PlacesimError(f"{_quote(chunk)} is no function, global or alias")
 
 
-def _function(module: Module, line: int, header: str) -> Function:
+def _declare_function(module: Module, line: int, header: str) -> Function:
     named = re.search(r'sym_name\s*=\s*("[^"]*")', header) or re.search(SYMBOL, header)
     if not named:
         raise PlacesimError("this function has no name")
@@ -142,9 +146,9 @@ def _function(module: Module, line: int, header: str) -> Function:
     return function
 
 
-def _outlined(module: Module, line: int, chunk: str, depth: int = 0) -> Statement:
+def _parse_and_outline(module: Module, line: int, chunk: str, depth: int = 0) -> Statement:
     """Parse a statement, and turn one that only wraps a device's share of the work into a call."""
-    statement = _statement(line, chunk)
+    statement = _parse_statement(line, chunk)
     if statement.op != "sdy.manual_computation":
         return statement
     head, *body = statement.text.split("\n")
@@ -153,15 +157,15 @@ def _outlined(module: Module, line: int, chunk: str, depth: int = 0) -> Statemen
     header = body.pop(0) if body[0].startswith("^") else head[head.rfind("(%") :]
     function = Function(line, f"shard@{line}", True, header)
     module.functions[function.name] = function
-    inner = _chunks(enumerate(body[:-1], line + 1), level=1)
-    function.statements = [_outlined(module, at, text, depth + 1) for at, text, _ in inner]
+    inner = _split_statements(enumerate(body[:-1], line + 1), level=1)
+    function.statements = [_parse_and_outline(module, at, text, depth + 1) for at, text, _ in inner]
     call = f' @"{function.name}"{head.partition(")")[0]}) {body[-1][body[-1].rfind(":") :]}'
     return Statement(line, statement.results, statement.op, call)
 
 
-def _statement(line: int, chunk: str) -> Statement:
+def _parse_statement(line: int, chunk: str) -> Statement:
     if not (head := _HEAD.match(chunk)):
-        raise PlacesimError(f"{_quoted(chunk)} is not an op, such as '%1 = dialect.op %0 : type'")
+        raise PlacesimError(f"{_quote(chunk)} is not an op, such as '%1 = dialect.op %0 : type'")
     results: list[str] = []
     for group in head[1].rstrip("= \n").split(",") if head[1] else ():
         name, _, count = group.strip().partition(":")
@@ -173,7 +177,9 @@ def _statement(line: int, chunk: str) -> Statement:
     return Statement(line, results, head[2], chunk[head.end() :])
 
 
-def _chunks(lines: Iterable[tuple[int, str]], level: int = 0) -> Iterator[tuple[int, str, bool]]:
+def _split_statements(
+    lines: Iterable[tuple[int, str]], level: int = 0
+) -> Iterator[tuple[int, str, bool]]:
     """Yield each statement's first line number, its text, and whether its brackets close.
 
     `level` is the number of modules and functions that the first line is in.
@@ -183,7 +189,7 @@ def _chunks(lines: Iterable[tuple[int, str]], level: int = 0) -> Iterator[tuple[
         if parts and depth == 0 and not _continues(parts[-1], line):
             yield start, "\n".join(parts), True
             parts = []
-        if level and not parts and line[0] == "%" and texts.depth_change(line) == 0:
+        if level and not parts and line[0] == "%" and texts.count_open_brackets(line) == 0:
             start, parts, regions = number, [line], False  # Nearly every line is a whole op.
             continue
         if not parts:
@@ -195,7 +201,7 @@ def _chunks(lines: Iterable[tuple[int, str]], level: int = 0) -> Iterator[tuple[
         elif not regions and (head := _HEAD.match(line)) and head[1]:
             raise PlacesimError(f"line {start}: a bracket is never closed")
         parts.append(line)
-        depth += texts.depth_change(line)
+        depth += texts.count_open_brackets(line)
         if depth < 0:
             raise PlacesimError(f"line {number}: a bracket closes that was never opened")
         regions |= line.endswith("{")
@@ -228,5 +234,5 @@ def _opens_body(first: str, line: str, depth: int) -> bool:
     return bool(is_container) and depth == (2 if line.endswith("({") else 1)
 
 
-def _quoted(chunk: str) -> str:
+def _quote(chunk: str) -> str:
     return f"'{chunk[:40]}...'" if len(chunk) > 40 else f"'{chunk}'"

@@ -7,7 +7,13 @@ from math import prod
 
 from placesim.errors import PlacesimError
 from placesim.frontends.mlir.attributes import integers
-from placesim.frontends.mlir.dialect import Node, conv_dims, dot_dims, general_conv, named_orders
+from placesim.frontends.mlir.dialect import (
+    Node,
+    describe_general_conv,
+    infer_conv_dims,
+    infer_dot_dims,
+    read_axis_orders,
+)
 from placesim.ir import AttentionDims, ConvDims, Recording
 from placesim.ir.operators import bind_arguments, check_window, vocabulary
 from placesim.ir.shapes import BAD_ARGUMENTS, count_windows
@@ -102,7 +108,7 @@ _SYSTEM = re.compile(
 )
 
 
-def recording(text: str) -> Recording:
+def read_recording(text: str) -> Recording:
     """Return the chip that a TTNN file was compiled for, from its system description."""
     if not (found := _SYSTEM.search(text)):
         return Recording(family="tenstorrent")
@@ -112,7 +118,7 @@ def recording(text: str) -> Recording:
     return Recording(family="tenstorrent", chip=found[1], setup=dict(setup))
 
 
-def matmul_program(text: str) -> dict[str, str]:
+def parse_matmul_program(text: str) -> dict[str, str]:
     """Return the attribute `program` if a text in MLIR or C++ has a matmul's program config."""
     plain = re.sub("[_ ]", "", text.lower())
     found = re.search(r"matmulmulticore(\w{0,40}?)programconfig", plain)
@@ -130,43 +136,43 @@ def describe(node: Node) -> None:
         if height and width:
             node.attrs["kernel_size" if side == "kernel" else side] = height + width
     if node.operator == "matmul":
-        node.attrs |= matmul_program(node.text)
+        node.attrs |= parse_matmul_program(node.text)
     if rule := _RULES.get(node.base_name) or _RULES.get(node.operator or ""):
         rule(node)
 
 
-def _size(node: Node, name: str, default: int | None = None) -> int:
+def _get_integer(node: Node, name: str, default: int | None = None) -> int:
     found = integers(node.attrs.get(name, default))
     if not found:
         raise PlacesimError(f"it needs the attribute '{name}'")
     return found[0]
 
 
-def _conv(node: Node) -> None:
+def _describe_conv(node: Node) -> None:
     transposed = node.operator == "conv_transpose"
     if slicing := _SLICING.search(node.text):
         node.attrs |= {"slice_type": slicing[1], "num_slices": int(slicing[2])}
     if "input_height" in node.attrs:
-        node.dims = flattened_conv(node, transposed)
+        node.dims = infer_flattened_conv_dims(node, transposed)
         return
     shapes = node.shapes(2)
     rank = len(shapes[0])
     order = [0, rank - 1, *range(1, rank - 1)]
     if "channel_dim" in node.attrs:
         names = ("batch", "channel", *_WAYS[5 - rank :])
-        order = [_size(node, f"{name}_dim") for name in names]
-    groups = _size(node, "groups", 1)
-    node.dims = conv_dims(shapes, (order, range(len(shapes[1])), order), groups, transposed)
+        order = [_get_integer(node, f"{name}_dim") for name in names]
+    groups = _get_integer(node, "groups", 1)
+    node.dims = infer_conv_dims(shapes, (order, range(len(shapes[1])), order), groups, transposed)
 
 
-def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> ConvDims:
+def infer_flattened_conv_dims(node: Node, transposed: bool, is_padded: bool = False) -> ConvDims:
     """Return the dimensions of a TTNN convolution from its attributes.
 
     TTNN flattens images to [1, 1, N*H*W, C], so the shapes do not give their geometry. `is_padded`
     is for an output that may have more rows than pixels.
     """
     axes = _WAYS[0 if "input_depth" in node.attrs else 1 :]
-    in_size = tuple(_size(node, f"input_{axis}") for axis in axes)
+    in_size = tuple(_get_integer(node, f"input_{axis}") for axis in axes)
     x, weight, out = node.shapes(2)
     attrs = node.canonical_attrs()
     check_window("conv", attrs)
@@ -178,13 +184,13 @@ def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> Con
             "its window needs a size, a stride and a padding for each axis"
         ) from None
     dims = ConvDims(
-        batch=_size(node, "batch_size"),
-        in_channels=_size(node, "in_channels", prod(x[-1:])),
-        out_channels=_size(node, "out_channels", prod(out[-1:])),
+        batch=_get_integer(node, "batch_size"),
+        in_channels=_get_integer(node, "in_channels", prod(x[-1:])),
+        out_channels=_get_integer(node, "out_channels", prod(out[-1:])),
         in_size=in_size,
         out_size=out_size,
         kernel=kernel,
-        groups=_size(node, "groups", 1),
+        groups=_get_integer(node, "groups", 1),
         transposed=transposed,
     )
     rows, pixels = prod(out[:-1]), dims.batch * prod(out_size)
@@ -195,13 +201,13 @@ def flattened_conv(node: Node, transposed: bool, is_padded: bool = False) -> Con
     return dims
 
 
-def _dot_general(node: Node) -> None:
+def _describe_dot_general(node: Node) -> None:
     axes = (integers(node.attrs.get(f"{role}_dims_lhs")) for role in ("batch", "contract"))
     right = (integers(node.attrs.get(f"{role}_dims_rhs")) for role in ("batch", "contract"))
-    node.dims = dot_dims(node, next(axes), next(axes), [at for each in right for at in each])
+    node.dims = infer_dot_dims(node, next(axes), next(axes), [at for each in right for at in each])
 
 
-def _attention(node: Node) -> None:
+def _describe_attention(node: Node) -> None:
     if not node.base_name.endswith("decode"):
         return
     query, key, value, _ = node.shapes(3)
@@ -220,54 +226,54 @@ def _attention(node: Node) -> None:
     )
 
 
-def _cache_update(node: Node) -> None:
+def _describe_cache_update(node: Node) -> None:
     if not node.outputs and node.inputs:
         node.outputs = [
             replace(node.inputs[0], name=node.name, constant=False, compression=None, value=None)
         ]
 
 
-def _embedding(node: Node) -> None:
+def _describe_embedding(node: Node) -> None:
     node.inputs = node.inputs[1::-1]
 
 
-def _pooling(node: Node) -> None:
+def _describe_pooling(node: Node) -> None:
     node.operator = "max_pool" if node.attrs.get("pooling_method") == "Max" else "avg_pool"
 
 
-def _upsample(node: Node) -> None:
+def _describe_upsample(node: Node) -> None:
     if node.attrs.get("mode") == "bilinear":
         node.operator = "upsample_bilinear"
 
 
-def _broadcast(node: Node) -> None:
+def _describe_broadcast(node: Node) -> None:
     if "broadcast_dimensions" in node.attrs:  # These are repeats, where HLO's are axes.
         node.attrs["repeats"] = node.attrs.pop("broadcast_dimensions")
 
 
-def _fill(node: Node) -> None:
+def _describe_fill(node: Node) -> None:
     if node.base_name in ("zeros", "ones"):
         node.scalars["value"] = int(node.base_name == "ones")
     node.take_scalar("value", "fill_value")
 
 
-def _mesh_shard(node: Node) -> None:
+def _describe_mesh_shard(node: Node) -> None:
     if node.attrs.get("shard_type") == "identity":  # It only retypes what is already sharded.
         node.operator = "identity"
 
 
 _RULES: dict[str, Callable[[Node], None]] = {
-    "conv": _conv,
-    "conv_transpose": _conv,
-    "convolution": lambda node: general_conv(node, named_orders(node)),
-    "dot_general": _dot_general,
-    "scaled_dot_product_attention": _attention,
-    "cache_update": _cache_update,
-    "embedding": _embedding,
-    "pooling": _pooling,
-    "upsample_nearest_neighbor": _upsample,
-    "broadcast": _broadcast,
-    "mesh_shard": _mesh_shard,
-    "fill": _fill,
+    "conv": _describe_conv,
+    "conv_transpose": _describe_conv,
+    "convolution": lambda node: describe_general_conv(node, read_axis_orders(node)),
+    "dot_general": _describe_dot_general,
+    "scaled_dot_product_attention": _describe_attention,
+    "cache_update": _describe_cache_update,
+    "embedding": _describe_embedding,
+    "pooling": _describe_pooling,
+    "upsample_nearest_neighbor": _describe_upsample,
+    "broadcast": _describe_broadcast,
+    "mesh_shard": _describe_mesh_shard,
+    "fill": _describe_fill,
     "pow_scalar": lambda node: node.take_scalar("y", "rhs"),
 }

@@ -15,9 +15,9 @@ _OUTLINE = re.compile(r'\s*"?(?:(?:builtin\.)?module\b.*\{|(?:func|util)\.(?:fun
 _QUANTISED = re.compile(r"!quant\.uniform<(\w++)(?:<[^<>]*>)?[^<>]*>")
 
 
-def lines_of(text: str) -> Iterator[tuple[int, str]]:
+def read_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield each line that holds code, with its number."""
-    lines = _without_weights(text).split("\n")
+    lines = _strip_weights(text).split("\n")
     if any(line.startswith("|") and _is_wrapped_code(line) for line in lines):
         lines = [cells.strip_gist_bars(line) or "" for line in lines]
     for number, line in enumerate(lines, 1):
@@ -28,10 +28,10 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
         if line and not line.startswith("#loc"):
             if "!quant." in line:
                 line = _QUANTISED.sub(r"\1", line)
-            yield number, _without_locations(line) if "loc(" in line else line
+            yield number, _strip_locations(line) if "loc(" in line else line
 
 
-def closing(text: str, opening: int) -> int:
+def find_closing(text: str, opening: int) -> int:
     """Return the index just past the bracket that closes the one at `opening`."""
     depth = 0
     for mark in _BRACKET.finditer(text, opening):
@@ -42,7 +42,7 @@ def closing(text: str, opening: int) -> int:
     raise PlacesimError(f"a '{text[opening]}' is never closed")
 
 
-def depth_change(line: str) -> int:
+def count_open_brackets(line: str) -> int:
     """Return how many more brackets a line opens than it closes."""
     if '"' in line:
         line = STRING.sub("", line)
@@ -55,7 +55,7 @@ def _is_wrapped_code(line: str) -> bool:
     return _OUTLINE.match(cells.strip_gist_bars(line) or "") is not None
 
 
-def _without_weights(text: str) -> str:
+def _strip_weights(text: str) -> str:
     """Return the text with its long dense literals elided.
 
     Inline weights can be nearly all of a file, so they are never copied.
@@ -71,11 +71,11 @@ def _without_weights(text: str) -> str:
     return "".join([*kept, text[start:end]])
 
 
-def _without_locations(line: str) -> str:
+def _strip_locations(line: str) -> str:
     kept, start = [], 0
     while found := _LOCATION.search(line, start):
         try:
-            end = closing(line, found.end() - 1)
+            end = find_closing(line, found.end() - 1)
         except PlacesimError:
             break
         kept.append(line[start : found.start()])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from placesim.errors import PlacesimError
-from placesim.frontends.mlir.text import closing
+from placesim.frontends.mlir.text import find_closing
 from placesim.ir import Layout
 from placesim.ir.tensor import check_rank
 
@@ -78,41 +78,41 @@ class Types:
     def listed(self, text: str) -> list[TensorType | None]:
         """Return every type in a text, with None for one that is no tensor."""
         if text not in self._known:
-            self._known[text] = [self._type(each) for each in _split(text)]
+            self._known[text] = [self._parse_type(each) for each in _split(text)]
         return self._known[text]
 
-    def _resolved(self, text: str) -> str:
+    def _resolve_alias(self, text: str) -> str:
         if len(text := self._aliases.get(text, text)) > _MOST_CHARACTERS:
             raise PlacesimError(f"a type is over the limit of {_MOST_CHARACTERS:,} characters")
         return text
 
-    def _type(self, text: str) -> TensorType | None:
-        text = self._resolved(text)
+    def _parse_type(self, text: str) -> TensorType | None:
+        text = self._resolve_alias(text)
         if _TYPE_ALIAS.fullmatch(text):
             raise PlacesimError(f"the type {text[:60]} is used but never defined")
         if torch := _TORCH.fullmatch(text):
-            shape = None if torch[1] is None else sizes(torch[1], ",")
+            shape = None if torch[1] is None else parse_sizes(torch[1], ",")
             return TensorType(shape, None if torch[2] in (None, "unk") else dtype_of(torch[2]))
         if not text.startswith("tensor"):
             return None
         if not (builtin := _BUILTIN.fullmatch(text)):
             raise PlacesimError(f"'{text[:60]}' is not a tensor type, such as tensor<2x3xf32>")
-        encoding = self._resolved(builtin[3] or "")
+        encoding = self._resolve_alias(builtin[3] or "")
         if "trace_id" in encoding:
             return None
-        shape = None if "*" in builtin[1] else sizes(builtin[1], "x")
-        element = self._resolved(builtin[2])
+        shape = None if "*" in builtin[1] else parse_sizes(builtin[1], "x")
+        element = self._resolve_alias(builtin[2])
         if not (layout := _LAYOUT.search(encoding)):
             if re.fullmatch(r"#\w*layout\d*", encoding):
                 self.missing_layouts.add(encoding)
             return TensorType(shape, dtype_of(element))
         # The tensor's own type can be wider than the block format that its tiles hold.
         dtype = dtype_of(layout[4] if "bfp_" in layout[4] else element)
-        grid, shard = (whole_sizes(layout[at], "x") for at in (2, 3))
-        return TensorType(shape, dtype, tenstorrent_layout(layout[1], grid, shard, layout[4]))
+        grid, shard = (parse_fixed_sizes(layout[at], "x") for at in (2, 3))
+        return TensorType(shape, dtype, make_tenstorrent_layout(layout[1], grid, shard, layout[4]))
 
 
-def tenstorrent_layout(
+def make_tenstorrent_layout(
     index_map: str, grid: tuple[int, ...], shard: tuple[int, ...], rest: str
 ) -> Layout:
     """Build a layout from its parts. `rest` names its element or tile, memory and sharding."""
@@ -135,7 +135,7 @@ def dtype_of(element: str) -> str:
     return _DTYPES[name]
 
 
-def sizes(text: str, separator: str) -> tuple[int | None, ...]:
+def parse_sizes(text: str, separator: str) -> tuple[int | None, ...]:
     """Parse a list of sizes, with None for an open one."""
     parts = [part for part in map(str.strip, text.split(separator)) if part]
     check_rank(len(parts))
@@ -145,9 +145,9 @@ def sizes(text: str, separator: str) -> tuple[int | None, ...]:
     return tuple(int(part) if part.isdecimal() else None for part in parts)
 
 
-def whole_sizes(text: str, separator: str) -> tuple[int, ...]:
+def parse_fixed_sizes(text: str, separator: str) -> tuple[int, ...]:
     """Parse a list of sizes, and raise if one is open."""
-    found = sizes(text, separator)
+    found = parse_sizes(text, separator)
     if None in found:
         raise PlacesimError(f"'{text[:60]}' has a size that is not fixed")
     return tuple(size or 0 for size in found)
@@ -156,5 +156,5 @@ def whole_sizes(text: str, separator: str) -> tuple[int, ...]:
 def _split(text: str) -> Iterator[str]:
     end = 0
     while found := _TYPE.search(text, end):
-        end = closing(text, found.end()) if text.startswith("<", found.end()) else found.end()
+        end = find_closing(text, found.end()) if text.startswith("<", found.end()) else found.end()
         yield text[found.start() : end]

@@ -14,7 +14,7 @@ from placesim.frontends.onnx.evaluation import Evaluator
 from placesim.frontends.onnx.inference import Partial
 from placesim.frontends.onnx.node import Node
 from placesim.frontends.onnx.run_time import ModelSizes
-from placesim.frontends.onnx.scope import bodies
+from placesim.frontends.onnx.scope import list_bodies
 from placesim.frontends.onnx.values import Value
 from placesim.ir import Graph, Tensor, constant_folding
 from placesim.ir.builder import Builder, skipped_body
@@ -45,11 +45,11 @@ class Assembly:
         if not any(node.outputs):
             raise PlacesimError("it has no output")
         if node.key == "Constant":
-            return [literal(node)]
+            return [read_literal(node)]
         if node.key == "Dropout" and any(node.outputs[1:]) and not translation.is_training(node):
             [result] = self.add(replace(node, outputs=node.outputs[:1]), declared)
-            return [result, *(_full_mask(name, result) for name in node.outputs[1:] if name)]
-        found, doubt = results.of(node, declared, self._evaluator, self.sizes)
+            return [result, *(_make_full_mask(name, result) for name in node.outputs[1:] if name)]
+        found, doubt = results.infer_outputs(node, declared, self._evaluator, self.sizes)
         if doubt:
             self.warn(doubt, node)
         if _is_placeholder_weight(node, found[0]):
@@ -70,13 +70,13 @@ class Assembly:
         return self.builder.graph(name, [value.tensor for value in outputs], format="onnx")
 
     def _emit(self, node: Node, found: list[Value]) -> list[Value]:
-        op = translation.op_of(node, [value.tensor for value in found])
+        op = translation.translate(node, [value.tensor for value in found])
         self.sizes.follow(node, op)
-        if bodies(node.attributes.values()):
+        if list_bodies(node.attributes.values()):
             self.builder.uncounted.append(skipped_body(op))
         measures = op.operator == "shape"
         once = measures and not node.input(0).tensor.dynamic
-        parents = () if measures else self._possible_weights(node)
+        parents = () if measures else self._list_possible_weights(node)
         if node.key == "DynamicQuantizeLinear":
             self._scales.update(node.outputs[1:2])
         if not constant_folding.can_fold(op):
@@ -84,11 +84,11 @@ class Assembly:
             parents = ()
         tensors = self.builder.add(op, once=once)
         return [
-            replace(value, tensor=_with_evaluated(tensor, value), parents=parents)
+            replace(value, tensor=_attach_contents(tensor, value), parents=parents)
             for value, tensor in zip(found, tensors, strict=True)
         ]
 
-    def _possible_weights(self, node: Node) -> tuple[Value, ...]:
+    def _list_possible_weights(self, node: Node) -> tuple[Value, ...]:
         """Return the node's operands that may be weights.
 
         A constant that multiplies an activation's quantisation scale is a weight's scale, and so is
@@ -96,7 +96,7 @@ class Assembly:
         """
         if node.key == "Mul" and any(value.tensor.name in self._scales for value in node.given):
             return ()
-        operands = translation.operands(node)
+        operands = translation.list_operands(node)
         return tuple(value for role, value in operands if role not in _NOT_WEIGHT_ROLES)
 
     def _declare_weights(self, read: Sequence[Value]) -> None:
@@ -112,10 +112,10 @@ class Assembly:
                 self.builder.parameter(value.tensor)
 
 
-def _with_evaluated(tensor: Tensor, result: Value) -> Tensor:
+def _attach_contents(tensor: Tensor, result: Value) -> Tensor:
     """Return a folded result with the contents that evaluation found, if they are certain."""
     is_certain = tensor.constant and not result.stand_ins
-    return values.with_value(tensor, result.data) if is_certain else tensor
+    return values.attach_value(tensor, result.data) if is_certain else tensor
 
 
 def _is_weight(value: Value) -> bool:
@@ -134,7 +134,7 @@ def _is_placeholder_weight(node: Node, result: Value) -> bool:
     )
 
 
-def literal(node: Node) -> Value:
+def read_literal(node: Node) -> Value:
     """Return the value of a Constant node."""
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise PlacesimError("it needs one value and one output")
@@ -147,14 +147,14 @@ def literal(node: Node) -> Value:
             proto = numpy_helper.from_array(numpy.array(node.settings[name], _LITERAL_TYPES[name]))
         except (KeyError, ValueError, OverflowError, NotImplementedError):
             raise PlacesimError(f"its '{name}' is of another type") from None
-    return values.stored(node.outputs[0], proto, "literal")
+    return values.read_constant(node.outputs[0], proto, "literal")
 
 
-def _full_mask(name: str, like: Value) -> Value:
+def _make_full_mask(name: str, like: Value) -> Value:
     """Return the mask of a Dropout outside training, which keeps everything."""
     mask = Tensor(name, like.shape, "bool", constant=True)
     return Value(
-        constant_folding.held_along(mask, ()),
+        constant_folding.broadcast_except(mask, ()),
         TensorProto.BOOL,
         guessed=like.guessed,
         stand_ins=like.stand_ins,

@@ -20,7 +20,7 @@ _MAX_PADDED_AXIS = 2**26
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
-def before_inference(node: Node) -> None:
+def check_inputs(node: Node) -> None:
     """Refuse what could crash native code or make it allocate without bound."""
     if node.key not in vocabulary.OPERATOR_OF:
         return
@@ -30,23 +30,23 @@ def before_inference(node: Node) -> None:
         for size in found if isinstance(found, tuple) else (found,):
             if not isinstance(size, int) or not 0 < size < _MAX_SETTING:
                 raise PlacesimError(f"its '{name}' cannot be {size}")
-    for role, value in zip(vocabulary.roles(node), node.inputs, strict=True):
+    for role, value in zip(vocabulary.list_roles(node), node.inputs, strict=True):
         if value and role in _ONE_PER_AXIS and max(value.shape, default=0) > MAX_RANK:
             raise PlacesimError(f"its '{role[1:]}' has more than the limit of {MAX_RANK} axes")
     if settings.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        _padded_axes(node)
+        _check_padded_axes(node)
     if check := _CHECKS.get(node.key):
         check(node)
 
 
-def after_inference(node: Node, outputs: Sequence[Tensor]) -> None:
+def check_outputs(node: Node, outputs: Sequence[Tensor]) -> None:
     """Refuse shapes that cannot run."""
     if node.key == "Reshape" and node.input(0).tensor.elements != outputs[0].elements:
         before, after = format_shape(node.input(0).shape), format_shape(outputs[0].shape)
         raise PlacesimError(f"{before} cannot be reshaped to {after}")
 
 
-def _equation(node: Node) -> None:
+def _check_equation(node: Node) -> None:
     equation = str(node.settings.get("equation"))
     given, _, result = equation.replace(" ", "").partition("->")
     for term in (*given.split(","), result):
@@ -54,41 +54,41 @@ def _equation(node: Node) -> None:
             raise PlacesimError(f"'{equation[:80]}' is not an einsum equation")
 
 
-def _same_rank(node: Node, index: int = 1) -> None:
+def _check_same_rank(node: Node, index: int = 1) -> None:
     x, other = node.input(0, 3).shape, node.input(index).shape
     if len(x) != len(other):
         raise PlacesimError(f"{format_shape(x)} and {format_shape(other)} differ in rank")
 
 
-def _axis(node: Node, name: str, *, from_end: bool) -> None:
+def _check_axis(node: Node, name: str, *, from_end: bool) -> None:
     rank, axis = len(node.input(0).shape), node.integer(name, 0)
     if not (-rank if from_end else 0) <= axis < rank:
         raise PlacesimError(f"its '{name}' of {axis} does not fit rank {rank}")
 
 
-def _padded_axes(node: Node) -> None:
+def _check_padded_axes(node: Node) -> None:
     if max(node.input(0).shape[2:], default=0) > _MAX_PADDED_AXIS:
         raise PlacesimError(f"auto_pad is limited to axes of {_MAX_PADDED_AXIS:,}")
 
 
-def _outputs(node: Node, count: int) -> None:
+def _check_output_count(node: Node, count: int) -> None:
     if len(node.outputs) != count:
         raise PlacesimError(f"it needs {pluralise(count, 'output')}, not {len(node.outputs)}")
 
 
-def _not_empty(node: Node) -> None:
+def _check_not_empty(node: Node) -> None:
     if not node.input(1).tensor.elements:
         raise PlacesimError("its input 1 is empty")
 
 
 # Releases of onnx up to 1.20, at least, crash or allocate without bound where these do not hold.
 _CHECKS: dict[str, Callable[[Node], None]] = {
-    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "MaxUnpool"), _same_rank),
-    "com.microsoft.FusedConv": _same_rank,
-    "QLinearConv": lambda node: _same_rank(node, 3),
-    "Einsum": _equation,
-    "GatherND": lambda node: _axis(node, "batch_dims", from_end=False),
-    "LayerNormalization": lambda node: _axis(node, "axis", from_end=True),
-    "OneHot": _not_empty,
-    "Split": lambda node: _outputs(node, node.integer("num_outputs", len(node.outputs))),
+    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "MaxUnpool"), _check_same_rank),
+    "com.microsoft.FusedConv": _check_same_rank,
+    "QLinearConv": lambda node: _check_same_rank(node, 3),
+    "Einsum": _check_equation,
+    "GatherND": lambda node: _check_axis(node, "batch_dims", from_end=False),
+    "LayerNormalization": lambda node: _check_axis(node, "axis", from_end=True),
+    "OneHot": _check_not_empty,
+    "Split": lambda node: _check_output_count(node, node.integer("num_outputs", len(node.outputs))),
 }

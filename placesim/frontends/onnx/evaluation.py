@@ -40,13 +40,13 @@ class Evaluator:
             return None
         shapes = [value.shape for value in needed]
         for result in types:
-            if (shape := _largest_shape(node, result)) is None:
+            if (shape := _bound_shape(node, result)) is None:
                 return None
             shapes.append(shape)
         if not self._afford(sum(prod(size or 1 for size in shape) for shape in shapes)):
             return None
         rule = _BY_RULE.get(node.key)
-        return rule(node, types[0]) if rule else _by_reference(node, types)
+        return rule(node, types[0]) if rule else _run_reference(node, types)
 
     def _afford(self, elements: int) -> bool:
         if elements <= _FREE_ELEMENTS:
@@ -55,7 +55,7 @@ class Evaluator:
         return self._elements_left >= 0
 
 
-def _largest_shape(node: Node, result: Partial) -> tuple[int, ...] | None:
+def _bound_shape(node: Node, result: Partial) -> tuple[int, ...] | None:
     """Return the largest shape that an output can have if that is known and small, or else None."""
     if node.key == "NonZero":
         return len(node.input(0).shape), node.input(0).tensor.elements
@@ -63,7 +63,7 @@ def _largest_shape(node: Node, result: Partial) -> tuple[int, ...] | None:
     return shape if shape == result.shape and values.can_hold(shape, result.element_type) else None
 
 
-def _by_reference(node: Node, types: Sequence[Partial]) -> list[Any] | None:
+def _run_reference(node: Node, types: Sequence[Partial]) -> list[Any] | None:
     schema = inference.schema_of(node)
     proto = node.proto(node.op_type, schema.attributes if schema else ())
     feeds = {f"i{index}": value.data for index, value in enumerate(node.inputs) if value}
@@ -73,7 +73,7 @@ def _by_reference(node: Node, types: Sequence[Partial]) -> list[Any] | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, feeds)
-            arrays = [_typed(each, wanted) for each, wanted in zip(results, types, strict=True)]
+            arrays = [_cast(each, wanted) for each, wanted in zip(results, types, strict=True)]
     except IndexError as error:
         raise PlacesimError(f"it cannot be evaluated: {error}") from None
     except Exception:  # The reference ops have gaps, and raise whatever numpy does.
@@ -83,31 +83,31 @@ def _by_reference(node: Node, types: Sequence[Partial]) -> list[Any] | None:
     return arrays if agree else None
 
 
-def _typed(data: Any, wanted: Partial) -> Any:
+def _cast(data: Any, wanted: Partial) -> Any:
     with numpy.errstate(all="ignore"):
         return numpy.asarray(data).astype(helper.tensor_dtype_to_np_dtype(wanted.element_type))
 
 
-def _shape(node: Node) -> tuple[int, ...]:
+def _evaluate_shape(node: Node) -> tuple[int, ...]:
     shape = node.input(0).shape
     return shape[node.integer("start", 0) : node.integer("end", len(shape))]
 
 
-def _filled(node: Node, result: Partial) -> list[Any] | None:
+def _evaluate_fill(node: Node, result: Partial) -> list[Any] | None:
     """Evaluate a ConstantOfShape, without following its fill value into an external file."""
     given = node.attributes.get("value")
-    fill = values.stored("value", given.t, "literal").data if given else numpy.zeros(1)
+    fill = values.read_constant("value", given.t, "literal").data if given else numpy.zeros(1)
     if fill is None or fill.size != 1:
         return None
-    return [_typed(numpy.full(result.shape, fill.reshape(())), result)]
+    return [_cast(numpy.full(result.shape, fill.reshape(())), result)]
 
 
 _FROM_SHAPE: dict[str, Callable[[Node], Any]] = {
-    "Shape": _shape,
+    "Shape": _evaluate_shape,
     "Size": lambda node: node.input(0).tensor.elements,
 }
 _BY_RULE: dict[str, Callable[[Node, Partial], list[Any] | None]] = {
-    "ConstantOfShape": _filled,
-    "CastLike": lambda node, result: [_typed(node.input(0).data, result)],
+    "ConstantOfShape": _evaluate_fill,
+    "CastLike": lambda node, result: [_cast(node.input(0).data, result)],
 }
 _EVALUATED = {*_BY_REFERENCE.split(), *_BY_RULE}

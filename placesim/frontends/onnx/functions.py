@@ -5,7 +5,7 @@ from typing import Any
 
 from placesim.errors import PlacesimError
 from placesim.frontends.functions import MAX_CALL_DEPTH
-from placesim.frontends.onnx.scope import bodies, domain_of
+from placesim.frontends.onnx.scope import domain_of, list_bodies
 from placesim.ir.graph import check_count
 
 # Calls multiply, so a file of a few hundred bytes can stand for any number of nodes.
@@ -28,7 +28,7 @@ class Functions:
         check_count(written, "nodes")
         self._most_nodes, self._nodes = written + MAX_ADDED_NODES, 0
         if self._functions:
-            self._check(self._size(model.graph.node, ()))
+            self._check(self._count_inlined(model.graph.node, ()))
 
     def called_by(self, proto: Any) -> Any:
         """Return the function that a node calls, or None."""
@@ -46,7 +46,7 @@ class Functions:
                 f"inlining its functions adds more than the limit of {MAX_ADDED_NODES:,} nodes"
             )
 
-    def _size(self, nodes: Iterable[Any], path: tuple[int, ...]) -> int:
+    def _count_inlined(self, nodes: Iterable[Any], path: tuple[int, ...]) -> int:
         """Return how many nodes these come to when inlined.
 
         `path` has the ids of the functions that they are in.
@@ -55,11 +55,15 @@ class Functions:
             raise PlacesimError(f"functions and branches nest over {MAX_CALL_DEPTH} deep")
         size = 0
         for proto in nodes:
-            size += 1 + sum(self._size(body.node, (*path, 0)) for body in bodies(proto.attribute))
+            size += 1 + sum(
+                self._count_inlined(body.node, (*path, 0)) for body in list_bodies(proto.attribute)
+            )
             if function := self.called_by(proto):
                 if id(function) in path:
                     raise PlacesimError(f"function '{function.name}' calls itself")
                 if id(function) not in self._sizes:
-                    self._sizes[id(function)] = self._size(function.node, (*path, id(function)))
+                    self._sizes[id(function)] = self._count_inlined(
+                        function.node, (*path, id(function))
+                    )
                 size += self._sizes[id(function)]
         return size

@@ -10,7 +10,7 @@ from onnx import checker, defs, helper, numpy_helper, shape_inference
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape
-from placesim.frontends.onnx import checks, products
+from placesim.frontends.onnx import checks, op_dims
 from placesim.frontends.onnx.node import Node
 from placesim.frontends.onnx.values import Value
 
@@ -42,7 +42,7 @@ class Partial:
         return bool(self.element_type) and self.shape is not None and None not in self.shape
 
 
-def partial(type_proto: Any, sizes: Mapping[str, int]) -> Partial:
+def read_type(type_proto: Any, sizes: Mapping[str, int]) -> Partial:
     """Return what a TypeProto states, given the sizes of named dimensions."""
     declared = type_proto.tensor_type
     shape = tuple(
@@ -55,20 +55,22 @@ def partial(type_proto: Any, sizes: Mapping[str, int]) -> Partial:
 def schema_of(node: Node) -> Any:
     """Return the OpSchema that a node is held to, or None if onnx has none."""
     if node.key in _SHAPED_LIKE:
-        return _schema(_SHAPED_LIKE[node.key], defs.onnx_opset_version(), "")
-    return _schema(node.op_type, max(node.opset, _LEAST_VERSIONS.get(node.key, 0)), node.domain)
+        return _load_schema(_SHAPED_LIKE[node.key], defs.onnx_opset_version(), "")
+    return _load_schema(
+        node.op_type, max(node.opset, _LEAST_VERSIONS.get(node.key, 0)), node.domain
+    )
 
 
 def infer(node: Node, *, certain: bool = False) -> list[Partial]:
     """Return a type for each output. `certain` leaves out whatever follows from stand-ins."""
-    checks.before_inference(node)
+    checks.check_inputs(node)
     if rule := _RULES.get(node.key):
         return [Partial()] * len(node.outputs) if certain else rule(node)
     schema = schema_of(node)
     if schema is None or any(each.HasField("g") for each in node.attributes.values()):
         return [Partial()] * len(node.outputs)
     given = {f"i{index}": value for index, value in enumerate(node.inputs) if value}
-    types = {name: _type(value, certain) for name, value in given.items()}
+    types = {name: _make_type_proto(value, certain) for name, value in given.items()}
     data = {
         name: numpy_helper.from_array(value.data)
         for name, value in given.items()
@@ -81,48 +83,48 @@ def infer(node: Node, *, certain: bool = False) -> list[Partial]:
         shapes = ", ".join(f"{each.tensor.dtype} {format_shape(each.shape)}" for each in node.given)
         cause = " ".join(str(error).rpartition("InferenceError]")[2].split()).rstrip(".")
         raise PlacesimError(f"it does not fit its inputs ({shapes or 'none'}): {cause}") from None
-    return [partial(found[name], {}) if name in found else Partial() for name in proto.output]
+    return [read_type(found[name], {}) if name in found else Partial() for name in proto.output]
 
 
 @cache
-def _schema(op_type: str, version: int, domain: str) -> Any:
+def _load_schema(op_type: str, version: int, domain: str) -> Any:
     try:
         return defs.get_schema(op_type, min(version, defs.onnx_opset_version()), domain)
     except defs.SchemaError:
         return None
 
 
-def _type(value: Value, certain: bool) -> Any:
+def _make_type_proto(value: Value, certain: bool) -> Any:
     shape = [None] * len(value.shape) if certain and value.tensor.dynamic else value.shape
     return helper.make_tensor_type_proto(value.element_type, shape)
 
 
-def _not_a_tensor(node: Node) -> list[Partial]:
+def _infer_nothing(node: Node) -> list[Partial]:
     return [Partial()] * len(node.outputs)
 
 
-def _like_input(node: Node) -> list[Partial]:
+def _infer_like_input(node: Node) -> list[Partial]:
     return [Partial(node.input(0).element_type, node.input(0).shape)] * len(node.outputs)
 
 
-def _fused_norm(node: Node) -> list[Partial]:
+def _infer_fused_norm(node: Node) -> list[Partial]:
     """Return the types of a fused norm's result, its two statistics and its unnormalised sum."""
     x = node.input(0)
     whole, statistic = Partial(x.element_type, x.shape), Partial(x.element_type, (*x.shape[:-1], 1))
     return [statistic if index in (1, 2) else whole for index in range(len(node.outputs))]
 
 
-def _packed_matmul(node: Node) -> list[Partial]:
+def _infer_packed_matmul(node: Node) -> list[Partial]:
     x = node.input(0, 1)
     return [Partial(x.element_type, (*x.shape[:-1], node.integer("N")))] * len(node.outputs)
 
 
-def _fused_matmul(node: Node) -> list[Partial]:
-    shape, _ = products.fused_matmul_shapes(node)
+def _infer_fused_matmul(node: Node) -> list[Partial]:
+    shape, _ = op_dims.infer_fused_matmul(node)
     return [Partial(node.input(0).element_type, shape)] * len(node.outputs)
 
 
-def _range(node: Node) -> list[Partial]:
+def _infer_range(node: Node) -> list[Partial]:
     """Return the type of a Range's output.
 
     onnx's own count overflows, and evaluation relies on the count to stay small.
@@ -138,40 +140,40 @@ def _range(node: Node) -> list[Partial]:
     return [Partial(bounds[0].element_type, (count,))] * len(node.outputs)
 
 
-def _stft(node: Node) -> list[Partial]:
+def _infer_stft(node: Node) -> list[Partial]:
     """Return the type of an STFT's output.
 
     onnx infers nothing for a signal without a last axis for its real and imaginary parts.
     """
     signal, step, window, frame = node.input(0, 2), node.input(1), *map(node.optional, (2, 3))
     frames = bins = None
-    length = window.tensor.elements if window else _positive(frame)
+    length = window.tensor.elements if window else _get_positive(frame)
     if length:
         bins = length // 2 + 1 if node.integer("onesided", 1) else length
-        if hop := _positive(step):
+        if hop := _get_positive(step):
             frames = max((signal.shape[1] - length) // hop + 1, 0)
     return [Partial(signal.element_type, (signal.shape[0], frames, bins, 2))] * len(node.outputs)
 
 
-def _positive(value: Value | None) -> int | None:
+def _get_positive(value: Value | None) -> int | None:
     if value is None or value.data is None or value.data.size != 1 or value.data.dtype.kind != "i":
         return None
     return int(value.data.item()) if value.data.item() > 0 else None
 
 
 _RULES: dict[str, Callable[[Node], list[Partial]]] = {
-    "Range": _range,
-    "STFT": _stft,
-    "SplitToSequence": _not_a_tensor,
-    "GroupNormalization": _like_input,
-    "MeanVarianceNormalization": _like_input,
-    "SimplifiedLayerNormalization": _fused_norm,
-    "com.microsoft.SkipLayerNormalization": _fused_norm,
-    "com.microsoft.SkipSimplifiedLayerNormalization": _fused_norm,
-    "com.microsoft.FusedMatMul": _fused_matmul,
-    "com.microsoft.MatMulNBits": _packed_matmul,
+    "Range": _infer_range,
+    "STFT": _infer_stft,
+    "SplitToSequence": _infer_nothing,
+    "GroupNormalization": _infer_like_input,
+    "MeanVarianceNormalization": _infer_like_input,
+    "SimplifiedLayerNormalization": _infer_fused_norm,
+    "com.microsoft.SkipLayerNormalization": _infer_fused_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": _infer_fused_norm,
+    "com.microsoft.FusedMatMul": _infer_fused_matmul,
+    "com.microsoft.MatMulNBits": _infer_packed_matmul,
     **{
-        f"com.microsoft.{name}": _like_input
+        f"com.microsoft.{name}": _infer_like_input
         for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding")
     },
 }

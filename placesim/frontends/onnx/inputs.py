@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from placesim.errors import MissingSizesError, PlacesimError, located
-from placesim.frontends.onnx.values import Value, dtype_of, text
+from placesim.frontends.onnx.values import Value, check_text, dtype_of
 from placesim.ir import Tensor
 from placesim.ir.sizes import check_names, offer, offer_axes
 
@@ -14,7 +14,7 @@ _BATCH = "batch"
 
 def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
     """Return the size of each dynamic dimension of these inputs, and the names that set them."""
-    shapes = [_axes(info) for info in declared]
+    shapes = [_read_axes(info) for info in declared]
     names = list(dict.fromkeys(axis for shape in shapes for axis in shape if isinstance(axis, str)))
     leading = [] if _BATCH in names else [s[0] for s in shapes if s and isinstance(s[0], str)]
     accepted = [*names, _BATCH] if leading else names
@@ -33,24 +33,24 @@ def bind(declared: Sequence[Any], asked: Mapping[str, int]) -> tuple[dict[str, i
     return {name: sizes[name] for name in names}, accepted
 
 
-def value_of(info: Any, sizes: Mapping[str, int]) -> Value:
+def make_value(info: Any, sizes: Mapping[str, int]) -> Value:
     """Return the value of an input, at the sizes that `bind` gave."""
-    shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in _axes(info))
+    shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in _read_axes(info))
     element_type = info.type.tensor_type.elem_type
     with located(f"input '{info.name}'"):
         return Value(Tensor(info.name, shape, dtype_of(element_type)), element_type)
 
 
-def _axes(info: Any) -> list[int | str]:
+def _read_axes(info: Any) -> list[int | str]:
     """Return the size of each axis of an input, or its name where it has no size."""
-    name = text(info.name)
+    name = check_text(info.name)
     if not info.type.tensor_type.HasField("shape"):
         raise PlacesimError(f"input '{name}' is not a tensor of known rank. Export it with a shape")
-    return [_axis(dim, f"{name}.{i}") for i, dim in enumerate(info.type.tensor_type.shape.dim)]
+    return [_read_axis(dim, f"{name}.{i}") for i, dim in enumerate(info.type.tensor_type.shape.dim)]
 
 
-def _axis(dim: Any, place: str) -> int | str:
+def _read_axis(dim: Any, place: str) -> int | str:
     # Some exporters write -1 or '?' for a dimension without a name.
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
-    return place if dim.dim_param in ("", "?") else text(dim.dim_param)
+    return place if dim.dim_param in ("", "?") else check_text(dim.dim_param)

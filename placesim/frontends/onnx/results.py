@@ -18,17 +18,19 @@ from placesim.ir.tensor import check_rank
 DECLARED = "Shapes that cannot be inferred are taken from the file's value_info"
 
 
-def of(
+def infer_outputs(
     node: Node, declared: Mapping[str, Partial], evaluator: Evaluator, sizes: ModelSizes
 ) -> tuple[list[Value], str | None]:
     """Return a value for each output that is not left out, and a warning if the file shaped one."""
-    types, data, misfit = _worked_out(node, evaluator)
+    types, data, misfit = _infer_and_evaluate(node, evaluator)
     misfit |= any(value.after_misfit for value in node.given)
-    stated = {name: _stated(node, declared.get(name, Partial())) for name in node.outputs}
+    stated = {
+        name: _drop_traced_sizes(node, declared.get(name, Partial())) for name in node.outputs
+    }
     pairs = zip(node.outputs, types, strict=True)
     if not misfit and any(name and not merge(t, stated[name]).is_complete for name, t in pairs):
         node = sizes.with_numbers(node)
-        types, data, misfit = _worked_out(node, evaluator)
+        types, data, misfit = _infer_and_evaluate(node, evaluator)
     inherited = frozenset[str]().union(*(value.stand_ins for value in node.given))
     follows_stand_in = _follows_stand_in(node)
     found: list[Value] = []
@@ -37,9 +39,9 @@ def of(
         if not name:
             continue
         known = merge(inferred, stated[name])
-        element_type = known.element_type or _first(node).element_type
+        element_type = known.element_type or _find_first_input(node).element_type
         settled = stated[name].is_complete and known == stated[name]
-        shape, own = _filled_in(node, name, known, None if misfit else sizes)
+        shape, own = _fill_in_shape(node, name, known, None if misfit else sizes)
         in_doubt = follows_stand_in or (misfit and known.shape != shape)
         dynamic = bool(own) or (in_doubt and not settled)
         tensor = Tensor(name, shape, values.dtype_of(element_type), dynamic=dynamic)
@@ -57,11 +59,11 @@ def of(
         if settled and not inferred.is_complete and not misfit:
             warning = DECLARED
     if not any(value.guessed for value in found):
-        checks.after_inference(node, [value.tensor for value in found])
+        checks.check_outputs(node, [value.tensor for value in found])
     return found, warning
 
 
-def _stated(node: Node, declared: Partial) -> Partial:
+def _drop_traced_sizes(node: Node, declared: Partial) -> Partial:
     """Return the declared type of an output, without its sizes if the data decides them.
 
     Such sizes are only those of the run that the file was traced on.
@@ -71,7 +73,9 @@ def _stated(node: Node, declared: Partial) -> Partial:
     return replace(declared, shape=(None,) * len(declared.shape))
 
 
-def _worked_out(node: Node, evaluator: Evaluator) -> tuple[list[Partial], list[object], bool]:
+def _infer_and_evaluate(
+    node: Node, evaluator: Evaluator
+) -> tuple[list[Partial], list[object], bool]:
     """Return the outputs' types and contents, and whether stand-in inputs made the node misfit."""
     nothing: list[object] = [None] * len(node.outputs)
     try:
@@ -115,7 +119,7 @@ def merge(inferred: Partial, stated: Partial) -> Partial:
     return Partial(inferred.element_type or stated.element_type, shape)
 
 
-def _filled_in(
+def _fill_in_shape(
     node: Node, output: str, known: Partial, sizes: ModelSizes | None
 ) -> tuple[tuple[int, ...], frozenset[str]]:
     """Return an output's shape, and the names of its own stand-ins. Without `sizes`, none is named.
@@ -124,8 +128,8 @@ def _filled_in(
     """
     if known.shape is not None and None not in known.shape:
         return tuple(size or 0 for size in known.shape), frozenset()
-    like = _first(node).shape
-    axes = _kept_axes(node, output, known)
+    like = _find_first_input(node).shape
+    axes = _find_kept_axes(node, output, known)
     if axes is None:
         rank = sizes.given(sizes.name(output, "rank")) if sizes else None
         check_rank(rank or 0)
@@ -137,19 +141,19 @@ def _filled_in(
         if size is None and sizes:
             # All that Unique gives for each distinct value has one length.
             source = node.outputs[0] or output if node.key == "Unique" else output
-            at = _unique_axis(node) if node.key == "Unique" else axis
+            at = _get_unique_axis(node) if node.key == "Unique" else axis
             size, name = sizes.axis(node, source, at, like[axis])
             names.add(name)
         shape.append(like[axis] if size is None else size)
     return tuple(shape), frozenset(filter(None, names))
 
 
-def _kept_axes(node: Node, output: str, known: Partial) -> list[int | None] | None:
+def _find_kept_axes(node: Node, output: str, known: Partial) -> list[int | None] | None:
     """Return the known sizes, with those of the axes that the op is sure to leave alone."""
-    x = _first(node).shape
+    x = _find_first_input(node).shape
     if node.key == "Unique" and output != node.outputs[0]:
         has_axis = "axis" in node.attributes and x
-        inverse = x[_unique_axis(node)] if has_axis else node.input(0).tensor.elements
+        inverse = x[_get_unique_axis(node)] if has_axis else node.input(0).tensor.elements
         return [inverse if node.outputs.index(output) == 2 else None]
     if node.key in ("Compress", "Unique") and "axis" not in node.attributes:
         return [None]
@@ -168,11 +172,11 @@ def _kept_axes(node: Node, output: str, known: Partial) -> list[int | None] | No
     return [stated[at] if {at, at - len(x)} & set(changed) else n for at, n in enumerate(x)]
 
 
-def _unique_axis(node: Node) -> int:
+def _get_unique_axis(node: Node) -> int:
     return node.integer("axis", 0) % (len(node.input(0).shape) or 1)
 
 
-def _first(node: Node) -> Value:
+def _find_first_input(node: Node) -> Value:
     """Return the input that an output is taken to be like, which is no condition or trip count."""
     inputs = node.inputs[{"If": 1, "Loop": 2}.get(node.key, 0) :]
     given = [each for each in (*inputs, *node.captured) if each]

@@ -44,14 +44,14 @@ class ModelSizes(RunTimeSizes):
     def with_numbers(self, node: Node) -> Node:
         """Return the node with contents for the inputs that state its sizes, if all can be had."""
         inputs = list(node.inputs)
-        roles = vocabulary.roles(node)
+        roles = vocabulary.list_roles(node)
         missing = [at for at, each in enumerate(inputs) if each and each.data is None]
         missing = [at for at in missing if roles[at].startswith("=")]
         if not all(roles[at] in _SIZE_ROLES and _can_name(node.input(at)) for at in missing):
             return node
         for at in missing:
             place = f"the {roles[at][1:]} of {node.op_type} '{node.name}'"
-            inputs[at] = self._number(node.input(at), place) or inputs[at]
+            inputs[at] = self._resolve_number(node.input(at), place) or inputs[at]
         return replace(node, inputs=tuple(inputs))
 
     def axis(self, node: Node, output: str, axis: int, stand_in: int) -> tuple[int, str | None]:
@@ -59,7 +59,7 @@ class ModelSizes(RunTimeSizes):
         place = f"the shape of '{output}', from {node.op_type} '{node.name}'"
         most = None
         if node.key in SELECTING:
-            output = self._first_selection(node, output)
+            output = self._find_first_selection(node, output)
             place = f"how many results {node.op_type} '{node.name}' has"
             source = node.input(1 if node.key == "NonMaxSuppression" else 0)
             most = None if source.tensor.dynamic else source.tensor.elements
@@ -86,7 +86,7 @@ class ModelSizes(RunTimeSizes):
         escaped = self._escaped.union(*(each.stand_ins for each in outputs))
         return {self.name(output, 1) for output in self._masks.values()} & self._scattered - escaped
 
-    def _first_selection(self, node: Node, output: str) -> str:
+    def _find_first_selection(self, node: Node, output: str) -> str:
         """Return the output after which a selection's size is named.
 
         All NonZeros of one tensor have one size, so the first of them names it.
@@ -95,7 +95,7 @@ class ModelSizes(RunTimeSizes):
             return output
         return self._masks.setdefault(node.input(0), output)
 
-    def _number(self, value: Value, place: str) -> Value | None:
+    def _resolve_number(self, value: Value, place: str) -> Value | None:
         if value.data is not None:
             return value
         if value not in self._numbers:
@@ -116,7 +116,7 @@ class ModelSizes(RunTimeSizes):
         return self._numbers[value]
 
     def _evaluate(self, value: Value, producer: Node, place: str) -> Value | None:
-        inputs = tuple(each and self._number(each, place) for each in producer.inputs)
+        inputs = tuple(each and self._resolve_number(each, place) for each in producer.inputs)
         node = replace(producer, inputs=inputs)
         if len(node.given) < len(producer.given):
             return None
@@ -132,7 +132,7 @@ def is_size_arithmetic(node: Node) -> bool:
         node.key in _ARITHMETIC
         and len(node.outputs) == 1
         and all(_is_short_list(each) and _can_name(each) for each in node.given)
-        and _steps_back(node) < _MOST_STEPS_BACK
+        and _count_steps_back(node) < _MOST_STEPS_BACK
     )
 
 
@@ -149,7 +149,7 @@ def _can_name(value: Value) -> bool:
     return is_number and value.tensor.elements == 1 and not value.tensor.dynamic
 
 
-def _steps_back(node: Node) -> int:
+def _count_steps_back(node: Node) -> int:
     nodes, steps = [node], 0
     while nodes and steps < _MOST_STEPS_BACK:
         producers = (each.producer for one in nodes for each in one.given if each.producer)

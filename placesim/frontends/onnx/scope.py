@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from placesim.errors import PlacesimError
-from placesim.frontends.onnx.values import Value, text
+from placesim.frontends.onnx.values import Value, check_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Scope:
 
     def look_up(self, name: str) -> Value | None:
         """Return the value of a name, or None for one that is left out. An unknown name raises."""
-        if name and text(name) not in self.values:
+        if name and check_text(name) not in self.values:
             raise PlacesimError(
                 f"tensor '{name}' is no input, initializer or earlier node's output"
             )
@@ -46,12 +46,14 @@ class Scope:
 
     def full_name(self, name: str) -> str:
         """Return the name that a tensor has in the flat graph."""
-        return self.outer_names.get(name) or self.prefix + text(name)
+        return self.outer_names.get(name) or self.prefix + check_text(name)
 
     def attributes(self, proto: Any) -> dict[str, Any]:
         """Return a node's attributes, with references to the function's attributes resolved."""
         return {
-            text(each.name): self.arguments[each.ref_attr_name] if each.ref_attr_name else each
+            check_text(each.name): self.arguments[each.ref_attr_name]
+            if each.ref_attr_name
+            else each
             for each in proto.attribute
             if not each.ref_attr_name or each.ref_attr_name in self.arguments
         }
@@ -75,7 +77,7 @@ class Names:
 
 def domain_of(proto: Any) -> str:
     """Return the domain of a node, function or opset, with '' for the standard one."""
-    return "" if proto.domain == "ai.onnx" else text(proto.domain)
+    return "" if proto.domain == "ai.onnx" else check_text(proto.domain)
 
 
 def opsets_of(proto: Any) -> dict[str, int]:
@@ -83,17 +85,17 @@ def opsets_of(proto: Any) -> dict[str, int]:
     return {domain_of(each): each.version for each in proto.opset_import}
 
 
-def bodies(attributes: Iterable[Any]) -> list[Any]:
+def list_bodies(attributes: Iterable[Any]) -> list[Any]:
     """Return the graphs among these attributes."""
     return [
         body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)
     ]
 
 
-def names_read(graph: Any) -> Iterator[str]:
+def list_names_read(graph: Any) -> Iterator[str]:
     """Yield every tensor name that a graph, or one inside it, reads."""
     for proto in graph.node:
         yield from proto.input
-        for body in bodies(proto.attribute):
-            yield from names_read(body)
+        for body in list_bodies(proto.attribute):
+            yield from list_names_read(body)
     yield from (output.name for output in graph.output)

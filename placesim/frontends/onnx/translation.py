@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from placesim.errors import PlacesimError
-from placesim.frontends.onnx import inference, products, vocabulary
+from placesim.frontends.onnx import inference, op_dims, vocabulary
 from placesim.frontends.onnx.node import Node
-from placesim.frontends.onnx.values import Value, stored
+from placesim.frontends.onnx.values import Value, read_constant
 from placesim.frontends.spellings import canonicalise
 from placesim.ir import Attribute, Op, Tensor
 from placesim.ir.builder import CAPTURED, make_op
@@ -20,33 +20,35 @@ _SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
 _SPATIAL = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "InstanceNormalization")
 
 
-def operands(node: Node) -> list[tuple[str, Value]]:
+def list_operands(node: Node) -> list[tuple[str, Value]]:
     """Return the inputs whose values the op reads as it runs, each with its role."""
     return [
         (role.lstrip("="), value)
-        for role, value in zip(vocabulary.roles(node), node.inputs, strict=True)
+        for role, value in zip(vocabulary.list_roles(node), node.inputs, strict=True)
         if value and not role.startswith("-") and not _is_known_setting(role, value)
     ] + [(CAPTURED, value) for value in node.captured]
 
 
-def op_of(node: Node, outputs: Sequence[Tensor]) -> Op:
+def translate(node: Node, outputs: Sequence[Tensor]) -> Op:
     """Return the op of a node. It is an unknown op if stand-in shapes do not fit its operator."""
     try:
-        return _op(node, _operator(node, outputs), outputs)
+        return _build_op(node, _resolve_operator(node, outputs), outputs)
     except PlacesimError:
         if not node.guessed:
             raise
-        return _op(node, None, outputs)
+        return _build_op(node, None, outputs)
 
 
-def _op(node: Node, operator: str | None, outputs: Sequence[Tensor]) -> Op:
-    tensors = [(role, value.tensor) for role, value in operands(node)]
-    attrs, dims = _attrs(node, operator), None
+def _build_op(node: Node, operator: str | None, outputs: Sequence[Tensor]) -> Op:
+    tensors = [(role, value.tensor) for role, value in list_operands(node)]
+    attrs, dims = _collect_attrs(node, operator), None
     if operator:
         shapes = tuple((role, tensor.shape) for role, tensor in tensors)
         out = outputs[0].shape
-        dims = products.dims_of(node) or infer_dims(operator, shapes, attrs, out, node.guessed)
-    module = _module(node.name)
+        dims = op_dims.infer_node_dims(node) or infer_dims(
+            operator, shapes, attrs, out, node.guessed
+        )
+    module = _infer_module(node.name)
     return make_op(
         node.name,
         node.op_type,
@@ -56,19 +58,21 @@ def _op(node: Node, operator: str | None, outputs: Sequence[Tensor]) -> Op:
         attrs,
         dims=dims,
         module=module,
-        scalars=_fill_value(node) if operator == "fill" else None,
+        scalars=_read_fill_value(node) if operator == "fill" else None,
     )
 
 
-def _fill_value(node: Node) -> dict[str, Number]:
+def _read_fill_value(node: Node) -> dict[str, Number]:
     given = node.attributes.get("value")
     number = (
-        stored("value", given.t, "literal").tensor.scalar if given and given.t.data_type else 0.0
+        read_constant("value", given.t, "literal").tensor.scalar
+        if given and given.t.data_type
+        else 0.0
     )
     return {} if number is None else {"value": number}
 
 
-def _operator(node: Node, outputs: Sequence[Tensor]) -> str | None:
+def _resolve_operator(node: Node, outputs: Sequence[Tensor]) -> str | None:
     operator = vocabulary.OPERATOR_OF.get(node.key)
     if operator == "einsum" and len(node.given) != 2:
         if len(node.given) > 2:
@@ -91,16 +95,16 @@ def _is_known_setting(role: str, value: Value) -> bool:
     return role.startswith("=") and value.tensor.constant and value.data is not None
 
 
-def _attrs(node: Node, operator: str | None) -> dict[str, Attribute]:
+def _collect_attrs(node: Node, operator: str | None) -> dict[str, Attribute]:
     attrs = node.settings
-    for role, value in zip(vocabulary.roles(node), node.inputs, strict=True):
+    for role, value in zip(vocabulary.list_roles(node), node.inputs, strict=True):
         if value and _is_known_setting(role, value) and value.data.size:
             data = value.data
             attrs["pads" if role == "=pad" else role[1:]] = (
                 tuple(data.ravel().tolist()) if data.ndim else data.item()
             )
     if node.key in vocabulary.OPERATOR_OF and node.given:
-        attrs = attrs | _implied_axes(node, attrs)
+        attrs = attrs | _infer_default_axes(node, attrs)
         if operator and operator.startswith("reduce_") and node.key != "Einsum":
             attrs.setdefault("keepdims", 1)
     attrs = canonicalise(
@@ -113,7 +117,7 @@ def _attrs(node: Node, operator: str | None) -> dict[str, Attribute]:
     }
 
 
-def _implied_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribute]:
+def _infer_default_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribute]:
     """Return the axes that ONNX leaves to a default, which may not be MIL's."""
     axes = tuple(range(len(node.given[0].shape)))
     schema = inference.schema_of(node)
@@ -126,12 +130,12 @@ def _implied_axes(node: Node, attrs: dict[str, Attribute]) -> dict[str, Attribut
         return {"perm": axes[::-1]}
     if node.key in _SPATIAL:
         return {"axes": axes[2:]}
-    if node.key.startswith("Reduce") and not attrs.get("axes") and len(operands(node)) == 1:
+    if node.key.startswith("Reduce") and not attrs.get("axes") and len(list_operands(node)) == 1:
         return {"axes": () if attrs.get("noop_with_empty_axes") else axes}
     return {"axis": axis} if has_default else {}
 
 
-def _module(name: str) -> str | None:
+def _infer_module(name: str) -> str | None:
     """Return the module of a node, such as 'layer1.0.conv' for '/layer1/layer1.0/conv/Conv'.
 
     A part of the path is dropped where its child repeats it.

@@ -76,18 +76,18 @@ def can_hold(shape: Sequence[int], element_type: int) -> bool:
     return element_type in _PLAIN_TYPES and prod(size or 1 for size in shape) <= MAX_KNOWN_ELEMENTS
 
 
-def stored(name: str, proto: Any, origin: str) -> Value:
+def read_constant(name: str, proto: Any, origin: str) -> Value:
     """Return the constant in a TensorProto, or in a SparseTensorProto, which counts as dense."""
     dense = isinstance(proto, TensorProto)
     element_type = proto.data_type if dense else proto.values.data_type
     tensor = Tensor(name, tuple(proto.dims), dtype_of(element_type), constant=True)
-    data = _contents(proto) if dense else None
+    data = _read_contents(proto) if dense else None
     is_bf16 = dense and element_type == TensorProto.BFLOAT16
-    tensor = with_value(tensor, _bf16_contents(proto) if is_bf16 else data)
+    tensor = attach_value(tensor, _read_bf16_contents(proto) if is_bf16 else data)
     return Value(tensor, element_type, data, origin=origin)
 
 
-def with_value(tensor: Tensor, data: Any) -> Tensor:
+def attach_value(tensor: Tensor, data: Any) -> Tensor:
     """Return a constant with the array `data` as its value, if that is short or uniform."""
     if data is None or not data.size:
         return tensor
@@ -99,7 +99,7 @@ def with_value(tensor: Tensor, data: Any) -> Tensor:
     return replace(tensor, value=pack_value(flat.tolist(), tensor.elements, tensor.dtype))
 
 
-def text(name: str | bytes) -> str:
+def check_text(name: str | bytes) -> str:
     """Return a name from the file.
 
     Raise if it is not UTF-8, which protobuf shows by giving bytes.
@@ -109,7 +109,7 @@ def text(name: str | bytes) -> str:
     return name
 
 
-def _contents(proto: Any) -> Any:
+def _read_contents(proto: Any) -> Any:
     if proto.data_location == TensorProto.EXTERNAL or not can_hold(proto.dims, proto.data_type):
         return None
     try:
@@ -118,7 +118,7 @@ def _contents(proto: Any) -> Any:
         raise PlacesimError(f"its data does not fit its shape {format_shape(proto.dims)}") from None
 
 
-def _bf16_contents(proto: Any) -> Any:
+def _read_bf16_contents(proto: Any) -> Any:
     """Return a short bf16 tensor as fp32, whose upper half has the same bits, or else None."""
     if prod(proto.dims) > MAX_VALUE_ELEMENTS or len(proto.raw_data) % 2:
         return None

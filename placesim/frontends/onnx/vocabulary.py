@@ -151,18 +151,24 @@ _ROLES = {
 }
 
 
-def _in_full(names: str) -> str:
+def _expand_domain(names: str) -> str:
     return names.replace(":", "com.microsoft.")
 
 
 OPERATOR_OF = {
-    **operators.vocabulary({operator: _in_full(names) for operator, names in _OPERATORS.items()}),
+    **operators.vocabulary(
+        {operator: _expand_domain(names) for operator, names in _OPERATORS.items()}
+    ),
     **operators.vocabulary({name.lower(): name for name in _SAME_BUT_FOR_CASE.split()}),
 }
-_ROLES_OF = {key: roles.split() for roles, keys in _ROLES.items() for key in _in_full(keys).split()}
+_ROLES_OF = {
+    key: list_roles.split()
+    for list_roles, keys in _ROLES.items()
+    for key in _expand_domain(keys).split()
+}
 
 
-def roles(node: "Node") -> list[str]:
+def list_roles(node: "Node") -> list[str]:
     """Return the role of each of a node's inputs, with any '=' or '-' before it."""
     key = "Upsample" if node.key == "Resize" and node.opset < 11 else node.key
     listed = _ROLES_OF.get(key, ["x", "y"])

@@ -114,12 +114,12 @@ class Trace:
         )
 
 
-def pick_busiest(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[str, list[str]]:
+def choose_device(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[str, list[str]]:
     """Return the wanted or the busiest device, and a note if there are several.
 
     Devices work side by side, so their times are never added.
     """
-    totals = {device: sum(map(_measured_ms, ops)) for device, ops in runs.items()}
+    totals = {device: sum(map(_get_measured_ms, ops)) for device, ops in runs.items()}
     device = wanted or max(runs, key=lambda each: (totals[each], len(runs[each])))
     if device not in runs:
         raise PlacesimError(f"--model: {unknown_name('device', device, sorted(runs))}")
@@ -131,7 +131,7 @@ def pick_busiest(runs: Mapping[str, Sequence[Op]], wanted: str | None) -> tuple[
     return device, [note] if len(runs) > 1 else []
 
 
-def _measured_ms(op: Op) -> float:
+def _get_measured_ms(op: Op) -> float:
     return (op.recorded and op.recorded.measured_ms) or 0.0
 
 
@@ -157,7 +157,7 @@ def report_cut(row: int | None) -> Iterator[Uncounted]:
     return skipped_rows.report_cut(f"row {row}" if row else None)
 
 
-def on_device(
+def filter_by_device(
     faults: Iterable[Fault], devices: Mapping[int, str], wanted: str | None
 ) -> list[Fault]:
     """Return the faults that may be of the wanted device. `devices` has each row's, by its number.

@@ -64,9 +64,11 @@ def op_of(
     if not (inputs or outputs):
         raise PlacesimError("it has no shapes")
     shapes = [shape for shape, _ in inputs]
-    roles = _roles(operator, kind, shapes)
-    attrs = _attrs(kind, operator, dict(zip(roles, shapes, strict=True)))
-    outputs = outputs or [(_result(op_type, operator, kind, shapes, attrs, stride), inputs[0][1])]
+    roles = _assign_roles(operator, kind, shapes)
+    attrs = _infer_attrs(kind, operator, dict(zip(roles, shapes, strict=True)))
+    outputs = outputs or [
+        (_infer_result_shape(op_type, operator, kind, shapes, attrs, stride), inputs[0][1])
+    ]
     results = [Tensor(f"{name}:out{at}", *typed) for at, typed in enumerate(outputs)]
     if kind == "reduce" and shapes and len(shapes[0]) == len(results[0].shape):
         sizes = enumerate(zip(shapes[0], results[0].shape, strict=True))
@@ -77,13 +79,13 @@ def op_of(
     ]
     op = make_op(name, op_type, operator, operands, results, attrs)
     if kind == "matmul" and operator != "einsum":
-        expected = _result(op_type, operator, kind, shapes, attrs, stride)
+        expected = _infer_result_shape(op_type, operator, kind, shapes, attrs, stride)
         if prod(expected) != results[0].elements:
             raise PlacesimError(f"its inputs make an output of {format_shape(expected)}")
     return op
 
 
-def _roles(operator: str | None, kind: str, shapes: Sequence[Shape]) -> list[str]:
+def _assign_roles(operator: str | None, kind: str, shapes: Sequence[Shape]) -> list[str]:
     known: Sequence[str] = ("x", "y")
     if kind == "conv" or operator == "linear":
         known = ("x", "weight")
@@ -105,7 +107,7 @@ def _is_constant(kind: str, position: int, role: str, shapes: Sequence[Shape]) -
     return role == "weight" or is_matrix or is_bias or (is_small and kind != "copy")
 
 
-def _attrs(kind: str, operator: str | None, shapes: dict[str, Shape]) -> dict[str, Attribute]:
+def _infer_attrs(kind: str, operator: str | None, shapes: dict[str, Shape]) -> dict[str, Attribute]:
     x, other = shapes.get("x", ()), shapes.get("weight") or shapes.get("y", ())
     if kind == "conv" and operator != "conv_transpose":
         if len(x) < 3 or len(other) != len(x) or not other[1] or x[1] % other[1]:
@@ -120,7 +122,7 @@ def _attrs(kind: str, operator: str | None, shapes: dict[str, Shape]) -> dict[st
     return {}
 
 
-def _result(
+def _infer_result_shape(
     op_type: str,
     operator: str | None,
     kind: str,

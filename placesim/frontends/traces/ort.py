@@ -45,7 +45,7 @@ def trace_of(name: str, events: Iterable[Any]) -> Trace:
         if args.get("op_name") in _CONTAINERS:  # Its time is that of the nodes inside it.
             continue
         try:
-            op = _op(label if names[label] == 1 else f"{label}#{number}", args)
+            op = _build_op(label if names[label] == 1 else f"{label}#{number}", args)
         except PlacesimError as error:
             unusable.append((number, f"{label}: {error}"))
             continue
@@ -99,12 +99,12 @@ def _report_loop(number: int, label: str) -> Uncounted:
     )
 
 
-def _op(name: str, args: Mapping[str, Any]) -> Op:
-    inputs, outputs = (_tensors(args.get(f"{end}_type_shape")) for end in ("input", "output"))
+def _build_op(name: str, args: Mapping[str, Any]) -> Op:
+    inputs, outputs = (_parse_tensors(args.get(f"{end}_type_shape")) for end in ("input", "output"))
     return ops.as_profiled(name, str(args.get("op_name", "")), inputs, outputs)
 
 
-def _tensors(listed: Any) -> list[ops.Typed]:
+def _parse_tensors(listed: Any) -> list[ops.Typed]:
     if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
         raise PlacesimError("it has no shapes. A newer ONNX Runtime records them")
     found = []

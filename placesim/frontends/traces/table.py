@@ -52,14 +52,14 @@ def read(source: Source) -> Trace:
 def trace_of(name: str, text: str) -> Trace:
     """Parse a table of timings. A row that cannot be read is set aside with the cause."""
     kept = [line for line in text.split("\n") if not line.startswith("#")]
-    header = _header(lines := iter(kept))
+    header = _find_header(lines := iter(kept))
     every = list(cells.number_rows(cells.records(list(lines), header.delimiter, header.given)))
     width, cut_row = len(header.columns), None
     body = "\n".join([*kept, ""] if text.rpartition("\n")[2].startswith("#") else kept)
     if cells.is_cut(body, [given for _, given in every], header.delimiter, width, by_hand=True):
         cut_row, _ = every.pop()
     table = [(number, given) for number, given in every if not _is_remark(header, given)]
-    records = [(f"row {number}", _record(header, given)) for number, given in table]
+    records = [(f"row {number}", _label_cells(header, given)) for number, given in table]
     normalise_numbers(records, header.delimiter, decimal=["time"], whole=["stride"])
     rows, bad, taken = list[Row](), list[Fault](), set[str]()
     workloads: dict[int, str] = {}
@@ -69,7 +69,7 @@ def trace_of(name: str, text: str) -> Trace:
                 raise PlacesimError(
                     "it has more cells than the header. Quote a cell that holds commas"
                 )
-            rows.append(_row(number, record, header.unit, taken))
+            rows.append(_parse_row(number, record, header.unit, taken))
         except PlacesimError as error:
             bad.append((number, str(error)))
             if len(given) == width and "workload" in record:
@@ -81,7 +81,7 @@ def trace_of(name: str, text: str) -> Trace:
         "timing-table",
         tuple(rows),
         tuple(bad),
-        notes=(*_notes(header), *cells.note_remarks(len(every) - len(table))),
+        notes=(*_list_notes(header), *cells.note_remarks(len(every) - len(table))),
         cut_row=cut_row,
         workloads=workloads,
     )
@@ -89,7 +89,7 @@ def trace_of(name: str, text: str) -> Trace:
 
 def _is_remark(header: _Header, given: list[str]) -> bool:
     """Return whether a row is a title or a total. A row with shapes is neither, even 'sum'."""
-    return cells.is_remark(given) and "input_shapes" not in _record(header, given)
+    return cells.is_remark(given) and "input_shapes" not in _label_cells(header, given)
 
 
 def write(rows: Iterable[Row]) -> str:
@@ -99,44 +99,49 @@ def write(rows: Iterable[Row]) -> str:
     table.writerow(("workload", "op", "input_shapes", "output_shapes", "dtype", "time_us"))
     for row in rows:
         if isinstance(op := row.subject, Op):
-            shapes, dtype = (_shapes(op.inputs), _shapes(op.outputs)), op.outputs[0].dtype
+            shapes, dtype = (
+                (_format_shapes(op.inputs), _format_shapes(op.outputs)),
+                op.outputs[0].dtype,
+            )
             table.writerow((row.workload, op.type, *shapes, dtype, f"{row.time_ms * 1e3:.6g}"))
     return text.getvalue()
 
 
-def _notes(header: _Header) -> Iterator[str]:
+def _list_notes(header: _Header) -> Iterator[str]:
     if header.unread:
         yield f"Columns that are not read: {', '.join(header.unread)}."
     if "op" in header.columns and "dtype" not in header.columns:
         yield f"There is no column dtype, so every tensor is taken as {_DTYPE}."
 
 
-def _shapes(tensors: Iterable[Tensor]) -> str:
+def _format_shapes(tensors: Iterable[Tensor]) -> str:
     return ";".join("x".join(map(str, tensor.shape or (1,))) for tensor in tensors)
 
 
-def _header(remaining: Iterator[str]) -> _Header:
+def _find_header(remaining: Iterator[str]) -> _Header:
     faults = [
         PlacesimError("no line is a header with the columns op, input_shapes, dtype and time_ms")
     ]
     for line in remaining:
         for delimiter in cells.DELIMITERS if len(line) <= _LONGEST_HEADER else ():
             given = cells.split(line, delimiter)
-            if len(given) > 1 and {"op", "plan"} & {_COLUMN_OF.get(_name(c)) for c in given}:
+            if len(given) > 1 and {"op", "plan"} & {
+                _COLUMN_OF.get(_normalise_heading(c)) for c in given
+            }:
                 try:
-                    return _checked(delimiter, given)
+                    return _parse_header(delimiter, given)
                 except PlacesimError as error:  # It may be a title, with the header still to come.
                     faults.append(error)
     raise faults[min(1, len(faults) - 1)]
 
 
-def _name(cell: str) -> str:
+def _normalise_heading(cell: str) -> str:
     """Normalise a column's name, taking 'InputShapes' and 'timeMs' for two words each."""
     return cells.heading(re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", cell))
 
 
-def _checked(delimiter: str, given: list[str]) -> _Header:
-    names = list(map(_name, given))
+def _parse_header(delimiter: str, given: list[str]) -> _Header:
+    names = list(map(_normalise_heading, given))
     time = next((name for name in _TIME_COLUMNS if name in names), None)
     if time is None:
         raise PlacesimError(
@@ -152,13 +157,13 @@ def _checked(delimiter: str, given: list[str]) -> _Header:
     return _Header(delimiter, given, columns, _TIME_COLUMNS[time], tuple(unread))
 
 
-def _record(header: _Header, given: list[str]) -> dict[str, str]:
+def _label_cells(header: _Header, given: list[str]) -> dict[str, str]:
     pairs = zip(header.columns, given, strict=False)
     usual = {} if "dtype" in header.columns else {"dtype": _DTYPE}
     return usual | {column: cell for column, cell in pairs if cell}
 
 
-def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> Row:
+def _parse_row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> Row:
     time_ms, host = (
         values.parse_time_ms(record.get("time", ""), unit),
         record.get("host", "").lower(),
@@ -174,7 +179,7 @@ def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> 
         number,
         name,
         time_ms,
-        record.get("plan") or _op(unique, record),
+        record.get("plan") or _build_op(unique, record),
         dims=values.parse_dims(record.get("dims", "")),
         workload=record.get("workload") or record.get("plan", ""),
         device=match_name(record.get("device", "").lower(), _DEVICES) or None,
@@ -183,7 +188,7 @@ def _row(number: int, record: Mapping[str, str], unit: str, taken: set[str]) -> 
     )
 
 
-def _op(name: str, record: Mapping[str, str]) -> Op:
+def _build_op(name: str, record: Mapping[str, str]) -> Op:
     for column in ("input_shapes", "dtype"):
         if column not in record:
             raise PlacesimError(f"its {column} is missing")

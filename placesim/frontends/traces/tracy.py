@@ -18,9 +18,9 @@ from placesim.frontends.traces import (
     Fault,
     Row,
     Trace,
+    choose_device,
     describe_faults,
-    on_device,
-    pick_busiest,
+    filter_by_device,
     report_cut,
     report_skipped,
     values,
@@ -128,13 +128,13 @@ _MOST_TENSORS = 64
 
 def read(source: Source) -> Trace:
     """Read every timed kernel as a row, and one device's kernels as the run."""
-    table = _table(source.text)
-    records = [(n, cells, cells.get("OP TYPE", "").lower()) for n, cells in _records(table)]
+    table = _parse_table(source.text)
+    records = [(n, cells, cells.get("OP TYPE", "").lower()) for n, cells in _read_records(table)]
     kernels = [(number, cells) for number, cells, kind in records if kind not in _HOST_TYPES]
     others = Counter(kind for _, _, kind in records if kind in _HOST_TYPES)
     if not kernels:
         raise PlacesimError("no row is a kernel on the device, of OP TYPE tt_dnn_device")
-    chip = _architecture([cells for _, cells in kernels])
+    chip = _identify_architecture([cells for _, cells in kernels])
     rows, bad, untimed = list[Row](), list[Fault](), list[Fault]()
     runs: dict[str, list[Op]] = defaultdict(list)
     devices = {
@@ -144,7 +144,7 @@ def read(source: Source) -> Trace:
         try:
             if cells.get("OP TYPE", "tt_dnn_device").lower() != "tt_dnn_device":
                 raise PlacesimError(f"its OP TYPE '{cells['OP TYPE']}' is not one of Tracy's")
-            op, time_ms = _op_of(number, cells), _time_ms(cells)
+            op, time_ms = _build_op(number, cells), _parse_time_ms(cells)
         except PlacesimError as error:
             if number != table.cut_row:
                 bad.append((number, str(error)))
@@ -164,7 +164,7 @@ def read(source: Source) -> Trace:
         notes.append(f"There is no {' or '.join(lacking)}, so TT-NN's defaults are taken.")
     notes += table.notes
     known = {number: device for number, device in devices.items() if device in runs}
-    skipped = report_skipped(on_device(bad, known, source.model))
+    skipped = report_skipped(filter_by_device(bad, known, source.model))
     fallbacks = (
         (number, f"{cells.get('OP CODE', 'it')} ran on the host, and has no device time")
         for number, cells, kind in records
@@ -172,7 +172,7 @@ def read(source: Source) -> Trace:
     )
     on_host = report_skipped(fallbacks, "Delete each such row if it is no part of the model.")
     run = replace(
-        _run(source, runs, chip, notes),
+        _build_run(source, runs, chip, notes),
         cut_off=table.cut_row is not None,
         uncounted=(*report_cut(table.cut_row), *skipped, *on_host),
     )
@@ -188,14 +188,14 @@ def read(source: Source) -> Trace:
     )
 
 
-def _table(text: str) -> ProfilerTable:
+def _parse_table(text: str) -> ProfilerTable:
     header = _HEADER.search(text)
     if not header:
         raise PlacesimError("no line is a header with the columns OP CODE and OP TYPE")
     return ProfilerTable(text, header)
 
 
-def _records(table: ProfilerTable) -> Iterator[tuple[int, Cells]]:
+def _read_records(table: ProfilerTable) -> Iterator[tuple[int, Cells]]:
     outputs = (at for at, key in enumerate(table.columns) if key.startswith("OUTPUT 0"))
     needed, records = (
         max([table.columns.index(_TIME) if _TIME in table.columns else 0, *outputs]),
@@ -213,7 +213,7 @@ def _records(table: ProfilerTable) -> Iterator[tuple[int, Cells]]:
     return ((number, cells) for (number, _), (_, cells) in zip(table.rows, records, strict=True))
 
 
-def _time_ms(cells: Cells) -> float | None:
+def _parse_time_ms(cells: Cells) -> float | None:
     if _TIME not in cells:
         return None
     if (time_ms := values.parse_time_ms(cells[_TIME], "ns")) > _LONGEST_MS:
@@ -223,7 +223,7 @@ def _time_ms(cells: Cells) -> float | None:
     return time_ms
 
 
-def _architecture(kernels: Sequence[Cells]) -> str | None:
+def _identify_architecture(kernels: Sequence[Cells]) -> str | None:
     """Return the chip's architecture as the file names it, or in an older file from its clock."""
     if named := next((cells["DEVICE ARCH"] for cells in kernels if "DEVICE ARCH" in cells), None):
         return named.lower().removesuffix("_b0")
@@ -238,13 +238,17 @@ def _architecture(kernels: Sequence[Cells]) -> str | None:
     return next((name for name, (low, high) in _CLOCKS_GHZ.items() if low < clock < high), None)
 
 
-def _run(
+def _build_run(
     source: Source, runs: Mapping[str, list[Op]], chip: str | None, notes: Sequence[str]
 ) -> Graph:
-    device, picked = pick_busiest(runs, source.model)
-    notes = ["This trace lists kernels as they ran, with no edges between them.", *notes, *picked]
+    device, device_notes = choose_device(runs, source.model)
+    notes = [
+        "This trace lists kernels as they ran, with no edges between them.",
+        *notes,
+        *device_notes,
+    ]
     warnings = []
-    if (passes := _passes(runs[device])) > 1:
+    if (passes := _count_passes(runs[device])) > 1:
         repeats = f"The same kernels come {passes} times over, and all of them count."
         warnings.append(f"{repeats} If these are passes of one model, divide by {passes}.")
     return Graph(
@@ -259,13 +263,13 @@ def _run(
     )
 
 
-def _passes(ops: Sequence[Op]) -> int:
+def _count_passes(ops: Sequence[Op]) -> int:
     calls = [(op.type, [(each.shape, each.dtype, each.layout) for each in op.inputs]) for op in ops]
     counts = range(min(_MOST_PASSES, len(calls) // _LEAST_PASS), 1, -1)
     return next((n for n in counts if calls == calls[: len(calls) // n] * n), 1)
 
 
-def _op_of(number: int, cells: Mapping[str, str]) -> Op:
+def _build_op(number: int, cells: Mapping[str, str]) -> Op:
     """Build the op of a row, with its layouts and the settings that its time depends on.
 
     The column ATTRIBUTES is C++ text, which is read only by patterns.
@@ -273,12 +277,12 @@ def _op_of(number: int, cells: Mapping[str, str]) -> Op:
     if "OP CODE" not in cells or "CUT OFF" in cells:
         raise PlacesimError("it is cut off, or has no OP CODE")
     code, text = cells["OP CODE"].rpartition("::")[2], cells.get("ATTRIBUTES", "")
-    name, kernel = f"{code}@{number}", _kernel_name(code)
-    inputs, outputs = (list(_tensors(cells, side, name)) for side in ("INPUT", "OUTPUT"))
+    name, kernel = f"{code}@{number}", _shorten_kernel_name(code)
+    inputs, outputs = (list(_parse_tensors(cells, side, name)) for side in ("INPUT", "OUTPUT"))
     if not (inputs or outputs):
         raise PlacesimError("it has no shapes")
-    attrs: dict[str, Attribute] = {"kernel_name": kernel, **dict(_settings(cells, text))}
-    node = Node(name, code, inputs, outputs, attrs, operator=_operator(kernel, text))
+    attrs: dict[str, Attribute] = {"kernel_name": kernel, **dict(_parse_settings(cells, text))}
+    node = Node(name, code, inputs, outputs, attrs, operator=_resolve_operator(kernel, text))
     if outputs and (shard := _SHARD.search(text)):
         _set_shard_grid(node, int(shard[1]), int(shard[2]))
     kind = KIND_OF.get(node.operator or "")
@@ -291,13 +295,13 @@ def _op_of(number: int, cells: Mapping[str, str]) -> Op:
     return node.op()
 
 
-def _kernel_name(code: str) -> str:
+def _shorten_kernel_name(code: str) -> str:
     """Return a kernel's short name: 'nlp_concat_heads' for 'NLPConcatHeadsDeviceOperation'."""
     bare = re.sub(r"(?:Device)?Op(?:eration)?$", "", code)
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", bare).lower()
 
 
-def _operator(kernel: str, text: str) -> str | None:
+def _resolve_operator(kernel: str, text: str) -> str | None:
     operator = _OPERATOR_OF.get(kernel)
     if operator == "elementwise":  # Of a chain of functions, the costliest names it.
         named = [_OPERATOR_OF.get(each.lower(), operator) for each in _FUNCTION.findall(text)]
@@ -309,7 +313,7 @@ def _operator(kernel: str, text: str) -> str | None:
     return operator or next((each for part, each in _PARTS.items() if part in kernel), None)
 
 
-def _settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, Attribute]]:
+def _parse_settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, Attribute]]:
     if (cores := _SIZE.fullmatch(cells.get("CORE COUNT", ""))) and int(cores[1]):
         yield "core_count", int(cores[1])
     if "MATH FIDELITY" in cells:
@@ -327,10 +331,10 @@ def _settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, Attrib
             yield key, tuple(map(int, found.groups()))
     if functions := re.findall(r"UnaryOpType::(\w+)", text):
         yield "functions", tuple(map(str.lower, functions))
-    yield from tenstorrent.matmul_program(text).items()
+    yield from tenstorrent.parse_matmul_program(text).items()
 
 
-def _tensors(cells: Mapping[str, str], side: str, name: str) -> Iterator[Tensor]:
+def _parse_tensors(cells: Mapping[str, str], side: str, name: str) -> Iterator[Tensor]:
     for at in range(_MOST_TENSORS):
         key = f"{side} {at}"
         given = [cells.get(f"{key} {a} PAD LOGICAL") or cells.get(f"{key} {a}") for a in "WZYX"]
@@ -376,7 +380,7 @@ def _set_conv_dims(node: Node) -> None:
     """Set a conv's dimensions from its sliding window, since its input is the halo's output."""
     if "input_height" not in node.attrs:
         raise PlacesimError("its ATTRIBUTES have no sliding_window_config")
-    node.dims = tenstorrent.flattened_conv(node, transposed=False, is_padded=True)
+    node.dims = tenstorrent.infer_flattened_conv_dims(node, transposed=False, is_padded=True)
 
 
 def _set_matmul_dims(node: Node) -> None:

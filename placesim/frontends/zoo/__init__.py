@@ -27,7 +27,7 @@ class Model:
     """The number of ops, if the graph is op for op a Core ML export that a plan can match."""
 
 
-def _models() -> Iterator[tuple[str, Model]]:
+def _list_models() -> Iterator[tuple[str, Model]]:
     for depth in vision.RESNETS:
         yield f"resnet{depth}", Model(f"ResNet-{depth}", vision.DIMS, partial(vision.resnet, depth))
     yield "mobilenet-v2", Model("MobileNetV2", vision.DIMS, vision.mobilenet_v2)
@@ -46,7 +46,7 @@ def _models() -> Iterator[tuple[str, Model]]:
         )
 
 
-MODELS = dict(_models())
+MODELS = dict(_list_models())
 _ALIASES = {
     "bert": "bert-base",
     "llama": "llama-3.2-1b-prefill",
@@ -57,7 +57,7 @@ _ALIASES = {
 
 def build(name: str, dims: Mapping[str, int]) -> Graph:
     """Return the graph of a built-in model, with `dims` in place of its defaults."""
-    name = _full_name(name)
+    name = _resolve_name(name)
     model = MODELS[name]
     offer(dims, model.dims)
     for key, size in dims.items():
@@ -74,16 +74,16 @@ def build(name: str, dims: Mapping[str, int]) -> Graph:
     return evolve(graph, notes=(note, *graph.notes), format="zoo")
 
 
-def _full_name(name: str) -> str:
+def _resolve_name(name: str) -> str:
     if name in MODELS:
         return name
     for spelling in (*MODELS, *_ALIASES):
-        if _bare(spelling) == _bare(name):
+        if _normalise_name(spelling) == _normalise_name(name):
             return _ALIASES.get(spelling, spelling)
     raise PlacesimError(
         f"{unknown_name('zoo model', name, MODELS)} There are: {', '.join(MODELS)}."
     )
 
 
-def _bare(name: str) -> str:
+def _normalise_name(name: str) -> str:
     return re.sub(r"[-_.]", "", name.lower())

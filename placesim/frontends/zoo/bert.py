@@ -34,39 +34,43 @@ def encoder(
 
     def build(numbers: Sequence[int]) -> Graph:
         net = Net()
-        x = _embeddings(net, (batch, seq), width, vocab, positions)
+        x = _add_embeddings(net, (batch, seq), width, vocab, positions)
         mask = net.input(Tensor("attention_mask", (batch, 1, 1, seq), "fp16"))
         for index in numbers:
-            x = _layer(net, f"encoder.layer.{index}", x, mask, heads, ffn)
+            x = _add_layer(net, f"encoder.layer.{index}", x, mask, heads, ffn)
         pooled = net.linear("pooler.dense", net.token("pooler:first", x, 0), width)
         return net.graph(name, [x, net.op("pooler.activation", "tanh", {"x": pooled})])
 
     return stack_layers(layers, build)
 
 
-def _embeddings(net: Net, shape: tuple[int, int], width: int, vocab: int, positions: int) -> Tensor:
-    def looked_up(module: str, ids: str, rows: int) -> Tensor:
+def _add_embeddings(
+    net: Net, shape: tuple[int, int], width: int, vocab: int, positions: int
+) -> Tensor:
+    def look_up(module: str, ids: str, rows: int) -> Tensor:
         table = net.weight(f"{module}.weight", rows, width)
         return net.embedding(module, table, net.input(Tensor(ids, shape, "int32")))
 
-    words = looked_up("embeddings.word_embeddings", "input_ids", vocab)
-    types = looked_up("embeddings.token_type_embeddings", "token_type_ids", _TOKEN_TYPES)
+    words = look_up("embeddings.word_embeddings", "input_ids", vocab)
+    types = look_up("embeddings.token_type_embeddings", "token_type_ids", _TOKEN_TYPES)
     table = net.weight("embeddings.position_embeddings.weight", positions, width)
     x = net.sum("embeddings:add_types", words, types)
     x = net.sum("embeddings:add_positions", x, constant(f"{table.name}:used", shape[1], width))
     return net.layer_norm("embeddings.LayerNorm", x)
 
 
-def _layer(net: Net, name: str, x: Tensor, mask: Tensor, heads: int, ffn: int) -> Tensor:
+def _add_layer(net: Net, name: str, x: Tensor, mask: Tensor, heads: int, ffn: int) -> Tensor:
     module, depth = f"{name}.attention.self", x.shape[-1] // heads
     roles = ("query", "key", "value")
     operands = {role: net.heads(f"{module}.{role}", x, heads, depth) for role in roles}
     y = net.attention(module, operands | {"attn_mask": mask})
-    x = _output(net, f"{name}.attention.output", y, x)
+    x = _add_output(net, f"{name}.attention.output", y, x)
     y = net.linear(f"{name}.intermediate.dense", x, ffn)
-    return _output(net, f"{name}.output", net.op(f"{name}.intermediate:gelu", "gelu", {"x": y}), x)
+    return _add_output(
+        net, f"{name}.output", net.op(f"{name}.intermediate:gelu", "gelu", {"x": y}), x
+    )
 
 
-def _output(net: Net, name: str, x: Tensor, residual: Tensor) -> Tensor:
+def _add_output(net: Net, name: str, x: Tensor, residual: Tensor) -> Tensor:
     x = net.linear(f"{name}.dense", x, residual.shape[-1])
     return net.layer_norm(f"{name}.LayerNorm", net.sum(f"{name}:add", x, residual))

@@ -50,7 +50,7 @@ def decoder(
         table = net.weight("model.embed_tokens.weight", vocab, width)
         x = net.embedding("model.embed_tokens", table, ids)
         for index in numbers:
-            x = _layer(net, f"model.layers.{index}", x, attention, ffn)
+            x = _add_layer(net, f"model.layers.{index}", x, attention, ffn)
         x = net.rms_norm("model.norm", x)
         if context is None:
             x = net.token("lm_head:last", x, seq - 1)
@@ -92,9 +92,9 @@ class _Attention:
         if seq > self.context:
             raise PlacesimError(f"seq={seq} does not fit a cache of context={self.context}")
         self.angles = {
-            role: self._input(role, batch, 1, seq, self.depth) for role in ("cos", "sin")
+            role: self._add_input(role, batch, 1, seq, self.depth) for role in ("cos", "sin")
         }
-        self.mask = {"attn_mask": self._input("attention_mask", batch, 1, seq, self.context)}
+        self.mask = {"attn_mask": self._add_input("attention_mask", batch, 1, seq, self.context)}
 
     def __call__(self, name: str, x: Tensor) -> Tensor:
         # Keys and values keep their own number of heads, so a group reads its cache once.
@@ -103,28 +103,28 @@ class _Attention:
             for part, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads))
         )
         operands = {
-            "query": self._rotated(f"{name}:rotate_query", query),
-            "key": self._cached(f"{name}:key", self._rotated(f"{name}:rotate_key", key)),
-            "value": self._cached(f"{name}:value", value),
+            "query": self._rotate(f"{name}:rotate_query", query),
+            "key": self._write_cache(f"{name}:key", self._rotate(f"{name}:rotate_key", key)),
+            "value": self._write_cache(f"{name}:value", value),
         }
         y = self.net.attention(name, operands | self.mask, is_causal=not self.mask)
         return self.net.linear(f"{name}.o_proj", y, x.shape[-1], bias=False)
 
-    def _input(self, name: str, *shape: int) -> Tensor:
+    def _add_input(self, name: str, *shape: int) -> Tensor:
         return self.net.input(Tensor(name, shape, "fp16"))
 
-    def _rotated(self, name: str, x: Tensor) -> Tensor:
+    def _rotate(self, name: str, x: Tensor) -> Tensor:
         return self.net.op(name, "rotary_embedding", {"x": x} | self.angles)
 
-    def _cached(self, name: str, new: Tensor) -> Tensor:
+    def _write_cache(self, name: str, new: Tensor) -> Tensor:
         if self.context is not None:
-            cache = self._input(f"{name}_cache", *new.shape[:2], self.context, self.depth)
+            cache = self._add_input(f"{name}_cache", *new.shape[:2], self.context, self.depth)
             new = self.net.op(f"{name}_update", "cache_update", {"x": cache, "update": new}, axis=2)
         self.caches.append(new)
         return new
 
 
-def _layer(net: Net, name: str, x: Tensor, attention: _Attention, ffn: int) -> Tensor:
+def _add_layer(net: Net, name: str, x: Tensor, attention: _Attention, ffn: int) -> Tensor:
     y = attention(f"{name}.self_attn", net.rms_norm(f"{name}.input_layernorm", x))
     x = net.sum(f"{name}:add_attention", x, y)
     y = net.rms_norm(f"{name}.post_attention_layernorm", x)

@@ -70,11 +70,11 @@ class Net(Builder):
         """Add a square convolution without bias."""
         weight = self.weight(f"{name}.weight", channels, x.shape[1] // groups, kernel, kernel)
         operands = {"x": x, "weight": weight}
-        return self._windowed(name, "conv", operands, channels, kernel, stride, groups=groups)
+        return self._add_window_op(name, "conv", operands, channels, kernel, stride, groups=groups)
 
     def max_pool(self, name: str, x: Tensor, kernel: int, stride: int) -> Tensor:
         """Add a square max pool."""
-        return self._windowed(
+        return self._add_window_op(
             name, "max_pool", {"x": x}, x.shape[1], kernel, stride, kernel_sizes=(kernel, kernel)
         )
 
@@ -85,11 +85,13 @@ class Net(Builder):
             "mean": constant(f"{name}.running_mean", x.shape[1]),
             "variance": constant(f"{name}.running_var", x.shape[1]),
         }
-        return self.op(name, "batch_norm", operands | self._affine(name, x.shape[1]))
+        return self.op(name, "batch_norm", operands | self._declare_affine(name, x.shape[1]))
 
     def layer_norm(self, name: str, x: Tensor) -> Tensor:
         """Add a layer norm over the last axis."""
-        return self.op(name, "layer_norm", {"x": x} | self._affine(name, x.shape[-1]), axes=(-1,))
+        return self.op(
+            name, "layer_norm", {"x": x} | self._declare_affine(name, x.shape[-1]), axes=(-1,)
+        )
 
     def rms_norm(self, name: str, x: Tensor) -> Tensor:
         """Add an RMS norm over the last axis."""
@@ -119,24 +121,24 @@ class Net(Builder):
         batch, length, _ = x.shape
         x = self.linear(name, x, heads * depth, bias)
         x = self.op(f"{name}:split", "reshape", {"x": x}, (batch, length, heads, depth))
-        return self._swapped(f"{name}:heads", x)
+        return self._swap_heads(f"{name}:heads", x)
 
     def attention(self, module: str, operands: Mapping[str, Tensor], **attrs: Attribute) -> Tensor:
         """Add an attention, with its heads merged into [batch, positions, width]."""
         x = self.op(f"{module}:attend", "scaled_dot_product_attention", operands, None, **attrs)
         batch, heads, length, depth = x.shape
-        x = self._swapped(f"{module}:positions", x)
+        x = self._swap_heads(f"{module}:positions", x)
         return self.op(f"{module}:merge", "reshape", {"x": x}, (batch, length, heads * depth))
 
-    def _affine(self, name: str, width: int) -> dict[str, Tensor]:
+    def _declare_affine(self, name: str, width: int) -> dict[str, Tensor]:
         roles = {"gamma": "weight", "beta": "bias"}
         return {role: self.weight(f"{name}.{part}", width) for role, part in roles.items()}
 
-    def _swapped(self, name: str, x: Tensor) -> Tensor:
+    def _swap_heads(self, name: str, x: Tensor) -> Tensor:
         perm = (0, 2, 1, 3)
         return self.op(name, "transpose", {"x": x}, tuple(x.shape[at] for at in perm), perm=perm)
 
-    def _windowed(
+    def _add_window_op(
         self,
         name: str,
         operator: str,

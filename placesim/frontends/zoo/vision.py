@@ -35,31 +35,33 @@ def resnet(depth: int, name: str, batch: int, size: int, classes: int) -> Graph:
     """Return the graph of the ResNet with `depth` layers."""
     net = Net()
     block, stages = RESNETS[depth]
-    x = net.batch_norm("bn1", net.conv("conv1", _image(net, batch, size), 64, 7, 2))
+    x = net.batch_norm("bn1", net.conv("conv1", _add_image(net, batch, size), 64, 7, 2))
     x = net.max_pool("maxpool", net.op("relu", "relu", {"x": x}), 3, 2)
     for stage, blocks in enumerate(stages):
         for index in range(blocks):
             stride = 2 if stage and not index else 1
-            x = _residual(net, f"layer{stage + 1}.{index}", x, block, 64 << stage, stride)
-    return net.graph(name, [net.linear("fc", _pooled(net, "avgpool", x), classes)])
+            x = _add_residual_block(net, f"layer{stage + 1}.{index}", x, block, 64 << stage, stride)
+    return net.graph(name, [net.linear("fc", _add_global_pool(net, "avgpool", x), classes)])
 
 
 def mobilenet_v2(name: str, batch: int, size: int, classes: int) -> Graph:
     """Return the graph of MobileNetV2 at a width multiplier of 1."""
     net = Net()
-    x = _conv_relu6(net, "features.0", _image(net, batch, size), 32, 3, 2)
+    x = _add_conv_relu6(net, "features.0", _add_image(net, batch, size), 32, 3, 2)
     blocks = [
         (expansion, channels, 1 if index else stride)
         for expansion, channels, count, stride in _MOBILENET_STAGES
         for index in range(count)
     ]
     for index, block in enumerate(blocks, 1):
-        x = _inverted_residual(net, f"features.{index}", x, *block)
-    x = _conv_relu6(net, f"features.{len(blocks) + 1}", x, 1280, 1)
-    return net.graph(name, [net.linear("classifier.1", _pooled(net, "features:pool", x), classes)])
+        x = _add_inverted_residual(net, f"features.{index}", x, *block)
+    x = _add_conv_relu6(net, f"features.{len(blocks) + 1}", x, 1280, 1)
+    return net.graph(
+        name, [net.linear("classifier.1", _add_global_pool(net, "features:pool", x), classes)]
+    )
 
 
-def _image(net: Net, batch: int, size: int) -> Tensor:
+def _add_image(net: Net, batch: int, size: int) -> Tensor:
     if size < _TOTAL_STRIDE:
         raise PlacesimError(
             f"--dim size={size}: the model halves its image five times, so needs {_TOTAL_STRIDE} "
@@ -68,11 +70,11 @@ def _image(net: Net, batch: int, size: int) -> Tensor:
     return net.input(Tensor("image", (batch, 3, size, size), "fp16"))
 
 
-def _pooled(net: Net, name: str, x: Tensor) -> Tensor:
+def _add_global_pool(net: Net, name: str, x: Tensor) -> Tensor:
     return net.op(name, "reduce_mean", {"x": x}, x.shape[:2], axes=(2, 3), keep_dims=False)
 
 
-def _residual(
+def _add_residual_block(
     net: Net,
     name: str,
     x: Tensor,
@@ -92,18 +94,18 @@ def _residual(
     return net.op(f"{name}.relu:{len(block)}", "relu", {"x": net.sum(f"{name}:add", y, x)})
 
 
-def _conv_relu6(
+def _add_conv_relu6(
     net: Net, name: str, x: Tensor, channels: int, kernel: int, stride: int = 1, groups: int = 1
 ) -> Tensor:
     x = net.batch_norm(f"{name}.1", net.conv(f"{name}.0", x, channels, kernel, stride, groups))
     return net.op(f"{name}.2", "relu6", {"x": x})
 
 
-def _inverted_residual(
+def _add_inverted_residual(
     net: Net, name: str, x: Tensor, expansion: int, channels: int, stride: int
 ) -> Tensor:
     hidden, at = expansion * x.shape[1], int(expansion > 1)
-    y = _conv_relu6(net, f"{name}.conv.0", x, hidden, 1) if expansion > 1 else x
-    y = _conv_relu6(net, f"{name}.conv.{at}", y, hidden, 3, stride, groups=hidden)
+    y = _add_conv_relu6(net, f"{name}.conv.0", x, hidden, 1) if expansion > 1 else x
+    y = _add_conv_relu6(net, f"{name}.conv.{at}", y, hidden, 3, stride, groups=hidden)
     y = net.batch_norm(f"{name}.conv.{at + 2}", net.conv(f"{name}.conv.{at + 1}", y, channels, 1))
     return net.sum(f"{name}:add", x, y) if x.shape == y.shape else y

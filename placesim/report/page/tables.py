@@ -40,36 +40,46 @@ def ops(result: Result, tiling: Tiling | None) -> list[Column]:
     tiled = {op.name: op for op in tiling.ops} if tiling and tiling.config_api else {}
     plans = [tiled.get(op.name) for op in rows]
     changed = [each if each and each.verdict == "changed" else None for each in plans]
-    return _filled(
-        _numbers("#", range(1, len(rows) + 1), str),
-        _texts("Op", (op.name for op in rows)),
-        _texts("Where", (None if (w := whereabouts(op)) == op.name else w for op in rows)),
-        _texts("Type", (op.kind if op.inserted else op.type for op in rows)),
-        _shapes(op.shape for op in rows),
-        _texts("Device", (op.device for op in rows)),
-        _numbers("ms", (op.duration_ms for op in rows), format_number),
-        _numbers("Share", (op.share_pct for op in rows), format_pct),
-        _texts("Bound by", (None if op.fused_into else op.bound for op in rows)),
-        _numbers("Saves ms", (each.saved_ms if each else None for each in changed), format_number),
-        _texts("If planned as", (each.chosen.choice if each else None for each in changed)),
-        _texts("Why", map(_why, rows)),
+    return _drop_empty(
+        _make_number_column("#", range(1, len(rows) + 1), str),
+        _make_text_column("Op", (op.name for op in rows)),
+        _make_text_column(
+            "Where", (None if (w := whereabouts(op)) == op.name else w for op in rows)
+        ),
+        _make_text_column("Type", (op.kind if op.inserted else op.type for op in rows)),
+        _make_shape_column(op.shape for op in rows),
+        _make_text_column("Device", (op.device for op in rows)),
+        _make_number_column("ms", (op.duration_ms for op in rows), format_number),
+        _make_number_column("Share", (op.share_pct for op in rows), format_pct),
+        _make_text_column("Bound by", (None if op.fused_into else op.bound for op in rows)),
+        _make_number_column(
+            "Saves ms", (each.saved_ms if each else None for each in changed), format_number
+        ),
+        _make_text_column(
+            "If planned as", (each.chosen.choice if each else None for each in changed)
+        ),
+        _make_text_column("Why", map(_explain_placement, rows)),
     )
 
 
 def tensors(tiling: Tiling) -> list[Column]:
     """Return a table of every tensor as it is stored, and as it is planned where that differs."""
-    rows, planned = tiling.default_tensors, {each.name: _place(each) for each in tiling.tensors}
-    return _filled(
-        _texts("Tensor", (each.name for each in rows)),
-        _shapes(each.shape for each in rows),
-        _texts("Type", (f"{t.dtype} constant" if t.constant else t.dtype for t in rows)),
-        _texts("Layout", map(_place, rows)),
-        _numbers("Values", (each.logical_bytes for each in rows), format_bytes),
-        _numbers("Stored", (each.stored_bytes for each in rows), format_bytes),
-        _numbers("Padding", (each.padding_pct or None for each in rows), format_pct),
-        _numbers("A bank", (each.bank_bytes for each in rows), format_bytes),
-        _texts(
-            "Planned", (new if (new := planned.get(e.name)) != _place(e) else None for e in rows)
+    rows, planned = (
+        tiling.default_tensors,
+        {each.name: _describe_storage(each) for each in tiling.tensors},
+    )
+    return _drop_empty(
+        _make_text_column("Tensor", (each.name for each in rows)),
+        _make_shape_column(each.shape for each in rows),
+        _make_text_column("Type", (f"{t.dtype} constant" if t.constant else t.dtype for t in rows)),
+        _make_text_column("Layout", map(_describe_storage, rows)),
+        _make_number_column("Values", (each.logical_bytes for each in rows), format_bytes),
+        _make_number_column("Stored", (each.stored_bytes for each in rows), format_bytes),
+        _make_number_column("Padding", (each.padding_pct or None for each in rows), format_pct),
+        _make_number_column("A bank", (each.bank_bytes for each in rows), format_bytes),
+        _make_text_column(
+            "Planned",
+            (new if (new := planned.get(e.name)) != _describe_storage(e) else None for e in rows),
         ),
     )
 
@@ -78,11 +88,11 @@ def figures(profile: Profile) -> list[Column]:
     """Return the profile's figures that have a source, the changed and the assumed ones first."""
     cited = [(key, each) for key, each in profile.figures.items() if each.source]
     cited.sort(key=lambda pair: (pair[1].source != "override", pair[1].source != "assumption"))
-    return _filled(
-        _texts("Figure", (key for key, _ in cited)),
-        _texts("Value", (format_value(each.value, ",") for _, each in cited)),
-        _texts("Source", (each.source for _, each in cited)),
-        _texts("Note", (each.note for _, each in cited)),
+    return _drop_empty(
+        _make_text_column("Figure", (key for key, _ in cited)),
+        _make_text_column("Value", (format_value(each.value, ",") for _, each in cited)),
+        _make_text_column("Source", (each.source for _, each in cited)),
+        _make_text_column("Note", (each.note for _, each in cited)),
     )
 
 
@@ -105,22 +115,22 @@ def configs(tiling: Tiling) -> list[tuple[TiledOp, int, float]]:
     return sorted(found, key=lambda each: -each[2])[:_MOST_CONFIGS]
 
 
-def _why(op: OpResult) -> str:
+def _explain_placement(op: OpResult) -> str:
     return f"fused into {op.fused_into}" if op.fused_into else op.reason.removeprefix("supported; ")
 
 
-def _place(tensor: StoredTensor) -> str:
+def _describe_storage(tensor: StoredTensor) -> str:
     grid = f" {'x'.join(map(str, tensor.shard_grid))}" if tensor.shard_grid else ""
     sharding = f", {tensor.sharding}{grid}" if tensor.sharding else ""
     return f"{tensor.layout} in {tensor.memory}{sharding}"
 
 
-def _filled(*columns: Column) -> list[Column]:
+def _drop_empty(*columns: Column) -> list[Column]:
     return [column for column in columns if any(column["texts"])]
 
 
-def _texts(title: str, values: Iterable[str | None]) -> Column:
-    return _column(
+def _make_text_column(title: str, values: Iterable[str | None]) -> Column:
+    return _make_column(
         title,
         values,
         lambda text: clip(printable(text), _LONGEST_CELL),
@@ -128,26 +138,28 @@ def _texts(title: str, values: Iterable[str | None]) -> Column:
     )
 
 
-def _numbers(title: str, values: Iterable[float | None], worded: Callable[[Any], str]) -> Column:
+def _make_number_column(
+    title: str, values: Iterable[float | None], format_cell: Callable[[Any], str]
+) -> Column:
     rounded = (float(f"{each:.6g}") if isinstance(each, float) else each for each in values)
-    return _column(title, rounded, worded, lambda number: number)
+    return _make_column(title, rounded, format_cell, lambda number: number)
 
 
-def _shapes(values: Iterable[Sequence[int] | None]) -> Column:
-    return _column("Shape", values, format_shape, prod)
+def _make_shape_column(values: Iterable[Sequence[int] | None]) -> Column:
+    return _make_column("Shape", values, format_shape, prod)
 
 
-def _column(
+def _make_column(
     title: str,
     values: Iterable[Any],
-    worded: Callable[[Any], str],
+    format_cell: Callable[[Any], str],
     key: Callable[[Any], float] | None,
 ) -> Column:
     distinct: dict[Any, int] = {}
     rows = [distinct.setdefault(each, len(distinct)) for each in values]
     return Column(
         title=title,
-        texts=["" if each is None else worded(each) for each in distinct],
+        texts=["" if each is None else format_cell(each) for each in distinct],
         keys=[None if each is None else key(each) for each in distinct] if key else None,
         rows=rows,
     )

@@ -15,7 +15,7 @@ from placesim.ir.sizes import offer
 from placesim.ir.uncounted import Uncounted
 
 
-class Bag:
+class OpTable:
     """A collector of an op table's rows. One that cannot be read is listed as uncounted."""
 
     def __init__(self) -> None:

@@ -9,29 +9,32 @@ from placesim.ir import AttentionDims, Dims, MatmulDims
 from placesim.ir.shapes import broadcast
 
 
-def dims_of(node: Node) -> Dims | None:
+def infer_node_dims(node: Node) -> Dims | None:
     """Return the node's dimensions, or None where the rule for its operator applies."""
     rule = _RULES.get(node.key)
     return rule(node) if rule else None
 
 
-def fused_matmul_shapes(node: Node) -> tuple[tuple[int, ...], MatmulDims]:
+def infer_fused_matmul(node: Node) -> tuple[tuple[int, ...], MatmulDims]:
     """Return the result's shape and the dimensions of ONNX Runtime's FusedMatMul."""
-    (*left, m, k), (*right, inner, n) = _arranged(node, 0, "A"), _arranged(node, 1, "B")
+    (*left, m, k), (*right, inner, n) = (
+        _transpose_operand(node, 0, "A"),
+        _transpose_operand(node, 1, "B"),
+    )
     if k != inner and not node.guessed:
         raise PlacesimError(f"its operands' inner sizes differ: {k} and {inner}")
     batch = broadcast(tuple(left), tuple(right), lenient=True)
     return (*batch, m, n), MatmulDims(batch=prod(batch), m=m, k=k, n=n)
 
 
-def _arranged(node: Node, index: int, letter: str) -> tuple[int, ...]:
+def _transpose_operand(node: Node, index: int, letter: str) -> tuple[int, ...]:
     shape = node.input(index, 2).shape
     if node.integer(f"transBatch{letter}", 0):
         shape = (*shape[1:-1], shape[0], shape[-1])
     return (*shape[:-2], shape[-1], shape[-2]) if node.integer(f"trans{letter}", 0) else shape
 
 
-def _recurrent(node: Node) -> MatmulDims:
+def _infer_recurrent(node: Node) -> MatmulDims:
     steps, batch, features = node.input(0, 3).shape[:3]
     if node.integer("layout", 0):
         steps, batch = batch, steps
@@ -41,7 +44,7 @@ def _recurrent(node: Node) -> MatmulDims:
     return MatmulDims(batch=steps * directions, m=batch, k=features + hidden, n=gates)
 
 
-def _attention(node: Node) -> AttentionDims:
+def _infer_attention(node: Node) -> AttentionDims:
     """Return the dimensions of an Attention node.
 
     Its operands are [batch, heads, length, size], or [batch, length, heads x size].
@@ -60,16 +63,16 @@ def _attention(node: Node) -> AttentionDims:
     )
 
 
-def _packed_matmul(node: Node) -> MatmulDims:
+def _infer_packed_matmul(node: Node) -> MatmulDims:
     *rows, inner = node.input(0, 1).shape
     return MatmulDims(batch=1, m=prod(rows), k=inner, n=node.integer("N"))
 
 
 _RULES: dict[str, Callable[[Node], Dims]] = {
-    "GRU": _recurrent,
-    "LSTM": _recurrent,
-    "RNN": _recurrent,
-    "Attention": _attention,
-    "com.microsoft.FusedMatMul": lambda node: fused_matmul_shapes(node)[1],
-    "com.microsoft.MatMulNBits": _packed_matmul,
+    "GRU": _infer_recurrent,
+    "LSTM": _infer_recurrent,
+    "RNN": _infer_recurrent,
+    "Attention": _infer_attention,
+    "com.microsoft.FusedMatMul": lambda node: infer_fused_matmul(node)[1],
+    "com.microsoft.MatMulNBits": _infer_packed_matmul,
 }
