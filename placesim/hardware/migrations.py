@@ -46,15 +46,6 @@ class Revision:
     """How far the steps may leave a prediction from the old one, as a factor. 1 is exact."""
 
 
-REVISIONS: Mapping[str, Sequence[Revision]] = {
-    "apple": (),
-    "ascend": (),
-    "roofline": (),
-    "tenstorrent": (),
-}
-"""Each family's revisions, oldest first. The first leads from version 1 to version 2."""
-
-
 def model_version(family: str) -> int:
     """Return the version of a family's cost model in this release."""
     return 1 + len(REVISIONS.get(family, ()))
@@ -169,3 +160,56 @@ def _mark_approximate(figures: dict[str, Figure], widening: float, version: int)
     )
     own = figures.get("fit.note")
     figures["fit.note"] = Figure(f"{own.value} {note}" if own else note)
+
+
+def _add_figures(prefix: str, values: Mapping[str, object]) -> Revision:
+    return Revision([add_figure(prefix + k, v, "as in cost model 1") for k, v in values.items()])
+
+
+_ASCEND_KERNEL_FIGURES = {
+    "loop_call_ms": 0.003,
+    "unhidden_fraction": 0.5,
+    "l2_eviction.start": 0.5,
+    "l2_eviction.end": 1.25,
+    "cube_kernels.base_sizes": [256, 128, 64, 32, 16],
+    "cube_kernels.line_bytes": 512,
+    "cube_kernels.aliasing_bytes": 32768,
+    "cube_kernels.aliasing_penalty": 0.5,
+    "cube_kernels.least_split_k_steps": 32,
+    "cube_kernels.quantised_rows": 256,
+    "vector_kernels.least_bytes_per_core": 4096,
+    "vector_kernels.streamed_fraction": 0.25,
+    "vector_kernels.smooth_instructions": 8,
+    "vector_kernels.pool_instructions": 8,
+    "vector_kernels.ragged_row_penalty": 3,
+    "vector_kernels.scratch_values.activation": 1,
+    "vector_kernels.scratch_values.transcendental": 1,
+    "vector_kernels.scratch_values.batch_norm": 1,
+    "vector_kernels.scratch_values.norm": 2,
+    "vector_kernels.scratch_values.softmax": 2,
+    "attention_kernels.block_queries": 128,
+    "attention_kernels.score_bytes": 12,
+    "attention_kernels.block_transfers": 8,
+}
+_TENSTORRENT_KERNEL_FIGURES = {
+    "smooth_passes": 4,
+    "norm_passes": 6,
+    "softmax_passes": 4,
+    "batch_norm_passes": 4,
+    "batch_norm_reorders": 0.1,
+    "sort_passes": 2,
+    "sort_vector_passes": 32,
+    "tiles_in_flight": 4,
+    "norm_groups": 32,
+    "attention_chunk_tiles": 4,
+    "narrow_ratio": 8,
+    "in0_cores": 8,
+}
+
+REVISIONS: Mapping[str, Sequence[Revision]] = {
+    "apple": (),
+    "ascend": (_add_figures("rules.", _ASCEND_KERNEL_FIGURES),),
+    "roofline": (),
+    "tenstorrent": (_add_figures("rules.kernels.", _TENSTORRENT_KERNEL_FIGURES),),
+}
+"""Each family's revisions, oldest first. The first leads from version 1 to version 2."""

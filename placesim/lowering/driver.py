@@ -211,7 +211,7 @@ def _find_repeats(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[Repea
     """Yield the graph's repeats as stretches of groups, and give those groups their count."""
     for start, stop, times in graph.repeats:
         inside = [at for at, group in enumerate(groups) if start <= group.positions[0] < stop]
-        if not inside:
+        if not inside or any(g.positions[0] < start and g.positions[-1] >= stop for g in groups):
             raise NotSteadyError
         for group in groups[inside[0] : inside[0] + len(inside)]:
             group.count = times

@@ -136,6 +136,8 @@ class _Chain(Pattern):
             operands = index.ops[index.producers[value.name]].inputs
             if (source := next((each for each in operands if not each.constant), None)) is None:
                 return
+            if len(index.readers.get(source.name, ())) > 1:
+                return  # A link overwrites its input, so nothing else may read that.
             match, value = longer, source
 
 

@@ -125,7 +125,7 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     `level` names the memory, such as 'l1', or in a system or a task graph a device. The default is
     the first memory that is too small, or else the main one.
     """
-    ax, run = style.axes_of(ax, height=2.8)(result)
+    ax, run = style.axes_of(ax, height=2.8), result.run
     if not result.memory:
         return style.blank(ax, "Memory", "No device has a limit.")
     use = _choose_memory(result, level)

@@ -40,7 +40,7 @@ def _list_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         "Ops",
         f"{summary.op_count:,}: {list_names(types, 12)}" if summary.op_count else "none",
     )
-    if summary.structure in ("chain", "tasks"):
+    if not summary.has_shapes:
         return
     if summary.models:
         listed = [f"{name} ({n:,})" for name, n in summary.models.items()]

@@ -60,6 +60,11 @@ class Summary:
     """Whether the counts include all of the file's work."""
     uncounted: tuple[Uncounted, ...] = ()
 
+    @property
+    def has_shapes(self) -> bool:
+        """Whether the file gives tensors, and so FLOPs and parameters."""
+        return self.structure not in ("chain", "tasks")
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `placesim inspect --json` prints."""
         return as_dict(self)

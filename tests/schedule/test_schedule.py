@@ -38,7 +38,7 @@ def test_serial_run_pays_for_each_segment():
     schedule = run(DIAMOND)
     assert starts(schedule) == [0.5, 1.5, 5.75, 8.5]
     assert (schedule.latency_ms, find_longest_chain_ms(DIAMOND)) == (9.5, 6)
-    assert schedule.critical_path == (0, 1, 2, 3)
+    assert list(schedule.critical_path) == [0, 1, 2, 3]
 
 
 def test_concurrent_run_overlaps_branches():

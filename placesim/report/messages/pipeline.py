@@ -80,6 +80,10 @@ MESSAGES: dict[str, Message] = {
     "replay": lambda saved: f"The plan was saved with {', '.join(_list_flags(saved))}.",
     "replay_elsewhere": _word_replay_elsewhere,
     "profile_changed": _word_figures,
+    "figure_replaced": (
+        "The profile's {key} = {given} is not used. It follows from the chip's other figures, "
+        "which give {derived:g}; change those."
+    ),
     "precision_changed": _word_precision,
     "no_fidelity": "--set fidelity is ignored, as {chip} has no such setting.",
     # Porting
