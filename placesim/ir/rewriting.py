@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
+from dataclasses import fields, make_dataclass, replace
 from itertools import accumulate, chain
 from operator import attrgetter, is_
+from typing import Any
 
 from placesim.ir.diagnostics import Diagnostic
+from placesim.ir.dtypes import DTYPES
 from placesim.ir.graph import Graph
 from placesim.ir.op import Op
 from placesim.ir.repeats import Repeat
 from placesim.ir.tensor import Tensor
 from placesim.on_demand import evolve
 
-_KEYWORDS = tuple(field.name for field in fields(Op) if field.kw_only and field.init)
-_get_keywords = attrgetter(*_KEYWORDS)
+
+def _make_drafter(kind: type) -> Callable[[Any], Any]:
+    """Return a function that copies a frozen record into a mutable class with the same slots.
+
+    Setting the copy's `__class__` freezes it. That takes an eighth of the time of `replace`.
+    """
+    names = [field.name for field in fields(kind)]
+    draft_type, get_values = make_dataclass("Draft", names, slots=True), attrgetter(*names)
+    return lambda record: draft_type(*get_values(record))
+
+
+_draft_op, _draft_tensor = _make_drafter(Op), _make_drafter(Tensor)
 
 
 def map_tensors(
@@ -61,11 +73,22 @@ def map_ops(graph: Graph, rewrite: Callable[[Op], Iterable[Op]]) -> Graph:
 
 
 def rewire(op: Op, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Op:
-    """Return the op with other tensors. This takes half the time of `dataclasses.replace`."""
+    """Return the op with other tensors, as many as before."""
     if inputs is op.inputs and outputs is op.outputs:
         return op
-    keywords = dict(zip(_KEYWORDS, _get_keywords(op), strict=True))
-    return Op(op.name, op.kind, op.type, inputs, outputs, **keywords)
+    new = _draft_op(op)
+    new.inputs, new.outputs, new.__class__ = inputs, outputs, Op
+    return new  # type: ignore[no-any-return]
+
+
+def retype(tensor: Tensor, dtype: str) -> Tensor:
+    """Return the tensor with another element type."""
+    if tensor.compression or tensor.layout or tensor.strides:
+        return replace(tensor, dtype=dtype)
+    new = _draft_tensor(tensor)
+    new.dtype, new.stored_bytes = dtype, DTYPES[dtype].size_bytes(tensor.elements)
+    new.__class__ = Tensor
+    return new  # type: ignore[no-any-return]
 
 
 def add_diagnostics(graph: Graph, *diagnostics: Diagnostic) -> Graph:

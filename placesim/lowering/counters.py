@@ -49,7 +49,7 @@ NO_WORK = KernelCounters(launches=0, cost_class="view")
 """The counters of a view, for which no kernel is launched."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Terms:
     """The named parts of a kernel's time at the profile's rates, in milliseconds."""
 
@@ -64,33 +64,51 @@ class Terms:
 
         The lanes take at least `floor` times the limit.
         """
-        longest: dict[str, float] = {}
-        longest_ms = -1.0
+        get, longest_ms, largest_ms, largest = factors.get, -1.0, -1.0, None
         for lane in self.lanes:
-            scaled = {name: ms * factors.get(name, 1.0) for name, ms in lane.items()}
-            if (lane_ms := sum(scaled.values())) > longest_ms:
-                longest, longest_ms = scaled, lane_ms
-        serial = {name: ms * factors.get(name, 1.0) for name, ms in self.serial.items()}
-        duration_ms = max(longest_ms, self.limit_ms * floor) + sum(serial.values())
-        counted = longest | serial
-        return duration_ms, max(counted, key=counted.__getitem__) if duration_ms else None
+            lane_ms, top_ms, top = 0.0, -1.0, None
+            for name, ms in lane.items():
+                lane_ms += (ms := ms * get(name, 1.0))
+                if ms > top_ms:
+                    top_ms, top = ms, name
+            if lane_ms > longest_ms:
+                longest_ms, largest_ms, largest = lane_ms, top_ms, top
+        serial_ms = 0.0
+        for name, ms in self.serial.items():
+            serial_ms += (ms := ms * get(name, 1.0))
+            if ms > largest_ms:
+                largest_ms, largest = ms, name
+        duration_ms = max(longest_ms, self.limit_ms * floor) + serial_ms
+        return duration_ms, largest if duration_ms else None
 
 
-def count_work(op: Op, weight_bytes: float, activation_bytes: float, **more: Any) -> KernelCounters:
-    """Return the counters of the kernel that an op leads, given its traffic and other fields."""
-    # An op that only moves data still passes each element through the vector units, as a matmul
-    # does with its results.
-    moved = op.inputs[1:2] if op.kind == "update" else op.outputs
-    vector_flops = (0 if op.dims else op.flops) or sum([each.elements for each in moved])
-    if isinstance(op.dims, AttentionDims):
-        vector_flops = op.dims.scores * KINDS["softmax"].flops_per_element
-    typed = op.inputs if op.dims else op.outputs or op.inputs
+def count_work(
+    op: Op,
+    weight_bytes: float,
+    activation_bytes: float,
+    *,
+    launches: int = 1,
+    cost_class: str | None = None,
+    padding_flops: int = 0,
+    refetched_bytes: int = 0,
+) -> KernelCounters:
+    """Return the counters of the kernel that an op leads, given its traffic."""
+    dims, vector_flops = op.dims, 0
+    if isinstance(dims, AttentionDims):
+        vector_flops = dims.scores * KINDS["softmax"].flops_per_element
+    elif dims or not (vector_flops := op.flops):
+        # An op that only moves data still passes each element through the vector units, as a
+        # matmul does with its results.
+        for tensor in op.inputs[1:2] if op.kind == "update" else op.outputs:
+            vector_flops += tensor.elements
     return KernelCounters(
-        2 * op.macs,
+        2 * dims.macs if dims else 0,
         vector_flops,
         round(weight_bytes),
         round(activation_bytes),
-        cost_class=more.pop("cost_class", None) or cost_classes.of(op),
-        dtype=typed[0].dtype,
-        **more,
+        launches,
+        cost_class=cost_class or cost_classes.of(op),
+        dtype=(op.inputs if dims else op.outputs or op.inputs)[0].dtype,
+        padding_flops=padding_flops,
+        refetched_bytes=refetched_bytes,
     )

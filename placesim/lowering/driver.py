@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from placesim.errors import PlacesimError, located
@@ -10,14 +11,12 @@ from placesim.ir import Choice, Graph
 from placesim.ir.diagnostics import Diagnostic, warning
 from placesim.ir.repeats import NotSteadyError, Repeat, check_steady
 from placesim.lowering.counters import KernelCounters
-from placesim.lowering.knobs import KernelConfig
+from placesim.lowering.knobs import NO_CONFIG, KernelConfig
 from placesim.lowering.program import Kernel, KernelProgram, Node
-from placesim.lowering.sequences import KernelSequence, Launch
+from placesim.lowering.sequences import KernelSequence, Launch, SingleKernel
 from placesim.lowering.target import Target
 from placesim.passes.fusion import FusionGroup
 from placesim.schedule import Buffer
-
-_DEFAULT: KernelConfig[Any] = KernelConfig()
 
 
 def lower(
@@ -54,18 +53,27 @@ class Lowering:
             groups.sort(key=lambda group: (group.device != home, group.device))
         self.repeats = list(_find_repeats(graph, groups))
         self.nodes = list(self.target.describe(graph, groups, self.repeats))
-        self.numbers = _number_signatures(self.nodes)
-        """A number for each node, which is equal for equal signatures."""
         self._dropped: dict[str, list[str]] = {}
         self.configs = self.read_configs(choices)
         self.input_layouts = self.target.input_layouts(graph)
         self._sequences: dict[Hashable, KernelSequence] = {}
 
+    @cached_property
+    def numbers(self) -> list[int]:
+        """A number for each node, which is equal for equal signatures."""
+        # Targets hand out one object for many groups, and hashing a signature is slow.
+        distinct = {id(node.signature): node.signature for node in self.nodes}
+        numbers: dict[Hashable, int] = {}
+        by_id = {key: numbers.setdefault(each, len(numbers)) for key, each in distinct.items()}
+        return [by_id[id(node.signature)] for node in self.nodes]
+
     def lower(self, configs: Sequence[KernelConfig[Any]] | None = None) -> KernelProgram:
         """Return the program for a config for each node, by default that of the choices."""
         layouts, sequences = dict(self.input_layouts), []
         for at, (node, config) in enumerate(zip(self.nodes, configs or self.configs, strict=True)):
-            sequence = self.select(at, tuple(map(layouts.get, node.reads)), config)
+            sequence = node.signature
+            if not isinstance(sequence, SingleKernel):
+                sequence = self.select(at, tuple(map(layouts.get, node.reads)), config)
             sequences.append(sequence)
             if sequence.layouts:
                 layouts.update(zip(node.writes, sequence.layouts, strict=True))
@@ -103,12 +111,12 @@ class Lowering:
 
     def read_configs(self, choices: Mapping[str, Choice]) -> list[KernelConfig[Any]]:
         """Return what some choices ask of each node. That of a node's main op counts most."""
-        configs, knobs = [_DEFAULT] * len(self.nodes), self.target.knobs
+        configs, knobs = [NO_CONFIG] * len(self.nodes), self.target.knobs
         distinct = {id(choice): choice for choice in choices.values()}.values()
         if knobs is None or not any(choice.is_tuned for choice in distinct):
             return configs
         for at, node in enumerate(self.nodes):
-            config = _DEFAULT
+            config = NO_CONFIG
             for op in reversed(node.group.ops):
                 if (choice := choices.get(op.name)) and choice.is_tuned:
                     with located(f"op '{op.name}'"):
@@ -142,22 +150,36 @@ class _Linker:
         self.shared: dict[Hashable, list[str]] = {}
 
     def add(self, at: int, node: Node, sequence: KernelSequence) -> None:
-        group, buffers, owners, storage = node.group, self.buffers, self.owners, sequence.storage
-        head, names = group.head.name, self._name_slots(node, sequence)
-        for name, (size_bytes, memory) in zip(node.reads, storage, strict=False):
+        group, _, inputs, outputs = node
+        buffers, owners, storage, head = (
+            self.buffers,
+            self.owners,
+            sequence.storage,
+            group.head.name,
+        )
+        names = [*inputs, *outputs]
+        if len(storage) != len(names):
+            names = self._name_slots(node, sequence)
+        for slot, name in enumerate(inputs):
             if name not in buffers:  # A weight or an input of the model.
-                is_kept = not group.is_isolated
-                buffers[name] = Buffer(name, size_bytes * group.count, memory, is_kept)
-        ops, last = tuple([op.name for op in group.ops]), sequence.launches[-1]
+                size_bytes, memory = storage[slot]
+                buffers[name] = Buffer(
+                    name, size_bytes * group.count, memory, not group.is_isolated
+                )
+        ops = (head,) if len(group.ops) == 1 else tuple([op.name for op in group.ops])
         for index, launch in enumerate(sequence.launches):
             if launch.shared_as is not None and self._is_done(launch, sequence, names):
                 continue
-            reads = [names[slot] for slot in launch.reads]
-            reads += [owners[name] for name in reads if name in owners]
-            writes = [names[slot] for slot in launch.writes]
-            for name, slot in zip(writes, launch.writes, strict=True):
-                buffers[name] = Buffer(name, *storage[slot])
-            if launch is last and sequence.roots:
+            reads, writes = [], []
+            for slot in launch.reads:
+                reads.append(name := names[slot])
+                if name in owners:
+                    reads.append(owners[name])
+            for slot in launch.writes:
+                writes.append(name := names[slot])
+                size_bytes, memory = storage[slot]
+                buffers[name] = Buffer(name, size_bytes, memory)
+            if sequence.roots and launch is sequence.launches[-1]:
                 writes += self._add_views(sequence, names)
             if group.count > 1:
                 self.counts.update(dict.fromkeys(writes, group.count))
@@ -174,8 +196,6 @@ class _Linker:
                 self.buffers[buffer.name] = buffer._replace(size_bytes=size_bytes, kept=True)
 
     def _name_slots(self, node: Node, sequence: KernelSequence) -> list[str]:
-        if len(sequence.storage) == len(node.reads) + len(node.writes):
-            return [*node.reads, *node.writes]
         head, inner = node.group.head.name, range(len(node.reads), len(sequence.storage))
         names = [*node.reads, *[f"{head}\0{slot}" for slot in inner]]
         for slot, name in zip(sequence.results, node.writes, strict=True):
@@ -216,11 +236,3 @@ def _find_repeats(graph: Graph, groups: Sequence[FusionGroup]) -> Iterator[Repea
         for group in groups[inside[0] : inside[0] + len(inside)]:
             group.count = times
         yield Repeat(inside[0], inside[0] + len(inside), times)
-
-
-def _number_signatures(nodes: Sequence[Node]) -> list[int]:
-    # Targets hand out one object for many groups, and hashing a signature is slow.
-    distinct = {id(node.signature): node.signature for node in nodes}
-    numbers: dict[Hashable, int] = {}
-    by_id = {key: numbers.setdefault(each, len(numbers)) for key, each in distinct.items()}
-    return [by_id[id(node.signature)] for node in nodes]

@@ -37,6 +37,9 @@ class KernelConfig(NamedTuple, Generic[L]):
         return dict(self.tiling).get(key, 0) if self.tiling else 0
 
 
+NO_CONFIG: KernelConfig[Any] = KernelConfig()
+
+
 class Knob(NamedTuple):
     """The whole numbers that one key of a tiling takes. A flag is written without a number."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from placesim.lowering.counters import KernelCounters
-from placesim.lowering.knobs import KernelConfig
+from placesim.lowering.knobs import NO_CONFIG, KernelConfig
 
 
 class Storage(NamedTuple):
@@ -55,8 +56,8 @@ class KernelSequence:
     """The slot of each of the group's outputs."""
     layouts: tuple[Hashable, ...] = ()
     """The layout in which each output is left, if later sequences depend on it."""
-    asked: KernelConfig[Any] = field(default_factory=KernelConfig)
-    config: KernelConfig[Any] = field(default_factory=KernelConfig)
+    asked: KernelConfig[Any] = NO_CONFIG
+    config: KernelConfig[Any] = NO_CONFIG
     """The config that gives these launches again, whatever the defaults are."""
     ignored: Sequence[str] = ()
     """The words of the asked config that mean nothing to these kernels."""
@@ -66,43 +67,46 @@ class KernelSequence:
         return ""
 
 
-class SingleKernel(NamedTuple):
-    """The signature of a group on a target that has no layouts or tilings to choose."""
-
-    kind: str
-    device: str
-    counters: KernelCounters
-    inputs: tuple[Storage, ...]
-    outputs: tuple[Storage, ...]
-    is_in_place: bool
-    """Its outputs are the bytes of its first input, as those of a view or an update are."""
-    tiles: int = 1
-    copies: tuple[tuple[int, KernelCounters, str], ...] = ()
-    """For each input that is first copied into another layout: its slot, the work, the layout."""
-
-    def to_sequence(self) -> KernelSequence:
-        """Return the kernel, after its copies."""
-        count = len(self.inputs)
-        results = tuple(range(count, count + len(self.outputs)))
-        writes = () if self.is_in_place else results
-        main = Launch(self.kind, self.device, self.counters, tuple(range(count)), writes)
-        main.tiles = self.tiles
-        copies = [
-            Launch("copy", self.device, counters, (slot,), is_inserted=True, shared_as=layout)
-            for slot, counters, layout in self.copies
-        ]
-        return _CopiesThenKernel(
-            input_count=count,
-            launches=(*copies, main),
-            main=main,
-            storage=self.inputs + self.outputs,
-            roots=dict.fromkeys(results, 0) if self.is_in_place else {},
-            results=results,
-        )
+Copies = Sequence[tuple[int, KernelCounters, str]]
+"""For each input that is first copied into another layout: its slot, the work and the layout."""
 
 
-class _CopiesThenKernel(KernelSequence):
+class SingleKernel(KernelSequence):
+    """One kernel after any copies of its inputs. It has no config, so it is its own signature.
+
+    With `is_in_place`, its outputs are the bytes of its first input, as those of a view are.
+    """
+
     __slots__ = ()
 
+    def __init__(
+        self,
+        kind: str,
+        device: str,
+        counters: KernelCounters,
+        inputs: tuple[Storage, ...],
+        outputs: tuple[Storage, ...],
+        is_in_place: bool = False,
+        tiles: int = 1,
+        copies: Copies = (),
+    ) -> None:
+        reads, self.results = _number_slots(len(inputs), len(outputs))
+        writes = () if is_in_place else self.results
+        self.main = Launch(kind, device, counters, reads, writes, False, 0.0, tiles)
+        self.launches = [self.main]
+        for slot, work, layout in copies:
+            copy = Launch("copy", device, work, (slot,), is_inserted=True, shared_as=layout)
+            self.launches.insert(-1, copy)
+        self.input_count, self.storage = len(inputs), inputs + outputs
+        self.roots = dict.fromkeys(self.results, 0) if is_in_place else {}
+        self.layouts = self.ignored = ()
+        self.asked = self.config = NO_CONFIG
+
     def explain(self, launch: Launch, op: str) -> str:
+        """Say which layout a copy is for."""
         return f"inserted: {op} works on {launch.shared_as}" if launch.is_inserted else ""
+
+
+@cache
+def _number_slots(inputs: int, outputs: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(range(inputs)), tuple(range(inputs, inputs + outputs))

@@ -114,7 +114,7 @@ class Target(ABC):
         `layouts` has an entry for each input. None is the layout that the signature gives it.
         """
         assert isinstance(signature, SingleKernel)
-        return signature.to_sequence()
+        return signature
 
     def plan_memory(self, program: KernelProgram) -> MemoryPlan:
         """Run the runtime's own allocator and checks over a program."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from placesim.ir import Graph, Op, Tensor
 from placesim.ir.dtypes import DTYPES, is_float
-from placesim.ir.rewriting import drop_idle_cast, map_tensors
+from placesim.ir.rewriting import drop_idle_cast, map_tensors, retype
 
 
 class DTypePolicy(NamedTuple):
@@ -46,13 +46,13 @@ def legalise_dtypes(
 
     def convert(tensor: Tensor, _: Op | None) -> Tensor:
         if by_name and tensor.name in by_name:
-            return replace(tensor, dtype=by_name[tensor.name])
+            return retype(tensor, by_name[tensor.name])
         dtype = dtypes.get(tensor.dtype, tensor.dtype)
         is_unpacked = unpacks_weights and tensor.compression is not None
         conversions[tensor.dtype, dtype, is_unpacked] = None
         layout = None if drops_layouts else tensor.layout
-        if dtype == tensor.dtype and not is_unpacked and layout is tensor.layout:
-            return tensor
+        if not is_unpacked and layout is tensor.layout:
+            return tensor if dtype == tensor.dtype else retype(tensor, dtype)
         compression = None if is_unpacked else tensor.compression
         return replace(tensor, dtype=dtype, layout=layout, compression=compression)
 

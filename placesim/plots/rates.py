@@ -26,7 +26,7 @@ class _Dot(NamedTuple):
 
 def roofline(result: Result, ax: Axes | None = None) -> Axes:
     """Draw a dot for each distinct op that does arithmetic. Its area is its share of the time."""
-    ax, profile = style.axes_of(ax, 8, 4.4)(result).profile
+    ax, profile = style.axes_of(ax, 8, 4.4), result.run.profile
     dots = sorted(_find_dots(result), key=lambda dot: -dot.time_ms)[:_MOST_DOTS]
     if not dots:
         return style.blank(ax, "Roofline", "It needs shapes, and ops that do arithmetic.")
