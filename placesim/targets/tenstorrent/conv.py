@@ -3,11 +3,12 @@
 The rules follow tt-metal's conv2d_utils.cpp and conv2d_op_program_factory_common.cpp.
 """
 
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
-from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, traffic
+from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, count_traffic, fetch
 from placesim.targets.tenstorrent.rules import Grid, count_fidelity_passes
 from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import (
@@ -54,27 +55,28 @@ class Conv(NamedTuple):
         taps = self.window.width.kernel * (
             self.window.height.kernel if self.sharding == WIDTH else 1
         )
-        return ceil_div(taps * channel_shard(self.window, self.grid)[1], TILE)
+        return ceil_div(taps * _shard_channels(self.window.in_channels, self.grid[1])[1], TILE)
 
     @property
     def depths(self) -> int:
         """The blocks along the sum."""
         rows = 1 if self.sharding == WIDTH else self.window.height.kernel
-        return rows * channel_shard(self.window, self.grid)[0]
+        return rows * _shard_channels(self.window.in_channels, self.grid[1])[0]
 
 
-def channel_shard(window: Window, grid: Grid) -> tuple[int, int]:
-    """Return how many cores share the input's channels, and how many each has."""
-    each = round_up(ceil_div(window.in_channels, grid[1]), _CHANNEL_STEP if grid[1] == 1 else TILE)
-    return ceil_div(window.in_channels, each), each
+@lru_cache(maxsize=1024)
+def _shard_channels(channels: int, columns: int) -> tuple[int, int]:
+    """Return how many cores of a row share the input's channels, and how many each has."""
+    each = round_up(ceil_div(channels, columns), _CHANNEL_STEP if columns == 1 else TILE)
+    return ceil_div(channels, each), each
 
 
 def halo_spec(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
     """Return the input in rows, with each core's neighbours and padding beside its own pixels."""
     rows = window.halo_rows(round_up(ceil_div(window.output_shape[2], grid[0]), TILE))
-    columns, channels = channel_shard(window, grid)
+    columns, channels = _shard_channels(window.in_channels, grid[1])
     shape = 1, 1, max(rows, 1) * grid[0], channels * columns
-    return TensorSpec(shape, dtype, True, L1, sharding, (grid[0], columns)).in_rows()
+    return TensorSpec(shape, dtype, False, L1, sharding, (grid[0], columns))
 
 
 def index_bytes(window: Window, grid: Grid) -> int:
@@ -86,14 +88,16 @@ def buffer_bytes(conv: Conv) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
     per_m, per_n = conv.per_core
     in_tile, out_tile = tile_bytes(conv.in_dtype), tile_bytes(conv.out.dtype)
-    block, depth = conv.block_h * conv.block_w, 1 + conv.is_doubled
-    rows_bytes = {
-        HEIGHT: block * depth * in_tile,
-        BLOCK: block * depth * (out_tile + in_tile * (conv.in_dtype != conv.out.dtype)),
-        WIDTH: block * depth * out_tile + 2 * conv.block_w * in_tile,
-    }[conv.sharding]
+    block_w, depth = conv.block_w, 2 if conv.is_doubled else 1
+    block = conv.block_h * block_w
+    if conv.sharding == HEIGHT:
+        rows_bytes = block * depth * in_tile
+    elif conv.sharding == BLOCK:
+        rows_bytes = block * depth * (out_tile + in_tile * (conv.in_dtype != conv.out.dtype))
+    else:
+        rows_bytes = block * depth * out_tile + 2 * block_w * in_tile
     keeps_weights = conv.sharding == HEIGHT and per_m > conv.block_h
-    weights = per_n * (conv.block_w * (conv.depths if keeps_weights else depth) + conv.has_bias)
+    weights = per_n * (block_w * (conv.depths if keeps_weights else depth) + conv.has_bias)
     partials = 0 if conv.out.tiled else per_m * per_n
     tilized = (block + partials) * out_tile
     return rows_bytes + tilized + weights * tile_bytes(conv.weights.dtype) + _SCRATCH_BYTES
@@ -103,7 +107,7 @@ def count_conv(conv: Conv) -> TensixCounters:
     """Return the counters of a conv, which gathers a block's windows, tilizes and multiplies."""
     window, (per_m, per_n) = conv.window, conv.per_core
     k, heights = conv.block_w * conv.depths, ceil_div(per_m, conv.block_h)
-    columns = channel_shard(window, conv.grid)[0]
+    columns = _shard_channels(window.in_channels, conv.grid[1])[0]
     gathered = per_m * k / columns
     taps = window.height.kernel * (window.width.kernel if window.width.dilation > 1 else 1)
     reader = NocTraffic(gathers=per_m * TILE * taps, noc_bytes=gathered * tile_bytes(conv.in_dtype))
@@ -135,7 +139,7 @@ def count_conv(conv: Conv) -> TensixCounters:
         reader=reader,
         writer=writer,
         overlaps=conv.is_doubled,
-        **traffic([(conv.weights, fetches * k * ceil_div(window.out_channels, TILE))]),
+        **count_traffic([(conv.weights, fetches * k * ceil_div(window.out_channels, TILE))]),
     )
 
 

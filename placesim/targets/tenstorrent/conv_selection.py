@@ -28,6 +28,7 @@ from placesim.targets.tenstorrent.storage import (
     TensorSpec,
     largest_divisor,
     line_grid,
+    tile_matrix,
     used_grid,
 )
 
@@ -46,79 +47,74 @@ class _SlicePlan(NamedTuple):
     out: TensorSpec
     conv: Conv | None
     """None for a pool."""
-
-    @property
-    def buffer_bytes(self) -> int:
-        return conv.buffer_bytes(self.conv) if self.conv else 0
-
-    @property
-    def counters(self) -> TensixCounters:
-        return conv.count_conv(self.conv) if self.conv else conv.count_pool(self.window, self.out)
-
-    def peak_bytes(self, chip: Chip) -> int:
-        later_bytes = self.out.bank_bytes(chip) + self.buffer_bytes
-        return self.halo.bank_bytes(chip) + max(self.shard.bank_bytes(chip), later_bytes)
+    buffer_bytes: int
+    peak_bytes: int
+    """The most that it takes of a core's L1."""
 
 
-class _Planner(NamedTuple):
-    """What TT-NN works out when it is called."""
+class _Planner:
+    """Works out the sharding, the blocks and the slices of a call, as TT-NN does."""
 
-    chip: Chip
-    signature: OpSignature
-    x: TensorSpec
-    out: TensorSpec
-    config: TtnnConfig
-
-    def plan(self, window: Window, is_sliced: bool = False) -> _SlicePlan:
-        """Return the plan for the sharding that is asked for, or else for that of least L1."""
-        plans = (self._plan_sharding(window, each, is_sliced) for each in self._list_shardings())
-        first, *others = plans
-        # A block sharding must really split the channels.
-        able = (each for each in others if each.out.sharding != BLOCK or each.out.grid[1] > 1)
-        return min((first, *able), key=lambda each: each.peak_bytes(self.chip))
-
-    def _plan_sharding(self, window: Window, sharding: str, is_sliced: bool) -> _SlicePlan:
-        is_conv, grid = self.signature.kind == "conv", self._choose_grid(window, sharding)
-        out = TensorSpec(window.output_shape, self.out.dtype, True, L1, sharding, grid)
-        out = out if is_conv and self.out.tiled else out.in_rows()
-        dtype = "fp32" if self.x.dtype == "fp32" else "bf16"
-        halo = conv.halo_spec(window, sharding, grid, dtype)
-        shard = TensorSpec(window.input_shape, self.x.dtype, self.x.tiled, L1, sharding, halo.grid)
-        if is_sliced or not shard.tiled:
-            shard = shard.in_rows().with_shape((*shard.shape[:3], halo.shape[3]))
-        if not is_conv:
-            return _SlicePlan(window, shard, halo, out, None)
-        return _SlicePlan(window, shard, halo, out, self.plan_conv(window, out, dtype))
-
-    def plan_conv(self, window: Window, out: TensorSpec, dtype: str) -> Conv:
-        signature, config = self.signature, self.config
-        rows = ceil_div(window.output_shape[2], TILE * out.grid[0])
-        asked = config.size("act_block_h") or signature.number("act_block_h_ntiles")
-        asked = asked or signature.number("act_block_h_override") // TILE
+    def __init__(
+        self, chip: Chip, signature: OpSignature, x: TensorSpec, out: TensorSpec, config: TtnnConfig
+    ) -> None:
+        self.chip, self.signature, self.x, self.out, self.config = chip, signature, x, out, config
+        self._shardings = self._list_shardings()
+        self._plans: dict[tuple[Window, bool], _SlicePlan] = {}
+        self._block_h = config.size("act_block_h") or signature.number("act_block_h_ntiles")
+        self._block_h = self._block_h or signature.number("act_block_h_override") // TILE
         # Left to shard by itself, TT-NN takes the least block. Otherwise it takes the whole shard.
-        asked = asked or (
-            rows
-            if signature.mode != FREE and len(self._list_shardings()) == 1 and not config.lays_out
-            else 1
-        )
-        is_doubled = dict(config.tiling).get(
-            "double_buffer", signature.number("enable_act_double_buffer")
-        )
-        recorded = signature.fidelity
-        return Conv(
-            window,
-            out.sharding if out.is_sharded else HEIGHT,
-            out.grid,
-            largest_divisor(rows, asked),
-            signature.inputs[1].default,
-            dtype,
-            out,
-            config.fidelity or recorded or self.chip.conv_fidelity,
-            bool(is_doubled),
+        if signature.mode == FREE or len(self._shardings) > 1 or config.lays_out:
+            self._block_h = self._block_h or 1
+        was_doubled = signature.number("enable_act_double_buffer")
+        self._conv_settings = (
+            config.fidelity or signature.fidelity or chip.conv_fidelity,
+            bool(dict(config.tiling).get("double_buffer", was_doubled)),
             signature.has_bias,
             bool(signature.number("fp32_dest_acc_en")),
-            signature.count_activation_passes(self.chip),
+            signature.count_activation_passes(chip),
         )
+
+    def plan(self, window: Window, is_sliced: bool) -> _SlicePlan:
+        """Return the plan for the sharding that is asked for, or else for that of least L1."""
+        if (best := self._plans.get((window, is_sliced))) is None:
+            for sharding in self._shardings:
+                grid = self._choose_grid(window, sharding)
+                # A block sharding must really split the channels.
+                if best is None or sharding != BLOCK or grid[1] > 1:
+                    plan = self._plan_sharding(window, sharding, grid, is_sliced)
+                    best = plan if best is None or plan.peak_bytes < best.peak_bytes else best
+            assert best
+            self._plans[window, is_sliced] = best
+        return best
+
+    def plan_conv(self, window: Window, out: TensorSpec, dtype: str) -> Conv | None:
+        """Return the conv kernel that writes a tensor, or None if the op is a pool."""
+        if self.signature.kind != "conv":
+            return None
+        rows = ceil_div(window.output_shape[2], TILE * out.grid[0])
+        block_h = largest_divisor(rows, self._block_h or rows)
+        sharding, weights = out.sharding if out.is_sharded else HEIGHT, self.signature.inputs[1]
+        return Conv(
+            window, sharding, out.grid, block_h, weights.default, dtype, out, *self._conv_settings
+        )
+
+    def _plan_sharding(
+        self, window: Window, sharding: str, grid: Grid, is_sliced: bool
+    ) -> _SlicePlan:
+        chip, x = self.chip, self.x
+        out = TensorSpec(window.output_shape, self.out.dtype, True, L1, sharding, grid)
+        out = out if self.signature.kind == "conv" and self.out.tiled else out.in_rows()
+        dtype = "fp32" if x.dtype == "fp32" else "bf16"
+        halo = conv.halo_spec(window, sharding, grid, dtype)
+        shard = TensorSpec(window.input_shape, x.dtype, x.tiled, L1, sharding, halo.grid)
+        if is_sliced or not shard.tiled:
+            shard = shard.in_rows().with_shape((*shard.shape[:3], halo.shape[3]))
+        kernel = self.plan_conv(window, out, dtype)
+        buffer_bytes = conv.buffer_bytes(kernel) if kernel else 0
+        beside_bytes = max(shard.bank_bytes(chip), out.bank_bytes(chip) + buffer_bytes)
+        peak_bytes = halo.bank_bytes(chip) + beside_bytes
+        return _SlicePlan(window, shard, halo, out, kernel, buffer_bytes, peak_bytes)
 
     def choose_slicing(self, window: Window) -> tuple[str, int]:
         """Return the axis and the count: as asked, or else the fewest slices of which each fits."""
@@ -156,7 +152,7 @@ class _Planner(NamedTuple):
 
     def _fits(self, window: Window, axis: str, count: int) -> bool:
         plan = self.plan(self.cut(window, axis, count) if count > 1 else window, count > 1)
-        return plan.peak_bytes(self.chip) <= self.chip.l1_bank_bytes
+        return plan.peak_bytes <= self.chip.l1_bank_bytes
 
     def _count_most_slices(self, window: Window) -> dict[str, int]:
         """Return the most slices along each axis, with TT-NN's preferred axis first."""
@@ -183,7 +179,7 @@ class _Planner(NamedTuple):
         most = line_grid(sharding, cores) or self.chip.grid
         if self.x.is_local and self.x.sharding == sharding and not self.config.program:
             most = self.x.grid
-        return used_grid(TensorSpec(window.output_shape, "bf16").tiles, most)
+        return used_grid(tile_matrix(window.output_shape), most)
 
 
 def add_traced(
@@ -196,17 +192,11 @@ def add_traced(
     """Add a traced kernel, whose halo is a row of its own, and return its results' slots."""
     x, out = sequence.slots[slots[0]], signature.outputs[0]
     planner = _Planner(sequence.chip, signature, x, out, config._replace(layout=None, program=None))
-    made = planner.plan_conv(window, out, x.dtype) if signature.kind == "conv" else None
-    sequence.is_inserting, sequence.config = (
-        False,
-        KernelConfig(out.memory_config, fidelity=made and made.fidelity),
-    )
-    sequence.add(
-        _name_kernel(signature),
-        _SlicePlan(window, x, x, out, made).counters,
-        tuple(slots),
-        *signature.outputs,
-    )
+    kernel = planner.plan_conv(window, out, x.dtype)
+    sequence.is_inserting = False
+    sequence.config = KernelConfig(out.memory_config, fidelity=kernel.fidelity if kernel else None)
+    counters = _count_kernel(window, out, kernel)
+    sequence.add(_name_kernel(signature), counters, tuple(slots), *signature.outputs)
     return list(sequence.launches[-1].writes)
 
 
@@ -245,13 +235,13 @@ def add_call(
     given = x.with_shape(part.input_shape)
     slicing = count_move(sequence.chip, "padded_slice", given, plan.shard)
     slots[0] = sequence.add("padded_slice", slicing, (slots[0],), plan.shard)
-    made = _add_slice(sequence, signature, plan, slots)
+    result = _add_slice(sequence, signature, plan, slots)
     writing = count_move(sequence.chip, "slice_write", plan.out, out)
-    made = sequence.add("slice_write", writing, (made,), out._replace(tiled=plan.out.tiled))
+    result = sequence.add("slice_write", writing, (result,), out._replace(tiled=plan.out.tiled))
     for each in sequence.launches[first:]:
         if isinstance(each.counters, TensixCounters):
             each.counters = replace(each.counters, repeats=count)
-    return made
+    return result
 
 
 def _add_slice(
@@ -264,19 +254,23 @@ def _add_slice(
         kernel = "reshard" if given.is_sharded else "interleaved_to_sharded"
         slot = sequence.stream(kernel, slot, wanted)
     is_freed = slot >= sequence.input_count or signature.number("deallocate_activation")
-    made = sequence.stream("halo", slot, plan.halo)
+    result = sequence.stream("halo", slot, plan.halo)
     if is_freed and sequence.slots[slot].memory == L1:
-        made = sequence.stream("move", made, plan.halo)
+        result = sequence.stream("move", result, plan.halo)
     kept = () if is_freed else (slot,)
     in_dram = signature.number("config_tensors_in_dram")
     return sequence.add(
         _name_kernel(signature),
-        plan.counters,
-        (made, *slots[1:], *kept),
+        _count_kernel(plan.window, plan.out, plan.conv),
+        (result, *slots[1:], *kept),
         plan.out,
         buffer_bytes=plan.buffer_bytes,
         small_bytes=0 if in_dram else conv.index_bytes(plan.window, plan.out.grid),
     )
+
+
+def _count_kernel(window: Window, out: TensorSpec, kernel: Conv | None) -> TensixCounters:
+    return conv.count_conv(kernel) if kernel else conv.count_pool(window, out)
 
 
 def _name_kernel(signature: OpSignature) -> str:

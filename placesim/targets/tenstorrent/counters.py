@@ -4,10 +4,10 @@ A core has a reader, a writer and a compute engine, which run at once and pass t
 circular buffers. Each is a lane, and so are DRAM and the network that all cores share.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import sqrt
+from operator import add
 from typing import Any, ClassVar, NamedTuple
 
 from placesim.lowering.counters import KernelCounters, Terms
@@ -42,23 +42,23 @@ class NocTraffic(NamedTuple):
 
     def plus(self, other: "NocTraffic") -> "NocTraffic":
         """Return the traffic of doing both, one after the other."""
-        return NocTraffic(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return other if self is IDLE else NocTraffic._make(map(add, self, other))
 
 
-_IDLE = NocTraffic()
+IDLE = NocTraffic()
 
 
 def fetch(tensor: TensorSpec, pages: float, trips: float) -> NocTraffic:
     """Return the traffic of reading pages from outside the core's own L1."""
-    in_dram = tensor.memory == DRAM
-    moves = NocTraffic(trips * in_dram, 0, trips * (not in_dram), pages, pages * tensor.page_bytes)
-    return moves if tensor.tiled else moves._replace(rows=pages)
+    dram_trips, l1_trips = (trips, 0) if tensor.memory == DRAM else (0, trips)
+    rows = 0 if tensor.tiled else pages
+    return NocTraffic(dram_trips, 0, l1_trips, pages, pages * tensor.page_bytes, 0, 0, rows)
 
 
 def store(tensor: TensorSpec, pages: float, trips: float) -> NocTraffic:
     """Return the traffic of writing pages to outside the core's own L1."""
-    moves = fetch(tensor, pages, trips)
-    return moves._replace(dram_reads=0, dram_writes=moves.dram_reads)
+    dram_trips, _, *rest = fetch(tensor, pages, trips)
+    return NocTraffic(0, dram_trips, *rest)
 
 
 @dataclass(slots=True, unsafe_hash=True, kw_only=True)
@@ -75,8 +75,8 @@ class TensixCounters(KernelCounters):
     vector_passes: float = 0
     blocks: float = 0
     """How often the compute engine is set up anew."""
-    reader: NocTraffic = _IDLE
-    writer: NocTraffic = _IDLE
+    reader: NocTraffic = IDLE
+    writer: NocTraffic = IDLE
     dram_bytes: float = 0
     dram_written_bytes: float = 0
     """A part of `dram_bytes`."""
@@ -117,21 +117,8 @@ def tensix_terms(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) -
         "vector_compute": counters.vector_passes * cycles.vector_pass * cycle_ms,
         "block_setup": counters.blocks * cycles.block * cycle_ms,
     }
-    reader, writer = (
-        {
-            "dram_latency": moves.dram_reads * cycles.dram_read * cycle_ms,
-            "dram_write_latency": moves.dram_writes * cycles.dram_write * cycle_ms,
-            "l1_latency": moves.l1_trips * cycles.l1_trip * cycle_ms,
-            "noc_requests": moves.requests * cycles.request * cycle_ms,
-            "row_addressing": moves.rows * cycles.request * cycle_ms,
-            "noc_traffic": moves.noc_bytes / width * cycle_ms,
-            "reordering": moves.reorders * cycles.reorder * cycle_ms,
-            "padding_fill": moves.paddings * cycles.reorder * cycle_ms,
-            "window_gathering": moves.gathers * cycles.request * cycle_ms,
-            "handshakes": moves.handshakes * cycles.l1_trip * cycle_ms,
-        }
-        for moves in (counters.reader, counters.writer)
-    )
+    reader = _time_traffic(rules, counters.reader, cycle_ms)
+    writer = _time_traffic(rules, counters.writer, cycle_ms)
     core = [engine, reader, writer]
     if not counters.overlaps:
         core = [engine | {name: reader[name] + writer[name] for name in reader}]
@@ -149,7 +136,7 @@ def tensix_terms(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) -
     unpacker = {"unpacking": counters.unpacked_bytes / (_NOCS * width) * cycle_ms}
     links = {"ethernet": counters.linked_bytes * counters.repeats / (rules.ethernet_gb_per_s * 1e6)}
     # The first tile passes through the reader, the engine and the writer one after another.
-    stages = sum(any(lane.values()) for lane in (engine, reader, writer))
+    stages = any(engine.values()) + any(reader.values()) + any(writer.values())
     serial = {
         "dispatch": cycles.start * max(stages, 1) * cycle_ms,
         "pipeline_fill": counters.edge_bytes / width * cycle_ms,
@@ -157,6 +144,22 @@ def tensix_terms(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) -
     }
     limit_ms = max(engine["matrix_compute"], dram["dram_traffic"])
     return Terms((*core, unpacker, dram, shared, links), serial, limit_ms)
+
+
+def _time_traffic(rules: Rules, moves: NocTraffic, cycle_ms: float) -> dict[str, float]:
+    cycles = rules.cycles
+    return {
+        "dram_latency": moves.dram_reads * cycles.dram_read * cycle_ms,
+        "dram_write_latency": moves.dram_writes * cycles.dram_write * cycle_ms,
+        "l1_latency": moves.l1_trips * cycles.l1_trip * cycle_ms,
+        "noc_requests": moves.requests * cycles.request * cycle_ms,
+        "row_addressing": moves.rows * cycles.request * cycle_ms,
+        "noc_traffic": moves.noc_bytes / rules.noc_bytes_per_cycle * cycle_ms,
+        "reordering": moves.reorders * cycles.reorder * cycle_ms,
+        "padding_fill": moves.paddings * cycles.reorder * cycle_ms,
+        "window_gathering": moves.gathers * cycles.request * cycle_ms,
+        "handshakes": moves.handshakes * cycles.l1_trip * cycle_ms,
+    }
 
 
 def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
@@ -168,17 +171,26 @@ def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
     return Terms(lanes, {"pcie_latency": pcie.latency_ms}, link_ms)
 
 
-def traffic(reads: Iterable[Visit], writes: Iterable[Visit] = ()) -> dict[str, Any]:
+def count_traffic(reads: Iterable[Visit], writes: Iterable[Visit] = ()) -> dict[str, Any]:
     """Return the fields of a `TensixCounters` for what all cores read and write."""
-    fields = Counter[str]()
-    for visits, spread in ((reads, "gathered_bytes"), (writes, "scattered_bytes")):
-        for tensor, pages in visits:
-            if tensor.memory == DRAM:
-                fields["dram_bytes"] += round(pages * tensor.page_bytes)
-                fields["dram_written_bytes"] += round(pages * tensor.page_bytes) * (
-                    visits is writes
-                )
-                fields["dram_pages"] += round(pages)
-            elif not tensor.is_sharded:
-                fields[spread] += round(pages * tensor.page_bytes)
-    return fields
+    read_bytes, read_pages, gathered_bytes = _sum_visits(reads)
+    written_bytes, written_pages, scattered_bytes = _sum_visits(writes)
+    return {
+        "dram_bytes": read_bytes + written_bytes,
+        "dram_written_bytes": written_bytes,
+        "dram_pages": read_pages + written_pages,
+        "gathered_bytes": gathered_bytes,
+        "scattered_bytes": scattered_bytes,
+    }
+
+
+def _sum_visits(visits: Iterable[Visit]) -> tuple[int, int, int]:
+    """Return the bytes and the pages in DRAM, and the bytes that are interleaved elsewhere."""
+    dram_bytes = dram_pages = l1_bytes = 0
+    for tensor, pages in visits:
+        if tensor.memory == DRAM:
+            dram_bytes += round(pages * tensor.page_bytes)
+            dram_pages += round(pages)
+        elif not tensor.is_sharded:
+            l1_bytes += round(pages * tensor.page_bytes)
+    return dram_bytes, dram_pages, l1_bytes

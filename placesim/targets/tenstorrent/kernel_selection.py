@@ -16,6 +16,7 @@ _KERNEL_NAMES = {
     "transcendental": "unary",
     "cast": "typecast",
 }
+_UNSETTLED = TtnnConfig()
 
 
 def select(
@@ -25,6 +26,7 @@ def select(
     sequence = TtnnSequence(
         input_count=len(inputs),
         asked=config,
+        config=_UNSETTLED,
         chip=chip,
         slots=inputs,
         is_conv=signature.kind == "conv",
@@ -46,7 +48,7 @@ def select(
     if (signature.mode != TRACED or config.lays_out) and signature.kind != "update":
         results = [sequence.convert(slot, each) for slot, each in zip(results, wanted, strict=True)]
     if results:
-        if not sequence.config.is_set:
+        if sequence.config is _UNSETTLED:
             layout = sequence.slots[results[0]].memory_config
             sequence.config = KernelConfig(layout, fidelity=config.fidelity)
         sequence.is_inserting = True

@@ -3,12 +3,20 @@
 The rules follow tt-metal's matmul_program_config.cpp and its program factories.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
-from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, store, traffic
+from placesim.targets.tenstorrent.counters import (
+    IDLE,
+    NocTraffic,
+    TensixCounters,
+    count_traffic,
+    fetch,
+    store,
+)
 from placesim.targets.tenstorrent.rules import Chip, Grid, count_fidelity_passes
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
@@ -40,7 +48,6 @@ SHARDING_OF = {
     MULTI_CORE: HEIGHT,
 }
 _CLASSES = {DRAM_SHARDED: "matmul-dram", MULTI_CORE: "matmul-plain"}
-_SQUARE_BLOCKS = (16, 8, 4, 2, 1)
 _SCRATCH_BYTES = 64
 
 
@@ -79,6 +86,9 @@ class Program(NamedTuple):
     block_k: int
 
 
+_SQUARES = [Program(MCAST_2D, (1, 1), n, n, n, n, 2) for n in (16, 8, 4, 2, 1)]
+
+
 def choose_kind(sharding: str, batch: int) -> str:
     """Return the program that takes or gives tensors sharded this way."""
     by_rows = REUSE if batch > 1 else MCAST_IN1
@@ -114,8 +124,8 @@ def choose_default(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
     if choose_narrow_kind(chip, mm) or (in_dram and min(mm.m, mm.n) == 1):
         kind = MCAST_IN0 if mm.n > mm.m else MCAST_IN1
         return kind, whole_grid(chip, kind), pair
-    squares = (Program(MCAST_2D, (1, 1), n, n, n, n, 2) for n in _SQUARE_BLOCKS)
-    side = next((p.per_m for p in squares if buffer_bytes(mm, p) <= _free_l1_bytes(chip, mm)), 1)
+    free_bytes = _free_l1_bytes(chip, mm)
+    side = next((p.per_m for p in _SQUARES if buffer_bytes(mm, p) <= free_bytes), 1)
     grid = ceil_div(mm.m, side), ceil_div(mm.n, side)
     is_on_grid = grid != (1, 1) and grid[0] <= chip.grid[0] and grid[1] <= chip.grid[1]
     if is_on_grid and 1 in grid:
@@ -146,20 +156,28 @@ def plan_program(
         grid = ceil_div(mm.rows(kind), per_m), 1
     if kind == MULTI_CORE:
         return Program(kind, grid, 1, ceil_div(mm.rows(kind) * mm.n, grid[0]), 1, 1, 1)
-    blocks = [(min(per_m, mm.m), per_n)]
+    blocks: Sequence[Grid] = [(min(per_m, mm.m), per_n)]
     if kind not in (REUSE, DRAM_SHARDED):
-        heights = (each for each in divisors(per_m) if each <= (most_m or per_m))
-        blocks = list(product(heights, divisors(per_n)))
-        blocks.sort(key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
-    depths, free_bytes = (block_k,) if keeps_k else divisors(block_k), _free_l1_bytes(chip, mm)
-    tries = (Program(kind, grid, per_m, per_n, *each, k) for k in depths for each in blocks)
-    least = Program(kind, grid, per_m, per_n, *blocks[-1], depths[-1])
-    return next((each for each in tries if buffer_bytes(mm, each) <= free_bytes), least)
+        blocks = _list_blocks(per_m, per_n, most_m or per_m)
+    free_bytes = _free_l1_bytes(chip, mm)
+    for depth in (block_k,) if keeps_k else divisors(block_k):
+        for block_m, block_n in blocks:
+            program = Program(kind, grid, per_m, per_n, block_m, block_n, depth)
+            if buffer_bytes(mm, program) <= free_bytes:
+                return program
+    return program
+
+
+@lru_cache(maxsize=4096)
+def _list_blocks(per_m: int, per_n: int, most_m: int) -> Sequence[Grid]:
+    """Return the blocks that divide a core's share: the largest first, and then the squarest."""
+    blocks = product([each for each in divisors(per_m) if each <= most_m], divisors(per_n))
+    return sorted(blocks, key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
 
 
 def buffer_bytes(mm: Matmul, p: Program) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
-    a_tile, b_tile, out_tile = (tile_bytes(each.dtype) for each in (mm.a, mm.b, mm.out))
+    a_tile, b_tile, out_tile = map(tile_bytes, (mm.a.dtype, mm.b.dtype, mm.out.dtype))
     depth = 2 if mm.k > p.block_k or mm.batch > 1 else 1
     reads_in_place = mm.a.is_local and p.kind in (MCAST_IN1, REUSE) and p.block_k == mm.k
     a_bytes = 0 if reads_in_place else p.block_m * p.block_k * depth * a_tile
@@ -181,7 +199,7 @@ def count_matmul(mm: Matmul, p: Program) -> TensixCounters:
     down, across = ceil_div(p.per_m, p.block_m), ceil_div(p.per_n, p.block_n)
     depths = ceil_div(mm.k, p.block_k)
     blocks, results = passes * down * across * depths, passes * p.per_m * p.per_n
-    a_tiles, b_tiles = (blocks * side * p.block_k for side in (p.block_m, p.block_n))
+    a_tiles, b_tiles = blocks * p.block_m * p.block_k, blocks * p.block_n * p.block_k
     is_shared = p.kind not in (REUSE, MULTI_CORE)
     reader = _count_operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
     writer = _count_operand(mm.b, b_tiles, blocks, is_shared and p.grid[0] > 1)
@@ -195,7 +213,7 @@ def count_matmul(mm: Matmul, p: Program) -> TensixCounters:
         (mm.a, min(a_tiles * a_readers, mm.batch * mm.m * mm.k * (across if is_shared else mm.n))),
         (mm.b, min(b_tiles * b_readers, mm.batch * mm.n * mm.k * (down if is_shared else mm.m))),
     )
-    visits = traffic(reads, [(mm.out, mm.out.pages)])
+    visits = count_traffic(reads, [(mm.out, mm.out.pages)])
     if p.kind == DRAM_SHARDED:
         visits["dram_pages"] = 0
     a_tile, b_tile = tile_bytes(mm.a.dtype), tile_bytes(mm.b.dtype)
@@ -224,10 +242,11 @@ def count_matmul(mm: Matmul, p: Program) -> TensixCounters:
 
 def _count_operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bool) -> NocTraffic:
     """Return an operand's traffic. A sender waits for each block until all receivers have room."""
-    moves = NocTraffic() if tensor.is_local else fetch(tensor, tiles, blocks)
-    sent = NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype))
-    return moves.plus(sent) if is_multicast else moves
+    moves = IDLE if tensor.is_local else fetch(tensor, tiles, blocks)
+    if not is_multicast:
+        return moves
+    return moves.plus(NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype)))
 
 
 def _free_l1_bytes(chip: Chip, mm: Matmul) -> int:
-    return chip.l1_bank_bytes - sum(each.l1_bytes(chip) for each in (mm.a, mm.b, mm.out))
+    return chip.l1_bank_bytes - mm.a.l1_bytes(chip) - mm.b.l1_bytes(chip) - mm.out.l1_bytes(chip)

@@ -1,5 +1,6 @@
 """Select the kernels of a matmul, or of a pointwise conv, which TT-NN runs as one."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
@@ -74,25 +75,18 @@ def add_matmul(
     if not is_as_recorded or signature.kind == "conv":
         slots[0] = sequence.tilize(slots[0])
         slots[1] = sequence.interleave(sequence.tilize(slots[1]))
-    a, b = (sequence.slots[slot] for slot in slots[:2])
+    a, b = sequence.slots[slots[0]], sequence.slots[slots[1]]
     mm = describe_matmul(chip, signature, a, b, out.in_tiles(), config)
     if is_as_recorded and signature.kind == "matmul":
         program = _read_program(chip, signature, mm)
     else:
         mm, program = _apply_config(sequence, signature, slots, mm, config)
     sequence.is_inserting, sequence.program_config, sequence.matmul = False, program, mm
-    tiling = {"in0_block_w": program.block_k}
-    if config.size("out_block_h"):
-        tiling["out_block_h"] = program.block_m
-    if program.kind == DRAM_SHARDED:
-        tiling["in0_cores"] = prod(mm.a.grid)
-    elif program.kind != MCAST_2D and not out.is_local and (cores := config.size("cores")):
-        tiling["cores"] = cores
-    sequence.config = KernelConfig(
-        out.memory_config, program.kind, tuple(tiling.items()), mm.fidelity
-    )
     if config.program in (None, AUTO) and not (config.tiling or signature.setting("program")):
         sequence.config = KernelConfig(out.memory_config, AUTO, (), mm.fidelity)
+    else:
+        tiling = tuple(_settle_tiling(mm, program, out, config))
+        sequence.config = KernelConfig(out.memory_config, program.kind, tiling, mm.fidelity)
     buffer_bytes = matmul.buffer_bytes(mm, program)
     counters = matmul.count_matmul(mm, program)
     if signature.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
@@ -102,6 +96,19 @@ def add_matmul(
         least_bytes = matmul.buffer_bytes(mm, program._replace(block_m=1, block_n=1))
         sequence.launches[-1].spare_bytes = buffer_bytes - least_bytes
     return result
+
+
+def _settle_tiling(
+    mm: Matmul, program: Program, out: TensorSpec, config: TtnnConfig
+) -> Iterator[tuple[str, int]]:
+    """Yield the keys and values of the tiling that gives a program again."""
+    yield "in0_block_w", program.block_k
+    if config.size("out_block_h"):
+        yield "out_block_h", program.block_m
+    if program.kind == DRAM_SHARDED:
+        yield "in0_cores", prod(mm.a.grid)
+    elif program.kind != MCAST_2D and not out.is_local and (cores := config.size("cores")):
+        yield "cores", cores
 
 
 def _read_program(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
@@ -180,7 +187,7 @@ def _apply_config(
         mm = mm._replace(out=wanted.with_memory_config(IN_DRAM, chip))
     if mm.a.is_local and not _holds_own_rows(mm, kind, grid):
         slots[0] = sequence.move(slots[0], IN_DRAM)
-    mm = mm._replace(a=sequence.slots[slots[0]])
+        mm = mm._replace(a=sequence.slots[slots[0]])
     limit = mm.a.shard[1] if mm.a.is_local else mm.k
     if (pinned := config.size("in0_block_w")) and limit % pinned:
         have = "each shard's" if mm.a.is_local else "the sum's"

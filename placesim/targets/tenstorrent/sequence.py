@@ -142,6 +142,8 @@ class TtnnSequence(KernelSequence):
 
     def convert(self, slot: int, wanted: TensorSpec) -> int:
         """Return a slot that has the tensor in the wanted dtype, layout and memory config."""
+        if self.slots[slot] is wanted:
+            return slot
         for _ in TensorSpec._fields:
             source = self.slots[slot]
             if source[1:] == wanted[1:]:

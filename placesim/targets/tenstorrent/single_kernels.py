@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 from placesim.integers import ceil_div
-from placesim.ir import AttentionDims
+from placesim.ir import AttentionDims, Attribute
 from placesim.targets.tenstorrent import streaming
-from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch, store, traffic
+from placesim.targets.tenstorrent.counters import (
+    IDLE,
+    NocTraffic,
+    TensixCounters,
+    count_traffic,
+    fetch,
+    store,
+)
 from placesim.targets.tenstorrent.rules import Chip, count_fidelity_passes
 from placesim.targets.tenstorrent.signatures import OpSignature, count_vector_passes
 from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, TensorSpec, tile_bytes
@@ -59,29 +67,36 @@ def _choose_pattern(
         return streaming.choose_permute_pattern(chip, inputs[0], outputs[0])
     if named := streaming.PATTERNS.get(str(signature.setting("kernel_name"))):
         return named
-    pattern = streaming.list_kind_patterns(chip).get(signature.kind, streaming.COPY)
-    pattern = pattern._replace(cost_class=pattern.cost_class or signature.cost_class)
-    functions = signature.setting("functions")
+    is_broadcast = False
+    if signature.kind == "elementwise" and outputs:
+        edge = outputs[0].shape[-2:]
+        is_broadcast = any(each.shape[-2:] != edge and prod(each.shape) > 1 for each in inputs[:2])
+    names = signature.kind, signature.operator, signature.cost_class
+    return _adapt_pattern(chip, *names, signature.setting("functions"), is_broadcast)
+
+
+@lru_cache(maxsize=1024)
+def _adapt_pattern(
+    chip: Chip,
+    kind: str,
+    operator: str,
+    cost_class: str,
+    functions: Attribute | None,
+    is_broadcast: bool,
+) -> StreamPattern:
+    """Return a kind's pattern with the cost class and the vector passes of one of its ops."""
+    pattern = streaming.list_kind_patterns(chip).get(kind, streaming.COPY)
+    passes = pattern.vector_passes
     if isinstance(functions, tuple) and pattern.passes:
         passes = sum(count_vector_passes(chip, str(each)) for each in functions)
-        pattern = pattern._replace(vector_passes=passes)
-    elif signature.kind in ("activation", "transcendental"):
-        pattern = pattern._replace(vector_passes=count_vector_passes(chip, signature.operator))
-    if signature.kind != "elementwise" or not outputs:
-        return (
-            pattern._replace(cost_class="reduce-running")
-            if signature.operator == "cumsum"
-            else pattern
-        )
-    edge = outputs[0].shape[-2:]
-    is_broadcast = (prod(each.shape) > 1 and each.shape[-2:] != edge for each in inputs[:2])
-    if any(is_broadcast):
+    elif kind in ("activation", "transcendental"):
+        passes = count_vector_passes(chip, operator)
+    pattern = pattern._replace(cost_class=pattern.cost_class or cost_class, vector_passes=passes)
+    if is_broadcast:
         return pattern._replace(cost_class="elementwise-broadcast", reorders=1, pads=True)
-    if signature.operator not in _ON_THE_MATRIX_ENGINE:
-        return pattern._replace(
-            cost_class="elementwise-vector", vector_passes=max(pattern.vector_passes, 1)
-        )
-    return pattern
+    if kind == "elementwise" and operator not in _ON_THE_MATRIX_ENGINE:
+        return pattern._replace(cost_class="elementwise-vector", vector_passes=max(passes, 1))
+    return pattern._replace(cost_class="reduce-running") if operator == "cumsum" else pattern
 
 
 def _is_uneven(tensor: TensorSpec) -> bool:
@@ -156,6 +171,6 @@ def _count_attention(
         vector_passes=scores,
         blocks=blocks,
         reader=fetch(cache[0].in_tiles(), fetched * part, 2 * blocks),
-        writer=NocTraffic() if out.is_local else store(out, out.pages * part, chunks * part),
-        **traffic([(query, query.pages), (cache[0].in_tiles(), fetched)], [(out, out.pages)]),
+        writer=IDLE if out.is_local else store(out, out.pages * part, chunks * part),
+        **count_traffic([(query, query.pages), (cache[0].in_tiles(), fetched)], [(out, out.pages)]),
     )

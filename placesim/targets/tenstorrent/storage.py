@@ -41,7 +41,7 @@ def divisors(number: int) -> tuple[int, ...]:
 
 def largest_divisor(number: int, most: int) -> int:
     """Return the largest divisor of a number that is at most `most`."""
-    return next(each for each in divisors(number) if each <= most)
+    return 1 if most == 1 else next(each for each in divisors(number) if each <= most)
 
 
 def line_grid(sharding: str, cores: int) -> Grid | None:
@@ -51,10 +51,11 @@ def line_grid(sharding: str, cores: int) -> Grid | None:
 
 def used_grid(units: Grid, grid: Grid) -> Grid:
     """Return the cores of a grid that get anything, when each takes an equal share."""
-    down, across = (
-        ceil_div(n, ceil_div(n, g)) if n else 1 for n, g in zip(units, grid, strict=True)
+    (down, across), (rows, columns) = units, grid
+    return (
+        ceil_div(down, ceil_div(down, rows)) if down else 1,
+        ceil_div(across, ceil_div(across, columns)) if across else 1,
     )
-    return down, across
 
 
 def block_grid(units: Grid, cores: int) -> Grid:
@@ -91,7 +92,9 @@ class TensorSpec(NamedTuple):
     @property
     def memory_config(self) -> MemoryConfig:
         """Where the tensor is."""
-        return MemoryConfig(self.memory, self.sharding, self.grid if self.is_sharded else None)
+        if self.sharding != INTERLEAVED:
+            return MemoryConfig(self.memory, self.sharding, self.grid)
+        return IN_DRAM if self.memory == DRAM else MemoryConfig(self.memory)
 
     @property
     def is_sharded(self) -> bool:
@@ -111,7 +114,8 @@ class TensorSpec(NamedTuple):
     @property
     def units(self) -> Grid:
         """The size in what shards are counted in: tiles, or else rows and elements."""
-        return self.tiles if self.tiled else (prod(self.shape[:-1]), prod(self.shape[-1:]))
+        shape = self.shape
+        return tile_matrix(shape) if self.tiled else (prod(shape[:-1]), prod(shape[-1:]))
 
     @property
     def shard(self) -> Grid:
@@ -122,15 +126,14 @@ class TensorSpec(NamedTuple):
     @property
     def page_bytes(self) -> int:
         """The size of a page, which is one tile or one row of a shard."""
-        return (
-            tile_bytes(self.dtype) if self.tiled else DTYPES[self.dtype].size_bytes(self.shard[1])
-        )
+        if self.tiled:
+            return tile_bytes(self.dtype)
+        return DTYPES[self.dtype].size_bytes(ceil_div(prod(self.shape[-1:]), self.grid[1]))
 
     @property
     def pages(self) -> int:
         """The number of pages that hold values."""
-        down, across = self.units
-        return down * (across if self.tiled else self.grid[1])
+        return prod(tile_matrix(self.shape)) if self.tiled else prod(self.shape[:-1]) * self.grid[1]
 
     @property
     def size_bytes(self) -> int:
@@ -140,13 +143,13 @@ class TensorSpec(NamedTuple):
     @property
     def shard_pages(self) -> int:
         """The pages of one shard."""
-        return prod(self.shard) if self.tiled else self.shard[0]
+        return prod(self.shard) if self.tiled else ceil_div(prod(self.shape[:-1]), self.grid[0])
 
     def banks(self, chip: Chip) -> int:
         """Return how many banks the tensor is dealt out to."""
-        if self.is_sharded:
+        if self.sharding != INTERLEAVED:
             return self.grid[0] * self.grid[1]
-        return {DRAM: chip.dram_banks, L1: chip.cores}.get(self.memory, 1)
+        return chip.dram_banks if self.memory == DRAM else chip.cores if self.memory == L1 else 1
 
     def stored_bytes(self, chip: Chip) -> int:
         """Return the size of the buffer: aligned pages, and whole shards."""
@@ -189,8 +192,9 @@ class TensorSpec(NamedTuple):
         return TensorSpec(self.shape, dtype, False, *self[3:])
 
     def _aligned_page_bytes(self, chip: Chip) -> int:
-        step = {DRAM: chip.dram_alignment_bytes, L1: chip.l1_alignment_bytes}.get(self.memory, 1)
-        return round_up(self.page_bytes, step)
+        if self.memory == DRAM:
+            return round_up(self.page_bytes, chip.dram_alignment_bytes)
+        return round_up(self.page_bytes, chip.l1_alignment_bytes if self.memory == L1 else 1)
 
 
 def read_memory_config(layout: Layout) -> MemoryConfig:

@@ -4,19 +4,20 @@ They differ most in whether a reader waits for each page before it asks for the 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache, partial, reduce
+from functools import partial
 from math import inf, prod
 from typing import NamedTuple
 
 from placesim.integers import ceil_div
 from placesim.names import by_name
 from placesim.targets.tenstorrent.counters import (
+    IDLE,
     NocTraffic,
     TensixCounters,
     Visit,
+    count_traffic,
     fetch,
     store,
-    traffic,
 )
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.storage import DRAM, TILE, TensorSpec, tile_bytes
@@ -70,7 +71,6 @@ PATTERNS = by_name(
 COPY = StreamPattern("")
 
 
-@lru_cache(maxsize=64)
 def list_kind_patterns(chip: Chip) -> dict[str, StreamPattern]:
     """Return the pattern of each kind of op that does more than copy. Its class may be empty."""
     figures, in_flight = chip.kernels, chip.kernels.tiles_in_flight
@@ -124,24 +124,32 @@ def count_stream(
     """Return the counters of a kernel, on `cores` if a trace says how many it ran on."""
     if pattern.writes_part and inputs:
         outputs = [each.with_shape(inputs[0].shape) for each in outputs]
-    made = sum(prod(each.shape) for each in outputs)
-    reads = [
-        (each, each.pages * _count_page_reads(pattern, each, outputs, made)) for each in inputs
-    ]
-    writes = [(each, each.pages) for each in outputs]
-    whole = [each for each, pages in (*writes, *reads) if pages >= each.pages]
+    made, reads, writes, moved_bytes = 0, list[Visit](), list[Visit](), 0.0
+    for tensor in outputs:
+        made += prod(tensor.shape)
+        writes.append((tensor, tensor.pages))
+    whole, is_partial = list(outputs), pattern.reads_part or pattern.reshapes
+    for tensor in inputs:
+        pages: float = tensor.pages
+        read = pages * _count_page_reads(pattern, tensor, outputs, made) if is_partial else pages
+        reads.append((tensor, read))
+        moved_bytes += min(read, pages) * tensor.page_bytes
+        if read >= pages:
+            whole.append(tensor)
     lead = max(whole or inputs, key=lambda each: (each.is_local, each.tiled, each.size_bytes))
     cores, part = _split_work(chip, pattern, lead, cores)
-    tiles = _count_tiles(lead) * part
+    tiles, writer = _count_tiles(lead) * part, IDLE
+    for tensor, pages in writes:
+        moved_bytes += pages * tensor.page_bytes
+        if not tensor.is_local:
+            trips = _count_trips(pattern, tensor, pages * part)
+            writer = writer.plus(store(tensor, pages * part, trips))
     untilizes = pattern.in_one_piece and any(a.tiled > b.tiled for a in inputs for b in outputs)
-    written = (
-        store(t, n * part, _count_trips(pattern, t, n * part)) for t, n in writes if not t.is_local
-    )
     return TensixCounters(
         0,
         made,
         0,
-        round(sum(min(pages, each.pages) * each.page_bytes for each, pages in (*reads, *writes))),
+        round(moved_bytes),
         cost_class=pattern.cost_class,
         dtype=(*inputs, *outputs)[0].dtype,
         cores=cores,
@@ -149,14 +157,14 @@ def count_stream(
         vector_passes=tiles * pattern.vector_passes,
         blocks=pattern.row_blocks * tiles * lead.grid[1] / max(lead.tiles[1], 1),
         reader=_count_reader(pattern, reads, outputs, part),
-        writer=reduce(NocTraffic.plus, written, NocTraffic()),
-        **traffic(reads, writes),
+        writer=writer,
+        **count_traffic(reads, writes),
     )
 
 
 def buffer_bytes(tensors: Sequence[TensorSpec]) -> int:
     """Return the size of the circular buffers: two tiles for each operand that needs one."""
-    return sum(2 * tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local)
+    return 2 * sum([tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local])
 
 
 def _split_work(
@@ -202,19 +210,25 @@ def _count_reader(
 ) -> NocTraffic:
     is_local = outputs and outputs[0].is_local and all(each.is_local for each, _ in reads)
     if is_local and not pattern.passes:
-        pages = outputs[0].shard_pages
-        requests = 1 if pattern.in_one_piece else pages
-        return NocTraffic(requests=requests, noc_bytes=pages * outputs[0].page_bytes)
-    tiled = [each for each in outputs if each.tiled]
-    least = max((each.pages * part for each in tiled), default=0) * bool(pattern.passes)
-    # Each core needs all of a small operand.
-    own = [(t, max(n * part, min(n, least * t.tiled))) for t, n in reads if not t.is_local]
-    moves = [fetch(tensor, pages, _count_trips(pattern, tensor, pages)) for tensor, pages in own]
-    total = reduce(NocTraffic.plus, moves, NocTraffic())
-    if pattern.passes:  # It asks for a page of each operand, and then waits once.
-        dram_reads = max((each.dram_reads for each in moves), default=0)
-        l1_trips = max((each.l1_trips - dram_reads for each in moves), default=0)
-        total = total._replace(dram_reads=dram_reads, l1_trips=max(l1_trips, 0))
-    values = sum(prod(each.shape) / TILE**2 for each in tiled) * part
-    padding = sum(each.pages for each in tiled) * part - values
-    return total._replace(reorders=pattern.reorders * values, paddings=pattern.pads * padding)
+        shard_pages = outputs[0].shard_pages
+        requests = 1 if pattern.in_one_piece else shard_pages
+        return NocTraffic(requests=requests, noc_bytes=shard_pages * outputs[0].page_bytes)
+    most_pages = pages = values = 0.0
+    for tensor in outputs:
+        if tensor.tiled:
+            most_pages = max(most_pages, tensor.pages * part)
+            pages += tensor.pages
+            values += prod(tensor.shape) / TILE**2
+    total, dram_reads, l1_trips = IDLE, 0.0, 0.0
+    for tensor, read in reads:
+        if not tensor.is_local:
+            # Each core needs all of a small operand.
+            own = max(read * part, min(read, most_pages if pattern.passes and tensor.tiled else 0))
+            total = total.plus(moves := fetch(tensor, own, _count_trips(pattern, tensor, own)))
+            dram_reads, l1_trips = max(dram_reads, moves.dram_reads), max(l1_trips, moves.l1_trips)
+    if pattern.passes and len(reads) > 1:  # It asks for a page of each operand, and waits once.
+        total = total._replace(dram_reads=dram_reads, l1_trips=max(l1_trips - dram_reads, 0))
+    if not (pattern.reorders or pattern.pads):
+        return total
+    paddings = pages * part - values * part if pattern.pads else 0
+    return total._replace(reorders=pattern.reorders * (values * part), paddings=paddings)
