@@ -130,7 +130,7 @@ def test_a_pinned_sharding_is_the_one_that_the_op_runs_in():
 
 def test_a_pin_says_what_it_could_not_apply():
     result = placesim.tile(one_matmul(64, 64, 64).graph(), "tt-n150", pins={"mm": "l1 slices:2"})
-    assert "means nothing for 1 op" in result.warnings[0]
+    assert result.warnings[0] == "Ignored slices:2 for 1 op that cannot take it: mm."
 
 
 def test_a_layout_that_does_not_fit_is_mended():
