@@ -1,6 +1,7 @@
 """A kernel of the cube: base blocks that go from GM through L1 to L0A and L0B, and out of L0C."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from math import inf
 from typing import NamedTuple
 
@@ -45,14 +46,12 @@ def choose_blocks(chip: Chip, matmul: CubeMatmul, asked: Mapping[str, int]) -> B
         [asked[key]] if key in asked else dict.fromkeys([min(each, size) for each in sizes])
         for key, size in (("base_m", matmul.m), ("base_n", matmul.n))
     )
-    bases = [(m, n) for m in rows for n in columns]
-    is_k_split = matmul.splits_k or "split_k" in asked
-    bounds = [0.0] * len(bases) if is_k_split else _bound_cycles(chip, matmul, bases)
     best, best_rank = None, (inf, inf, 0)
-    for at in sorted(range(len(bases)), key=bounds.__getitem__):
-        if (1, bounds[at]) > best_rank[:2]:
+    may_split_k = matmul.splits_k or "split_k" in asked
+    for overflow, cycles, at, m, n in sorted(_bound_ranks(chip, matmul, rows, columns)):
+        if (overflow, cycles) > best_rank[:2] and not may_split_k:
             break
-        blocks = _complete_blocks(chip, matmul, *bases[at], asked)
+        blocks = _complete_blocks(chip, matmul, m, n, asked)
         rank = _measure_overflow(chip, matmul, blocks), _estimate_cycles(chip, matmul, blocks), at
         if rank < best_rank:
             best, best_rank = blocks, rank
@@ -197,21 +196,40 @@ def _estimate_cycles(chip: Chip, matmul: CubeMatmul, blocks: Blocks) -> float:
     return _count_rounds(chip, matmul, blocks) * (inner + loads)
 
 
-def _bound_cycles(chip: Chip, matmul: CubeMatmul, bases: list[tuple[int, int]]) -> list[float]:
-    """Return a quick lower bound of `_estimate_cycles` for each base block, if k is not split."""
-    rules, (batch, rows, k, columns, depth, _, a, b, _, _) = chip.tuned_for, matmul
-    # The margin keeps rounding errors from ruling out a tie.
-    length, cores = k * (1 - 1e-9), chip.rules.cube_cores
-    line_cycles = rules.cycles.burst / rules.cube_kernels.line_bytes
-    byte_cycles = length * max(1 / rules.bytes_per_cycle.gm_to_l1, line_cycles)
-    per_row = byte_cycles * a.element_bytes * a.fetched_fraction
-    per_column = byte_cycles * b.element_bytes * b.fetched_fraction
-    per_result = length / (FRACTAL_ROWS**2 * depth)
-    return [
-        ceil_div(batch * ceil_div(rows, m) * ceil_div(columns, n), cores)
-        * (m * n * per_result + m * per_row + n * per_column)
-        for m, n in bases
-    ]
+def _bound_ranks(
+    chip: Chip, matmul: CubeMatmul, rows: Iterable[int], columns: Iterable[int]
+) -> list[tuple[float, float, int, int, int]]:
+    """Return lower bounds of each base block's overflow and cycles, then its index, m and n.
+
+    They hold where k is not split, and rule out most blocks before their tilings are completed.
+    """
+    rules, rates, k = chip.tuned_for, chip.tuned_for.bytes_per_cycle, matmul.k
+
+    def bound_side(
+        matrix: Matrix, size: int, total: int, l0_rate: float
+    ) -> tuple[int, int, float, float, float]:
+        size_bytes = size * k * matrix.element_bytes
+        reads = size_bytes * matrix.fetched_fraction / rates.gm_to_l1
+        bursts = _count_bursts(rules, matrix, size, k, k) * rules.cycles.burst
+        return size, ceil_div(total, size), size_bytes / l0_rate, reads, bursts
+
+    a_sides = [bound_side(matmul.a, m, matmul.m, rates.l1_to_l0a) for m in rows]
+    b_sides = [bound_side(matmul.b, n, matmul.n, rates.l1_to_l0b) for n in columns]
+    result_cycles = k / (FRACTAL_ROWS**2 * matmul.depth)
+    most_results = chip.buffer_bytes[L0C] / ACCUMULATOR_BYTES
+    batch, cores, bounds = matmul.batch, chip.rules.cube_cores, []
+    # This loop runs for every base block of every matmul, so it calls no function.
+    for at, (a_side, b_side) in enumerate(product(a_sides, b_sides)):
+        (m, down, a_l0, a_reads, a_bursts), (n, across, b_l0, b_reads, b_bursts) = a_side, b_side
+        compute, l0_loads = m * n * result_cycles, a_l0 + b_l0
+        reads, bursts = a_reads + b_reads, a_bursts + b_bursts
+        cycles = compute if compute > l0_loads else l0_loads
+        cycles += reads if reads > bursts else bursts
+        rounds = (batch * down * across + cores - 1) // cores
+        overflow = m * n / most_results if m * n > most_results else 1
+        # The margin keeps rounding errors from ruling out a tie.
+        bounds.append((overflow, rounds * cycles * (1 - 1e-9), at, m, n))
+    return bounds
 
 
 def _count_l0_cycles(rules: Rules, matmul: CubeMatmul, m: float, n: float, k: float) -> float:

@@ -100,7 +100,7 @@ def select_kernels(
         name, reads = formats[0], [builder.add_slot(each) for each in op.inputs]
     else:
         pairs = zip(op.inputs, input_formats, strict=True)
-        stored = [each.with_format(given) if given else each for each, given in pairs]
+        stored = tuple([each.with_format(given) if given else each for each, given in pairs])
         op = op.with_operands(stored, op.outputs)
         formats = tensor_formats.list_formats(rules, op) if group.device in (CUBE, VECTOR) else [ND]
         name = config.layout if config.layout and config.layout in formats else formats[0]
@@ -170,7 +170,7 @@ class _Builder:
                 launch = _make_launch(chip.rules, op, HOST, counters)
             else:
                 launch = _launch_kernel(chip, op, VECTOR, {})
-            operand = mark_just_written(chip.rules, operand.with_format(step))
+            operand = mark_just_written(chip.rules, operand).with_format(step)
             launch.is_inserted, launch.shared_as = True, wanted if is_shared else None
             launch.reads, launch.writes = (slot,), (slot := self.add_slot(operand),)
             self.launches.append(launch)
@@ -186,9 +186,12 @@ def _apply_formats(rules: Rules, group: GroupSignature, op: OpSignature, name: s
         dtypes = (dtype, *dtypes[1:])
     dtypes += tuple([dtype if t.format.dtype == op.dtype else t.format.dtype for t in op.outputs])
     layouts = tensor_formats.choose_layouts(rules, op, dtypes, name)
+    triples = zip(op.inputs + op.outputs, dtypes, layouts, strict=True)
     operands = [
-        each.with_format(TensorFormat(own, layout, is_on_host))
-        for each, own, layout in zip(op.inputs + op.outputs, dtypes, layouts, strict=True)
+        each
+        if each.format == (own, layout, is_on_host)
+        else each.with_format(TensorFormat(own, layout, is_on_host))
+        for each, own, layout in triples
     ]
     return op.with_operands(operands[: len(op.inputs)], operands[len(op.inputs) :], dtype)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -97,9 +98,11 @@ class OpSignature(NamedTuple):
         self, inputs: Sequence[Operand], outputs: Sequence[Operand], dtype: str | None = None
     ) -> OpSignature:
         """Return the same op on other operands, and perhaps computing in another type."""
-        return OpSignature(*self[:4], dtype or self.dtype, tuple(inputs), tuple(outputs), *self[7:])
+        new = dtype or self.dtype, tuple(inputs), tuple(outputs)
+        return self if new == self[4:7] else OpSignature(*self[:4], *new, *self[7:])
 
 
+@lru_cache(maxsize=1024)
 def make_operand(
     shape: Shape,
     stored: TensorFormat,
@@ -184,7 +187,7 @@ def find_lead(op: Op) -> Tensor:
         data = [t for role, t in zip(op.roles, data, strict=True) if role not in _SIDE_ROLES]
     if op.kind == "fill" or not data:
         return (op.outputs or op.inputs)[0]
-    if op.kind not in ("elementwise", "conv_backward"):
+    if len(data) == 1 or op.kind not in ("elementwise", "conv_backward"):
         return data[0]
     return max(data, key=lambda each: (is_inexact(each.dtype), each.dtype != "bool", each.elements))
 

@@ -22,6 +22,8 @@ def list_formats(rules: Rules, op: OpSignature) -> list[str]:
     for each in op.inputs:
         if not each.is_constant and _can_follow(op, each):
             held_bytes[each.format.name] = held_bytes.get(each.format.name, 0) + each.size_bytes
+    if len(held_bytes) == 1:
+        return [ND]
     # A tie goes to the cube's format, which the next matmul or conv is likely to want.
     return sorted(held_bytes, key=lambda name: (-held_bytes[name], name == ND))
 

@@ -14,7 +14,7 @@ from tt import Net
 EAGER = {"rules.mode": "eager"}
 
 
-def test_products_go_to_the_cube_and_the_rest_to_the_vector_cores():
+def test_matmuls_go_to_the_cube_and_the_rest_to_the_vector_cores():
     net = Net(64, 256, dtype="fp16")
     net.op("softmax", net.matmul(net.x, 512))
     result = net.simulate("ascend")
