@@ -89,7 +89,7 @@ class Pipeline:
         pins, chip = request.placement_pins if request else {}, setup.lowering_key
         graph = self._stage(_port, graph, key=chip, setup=setup)
         settings: dict[str, Any] = {"policy": policy, "compute_units": units, "pins": pins}
-        key = chip, repr(settings)
+        key: Hashable = chip, repr(settings)
         placement = self._stage(place, graph, key=key, target=setup.target, **settings)
         # Pins and policies that come to the same choices share one program.
         key = chip, _Equal(placement.choices, placement.target if graph.is_op_table else None)

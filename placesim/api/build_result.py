@@ -22,7 +22,7 @@ R = TypeVar("R", bound=Result)
 def build_result(run: Run, **fields: Any) -> Result: ...
 @overload
 def build_result(run: Run, kind: type[R], **fields: Any) -> R: ...
-def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result:  # type: ignore[misc]
+def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result:
     """Return the result of a run, as a `Result` or a subclass. `fields` replace the run's own."""
     graph, placement = run.graph, run.placement
     headlines = {

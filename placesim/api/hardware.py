@@ -19,9 +19,9 @@ def describe_hardware(
 ) -> dict[str, Any]:
     """Return a checked profile as plain data, with the source of each figure."""
     if is_system(hw):
-        from placesim.api.place.systems import checked_system
+        from placesim.api.place.systems import check_system
 
-        system = checked_system(hw, overrides or {})
+        system = check_system(hw, overrides or {})
         names = {"name": system.name, "aliases": [], "description": system.description}
         parts = {"family": system.family, "members": system.devices, "fit": None}
         return names | parts | _cite(system.figures, system.sources)

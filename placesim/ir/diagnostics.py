@@ -1,9 +1,12 @@
-"""What a stage has to tell the user, as data. `report/messages.py` has the words for each code."""
+"""What a stage has to tell the user, as data. `report/messages/` has the words for each code."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+Message = str | Callable[..., str]
+"""The words for one code: a format string or a function of its arguments, and of `ops` if any."""
 
 
 class Diagnostic(NamedTuple):

@@ -64,20 +64,22 @@ class Terms:
 
         The lanes take at least `floor` times the limit.
         """
-        get, longest_ms, largest_ms, largest = factors.get, -1.0, -1.0, None
+        get, longest, longest_ms = factors.get, self.serial, -1.0
         for lane in self.lanes:
-            lane_ms, top_ms, top = 0.0, -1.0, None
+            lane_ms = 0.0
             for name, ms in lane.items():
-                lane_ms += (ms := ms * get(name, 1.0))
-                if ms > top_ms:
-                    top_ms, top = ms, name
+                if ms:
+                    lane_ms += ms * get(name, 1.0)
             if lane_ms > longest_ms:
-                longest_ms, largest_ms, largest = lane_ms, top_ms, top
-        serial_ms = 0.0
+                longest, longest_ms = lane, lane_ms
+        serial_ms, largest, largest_ms = 0.0, None, -1.0
+        for name, ms in longest.items():
+            if (ms := ms * get(name, 1.0)) > largest_ms:
+                largest, largest_ms = name, ms
         for name, ms in self.serial.items():
             serial_ms += (ms := ms * get(name, 1.0))
             if ms > largest_ms:
-                largest_ms, largest = ms, name
+                largest, largest_ms = name, ms
         duration_ms = max(longest_ms, self.limit_ms * floor) + serial_ms
         return duration_ms, largest if duration_ms else None
 

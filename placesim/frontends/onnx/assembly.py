@@ -12,10 +12,9 @@ from placesim.formatting import list_names
 from placesim.frontends.onnx import results, translation, values
 from placesim.frontends.onnx.evaluation import Evaluator
 from placesim.frontends.onnx.inference import Partial
-from placesim.frontends.onnx.node import Node
 from placesim.frontends.onnx.run_time import ModelSizes
 from placesim.frontends.onnx.scope import list_bodies
-from placesim.frontends.onnx.values import Value
+from placesim.frontends.onnx.values import Node, Value
 from placesim.ir import Graph, Tensor, constant_folding
 from placesim.ir.builder import Builder, skipped_body
 from placesim.ir.dtypes import is_float

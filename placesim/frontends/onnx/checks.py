@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape, pluralise
 from placesim.frontends.onnx import vocabulary
-from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.values import Node
 from placesim.ir import Tensor
 from placesim.ir.tensor import MAX_RANK
 

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from placesim.errors import PlacesimError
 from placesim.frontends.onnx import inference, values
 from placesim.frontends.onnx.inference import Partial
-from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.values import Node
 
 # The work of each is bounded by the sizes of its inputs and outputs, which are checked first.
 _BY_REFERENCE = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat CumSum Div Equal Expand Flatten

@@ -11,8 +11,7 @@ from onnx import checker, defs, helper, numpy_helper, shape_inference
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape
 from placesim.frontends.onnx import checks, op_dims
-from placesim.frontends.onnx.node import Node
-from placesim.frontends.onnx.values import Value
+from placesim.frontends.onnx.values import Node, Value
 
 # Before these versions, a schema has no inference, or miscounts windows under ceil_mode.
 _LEAST_VERSIONS = {

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import prod
 
 from placesim.errors import PlacesimError
-from placesim.frontends.onnx.node import Node
+from placesim.frontends.onnx.values import Node
 from placesim.ir import AttentionDims, Dims, MatmulDims
 from placesim.ir.shapes import broadcast
 

@@ -16,7 +16,6 @@ from placesim.frontends.onnx import inference, inputs, values
 from placesim.frontends.onnx.assembly import Assembly, read_literal
 from placesim.frontends.onnx.functions import Functions
 from placesim.frontends.onnx.inference import Partial
-from placesim.frontends.onnx.node import Node
 from placesim.frontends.onnx.results import merge
 from placesim.frontends.onnx.run_time import ModelSizes
 from placesim.frontends.onnx.scope import (
@@ -27,7 +26,7 @@ from placesim.frontends.onnx.scope import (
     list_names_read,
     opsets_of,
 )
-from placesim.frontends.onnx.values import Value, check_text
+from placesim.frontends.onnx.values import Node, Value, check_text
 from placesim.frontends.source import Source
 from placesim.ir import Graph
 from placesim.on_demand import evolve

@@ -9,9 +9,8 @@ from placesim.errors import PlacesimError
 from placesim.frontends.onnx import checks, inference, run_time, values
 from placesim.frontends.onnx.evaluation import Evaluator
 from placesim.frontends.onnx.inference import Partial
-from placesim.frontends.onnx.node import Node
 from placesim.frontends.onnx.run_time import SELECTING, ModelSizes
-from placesim.frontends.onnx.values import Value
+from placesim.frontends.onnx.values import Node, Value
 from placesim.ir import Tensor
 from placesim.ir.tensor import check_rank
 

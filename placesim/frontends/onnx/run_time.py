@@ -13,8 +13,7 @@ from onnx import helper
 from placesim.errors import PlacesimError
 from placesim.frontends.onnx import inference, vocabulary
 from placesim.frontends.onnx.evaluation import Evaluator
-from placesim.frontends.onnx.node import Node
-from placesim.frontends.onnx.values import Value
+from placesim.frontends.onnx.values import Node, Value
 from placesim.ir import Op
 from placesim.ir.sizes import RunTimeSizes
 from placesim.ir.tensor import MAX_RANK

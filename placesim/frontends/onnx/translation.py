@@ -5,8 +5,7 @@ from itertools import pairwise
 
 from placesim.errors import PlacesimError
 from placesim.frontends.onnx import inference, op_dims, vocabulary
-from placesim.frontends.onnx.node import Node
-from placesim.frontends.onnx.values import Value, read_constant
+from placesim.frontends.onnx.values import Node, Value, read_constant
 from placesim.frontends.spellings import canonicalise
 from placesim.ir import Attribute, Op, Tensor
 from placesim.ir.builder import CAPTURED, make_op

@@ -1,20 +1,17 @@
-"""What is known of a tensor while a model is read. Only small ones have their contents."""
+"""The nodes of a model that is being read, and what is known of the tensors between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
-from onnx import TensorProto, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from placesim.errors import PlacesimError
 from placesim.formatting import format_shape
-from placesim.ir import Tensor
+from placesim.ir import Attribute, Tensor
 from placesim.ir.tensor import MAX_VALUE_ELEMENTS, pack_value
-
-if TYPE_CHECKING:
-    from placesim.frontends.onnx.node import Node
 
 MAX_KNOWN_ELEMENTS = 4096
 
@@ -124,3 +121,89 @@ def _read_bf16_contents(proto: Any) -> Any:
         return None
     bits = numpy.frombuffer(proto.raw_data, "<u2") if proto.raw_data else list(proto.int32_data)
     return (numpy.array(bits, numpy.int64).astype(numpy.uint32) << 16).view(numpy.float32)
+
+
+_PLAIN_ATTRIBUTES: dict[int, Callable[[Any], Attribute]] = {
+    AttributeProto.INT: lambda attribute: attribute.i,
+    AttributeProto.FLOAT: lambda attribute: attribute.f,
+    AttributeProto.STRING: lambda attribute: attribute.s.decode(errors="replace"),
+    AttributeProto.INTS: lambda attribute: tuple(attribute.ints),
+    AttributeProto.FLOATS: lambda attribute: tuple(attribute.floats),
+    AttributeProto.STRINGS: lambda attribute: tuple(
+        each.decode(errors="replace") for each in attribute.strings
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One use of an op type."""
+
+    name: str
+    op_type: str
+    domain: str
+    opset: int
+    inputs: tuple[Value | None, ...]
+    """None for an optional input that is left out."""
+    outputs: tuple[str, ...]
+    """Tensor names, with '' for an optional output that is left out."""
+    attributes: Mapping[str, Any]
+    """AttributeProtos by name."""
+    captured: tuple[Value, ...] = ()
+    """What its bodies read from around them, and the weights inside them."""
+
+    @property
+    def key(self) -> str:
+        """The name that tables list it under, such as 'Conv' or 'com.microsoft.BiasGelu'."""
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def given(self) -> list[Value]:
+        """The inputs that are not left out."""
+        return [value for value in self.inputs if value]
+
+    @property
+    def guessed(self) -> bool:
+        """Whether it reads anything that only stands in."""
+        return any(value.guessed for value in self.given)
+
+    @property
+    def settings(self) -> dict[str, Attribute]:
+        """The attributes that are numbers or text."""
+        return {
+            name: _PLAIN_ATTRIBUTES[attribute.type](attribute)
+            for name, attribute in self.attributes.items()
+            if attribute.type in _PLAIN_ATTRIBUTES
+        }
+
+    def optional(self, index: int) -> Value | None:
+        """Return the input at `index`, or None if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def input(self, index: int, least_rank: int = 0) -> Value:
+        """Return the input at `index`.
+
+        Raise if it is left out, or its rank is below `least_rank`.
+        """
+        if (value := self.optional(index)) is None:
+            raise PlacesimError(f"its input {index} is missing")
+        if len(value.shape) < least_rank:
+            raise PlacesimError(f"its input {index} needs rank {least_rank} or more")
+        return value
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        """Return an attribute that is a whole number. Without a default, a missing one raises."""
+        if not isinstance(number := self.settings.get(name, default), int):
+            raise PlacesimError(f"it needs a whole number for '{name}'")
+        return number
+
+    def proto(self, op_type: str, attributes: Container[str]) -> Any:
+        """Build a NodeProto with only these attributes, and tensors named i0, o0 and so on."""
+        inputs = [f"i{index}" if value else "" for index, value in enumerate(self.inputs)]
+        outputs = [f"o{index}" if name else "" for index, name in enumerate(self.outputs)]
+        proto = helper.make_node(op_type, inputs, outputs)
+        for name, attribute in self.attributes.items():
+            if name in attributes:
+                proto.attribute.append(attribute)
+                proto.attribute[-1].name = name
+        return proto

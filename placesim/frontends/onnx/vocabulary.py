@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from placesim.ir import operators
 
 if TYPE_CHECKING:  # Traces use this vocabulary too, and need no onnx package.
-    from placesim.frontends.onnx.node import Node
+    from placesim.frontends.onnx.values import Node
 
 # A name that starts with a colon is one of ONNX Runtime's own.
 _OPERATORS = {

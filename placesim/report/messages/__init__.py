@@ -1,18 +1,16 @@
-"""The words for every diagnostic's code. A family's codes start with its name and a dot."""
+"""The words for every diagnostic's code. The code 'apple.x' is entry 'x' of apple.py's table."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import import_module
+from typing import Any
 
-from placesim.ir.diagnostics import Diagnostic
-
-Message = str | Callable[..., str]
-"""A format string or a function. It takes the diagnostic's arguments, and `ops` if it has any."""
+from placesim.ir.diagnostics import Diagnostic, Message
 
 
 def word(diagnostic: Diagnostic) -> str:
-    """Return a diagnostic as text. An argument that is a diagnostic itself is worded first."""
+    """Return a diagnostic as text. Diagnostics among its arguments are worded first."""
     code, _, given, ops = diagnostic
-    args = {key: word(v) if isinstance(v, Diagnostic) else v for key, v in given.items()}
+    args = {key: _word_argument(value) for key, value in given.items()}
     if ops:
         args["ops"] = ops
     topic, _, name = code.rpartition(".")
@@ -23,3 +21,9 @@ def word(diagnostic: Diagnostic) -> str:
 def word_all(diagnostics: Iterable[Diagnostic], severity: str) -> tuple[str, ...]:
     """Return the text of each note, or of each warning."""
     return tuple(word(each) for each in diagnostics if each.severity == severity)
+
+
+def _word_argument(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_word_argument(each) for each in value]
+    return word(value) if isinstance(value, Diagnostic) else value

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from placesim.formatting import format_bytes, format_shape, pluralise
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 
 def _word_conversion(changes: Mapping[str, str]) -> str:

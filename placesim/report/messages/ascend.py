@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from placesim.formatting import list_names, pluralise
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 
 def _word_converted(chip: str, changes: Mapping[str | None, str]) -> str:

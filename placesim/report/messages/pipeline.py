@@ -13,9 +13,9 @@ from placesim.formatting import (
     pluralise,
 )
 from placesim.ir import Choices, Measured
+from placesim.ir.diagnostics import Message
 from placesim.ir.settings import Settings
 from placesim.passes.precision import Precision
-from placesim.report.messages import Message, word
 
 _BOARD_TAKEN = "Its times are taken as those of {chip}, so check --hw."
 
@@ -47,13 +47,13 @@ def _word_replay_elsewhere(
     )
 
 
-def _word_precision(asked: Precision, used: Precision, remarks: Sequence[Any]) -> str:
+def _word_precision(asked: Precision, used: Precision, remarks: Sequence[str]) -> str:
     changes = []
     for key, given, own in zip(asked._fields, asked, used, strict=True):
         if own:
             is_own = str(given or own).lower() == own.lower()
             changes.append(f"{key} {own}" if is_own else f"{key} {own} (its type for {given})")
-    return " ".join((f"The precision is changed: {', '.join(changes)}.", *map(word, remarks)))
+    return " ".join((f"The precision is changed: {', '.join(changes)}.", *remarks))
 
 
 def _word_figures(figures: Mapping[str, Any]) -> str:

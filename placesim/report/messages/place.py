@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from placesim.formatting import format_pct, list_names, pluralise
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 
 def _as_simulated(is_optimal: bool, gap_pct: float) -> str:

@@ -1,6 +1,6 @@
 """The words for the roofline family's diagnostics."""
 
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 MESSAGES: dict[str, Message] = {
     "converted": lambda old, new: (

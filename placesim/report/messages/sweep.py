@@ -1,7 +1,7 @@
 """The warnings of `sweep`."""
 
 from placesim.formatting import pluralise
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 
 def _failed(count: int, total: int, first: str) -> str:

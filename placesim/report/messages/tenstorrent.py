@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from placesim.formatting import format_shape, pluralise
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 
 def _word_dtypes(dtypes: Collection[str], unpacks: bool, activations: str, weights: str) -> str:

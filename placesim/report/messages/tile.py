@@ -1,6 +1,6 @@
 """The notes of `tile`."""
 
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 MESSAGES: dict[str, Message] = {
     "tie": (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from placesim.formatting import format_ms, format_number, list_names, pluralise
-from placesim.report.messages import Message
+from placesim.ir.diagnostics import Message
 
 
 def _mismatch(chip: str, ratio: float) -> str:
