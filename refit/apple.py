@@ -73,9 +73,9 @@ def profile(chip: str) -> Profile:
 def _sample(timing: Timing) -> Sample:
     target, row = published(timing.chip), timing.row
     if isinstance(row.subject, Graph):
-        sample = sampling.of_model(target, row, row.subject)
+        sample = sampling.sample_model(target, row, row.subject)
     else:
-        [sample] = sampling.of_ops(target, [row])
+        [sample] = sampling.sample_ops(target, [row])
     return replace(sample, is_fitted=timing.is_fitted, is_scored=timing.is_scored)
 
 

@@ -64,7 +64,7 @@ def samples_of(
     """Return the samples of some rows that were timed on a chip."""
     return [
         replace(each, chip=FITTED_AS[chip], workload=workload, is_scored=is_scored)
-        for each in sampling.of_ops(published(chip), list(rows))
+        for each in sampling.sample_ops(published(chip), list(rows))
     ]
 
 
@@ -79,7 +79,7 @@ def conv_with_conversions(row: Row) -> Sample:
     op = row.subject
     assert isinstance(op, Op)
     graph = Graph(op.name, (op,), op.inputs[:1], op.outputs)
-    sample = sampling.of_model(published(B2, "eager"), row, graph)
+    sample = sampling.sample_model(published(B2, "eager"), row, graph)
     parts = sorted(sample.parts, key=lambda part: part.device != sample.device)
     return replace(sample, kind=op.kind, workload=CONVS, parts=tuple(parts), fixed_ms=0.0)
 

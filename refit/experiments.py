@@ -130,7 +130,7 @@ def cpu_models() -> list[Prediction]:
     for file, time_ms in cpu.facts()["model_ms"].items():
         graph = load(DATA / "workloads" / "onnx" / file)
         row = Row(1, graph.name.removeprefix("light_"), time_ms, graph)
-        pairs.append(_cpu_pair(sampling.of_model(target_of(cpu.profile()), row, graph), graph))
+        pairs.append(_cpu_pair(sampling.sample_model(target_of(cpu.profile()), row, graph), graph))
     return pairs
 
 
@@ -140,7 +140,7 @@ def other_devices() -> list[Prediction]:
     for timing in apple_data.off_the_ane():
         profile, row = apple_fit.profile(timing.chip), timing.row
         assert not isinstance(row.subject, Op | str)
-        sample = sampling.of_model(target_of(profile), row, row.subject)
+        sample = sampling.sample_model(target_of(profile), row, row.subject)
         pairs.append(Prediction(sample, predict(profile, sample)))
     return pairs
 
@@ -156,7 +156,7 @@ def estimator() -> dict[str, ShareError]:
         "Whisper-medium encoder, in sample": apple_fit.plan(),
         "Its Mel model, on the CPU, not fitted": mel,
     }
-    return {name: e for name, plan in plans.items() if (e := scoring.share_error(profile, [plan]))}
+    return {name: e for name, plan in plans.items() if (e := scoring.score_shares(profile, [plan]))}
 
 
 def _cpu_pair(sample: Sample, subject: Op | Graph | str) -> Prediction:

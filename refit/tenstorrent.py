@@ -53,7 +53,7 @@ def samples_of(rows: Sequence[Row], workload: str) -> list[Sample]:
         sample
         for chip, (board, *_) in BOARDS.items()
         if (some := [row for row in own if row.chip == chip])
-        for sample in sampling.of_ops(published(board), some)
+        for sample in sampling.sample_ops(published(board), some)
     ]
 
 

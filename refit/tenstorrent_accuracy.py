@@ -45,10 +45,10 @@ class Total:
 
 @dataclass(frozen=True, slots=True)
 class TimedConfigs:
-    """The times of one matmul's timed configs, and of the one that the planner picks."""
+    """The times of one matmul's timed configs, and of the one that the planner chooses."""
 
     choices: int
-    picked_ms: float
+    chosen_ms: float
     fastest_ms: float
     slowest_ms: float
 
@@ -72,13 +72,13 @@ def predict_ops(model: str) -> list[Prediction]:
         name: Chip(chip.profile, chip.groups, 1.0) for name, chip in tenstorrent.chips().items()
     }
     others = (each for each in tenstorrent.outcome().samples if each.workload != model)
-    plain, pairs = profiles_of(chips, [_plain(each) for each in others if each.is_scored]), []
+    plain, pairs = profiles_of(chips, [_to_roofline(each) for each in others if each.is_scored]), []
     for sample in distinct(
         each for file in data.MODELS[model] for each in tenstorrent.traces()[file]
     ):
         estimate, theirs = predict(without(model)[sample.chip], sample), intervals[work_key(sample)]
         low, high = (end / theirs.time_ms * estimate.time_ms for end in theirs.interval_ms)
-        plain_ms = predict(plain[sample.chip], _plain(sample)).time_ms
+        plain_ms = predict(plain[sample.chip], _to_roofline(sample)).time_ms
         pairs.append(Prediction(sample, replace(estimate, interval_ms=(low, high)), plain_ms))
     return pairs
 
@@ -137,8 +137,8 @@ def predict_gemms() -> list[Prediction]:
 
 
 @cache
-def score_picks() -> dict[str, TimedConfigs]:
-    """Return the planner's pick for each matmul, whose rows are left out of the fit."""
+def score_choices() -> dict[str, TimedConfigs]:
+    """Return the config that the planner chooses for each matmul, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
     for path in data.DRAM_SHARDED[:3]:
         for cells in data.table(path):
@@ -147,23 +147,26 @@ def score_picks() -> dict[str, TimedConfigs]:
                 sweep = path.removeprefix("sweeps/dram_sharded_").rpartition("_")[0]
                 name = f"{sweep} | {row.name} {row.subject.inputs[1].dtype}"
                 cases[name].append((row, cells.get("is_compiler_choice") == "True"))
-    found = {name: _pick(_without_shape(timed[0][0].name), timed) for name, timed in cases.items()}
+    found = {
+        name: _choose_config(_fit_without_shape(timed[0][0].name), timed)
+        for name, timed in cases.items()
+    }
     reported = [
         (row, "DRAM out=DRAM core_grid=none" in row.name) for row in data.reported_matmuls("56976")
     ]
     profile = changed_profile(tenstorrent.profile("tt-p150"), {"rules.grid": Figure("12x10")})
-    return found | {"tt-metal#56976 | 1024x5376x5376 bf16": _pick(profile, reported)}
+    return found | {"tt-metal#56976 | 1024x5376x5376 bf16": _choose_config(profile, reported)}
 
 
 @cache
-def _without_shape(shape: str) -> Profile:
+def _fit_without_shape(shape: str) -> Profile:
     return fitted_without(lambda sample: sample.name == shape)["tt-p150"]
 
 
-def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> TimedConfigs:
-    """Pick among timed configs as the search does, where a marked default wins a tie."""
+def _choose_config(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> TimedConfigs:
+    """Choose among timed configs as the search does, where a marked default wins a tie."""
     threshold = Threshold(tie_fraction(tenstorrent.profile("tt-p150")))
-    samples = sampling.of_ops(
+    samples = sampling.sample_ops(
         target_of(profile), list(data.with_unique_names([row for row, _ in timed]))
     )
     scores = [
@@ -175,11 +178,11 @@ def _pick(profile: Profile, timed: Sequence[tuple[Row, bool]]) -> TimedConfigs:
     ]
     times_ms = [row.time_ms for row, _ in timed]
     # Of equal scores the slowest counts, so that no measurement helps.
-    _, picked_ms = min(scores, key=lambda each: (each[0], -each[1]))
-    return TimedConfigs(len(timed), picked_ms, min(times_ms), max(times_ms))
+    _, chosen_ms = min(scores, key=lambda each: (each[0], -each[1]))
+    return TimedConfigs(len(timed), chosen_ms, min(times_ms), max(times_ms))
 
 
-def _plain(sample: Sample) -> Sample:
+def _to_roofline(sample: Sample) -> Sample:
     """Return a sample with the terms of a roofline that knows only its cores and DRAM bytes."""
     [work] = (part.work for part in sample.parts)
     assert isinstance(work, TensixCounters)
@@ -213,17 +216,21 @@ def tables() -> dict[str, str]:
     )
     return {
         "tt-ops": markdown.errors(("Chip", "Model left out"), groups),
-        "tt-totals": markdown.table(header, 2, _total_rows()),
-        "tt-old": markdown.table(("Model", "Rows", "Median error", "Total"), 1, _old_model_rows()),
-        "tt-halves": markdown.table(("File", "Distinct kernels", "Median error"), 1, _half_rows()),
-        "tt-gemm": markdown.table(
-            ("Chip", "Config", "Rows", "Median error", "Against host time"), 2, _gemm_rows()
+        "tt-totals": markdown.table(header, 2, _list_total_rows()),
+        "tt-old": markdown.table(
+            ("Model", "Rows", "Median error", "Total"), 1, _list_old_model_rows()
         ),
-        "tt-picks": _picks_table(),
+        "tt-halves": markdown.table(
+            ("File", "Distinct kernels", "Median error"), 1, _list_half_rows()
+        ),
+        "tt-gemm": markdown.table(
+            ("Chip", "Config", "Rows", "Median error", "Against host time"), 2, _list_gemm_rows()
+        ),
+        "tt-picks": _tabulate_choices(),
     }
 
 
-def _total_rows() -> Iterator[Sequence[str]]:
+def _list_total_rows() -> Iterator[Sequence[str]]:
     for model, files in data.MODELS.items():
         sets = {file: (file,) for file in files} | ({"All three": files} if len(files) > 1 else {})
         for name, some in sets.items():
@@ -236,7 +243,7 @@ def _total_rows() -> Iterator[Sequence[str]]:
             yield model, name, f"{len(rows):,}", markdown.median_error(rows), *ratios
 
 
-def _old_model_rows() -> Iterator[Sequence[str]]:
+def _list_old_model_rows() -> Iterator[Sequence[str]]:
     for model in data.OLD_MODELS:
         rows = predict_old_rows(model)
         ratio = sum(each.estimate.time_ms for each in rows) / sum(
@@ -245,7 +252,7 @@ def _old_model_rows() -> Iterator[Sequence[str]]:
         yield model, f"{len(rows):,}", markdown.median_error(rows), f"{ratio:.2f}x"
 
 
-def _half_rows() -> Iterator[Sequence[str]]:
+def _list_half_rows() -> Iterator[Sequence[str]]:
     found = {f: predict_halves(model, f) for model, files in data.MODELS.items() for f in files}
     found["**All**"] = [each for pairs in found.values() for each in pairs]
     return (
@@ -253,7 +260,7 @@ def _half_rows() -> Iterator[Sequence[str]]:
     )
 
 
-def _gemm_rows() -> Iterator[Sequence[str]]:
+def _list_gemm_rows() -> Iterator[Sequence[str]]:
     records, pairs = data.table(data.GEMM), predict_gemms()
     groups = {
         f"{name} | {config}": [
@@ -279,18 +286,18 @@ def _gemm_rows() -> Iterator[Sequence[str]]:
         )
 
 
-def _picks_table() -> str:
-    picks = score_picks()
+def _tabulate_choices() -> str:
+    choices = score_choices()
     rows = (
         (
             name,
             f"{each.choices}",
-            f"{each.picked_ms / each.fastest_ms:.2f}x",
+            f"{each.chosen_ms / each.fastest_ms:.2f}x",
             f"{each.slowest_ms / each.fastest_ms:.2f}x",
         )
-        for name, each in picks.items()
+        for name, each in choices.items()
     )
-    close = sum(each.picked_ms <= _CLOSE * each.fastest_ms for each in picks.values())
+    close = sum(each.chosen_ms <= _CLOSE * each.fastest_ms for each in choices.values())
     header = ("Source", "Product", "Choices", "The pick", "The slowest")
-    summary = f"\nThe pick is within 10% of the fastest in {close} of {len(picks)} cases.\n"
+    summary = f"\nThe pick is within 10% of the fastest in {close} of {len(choices)} cases.\n"
     return markdown.table(header, 2, rows) + summary

@@ -278,3 +278,8 @@ def test_the_policy_serves_the_other_verbs():
     assert list(rows["latency_ms"]) == each
     assert replace(scenario, total_ms=5).simulate().latency_ms == 5
     assert "placesim place" in scenario.simulate(advise=True).notes[-1]
+
+
+def test_an_edit_of_a_timed_optimal_scenario_is_scaled_from_the_searched_placement():
+    base = placesim.Scenario(placesim.load(EXAMPLE), "ane", policy="optimal", total_ms=3.0)
+    assert base.set(name="the same").simulate().latency_ms == pytest.approx(3.0)

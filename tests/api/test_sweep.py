@@ -322,3 +322,15 @@ def test_an_incomplete_row_is_never_among_the_best():
     partial = {**whole, "batch": "partial", "latency_ms": 1e-6, "fits": None, "complete": False}
     shown = layout.as_string(page(replace(swept, rows=(*[partial] * 40, whole))), 100)
     assert ("whole" in shown, "partial" in shown, "40 scenarios" in shown) == (True, False, True)
+
+
+def test_an_error_that_only_looks_like_a_missing_size_is_not_retried(cli, monkeypatch):
+    loads = []
+
+    def load(*_, **given):
+        loads.append(given)
+        raise PlacesimError("op 'batch=N' is damaged")
+
+    monkeypatch.setattr(placesim, "load", load)
+    status, _, error = cli("sweep", EXAMPLE, "--hw", "cpu", "--vary", "batch=1,2")
+    assert (status, "is damaged" in error, len(loads)) == (2, True, 1)

@@ -278,3 +278,15 @@ def test_a_task_takes_the_first_gap_that_holds_it(seed):
         assert start == expected
         gaps.fill(at, start, start + cost)
         busy.append((start, start + cost))
+
+
+def test_saved_is_a_results_policy_but_none_to_ask_for():
+    data = {
+        "devices": [{"name": "d0"}],
+        "tasks": [{"name": "t0", "cost_ms": {"d0": 1}}],
+        "edges": [],
+    }
+    saved = placesim.place(graph_of(data)).plan
+    assert placesim.simulate(saved).policy == "saved"
+    with pytest.raises(PlacesimError, match="unknown policy 'saved'"):
+        placesim.simulate(saved, policy="saved")

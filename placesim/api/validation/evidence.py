@@ -100,7 +100,7 @@ class Evidence:
                     samples.append(self._sample_model(file, rows[-1], _load_model(row, folder)))
             except PlacesimError as error:
                 faults.append((row.number, str(error)))
-        samples += sampling.of_ops(self.target, rows)
+        samples += sampling.sample_ops(self.target, rows)
         too_fast = dict(self._find_too_fast(samples))
         samples = [each for each in samples if each.row not in too_fast]
         faults += too_fast.items()
@@ -142,7 +142,7 @@ class Evidence:
         gaps = uncounted_in(graph)
         if gaps and self.for_fit:
             raise PlacesimError(f"its time is of more work than is counted. {gaps[0].message}")
-        sample = sampling.of_model(self.target, row, graph, self.setup)
+        sample = sampling.sample_model(self.target, row, graph, self.setup)
         self._add_gaps(f"{file}: {row.subject}" if isinstance(row.subject, str) else file, gaps)
         return sample
 

@@ -63,8 +63,8 @@ def refine(evidence: Evidence, output: str | Path, origin: str | None = None) ->
         median_error=median_error(cases) if cases else None,
         coverage=coverage(cases) if cases else None,
         by_kind=scoring.score_by_kind(cases, old),
-        estimator_before=scoring.share_error(before, evidence.plans.values()),
-        estimator=scoring.share_error(profile, evidence.plans.values()),
+        estimator_before=scoring.score_shares(before, evidence.plans.values()),
+        estimator=scoring.score_shares(profile, evidence.plans.values()),
         notes=word_all(diagnostics, "note"),
         warnings=(*(gap.message for gap in evidence.uncounted), *word_all(diagnostics, "warning")),
     )

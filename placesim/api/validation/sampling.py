@@ -27,7 +27,7 @@ _CALL_MS = 0.01
 _COPY_BYTES_PER_MS = 1e7
 
 
-def of_ops(target: Target, rows: Sequence[Row]) -> Iterator[Sample]:
+def sample_ops(target: Target, rows: Sequence[Row]) -> Iterator[Sample]:
     """Yield a sample for each row that times one op. It runs as timed, with no conversion."""
     timed = [(row, row.subject) for row in rows if isinstance(row.subject, Op)]
     choices = {
@@ -49,7 +49,7 @@ def of_ops(target: Target, rows: Sequence[Row]) -> Iterator[Sample]:
         yield _make_sample(target, row, device, op.kind, parts, 0.0)
 
 
-def of_model(target: Target, row: Row, graph: Graph, setup: Setup | None = None) -> Sample:
+def sample_model(target: Target, row: Row, graph: Graph, setup: Setup | None = None) -> Sample:
     """Return the sample of a whole model, placed as `simulate` would under the row's device.
 
     `setup` gives the model the user's precision.

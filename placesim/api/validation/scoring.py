@@ -38,7 +38,7 @@ def score(evidence: Evidence) -> Validation:
         total_error=abs(sum(op.predicted_ms for op in ops) / measured_ms - 1) if ops else None,
         coverage=coverage(cases) if ops else None,
         by_kind=score_by_kind(cases),
-        estimator=share_error(profile, evidence.plans.values()),
+        estimator=score_shares(profile, evidence.plans.values()),
         notes=word_all(diagnostics, "note"),
         warnings=word_all(diagnostics, "warning"),
         ops=ops,
@@ -61,7 +61,7 @@ def score_by_kind(cases: Sequence[Case], before: Sequence[Case] = ()) -> tuple[K
     )
 
 
-def share_error(profile: Profile, plans: Iterable[Graph]) -> ShareError | None:
+def score_shares(profile: Profile, plans: Iterable[Graph]) -> ShareError | None:
     """Return the estimator's error on the plans, if there are any."""
     errors = [
         (abs(predicted / share - 1), op.label or op.name)
