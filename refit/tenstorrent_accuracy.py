@@ -138,7 +138,7 @@ def predict_gemms() -> list[Prediction]:
 
 @cache
 def score_choices() -> dict[str, TimedConfigs]:
-    """Return the config that the planner chooses for each matmul, whose rows are left out of the fit."""
+    """Return the planner's config for each matmul, whose rows are left out of the fit."""
     cases: dict[str, list[tuple[Row, bool]]] = defaultdict(list)
     for path in data.DRAM_SHARDED[:3]:
         for cells in data.table(path):

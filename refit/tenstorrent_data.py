@@ -52,14 +52,14 @@ Cells = Mapping[str, str]
 @cache
 def trace(name: str) -> tuple[Row, ...]:
     """Return the rows of a model's trace."""
-    return _rows(f"traces/{name}.csv.gz")
+    return _read_rows(f"traces/{name}.csv.gz")
 
 
 @cache
 def benchmarks() -> dict[str, list[Row]]:
     """Return the rows of each sweep and microbenchmark, by its file."""
-    found = {f"sweeps/{name}": _thin_out(_rows(f"sweeps/{name}")) for name in _SWEEPS}
-    found["micro/conv2d_ci_targets.csv"] = list(_convs())
+    found = {f"sweeps/{name}": _thin_out(_read_rows(f"sweeps/{name}")) for name in _SWEEPS}
+    found["micro/conv2d_ci_targets.csv"] = list(_read_convs())
     found[GEMM] = list(map(gemm, table(GEMM)))
     for path in DRAM_SHARDED:
         found[path] = [row for cells in table(path) for row in decode_matmuls(cells)]
@@ -84,11 +84,11 @@ def gemm(cells: Cells) -> Row:
     if cells["config"] == "tuned":
         attrs |= {"program": "mcast_2d", "core_grid": (x, y)}
     operands = (
-        _tensor((m, k), dtype, *place),
-        _tensor((k, n), dtype),
-        _tensor((m, n), dtype, *place),
+        _make_tensor((m, k), dtype, *place),
+        _make_tensor((k, n), dtype),
+        _make_tensor((m, n), dtype, *place),
     )
-    op = _kernel("matmul", operands, attrs, MatmulDims(batch=1, m=m, k=k, n=n))
+    op = _make_kernel("matmul", operands, attrs, MatmulDims(batch=1, m=m, k=k, n=n))
     time_ms = ideal_ms / float(cells["device_util_pct"]) * 100
     return Row(0, f"{m}x{k}x{n}", time_ms, op, chip=chip)
 
@@ -107,9 +107,13 @@ def decode_matmuls(cells: Cells) -> Iterator[Row]:
                 "program": "dram_sharded" if is_sharded else "mcast_in0",
                 "in0_block_w": int(cells["in0_block_w"]),
             }
-            a = _tensor((32, k), "bf16", *place) if is_sharded else _tensor((32, k), "bf16", "l1")
-            operands = a, _tensor((k, n), dtype), _tensor((32, n), "bf16", *place)
-            op = _kernel("matmul", operands, attrs, MatmulDims(batch=1, m=32, k=k, n=n))
+            a = (
+                _make_tensor((32, k), "bf16", *place)
+                if is_sharded
+                else _make_tensor((32, k), "bf16", "l1")
+            )
+            operands = a, _make_tensor((k, n), dtype), _make_tensor((32, n), "bf16", *place)
+            op = _make_kernel("matmul", operands, attrs, MatmulDims(batch=1, m=32, k=k, n=n))
             yield Row(0, f"32x{k}x{n}", float(cells[column]) / 1e3, op, chip="blackhole")
 
 
@@ -121,19 +125,22 @@ def reported_matmuls(issue: str) -> Iterator[Row]:
             words = dict(each.split("=") for each in cells["choice"].lower().split()[:3])
             attrs: dict[str, Attribute] = {"math_fidelity": "HiFi2"}
             attrs |= {} if words["core_grid"] == "none" else {"program": "mcast_2d"}
-            a, out = _tensor((m, k), "bf16", words["in0"]), _tensor((m, n), "bf16", words["out"])
+            a, out = (
+                _make_tensor((m, k), "bf16", words["in0"]),
+                _make_tensor((m, n), "bf16", words["out"]),
+            )
             dims = MatmulDims(batch=1, m=m, k=k, n=n)
-            op = _kernel("matmul", (a, _tensor((k, n), "bf16"), out), attrs, dims)
+            op = _make_kernel("matmul", (a, _make_tensor((k, n), "bf16"), out), attrs, dims)
             yield Row(0, cells["choice"], float(cells["time_us"]) / 1e3, op, chip="blackhole")
 
 
-def _rows(path: str) -> tuple[Row, ...]:
+def _read_rows(path: str) -> tuple[Row, ...]:
     found = frontends.read_timed(FOLDER / path, {}, None)
     assert isinstance(found, Trace)
     return found.rows
 
 
-def _convs() -> Iterator[Row]:
+def _read_convs() -> Iterator[Row]:
     """Yield the targets of tt-metal's tests, each the time of a conv kernel on the whole grid."""
     for cells in table("micro/conv2d_ci_targets.csv"):
         n = {key: int(value) for key, value in cells.items() if value.isdecimal()}
@@ -148,20 +155,20 @@ def _convs() -> Iterator[Row]:
         )
         place = "l1", cells["shard_layout"].lower()
         operands = (
-            _tensor((prod(size), given), "bf16", *place),
-            _tensor((prod(kernel) * given, made), _DTYPES[cells["weights_dtype"]]),
-            _tensor((prod(out), made), _DTYPES[cells["output_dtype"]], *place),
+            _make_tensor((prod(size), given), "bf16", *place),
+            _make_tensor((prod(kernel) * given, made), _DTYPES[cells["weights_dtype"]]),
+            _make_tensor((prod(out), made), _DTYPES[cells["output_dtype"]], *place),
         )
         attrs: dict[str, Attribute] = {
             "math_fidelity": cells["math_fidelity"],
             "enable_act_double_buffer": cells["enable_act_double_buffer"] == "True",
         }
-        op = _kernel("conv", operands, attrs, dims)
+        op = _make_kernel("conv", operands, attrs, dims)
         for chip, column in (("wormhole", "wormhole_us"), ("blackhole", "blackhole_p150_us")):
             yield Row(0, cells["test_name"], n[column] / 1e3, op, chip=chip)
 
 
-def _tensor(
+def _make_tensor(
     shape: tuple[int, ...],
     dtype: str,
     memory: str = "dram",
@@ -172,7 +179,7 @@ def _tensor(
     return Tensor("", shape, dtype, layout=layout)
 
 
-def _kernel(
+def _make_kernel(
     operator: str, tensors: Sequence[Tensor], attrs: dict[str, Attribute], dims: Dims
 ) -> Op:
     """Build a kernel's op, whose output is the last of the tensors."""

@@ -132,7 +132,7 @@ def test_the_matmuls_of_the_dump_have_our_circular_buffers(dump):
             programs = (
                 matmul.plan_program(N150, mm, "mcast_in0", out.grid, k, True) for k in (1, 2, 4, 8)
             )
-            assert size in {matmul.buffer_bytes(mm, each) for each in programs}
+            assert size in {matmul.count_buffer_bytes(mm, each) for each in programs}
             checked += 1
     assert checked == 6
 
@@ -153,7 +153,7 @@ def test_the_configs_that_l1_refused_need_more_than_all_that_ran(folder):
             P150, mm, "dram_sharded", (1, 8), int(row["in0_block_w"]), True
         )
         sizes[row["status"]].append(
-            matmul.buffer_bytes(mm, program) + a.bank_bytes(P150) + out.bank_bytes(P150)
+            matmul.count_buffer_bytes(mm, program) + a.bank_bytes(P150) + out.bank_bytes(P150)
         )
     assert (len(sizes["ok"]), max(sizes["ok"]) < min(sizes["rejected_l1"])) == (23, True)
 
@@ -163,7 +163,7 @@ def test_halos_are_as_large_as_the_traces_say(folder):
     for name in ("bh20_oft", "segformer_encoder_2025_02_16"):
         for op in (row.subject for row in timings.trace(name) if row.subject.kind == "conv"):
             layout = op.outputs[0].layout
-            halo = conv.halo_spec(
+            halo = conv.plan_halo(
                 sliding_window.read_window(op, None), layout.sharding, layout.shard_grid, "bf16"
             )
             ratios.append(halo.shape[2] / op.inputs[0].shape[2])
@@ -217,8 +217,8 @@ def test_gemm_shapes_that_were_left_out(folder):
 
 def test_the_planner_picks_near_the_fastest(folder):
     close = [
-        each.picked_ms <= 1.1 * each.fastest_ms
-        for each in tenstorrent_accuracy.score_picks().values()
+        each.chosen_ms <= 1.1 * each.fastest_ms
+        for each in tenstorrent_accuracy.score_choices().values()
     ]
     assert (len(close), sum(close) >= 0.8 * len(close)) == (11, True)
 

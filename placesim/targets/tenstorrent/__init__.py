@@ -35,8 +35,8 @@ from placesim.targets.tenstorrent.candidates import list_candidates
 from placesim.targets.tenstorrent.counters import (
     TensixCounters,
     Transfer,
-    tensix_terms,
-    transfer_terms,
+    time_kernel,
+    time_transfer,
 )
 from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs
 from placesim.targets.tenstorrent.memory_replay import MemoryReplay
@@ -156,9 +156,9 @@ class Tenstorrent(TunableTarget):
         """Return lanes for a kernel on the cores, PCIe for a copy, and a roofline for the host."""
         if isinstance(counters, TensixCounters):
             dram_gb_per_s = self.profile.devices[TENSIX].bandwidth_gb_per_s
-            return tensix_terms(self.rules, dram_gb_per_s, counters)
+            return time_kernel(self.rules, dram_gb_per_s, counters)
         if isinstance(counters, Transfer):
-            return transfer_terms(self.rules, counters)
+            return time_transfer(self.rules, counters)
         return roofline.terms(self.profile, device, counters)
 
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
@@ -202,7 +202,9 @@ class Tenstorrent(TunableTarget):
         return [each._replace(fidelity=saved.fidelity) for each in configs]
 
     def on_chip_bytes(self, sequence: TtnnSequence) -> tuple[int, tuple[int, ...]]:
-        return sequence.peak_bytes(), tuple(each.l1_bytes(self.chip) for each in sequence.outputs)
+        return sequence.count_peak_bytes(), tuple(
+            each.l1_bytes(self.chip) for each in sequence.outputs
+        )
 
     def setting(self, sequence: TtnnSequence) -> Setting:
         main = sequence.main

@@ -110,7 +110,7 @@ def _propose_matmuls(
         for layout, block in product(layouts, _list_divisors(depth, _DEPTHS)):
             yield KernelConfig(layout, kind, (("in0_block_w", block),))
         # A low block leaves room for other tensors in L1.
-        if kind != REUSE and ceil_div(mm.m, matmul.whole_grid(chip, kind)[0]) > _LOW_BLOCK:
+        if kind != REUSE and ceil_div(mm.m, matmul.choose_grid(chip, kind)[0]) > _LOW_BLOCK:
             tiling = ("in0_block_w", largest_divisor(depth, 2)), ("out_block_h", _LOW_BLOCK)
             yield from (KernelConfig(layout, kind, tiling) for layout in layouts)
     if mm.batch * mm.m == 1 and signature.inputs[1].is_fixed and mm.n >= chip.dram_banks:

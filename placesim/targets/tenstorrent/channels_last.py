@@ -84,15 +84,15 @@ def _format_input(
     if wanted is None:
         return TensorFormat(shape, back)
     there = () if held == wanted else _flatten(shape, wanted)
-    return TensorFormat(_flat_shape(shape, wanted), back + there)
+    return TensorFormat(_merge_pixels(shape, wanted), back + there)
 
 
 def _format_output(shape: Shape, axis: int | None, is_returned: bool) -> TensorFormat:
     if axis is None or axis >= len(shape):
         return TensorFormat(shape)
     if is_returned:
-        return TensorFormat(_flat_shape(shape, axis), _unflatten(shape, axis))
-    return TensorFormat(_flat_shape(shape, axis), (), axis)
+        return TensorFormat(_merge_pixels(shape, axis), _unflatten(shape, axis))
+    return TensorFormat(_merge_pixels(shape, axis), (), axis)
 
 
 def _find_channel_axis(op: Op, held: int | None) -> int:
@@ -130,12 +130,12 @@ def _drop_axis(shape: Shape, axis: int) -> Shape:
     return shape[:axis] + shape[axis + 1 :]
 
 
-def _flat_shape(shape: Shape, axis: int) -> Shape:
+def _merge_pixels(shape: Shape, axis: int) -> Shape:
     return 1, 1, prod(_drop_axis(shape, axis)), shape[axis]
 
 
 def _flatten(shape: Shape, axis: int) -> LayoutTransform:
-    reshape = "reshape", _flat_shape(shape, axis)
+    reshape = "reshape", _merge_pixels(shape, axis)
     if axis == len(shape) - 1:
         return (reshape,)
     return ("permute", (*_drop_axis(shape, axis), shape[axis])), reshape

@@ -71,20 +71,20 @@ def _shard_channels(channels: int, columns: int) -> tuple[int, int]:
     return ceil_div(channels, each), each
 
 
-def halo_spec(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
+def plan_halo(window: Window, sharding: str, grid: Grid, dtype: str) -> TensorSpec:
     """Return the input in rows, with each core's neighbours and padding beside its own pixels."""
-    rows = window.halo_rows(round_up(ceil_div(window.output_shape[2], grid[0]), TILE))
+    rows = window.count_halo_rows(round_up(ceil_div(window.output_shape[2], grid[0]), TILE))
     columns, channels = _shard_channels(window.in_channels, grid[1])
     shape = 1, 1, max(rows, 1) * grid[0], channels * columns
     return TensorSpec(shape, dtype, False, L1, sharding, (grid[0], columns))
 
 
-def index_bytes(window: Window, grid: Grid) -> int:
+def count_index_bytes(window: Window, grid: Grid) -> int:
     """Return the most that the reader's indices take of L1_SMALL."""
     return round_up(ceil_div(window.output_shape[2], grid[0]), TILE) * _INDEX_BYTES
 
 
-def buffer_bytes(conv: Conv) -> int:
+def count_buffer_bytes(conv: Conv) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
     per_m, per_n = conv.per_core
     in_tile, out_tile = tile_bytes(conv.in_dtype), tile_bytes(conv.out.dtype)
@@ -130,7 +130,7 @@ def count_conv(conv: Conv) -> TensixCounters:
         cost_class="conv",
         dtype=conv.weights.dtype,
         cores=conv.grid[0] * conv.grid[1],
-        products=per_m * per_n * k,
+        tile_matmuls=per_m * per_n * k,
         fidelity_passes=count_fidelity_passes(conv.fidelity),
         unpacked_bytes=per_m * per_n * k * tile_bytes(conv.weights.dtype),
         tile_passes=gathered + per_m * per_n * (conv.depths + conv.has_bias + (not conv.out.tiled)),

@@ -106,12 +106,12 @@ class _Planner:
         out = TensorSpec(window.output_shape, self.out.dtype, True, L1, sharding, grid)
         out = out if self.signature.kind == "conv" and self.out.tiled else out.in_rows()
         dtype = "fp32" if x.dtype == "fp32" else "bf16"
-        halo = conv.halo_spec(window, sharding, grid, dtype)
+        halo = conv.plan_halo(window, sharding, grid, dtype)
         shard = TensorSpec(window.input_shape, x.dtype, x.tiled, L1, sharding, halo.grid)
         if is_sliced or not shard.tiled:
             shard = shard.in_rows().with_shape((*shard.shape[:3], halo.shape[3]))
         kernel = self.plan_conv(window, out, dtype)
-        buffer_bytes = conv.buffer_bytes(kernel) if kernel else 0
+        buffer_bytes = conv.count_buffer_bytes(kernel) if kernel else 0
         beside_bytes = max(shard.bank_bytes(chip), out.bank_bytes(chip) + buffer_bytes)
         peak_bytes = halo.bank_bytes(chip) + beside_bytes
         return _SlicePlan(window, shard, halo, out, kernel, buffer_bytes, peak_bytes)
@@ -265,7 +265,7 @@ def _add_slice(
         (result, *slots[1:], *kept),
         plan.out,
         buffer_bytes=plan.buffer_bytes,
-        small_bytes=0 if in_dram else conv.index_bytes(plan.window, plan.out.grid),
+        small_bytes=0 if in_dram else conv.count_index_bytes(plan.window, plan.out.grid),
     )
 
 

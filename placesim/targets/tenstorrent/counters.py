@@ -66,7 +66,7 @@ class TensixCounters(KernelCounters):
     """A kernel on Tensix cores. Counts are of the busiest core, and bytes in DRAM of all."""
 
     cores: int = 1
-    products: float = 0
+    tile_matmuls: float = 0
     """The multiplications of two 32 x 32 tiles."""
     fidelity_passes: int = 1
     unpacked_bytes: float = 0
@@ -104,12 +104,12 @@ class Transfer(KernelCounters):
     crosses_bus: ClassVar[bool] = True
 
 
-def tensix_terms(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) -> Terms:
+def time_kernel(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) -> Terms:
     """Return the terms of a kernel at the profile's rates."""
     cycles, width = rules.cycles, rules.noc_bytes_per_cycle
     cycle_ms = counters.repeats / (rules.clock_ghz * 1e6)
     engine = {
-        "matrix_compute": counters.products
+        "matrix_compute": counters.tile_matmuls
         * counters.fidelity_passes
         * cycles.tile_product
         * cycle_ms,
@@ -162,7 +162,7 @@ def _time_traffic(rules: Rules, moves: NocTraffic, cycle_ms: float) -> dict[str,
     }
 
 
-def transfer_terms(rules: Rules, transfer: Transfer) -> Terms:
+def time_transfer(rules: Rules, transfer: Transfer) -> Terms:
     """Return the terms of a copy: the link's rate limits large pages, and latency small ones."""
     pcie = rules.pcie
     gb_per_s = pcie.read_gb_per_s if transfer.to_host else pcie.write_gb_per_s

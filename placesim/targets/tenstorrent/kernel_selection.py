@@ -137,7 +137,7 @@ def _add_single_kernel(
     usual = _KERNEL_NAMES.get(signature.kind, signature.operator)
     name = str(signature.setting("kernel_name") or usual)
     name = "unary" if name == "binary" and len(inputs) == 1 else name
-    buffer_bytes = streaming.buffer_bytes(inputs + outputs)
+    buffer_bytes = streaming.count_buffer_bytes(inputs + outputs)
     if signature.kind == "update" and slots:
         sequence.add(name, counters, tuple(slots), buffer_bytes=buffer_bytes)
         return [sequence.view(slots[0], each.shape) for each in outputs]

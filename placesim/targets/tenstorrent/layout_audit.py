@@ -106,7 +106,7 @@ def diagnose_padding(program: KernelProgram) -> Iterator[Diagnostic]:
     for sequence, count in runs.items():
         for slot in (slot for launch in sequence.launches for slot in launch.writes):
             written[sequence.slots[slot]] += count
-    padding_bytes = {each: each.size_bytes - _logical_bytes(each) for each in written}
+    padding_bytes = {each: each.size_bytes - _count_logical_bytes(each) for each in written}
     stored_bytes = sum(each.size_bytes * count for each, count in written.items())
     wasted_bytes = sum(padding_bytes[each] * count for each, count in written.items())
     if wasted_bytes > _NOTABLE_WASTE * stored_bytes:
@@ -149,5 +149,5 @@ def list_stored_tensors(chip: Chip, program: KernelProgram) -> Iterator[StoredTe
         )
 
 
-def _logical_bytes(tensor: TensorSpec) -> int:
+def _count_logical_bytes(tensor: TensorSpec) -> int:
     return DTYPES[tensor.dtype].size_bytes(prod(tensor.shape))

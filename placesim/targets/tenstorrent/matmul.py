@@ -95,7 +95,7 @@ def choose_kind(sharding: str, batch: int) -> str:
     return {BLOCK: MCAST_2D, WIDTH: MCAST_IN0}.get(sharding, by_rows)
 
 
-def whole_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
+def choose_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
     """Return the most cores that a program can use."""
     if kind in (MCAST_2D, DRAM_SHARDED):
         return chip.grid if kind == MCAST_2D else (1, chip.dram_banks)
@@ -123,14 +123,14 @@ def choose_default(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
     in_dram = mm.a.memory == mm.b.memory == mm.out.memory == DRAM
     if choose_narrow_kind(chip, mm) or (in_dram and min(mm.m, mm.n) == 1):
         kind = MCAST_IN0 if mm.n > mm.m else MCAST_IN1
-        return kind, whole_grid(chip, kind), pair
-    free_bytes = _free_l1_bytes(chip, mm)
-    side = next((p.per_m for p in _SQUARES if buffer_bytes(mm, p) <= free_bytes), 1)
+        return kind, choose_grid(chip, kind), pair
+    free_bytes = _count_free_l1_bytes(chip, mm)
+    side = next((p.per_m for p in _SQUARES if count_buffer_bytes(mm, p) <= free_bytes), 1)
     grid = ceil_div(mm.m, side), ceil_div(mm.n, side)
     is_on_grid = grid != (1, 1) and grid[0] <= chip.grid[0] and grid[1] <= chip.grid[1]
     if is_on_grid and 1 in grid:
         kind = MCAST_IN0 if grid[0] == 1 else MCAST_IN1
-        return kind, whole_grid(chip, kind), pair
+        return kind, choose_grid(chip, kind), pair
     if in_dram:
         return MCAST_2D, chip.grid, 1 if mm.k % chip.grid[1] else mm.k // chip.grid[1]
     return (MCAST_2D, grid, pair) if is_on_grid else (MULTI_CORE, (chip.cores, 1), 1)
@@ -159,11 +159,11 @@ def plan_program(
     blocks: Sequence[Grid] = [(min(per_m, mm.m), per_n)]
     if kind not in (REUSE, DRAM_SHARDED):
         blocks = _list_blocks(per_m, per_n, most_m or per_m)
-    free_bytes = _free_l1_bytes(chip, mm)
+    free_bytes = _count_free_l1_bytes(chip, mm)
     for depth in (block_k,) if keeps_k else divisors(block_k):
         for block_m, block_n in blocks:
             program = Program(kind, grid, per_m, per_n, block_m, block_n, depth)
-            if buffer_bytes(mm, program) <= free_bytes:
+            if count_buffer_bytes(mm, program) <= free_bytes:
                 return program
     return program
 
@@ -175,7 +175,7 @@ def _list_blocks(per_m: int, per_n: int, most_m: int) -> Sequence[Grid]:
     return sorted(blocks, key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
 
 
-def buffer_bytes(mm: Matmul, p: Program) -> int:
+def count_buffer_bytes(mm: Matmul, p: Program) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
     a_tile, b_tile, out_tile = map(tile_bytes, (mm.a.dtype, mm.b.dtype, mm.out.dtype))
     depth = 2 if mm.k > p.block_k or mm.batch > 1 else 1
@@ -226,7 +226,7 @@ def count_matmul(mm: Matmul, p: Program) -> TensixCounters:
         cost_class=_CLASSES.get(p.kind, "matmul"),
         dtype=mm.b.dtype,
         cores=cores,
-        products=results * mm.k,
+        tile_matmuls=results * mm.k,
         fidelity_passes=count_fidelity_passes(mm.fidelity),
         unpacked_bytes=results * mm.k * (b_tile if p.block_m <= p.block_n else a_tile),
         tile_passes=results * (depths + mm.has_bias),
@@ -248,5 +248,5 @@ def _count_operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bo
     return moves.plus(NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype)))
 
 
-def _free_l1_bytes(chip: Chip, mm: Matmul) -> int:
+def _count_free_l1_bytes(chip: Chip, mm: Matmul) -> int:
     return chip.l1_bank_bytes - mm.a.l1_bytes(chip) - mm.b.l1_bytes(chip) - mm.out.l1_bytes(chip)

@@ -87,13 +87,13 @@ def add_matmul(
     else:
         tiling = tuple(_settle_tiling(mm, program, out, config))
         sequence.config = KernelConfig(out.memory_config, program.kind, tiling, mm.fidelity)
-    buffer_bytes = matmul.buffer_bytes(mm, program)
+    buffer_bytes = matmul.count_buffer_bytes(mm, program)
     counters = matmul.count_matmul(mm, program)
     if signature.setting("kernel_name") == "minimal_matmul":  # The same split, by other kernels.
         counters = replace(counters, cost_class="matmul-minimal")
     result = sequence.add("matmul", counters, tuple(slots), mm.out, buffer_bytes=buffer_bytes)
     if sequence.config.program == AUTO:
-        least_bytes = matmul.buffer_bytes(mm, program._replace(block_m=1, block_n=1))
+        least_bytes = matmul.count_buffer_bytes(mm, program._replace(block_m=1, block_n=1))
         sequence.launches[-1].spare_bytes = buffer_bytes - least_bytes
     return result
 
@@ -152,7 +152,7 @@ def _read_program(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
 
 def _read_grid(chip: Chip, signature: OpSignature, mm: Matmul, kind: str) -> Grid:
     cores, units = signature.number("core_count"), (mm.rows(kind), mm.n)
-    grid = matmul.whole_grid(chip, kind, cores)
+    grid = matmul.choose_grid(chip, kind, cores)
     if kind == MCAST_2D and cores:
         grid = block_grid(units, cores)
     shares = signature.number("per_core_m"), signature.number("per_core_n")
@@ -175,9 +175,9 @@ def _apply_config(
     if config.program not in (None, AUTO) or wanted.is_local:
         is_named = config.program in matmul.SHARDING_OF
         kind = str(config.program) if is_named else matmul.choose_kind(wanted.sharding, mm.batch)
-        grid = matmul.whole_grid(chip, kind)
+        grid = matmul.choose_grid(chip, kind)
     if config.size("cores"):
-        grid = matmul.whole_grid(chip, kind, config.size("cores"))
+        grid = matmul.choose_grid(chip, kind, config.size("cores"))
     sharding = matmul.SHARDING_OF[kind]
     if kind == DRAM_SHARDED:
         mm = _shard_for_dram_banks(sequence, signature, slots, mm, config)

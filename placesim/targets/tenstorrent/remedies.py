@@ -86,7 +86,7 @@ class RemedySearch:
         sequence = cast("TtnnSequence", self.program.sequences[step])
         words, most_bytes = (
             self._split_words(sequence.config),
-            sequence.peak_bytes() - lacking_bytes,
+            sequence.count_peak_bytes() - lacking_bytes,
         )
         options = self.space.try_candidates(step, tuple(sequence.slots[: sequence.input_count]))
         own = [each for each in options if each.peak_bytes <= most_bytes]

@@ -103,7 +103,7 @@ class TtnnSequence(KernelSequence):
     def stream(self, kernel: str, slot: int, result: TensorSpec) -> int:
         """Add a kernel that only moves one tensor, and return the slot of its result."""
         source = self.slots[slot]
-        buffer_bytes = streaming.buffer_bytes((source, result))
+        buffer_bytes = streaming.count_buffer_bytes((source, result))
         counters = count_move(self.chip, kernel, source, result)
         return self.add(kernel, counters, (slot,), result, buffer_bytes=buffer_bytes)
 
@@ -165,7 +165,7 @@ class TtnnSequence(KernelSequence):
             self.main = view = TtnnLaunch("view", TENSIX, NO_WORK, tuple(map(self.root, results)))
             self.launches.append(view)
 
-    def peak_bytes(self) -> int:
+    def count_peak_bytes(self) -> int:
         """Return the most L1 that the launches take of a core at once, beside the inputs."""
         reads = [[*map(self.root, launch.reads)] for launch in self.launches]
         last = find_live_ranges([*reads, [*map(self.root, self.results)]]).last

@@ -164,7 +164,7 @@ def _count_attention(
         cost_class="attention",
         dtype=query.dtype,
         cores=cores,
-        products=scores * depth,
+        tile_matmuls=scores * depth,
         fidelity_passes=count_fidelity_passes(fidelity),
         unpacked_bytes=scores * depth * tile_bytes(cache[0].dtype),
         tile_passes=chip.kernels.softmax_passes * scores,

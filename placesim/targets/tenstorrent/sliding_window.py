@@ -64,7 +64,7 @@ class Window(NamedTuple):
         axes = (self.height, self.width)
         return all(axis.kernel == axis.stride == 1 and axis.size == axis.out for axis in axes)
 
-    def halo_rows(self, rows: int) -> int:
+    def count_halo_rows(self, rows: int) -> int:
         """Return the input pixels that a run of so many output pixels needs, at worst."""
         down, across, line = self.height, self.width, self.width.padded
         rows = min(rows, self.output_shape[2])

@@ -162,7 +162,7 @@ def count_stream(
     )
 
 
-def buffer_bytes(tensors: Sequence[TensorSpec]) -> int:
+def count_buffer_bytes(tensors: Sequence[TensorSpec]) -> int:
     """Return the size of the circular buffers: two tiles for each operand that needs one."""
     return 2 * sum([tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local])
 

@@ -54,7 +54,7 @@ def test_a_large_conv_goes_through_l1_in_slices():
 def test_the_halo_of_a_traced_conv():
     # In tt-perf-report's OFT trace, 20 cores hold 43,840 rows for a 3 x 3 conv over 96 x 320.
     window = Window(1, Axis(96, 96, 3), Axis(320, 320, 3), 64, 64)
-    assert window.halo_rows(96 * 320 // 20) * 20 == 43840
+    assert window.count_halo_rows(96 * 320 // 20) * 20 == 43840
 
 
 def test_an_op_that_ttnn_lacks_goes_to_the_host_and_back():
@@ -110,7 +110,7 @@ def test_a_matmuls_buffers_by_hand():
     mm = matmul.Matmul(1, 8, 8, 8, a, b, out, "HiFi2", has_bias=True, in_fp32=True)
     program = matmul.Program("mcast_2d", (2, 4), 4, 2, 4, 2, 2)
     expected = 4 * 2 * 2 * 2048 + 2 * 2 * 2 * 1088 + 8 * 2048 + 8 * 4096 + 2 * 1088
-    assert matmul.buffer_bytes(mm, program) == expected
+    assert matmul.count_buffer_bytes(mm, program) == expected
 
 
 def test_dispatch_is_a_setting():
@@ -242,3 +242,55 @@ def test_a_copy_between_shards_is_not_free():
     net.op("concat", net.x, net.x, shape=(2**17, 64), layout=shards)
     # Each core writes 128 tiles, at no more than 32 B a cycle.
     assert net.simulate(overrides=PEAK_RATES).ops[0].duration_ms > 128 * 2048 / 32 / 1e6
+
+
+def test_pads_before_a_conv_are_left_to_its_halo():
+    net = Net(1, 32, 32, 32)
+    net.conv(net.op("pad", net.x, name="absorbed"), 32)
+    kept = net.op("pad", net.x, name="kept")
+    result = placesim.simulate(net.graph(net.ops[1].outputs[0], kept), "tt-n150")
+    assert (by_name(result)["absorbed"].duration_ms, by_name(result)["kept"].kernels) == (
+        0,
+        ("pad",),
+    )
+
+
+def test_a_matmul_takes_a_bias_and_an_activation_but_no_scale():
+    def fused_into(operator):
+        net = one_matmul(64, 64, 64)
+        net.op("gelu", net.op(operator, net.ops[0].outputs[0], net.weight(64)))
+        return [op.fused_into for op in net.simulate().ops]
+
+    assert (fused_into("add"), fused_into("mul")) == ([None, "mm", "mm"], [None, None, None])
+
+
+def test_a_layout_for_an_op_on_the_host_is_ignored_with_a_warning():
+    result = one_matmul(64, 64, 64).simulate(pins={"mm": "cpu l1"})
+    assert (by_name(result)["mm"].device, "l1" in result.warnings[0]) == ("cpu", True)
+
+
+@pytest.mark.parametrize(
+    ("figure", "operator"),
+    [
+        ("smooth_passes", "gelu"),
+        ("norm_passes", "layer_norm"),
+        ("softmax_passes", "softmax"),
+        ("batch_norm_passes", "batch_norm"),
+        ("batch_norm_reorders", "batch_norm"),
+        ("sort_passes", "argsort"),
+        ("sort_vector_passes", "argsort"),
+        ("norm_groups", "group_norm"),
+    ],
+)
+def test_an_assumption_about_kernels_is_a_figure_of_the_profile(figure, operator):
+    net = Net(2048, 2048)
+    net.op(operator, net.x)
+    raised = net.simulate(overrides={**PEAK_RATES, f"rules.kernels.{figure}": 512})
+    assert raised.latency_ms > net.simulate(overrides=PEAK_RATES).latency_ms
+
+
+def test_the_narrow_ratio_decides_between_one_and_two_dimensions():
+    # The output has 32 x 512 tiles, and so a ratio of 16.
+    net = one_matmul(1024, 256, 16384)
+    results = (net.simulate(overrides={"rules.kernels.narrow_ratio": each}) for each in (15, 16))
+    assert [each.ops[0].reason.split()[1] for each in results] == ["mcast_in0", "mcast_2d"]
