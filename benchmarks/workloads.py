@@ -1,4 +1,4 @@
-"""Seeded task graphs for the benchmarks."""
+"""Seeded graphs for the benchmarks."""
 
 from random import Random
 
@@ -25,3 +25,35 @@ def task_graph(count: int, random: Random, reach: int = 20, traffic: float = 1.0
             )
         ],
     }
+
+
+def plan_without_repeats(count: int) -> dict:
+    """Return a plan of `count` ops in a chain, in which no two ops have the same type and shapes.
+
+    A linear layer, an activation and a transpose take turns. The transpose lets both axes change,
+    so the tensors stay small and the model fits on every chip.
+    """
+    random, seen = Random(0), {frozenset((128, 256))}
+    shape, last, ops = [128, 256], "x", []
+    tensors = {last: {"shape": shape, "dtype": "fp16"}}
+    for at in range(count):
+        name, (rows, columns) = f"op{at}", shape
+        op = {"name": name, "inputs": [last], "outputs": [name], "roles": ["x"]}
+        if at % 3 == 0:
+            while frozenset(shape) in seen or shape[0] == shape[1]:
+                shape = [rows, random.randrange(64, 1024)]
+            seen.add(frozenset(shape))
+            weight = f"{name}.weight"
+            tensors[weight] = {"shape": [shape[1], columns], "dtype": "fp16", "constant": True}
+            op |= {"kind": "matmul", "type": "linear"}
+            op |= {"inputs": [last, weight], "roles": ["x", "weight"]}
+            op["matmul"] = {"batch": 1, "m": rows, "k": columns, "n": shape[1]}
+        elif at % 3 == 1:
+            op |= {"kind": "activation", "type": "silu"}
+        else:
+            op |= {"kind": "transpose", "attrs": {"perm": [1, 0]}}
+            shape = [columns, rows]
+        tensors[name], last = {"shape": shape, "dtype": "fp16"}, name
+        ops.append(op)
+    ends = {"inputs": ["x"], "outputs": [last]}
+    return {"format": "placesim-plan", "version": 1, **ends, "tensors": tensors, "ops": ops}
