@@ -1,132 +1,112 @@
-"""A family that is nothing like Apple's, to prove the lowering interface."""
+"""How a family is added: `Toy` is a whole one, and `TiledToy` selects several kernels for an op."""
 
 import pytest
-from placesim.lowering.kernels import Kernel, KernelCounters, KernelProgram, Reason
 
 import placesim
 from helpers import ROOT, blob, by_name, compute_plan, model, peaks, t
-from placesim import Tensor, targets
+from placesim import targets
 from placesim.cost import roofline
-from placesim.ir import Layout
-from placesim.schedule import Buffer
+from placesim.lowering.counters import KernelCounters, count_work
+from placesim.lowering.program import Node
+from placesim.lowering.sequences import KernelSequence, Launch, SingleKernel, Storage
+from placesim.lowering.target import Reason, Target
+from placesim.passes.fusion import ACTIVATION, MATMUL, Fusion
 
 TOY = ROOT / "tests/released/profile-v1.toml"
 
 
-class Toy:
-    """It lays a matmul's input out in 32x32 tiles, splits the matmul in two, and fuses a relu."""
+class Toy(Target):
+    """An NPU that fuses an activation onto a matmul, and leaves a softmax to its host."""
+
+    fusions = (Fusion("activation", ACTIVATION.of(MATMUL), device="npu"),)
 
     def __init__(self, profile):
         self.profile = profile
 
-    def usable_devices(self, compute_units):
-        return ("npu", "host")
-
-    def convert(self, graph):
-        return graph
-
-    def refusal(self, op, device):
+    def unsupported(self, op, device):
         return Reason("no softmax here") if (op.kind, device) == ("softmax", "npu") else None
 
-    recorded_refusal = refusal
+    def describe(self, graph, groups, repeats):
+        signatures = {}  # Equal groups must share one, or no repeated block can stay folded.
+        for group in groups:
+            if (form := group.form_in(graph)) not in signatures:
+                signatures[form] = self.make_signature(group)
+            reads, writes = (tuple(x.name for x in each) for each in (group.inputs, group.outputs))
+            yield Node(group, signatures[form], reads, writes)
 
-    def vendor_placement(self, graph, candidates):
-        return [options[0] for options in candidates]
+    def make_signature(self, group):
+        memory = self.profile.devices[group.device].memory
+        inputs = tuple(Storage(x.stored_bytes, memory) for x in group.inputs)
+        outputs = tuple(Storage(x.stored_bytes, memory) for x in group.outputs)
+        counters = count_work(group.head, 0, sum(slot.size_bytes for slot in inputs + outputs))
+        return SingleKernel(group.head.kind, group.device, counters, inputs, outputs)
 
-    def not_chosen(self, graph, placed, run, device):
-        return Reason("a whim")
+    def terms(self, device, counters):
+        return roofline.terms(self.profile, device, counters)
 
-    def weight_bytes(self, tensor, device):
-        return tensor.stored_bytes
 
-    def terms(self, device, work):
-        return roofline.terms(self.profile, device, work)
+class TiledToy(Toy):
+    """It copies a matmul's input into one 32x32 tile, and then runs the matmul in two halves."""
 
-    def lower(self, graph, choices):
-        kernels, ops = [], list(graph.ops)
-        sizes = {name: tensor.stored_bytes for name, tensor in graph.tensors.items()}
-        while ops:
-            op = ops.pop(0)
-            if op.kind == "matmul":
-                kernels += self._matmul(op, ops.pop(0), sizes)
-                continue
-            reads, work = (
-                tuple(each.name for each in op.inputs),
-                KernelCounters(vector_flops=op.flops),
-            )
-            device = choices[op.name].device
-            kernels.append(self._kernel(op.name, device, (op.name,), work, reads, op.name))
-        homes = {name: each.device for each in kernels for name in each.writes}
-        memories = {name: self.profile.devices[homes.get(name, "npu")].memory for name in sizes}
-        return KernelProgram(tuple(kernels), {n: Buffer(n, sizes[n], memories[n]) for n in sizes})
+    def make_signature(self, group):
+        kernel = super().make_signature(group)
+        return (group.head.flops, kernel.storage) if group.head.kind == "matmul" else kernel
 
-    def _matmul(self, op, relu, sizes):
-        x, weight = op.inputs
-        tiled = Tensor("tiled", x.shape, x.dtype, layout=Layout(block=(32, 32)))
-        sizes |= {"tiled": tiled.stored_bytes, "half": sizes.pop(op.name) // 2}
-        half, both = KernelCounters(matrix_flops=op.flops // 2), (op.name, relu.name)
-        return [
-            self._kernel(
-                "tilize", "npu", (), KernelCounters(vector_flops=1024), (x.name,), "tiled"
-            ),
-            self._kernel("top", "npu", both, half, ("tiled", weight.name), "half"),
-            self._kernel("bottom", "npu", both, half, ("tiled", weight.name, "half"), relu.name),
+    def select(self, signature, layouts, config):
+        flops, operands = signature
+        x, weight, result, tile, partial = range(5)
+        half = KernelCounters(matrix_flops=flops // 2)
+        copy = KernelCounters(vector_flops=32 * 32)
+        launches = [
+            Launch("tilize", "npu", copy, (x,), (tile,), is_inserted=True),
+            Launch("top", "npu", half, (tile, weight), (partial,)),
+            Launch("bottom", "npu", half, (tile, weight, partial), (result,)),
         ]
-
-    def _kernel(self, name, device, ops, work, reads, output):
-        return Kernel(
-            name=name,
-            kind="layout",
-            device=device,
-            ops=ops,
-            work=work,
-            reads=reads,
-            writes=(output,),
-            reason="matmuls take tiles",
+        half_bytes = operands[result].size_bytes // 2
+        storage = (*operands, Storage(32 * 32 * 2, "hbm"), Storage(half_bytes, "hbm"))
+        return TiledMatmul(
+            input_count=2, launches=launches, main=launches[-1], storage=storage, results=(result,)
         )
 
 
+class TiledMatmul(KernelSequence):
+    def explain(self, launch, op):
+        return "matmuls take tiles" if launch.is_inserted else ""
+
+
 @pytest.fixture(autouse=True)
-def _registered(monkeypatch):
+def _register(monkeypatch):
     monkeypatch.setitem(targets.TARGETS, "toy", Toy)
 
 
-@pytest.fixture
-def result():
-    graph = model(
-        f"{t(10, 20)} x",
-        f"{t(10, 50)} product = linear(x = x, weight = {blob(50, 20)})",
-        f"{t(10, 50)} act = relu(x = product)",
-        f"{t(10, 50)} soft = softmax(x = act)",
-        f"{t(10, 50)} out = abs(x = act)",
-        outputs="soft, out",
-    )
-    return placesim.simulate(graph, TOY)
+GRAPH = model(
+    f"{t(10, 20)} x",
+    f"{t(10, 50)} dense = linear(x = x, weight = {blob(50, 20)})",
+    f"{t(10, 50)} act = relu(x = dense)",
+    f"{t(10, 50)} soft = softmax(x = act)",
+    f"{t(10, 50)} out = abs(x = act)",
+    outputs="soft, out",
+)
 
 
-def test_split_fused_and_inserted_kernels_roll_up_to_rows(result):
+def test_the_host_runs_beside_the_accelerator_after_a_transfer():
+    result = placesim.simulate(GRAPH, TOY)
     rows = by_name(result)
-    assert list(rows) == ["product", "act", "soft", "out", "tilize"]
-    assert (rows["product"].start_ms, rows["product"].duration_ms) == pytest.approx((1.024, 20))
-    assert (rows["act"].duration_ms, rows["act"].fused_into) == (0, "product")
-    assert (rows["tilize"].kind, rows["tilize"].reason) == ("layout", "matmuls take tiles")
-    assert sum(row.share_pct for row in result.ops) == pytest.approx(100)
-
-
-def test_the_host_runs_beside_the_accelerator_after_a_transfer(result):
-    rows = by_name(result)
-    # 1,000 bytes take 1 ms and the link's latency another; 2,500 FLOPs take 25 ms on the host.
-    assert (rows["out"].start_ms, rows["soft"].start_ms) == pytest.approx((21.024, 23.024))
-    assert result.latency_ms == pytest.approx(48.024)
-    assert result.interval_ms == pytest.approx((24.012, 96.048))
-    assert result.critical_path == ("tilize", "product", "act", "soft")
+    assert (rows["act"].duration_ms, rows["act"].fused_into) == (0, "dense")
+    # 20,000 FLOPs take 20 ms on the NPU. 1,000 bytes then take 1 ms, and the link's latency
+    # another. 2,500 FLOPs take 25 ms on the host.
+    assert (rows["out"].start_ms, rows["soft"].start_ms) == pytest.approx((20, 22))
+    assert result.latency_ms == pytest.approx(47)
+    assert result.interval_ms == pytest.approx((23.5, 94))
+    assert result.critical_path == ("dense", "act", "soft")
     assert [(each.ops, each.reason) for each in result.islands] == [
         (("soft",), "unsupported: no softmax here")
     ]
 
 
-def test_padded_tiles_overflow_its_memory(result):
-    assert peaks(result) == {"hbm": 2048 + 2000 + 500 + 1000, "ram": 2000}
+def test_its_tensors_overflow_its_memory():
+    result = placesim.simulate(GRAPH, TOY)
+    assert peaks(result) == {"hbm": 400 + 2000 + 1000 + 1000, "ram": 2000}
     assert [use.fits for use in result.memory] == [False, True]
     assert "DOES NOT FIT" in placesim.render(result)
 
@@ -138,3 +118,17 @@ def test_another_familys_records_are_set_aside(load):
     assert "recorded on apple hardware is ignored" in result.warnings[0]
     with pytest.raises(placesim.PlacesimError, match="needs its shapes"):
         placesim.simulate(load(compute_plan({"0_relu_x": ("ANE", "ANE", 100)})), TOY)
+
+
+def test_split_fused_and_inserted_kernels_roll_up_to_rows(monkeypatch):
+    monkeypatch.setitem(targets.TARGETS, "toy", TiledToy)
+    result = placesim.simulate(GRAPH, TOY)
+    rows, tilize = by_name(result), "dense/tilize#0"
+    assert list(rows) == ["dense", "act", "soft", "out", tilize]
+    assert (rows["dense"].start_ms, rows["dense"].duration_ms) == pytest.approx((1.024, 20))
+    assert (rows["act"].duration_ms, rows["act"].fused_into) == (0, "dense")
+    assert (rows[tilize].kind, rows[tilize].reason) == ("tilize", "matmuls take tiles")
+    assert sum(row.share_pct for row in result.ops) == pytest.approx(100)
+    assert result.critical_path == (tilize, "dense", "act", "soft")
+    # The second half holds the input, the weight, the tile, the first half and the result.
+    assert peaks(result)["hbm"] == 400 + 2000 + 2048 + 500 + 1000

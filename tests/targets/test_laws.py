@@ -23,7 +23,7 @@ EXAMPLE_GRAPH = placesim.load(EXAMPLE)
 
 
 def speedups(hw):
-    """Each figure that sets a speed, with the power of a factor that makes the chip faster."""
+    """Return each figure that sets a speed, with the power of a factor that speeds it up."""
     figures = load_profile(hw).figures
     powers = {key: bool(RATE.fullmatch(key)) - bool(DELAY.fullmatch(key)) for key in figures}
     return [

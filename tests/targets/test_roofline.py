@@ -30,9 +30,29 @@ def test_a_residual_sum_and_a_relu_fuse_onto_a_conv(simulate):
     assert not any(op.fused_into for op in simulate("rules.fuses = false", *statements).ops)
 
 
+def test_a_conv_cannot_add_its_own_result(simulate):
+    scaled = f"{IMAGE} z = mul(x = y, y = {blob(1, 16, 1, 1, dtype='fp32')})"
+    result = simulate("", CONV, scaled, f"{IMAGE} out = add(x = z, y = y)")
+    assert not any(op.fused_into for op in result.ops)
+
+
+def test_a_smooth_activation_has_a_kernel_of_its_own(simulate):
+    assert simulate("", CONV, f"{IMAGE} out = gelu(x = y)").ops[1].fused_into is None
+
+
 def test_blocks_of_channels_need_reorders(simulate):
     result = simulate("rules.channel_block = 8", CONV, f"{IMAGE} out = softmax(x = y)")
-    assert [op.name for op in result.ops] == ["y", "out", "x:reorder", "y:reorder"]
+    assert [op.name for op in result.ops] == ["y", "out", "y/copy#0", "out/copy#0"]
+    assert [op.reason for op in result.ops[2:]] == [
+        "inserted: y works on blocks of channels",
+        "inserted: out works on plain rows",
+    ]
+
+
+def test_a_tensor_is_reordered_once_for_all_its_readers(simulate):
+    readers = f"{IMAGE} z = softmax(x = y)", f"{IMAGE} out = sub(x = y, y = z)"
+    result = simulate("rules.channel_block = 8", CONV, *readers)
+    assert [op.name for op in result.ops[3:]] == ["y/copy#0", "z/copy#0"]
 
 
 def test_an_unsupported_op_falls_back_to_a_host(simulate):

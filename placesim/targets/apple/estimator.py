@@ -4,6 +4,7 @@ These are what Core ML believes, often far from what a chip does. They explain i
 the shares in its plans, and are never used as times.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from placesim.hardware.schema import Milliseconds, Rate
@@ -60,20 +61,34 @@ class Estimator(Record):
 
     def estimate_ms(self, op: Op, device: str) -> float:
         """Return what Core ML would estimate for an op."""
-        rates = self.backend(device)
-        read = sum([tensor.elements for tensor in op.inputs])
-        if op.operator in ("add", "sub"):
-            return read * rates.add_element_ms
-        if op.operator == "mul":
-            return read * rates.mul_element_ms
-        if op.kind == "gather" and op.inputs and device != "ane":
-            return op.inputs[0].elements * self.gather_element_ms
+        return self.estimate_each_ms(op, (device,))[0]
+
+    def estimate_each_ms(self, op: Op, devices: Sequence[str]) -> tuple[float, ...]:
+        """Return what Core ML would estimate for an op on each of some devices."""
+        read = weights = 0
+        for tensor in op.inputs:
+            read += tensor.elements
+            if tensor.constant and op.dims:
+                weights += tensor.elements
         # Of a split's outputs, Core ML counts only the first.
         moved = read + (op.outputs[0].elements if op.outputs else 0)
-        weights = sum([each.elements for each in op.inputs if each.constant]) if op.dims else 0
-        weight_ms = self.weight_element_ms * rates.weight_factor
-        traffic_ms = (moved - weights) * self.element_ms + weights * weight_ms
-        return max(op.macs * rates.mac_ms, traffic_ms)
+        operator, macs, moving_ms = op.operator, op.macs, (moved - weights) * self.element_ms
+        estimates_ms = []
+        for device in devices:
+            if operator in ("add", "sub"):
+                estimate_ms = read * self.backend(device).add_element_ms
+            elif operator == "mul":
+                estimate_ms = read * self.backend(device).mul_element_ms
+            elif op.kind == "gather" and op.inputs and device != "ane":
+                estimate_ms = op.inputs[0].elements * self.gather_element_ms
+            elif op.dims:
+                prices = self.backend(device)
+                weight_ms = self.weight_element_ms * prices.weight_factor
+                estimate_ms = max(macs * prices.mac_ms, moving_ms + weights * weight_ms)
+            else:
+                estimate_ms = moving_ms
+            estimates_ms.append(estimate_ms)
+        return tuple(estimates_ms)
 
 
 def is_calibrated(op: Op, device: str) -> bool:

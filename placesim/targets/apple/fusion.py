@@ -1,10 +1,11 @@
 """The fusion groups that Core ML's backends run, and the order in which they run them."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from placesim.ir import Graph, Op
+from placesim.ir import Graph, Op, Tensor
 from placesim.ir.repeats import Repeat, check_steady
+from placesim.ir.use_def import UseDef
 from placesim.passes.fusion import (
     ACTIVATION,
     CONV_OR_MATMUL,
@@ -39,28 +40,25 @@ def order_chains(graph: Graph, groups: list[FusionGroup]) -> list[FusionGroup]:
     """Move the sole reader of an ANE group's results up behind it, where its inputs allow."""
     if not graph.has_edges:
         return groups
-    readers, returned = graph.use_def.readers, graph.use_def.returned
-    by_head = {group.positions[0]: group for group in groups}
-    unwritten = set(readers)
-
-    def find_next(group: FusionGroup) -> FusionGroup | None:
-        after = set[int]()
-        for tensor in group.outputs:
-            unwritten.discard(tensor.name)
-            after.update((-1,) if tensor.name in returned else readers[tensor.name])
-        reader = by_head.get(after.pop()) if len(after) == 1 and group.device == "ane" else None
-        if reader is None or reader.segment != group.segment:
-            return None
-        return reader if unwritten.isdisjoint([each.name for each in reader.inputs]) else None
-
+    index = graph.use_def
+    by_head: dict[int | None, FusionGroup] = {group.positions[0]: group for group in groups}
     order: dict[FusionGroup, int] = {}
+    unwritten = set(index.producers)
     for first in groups:
-        group: FusionGroup | None = first
-        while group and group not in order:
+        group = first
+        while group not in order:
             order[group] = len(order)
-            group = find_next(group)
+            for tensor in group.outputs:
+                unwritten.discard(tensor.name)
+            if group.device != "ane":
+                break
+            reader = by_head.get(_find_sole_reader(index, group.outputs))
+            if reader is None or reader.segment != group.segment:
+                break
+            if unwritten.isdisjoint([tensor.name for tensor in reader.inputs]):
+                group = reader
     if graph.repeats:
-        heads = list(by_head)
+        heads = [group.positions[0] for group in groups]
         repeats = [
             Repeat(bisect_left(heads, start), bisect_left(heads, stop), times)
             for start, stop, times in graph.repeats
@@ -68,3 +66,12 @@ def order_chains(graph: Graph, groups: list[FusionGroup]) -> list[FusionGroup]:
         # A chain that overtakes some groups of every instance gets further ahead with each.
         check_steady([order[group] - at for at, group in enumerate(groups)], repeats)
     return list(order)
+
+
+def _find_sole_reader(index: UseDef, results: Sequence[Tensor]) -> int | None:
+    """Return the only op that reads any of some results, unless the model returns one of them."""
+    if len(results) == 1:
+        return index.sole_reader(results[0])
+    readers = {at for tensor in results for at in index.readers[tensor.name]}
+    is_returned = any(tensor.name in index.returned for tensor in results)
+    return readers.pop() if len(readers) == 1 and not is_returned else None

@@ -92,14 +92,18 @@ class Planner:
 
     def _list_options(self, candidates: Sequence[Sequence[str]]) -> list[_Options]:
         known: dict[Hashable, _Options] = {}
-        options = []
+        options: list[_Options] = []
         for op, form, devices in zip(self.graph.ops, self.graph.forms, candidates, strict=True):
-            key = op.name if op.recorded else (form, *devices)
-            if (found := known.get(key)) is None:
-                estimates_ms: dict[str, float] = {}
+            if op.recorded:
+                by_backend: dict[str, float] = {}
                 for device in devices:
-                    estimates_ms |= self._estimate(op, device)
-                found = known[key] = tuple(estimates_ms), tuple(estimates_ms.values())
+                    by_backend |= self._estimate(op, device)
+                options.append((tuple(by_backend), tuple(by_backend.values())))
+                continue
+            backends = tuple(devices)
+            if (found := known.get((form, backends))) is None:
+                found = backends, self.estimator.estimate_each_ms(op, backends)
+                known[form, backends] = found
             options.append(found)
         return options
 

@@ -78,11 +78,11 @@ def _make_kernel(
             for block in blocks
         ]
     )
-    is_in_place = count > 0 and (group.is_view or kind == "update")
+    inputs, outputs = slots[:count], slots[count:]
+    if is_in_place := count > 0 and (group.is_view or kind == "update"):
+        outputs = (Storage(0, device.memory),) * len(outputs)
     tiles = max(counters.launches, 1)
-    return SingleKernel(
-        kind, group.device, counters, slots[:count], slots[count:], is_in_place, tiles
-    )
+    return SingleKernel(kind, group.device, counters, inputs, outputs, is_in_place, tiles)
 
 
 def _count_work(
@@ -97,7 +97,7 @@ def _count_work(
             activation_bytes += op.written_bytes if op.kind == "update" else block.size_bytes
     if group.device != "ane":
         return count_work(op, weight_bytes, activation_bytes)
-    if tiles == 1 and capacity_bytes:
+    if tiles == 1 and capacity_bytes and op.dims:
         refetched_bytes = residency.count_blocking_bytes(op, capacity_bytes)
     return count_work(
         op,
@@ -119,9 +119,11 @@ def _count_reads(
     for tensor, block in zip(group.inputs, blocks, strict=False):
         if block.on_chip_bytes is not None:
             continue
-        pass_bytes = block.size_bytes + tensor.fetched_bytes - tensor.stored_bytes
-        if storage.needs_relayout(group, tensor):
-            pass_bytes += 2 * tensor.stored_bytes  # A row-major copy is written, and then read.
+        pass_bytes = block.size_bytes
+        if tensor.strides:
+            pass_bytes += tensor.fetched_bytes - tensor.stored_bytes
+            if storage.needs_relayout(group, tensor):
+                pass_bytes += 2 * tensor.stored_bytes  # A row-major copy is written, then read.
         if block.tensor.constant:
             weight_bytes += pass_bytes * touched_fraction(group.head, tensor)
         else:

@@ -11,7 +11,8 @@ from placesim.lowering.target import Reason
 from placesim.names import by_name
 from placesim.strict_models import Record
 
-_RUN_TIME_ROLES = ("begin", "end", "pad", "reps", "shape", "size")
+_RUN_TIME_ROLES = frozenset(("begin", "end", "pad", "reps", "shape", "size"))
+_HAVE_OWN_LIMITS = ("cast", "embedding_bag", "gather", "max_pool")
 _USUAL_CAUSES = {
     "gather": "its indices are known only at run time",
     "slice": "its bounds are known only at run time",
@@ -102,11 +103,12 @@ def check_op(rules: Rules, op: Op, device: str) -> Reason | None:
         return Reason(f"the ANE has no {op.operator}", _suggest_rewrite(op))
     if op.operator in rules.ops_of_later_chips:
         return Reason(f"this generation of the ANE has no {op.operator}", _suggest_rewrite(op))
+    if _is_plainly_supported(rules, op):
+        return None
     tensors = [tensor for tensor in (*op.inputs, *op.outputs) if not tensor.constant]
     first = _check_static(op, tensors) or _check_dtypes(rules, op, tensors)
     broken = [first] if first else []
-    broken += _check_window(rules, op)
-    broken += _check_sizes(rules, op, tensors)
+    broken += [*_check_window(rules, op), *_check_sizes(rules, op, tensors)]
     if not broken:
         return None
     fixes = dict.fromkeys(why.rewrite for why in broken if why.rewrite)
@@ -132,6 +134,31 @@ def _suggest_rewrite(op: Op) -> str:
     """Return the known rewrite for an op, or the advice that holds for any."""
     general = f"keep it fp16, of fixed shape and of low rank, or {_AT_THE_END}"
     return _REWRITES.get(op.operator, general)
+
+
+def _is_plainly_supported(rules: Rules, op: Op) -> bool:
+    """Return whether an op is clear of every limit of the ANE, faster than the checks below.
+
+    An op that any of those checks could refuse must fail here.
+    """
+    if isinstance(op.dims, ConvDims) or op.operator in _HAVE_OWN_LIMITS:
+        return False
+    if isinstance(op.dims, MatmulDims) and op.dims.k > rules.max_matmul_inner:
+        return False
+    longest, most_axes, dtypes = (
+        min(rules.max_axis, rules.max_channels),
+        rules.max_rank,
+        rules.dtypes,
+    )
+    for tensor in op.inputs + op.outputs:
+        if not tensor.constant and (
+            tensor.dynamic
+            or tensor.dtype not in dtypes
+            or not 0 < len(tensor.shape) <= most_axes
+            or max(tensor.shape) > longest
+        ):
+            return False
+    return _RUN_TIME_ROLES.isdisjoint(op.roles)
 
 
 def _check_static(op: Op, tensors: list[Tensor]) -> Reason | None:
@@ -210,8 +237,6 @@ def _check_sizes(rules: Rules, op: Op, tensors: list[Tensor]) -> Iterator[Reason
 
 def _find_long_axis(rules: Rules, op: Op, tensor: Tensor) -> tuple[int, int] | None:
     """Return the size of the first axis that is too long, and the limit that it breaks."""
-    if tensor.elements and tensor.elements <= min(rules.max_axis, rules.max_channels):
-        return None
     rank = len(tensor.shape)
     # A matmul with a constant runs as a 1x1 conv, whose features are channels.
     as_conv = op.kind == "matmul" and any(operand.constant for operand in op.inputs[:2])

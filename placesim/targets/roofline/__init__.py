@@ -20,7 +20,7 @@ from placesim.ir.rewriting import add_diagnostics
 from placesim.lowering import cost_classes
 from placesim.lowering.counters import KernelCounters, Terms, count_work
 from placesim.lowering.program import Node
-from placesim.lowering.sequences import SingleKernel, Storage
+from placesim.lowering.sequences import Copies, SingleKernel, Storage
 from placesim.lowering.target import Reason, Target
 from placesim.passes.dtypes import DTypePolicy, legalise_dtypes, map_floats
 from placesim.passes.fusion import (
@@ -114,7 +114,7 @@ class Roofline(Target):
         """Return a roofline's terms at the profile's rates."""
         return roofline.terms(self.profile, device, counters)
 
-    def _describe_kernel(self, group: FusionGroup, copies: channel_blocks.Copies) -> SingleKernel:
+    def _describe_kernel(self, group: FusionGroup, copies: Copies) -> SingleKernel:
         kind, memory = group.head.kind, self.profile.devices[group.device].memory
         inputs = tuple([Storage(tensor.stored_bytes, memory) for tensor in group.inputs])
         outputs = tuple([Storage(tensor.stored_bytes, memory) for tensor in group.outputs])
@@ -132,7 +132,8 @@ def _count_work(group: FusionGroup, channel_block: int) -> KernelCounters:
         read_bytes = tensor.fetched_bytes * touched_fraction(head, tensor)
         if not tensor.constant:
             activation_bytes += read_bytes
-        elif tensor in head.inputs:  # Fused scales and biases are folded into the weights.
+        # Fused scales and biases are folded into the weights.
+        elif len(group.ops) == 1 or any(tensor.name == each.name for each in head.inputs):
             weight_bytes += read_bytes
     padding_flops = 0
     if isinstance(head.dims, ConvDims):

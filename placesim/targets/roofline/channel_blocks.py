@@ -7,10 +7,9 @@ from typing import Literal
 from placesim.integers import round_up
 from placesim.ir import ConvDims, Op, Tensor
 from placesim.lowering.counters import KernelCounters
+from placesim.lowering.sequences import Copies
 from placesim.passes.fusion import FusionGroup, activation_inputs, is_scale_or_bias
 
-Copies = tuple[tuple[int, KernelCounters, str], ...]
-"""The reorders before a kernel, as `SingleKernel.copies` holds them."""
 _Layout = Literal["plain", "blocked", "as_inputs"]
 
 
@@ -64,8 +63,10 @@ def count_padding_flops(dims: ConvDims, block: int) -> int:
 
 def _choose_layout(op: Op, block: int) -> _Layout:
     """Return the layout that an op works in. 'as_inputs' is blocked if all its inputs are."""
-    operands = activation_inputs(op)
-    if not operands or any(len(each.shape) != 4 or each.dtype != "fp32" for each in operands):
+    for tensor in op.inputs:
+        if not tensor.constant and (len(tensor.shape) != 4 or tensor.dtype != "fp32"):
+            return "plain"
+    if not (operands := activation_inputs(op)):
         return "plain"
     if op.operator == "conv":
         return "blocked" if len(operands) == 1 else "plain"

@@ -13,7 +13,7 @@ def devices(graph, **options):
 
 
 def analytics(estimates):
-    """A chain of ops with Core ML's estimates recorded, as [(cpu_ms, ane_ms or None), ...]."""
+    """Return a chain of ops with Core ML's estimates, given as pairs of cpu_ms and ane_ms."""
     statements = []
     for at, (cpu_ms, ane_ms) in enumerate(estimates):
         costs = {"bnns": cpu_ms} | ({} if ane_ms is None else {"ane": ane_ms})
