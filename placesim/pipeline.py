@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from placesim.config.request import Request
 from placesim.config.saved_settings import describe_replay
@@ -39,12 +39,24 @@ T = TypeVar("T")
 _MOST_CACHED = 48
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True)
+class Compiled:
     """A placed graph as kernels, with the verdict of the target's allocator."""
 
     program: KernelProgram
     memory_plan: MemoryPlan
     lowering: Lowering | None = None
+
+    @cached_property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        """What the driver and the target have to say about the program."""
+        if self.lowering is None:
+            return ()
+        target, program = self.lowering.target, self.program
+        remarks = (*self.lowering.report_ignored(program.sequences), *target.diagnose(program))
+        if not program.graph.is_op_table:
+            return remarks
+        return (note("op_table" if target.keeps_table_order else "op_table_by_device"), *remarks)
 
 
 class Pipeline:
@@ -319,7 +331,7 @@ class Run:
     @cached_property
     def failures(self) -> tuple[tuple[Failure, Diagnostic | None], ...]:
         """Where the runtime would stop, each with a remedy if the target searches for one."""
-        program, plan, lowering = self.compiled
+        program, plan, lowering = self.program, self.compiled.memory_plan, self.compiled.lowering
         if plan.failures and self.graph.repeats:
             return self.unrolled.failures
         if plan.failures and lowering and self.setup and isinstance(lowering.target, Remedies):
@@ -333,21 +345,14 @@ class Run:
         return tuple(self._diagnose())
 
     def _diagnose(self) -> Iterator[Diagnostic]:
-        graph, (program, _, lowering) = self.graph, self.compiled
-        yield from graph.diagnostics
+        yield from self.graph.diagnostics
         yield from (each for each in self.replay if each.severity == "warning")
         yield from self.placement.diagnostics
-        if lowering:
-            if graph.is_op_table:
-                yield note(
-                    "op_table" if lowering.target.keeps_table_order else "op_table_by_device"
-                )
-            yield from lowering.report_ignored(program.sequences)
-            yield from lowering.target.diagnose(program)
+        yield from self.compiled.diagnostics
         yield from self.estimate.diagnostics
         yield from self.setup.diagnose() if self.setup else ()
         yield from (each for each in self.replay if each.severity == "note")
-        if self.is_modelled and not graph.costs:
+        if self.is_modelled and not self.graph.costs:
             yield from self.estimate.timing.diagnose_fit(self.profile)
 
     def _unrolled_timeline(self, at: int) -> tuple[tuple[float, int], ...]:

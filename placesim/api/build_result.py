@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, overload
 
 from placesim.gc_paused import gc_paused
@@ -47,9 +47,7 @@ def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result
     if run.setup and graph.cut_off and run.is_modelled and graph.has_edges:
         headlines |= _bound_by_weights(run)
     values = headlines | fields
-    makers = {
-        key: gc_paused()(make) for key, make in _list_makers(run).items() if key not in values
-    }
+    makers = {k: partial(_make, each) for k, each in _list_makers(run).items() if k not in values}
     result = defer(kind, makers, **values)
     derive(result, "run", lambda _: run)
     return result
@@ -63,6 +61,11 @@ def word_notes(run: Run) -> tuple[str, ...]:
 def word_warnings(run: Run) -> tuple[str, ...]:
     """Return the warnings of the graph's reader, and then those of each stage."""
     return (*run.graph.warnings, *word_all(run.diagnostics, "warning"))
+
+
+@gc_paused()
+def _make(maker: Callable[[], Any]) -> Any:
+    return maker()
 
 
 def _list_makers(run: Run) -> dict[str, Callable[[], Any]]:

@@ -1,9 +1,10 @@
 """A kernel's time and interval: its terms, times the profile's fitted factors.
 
-Simulation, validation and a fit's held-out errors all come through `cost`.
+Simulation, validation and a fit's held-out errors all come through `Calibration.cost`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from math import log2
 from typing import NamedTuple
 
@@ -34,26 +35,57 @@ class Cost(NamedTuple):
     """'unmeasured' or 'extrapolated', on a fitted device whose data does not cover the kernel."""
 
 
-def cost(profile: Profile, device: str, counters: KernelCounters, terms: Terms) -> Cost:
-    """Return a kernel's time and interval, given its terms at the profile's rates."""
+@dataclass(slots=True)
+class Calibration:
+    """What a profile knows of the kernels of one class and dtype on one device."""
+
+    factors: Mapping[str, float]
+    floor: float
+    low: float
+    high: float
+    basis: str
+    doubt: str | None = None
+    ranges: Sequence[float] = ()
+    """The least and the most FLOPs, and then bytes, of the kernels that were measured."""
+
+    def cost(self, counters: KernelCounters, terms: Terms) -> Cost:
+        """Return a kernel's time and interval, given its terms at the profile's rates."""
+        duration_ms, term = terms.timed(self.factors, self.floor)
+        bound = term and term.replace("_", " ")
+        if self.ranges:
+            flops, size_bytes = counters.flops, counters.bytes
+            least_flops, most_flops, least_bytes, most_bytes = self.ranges
+            if not (least_flops <= flops <= most_flops and least_bytes <= size_bytes <= most_bytes):
+                doublings = max(
+                    _count_doublings(flops, least_flops, most_flops),
+                    _count_doublings(size_bytes, least_bytes, most_bytes),
+                )
+                wider = _WIDER_PER_DOUBLING**doublings
+                doubt = "extrapolated" if doublings > _NOTABLE_DOUBLINGS else None
+                return Cost(
+                    duration_ms, bound, self.low / wider, self.high * wider, "fitted", doubt
+                )
+        return Cost(duration_ms, bound, self.low, self.high, self.basis, self.doubt)
+
+
+def find_calibration(profile: Profile, device: str, cost_class: str, dtype: str) -> Calibration:
+    """Return a class's own factors and interval, or else a relative's, or else the peak rates."""
     fitted, assumed = profile.fitted(device), profile.uncertainty[device]
-    own = fitted.classes.get(counters.cost_class) if fitted else None
-    entry = own or find_nearest_class(fitted, counters.cost_class)
+    entry = find_nearest_class(fitted, cost_class)
     if fitted is None or entry is None:
-        duration_ms, term = terms.timed({})
         doubt = "unmeasured" if fitted else None
-        return Cost(duration_ms, _name_bound(term), assumed.low, assumed.high, "spec", doubt)
-    duration_ms, term = terms.timed(entry.factors, fitted.floor)
-    bound = _name_bound(term)
-    if own is None or counters.dtype not in own.dtypes:
+        return Calibration({}, 0, assumed.low, assumed.high, "spec", doubt)
+    if cost_class not in fitted.classes or dtype not in entry.dtypes:
         low, high = min(assumed.low, 1 / _UNMEASURED), max(assumed.high, _UNMEASURED)
-        return Cost(duration_ms, bound, low, high, "fitted", "unmeasured")
-    doublings = max(
-        _count_doublings(counters.flops, *own.flops), _count_doublings(counters.bytes, *own.bytes)
-    )
-    interval, wider = own.interval or assumed, _WIDER_PER_DOUBLING**doublings
-    doubt = "extrapolated" if doublings > _NOTABLE_DOUBLINGS else None
-    return Cost(duration_ms, bound, interval.low / wider, interval.high * wider, "fitted", doubt)
+        return Calibration(entry.factors, fitted.floor, low, high, "fitted", "unmeasured")
+    own, ranges = entry.interval or assumed, (*entry.flops, *entry.bytes)
+    return Calibration(entry.factors, fitted.floor, own.low, own.high, "fitted", ranges=ranges)
+
+
+def cost(profile: Profile, device: str, counters: KernelCounters, terms: Terms) -> Cost:
+    """Return one kernel's time and interval, given its terms at the profile's rates."""
+    calibration = find_calibration(profile, device, counters.cost_class, counters.dtype)
+    return calibration.cost(counters, terms)
 
 
 def find_nearest_class(fitted: FittedDevice | None, cost_class: str) -> FittedClass | None:
@@ -72,24 +104,24 @@ def model_interval(
 
     The kernels' errors are taken to move together, and models may vary more than single ops do.
     """
+    fits = {device: profile.fitted(device) for device in profile.devices}
+    of_models = {
+        k: (it.low, it.high) for k, fit in fits.items() if fit and (it := fit.model_interval)
+    }
     low = high = total = 0.0
-    for device, kernel, count in kernels:
-        fitted, weight = profile.fitted(device), max(kernel.duration_ms * count, 1e-30)
-        whole = (fitted and fitted.model_interval) or kernel
-        low += weight * min(kernel.low, whole.low)
-        high += weight * max(kernel.high, whole.high)
+    for device, (duration_ms, _, own_low, own_high, _, _), count in kernels:
+        weight = duration_ms * count or 1e-30
+        whole_low, whole_high = of_models.get(device) or (own_low, own_high)
+        low += weight * (own_low if own_low < whole_low else whole_low)
+        high += weight * (own_high if own_high > whole_high else whole_high)
         total += weight
     return (low / total, high / total) if total else (1.0, 1.0)
 
 
 def basis(kernels: Sequence[tuple[Cost, float]]) -> str:
     """Return 'fitted' where most of the kernels' time rests on measurements, else 'spec'."""
-    fitted_ms = sum(time_ms for kernel, time_ms in kernels if kernel.basis != "spec")
-    return "fitted" if 2 * fitted_ms > sum(time_ms for _, time_ms in kernels) else "spec"
-
-
-def _name_bound(term: str | None) -> str | None:
-    return term and term.replace("_", " ")
+    fitted_ms = sum([time_ms for kernel, time_ms in kernels if kernel.basis != "spec"])
+    return "fitted" if 2 * fitted_ms > sum([time_ms for _, time_ms in kernels]) else "spec"
 
 
 def _count_doublings(size: int, least: float, most: float) -> float:

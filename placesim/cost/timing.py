@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from placesim import schedule
 from placesim.cost import kernel_time
@@ -31,12 +31,15 @@ class CostModel:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._costs: dict[tuple[str, KernelCounters], Cost] = {}
+        self._calibration = cache(partial(kernel_time.find_calibration, target.profile))
 
     def cost(self, device: str, counters: KernelCounters) -> Cost:
         """Return what a kernel with these counters is expected to take."""
         if (cost := self._costs.get(key := (device, counters))) is None:
-            terms = self.target.terms(device, counters)
-            cost = self._costs[key] = kernel_time.cost(self.target.profile, *key, terms)
+            calibration = self._calibration(device, counters.cost_class, counters.dtype)
+            cost = self._costs[key] = calibration.cost(
+                counters, self.target.terms(device, counters)
+            )
         return cost
 
     def time_ms(self, launch: Launch) -> float:
@@ -62,31 +65,26 @@ class Timing:
         return schedule.run(self.problem)
 
     @cached_property
-    def histogram(self) -> list[tuple[Launch, Cost, int]]:
-        """Each distinct launch and cost, with the number of times that it runs."""
-        launches = [kernel.launch for kernel in self.program.kernels]
-        pairs = list(zip(launches, self.costs, strict=True))
-        counts = Counter(pairs)
-        for start, stop, times in self.program.repeats:
-            for pair in pairs[start:stop]:
-                counts[pair] += times - 1
-        return [(launch, cost, count) for (launch, cost), count in counts.items() if cost]
+    def costed(self) -> list[tuple[Launch, Cost, int]]:
+        """The launch and the cost of each kernel that has one, with the number of times it runs."""
+        runs = zip(self.program.kernels, self.costs, self.program.counts, strict=True)
+        return [(kernel.launch, cost, count) for kernel, cost, count in runs if cost]
 
     @property
     def basis(self) -> str:
         """'fitted' or 'spec', whichever most of the kernels' time rests on."""
-        costs = [(cost, cost.duration_ms * count) for _, cost, count in self.histogram]
-        return kernel_time.basis([each for each in costs if each[0].basis != PINNED_BASIS])
+        modelled = [each for each in self.costed if each[1].basis != PINNED_BASIS]
+        return kernel_time.basis([(cost, cost.duration_ms * n) for _, cost, n in modelled])
 
     def interval_ms(self, profile: Profile) -> tuple[float, float]:
         """Return the 90% interval around the latency."""
-        kernels = ((launch.device, cost, count) for launch, cost, count in self.histogram)
+        kernels = [(launch.device, cost, count) for launch, cost, count in self.costed]
         low, high = kernel_time.model_interval(profile, kernels)
         return low * self.schedule.latency_ms, high * self.schedule.latency_ms
 
     def diagnose_fit(self, profile: Profile) -> Iterator[Diagnostic]:
         """Yield what the profile's fit is of, and the parts of the time that it does not cover."""
-        costed = sorted(self.histogram, key=lambda each: -each[1].duration_ms)
+        costed = sorted(self.costed, key=lambda each: -each[1].duration_ms)
         total_ms = sum(cost.duration_ms * count for _, cost, count in costed)
         if profile.fit and profile.fit.note and any(each[1].basis == "fitted" for each in costed):
             yield note("fit", text=profile.fit.note)

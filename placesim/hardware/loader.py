@@ -38,9 +38,10 @@ class _CitedValue(Record):
     note: str | None = None
 
 
-def profile_names() -> list[str]:
+@cache
+def profile_names() -> tuple[str, ...]:
     """Return the names of the built-in profiles."""
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 
 
 def system_names() -> list[str]:

@@ -13,6 +13,7 @@ from placesim.ir.tensor import Number, Tensor
 
 Scalar = bool | int | float | str
 Attribute = Scalar | tuple[Scalar, ...]
+_WHAT = attrgetter("kind", "type", "same_as", "dims", "roles")
 _UNNAMED = attrgetter("shape", "dtype", "constant", "strides", "layout", "compression", "dynamic")
 
 
@@ -108,9 +109,8 @@ class Op:
 
 
 def form_of(op: Op) -> Hashable:
-    """Return a key that is equal for ops that differ only in their names and records."""
-    what = (op.kind, op.type, op.same_as, op.dims, op.roles, len(op.inputs), *op.attrs.items())
-    return what, *map(_UNNAMED, op.inputs), *map(_UNNAMED, op.outputs)
+    """Return a key of all that decides how an op runs, which leaves out its names and its record."""
+    return _WHAT(op), *op.attrs.items(), *map(_UNNAMED, op.inputs), None, *map(_UNNAMED, op.outputs)
 
 
 def touched_fraction(op: Op, operand: Tensor) -> float:

@@ -53,7 +53,6 @@ class Lowering:
             groups.sort(key=lambda group: (group.device != home, group.device))
         self.repeats = list(_find_repeats(graph, groups))
         self.nodes = list(self.target.describe(graph, groups, self.repeats))
-        self._dropped: dict[str, list[str]] = {}
         self.configs = self.read_configs(choices)
         self.input_layouts = self.target.input_layouts(graph)
         self._sequences: dict[Hashable, KernelSequence] = {}
@@ -110,11 +109,42 @@ class Lowering:
         return KernelProgram(self.graph, kernels, buffers, self.nodes, sequences, repeats)
 
     def read_configs(self, choices: Mapping[str, Choice]) -> list[KernelConfig[Any]]:
-        """Return what some choices ask of each node. That of a node's main op counts most."""
-        configs, knobs = [NO_CONFIG] * len(self.nodes), self.target.knobs
+        """Return what some choices ask of each node, less what cannot apply to it."""
+        configs = [NO_CONFIG] * len(self.nodes)
+        for at, _, config in self._merge_choices(choices):
+            configs[at] = config
+        return configs
+
+    def report_ignored(
+        self, sequences: Sequence[KernelSequence], pins: Mapping[str, Choice] | None = None
+    ) -> Iterator[Diagnostic]:
+        """Yield a warning if parts of the choices, or of some pins, mean nothing to their ops."""
+        if (knobs := self.target.knobs) is None:
+            return
+        by_node: dict[int, Sequence[str]] = {}
+        for at, asked, config in (
+            *self._merge_choices(self.choices),
+            *self._merge_choices(pins or {}),
+        ):
+            kept = knobs.format(config).split()
+            if dropped := [word for word in knobs.format(asked).split() if word not in kept]:
+                by_node[at] = dropped
+        by_node |= {at: each.ignored for at, each in enumerate(sequences) if each.ignored}
+        if by_node:
+            words = dict.fromkeys(word for some in by_node.values() for word in some)
+            ops = [self.nodes[at].group.head.name for at in by_node]
+            yield warning("config_ignored", ops, words=", ".join(words))
+
+    def _merge_choices(
+        self, choices: Mapping[str, Choice]
+    ) -> Iterator[tuple[int, KernelConfig[Any], KernelConfig[Any]]]:
+        """Yield each node that is asked for a config, that config, and the part that can apply.
+
+        Where a node's ops disagree, its main op decides.
+        """
         distinct = {id(choice): choice for choice in choices.values()}.values()
-        if knobs is None or not any(choice.is_tuned for choice in distinct):
-            return configs
+        if (knobs := self.target.knobs) is None or not any(each.is_tuned for each in distinct):
+            return
         for at, node in enumerate(self.nodes):
             config = NO_CONFIG
             for op in reversed(node.group.ops):
@@ -122,19 +152,7 @@ class Lowering:
                     with located(f"op '{op.name}'"):
                         config = knobs.overlay(config, knobs.to_config(choice))
             if config.is_set:
-                configs[at] = knobs.restrict(config, node.signature)
-                kept = knobs.format(configs[at]).split()
-                if dropped := [word for word in knobs.format(config).split() if word not in kept]:
-                    self._dropped[node.group.head.name] = dropped
-        return configs
-
-    def report_ignored(self, sequences: Sequence[KernelSequence]) -> Iterator[Diagnostic]:
-        """Yield a warning if parts of the configs that were read mean nothing to their ops."""
-        steps = zip(self.nodes, sequences, strict=True)
-        ignored = {node.group.head.name: each.ignored for node, each in steps if each.ignored}
-        if by_op := {**self._dropped, **ignored}:
-            words = [word for some in by_op.values() for word in some]
-            yield warning("config_ignored", [*by_op], words=", ".join(dict.fromkeys(words)))
+                yield at, config, knobs.restrict(config, node.signature)
 
 
 class _Linker:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import TypeVar
 
 from placesim.hardware import Profile
 from placesim.memory.liveness import find_live_ranges
@@ -14,6 +15,7 @@ from placesim.memory.plans import MemoryPlan, Occupancy
 from placesim.on_demand import OnDemand, defer
 from placesim.schedule import Buffer, Problem, Schedule
 
+T = TypeVar("T")
 Timeline = tuple[tuple[float, int], ...]
 """Pairs of a time in ms and the bytes that are held from then until the next pair."""
 
@@ -38,19 +40,21 @@ def account_memory(
     """Yield the use of each memory: first the sums of buffers, then the target's own accounts."""
     planned = {each.level for each in plan.occupancy}
     summed = {name: each for name, each in profile.memories.items() if each.level not in planned}
-    timelines = sum_buffers(problem, schedule) if summed else {}
+    held_bytes = sum_buffers(problem, schedule) if summed else {}
     for name, memory in summed.items():
         users = [
-            key for key, each in profile.devices.items() if name in (each.memory, each.on_chip)
+            k for k, device in profile.devices.items() if name in (device.memory, device.on_chip)
         ]
-        peak_bytes = max([0, *[held for _, held in timelines.get(name, ())]])
-        yield MemoryUse(
+        held_at = held_bytes.get(name, {})
+        peak_bytes = max(held_at.values(), default=0)
+        yield defer(
+            MemoryUse,
+            {"timeline": partial(list_changes, held_at.items())},
             device=users[0] if len(users) == 1 else "shared",
             level=memory.level,
             peak_bytes=peak_bytes if is_known else None,
             capacity_bytes=memory.capacity_bytes,
             fits=peak_bytes <= memory.capacity_bytes if is_known else None,
-            timeline=timelines.get(name, ()),
         )
     for each in plan.occupancy:
         yield defer(
@@ -65,8 +69,8 @@ def account_memory(
         )
 
 
-def sum_buffers(problem: Problem, schedule: Schedule) -> dict[str, Timeline]:
-    """Return the bytes in each memory over time, by the memory's name.
+def sum_buffers(problem: Problem, schedule: Schedule) -> dict[str, dict[float, int]]:
+    """Return the bytes that each memory holds from each moment on, in order of time.
 
     A buffer is held from the start of the first task that uses it to the end of the last.
     """
@@ -75,27 +79,35 @@ def sum_buffers(problem: Problem, schedule: Schedule) -> dict[str, Timeline]:
     starts_ms, ends_ms = ([slot[side] for slot in schedule.slots] for side in (0, 1))
     if problem.links:
         _add_copies(problem, schedule, buffers, uses, starts_ms, ends_ms)
-    if problem.links or problem.concurrent:
+    if problem.is_serial:
+        first, last = find_live_ranges(uses)
+    else:
         first = find_live_ranges(_sort_by(starts_ms, uses)).first
         last = find_live_ranges(_sort_by(ends_ms, uses)).last
         starts_ms, ends_ms = sorted(starts_ms), sorted(ends_ms)
-    else:
-        first, last = find_live_ranges(uses)
+    # Moment 0 is the start of the run. Step i starts at moment 2i + 1, and ends at the next.
+    moments_ms = [0.0] * (2 * len(uses) + 1)
+    moments_ms[1::2], moments_ms[2::2] = starts_ms, ends_ms
     written = {name for task in problem.tasks for name in task.writes}
-    changes: dict[str, dict[float, int]] = defaultdict(lambda: defaultdict(int))
+    changes: dict[str, list[int]] = defaultdict(lambda: [0] * len(moments_ms))
     for key, (_, size_bytes, memory, kept) in buffers.items():
         if kept:
-            changes[memory][starts_ms[first[key]] if key in written else 0.0] += size_bytes
+            changes[memory][2 * first[key] + 1 if key in written else 0] += size_bytes
         elif size_bytes and key in first:
             change_at = changes[memory]
-            change_at[starts_ms[first[key]]] += size_bytes
-            change_at[ends_ms[last[key]]] -= size_bytes
-    timelines = {}
-    for memory, change_at in changes.items():
-        times_ms = sorted([time_ms for time_ms, change in change_at.items() if change])
-        levels = accumulate(map(change_at.__getitem__, times_ms))
-        timelines[memory] = tuple(zip(times_ms, levels, strict=True))
-    return timelines
+            change_at[2 * first[key] + 1] += size_bytes
+            change_at[2 * last[key] + 2] -= size_bytes
+    if not problem.is_serial:
+        changes = {memory: _sort_by(moments_ms, each) for memory, each in changes.items()}
+        moments_ms.sort()
+    # Of several changes at one time, the dictionary keeps only the sum after the last.
+    return {m: dict(zip(moments_ms, accumulate(each), strict=True)) for m, each in changes.items()}
+
+
+def list_changes(held_bytes: Iterable[tuple[float, int]]) -> Timeline:
+    """Return those pairs of a time and a number of bytes at which the number changes."""
+    pairs = pairwise([(0.0, 0), *held_bytes])
+    return tuple(after for before, after in pairs if after[1] != before[1])
 
 
 def _add_copies(
@@ -119,13 +131,10 @@ def _add_copies(
         uses[at] = (*(key if key in buffers else key[0] for key in keys), *task.writes)
 
 
-def _sort_by(times_ms: Sequence[float], uses: list[Sequence[Hashable]]) -> list[Sequence[Hashable]]:
-    return [uses[at] for at in sorted(range(len(uses)), key=times_ms.__getitem__)]
+def _sort_by(times_ms: Sequence[float], items: Sequence[T]) -> list[T]:
+    return [items[at] for at in sorted(range(len(items)), key=times_ms.__getitem__)]
 
 
 def _trace_occupancy(occupancy: Occupancy, schedule: Schedule) -> Timeline:
-    timeline: list[tuple[float, int]] = []
-    for slot, held_bytes in zip(schedule.slots, occupancy.held_bytes, strict=True):
-        if held_bytes != (timeline[-1][1] if timeline else 0):
-            timeline.append((slot.start_ms, held_bytes))
-    return tuple(timeline)
+    starts_ms = [slot.start_ms for slot in schedule.slots]
+    return list_changes(zip(starts_ms, occupancy.held_bytes, strict=True))

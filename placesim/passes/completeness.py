@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from placesim.formatting import list_names
 from placesim.ir import Graph, Op, Uncounted
+from placesim.on_demand import derive
 
 # The sources' names for ops that hold other ops, for plans that do not declare their gaps.
 _CONTROL_FLOW = frozenset(
@@ -31,7 +32,7 @@ def uncounted_in(
     if graph.cut_off and "cut_off" not in declared:
         message = "The file is cut off, so the rest of the model is missing."
         gaps.append(Uncounted(code="cut_off", message=message, fix="Give the whole file."))
-    if graph.has_shapes:
+    if graph.has_shapes and derive(graph, "has_doubtful_ops", _has_doubtful_ops):
         ops = [op for op in graph.ops if op.name not in measured]
         covered = {name for gap in graph.uncounted for name in gap.ops}.union(pinned)
         gaps += _unknown_ops([op for op in ops if op.kind == "unknown" and op.name not in covered])
@@ -44,6 +45,12 @@ def uncounted_in(
 def hides_memory(graph: Graph) -> bool:
     """Return whether a loop or branch body holds tensors that no time pin can account for."""
     return any(gap.code == "control_flow" for gap in uncounted_in(graph))
+
+
+def _has_doubtful_ops(graph: Graph) -> bool:
+    return "unknown" in [op.kind for op in graph.ops] or any(
+        [tensor.dynamic for op in graph.ops for tensor in op.outputs]
+    )
 
 
 def _unknown_ops(ops: list[Op]) -> Iterator[Uncounted]:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from placesim.ir.repeats import Repeat
-from placesim.memory.usage import sum_buffers
+from placesim.memory.usage import list_changes, sum_buffers
 from placesim.schedule import Buffer, Link, Problem, Task, violations
 from placesim.schedule.simulator import find_longest_chain_ms, run
 
@@ -30,6 +30,10 @@ LINKED = replace(
 )
 
 
+def timeline_of(problem, memory):
+    return list_changes(sum_buffers(problem, run(problem)).get(memory, {}).items())
+
+
 def starts(schedule):
     return [slot.start_ms for slot in schedule.slots]
 
@@ -52,11 +56,11 @@ def test_transfers_move_the_critical_path():
     copies = [(copy.buffer, copy.start_ms, copy.end_ms) for copy in schedule.transfers]
     assert copies == [("A", 1.5, 4.5), ("C", 6.75, 8.75)]
     assert (schedule.latency_ms, schedule.critical_path) == (10.5, (0, 2, 3))
-    assert sum_buffers(LINKED, schedule)["host"] == ((1.5, 100), (6.75, 0))
+    assert timeline_of(LINKED, "host") == ((1.5, 100), (6.75, 0))
 
 
 def test_memory_timeline():
-    timeline = sum_buffers(DIAMOND, run(DIAMOND))["ram"]
+    timeline = timeline_of(DIAMOND, "ram")
     assert timeline == ((0.5, 100), (1.5, 120), (5.75, 123), (7.75, 23), (8.5, 73), (9.5, 0))
 
 
@@ -126,5 +130,5 @@ def test_any_schedule_is_valid_and_within_its_bounds(problem):
     assert find_longest_chain_ms(problem) - 1e-9 <= schedule.latency_ms <= busy_ms + 1e-9
     if not problem.concurrent:
         assert schedule.latency_ms == pytest.approx(busy_ms)
-    held = [size for _, size in sum_buffers(problem, schedule).get("ram", ())]
+    held = [size for _, size in timeline_of(problem, "ram")]
     assert min(held, default=0) == 0

@@ -62,7 +62,7 @@ def search(run: Run, setup: Setup, pins: Mapping[str, Choice]) -> TilingOutcome:
         choices,
         tuple(_compare_plans(space, threshold, defaults, plan, measured_ms)),
         tuple(space.target.stored_tensors(program)),
-        (*_diagnose(graph, threshold.tie), *space.lowering.report_ignored(program.sequences)),
+        (*_diagnose(graph, threshold.tie), *space.lowering.report_ignored(program.sequences, pins)),
         threshold.tie,
         space.target.config_api,
         space.target.core_grid,
