@@ -52,7 +52,7 @@ def chips() -> dict[str, Chip]:
 @cache
 def outcome() -> Outcome:
     """Return the fit, with its held-out cases."""
-    return holdout.fit(chips(), map(_sample, timings()))
+    return holdout.fit(chips(), map(_make_sample, timings()))
 
 
 @cache
@@ -65,12 +65,12 @@ def plan() -> Graph:
 def profile(chip: str) -> Profile:
     """Return a chip's profile as it is shipped."""
     has_ops = any(each.chip == chip and not each.is_model for each in outcome().samples)
-    sources, note = [*_sources(timings()), _PLAN_SOURCE], None if has_ops else _BORROWED
+    sources, note = [*_list_sources(timings()), _PLAN_SOURCE], None if has_ops else _BORROWED
     fitted = refining.with_sources(outcome().profiles[chip], sources, note)
     return refining.with_estimator(fitted, {PLAN: plan()})
 
 
-def _sample(timing: Timing) -> Sample:
+def _make_sample(timing: Timing) -> Sample:
     target, row = published(timing.chip), timing.row
     if isinstance(row.subject, Graph):
         sample = sampling.sample_model(target, row, row.subject)
@@ -79,7 +79,7 @@ def _sample(timing: Timing) -> Sample:
     return replace(sample, is_fitted=timing.is_fitted, is_scored=timing.is_scored)
 
 
-def _sources(used: Sequence[Timing]) -> list[DataSource]:
+def _list_sources(used: Sequence[Timing]) -> list[DataSource]:
     return [
         DataSource(repository=repository, path=path, commit=commit or None, rows=rows)
         for (repository, path, commit), rows in sorted(Counter(t.source for t in used).items())

@@ -65,47 +65,49 @@ class Timing:
 def timings() -> list[Timing]:
     """Return all timings of the ANE. A row's number is its place in this list."""
     found = [
-        *_sweeps(),
-        *_streams(),
-        *_lone_ops(),
-        *_conv_stacks(),
-        *filter(None, map(_model, _records("whole_models"))),
+        *_read_sweeps(),
+        *_read_streams(),
+        *_read_lone_ops(),
+        *_read_conv_stacks(),
+        *filter(None, map(_read_model, _read_records("whole_models"))),
     ]
     return [replace(each, row=replace(each.row, number=at)) for at, each in enumerate(found)]
 
 
 def off_the_ane() -> Iterator[Timing]:
     """Yield the timings of whole models on the GPU and the CPU."""
-    for record in _records("whole_models"):
+    for record in _read_records("whole_models"):
         if record["unit_requested"] in ("GPU", "CPU") and record["workload"] in _WHISPER_SIZES:
             device = record["unit_requested"].lower()
             export, chip = _WHISPERS_OFF_THE_ANE[device]
             graph = load(f"zoo:{record['workload'].replace(' ', '-')}")
-            yield _timing(record, chip, f"Whisper ({export})", graph)
-    for record in _records("microbenchmarks"):
+            yield _make_timing(record, chip, f"Whisper ({export})", graph)
+    for record in _read_records("microbenchmarks"):
         if (record["workload"], record["unit_requested"]) == ("8 convs + relu", "CPU"):
-            yield _timing(record, "apple-m4", "Core ML's CPU", _conv_stack("relu", _IMAGE))
+            yield _make_timing(
+                record, "apple-m4", "Core ML's CPU", _build_conv_stack("relu", _IMAGE)
+            )
 
 
-def _records(name: str) -> list[_Record]:
+def _read_records(name: str) -> list[_Record]:
     with (DATA / "apple" / "measurements" / f"{name}.csv").open(encoding="utf-8") as stream:
         return list(csv.DictReader(stream))
 
 
-def _profile(record: _Record) -> str:
+def _name_profile(record: _Record) -> str:
     return f"apple-{record['chip'].lower().replace(' ', '-')}"
 
 
-def _numbers(text: str) -> list[int]:
+def _parse_numbers(text: str) -> list[int]:
     return [int(each) for each in re.findall(r"\d+", text)]
 
 
-def _op(op_type: str, *shapes: tuple[int, ...], out: tuple[int, ...] | None = None) -> Op:
+def _make_op(op_type: str, *shapes: tuple[int, ...], out: tuple[int, ...] | None = None) -> Op:
     inputs = [(shape, "fp16") for shape in shapes]
     return ops.op_of(op_type, op_type, inputs, [(out, "fp16")] if out else ())
 
 
-def _timing(
+def _make_timing(
     record: _Record, chip: str, workload: str, subject: Op | Graph, host: str | None = None
 ) -> Timing:
     """Return a record as a timing, whose workload is one benchmark on one chip."""
@@ -121,68 +123,74 @@ def _timing(
     return Timing(chip, row, (repository, path, commit))
 
 
-def _sweeps() -> Iterator[Timing]:
+def _read_sweeps() -> Iterator[Timing]:
     """Yield ANEForge's sweeps, which were timed from Python and include the host's copies."""
-    for record in _records("op_sweeps"):
+    for record in _read_records("op_sweeps"):
         sweep = record["workload"].split()[0]
         if record["unit_requested"] != "ANE":
             continue
-        sizes, chip = tuple(_numbers(record["shape"])), _profile(record)
+        sizes, chip = tuple(_parse_numbers(record["shape"])), _name_profile(record)
         if sweep == "linear":
-            op = _op("linear", sizes * 2, sizes * 2)
+            op = _make_op("linear", sizes * 2, sizes * 2)
         elif sweep == "conv":
-            op = _op("conv", sizes, (sizes[1], sizes[1], 3, 3))
+            op = _make_op("conv", sizes, (sizes[1], sizes[1], 3, 3))
         else:
             out = (sizes[0], 1) if sweep == "reduction" else None
-            op = _op(_SWEEPS.get(sweep, sweep), sizes, out=out)
+            op = _make_op(_SWEEPS.get(sweep, sweep), sizes, out=out)
         # These two chips take seven times as long for a relu as the M1 Max. Nobody knows why.
         is_odd = op.type == "relu" and chip in ("apple-m1", "apple-m2-pro")
-        yield replace(_timing(record, chip, sweep, op, "copies"), is_fitted=not is_odd)
+        yield replace(_make_timing(record, chip, sweep, op, "copies"), is_fitted=not is_odd)
 
 
-def _streams() -> Iterator[Timing]:
+def _read_streams() -> Iterator[Timing]:
     """Yield anemll-bench's timings, each as a linear layer with the bytes that its rate implies."""
-    for rate, time in pairwise(_records("microbenchmarks")):
-        if "streaming" in rate["workload"] and rate["unit"] == "GB/s" and _profile(rate) in CHIPS:
+    for rate, time in pairwise(_read_records("microbenchmarks")):
+        if (
+            "streaming" in rate["workload"]
+            and rate["unit"] == "GB/s"
+            and _name_profile(rate) in CHIPS
+        ):
             rows = round(float(rate["value"]) * float(time["value"]) * 1e6 / 2 / _LM_HEAD_WIDTH)
-            op = _op("linear", (1, _LM_HEAD_WIDTH), (rows, _LM_HEAD_WIDTH))
-            yield replace(_timing(time, _profile(rate), "weights", op, "call"), is_scored=False)
+            op = _make_op("linear", (1, _LM_HEAD_WIDTH), (rows, _LM_HEAD_WIDTH))
+            yield replace(
+                _make_timing(time, _name_profile(rate), "weights", op, "call"), is_scored=False
+            )
 
 
-def _lone_ops() -> Iterator[Timing]:
+def _read_lone_ops() -> Iterator[Timing]:
     """Yield ane-guide's convs, whose 'M1' is mostly an M1 Max, and maderix's matmuls."""
-    for record in _records("microbenchmarks"):
-        workload, sizes = record["workload"], _numbers(record["shape"])
+    for record in _read_records("microbenchmarks"):
+        workload, sizes = record["workload"], _parse_numbers(record["shape"])
         if workload == "square matmul":
-            op = _op("linear", (*sizes, *sizes), (*sizes, *sizes))
-            yield _timing(record, "apple-m4", "maderix", op, "call")
+            op = _make_op("linear", (*sizes, *sizes), (*sizes, *sizes))
+            yield _make_timing(record, "apple-m4", "maderix", op, "call")
         elif workload in ("conv 3x3", "conv"):
             # Its stated GFLOP/s show that the first series is unpadded.
             kernel, channels, side = (3, *sizes[:2]) if " " in workload else (sizes[0], *sizes[3:])
             lost = 2 * (" " in workload)
             shapes = (1, channels, side, side), (channels, channels, kernel, kernel)
-            op = _op("conv", *shapes, out=(1, channels, side - lost, side - lost))
-            yield _timing(record, "apple-m1-max", "ane-guide", op, "copies")
+            op = _make_op("conv", *shapes, out=(1, channels, side - lost, side - lost))
+            yield _make_timing(record, "apple-m1-max", "ane-guide", op, "copies")
 
 
-def _conv_stacks() -> Iterator[Timing]:
+def _read_conv_stacks() -> Iterator[Timing]:
     """Yield the timings of eight convs and one more op. A topk's is what it adds to a slice's."""
     sliced_ms = 0.0
-    for record in _records("microbenchmarks"):
+    for record in _read_records("microbenchmarks"):
         last = record["workload"].partition("8 convs + ")[2]
         if not last or record["unit_requested"] != "CPU_AND_NE":
             continue
         shape = (*_IMAGE[:3], 4) if "width" in last else _IMAGE
         if last.startswith("topk"):
             added = {**record, "workload": last, "value": str(float(record["value"]) - sliced_ms)}
-            yield _timing(added, "apple-m4", "topk", _op("topk", _IMAGE, out=shape))
+            yield _make_timing(added, "apple-m4", "topk", _make_op("topk", _IMAGE, out=shape))
             continue
         sliced_ms = sliced_ms or float(record["value"])
-        graph = _conv_stack("relu" if last == "relu" else "slice_by_size", shape)
-        yield _timing(record, "apple-m4", "Eight convs", graph)
+        graph = _build_conv_stack("relu" if last == "relu" else "slice_by_size", shape)
+        yield _make_timing(record, "apple-m4", "Eight convs", graph)
 
 
-def _conv_stack(last: str, shape: tuple[int, ...]) -> Graph:
+def _build_conv_stack(last: str, shape: tuple[int, ...]) -> Graph:
     net = Net()
     x = net.input(Tensor("x", _IMAGE, "fp16"))
     for layer in range(8):
@@ -190,19 +198,19 @@ def _conv_stack(last: str, shape: tuple[int, ...]) -> Graph:
     return net.graph("eight convs", [net.op("last", last, {"x": x}, shape)])
 
 
-def _model(record: _Record) -> Timing | None:
+def _read_model(record: _Record) -> Timing | None:
     workload = record["workload"]
     if (workload, record["dtype"]) == ("MobileNetv2-1.0", "Float16"):
-        return _timing(record, _profile(record), "MobileNetV2", load("zoo:mobilenet-v2"))
+        return _make_timing(record, _name_profile(record), "MobileNetV2", load("zoo:mobilenet-v2"))
     if workload == "static Llama 1B":
-        seq, context = _numbers(record["shape"])
+        seq, context = _parse_numbers(record["shape"])
         graph = load("zoo:llama-3.2-1b-decode", dims={"seq": seq, "context": context})
         graph = map_tensors(graph, _pack_in_4_bits)
         # Its precision is inferred, and how the export splits its layers is not known.
-        return replace(_timing(record, _profile(record), "Llama", graph), is_fitted=False)
+        return replace(_make_timing(record, _name_profile(record), "Llama", graph), is_fitted=False)
     if export := _WHISPERS.get((record["chip"], record["runtime"])):
         graph = load(f"zoo:{workload.replace(' ', '-')}")
-        timing = _timing(record, export[1], f"Whisper ({export[0]})", graph)
+        timing = _make_timing(record, export[1], f"Whisper ({export[0]})", graph)
         # The others name no chip, or came before the export had the ANE's layout.
         return replace(timing, is_fitted=record["chip"] == "M1 Ultra")
     return None

@@ -21,7 +21,7 @@ from refit import DATA, TIMINGS, run
 _ROUNDS, _RUNS_A_ROUND = 15, 3
 
 
-def model_times_ms(paths: list[Path]) -> list[float]:
+def time_models_ms(paths: list[Path]) -> list[float]:
     """Return each model's least time on one thread, without the profiler, over interleaved runs."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -43,7 +43,7 @@ def main() -> None:
         setup, rows, warnings = session.measure(False, 1, progress)
     paths = sorted((DATA / "workloads" / "onnx").glob("*.onnx"))
     models = {
-        path.name: round(ms, 2) for path, ms in zip(paths, model_times_ms(paths), strict=True)
+        path.name: round(ms, 2) for path, ms in zip(paths, time_models_ms(paths), strict=True)
     }
     files.write_text(TIMINGS / "cpu-calibration.csv", table.write(rows))
     facts = {"setup": asdict(setup), "model_ms": models}

@@ -8,7 +8,7 @@ from placesim.ir.op import touched_fraction
 from placesim.lowering.counters import KernelCounters, count_work
 
 MayStay = Callable[[Tensor, Op, Sequence[Op]], bool]
-"""Tells whether a result may stay on chip, given its writer and its readers."""
+"""A test of whether a result may stay on chip, given its writer and its readers."""
 
 _MAY_FUSE = ("activation", "batch_norm", "cast", "elementwise", "transcendental")
 

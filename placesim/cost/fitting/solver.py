@@ -47,11 +47,11 @@ def _descend(problem: "_Problem", x: Array) -> Array:
 
     SciPy's solvers either fill in the sparse Hessian or converge too slowly.
     """
-    loss = problem.loss(x)
+    loss = problem.compute_loss(x)
     for _ in range(_MOST_STEPS):
-        step, before = problem.step(x), loss
+        step, before = problem.compute_step(x), loss
         for size in _STEP_SIZES:
-            if (loss := problem.loss(x + size * step)) < before:
+            if (loss := problem.compute_loss(x + size * step)) < before:
                 x = x + size * step
                 break
         if before - loss < _SETTLED * (1 + before):
@@ -95,14 +95,14 @@ class _Problem:
         self.is_heavy = np.array([priors.has_heavy_tails(any_chip, key) for key in self.spreads])
         self.sharpness = _SHARPNESS[0]
 
-    def loss(self, x: Array) -> float:
+    def compute_loss(self, x: Array) -> float:
         """Return the pseudo-Huber loss, with the priors."""
         penalties = np.where(self.is_heavy, _FREEDOM * np.log1p(x**2 / _FREEDOM), x**2) / 2
-        return float((np.sqrt(1 + self._residuals(x)[0] ** 2) - 1).sum() + penalties.sum())
+        return float((np.sqrt(1 + self._compute_residuals(x)[0] ** 2) - 1).sum() + penalties.sum())
 
-    def step(self, x: Array) -> Array:
+    def compute_step(self, x: Array) -> Array:
         """Return the Gauss-Newton step for the current residuals."""
-        residuals, entries = self._residuals(x)
+        residuals, entries = self._compute_residuals(x)
         shape = len(residuals), self.design.shape[0]
         jacobian = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
         weighted = (sparse.diags(1 / np.sqrt(1 + residuals**2)) @ jacobian).T
@@ -124,7 +124,7 @@ class _Problem:
         values, *places = zip(*entries, strict=True)
         return sparse.csr_matrix((values, tuple(places)), (len(cells), len(columns)))
 
-    def _residuals(self, x: Array) -> tuple[Array, Array]:
+    def _compute_residuals(self, x: Array) -> tuple[Array, Array]:
         """Return each sample's log residual in units of the noise, and the Jacobian's entries."""
         logs = np.clip(self.design @ x, -_LARGEST_LOG, _LARGEST_LOG)
         times_ms, count = self.times_ms * np.exp(logs)[self.cell], len(self.measured_ms)

@@ -14,7 +14,7 @@ _Layout = Literal["plain", "blocked", "as_inputs"]
 
 
 class Layouts:
-    """Follows which tensors are blocked, as it is shown a graph's groups in running order."""
+    """The tensors that are blocked so far. It must be shown a graph's groups in running order."""
 
     def __init__(self, block: int) -> None:
         self.block = block
