@@ -13,6 +13,7 @@ from placesim.ir.tensor import Number, Tensor
 
 Scalar = bool | int | float | str
 Attribute = Scalar | tuple[Scalar, ...]
+_ELEMENTS, _STORED_BYTES = attrgetter("elements"), attrgetter("stored_bytes")
 _WHAT = attrgetter("kind", "type", "same_as", "dims", "roles")
 _UNNAMED = attrgetter("shape", "dtype", "constant", "strides", "layout", "compression", "dynamic")
 
@@ -83,12 +84,14 @@ class Op:
         """Twice the MACs; for other arithmetic, a small count for each element."""
         if self.dims:
             return 2 * self.dims.macs
-        largest = max([0, *[tensor.elements for tensor in (*self.inputs, *self.outputs)]])
-        return KINDS[self.kind].flops_per_element * largest * self._count_fft_stages()
+        if not (each := KINDS[self.kind].flops_per_element):
+            return 0
+        largest = max(map(_ELEMENTS, self.inputs + self.outputs), default=0)
+        return each * largest * (self._count_fft_stages() if self.kind == "fft" else 1)
 
     def _count_fft_stages(self) -> int:
-        """Return the number of stages of an FFT over its `axes`, and 1 for any other op."""
-        if self.kind != "fft" or not self.inputs:
+        """Return the number of stages of an FFT over its `axes`."""
+        if not self.inputs:
             return 1
         given, shape = self.attrs.get("axes", -1), self.inputs[0].shape
         axes = given if isinstance(given, tuple) else (given,)
@@ -105,11 +108,11 @@ class Op:
     def written_bytes(self) -> int:
         """Bytes written if nothing is fused."""
         written = self.inputs[1:2] if self.kind == "update" else self.outputs
-        return sum(tensor.stored_bytes for tensor in written)
+        return sum(map(_STORED_BYTES, written))
 
 
 def form_of(op: Op) -> Hashable:
-    """Return a key of all that decides how an op runs, which leaves out its names and its record."""
+    """Return a key of all that decides how an op runs, without its names and its record."""
     return _WHAT(op), *op.attrs.items(), *map(_UNNAMED, op.inputs), None, *map(_UNNAMED, op.outputs)
 
 

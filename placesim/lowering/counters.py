@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from placesim.ir import AttentionDims, Op
 from placesim.ir.kinds import KINDS
+from placesim.ir.op import touched_fraction
 from placesim.lowering import cost_classes
+from placesim.passes.fusion import FusionGroup
 
 
 # It is never changed, but a frozen dataclass takes four times as long to make.
@@ -114,3 +116,19 @@ def count_work(
         padding_flops=padding_flops,
         refetched_bytes=refetched_bytes,
     )
+
+
+def count_group(group: FusionGroup, padding_flops: int = 0) -> KernelCounters:
+    """Return the counters of one kernel that reads a group's inputs and writes its outputs once."""
+    head = group.head
+    if group.is_view:
+        return KernelCounters(cost_class="view", dtype=group.outputs[0].dtype)
+    weight_bytes, activation_bytes = 0.0, float(group.ops[-1].written_bytes)
+    for tensor in group.inputs:
+        read_bytes = tensor.fetched_bytes * touched_fraction(head, tensor)
+        if not tensor.constant:
+            activation_bytes += read_bytes
+        # Fused scales and biases are folded into the weights.
+        elif len(group.ops) == 1 or any(tensor.name == each.name for each in head.inputs):
+            weight_bytes += read_bytes
+    return count_work(head, weight_bytes, activation_bytes, padding_flops=padding_flops)

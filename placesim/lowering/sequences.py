@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from placesim.hardware import Profile
 from placesim.lowering.counters import KernelCounters
 from placesim.lowering.knobs import NO_CONFIG, KernelConfig
+from placesim.passes.fusion import FusionGroup
 
 
 class Storage(NamedTuple):
@@ -74,33 +76,42 @@ Copies = Sequence[tuple[int, KernelCounters, str]]
 class SingleKernel(KernelSequence):
     """One kernel after any copies of its inputs. It has no config, so it is its own signature.
 
-    With `is_in_place`, its outputs are the bytes of its first input, as those of a view are.
+    `storage` is that of the group's inputs and then its outputs. The outputs of a view or an update
+    are the bytes of its first input.
     """
 
     __slots__ = ()
 
     def __init__(
         self,
-        kind: str,
-        device: str,
+        group: FusionGroup,
         counters: KernelCounters,
-        inputs: tuple[Storage, ...],
-        outputs: tuple[Storage, ...],
-        is_in_place: bool = False,
+        storage: Sequence[Storage],
         tiles: int = 1,
         copies: Copies = (),
     ) -> None:
-        reads, self.results = _number_slots(len(inputs), len(outputs))
+        kind, device = group.head.kind, group.device
+        reads, self.results = _number_slots(len(group.inputs), len(group.outputs))
+        is_in_place = reads and (group.is_view or kind == "update")
         writes = () if is_in_place else self.results
         self.main = Launch(kind, device, counters, reads, writes, False, 0.0, tiles)
         self.launches = [self.main]
         for slot, work, layout in copies:
             copy = Launch("copy", device, work, (slot,), is_inserted=True, shared_as=layout)
             self.launches.insert(-1, copy)
-        self.input_count, self.storage = len(inputs), inputs + outputs
+        self.input_count, self.storage = len(reads), storage
         self.roots = dict.fromkeys(self.results, 0) if is_in_place else {}
         self.layouts = self.ignored = ()
         self.asked = self.config = NO_CONFIG
+
+    @classmethod
+    def of(
+        cls, group: FusionGroup, profile: Profile, counters: KernelCounters, copies: Copies = ()
+    ) -> SingleKernel:
+        """Return the kernel of a group whose tensors are all in its device's main memory."""
+        memory = profile.devices[group.device].memory
+        storage = [Storage(each.stored_bytes, memory) for each in (*group.inputs, *group.outputs)]
+        return cls(group, counters, storage, 1, copies)
 
     def explain(self, launch: Launch, op: str) -> str:
         """Say which layout a copy is for."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from placesim.errors import PlacesimError
@@ -13,9 +14,10 @@ from placesim.ir import Graph, Op, Tensor
 from placesim.ir.diagnostics import Diagnostic
 from placesim.ir.kernel_catalog import Catalog
 from placesim.ir.repeats import Repeat
-from placesim.lowering.counters import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters, Terms, count_group
 from placesim.lowering.knobs import KernelConfig, Knobs
 from placesim.lowering.program import KernelProgram, Node
+from placesim.lowering.roofline import Rates
 from placesim.lowering.runtime_options import RuntimeOptions
 from placesim.lowering.sequences import KernelSequence, SingleKernel
 from placesim.memory.plans import MemoryPlan
@@ -36,7 +38,8 @@ class Target(ABC):
     """A kind of chip and its vendor's runtime, set up from one profile.
 
     The methods stand in the order in which the pipeline calls them. The defaults describe a
-    runtime that puts each op on the first device that supports it, and runs one kernel for it.
+    runtime that puts each op on the first device that supports it, and runs one kernel for it
+    at the profile's peak rates.
     """
 
     profile: Profile
@@ -96,11 +99,23 @@ class Target(ABC):
         """Return the graph's fusion groups in running order, given each op's device."""
         return fusion.fuse(graph, devices, self.fusions)
 
-    @abstractmethod
     def describe(
         self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
     ) -> Iterable[Node]:
-        """Give each group its signature. `repeats` are stretches of `groups`."""
+        """Give each group its signature. `repeats` are stretches of `groups`.
+
+        Groups that run alike must share one signature, or no block can stay folded. Override this
+        where a signature depends on a group's neighbours, and `describe_group` otherwise.
+        """
+        signatures: dict[Hashable, Any] = {}
+        for group in groups:
+            if (form := group.form_in(graph)) not in signatures:
+                signatures[form] = self.describe_group(group)
+            yield Node(group, signatures[form], group.reads, group.writes)
+
+    def describe_group(self, group: FusionGroup) -> Any:
+        """Return all that a group's kernels depend on, but for names, layouts and its config."""
+        return SingleKernel.of(group, self.profile, count_group(group))
 
     def input_layouts(self, graph: Graph) -> Mapping[str, Hashable]:
         """Return the layouts of the model's inputs, where they differ from the signatures'."""
@@ -124,9 +139,9 @@ class Target(ABC):
         """Yield what a user should know about the way in which a program was lowered."""
         return iter(())
 
-    @abstractmethod
     def terms(self, device: str, counters: KernelCounters) -> Terms:
         """Return the parts of a kernel's time, before any fitted factors."""
+        return self._rates[device].terms(counters)
 
     def launch_gaps_ms(
         self, program: KernelProgram, durations_ms: Sequence[float]
@@ -141,3 +156,7 @@ class Target(ABC):
     def host_link(self, to_host: bool) -> Link | None:
         """Return the least cost of a copy to or from the host, for a card that inserts its own."""
         return None
+
+    @cached_property
+    def _rates(self) -> dict[str, Rates]:
+        return {device: Rates(self.profile, device) for device in self.profile.devices}

@@ -25,7 +25,7 @@ class FusionGroup:
 
     __slots__ = (
         *("count", "device", "head", "inputs", "is_isolated", "is_view", "ops", "outputs"),
-        *("positions", "segment"),
+        *("positions", "reads", "segment", "writes"),
     )
 
     def __init__(self, op: Op, at: int, device: str, segment: int, is_isolated: bool) -> None:
@@ -37,9 +37,7 @@ class FusionGroup:
         """It is the same for consecutive ops on one device."""
         self.is_isolated = is_isolated
         """It is a row of an op table or a trace, so no other group feeds it or reads it."""
-        self.inputs = _drop_duplicates(op.inputs)
-        """The tensors that it reads from outside itself, each once."""
-        self.outputs = op.outputs
+        self._connect(op.inputs, op.outputs)
         self.is_view = op.kind == "view" and _is_view(op, is_isolated)
         """It only gives its input another shape or name."""
         self.count = 1
@@ -50,7 +48,7 @@ class FusionGroup:
         self.positions, self.ops = list(positions), [graph.ops[at] for at in positions]
         inner = {tensor.name for op in self.ops for tensor in op.outputs}
         outer = [tensor for op in self.ops for tensor in op.inputs if tensor.name not in inner]
-        self.inputs, self.outputs = _drop_duplicates(outer), self.ops[-1].outputs
+        self._connect(outer, self.ops[-1].outputs)
         self.is_view = False
 
     def form_in(self, graph: Graph) -> Hashable:
@@ -60,6 +58,17 @@ class FusionGroup:
         slots = {tensor.name: at for at, tensor in enumerate(self.inputs)}
         wiring = [slots.get(tensor.name) for op in self.ops for tensor in op.inputs]
         return *map(graph.forms.__getitem__, self.positions), self.device, *wiring
+
+    def _connect(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        reads = (inputs[0].name,) if len(inputs) == 1 else tuple([each.name for each in inputs])
+        if len(reads) > 1 and len(set(reads)) < len(reads):
+            distinct = dict(zip(reads, inputs, strict=True))
+            reads, inputs = tuple(distinct), tuple(distinct.values())
+        self.inputs, self.outputs = inputs, outputs
+        """The tensors that it reads from outside itself, each once, and those that it writes."""
+        self.reads: tuple[str, ...] = reads
+        self.writes = (outputs[0].name,) if len(outputs) == 1 else tuple([t.name for t in outputs])
+        """The names of its inputs and of its outputs."""
 
 
 def fuse(
@@ -115,13 +124,6 @@ def _join(
                 group_of[each] = group
             return group
     return None
-
-
-def _drop_duplicates(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if len(tensors) < 2:
-        return tensors
-    distinct = {tensor.name: tensor for tensor in tensors}
-    return tensors if len(distinct) == len(tensors) else tuple(distinct.values())
 
 
 def _is_view(op: Op, is_isolated: bool) -> bool:

@@ -5,10 +5,8 @@ import pytest
 import placesim
 from helpers import ROOT, blob, by_name, compute_plan, model, peaks, t
 from placesim import targets
-from placesim.cost import roofline
-from placesim.lowering.counters import KernelCounters, count_work
-from placesim.lowering.program import Node
-from placesim.lowering.sequences import KernelSequence, Launch, SingleKernel, Storage
+from placesim.lowering.counters import KernelCounters
+from placesim.lowering.sequences import KernelSequence, Launch, Storage
 from placesim.lowering.target import Reason, Target
 from placesim.passes.fusion import ACTIVATION, MATMUL, Fusion
 
@@ -26,31 +24,13 @@ class Toy(Target):
     def unsupported(self, op, device):
         return Reason("no softmax here") if (op.kind, device) == ("softmax", "npu") else None
 
-    def describe(self, graph, groups, repeats):
-        signatures = {}  # Equal groups must share one, or no repeated block can stay folded.
-        for group in groups:
-            if (form := group.form_in(graph)) not in signatures:
-                signatures[form] = self.make_signature(group)
-            reads, writes = (tuple(x.name for x in each) for each in (group.inputs, group.outputs))
-            yield Node(group, signatures[form], reads, writes)
-
-    def make_signature(self, group):
-        memory = self.profile.devices[group.device].memory
-        inputs = tuple(Storage(x.stored_bytes, memory) for x in group.inputs)
-        outputs = tuple(Storage(x.stored_bytes, memory) for x in group.outputs)
-        counters = count_work(group.head, 0, sum(slot.size_bytes for slot in inputs + outputs))
-        return SingleKernel(group.head.kind, group.device, counters, inputs, outputs)
-
-    def terms(self, device, counters):
-        return roofline.terms(self.profile, device, counters)
-
 
 class TiledToy(Toy):
     """It copies a matmul's input into one 32x32 tile, and then runs the matmul in two halves."""
 
-    def make_signature(self, group):
-        kernel = super().make_signature(group)
-        return (group.head.flops, kernel.storage) if group.head.kind == "matmul" else kernel
+    def describe_group(self, group):
+        kernel = super().describe_group(group)
+        return (group.head.flops, tuple(kernel.storage)) if group.head.kind == "matmul" else kernel
 
     def select(self, signature, layouts, config):
         flops, operands = signature

@@ -61,7 +61,8 @@ def sample_model(target: Target, row: Row, graph: Graph, setup: Setup | None = N
     setup = setup or Setup(target, target.profile.name, {}, Precision())
     # The row says how the model ran, so no settings are taken from a saved plan.
     request = Request(evolve(graph, settings=None), setup.hw, policy=row.device)
-    placement, (program, *_) = Pipeline().compile(request.graph, setup, request)
+    placement, compiled = Pipeline().compile(request.graph, setup, request)
+    program = compiled.program
     timing = cost_kernels(setup.cost_model, program)
     tasks, schedule = timing.problem.tasks, timing.schedule
     counted = schedule.critical_path if timing.problem.concurrent else range(len(tasks))

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from placesim.cost import roofline
 from placesim.errors import PlacesimError, unknown_name
 from placesim.hardware import Profile
 from placesim.ir import Graph, Op, Tensor
 from placesim.ir.diagnostics import Diagnostic
 from placesim.ir.repeats import Repeat
-from placesim.lowering.counters import KernelCounters, Terms
+from placesim.lowering.counters import KernelCounters
 from placesim.lowering.program import KernelProgram, Node
 from placesim.lowering.runtime_options import COMPUTE_UNITS
 from placesim.lowering.target import Reason, Target
@@ -79,10 +78,6 @@ class Apple(Target):
     def diagnose(self, program: KernelProgram) -> Iterator[Diagnostic]:
         """Yield the spills, padding and copies that a user could avoid."""
         return diagnostics.diagnose(self.profile, self.rules, program)
-
-    def terms(self, device: str, counters: KernelCounters) -> Terms:
-        """Return a roofline's terms at the profile's rates."""
-        return roofline.terms(self.profile, device, counters)
 
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
         """Return the room that a weight takes. The ANE unpacks what it cannot stream."""

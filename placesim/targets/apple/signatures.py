@@ -37,8 +37,7 @@ def describe(
         if (kernel := kernels.get(key)) is None:
             counters = _count_work(group, blocks, tiles, padding, capacity_bytes)
             kernel = kernels[key] = _make_kernel(profile, group, blocks, counters)
-        reads = tuple([tensor.name for tensor in group.inputs])
-        yield Node(group, kernel, reads, tuple([tensor.name for tensor in group.outputs]))
+        yield Node(group, kernel, group.reads, group.writes)
 
 
 def least_work(profile: Profile, graph: Graph, device: str) -> Iterator[KernelCounters | None]:
@@ -69,20 +68,14 @@ def _on_chip_capacity_bytes(profile: Profile) -> int:
 def _make_kernel(
     profile: Profile, group: FusionGroup, blocks: Sequence[Block], counters: KernelCounters
 ) -> SingleKernel:
-    kind, device, count = group.head.kind, profile.devices[group.device], len(group.inputs)
-    slots = tuple(
-        [
-            Storage(block.size_bytes, device.memory)
-            if block.on_chip_bytes is None
-            else Storage(block.on_chip_bytes, device.on_chip or device.memory)
-            for block in blocks
-        ]
-    )
-    inputs, outputs = slots[:count], slots[count:]
-    if is_in_place := count > 0 and (group.is_view or kind == "update"):
-        outputs = (Storage(0, device.memory),) * len(outputs)
-    tiles = max(counters.launches, 1)
-    return SingleKernel(kind, group.device, counters, inputs, outputs, is_in_place, tiles)
+    device = profile.devices[group.device]
+    slots = [
+        Storage(block.size_bytes, device.memory)
+        if block.on_chip_bytes is None
+        else Storage(block.on_chip_bytes, device.on_chip or device.memory)
+        for block in blocks
+    ]
+    return SingleKernel(group, counters, slots, counters.launches or 1)
 
 
 def _count_work(

@@ -8,19 +8,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from placesim.cost import roofline
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile
 from placesim.ir import ConvDims, Graph, Op
 from placesim.ir.diagnostics import note
-from placesim.ir.op import touched_fraction
 from placesim.ir.operators import checked_names
 from placesim.ir.repeats import Repeat
 from placesim.ir.rewriting import add_diagnostics
 from placesim.lowering import cost_classes
-from placesim.lowering.counters import KernelCounters, Terms, count_work
+from placesim.lowering.counters import count_group
 from placesim.lowering.program import Node
-from placesim.lowering.sequences import Copies, SingleKernel, Storage
+from placesim.lowering.sequences import Copies, SingleKernel
 from placesim.lowering.target import Reason, Target
 from placesim.passes.dtypes import DTypePolicy, legalise_dtypes, map_floats
 from placesim.passes.fusion import (
@@ -102,40 +100,14 @@ class Roofline(Target):
         layouts = channel_blocks.Layouts(self.rules.channel_block if graph.has_edges else 1)
         kernels: dict[Hashable, SingleKernel] = {}
         for group in groups:
-            reads = tuple([tensor.name for tensor in group.inputs])
-            writes = tuple([tensor.name for tensor in group.outputs])
             form = group.form_in(graph)
             copies = layouts.plan_copies(group, form)
             if (kernel := kernels.get((form, copies))) is None:
                 kernel = kernels[form, copies] = self._describe_kernel(group, copies)
-            yield Node(group, kernel, reads, writes)
-
-    def terms(self, device: str, counters: KernelCounters) -> Terms:
-        """Return a roofline's terms at the profile's rates."""
-        return roofline.terms(self.profile, device, counters)
+            yield Node(group, kernel, group.reads, group.writes)
 
     def _describe_kernel(self, group: FusionGroup, copies: Copies) -> SingleKernel:
-        kind, memory = group.head.kind, self.profile.devices[group.device].memory
-        inputs = tuple([Storage(tensor.stored_bytes, memory) for tensor in group.inputs])
-        outputs = tuple([Storage(tensor.stored_bytes, memory) for tensor in group.outputs])
-        is_in_place = bool(inputs) and (group.is_view or kind == "update")
-        counters = _count_work(group, self.rules.channel_block)
-        return SingleKernel(kind, group.device, counters, inputs, outputs, is_in_place, 1, copies)
-
-
-def _count_work(group: FusionGroup, channel_block: int) -> KernelCounters:
-    head = group.head
-    if group.is_view:
-        return KernelCounters(cost_class="view", dtype=group.outputs[0].dtype)
-    weight_bytes, activation_bytes = 0.0, float(group.ops[-1].written_bytes)
-    for tensor in group.inputs:
-        read_bytes = tensor.fetched_bytes * touched_fraction(head, tensor)
-        if not tensor.constant:
-            activation_bytes += read_bytes
-        # Fused scales and biases are folded into the weights.
-        elif len(group.ops) == 1 or any(tensor.name == each.name for each in head.inputs):
-            weight_bytes += read_bytes
-    padding_flops = 0
-    if isinstance(head.dims, ConvDims):
-        padding_flops = channel_blocks.count_padding_flops(head.dims, channel_block)
-    return count_work(head, weight_bytes, activation_bytes, padding_flops=padding_flops)
+        padding_flops = 0
+        if isinstance(dims := group.head.dims, ConvDims):
+            padding_flops = channel_blocks.count_padding_flops(dims, self.rules.channel_block)
+        return SingleKernel.of(group, self.profile, count_group(group, padding_flops), copies)

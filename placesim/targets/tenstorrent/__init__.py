@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Self
 
-from placesim.cost import roofline
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile, load_profile, profile_names
 from placesim.hardware.loader import with_derived
@@ -159,7 +158,7 @@ class Tenstorrent(TunableTarget):
             return time_kernel(self.rules, dram_gb_per_s, counters)
         if isinstance(counters, Transfer):
             return time_transfer(self.rules, counters)
-        return roofline.terms(self.profile, device, counters)
+        return super().terms(device, counters)
 
     def weight_bytes(self, tensor: Tensor, device: str) -> int:
         """Return a weight's size in tiles. A conv's is one matrix, with a column an output."""
