@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from placesim.cost import roofline
 from placesim.frontends.cann.layouts import FRACTAL_ROWS
 from placesim.hardware import Profile
 from placesim.hardware.loader import with_derived
@@ -166,7 +165,7 @@ class Ascend(TunableTarget):
             return time_pipes(self.chip, self.profile.runtime.kernel_ms.get(device, 0.0), counters)
         if isinstance(counters, Transfer):
             return time_transfer(self.rules, counters)
-        return roofline.terms(self.profile, device, counters)
+        return super().terms(device, counters)
 
     def launch_gaps_ms(
         self, program: KernelProgram, durations_ms: Sequence[float]

@@ -53,10 +53,8 @@ class Dispatcher:
         own, backend = signatures.find_lead(op).dtype, op.recorded and op.recorded.backend
         key = op.type, op.operator, op.kind, op.roles, own, backend, *tensors
         if (route := self._routes.get(key)) is None:
-            is_traced = signatures.is_traced(op)
-            route = self._routes[key] = (
-                self._follow_trace(op) if is_traced else self._decide(op, own)
-            )
+            route = self._follow_trace(op) if signatures.is_traced(op) else self._decide(op, own)
+            self._routes[key] = route
         self._latest = op, route
         return route
 
@@ -69,15 +67,12 @@ class Dispatcher:
         """Return the route of a kernel that has run, for which a config only names the binary."""
         device = op.recorded.device if op.recorded else _choose_unit(op)
         if device not in (CUBE, VECTOR):
-            return Route(
-                device,
-                why=Reason(_explain_recorded(op), _suggest_rewrite(op, self._list_dtypes(op))),
-            )
+            rewrite = _suggest_rewrite(op, self._list_dtypes(op))
+            return Route(device, why=Reason(_explain_recorded(op), rewrite))
         if not self.lookup.find_configs(op):
             return Route(device)
-        found = self.lookup.find_binary(
-            op, [t.dtype for t in op.inputs], _get_output_dtype(op, always=True)
-        )
+        output = op.outputs[0].dtype if op.outputs else None
+        found = self.lookup.find_binary(op, [each.dtype for each in op.inputs], output)
         miss = "it ran, though the kernel configs have no binary for it"
         return Route(device, remark=_name_binary(found) if found.answer.served_by else miss)
 
@@ -124,7 +119,8 @@ class Dispatcher:
 
     def _look_up(self, op: Op, own: str, profiled: str | None) -> Route | None:
         """Return the route by the configs, or None if a wrapper sends the op to the AI CPU."""
-        output = _get_output_dtype(op)
+        # Only a cast chooses its result's type. A wrapper casts any other op's result.
+        output = op.outputs[0].dtype if op.outputs and op.kind == "cast" else None
         first = self.lookup.find_binary(op, _cast_inputs(op, own, own), output)
         for dtype in dict.fromkeys((own, profiled or own, *matching.wider_dtypes(own))):
             inputs = _cast_inputs(op, own, dtype)
@@ -133,9 +129,8 @@ class Dispatcher:
             widened = self._widen_operands(op, found, inputs)
             if widened is not None:
                 changes = (f"{each}, so it is cast; " for each in found.answer.differences)
-                remark += "".join(changes) + _name_binary(
-                    self.lookup.find_binary(op, widened, output)
-                )
+                served = self.lookup.find_binary(op, widened, output)
+                remark += "".join(changes) + _name_binary(served)
                 return _make_route(op, own, dtype, widened, remark)
             if not any(each.given == dtype for each in _list_lead_differences(op, found)):
                 break  # Some binary takes this dtype, so nothing would cast it.
@@ -179,11 +174,6 @@ def _make_route(op: Op, own: str, dtype: str, inputs: Sequence[str], remark: str
     is_cast = any(each.dtype != wanted for each, wanted in zip(op.inputs, inputs, strict=True))
     input_dtypes = tuple(inputs) if is_cast else ()
     return Route(_choose_unit(op), input_dtypes, dtype if dtype != own else None, remark)
-
-
-def _get_output_dtype(op: Op, always: bool = False) -> str | None:
-    """Return the type that a binary must write, or None where a wrapper casts the result."""
-    return op.outputs[0].dtype if op.outputs and (always or op.kind == "cast") else None
 
 
 def _list_lead_differences(op: Op, found: BestMatch) -> list[matching.Difference]:

@@ -52,7 +52,7 @@ def list_overflows(chip: Chip, launch: CannLaunch) -> list[str]:
 def _check_dtypes(chip: Chip, graph: Graph) -> Iterator[Failure]:
     """Yield a failure at the first recorded kernel of each type that the chip lacks."""
     users, lacking = defaultdict[str, list[str]](list), set(chip.rules.lacking_dtypes)
-    for op in graph.ops if graph.recording and lacking else ():
+    for op in graph.ops if graph.recording else ():
         for dtype in lacking.intersection([each.dtype for each in op.inputs + op.outputs]):
             users[dtype].append(op.name)
     for dtype, ops in sorted(users.items()):

@@ -34,6 +34,11 @@ def test_the_zoos_transformers_stay_folded(model, hw, overrides):
     assert run_both(placesim.load(f"zoo:{model}"), hw, overrides=overrides).graph.repeats
 
 
+def test_an_eager_llama_stays_folded():
+    graph = placesim.load("zoo:llama-3.2-1b-decode")
+    assert run_both(graph, overrides={"rules.mode": "eager"}).graph.repeats
+
+
 def test_kernel_configs_are_counted_in_every_layer(write):
     path = write(unary("Gelu", "float32"))
     run = run_both(placesim.load("zoo:bert-base"), kernels=path)
