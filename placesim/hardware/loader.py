@@ -303,7 +303,7 @@ def nest(figures: Mapping[str, Figure]) -> dict[str, Any]:
 
 
 def _list_optional_keys(profile: Profile) -> Iterator[str]:
-    yield from ("runtime.concurrent", "runtime.switch_ms")
+    yield from ("runtime.concurrent", "runtime.switch_ms", "runtime.disabled_fusions")
     if profile.fit:
         yield "fit.enabled"
     for device in profile.devices:

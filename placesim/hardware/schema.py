@@ -144,6 +144,8 @@ class Runtime(Record):
     switch_ms: Milliseconds = 0.0
     launch_ms: dict[str, Milliseconds] = Field(default_factory=dict)
     kernel_ms: dict[str, Milliseconds] = Field(default_factory=dict)
+    disabled_fusions: list[str] = Field(default_factory=list)
+    """The names of those of the family's fusions that this runtime does not do."""
 
     def label_of(self, device: str) -> str:
         """Return the name that reports give to a device with its partners."""

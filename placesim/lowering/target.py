@@ -55,6 +55,12 @@ class Target(ABC):
         """What a user of the runtime can change."""
         return self.options_type(self.profile)
 
+    @property
+    def enabled_fusions(self) -> list[Fusion]:
+        """Those of `fusions` that the profile does not switch off."""
+        disabled = self.profile.runtime.disabled_fusions
+        return [each for each in self.fusions if each.name not in disabled]
+
     def with_kernels(self, catalog: Catalog, warnings: Sequence[str]) -> Self:
         """Return the same chip, on which a user's tables of compiled kernels decide dispatch."""
         raise PlacesimError(
@@ -97,7 +103,7 @@ class Target(ABC):
 
     def fuse(self, graph: Graph, devices: Sequence[str]) -> list[FusionGroup]:
         """Return the graph's fusion groups in running order, given each op's device."""
-        return fusion.fuse(graph, devices, self.fusions)
+        return fusion.fuse(graph, devices, self.enabled_fusions)
 
     def describe(
         self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]

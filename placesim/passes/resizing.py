@@ -36,11 +36,6 @@ def input_axes(graph: Graph) -> dict[str, InputAxis]:
     return {str(each): each for each in found}
 
 
-def resized(graph: Graph, name: str, size: int) -> Graph:
-    """Return the graph with one dimension at another size, as `resize` does."""
-    return _resize_towers(graph, name, size, _find_towers(graph, name))
-
-
 def resize(graph: Graph, dims: Mapping[str, int]) -> Graph:
     """Return the graph at these sizes, each keyed 'batch', 'seq' or 'INPUT.AXIS'.
 

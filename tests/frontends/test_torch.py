@@ -5,7 +5,7 @@ import pytest
 
 import placesim
 from placesim import PlacesimError
-from placesim.passes.resizing import resized
+from placesim.passes.resizing import resize
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +159,7 @@ def test_a_carried_batch_gives_the_shapes_that_pytorch_exports(torch, batch_firs
 
     graphs = {n: placesim.from_torch(Layer().eval(), torch.ones(n, 7, 32)) for n in (1, 2, 5)}
     for start in (1, 2):
-        carried = resized(graphs[start], "batch", 5)
+        carried = resize(graphs[start], {"batch": 5})
         assert [op.dims for op in carried.ops if op.dims] == [
             op.dims for op in graphs[5].ops if op.dims
         ]

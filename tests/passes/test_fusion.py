@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 
 import placesim
+from helpers import by_name
 from placesim.frontends.zoo.net import Net, constant
 from placesim.ir import Tensor
 from placesim.passes.fusion import ACTIVATION, CONV_OR_MATMUL, SCALE, Fusion, fuse
 from placesim.passes.patterns import chain, either, find_matches, op, tensor
-from stacks import stacks
+from stacks import stack, stacks
 
 X = tensor("x")
 SILU = Fusion("silu", op("mul", X, op("sigmoid", X), any_order=True))
@@ -85,6 +86,16 @@ def test_a_match_has_its_ops_and_its_captures():
 def test_a_misspelt_operator_is_refused():
     with pytest.raises((ValueError, placesim.PlacesimError), match="sigmod"):
         op("sigmod")
+
+
+@pytest.mark.parametrize("hw", ["ane", "cpu", "tt-n150", "ascend"])
+def test_a_profile_can_switch_a_fusion_off(hw):
+    graph = stack(["conv", "relu"], 1)
+    for disabled, expected in (([], "block.0.0"), (["activation"], None)):
+        result = placesim.simulate(graph, hw, overrides={"runtime.disabled_fusions": disabled})
+        assert by_name(result)["block.0.1"].fused_into == expected
+    with pytest.raises(placesim.PlacesimError, match=r"disabled_fusions: .*'activation'"):
+        placesim.simulate(graph, hw, overrides={"runtime.disabled_fusions": ["activaton"]})
 
 
 @given(stacks)

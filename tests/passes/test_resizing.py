@@ -17,7 +17,7 @@ from placesim.ir.operators import KIND_OF
 from placesim.ir.settings import Settings
 from placesim.ir.uncounted import Uncounted
 from placesim.loading.sizing import at_sizes
-from placesim.passes.resizing import batch_of, resized
+from placesim.passes.resizing import batch_of, resize
 
 SMALL = {"bert": {"layers": 1}, "llama": {"layers": 1}, "llama-decode": {"layers": 1}}
 
@@ -36,13 +36,13 @@ def built(name, **dims):
     *[st.sampled_from([1, 2, 3, 8, 12, 32, 64])] * 2,
 )
 def test_a_carried_batch_is_the_model_built_at_that_batch(name, old, new):
-    assert sizes(resized(built(name, batch=old), "batch", new)) == sizes(built(name, batch=new))
+    assert sizes(resize(built(name, batch=old), {"batch": new})) == sizes(built(name, batch=new))
 
 
 @settings(max_examples=20)
 @given(st.sampled_from(["bert", "llama"]), *[st.sampled_from([2, 12, 32, 64, 100])] * 2)
 def test_a_carried_length_is_the_model_built_at_that_length(name, old, new):
-    assert sizes(resized(built(name, seq=old), "seq", new)) == sizes(built(name, seq=new))
+    assert sizes(resize(built(name, seq=old), {"seq": new})) == sizes(built(name, seq=new))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_carried_length_is_the_model_built_at_that_length(name, old, new):
 )
 def test_real_models_do_three_times_the_work_with_the_same_weights(data, file):
     graph = placesim.load(data / "data" / file)
-    one, three = map(placesim.inspect, (graph, resized(graph, "batch", 3 * batch_of(graph))))
+    one, three = map(placesim.inspect, (graph, resize(graph, "batch", 3 * batch_of(graph))))
     products = ("conv", "matmul", "attention")
     # A few products are of positions alone, which all items share.
     expected = pytest.approx([3 * one.flops[key] for key in products], rel=1e-6)
@@ -158,7 +158,7 @@ def test_any_op_follows_or_is_refused(operator, shapes, attrs):
     op = Op("odd", KIND_OF[operator], operator, tuple(inputs), (out,), attrs=attrs)
     graph, refusal = Graph("g", (op,), tuple(inputs), (out,)), ""
     try:
-        graph = resized(graph, "batch", 8)
+        graph = resize(graph, {"batch": 8})
     except PlacesimError as error:
         refusal = str(error)
     assert refusal.startswith("op 'odd'") or "Name the axis" in refusal or batch_of(graph) == 8

@@ -108,7 +108,7 @@ class Tenstorrent(TunableTarget):
 
     def fuse(self, graph: Graph, devices: Sequence[str]) -> list[FusionGroup]:
         """Fuse a framework's graph. One that is laid out has been through the compiler already."""
-        return fuse(graph, devices, () if graph.is_laid_out else self.fusions)
+        return fuse(graph, devices, () if graph.is_laid_out else self.enabled_fusions)
 
     def describe(
         self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]

@@ -4,6 +4,8 @@ import pytest
 
 import placesim
 from helpers import blob, ints, model, t
+from placesim.targets import load_target
+from placesim.targets.apple import support
 
 
 def unary(op, *shape, dtype="fp16", to=None, more=""):
@@ -66,3 +68,12 @@ def test_the_gpu_falls_back_too():
     result = placesim.simulate(model(*unary("sliding_windows", 8)), "ane", policy="gpu")
     assert (result.target, result.ops[0].device) == ("gpu", "cpu")
     assert "the GPU has no sliding_windows" in result.ops[0].reason
+
+
+@pytest.mark.parametrize("name", ["llama-decode", "mobilenet-v2", "whisper-tiny-encoder"])
+@pytest.mark.parametrize("limits", [{}, {"rules.max_axis": 300}, {"rules.max_rank": 3}])
+def test_the_quick_check_passes_no_op_that_the_full_rules_refuse(monkeypatch, name, limits):
+    rules, ops = load_target("apple-m1", limits).rules, placesim.load(f"zoo:{name}").ops
+    quick = [support.check_op(rules, op, "ane") for op in ops]
+    monkeypatch.setattr(support, "_is_plainly_supported", lambda rules, op: False)
+    assert quick == [support.check_op(rules, op, "ane") for op in ops]
