@@ -13,6 +13,8 @@ from placesim.ir.tensor import Number, Tensor
 
 Scalar = bool | int | float | str
 Attribute = Scalar | tuple[Scalar, ...]
+REUSE_BYTES = "reuse_bytes"
+"""In a trace, the bytes moved since each input was last used. It is a record among the `attrs`."""
 _ELEMENTS, _STORED_BYTES = attrgetter("elements"), attrgetter("stored_bytes")
 _WHAT = attrgetter("kind", "type", "same_as", "dims", "roles")
 _UNNAMED = attrgetter("shape", "dtype", "constant", "strides", "layout", "compression", "dynamic")
@@ -113,7 +115,10 @@ class Op:
 
 def form_of(op: Op) -> Hashable:
     """Return a key of all that decides how an op runs, without its names and its record."""
-    return _WHAT(op), *op.attrs.items(), *map(_UNNAMED, op.inputs), None, *map(_UNNAMED, op.outputs)
+    attrs = op.attrs
+    if REUSE_BYTES in attrs:
+        attrs = {key: value for key, value in attrs.items() if key != REUSE_BYTES}
+    return _WHAT(op), *attrs.items(), *map(_UNNAMED, op.inputs), None, *map(_UNNAMED, op.outputs)
 
 
 def touched_fraction(op: Op, operand: Tensor) -> float:

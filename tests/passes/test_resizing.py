@@ -59,7 +59,7 @@ def test_a_carried_length_is_the_model_built_at_that_length(name, old, new):
 )
 def test_real_models_do_three_times_the_work_with_the_same_weights(data, file):
     graph = placesim.load(data / "data" / file)
-    one, three = map(placesim.inspect, (graph, resize(graph, "batch", 3 * batch_of(graph))))
+    one, three = map(placesim.inspect, (graph, resize(graph, {"batch": 3 * batch_of(graph)})))
     products = ("conv", "matmul", "attention")
     # A few products are of positions alone, which all items share.
     expected = pytest.approx([3 * one.flops[key] for key in products], rel=1e-6)
@@ -161,7 +161,11 @@ def test_any_op_follows_or_is_refused(operator, shapes, attrs):
         graph = resize(graph, {"batch": 8})
     except PlacesimError as error:
         refusal = str(error)
-    assert refusal.startswith("op 'odd'") or "Name the axis" in refusal or batch_of(graph) == 8
+    assert (
+        refusal.startswith("--dim batch=8: op 'odd'")
+        or "Name the axis" in refusal
+        or batch_of(graph) == 8
+    )
 
 
 def test_a_later_batch_outranks_the_size_that_its_axis_was_loaded_with(load):

@@ -53,6 +53,8 @@ class Difference(NamedTuple):
     wanted: str
     input_at: int | None = None
     """The input's position, if a lossless cast of it would remove the difference."""
+    slot_at: int | None = None
+    """The position of the binary's input that it is about, if it is about one."""
 
     def __str__(self) -> str:
         return f"{self.place} is {self.given}, and the kernel takes {self.wanted}"
@@ -145,14 +147,15 @@ def _find_differences(
     for side, slots, tensors in sides:
         for at, (slot, given) in enumerate(zip_longest(slots, _collapse_lists(slots, tensors))):
             place = f"{side} {slot.name if slot else at}"
+            slot_at = at if side == "input" else None
             if given is None:
                 if side == "input" and slot and not slot.is_optional:
-                    yield Difference(place, "absent", slot.dtype)
+                    yield Difference(place, "absent", slot.dtype, None, at)
             elif slot:
                 has_own = (side, at, given.format) in listed
                 for each in _find_mismatches(slot, given, has_own):
                     is_wider = side == "input" and each[1] in wider_dtypes(each[0])
-                    yield Difference(place, *each, at if is_wider else None)
+                    yield Difference(place, *each, at if is_wider else None, slot_at)
             elif given.dtype:
                 yield Difference(place, given.dtype, "none")
     for name, value in call.attrs.items():

@@ -28,6 +28,7 @@ from placesim.frontends.traces import (
 )
 from placesim.ir import Activity, Attribute, Graph, Op, Recorded, Recording, Tensor
 from placesim.ir.kinds import KINDS
+from placesim.ir.op import REUSE_BYTES
 from placesim.ir.recording import SHAPES_FROM
 
 FORMAT, FAMILY = "msprof", "ascend"
@@ -255,7 +256,7 @@ class _Reader:
             msprof_ops.build_shapeless_op(op_type, self.has_shapes),
             0,
         )
-        distances = {"reuse_bytes": each} if (each := reuse.distances(op, moved_bytes)) else {}
+        distances = {REUSE_BYTES: each} if (each := reuse.distances(op, moved_bytes)) else {}
         return replace(
             op,
             name=name,
@@ -280,7 +281,7 @@ class _Reader:
             attrs["quantizes_input"] = True
         if self.is_sweep:
             weights = (op.kind == "matmul" and at == 1 for at in range(len(op.inputs)))
-            attrs["reuse_bytes"] = tuple(-1 if is_weight else 0 for is_weight in weights)
+            attrs[REUSE_BYTES] = tuple(-1 if is_weight else 0 for is_weight in weights)
             attrs["in_a_loop"] = True
         return replace(op, attrs=attrs)
 

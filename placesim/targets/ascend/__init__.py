@@ -107,7 +107,7 @@ class Ascend(TunableTarget):
 
     def fuse(self, graph: Graph, devices: Sequence[str]) -> list[FusionGroup]:
         """Return the fusion groups, in which the cube and the vector unit work together."""
-        return fusion.fuse(graph, devices, self.fusions, unit_of=get_unit)
+        return fusion.fuse(graph, devices, self.enabled_fusions, unit_of=get_unit)
 
     def describe(
         self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
@@ -121,12 +121,12 @@ class Ascend(TunableTarget):
         returned = {tensor.name for tensor in graph.outputs}
         signatures: dict[Hashable, GroupSignature] = {}
         for group, form, miss_fractions in zip(groups, forms, misses, strict=True):
-            writes, record = tuple([each.name for each in group.outputs]), group.head.recorded
+            writes, record = group.writes, group.head.recorded
             is_returned = tuple(map(returned.__contains__, writes))
             key = form, miss_fractions, is_returned, record and record.backend
             if (signature := signatures.get(key)) is None:
                 signature = signatures[key] = self._sign(group, miss_fractions, is_returned)
-            yield Node(group, signature, tuple([each.name for each in group.inputs]), writes)
+            yield Node(group, signature, group.reads, writes)
 
     def select(
         self, signature: GroupSignature, layouts: Sequence[Any], config: KernelConfig[str]

@@ -177,13 +177,11 @@ def _make_route(op: Op, own: str, dtype: str, inputs: Sequence[str], remark: str
 
 
 def _list_lead_differences(op: Op, found: BestMatch) -> list[matching.Difference]:
-    slots = found.answer.nearest.inputs
-    places = {
-        f"input {slot.name}"
-        for slot, at in zip(slots, found.inputs, strict=False)
-        if slot and at is not None and op.inputs[at] is signatures.find_lead(op)
-    }
-    return [each for each in found.answer.differences if each.place in places]
+    lead = signatures.find_lead(op)
+    slots = [
+        slot for slot, at in enumerate(found.inputs) if at is not None and op.inputs[at] is lead
+    ]
+    return [each for each in found.answer.differences if each.slot_at in slots]
 
 
 def _name_binary(found: BestMatch) -> str:

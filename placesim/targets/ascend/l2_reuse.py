@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from placesim.ir import Graph
+from placesim.ir.op import REUSE_BYTES
 from placesim.ir.repeats import Repeat
 from placesim.passes.fusion import FusionGroup
 from placesim.targets.ascend.rules import Rules
@@ -85,7 +86,7 @@ def _measure_distances(
 
 def _read_distances(group: FusionGroup, own_bytes: int, run_bytes: int) -> list[int]:
     """Return the distances that a trace gives. Without any, only weights are not just written."""
-    listed = group.head.attrs.get("reuse_bytes")
+    listed = group.head.attrs.get(REUSE_BYTES)
     if isinstance(listed, tuple) and len(listed) == len(group.inputs):
         gaps = [each if isinstance(each, int) else _NEVER for each in listed]
     else:
