@@ -118,10 +118,10 @@ def model_interval(
     return (low / total, high / total) if total else (1.0, 1.0)
 
 
-def basis(kernels: Sequence[tuple[Cost, float]]) -> str:
+def basis(kernels: Iterable[tuple[Cost, float]]) -> str:
     """Return 'fitted' where most of the kernels' time rests on measurements, else 'spec'."""
-    fitted_ms = sum([time_ms for kernel, time_ms in kernels if kernel.basis != "spec"])
-    return "fitted" if 2 * fitted_ms > sum([time_ms for _, time_ms in kernels]) else "spec"
+    lead_ms = sum([-time_ms if kernel.basis == "spec" else time_ms for kernel, time_ms in kernels])
+    return "fitted" if lead_ms > 0 else "spec"
 
 
 def _count_doublings(size: int, least: float, most: float) -> float:

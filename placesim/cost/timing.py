@@ -30,17 +30,14 @@ class CostModel:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._costs: dict[tuple[str, KernelCounters], Cost] = {}
-        self._calibration = cache(partial(kernel_time.find_calibration, target.profile))
+        find_calibration = cache(partial(kernel_time.find_calibration, target.profile))
 
-    def cost(self, device: str, counters: KernelCounters) -> Cost:
-        """Return what a kernel with these counters is expected to take."""
-        if (cost := self._costs.get(key := (device, counters))) is None:
-            calibration = self._calibration(device, counters.cost_class, counters.dtype)
-            cost = self._costs[key] = calibration.cost(
-                counters, self.target.terms(device, counters)
-            )
-        return cost
+        def cost(device: str, counters: KernelCounters) -> Cost:
+            calibration = find_calibration(device, counters.cost_class, counters.dtype)
+            return calibration.cost(counters, target.terms(device, counters))
+
+        self.cost = cache(cost)
+        """Returns what a kernel with some counters is expected to take on a device."""
 
     def time_ms(self, launch: Launch) -> float:
         """Return the expected duration of a launch."""
@@ -64,27 +61,26 @@ class Timing:
         """When each kernel runs."""
         return schedule.run(self.problem)
 
-    @cached_property
-    def costed(self) -> list[tuple[Launch, Cost, int]]:
-        """The launch and the cost of each kernel that has one, with the number of times it runs."""
-        runs = zip(self.program.kernels, self.costs, self.program.counts, strict=True)
-        return [(kernel.launch, cost, count) for kernel, cost, count in runs if cost]
-
     @property
     def basis(self) -> str:
         """'fitted' or 'spec', whichever most of the kernels' time rests on."""
-        modelled = [each for each in self.costed if each[1].basis != PINNED_BASIS]
-        return kernel_time.basis([(cost, cost.duration_ms * n) for _, cost, n in modelled])
+        runs = zip(self.costs, self.program.counts, strict=True)
+        return kernel_time.basis(
+            (c, c.duration_ms * n) for c, n in runs if c and c.basis != PINNED_BASIS
+        )
 
     def interval_ms(self, profile: Profile) -> tuple[float, float]:
         """Return the 90% interval around the latency."""
-        kernels = [(launch.device, cost, count) for launch, cost, count in self.costed]
+        runs = zip(self.problem.tasks, self.costs, self.program.counts, strict=True)
+        kernels = ((task.device, cost, count) for task, cost, count in runs if cost)
         low, high = kernel_time.model_interval(profile, kernels)
         return low * self.schedule.latency_ms, high * self.schedule.latency_ms
 
     def diagnose_fit(self, profile: Profile) -> Iterator[Diagnostic]:
         """Yield what the profile's fit is of, and the parts of the time that it does not cover."""
-        costed = sorted(self.costed, key=lambda each: -each[1].duration_ms)
+        runs = zip(self.program.kernels, self.costs, self.program.counts, strict=True)
+        costed = [(kernel.launch, cost, count) for kernel, cost, count in runs if cost]
+        costed.sort(key=lambda each: -each[1].duration_ms)
         total_ms = sum(cost.duration_ms * count for _, cost, count in costed)
         if profile.fit and profile.fit.note and any(each[1].basis == "fitted" for each in costed):
             yield note("fit", text=profile.fit.note)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from placesim.integers import ceil_div
 from placesim.ir import Graph, Op, Tensor
+from placesim.ir.graph import number_keys
 from placesim.ir.repeats import Repeat
 from placesim.ir.rewriting import rewire
 from placesim.on_demand import defer, derive, evolve
@@ -76,11 +77,12 @@ def _fold_parts(graph: Graph) -> dict[str, Any]:
     """Return the fields in which the folded graph differs, or nothing if it is not folded."""
     ops = graph.ops
     # Types and shapes rule out most graphs without repeats, at a tenth of the cost of the rest.
-    outlines = _number([(op.type, op.outputs[0].shape if op.outputs else ()) for op in ops])
-    if not _find_blocks(outlines, lambda start, length: length):
+    if not _find_blocks(graph.outlines, lambda start, length: length):
         return {}
     wiring = _Wiring(graph)
-    blocks = _find_blocks(_number(zip(graph.forms, wiring.describe(), strict=True)), wiring.widen)
+    blocks = _find_blocks(
+        number_keys(zip(graph.forms, wiring.describe(), strict=True)), wiring.widen
+    )
     if not blocks:
         return {}
     kept, repeats = _cut(ops, blocks)
@@ -124,6 +126,8 @@ class _Wiring:
 
 def _find_blocks(tokens: Sequence[int], widen: Callable[[int, int], int]) -> list[_Block]:
     """Return the runs of equal blocks that hide most ops, in order and without overlap."""
+    if len(set(tokens)) > (1 - _LEAST_SAVING) * len(tokens):
+        return []
     last, periods = dict[int, int](), Counter[int]()
     for at, token in enumerate(tokens):
         periods[at - last.get(token, at)] += 1
@@ -168,8 +172,3 @@ def _cut(ops: Sequence[Op], blocks: Sequence[_Block]) -> tuple[list[Op], list[Re
 
 def _mentions(ops: Sequence[Op]) -> Iterator[Tensor]:
     return chain.from_iterable(op.inputs + op.outputs for op in ops)
-
-
-def _number(keys: Sequence[Hashable] | Iterator[Hashable]) -> list[int]:
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(key, len(numbers)) for key in keys]

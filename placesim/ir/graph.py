@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
@@ -118,6 +119,11 @@ class Graph(Table, OnDemand):
     def use_def(self) -> UseDef:
         """The op that writes each tensor, and the ops that read it."""
         return derive(self, "use_def", lambda graph: UseDef(graph.ops, graph.outputs))
+
+    @property
+    def outlines(self) -> Sequence[int]:
+        """A number for each op, which is equal for ops of one type and one shape of result."""
+        return derive(self, "outlines", _number_outlines)
 
     @property
     def forms(self) -> Sequence[int]:
@@ -282,9 +288,20 @@ class Graph(Table, OnDemand):
             raise PlacesimError(f"the ops form a cycle: {' -> '.join([*shown, loop[0]])}") from None
 
 
+def _number_outlines(graph: Graph) -> list[int]:
+    return number_keys([(op.type, op.outputs[0].shape if op.outputs else ()) for op in graph.ops])
+
+
 def _number_forms(graph: Graph) -> list[int]:
+    # An op that is alone with its outline is alone with its form, which takes longer to find.
+    counts, ops = Counter(graph.outlines), zip(graph.ops, graph.outlines, strict=True)
+    return number_keys(form_of(op) if counts[outline] > 1 else outline for op, outline in ops)
+
+
+def number_keys(keys: Iterable[Hashable]) -> list[int]:
+    """Return a number for each key, which is equal for equal keys."""
     numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(form_of(op), len(numbers)) for op in graph.ops]
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def _has_layouts(graph: Graph) -> bool:

@@ -49,8 +49,11 @@ class Op:
     """The operands that its source writes as plain numbers, by role. They take no memory."""
     sources: tuple[str, ...] = ()
     """The names of the model's ops that a pass replaced with this one. Empty for an op as read."""
+    operator: str = field(init=False, repr=False, compare=False)
+    """Its name in the vocabulary that device rules go by."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "operator", self.same_as or self.type)
         if self.kind not in KINDS:
             raise unknown_name("op kind", self.kind, KINDS)
         if len(self.roles) not in (0, len(self.inputs)):
@@ -60,11 +63,6 @@ class Op:
             raise PlacesimError(f"op '{self.name}' has dimensions that no {self.kind} op takes")
         if wanted and self.dims is None and (self.inputs or self.outputs):
             raise PlacesimError(f"op '{self.name}' is a {self.kind} and needs its dimensions")
-
-    @property
-    def operator(self) -> str:
-        """Its name in the vocabulary that device rules go by."""
-        return self.same_as or self.type
 
     def scalar(self, role: str) -> Number | None:
         """Return the number that is passed as `role`, or None if that is not one known number.

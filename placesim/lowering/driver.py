@@ -13,7 +13,7 @@ from placesim.ir.repeats import NotSteadyError, Repeat, check_steady
 from placesim.lowering.counters import KernelCounters
 from placesim.lowering.knobs import NO_CONFIG, KernelConfig
 from placesim.lowering.program import Kernel, KernelProgram, Node
-from placesim.lowering.sequences import KernelSequence, Launch, SingleKernel
+from placesim.lowering.sequences import KernelSequence, Launch, SingleKernel, number_slots
 from placesim.lowering.target import Target
 from placesim.passes.fusion import FusionGroup
 from placesim.schedule import Buffer
@@ -169,15 +169,7 @@ class _Linker:
 
     def add(self, at: int, node: Node, sequence: KernelSequence) -> None:
         group, _, inputs, outputs = node
-        buffers, owners, storage, head = (
-            self.buffers,
-            self.owners,
-            sequence.storage,
-            group.head.name,
-        )
-        names = [*inputs, *outputs]
-        if len(storage) != len(names):
-            names = self._name_slots(node, sequence)
+        buffers, storage, head = self.buffers, sequence.storage, group.head.name
         for slot, name in enumerate(inputs):
             if name not in buffers:  # A weight or an input of the model.
                 size_bytes, memory = storage[slot]
@@ -185,6 +177,29 @@ class _Linker:
                     name, size_bytes * group.count, memory, not group.is_isolated
                 )
         ops = (head,) if len(group.ops) == 1 else tuple([op.name for op in group.ops])
+        launch, slots = sequence.launches[0], number_slots(len(inputs), len(outputs))
+        if (
+            len(sequence.launches) == 1
+            and (launch.reads, launch.writes) == slots
+            and not sequence.roots
+        ):
+            # Most nodes are one kernel that reads each input and writes each output.
+            for slot, name in enumerate(outputs, len(inputs)):
+                size_bytes, memory = storage[slot]
+                buffers[name] = Buffer(name, size_bytes, memory)
+            if group.count > 1:
+                self.counts.update(dict.fromkeys(outputs, group.count))
+            if not self.owners.keys().isdisjoint(inputs):
+                inputs += tuple([self.owners[name] for name in inputs if name in self.owners])
+            self.kernels.append(Kernel(head, ops, launch, inputs, outputs, at))
+        else:
+            self._add_launches(at, node, sequence, ops)
+
+    def _add_launches(
+        self, at: int, node: Node, sequence: KernelSequence, ops: tuple[str, ...]
+    ) -> None:
+        buffers, owners, storage = self.buffers, self.owners, sequence.storage
+        head, names = ops[0], self._name_slots(node, sequence)
         for index, launch in enumerate(sequence.launches):
             if launch.shared_as is not None and self._is_done(launch, sequence, names):
                 continue
@@ -199,8 +214,8 @@ class _Linker:
                 buffers[name] = Buffer(name, size_bytes, memory)
             if sequence.roots and launch is sequence.launches[-1]:
                 writes += self._add_views(sequence, names)
-            if group.count > 1:
-                self.counts.update(dict.fromkeys(writes, group.count))
+            if node.group.count > 1:
+                self.counts.update(dict.fromkeys(writes, node.group.count))
             name, own = head, ops
             if launch is not sequence.main:
                 name, own = f"{head}/{launch.kernel}#{index}", () if launch.is_inserted else ops[:1]
@@ -214,6 +229,8 @@ class _Linker:
                 self.buffers[buffer.name] = buffer._replace(size_bytes=size_bytes, kept=True)
 
     def _name_slots(self, node: Node, sequence: KernelSequence) -> list[str]:
+        if len(sequence.storage) == len(node.reads) + len(node.writes):
+            return [*node.reads, *node.writes]
         head, inner = node.group.head.name, range(len(node.reads), len(sequence.storage))
         names = [*node.reads, *[f"{head}\0{slot}" for slot in inner]]
         for slot, name in zip(sequence.results, node.writes, strict=True):

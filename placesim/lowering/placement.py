@@ -104,6 +104,9 @@ class Placer:
         if policy in runtime.profile.devices:
             self.target = self._check_allowed(policy, f"--policy {policy}")
         self.home = runtime.profile.runtime.with_partners(self.target)
+        self._is_forced = policy == self.target and len(self.home) == 1
+        # A planner weighs an op against its neighbours, and in an op table it has none.
+        self._takes_first = graph.is_op_table
         self.pinned: dict[str, Placed] = {}
         self.rewritten = set(match_ops(graph, *(each for each in pins if pins[each] == REWRITTEN)))
         self.diagnostics: list[Diagnostic] = []
@@ -132,12 +135,13 @@ class Placer:
         graph, known = self.graph, dict[Hashable, Sequence[str]]()
         named, candidates = self.pinned.keys() | self.rewritten, []
         for op, form in zip(graph.ops, graph.forms, strict=True):
-            key = op.name if op.recorded or op.name in named else form
-            if (options := known.get(key)) is None:
-                options = known[key] = self._list_candidates(op)
+            if op.recorded or op.name in named:
+                options = known[op.name] = self._list_candidates(op)
+            elif not (options := known.get(form, ())):
+                options = known[form] = self._list_able(op, self.runtime.unsupported)
             candidates.append(options)
         devices = [options[0] for options in candidates]
-        if any(len(options) > 1 for options in known.values()):
+        if max(map(len, known.values()), default=1) > 1:
             if not graph.has_shapes:
                 raise PlacesimError(f"placing ops anew needs their shapes. {graph.shapes_from}")
             devices = self.runtime.choose_devices(graph, candidates)
@@ -190,14 +194,20 @@ class Placer:
         is_open = self.rewritten and op.recorded and op.recorded.device not in self.home
         if op.recorded and self.policy == "recorded" and not is_open:
             return [self._check_allowed(op.recorded.device, "the recorded placement")]
-        if self.policy == self.target and len(self.home) == 1:
-            return [self.fallback if self.refusal(op, self.target) else self.target]
         # Without shapes, the best guess at what the vendor would do is what it did.
-        if op.recorded and not self.graph.has_shapes and self.asked <= set(self.usable):
+        is_guessed = not self.graph.has_shapes and self.asked <= set(self.usable)
+        if op.recorded and is_guessed and not self._is_forced:
             return [self._check_allowed(op.recorded.device, "the recorded placement")]
-        able = [each for each in self.usable if not self.refusal(op, each)] or [self.fallback]
-        # A planner weighs an op against its neighbours, and in a bag it has none.
-        return able[:1] if self.graph.is_op_table else able
+        return self._list_able(op, self.refusal)
+
+    def _list_able(self, op: Op, refusal: Callable[[Op, str], Reason | None]) -> list[str]:
+        able = []
+        for device in (self.target,) if self._is_forced else self.usable:
+            if not refusal(op, device):
+                able.append(device)
+                if self._takes_first:
+                    break
+        return able or [self.fallback]
 
     def _explain(self, devices: Sequence[str]) -> dict[str, Placed]:
         reasons = zip(self.graph.ops, self._find_reasons(devices), strict=True)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 from placesim.errors import PlacesimError
 from placesim.ir import Choice
 from placesim.ir.diagnostics import Diagnostic
+from placesim.ir.graph import number_keys
 from placesim.lowering.driver import Lowering
 from placesim.lowering.program import KernelProgram
 from placesim.lowering.sequences import KernelSequence, Launch
@@ -158,10 +159,10 @@ class TilingSpace:
 
     def _number_kinds(self) -> list[int]:
         """Return a number for each node, which is equal for nodes that have the same options."""
-        lowering, kinds = self.lowering, dict[Hashable, int]()
+        lowering = self.lowering
         resting = (tuple(map(self._resting.get, node.reads)) for node in self.nodes)
         parts = lowering.numbers, self.pins, lowering.configs, self._is_movable, resting
-        return [kinds.setdefault(key, len(kinds)) for key in zip(*parts, strict=True)]
+        return number_keys(zip(*parts, strict=True))
 
     def _input_layouts(self, at: int, states: tuple[State, ...]) -> tuple[Hashable, ...]:
         pairs = zip(self.nodes[at].reads, states, strict=True)

@@ -91,7 +91,7 @@ class SingleKernel(KernelSequence):
         copies: Copies = (),
     ) -> None:
         kind, device = group.head.kind, group.device
-        reads, self.results = _number_slots(len(group.inputs), len(group.outputs))
+        reads, self.results = number_slots(len(group.inputs), len(group.outputs))
         is_in_place = reads and (group.is_view or kind == "update")
         writes = () if is_in_place else self.results
         self.main = Launch(kind, device, counters, reads, writes, False, 0.0, tiles)
@@ -119,5 +119,6 @@ class SingleKernel(KernelSequence):
 
 
 @cache
-def _number_slots(inputs: int, outputs: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def number_slots(inputs: int, outputs: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the slots of the inputs and of the outputs, in a sequence that has no others."""
     return tuple(range(inputs)), tuple(range(inputs, inputs + outputs))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import TypeVar
 
 from placesim.hardware import Profile
@@ -74,7 +74,7 @@ def sum_buffers(problem: Problem, schedule: Schedule) -> dict[str, dict[float, i
 
     A buffer is held from the start of the first task that uses it to the end of the last.
     """
-    buffers: dict[Hashable, Buffer] = dict(problem.buffers.items())
+    buffers: dict[Hashable, Buffer] = {**problem.buffers}  # type: ignore[dict-item]
     uses: list[Sequence[Hashable]] = [task.reads + task.writes for task in problem.tasks]
     starts_ms, ends_ms = ([slot[side] for slot in schedule.slots] for side in (0, 1))
     if problem.links:
@@ -88,7 +88,7 @@ def sum_buffers(problem: Problem, schedule: Schedule) -> dict[str, dict[float, i
     # Moment 0 is the start of the run. Step i starts at moment 2i + 1, and ends at the next.
     moments_ms = [0.0] * (2 * len(uses) + 1)
     moments_ms[1::2], moments_ms[2::2] = starts_ms, ends_ms
-    written = {name for task in problem.tasks for name in task.writes}
+    written = set(chain.from_iterable([task.writes for task in problem.tasks]))
     changes: dict[str, list[int]] = defaultdict(lambda: [0] * len(moments_ms))
     for key, (_, size_bytes, memory, kept) in buffers.items():
         if kept:

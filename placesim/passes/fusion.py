@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from placesim.ir import Graph, Op, Tensor
+from placesim.ir.use_def import UseDef
 from placesim.passes import patterns
 from placesim.passes.patterns import Pattern
 
@@ -55,9 +56,13 @@ class FusionGroup:
         """Return a key that is equal for groups that differ only in their names."""
         if len(self.ops) == 1 and self.inputs is self.head.inputs:
             return graph.forms[self.positions[0]], self.device
-        slots = {tensor.name: at for at, tensor in enumerate(self.inputs)}
-        wiring = [slots.get(tensor.name) for op in self.ops for tensor in op.inputs]
-        return *map(graph.forms.__getitem__, self.positions), self.device, *wiring
+        forms, reads = graph.forms, self.reads
+        key: list[Hashable] = [self.device]
+        for at, op in zip(self.positions, self.ops, strict=True):
+            key.append(forms[at])
+            for tensor in op.inputs:
+                key.append(reads.index(tensor.name) if tensor.name in reads else None)
+        return tuple(key)
 
     def _connect(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         reads = (inputs[0].name,) if len(inputs) == 1 else tuple([each.name for each in inputs])
@@ -107,23 +112,34 @@ def _join(
     graph: Graph, pattern: Pattern, at: int, segment: int, group_of: list[FusionGroup]
 ) -> FusionGroup | None:
     """Merge the first legal match that ends at an op, and return its group."""
-    producers = graph.use_def.producers
-    for match in patterns.find_matches(pattern, at, graph.use_def):
-        positions = sorted(match.positions)
-        first, earlier = positions[0], positions[:-1]
-        if not earlier or group_of[first].segment != segment:
-            continue
-        if any(other not in positions for each in earlier for other in group_of[each].positions):
-            continue
-        writers = (producers.get(t.name) for each in positions[1:] for t in graph.ops[each].inputs)
-        outer = (each for each in writers if each is not None and each not in positions)
-        if all(group_of[each].positions[0] < first for each in outer):
-            group = group_of[first]
+    index = graph.use_def
+    for match in patterns.find_matches(pattern, at, index):
+        *earlier, _ = positions = sorted(match.positions)
+        if (
+            earlier
+            and group_of[earlier[0]].segment == segment
+            and _can_merge(positions, group_of, index)
+        ):
+            group = group_of[earlier[0]]
             group.absorb(graph, positions)
             for each in earlier:
                 group_of[each] = group
             return group
     return None
+
+
+def _can_merge(positions: list[int], group_of: list[FusionGroup], index: UseDef) -> bool:
+    """Return whether a match splits no group, and all it reads is ready before its first op."""
+    for at in positions[:-1]:
+        for other in group_of[at].positions:
+            if other not in positions:
+                return False
+    for at in positions[1:]:
+        for tensor in index.ops[at].inputs:
+            writer = index.producers.get(tensor.name, at)
+            if writer not in positions and group_of[writer].positions[0] >= positions[0]:
+                return False
+    return True
 
 
 def _is_view(op: Op, is_isolated: bool) -> bool:

@@ -101,9 +101,8 @@ class Planner:
                 options.append((tuple(by_backend), tuple(by_backend.values())))
                 continue
             backends = tuple(devices)
-            if (found := known.get((form, backends))) is None:
-                found = backends, self.estimator.estimate_each_ms(op, backends)
-                known[form, backends] = found
+            if (found := known.get(form)) is None or found[0] != backends:
+                found = known[form] = backends, self.estimator.estimate_each_ms(op, backends)
             options.append(found)
         return options
 

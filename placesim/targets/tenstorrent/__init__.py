@@ -76,7 +76,7 @@ class Tenstorrent(TunableTarget):
     def unsupported(self, op: Op, device: str) -> Reason | None:
         """Refuse the operators and kinds that the profile lists, and complex numbers."""
         lacking, tensors = self.rules.unsupported_ops, op.inputs + op.outputs
-        if device == HOST or any(each.layout for each in tensors):
+        if device == HOST or signatures.is_laid_out(op):
             return None
         rewrite = "Move it to the start or the end of the model, or build it from other ops."
         if op.kind == "unknown":

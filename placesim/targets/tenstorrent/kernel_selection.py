@@ -16,6 +16,7 @@ _KERNEL_NAMES = {
     "transcendental": "unary",
     "cast": "typecast",
 }
+_TILES_IN_DRAM = TensorSpec((), "")[2:]
 _UNSETTLED = TtnnConfig()
 
 
@@ -31,7 +32,10 @@ def select(
         slots=inputs,
         is_conv=signature.kind == "conv",
     )
-    slots = [sequence.transform(at, each.transform) for at, each in enumerate(signature.inputs)]
+    slots = [
+        sequence.transform(at, each.transform) if each.transform else at
+        for at, each in enumerate(signature.inputs)
+    ]
     wanted = list(signature.outputs)
     if signature.host_counters:
         results = _add_host_op(sequence, signature, slots)
@@ -150,6 +154,8 @@ def _legalise_layouts(
 ) -> tuple[list[int], list[TensorSpec]]:
     """Return inputs and outputs that a kernel can take: interleaved tiles, or one sharding."""
     specs, shards, legal = sequence.slots, None, []
+    if all([spec[2:] == _TILES_IN_DRAM for spec in (*specs, *wanted)]):
+        return slots, wanted
     alike = [slot for slot in slots if wanted and specs[slot].shape == wanted[0].shape]
     if signature.kind in SHARDING_KINDS and alike:
         local = [each for each in (wanted[0], *map(specs.__getitem__, alike)) if each.is_local]

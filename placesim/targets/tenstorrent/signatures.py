@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from placesim.ir import Attribute, Dims, Graph, Op, Tensor
@@ -28,6 +29,9 @@ _SETTINGS = frozenset(
     kernel_name math_fidelity num_groups num_slices op_type out_block_h out_block_w per_core_m
     per_core_n program shard_layout slice_type""".split()  # noqa: SIM905
 )
+
+
+_LAYOUT = attrgetter("layout")
 
 
 class Operand(NamedTuple):
@@ -118,8 +122,9 @@ def describe(
     returned = {tensor.name for tensor in graph.outputs}
     for group in groups:
         op = group.head
-        names = [tensor.name for tensor in op.inputs]
-        writes = tuple([tensor.name for tensor in group.outputs])
+        is_plain = group.inputs is op.inputs
+        names = group.reads if is_plain else tuple([tensor.name for tensor in op.inputs])
+        writes = group.writes
         axes, are_returned = tuple(map(flat.get, names)), tuple(map(returned.__contains__, writes))
         is_halo = op.operator == "pad" and is_padded_by_halos(graph, op)
         key = group.form_in(graph), axes, are_returned, is_halo
@@ -130,8 +135,8 @@ def describe(
         signature, operands, output_axes = found
         if output_axes:
             flat.update(zip(writes, output_axes, strict=True))
-        reads = names if len(operands) == len(names) else [names[at] for at in operands]
-        yield Node(group, signature, tuple(reads), writes)
+        reads = names if len(operands) == len(names) else tuple([names[at] for at in operands])
+        yield Node(group, signature, reads, writes)
 
 
 def _describe(
@@ -143,7 +148,7 @@ def _describe(
     is_halo: bool,
 ) -> _Description:
     op, fused, is_on_host = group.head, group.ops[1:], group.device == HOST
-    has_layouts = any(each.layout for each in op.inputs + op.outputs)
+    has_layouts = is_laid_out(op)
     mode = TRACED if "kernel_name" in op.attrs else RECORDED if has_layouts else FREE
     is_open = mode == FREE and not is_on_host
     taken, given, axis = channels_last.choose_formats(group, axes, are_returned, is_open)
@@ -157,7 +162,7 @@ def _describe(
         _specify(chip, op, mode, tensor, each)
         for tensor, each in zip(group.outputs, given, strict=True)
     ]
-    activations = [each.operator for each in fused if each.kind == "activation"]
+    activations = [each.operator for each in fused if each.kind == "activation"] if fused else []
     is_renamed = (
         axis is not None if op.kind == "transpose" else op.kind == "view" and group.is_isolated
     )
@@ -170,7 +175,7 @@ def _describe(
         tuple(map(_put_on_host, outputs) if is_on_host else outputs),
         op.dims,
         window,
-        tuple([item for item in op.attrs.items() if item[0] in _SETTINGS]),
+        tuple([item for item in op.attrs.items() if item[0] in _SETTINGS]) if op.attrs else (),
         given[0].transform if given else (),
         len(op.inputs) > 2 or len(fused) > len(activations),
         activations[0] if activations else None,
@@ -178,6 +183,11 @@ def _describe(
         count_work(op, 0, op.read_bytes + op.written_bytes) if is_on_host else None,
     )
     return _Description(signature, operands, () if axis is None else [each.axis for each in given])
+
+
+def is_laid_out(op: Op) -> bool:
+    """Return whether a file says how any of an op's tensors is stored."""
+    return any(map(_LAYOUT, op.inputs + op.outputs))
 
 
 def _is_read(op: Op, at: int, mode: str) -> bool:

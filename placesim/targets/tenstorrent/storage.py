@@ -158,9 +158,14 @@ class TensorSpec(NamedTuple):
 
     def bank_bytes(self, chip: Chip) -> int:
         """Return what every bank of the memory sets aside, even one that holds none of it."""
+        shape, dtype, tiled, memory, sharding, _ = self
+        if tiled and memory == DRAM and sharding == INTERLEAVED:  # By far the commonest case.
+            down, across = tile_matrix(shape)
+            page_bytes = round_up(tile_bytes(dtype), chip.dram_alignment_bytes)
+            return ceil_div(down * across, chip.dram_banks) * page_bytes
         pages = self.shard_pages if self.is_sharded else ceil_div(self.pages, self.banks(chip))
         size_bytes = pages * self._aligned_page_bytes(chip)
-        return round_up(size_bytes, 1 if self.memory == SYSTEM else chip.dram_alignment_bytes)
+        return round_up(size_bytes, 1 if memory == SYSTEM else chip.dram_alignment_bytes)
 
     def l1_bytes(self, chip: Chip) -> int:
         """Return what the tensor takes of each core's L1."""
