@@ -177,10 +177,11 @@ class _Linker:
                     name, size_bytes * group.count, memory, not group.is_isolated
                 )
         ops = (head,) if len(group.ops) == 1 else tuple([op.name for op in group.ops])
-        launch, slots = sequence.launches[0], number_slots(len(inputs), len(outputs))
+        launch, (reads, writes) = sequence.launches[0], number_slots(len(inputs), len(outputs))
         if (
             len(sequence.launches) == 1
-            and (launch.reads, launch.writes) == slots
+            and launch.reads == reads
+            and launch.writes == writes == sequence.results
             and not sequence.roots
         ):
             # Most nodes are one kernel that reads each input and writes each output.

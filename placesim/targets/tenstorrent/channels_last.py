@@ -43,6 +43,9 @@ def choose_formats(
     the op works in the framework's order.
     """
     op = group.head
+    if op.kind not in ("conv", "pool") and axes.count(None) == len(axes):
+        formats = [TensorFormat(tensor.held_shape) for tensor in (*op.inputs, *group.outputs)]
+        return formats[: len(axes)], formats[len(axes) :], None
     rank, axis, output_axis = _choose_axes(group, axes) if may_be_flat else (0, None, None)
     inputs = [
         _format_input(op, tensor, held, axis, rank)

@@ -1,5 +1,7 @@
 """Select the kernels that TT-NN runs for a signature, its inputs as they are, and a config."""
 
+from functools import lru_cache
+
 from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent import conv_selection, matmul_selection, single_kernels, streaming
 from placesim.targets.tenstorrent.knobs import TtnnConfig
@@ -54,11 +56,16 @@ def select(
     if results:
         if sequence.config is _UNSETTLED:
             layout = sequence.slots[results[0]].memory_config
-            sequence.config = KernelConfig(layout, fidelity=config.fidelity)
+            sequence.config = _settle_config(layout, config.fidelity)
         sequence.is_inserting = True
         results[0] = sequence.transform(results[0], signature.transform)
     sequence.finish(tuple(results), gap_ms)
     return sequence
+
+
+@lru_cache(maxsize=1024)
+def _settle_config(layout: MemoryConfig, fidelity: str | None) -> TtnnConfig:
+    return KernelConfig(layout, fidelity=fidelity)
 
 
 def is_matmul(signature: OpSignature) -> bool:

@@ -1,5 +1,6 @@
 """The `[rules]` section of a Tenstorrent profile, and the chip as a program finds it."""
 
+from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -155,7 +156,7 @@ def set_up_chip(profile: Profile, rules: Rules) -> Chip:
         profile.memories[profile.devices[HOST].memory].capacity_bytes,
         rules.matmul_fidelity,
         rules.conv_fidelity,
-        rules.kernels,
+        _intern(rules.kernels),
     )
     if chip.l1_bank_bytes <= 0:
         raise PlacesimError("rules.l1_reserved_bytes: with l1_small_bytes, it leaves nothing of L1")
@@ -185,3 +186,9 @@ def parse_grid(text: str) -> Grid:
 def format_grid(grid: Grid) -> str:
     """Write a grid's rows and columns as x by y: '8x7' for (7, 8)."""
     return f"{grid[1]}x{grid[0]}"
+
+
+@lru_cache
+def _intern(figures: KernelFigures) -> KernelFigures:
+    """Return the first equal figures, so that chips in cache keys compare without pydantic."""
+    return figures

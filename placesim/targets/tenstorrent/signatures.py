@@ -154,10 +154,11 @@ def _describe(
     taken, given, axis = channels_last.choose_formats(group, axes, are_returned, is_open)
     is_windowed = op.kind in ("conv", "pool") and op.inputs and op.outputs
     window = read_window(op, axis) if is_windowed else None
-    operands = [at for at in range(len(op.inputs)) if _is_read(op, at, mode)]
-    inputs = [
-        _describe_operand(chip, weight_dtype, group, mode, window, at, taken[at]) for at in operands
-    ]
+    operands, inputs = [], []
+    for at, each in enumerate(taken):
+        if at == 0 or _is_read(op, at, mode):
+            operands.append(at)
+            inputs.append(_describe_operand(chip, weight_dtype, group, mode, window, at, each))
     outputs = [
         _specify(chip, op, mode, tensor, each)
         for tensor, each in zip(group.outputs, given, strict=True)
@@ -191,9 +192,9 @@ def is_laid_out(op: Op) -> bool:
 
 
 def _is_read(op: Op, at: int, mode: str) -> bool:
-    """Return whether a kernel reads an input. Lone numbers and a view's sizes are arguments."""
+    """Return whether a kernel reads a later input. Lone numbers and sizes are only arguments."""
     tensor = op.inputs[at]
-    if at == 0 or (op.dims and at < 3):
+    if op.dims and at < 3:
         return True
     is_number = mode == FREE and tensor.constant and prod(tensor.held_shape) == 1
     return op.kind != "view" and not is_number

@@ -104,7 +104,7 @@ class TensorSpec(NamedTuple):
     @property
     def is_local(self) -> bool:
         """Whether a core finds its share in its own L1."""
-        return self.sharding != INTERLEAVED and self.memory == L1
+        return self.memory == L1 and self.sharding != INTERLEAVED
 
     @property
     def tiles(self) -> Grid:

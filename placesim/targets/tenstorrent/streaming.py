@@ -136,7 +136,7 @@ def count_stream(
         moved_bytes += min(read, pages) * tensor.page_bytes
         if read >= pages:
             whole.append(tensor)
-    lead = max(whole or inputs, key=lambda each: (each.is_local, each.tiled, each.size_bytes))
+    lead = max(whole or inputs, key=_rank_as_lead)
     cores, part = _split_work(chip, pattern, lead, cores)
     tiles, writer = _count_tiles(lead) * part, IDLE
     for tensor, pages in writes:
@@ -165,6 +165,10 @@ def count_stream(
 def count_buffer_bytes(tensors: Sequence[TensorSpec]) -> int:
     """Return the size of the circular buffers: two tiles for each operand that needs one."""
     return 2 * sum([tile_bytes(each.dtype) for each in tensors[:4] if not each.is_local])
+
+
+def _rank_as_lead(tensor: TensorSpec) -> tuple[bool, bool, int]:
+    return tensor.is_local, tensor.tiled, tensor.pages * tensor.page_bytes
 
 
 def _split_work(
