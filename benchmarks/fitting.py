@@ -22,7 +22,7 @@ SLOWNESS = {"matmul": 1.6, "conv": 2.5, "add": 1.3, "relu": 1.2, "softmax": 4, "
 
 
 def row(draw: random.Random) -> str:
-    """One timing, with a tenth of noise."""
+    """Return one timing, with a tenth of noise."""
     op = draw.choice(list(SLOWNESS))
     m, k, n = (int(2 ** draw.uniform(4, 12)) for _ in range(3))
     shapes, flops, elements = f"{m}x{k}x{n % 9 + 1}", 0, 2 * m * k * (n % 9 + 1)
@@ -37,7 +37,7 @@ def row(draw: random.Random) -> str:
 
 
 def main(rows: int) -> int:
-    """Print the time. The status is 1 if the target is missed."""
+    """Print the time. The status is 1 if it is over `MOST_SECONDS`."""
     draw = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         lines = ["workload,op,input_shapes,dtype,time_ms", *(row(draw) for _ in range(rows))]
@@ -49,7 +49,7 @@ def main(rows: int) -> int:
         seconds = time.perf_counter() - start
     report = json.loads(output)
     print(f"rows      {report['rows']:,}, of which {report['distinct_rows']:,} distinct")
-    print(f"time      {seconds:.1f} s (target {MOST_SECONDS:g} s)")
+    print(f"time      {seconds:.1f} s")
     print(f"held out  {report['median_error']:.1%} error, {report['coverage']:.1%} in interval")
     return int(seconds > MOST_SECONDS)
 

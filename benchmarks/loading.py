@@ -21,7 +21,7 @@ RUNS = 3
 
 
 def repeated(text: str) -> str:
-    """A module with `COPIES` of the text's globals and functions."""
+    """Return a module with `COPIES` of the text's globals and functions."""
     body = text[text.index("\n", text.index("module")) : text.rindex("}")]
     [(entry, arguments)] = re.findall(r"func\.func @(\w+)\(([^)]*)\)", body)[:1]
     values = ", ".join(re.findall(r"%\w+", arguments))
@@ -31,13 +31,13 @@ def repeated(text: str) -> str:
 
 
 def with_weights(text: str) -> str:
-    """The text with hex blobs in the place of its first parameters' names."""
+    """Return the text with hex blobs in the place of its first parameters' names."""
     blob = f'dense<"0x{"3C00" * 2_500_000}">'
     return re.sub(r"#stream\.parameter\.named<[^>]*>", lambda _: blob, text, count=20)
 
 
 def measure(*arguments: str) -> tuple[float, float, bytes]:
-    """The seconds, peak megabytes and JSON of one command."""
+    """Return the seconds, peak megabytes and JSON of one command."""
     command = [sys.executable, "-m", "placesim", *arguments, "--json"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
@@ -48,7 +48,7 @@ def measure(*arguments: str) -> tuple[float, float, bytes]:
 
 
 def write_inputs(source: Path, folder: Path) -> None:
-    """The three inputs, named for the table's rows."""
+    """Write the three inputs, named for the table's rows."""
     data = source.read_bytes()
     text = (gzip.decompress(data) if source.suffix == ".gz" else data).decode()
     (folder / "1 The file").write_text(text)

@@ -20,7 +20,7 @@ MOST_SECONDS = 2.0
 
 
 def main(hw: str, traces: list[str]) -> int:
-    """Print the table. The status is 1 if the target is missed."""
+    """Print the table. The status is 1 if a replay takes over `MOST_SECONDS`."""
     # pip compiles what it installs, but not a checkout in editable mode.
     compileall.compile_dir(Path(placesim.__file__).parent, quiet=1)
     print("| Trace | Replayed | With a changed clock | Peak memory |\n|---|--:|--:|--:|")

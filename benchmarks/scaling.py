@@ -28,7 +28,7 @@ ROWS = {
 
 
 def write_inputs(folder: str) -> None:
-    """The model is Whisper-tiny's encoder with thousands of layers, and the plan is of that."""
+    """Write a task graph, Whisper-tiny's encoder with thousands of layers, and its compute plan."""
     import placesim
     from placesim.frontends.zoo import whisper
 
@@ -51,12 +51,12 @@ def time_the_call(path: str, hw: str | None = None) -> None:
 
 
 def in_a_child(job, *arguments: str) -> bytes:
-    """A child starts with its parent's peak memory, so this process must stay small."""
+    """Run a function in a child, as each child starts with this process's peak memory."""
     return subprocess.check_output([sys.executable, __file__, job.__name__, *arguments])
 
 
 def figures(path: str, hw: str | None) -> tuple[float, float, float]:
-    """The seconds of the call and of the command, and the command's megabytes."""
+    """Return the seconds of the call and of the command, and the command's megabytes."""
     call_s = min(float(in_a_child(time_the_call, path, *filter(None, [hw]))) for _ in range(RUNS))
     flags = ("--no-advice", *(("--hw", hw) if hw else ()))
     return call_s, *min(measure("simulate", path, *flags)[:2] for _ in range(RUNS))

@@ -28,7 +28,7 @@ TASKS, GRAPHS, LEAST_RATIO = 5000, 20, 100
 
 
 def by_saga(data: dict) -> tuple[float, float]:
-    """The makespan, and the seconds of the scheduler alone."""
+    """Return SAGA's makespan, and the seconds of the scheduler alone."""
     first = data["tasks"][0]["cost_ms"]
     speeds = {name: first["d0"] / ms for name, ms in first.items()}
     pairs = combinations_with_replacement(speeds, 2)
@@ -44,7 +44,7 @@ def by_saga(data: dict) -> tuple[float, float]:
 
 
 def loaded(data: dict) -> placesim.Graph:
-    """By way of a file."""
+    """Return a task graph as placesim reads it from a file."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "tasks.json")).write_text(json.dumps(data))
         return placesim.load(path)

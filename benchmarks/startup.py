@@ -31,7 +31,7 @@ def measure(command: list[str]) -> tuple[float, float]:
 
 
 def main(plan: str) -> int:
-    """Print both medians. The status is 1 if a target is missed."""
+    """Print both medians. The status is 1 if the time or the memory is over its limit."""
     # pip compiles what it installs, but not a checkout in editable mode.
     compileall.compile_dir(Path(placesim.__file__).parent, quiet=1)
     program = str(Path(sys.executable).with_name("placesim"))
@@ -42,8 +42,8 @@ def main(plan: str) -> int:
     baseline_s, command_s = (statistics.median(pair[i][0] for pair in pairs) for i in (0, 1))
     ratio, megabytes = command_s / baseline_s, max(pair[1][1] for pair in pairs)
     print(f"baseline  {baseline_s * 1e3:.0f} ms (median of {RUNS})")
-    print(f"placesim  {command_s * 1e3:.0f} ms, {ratio:.2f}x the baseline (target {MOST_RATIO:g}x)")
-    print(f"memory    {megabytes:.0f} MB at most (target {MOST_MEGABYTES:g} MB)")
+    print(f"placesim  {command_s * 1e3:.0f} ms, {ratio:.2f}x the baseline")
+    print(f"memory    {megabytes:.0f} MB at most")
     return int(ratio > MOST_RATIO or megabytes >= MOST_MEGABYTES)
 
 

@@ -38,7 +38,7 @@ GRIDS = {
 
 
 def seconds(plan: str, hw: str) -> float:
-    """One run, from the start of the program to its finished CSV file."""
+    """Time one run, from the start of the program to its finished CSV file."""
     program = str(Path(sys.executable).with_name("placesim"))
     grid = [f"--vary={key}={','.join(map(str, values))}" for key, values in GRIDS[hw].items()]
     with tempfile.TemporaryDirectory() as folder:
@@ -53,12 +53,12 @@ def seconds(plan: str, hw: str) -> float:
 
 
 def main(plan: str = "zoo:whisper-medium-encoder") -> int:
-    """Print the best of some runs on each family. The status is 1 if one misses the target."""
+    """Print the best of some runs on each family. The status is 1 if one is too slow."""
     compileall.compile_dir(Path(placesim.__file__).parent, quiet=1)
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     best = {hw: min(seconds(plan, hw) for _ in range(RUNS)) for hw in GRIDS}
     for hw, taken in best.items():
-        print(f"{hw:8} {taken:.2f} s for 1,000 scenarios (target {MOST_SECONDS:g} s)")
+        print(f"{hw:8} {taken:.2f} s for 1,000 scenarios")
     return int(max(best.values()) > MOST_SECONDS)
 
 

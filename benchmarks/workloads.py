@@ -4,7 +4,7 @@ from random import Random
 
 
 def task_graph(count: int, random: Random, reach: int = 20, traffic: float = 1.0) -> dict:
-    """Each task needs one to three of the `reach` before it, on 4 devices of unlike speeds.
+    """Return tasks for 4 unlike devices, each of which needs 1 to 3 of the `reach` before it.
 
     A task's time is its work over its device's speed, as SAGA has it. At a `traffic` of 1, an
     edge takes about as long as a task.

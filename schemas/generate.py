@@ -26,7 +26,7 @@ _TEXT = {"type": "string"}
 
 
 def schemas() -> dict[str, Schema]:
-    """By file name."""
+    """Return each schema by the name of its file."""
     rules = AppleRules | TenstorrentRules | AscendRules | RooflineRules
     chip = create_model("Chip", __base__=Profile, rules=(rules, ...), estimator=(Estimator, ...))
     return {
@@ -58,7 +58,7 @@ def _plan() -> Schema:
 
 
 def _profile(model: type[BaseModel], title: str) -> Schema:
-    """A file may inherit any key, and give any value with its source."""
+    """Return the schema of a profile, which may inherit any key and cite a source for any value."""
     schema = _of(model, title)
     del schema["properties"]["figures"], schema["$defs"]["Figure"]
     for each in (schema, *schema["$defs"].values()):

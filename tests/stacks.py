@@ -38,12 +38,10 @@ def _add_layer(net, name, layer, x, start, mask, shared):
             return net.op(name, "linear", {"x": x, "weight": shared})
         case "batch_norm" | "layer_norm":
             return getattr(net, layer)(name, x)
-        case "residual":
-            return net.sum(name, x, start)
+        case "residual" | "masked":
+            return net.sum(name, x, start if layer == "residual" else mask)
         case "gate":
             return net.op(name, "mul", {"x": x, "y": net.op(f"{name}:gate", "sigmoid", {"x": x})})
-        case "masked":
-            return net.sum(name, x, mask)
         case "own_input":
             return net.sum(name, x, net.input(Tensor(f"{name}:state", x.shape, "fp16")))
         case "transpose":
@@ -51,9 +49,7 @@ def _add_layer(net, name, layer, x, start, mask, shared):
         case "reshape":
             flat = net.op(f"{name}:flat", layer, {"x": x}, (*x.shape[:2], x.shape[2] * x.shape[3]))
             return net.op(name, layer, {"x": flat}, x.shape)
-        case "softmax" | "cumsum":
-            return net.op(name, layer, {"x": x}, axis=-1)
-    return net.op(name, layer, {"x": x})
+    return net.op(name, layer, {"x": x}, **({"axis": -1} if layer in ("softmax", "cumsum") else {}))
 
 
 stacks = st.builds(

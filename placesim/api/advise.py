@@ -81,7 +81,7 @@ def _try_levers(run: Run, levers: Sequence[Lever]) -> Iterator[_Trial]:
 
 
 def _is_only_replanned(before: Run, after: Run) -> bool:
-    """Return whether a device was added and stays idle, so that any saving is the planner's whim."""
+    """Return whether a device was added but stays idle, so that it can have saved nothing."""
     added = set(after.placement.usable) - set(before.placement.usable)
     return bool(added) and not any(kernel.device in added for kernel in after.program.kernels)
 
@@ -170,7 +170,7 @@ def _is_useful(advice: Advice, result: Result) -> bool:
 
 
 def _keep_best_of_each(ranked: Sequence[_Trial]) -> Iterator[Advice]:
-    """Yield the advice in order. A model has one setting of compute units, so only the best stays."""
+    """Yield the advice in order, with only the best of the settings of compute units."""
     seen = set()
     for lever, advice in ranked:
         key = "compute_units" if "compute_units" in lever.settings else advice.change

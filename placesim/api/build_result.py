@@ -1,4 +1,4 @@
-"""Turn a run into the `Result` that users see. Whatever needs a row for each op is made on demand."""
+"""Turn a run into the `Result` that users see. Rows for single ops are made on demand."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Rewrites of a graph's tensors and ops that keep it valid, so that it need not be checked again."""
+"""Rewrites of a graph's tensors and ops that keep it valid, so that it needs no new check."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ class RuntimeOptions:
         return {}
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
-        """Apply the part of a precision that no figure stands for. Only bytes change, and no rate."""
+        """Apply the part of a precision that no figure stands for. It changes only bytes."""
         if wanted.activations == "int8":
             graph = precision.with_floats(graph, "int8", lambda tensor: not tensor.constant)
             graph = precision.narrow_floats(graph)

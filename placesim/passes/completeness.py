@@ -48,9 +48,8 @@ def hides_memory(graph: Graph) -> bool:
 
 
 def _has_doubtful_ops(graph: Graph) -> bool:
-    return "unknown" in [op.kind for op in graph.ops] or any(
-        [tensor.dynamic for op in graph.ops for tensor in op.outputs]
-    )
+    is_dynamic = [tensor.dynamic for op in graph.ops for tensor in op.outputs]
+    return any(is_dynamic) or "unknown" in {op.kind for op in graph.ops}
 
 
 def _unknown_ops(ops: list[Op]) -> Iterator[Uncounted]:

@@ -77,7 +77,7 @@ class Comparison(Table):
         return f"<Comparison of {pluralise(len(self.rows), 'row')}. {self.verdict}>"
 
     def to_dict(self) -> dict[str, Any]:
-        """What `placesim compare --json` prints."""
+        """Return what `placesim compare --json` prints."""
         return as_dict(self)
 
     def _tables(self) -> dict[str, Rows]:

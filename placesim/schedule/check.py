@@ -108,4 +108,4 @@ def _repeats(problem: Problem, schedule: Schedule) -> Iterator[str]:
         begin_ms = slots[start].start_ms - slots[start].overhead_ms
         end_ms = begin_ms + times * (slots[stop - 1].end_ms - begin_ms)
         if not math.isclose(end_ms, slots[stop].start_ms - slots[stop].overhead_ms, rel_tol=1e-6):
-            yield f"{problem.tasks[stop].name} does not wait for {times} runs of the block before it"
+            yield f"{problem.tasks[stop].name} does not wait for {times} runs of its repeat"

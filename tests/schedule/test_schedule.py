@@ -71,7 +71,7 @@ def test_a_repeat_takes_the_time_of_all_its_instances():
     assert run(problem).latency_ms == 24 + 12 * 0.5 + 23 * 0.25
     assert violations(problem, run(problem)) == []
     assert violations(problem, run(replace(problem, repeats=[Repeat(2, 4, 9)]))) == [
-        "t4 does not wait for 10 runs of the block before it"
+        "t4 does not wait for 10 runs of its repeat"
     ]
 
 

@@ -161,7 +161,7 @@ def _legalise_layouts(
 ) -> tuple[list[int], list[TensorSpec]]:
     """Return inputs and outputs that a kernel can take: interleaved tiles, or one sharding."""
     specs, shards, legal = sequence.slots, None, []
-    if all([spec[2:] == _TILES_IN_DRAM for spec in (*specs, *wanted)]):
+    if {spec[2:] for spec in (*specs, *wanted)} == {_TILES_IN_DRAM}:
         return slots, wanted
     alike = [slot for slot in slots if wanted and specs[slot].shape == wanted[0].shape]
     if signature.kind in SHARDING_KINDS and alike:
