@@ -37,8 +37,9 @@ class Bank:
     @property
     def largest_free_bytes(self) -> int:
         """The size of the largest block that would fit."""
-        holes = zip(self._starts, self._ends, strict=True)
-        return max(int(max(min(end, self.capacity_bytes) - start, 0)) for start, end in holes)
+        inside = self._starts[: bisect_left(self._starts, self.capacity_bytes)]
+        holes = zip(inside, self._ends, strict=False)
+        return max((int(min(end, self.capacity_bytes) - start) for start, end in holes), default=0)
 
     def allocate(self, name: Hashable, size_bytes: int) -> bool:
         """Take the first hole that is large enough, and return whether it is within the bank."""

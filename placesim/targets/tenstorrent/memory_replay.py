@@ -38,6 +38,8 @@ class MemoryReplay:
         ]
         self._first, self._last = find_live_ranges(self._uses)
         self._resident: set[str] = set()
+        self._exhausted: set[str | None] = set()
+        """The main memories that a model has overflowed. Later failures there only repeat that."""
         self._held: list[tuple[int, int, int, int]] = []
         self._blocks_at: dict[int, dict[str, list[tuple[int, int]]]] = {}
         self._allocator = Allocator(chip)
@@ -107,7 +109,10 @@ class MemoryReplay:
         return buffer_bytes
 
     def _check_tensor(self, step: int, name: str, slot: int) -> None:
-        tensor = self._sequences[step].slots[slot]
+        sequence = self._sequences[step]
+        if sequence.storage[slot].memory in self._exhausted:
+            return
+        tensor = sequence.slots[slot]
         self._record(step, self._allocator.check_tensor(self._name_op(step), name, tensor))
 
     def _name_op(self, step: int) -> str:
@@ -118,6 +123,8 @@ class MemoryReplay:
         if failure is None or self.program.nodes[step].signature.mode == TRACED:
             return
         self.failures.setdefault((step, failure.memory), failure)
+        if failure.memory in (DRAM, SYSTEM) and not self.program.graph.is_op_table:
+            self._exhausted.add(failure.memory)
         if step not in self.crowding:
             blocks = self._allocator.banks[L1].blocks.items()
             writers = (
