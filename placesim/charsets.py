@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 # A table has too few words to tell one code page from a hundred others, so only those that the
 # vendors' tools and spreadsheets write compete. Latin-1 decodes any bytes at all.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "gbk", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "gbk", "latin_1"]
 
 
 class Decoded(NamedTuple):

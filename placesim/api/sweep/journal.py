@@ -68,7 +68,7 @@ def parse(data: bytes) -> Sheet:
     columns = _number_repeats(header + [""] * (max(map(len, lines), default=0) - len(header)))
     rows = [dict(zip(columns, line, strict=False)) for line in lines]
     # Without its mark, Excel would misread all but ASCII.
-    return Sheet(columns, rows, "utf_8_sig" if has_mark else encoding.replace("ascii", "utf_8"))
+    return Sheet(columns, rows, "utf_8_sig" if has_mark else encoding)
 
 
 def merge_columns(old: Sequence[Column], new: Sequence[Column]) -> list[Column]:
