@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 R = TypeVar("R", bound="OnDemand")
 T = TypeVar("T")
@@ -32,17 +33,17 @@ class OnDemand:
 def defer(kind: type[R], makers: Mapping[str, Callable[[], Any]], **values: Any) -> R:
     """Make a record without running its checks. `makers` compute the fields that have no value."""
     record = object.__new__(kind)
-    record._makers.update(makers)
-    for field in fields(kind):  # type: ignore[arg-type]
-        value = values.get(field.name, MISSING if field.name in makers else field.default)
+    object.__setattr__(record, "_makers", dict(makers))
+    for name, default in _list_defaults(cast("type", kind)).items():
+        value = values.get(name, MISSING if name in makers else default)
         if value is not MISSING:
-            object.__setattr__(record, field.name, value)
+            object.__setattr__(record, name, value)
     return record
 
 
 def evolve(record: R, **changes: Any) -> R:
     """Copy a record with changes, without checking it again or computing a deferred field."""
-    names = [field.name for field in fields(record)]  # type: ignore[arg-type]
+    names = _list_defaults(cast("type", type(record)))
     deferred = {name: _reader(record, name) for name in record._makers.keys() - changes.keys()}
     values = {name: getattr(record, name) for name in names if name not in record._makers}
     copy = defer(type(record), deferred, **values | changes)
@@ -64,6 +65,11 @@ def derive(record: R, key: str, compute: Callable[[R], T]) -> T:
         record._derived[key] = compute(record)
     value: T = record._derived[key]
     return value
+
+
+@cache
+def _list_defaults(kind: type) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(kind)}
 
 
 def _reader(record: OnDemand, name: str) -> Callable[[], Any]:

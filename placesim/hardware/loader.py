@@ -285,13 +285,18 @@ def _validate(figures: _Figures) -> Profile:
 def nest(figures: Mapping[str, Figure]) -> dict[str, Any]:
     """Return the values as nested tables, with those that a user may set also under 'figures'."""
     tables: dict[str, Any] = {}
+    by_path: dict[str, dict[str, Any]] = {}
     for key, figure in figures.items():
-        *sections, name = key.split(".")
-        table = tables
-        for section in sections:
-            table = table.setdefault(section, {})
-            if not isinstance(table, dict):
-                raise PlacesimError(f"{key}: '{section}' is a value, not a table")
+        path, _, name = key.rpartition(".")
+        if (table := by_path.get(path)) is None:
+            table = tables
+            for section in key.split(".")[:-1]:
+                table = table.setdefault(section, {})
+                if not isinstance(table, dict):
+                    raise PlacesimError(f"{key}: '{section}' is a value, not a table")
+            by_path[path] = table
+        if name in table:  # A value takes the place of a table, so no path into that holds.
+            by_path = {}
         table[name] = figure.value
         cites = figure.source not in (None, "assumption", "override")
         if cites and f"sources.{figure.source}" not in figures:
