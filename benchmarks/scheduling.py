@@ -21,7 +21,7 @@ from saga.schedulers import HeftScheduler
 from workloads import task_graph
 
 import placesim
-from placesim.api.place.workloads import of_tasks
+from placesim.api.place.workloads import from_task_graph
 from placesim.search.list_scheduling import ListScheduler
 
 TASKS, GRAPHS, LEAST_RATIO = 5000, 20, 100
@@ -57,7 +57,9 @@ def speed() -> bool:
     print(f"| {TASKS:,} tasks | Time | Makespan | Faster by |\n|---|--:|--:|--:|")
     print(f"| SAGA's HEFT | {their_s:.1f} s | {their_ms:,.1f} ms | |")
     jobs = {
-        "placesim's HEFT": lambda: ListScheduler(of_tasks(graph, graph.costs)).heft().makespan_ms,
+        "placesim's HEFT": lambda: (
+            ListScheduler(from_task_graph(graph, graph.costs)).heft().makespan_ms
+        ),
         "All of `simulate`": lambda: placesim.simulate(graph).latency_ms,
     }
     ratios = []

@@ -1,5 +1,6 @@
 """What the README, the manual and the notebook show must be what happens."""
 
+import ast
 import doctest
 import json
 import re
@@ -116,3 +117,12 @@ def test_every_example_is_listed_and_simulates(cli):
         hw = ["--hw", "ascend" if name.endswith("_binary.json") else "ane"] * ("camera" not in name)
         status, output, _ = cli("simulate", ROOT / "plans" / name, *hw, "--json")
         assert (status, json.loads(output)["warnings"]) == (0, [])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "benchmarks").glob("*.py")), ids=lambda it: it.name)
+def test_what_a_benchmark_imports_from_placesim_exists(path):
+    imports = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+    for each in (node for node in imports if node.module.startswith("placesim")):
+        names = [alias.name for alias in each.names]
+        module = __import__(each.module, fromlist=names)
+        assert [name for name in names if not hasattr(module, name)] == []
