@@ -110,7 +110,9 @@ def test_ctrl_c_reaches_a_sweep_and_its_workers(tmp_path, flags):
 def test_a_lost_scheduler_gives_one_message_and_keeps_the_rows(tmp_path):
     distributed = pytest.importorskip("distributed")
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=1, **loopback) as cluster:
+    # The cluster's worker tries to take leave of the closed scheduler for this long.
+    patience = pytest.importorskip("dask").config.set({"distributed.comm.timeouts.connect": "2s"})
+    with patience, distributed.LocalCluster(n_workers=1, **loopback) as cluster:
         flags = ("--dask", cluster.scheduler_address)
         status, messages = stop_sweep(
             tmp_path / "rows.csv", flags, lambda _: cluster.sync(cluster.scheduler.close)
