@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the collector off the imported modules and the tests, which live to the end."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
