@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 R = TypeVar("R", bound="OnDemand")
@@ -44,7 +44,9 @@ def defer(kind: type[R], makers: Mapping[str, Callable[[], Any]], **values: Any)
 def evolve(record: R, **changes: Any) -> R:
     """Copy a record with changes, without checking it again or computing a deferred field."""
     names = _list_defaults(cast("type", type(record)))
-    deferred = {name: _reader(record, name) for name in record._makers.keys() - changes.keys()}
+    deferred = {
+        name: partial(getattr, record, name) for name in record._makers.keys() - changes.keys()
+    }
     values = {name: getattr(record, name) for name in names if name not in record._makers}
     copy = defer(type(record), deferred, **values | changes)
     if record._derived_from.isdisjoint(changes):
@@ -70,7 +72,3 @@ def derive(record: R, key: str, compute: Callable[[R], T]) -> T:
 @cache
 def _list_defaults(kind: type) -> dict[str, Any]:
     return {field.name: field.default for field in fields(kind)}
-
-
-def _reader(record: OnDemand, name: str) -> Callable[[], Any]:
-    return lambda: getattr(record, name)

@@ -336,7 +336,7 @@ class Run:
             return self.unrolled.failures
         if plan.failures and lowering and self.setup and isinstance(lowering.target, Remedies):
             space = TilingSpace(lowering, {}, self.setup.cost_model.time_ms)
-            return tuple(lowering.target.find_remedies(space, program, plan))
+            return tuple(lowering.target.find_remedies(space, program))
         return tuple((failure, None) for failure in plan.failures)
 
     @cached_property

@@ -11,6 +11,11 @@ from placesim.cli.output import show
 from placesim.report import layout, simulation
 from placesim.search.budget import DEFAULT_S
 
+_PlanOutput = Annotated[
+    str | None,
+    typer.Option("--output", "-o", metavar="PLAN", help="Save a plan that `simulate` replays."),
+]
+
 
 def place(
     file: options.File,
@@ -25,10 +30,7 @@ def place(
     time_limit: Annotated[
         float, typer.Option(metavar="SECONDS", help="For the search. Ctrl-C ends it sooner.")
     ] = DEFAULT_S,
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="PLAN", help="Save a plan that `simulate` replays."),
-    ] = None,
+    output: _PlanOutput = None,
     pin: Annotated[
         list[str] | None,
         typer.Option(
@@ -89,10 +91,7 @@ def place(
 def tile(
     file: options.File,
     hw: options.PlanHardware = None,
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="PLAN", help="Save a plan that `simulate` replays."),
-    ] = None,
+    output: _PlanOutput = None,
     pin: Annotated[
         list[str] | None,
         typer.Option(

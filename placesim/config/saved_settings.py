@@ -45,12 +45,13 @@ def describe_replay(graph: Graph, hw: str | Path, family: str) -> Iterator[Diagn
     """Yield what a user should know about which of a plan's saved settings are in use."""
     if (saved := graph.settings) is None:
         return
+    has_settings = saved != Settings(hardware=saved.hardware, family=saved.family)
     if (here := hardware_name(hw)) == saved.hardware:
-        if saved != Settings(hardware=saved.hardware, family=saved.family):
+        if has_settings:
             yield note("replay", saved=saved)
         return
     choices = graph.choices
-    if choices or saved != Settings(hardware=saved.hardware, family=saved.family):
+    if choices or has_settings:
         kept = portable_settings(saved, hw)
         args = {"saved": saved, "kept": kept, "chip": here, "choices": choices, "family": family}
         yield warning("replay_elsewhere", (), **args)

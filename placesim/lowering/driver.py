@@ -9,6 +9,7 @@ from typing import Any
 from placesim.errors import PlacesimError, located
 from placesim.ir import Choice, Graph
 from placesim.ir.diagnostics import Diagnostic, warning
+from placesim.ir.graph import number_keys
 from placesim.ir.repeats import NotSteadyError, Repeat, check_steady
 from placesim.lowering.counters import KernelCounters
 from placesim.lowering.knobs import NO_CONFIG, KernelConfig
@@ -62,8 +63,7 @@ class Lowering:
         """A number for each node, which is equal for equal signatures."""
         # Targets hand out one object for many groups, and hashing a signature is slow.
         distinct = {id(node.signature): node.signature for node in self.nodes}
-        numbers: dict[Hashable, int] = {}
-        by_id = {key: numbers.setdefault(each, len(numbers)) for key, each in distinct.items()}
+        by_id = dict(zip(distinct, number_keys(distinct.values()), strict=True))
         return [by_id[id(node.signature)] for node in self.nodes]
 
     def lower(self, configs: Sequence[KernelConfig[Any]] | None = None) -> KernelProgram:

@@ -59,6 +59,8 @@ class Knobs(ABC, Generic[L]):
     fidelities: ClassVar[Sequence[str]] = ()
     shorthands: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Words that set several keys of the tiling at once, as 'base:128x256x64' does."""
+    uniform_shorthands: ClassVar[Collection[str]] = ()
+    """Those that also take one number for all of their keys."""
     tiling: Mapping[str, Knob]
 
     @abstractmethod
@@ -149,8 +151,8 @@ class Knobs(ABC, Generic[L]):
         if not value and self.tiling[keys[0]].is_flag:
             return {word: 1}
         sizes = value.split("x")
-        if len(sizes) == 1 and all(key.startswith(word) and "_" in word for key in keys):
-            sizes *= len(keys)  # 'step_k:4' sets step_ka and step_kb alike.
+        if len(sizes) == 1 and word in self.uniform_shorthands:
+            sizes *= len(keys)
         return dict(zip(keys, parse_numbers(word, sizes, len(keys)), strict=True))
 
 

@@ -192,11 +192,10 @@ class Placer:
             return [self.pinned[op.name].choice.device]
         # A rewrite may win its neighbours over too, so all off the target are weighed anew.
         is_open = self.rewritten and op.recorded and op.recorded.device not in self.home
-        if op.recorded and self.policy == "recorded" and not is_open:
-            return [self._check_allowed(op.recorded.device, "the recorded placement")]
+        is_asked = self.policy == "recorded" and not is_open
         # Without shapes, the best guess at what the vendor would do is what it did.
         is_guessed = not self.graph.has_shapes and self.asked <= set(self.usable)
-        if op.recorded and is_guessed and not self._is_forced:
+        if op.recorded and (is_asked or (is_guessed and not self._is_forced)):
             return [self._check_allowed(op.recorded.device, "the recorded placement")]
         return self._list_able(op, self.refusal)
 

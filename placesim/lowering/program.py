@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,6 +76,13 @@ class KernelProgram:
     def counts(self) -> list[int]:
         """How many times each kernel runs."""
         return count_items(len(self.kernels), self.repeats)
+
+    def count_sequences(self) -> Counter[Any]:
+        """Return how many times each distinct sequence runs, with every repeat written out."""
+        counts = Counter[Any]()
+        for node, sequence in self.steps:
+            counts[sequence] += node.group.count
+        return counts
 
     def explain(self, kernel: Kernel) -> str:
         """Say how a kernel runs, or why it was inserted."""

@@ -17,7 +17,7 @@ from placesim.lowering.program import KernelProgram
 from placesim.lowering.sequences import KernelSequence, Launch
 from placesim.lowering.tunable import Setting, TunableTarget
 from placesim.memory.liveness import find_live_ranges
-from placesim.memory.plans import Failure, MemoryPlan
+from placesim.memory.plans import Failure
 
 State = int | None
 """The number of a tensor's layout. None is its default layout, in main memory."""
@@ -74,6 +74,8 @@ class TilingSpace:
                 lowering.nodes, self.pins, lowering.numbers, strict=True
             )
         ]
+        self.last_reads = find_live_ranges([node.reads for node in self.nodes]).last
+        """The position of the last node that reads each tensor."""
         self._resting = dict(lowering.input_layouts)
         for node in lowering.nodes:
             layouts = self.target.default_layouts(node.signature)
@@ -151,8 +153,7 @@ class TilingSpace:
         return self._settings[option.sequence]
 
     def _find_movable(self) -> Iterator[bool]:
-        last = find_live_ranges([node.reads for node in self.nodes]).last
-        returned = self.lowering.graph.use_def.returned
+        last, returned = self.last_reads, self.lowering.graph.use_def.returned
         for at, node in enumerate(self.nodes):
             stays = (0 if name in returned else last.get(name, 0) - at for name in node.writes)
             yield all(0 < stay <= _LONGEST_STAY for stay in stays)
@@ -201,6 +202,6 @@ class Remedies(Protocol):
     """A target that can search for the change that gets past a failed allocation."""
 
     def find_remedies(
-        self, space: TilingSpace, program: KernelProgram, plan: MemoryPlan
+        self, space: TilingSpace, program: KernelProgram
     ) -> Iterator[tuple[Failure, Diagnostic | None]]:
         """Yield the failures that are worth showing, each with a remedy if one was sought."""

@@ -10,7 +10,6 @@ from heapq import nsmallest
 from typing import NamedTuple
 
 from placesim.lowering.search_space import Option, State, TilingSpace
-from placesim.memory.liveness import find_live_ranges
 
 BEAM_WIDTH = 12
 # Sums of sizes do not see fragmentation. Where the allocator then fails, the next round has less.
@@ -87,7 +86,7 @@ def find_best_plan(space: TilingSpace, threshold: Threshold, width: int = BEAM_W
 def _search_beam(
     space: TilingSpace, threshold: Threshold, width: int, capacities: Sequence[float]
 ) -> list[Option]:
-    ends = _find_last_reads(space)
+    ends = space.last_reads
     beam: dict[_Live, _Path] = {(): _Path(0.0, None, None)}
     usual: _Live = ()
     for at, node in enumerate(space.nodes):
@@ -116,17 +115,13 @@ def _search_beam(
 
 
 def _follow(space: TilingSpace, choose: Callable[[int, tuple[State, ...]], Option]) -> list[Step]:
-    ends, steps = _find_last_reads(space), []
+    ends, steps = space.last_reads, []
     live: _Live = ()
     for at, node in enumerate(space.nodes):
         states = _look_up_states(node.reads, live)
         steps.append(Step(choose(at, states), states, sum(size for *_, size in live)))
         live = _update_live(at, node.writes, steps[-1].option, live, ends)
     return steps
-
-
-def _find_last_reads(space: TilingSpace) -> dict[str, int]:
-    return find_live_ranges([node.reads for node in space.nodes]).last
 
 
 def _look_up_states(names: Sequence[str], live: _Live) -> tuple[State, ...]:

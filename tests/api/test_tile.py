@@ -25,6 +25,7 @@ class Chain:
         self.nodes = [
             SearchNode((f"op{n}",), (f"t{n}",), (f"t{n + 1}",)) for n in range(len(prices))
         ]
+        self.last_reads = {f"t{n}": n for n in range(len(prices))}
 
     def options(self, at, states):
         prices = enumerate(self.prices[at][states[0] or 0])

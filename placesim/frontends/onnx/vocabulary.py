@@ -162,9 +162,7 @@ OPERATOR_OF = {
     **operators.vocabulary({name.lower(): name for name in _SAME_BUT_FOR_CASE.split()}),
 }
 _ROLES_OF = {
-    key: list_roles.split()
-    for list_roles, keys in _ROLES.items()
-    for key in _expand_domain(keys).split()
+    key: roles.split() for roles, keys in _ROLES.items() for key in _expand_domain(keys).split()
 }
 
 

@@ -265,12 +265,9 @@ def _count_cancelled_transdata(program: KernelProgram) -> int:
     """Return how often a kernel reads an activation in the format that its writer left it in."""
     if not program.graph.has_edges:
         return 0
-    counts = Counter[Any]()
-    for node, sequence in program.steps:
-        counts[sequence] += node.group.count
     return sum(
         count
-        for sequence, count in counts.items()
+        for sequence, count in program.count_sequences().items()
         for slot, operand in zip(sequence.main.reads, sequence.main.op.inputs, strict=True)
         if slot < sequence.input_count and operand.format.layout and not operand.is_constant
     )

@@ -25,6 +25,7 @@ class CannKnobs(Knobs[str]):
         "split": ("split_m", "split_n"),
         "step_k": ("step_ka", "step_kb"),
     }
+    uniform_shorthands = ("step_k",)
 
     def __init__(self) -> None:
         self.tiling = {

@@ -91,7 +91,7 @@ class OpSignature(NamedTuple):
 
     def get_count(self, key: str) -> int:
         """Return a whole-number or boolean attribute, or 0 if it is not set."""
-        value = dict(self.attrs).get(key) if self.attrs else None
+        value = self.get_attr(key)
         return max(value, 0) if isinstance(value, int) else 0
 
     def with_operands(

@@ -130,7 +130,7 @@ class Tenstorrent(TunableTarget):
         return MemoryReplay(self.chip, program).to_plan()
 
     def find_remedies(
-        self, space: TilingSpace, program: KernelProgram, plan: MemoryPlan
+        self, space: TilingSpace, program: KernelProgram
     ) -> Iterator[tuple[Failure, Diagnostic | None]]:
         """Yield the failures that are worth showing, the first few with a remedy."""
         return remedies.RemedySearch(self.chip, space, program, self._with_weights).run()

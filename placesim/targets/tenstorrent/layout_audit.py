@@ -13,7 +13,6 @@ from placesim.lowering.tunable import StoredTensor
 from placesim.targets.tenstorrent import storage
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.storage import (
     DRAM,
     L1,
@@ -100,10 +99,8 @@ def _judge_layout(tensor: Tensor, chip: Chip) -> str:
 
 def diagnose_padding(program: KernelProgram) -> Iterator[Diagnostic]:
     """Yield a note if much of what the kernels write is padding."""
-    runs, written = Counter[TtnnSequence](), Counter[TensorSpec]()
-    for node, sequence in program.steps:
-        runs[sequence] += node.group.count
-    for sequence, count in runs.items():
+    written = Counter[TensorSpec]()
+    for sequence, count in program.count_sequences().items():
         for slot in (slot for launch in sequence.launches for slot in launch.writes):
             written[sequence.slots[slot]] += count
     padding_bytes = {each: each.size_bytes - _count_logical_bytes(each) for each in written}
