@@ -158,19 +158,20 @@ _ASCEND_KERNEL_FIGURES = {
     "attention_kernels.score_bytes": 12,
     "attention_kernels.block_transfers": 8,
 }
-_TENSTORRENT_KERNEL_FIGURES = {
-    "smooth_passes": 4,
-    "norm_passes": 6,
-    "softmax_passes": 4,
-    "batch_norm_passes": 4,
-    "batch_norm_reorders": 0.1,
-    "sort_passes": 2,
-    "sort_vector_passes": 32,
-    "tiles_in_flight": 4,
-    "norm_groups": 32,
-    "attention_chunk_tiles": 4,
-    "narrow_ratio": 8,
-    "in0_cores": 8,
+_TENSTORRENT_FIGURES = {
+    "lowering": "plain",
+    "kernels.smooth_passes": 4,
+    "kernels.norm_passes": 6,
+    "kernels.softmax_passes": 4,
+    "kernels.batch_norm_passes": 4,
+    "kernels.batch_norm_reorders": 0.1,
+    "kernels.sort_passes": 2,
+    "kernels.sort_vector_passes": 32,
+    "kernels.tiles_in_flight": 4,
+    "kernels.norm_groups": 32,
+    "kernels.attention_chunk_tiles": 4,
+    "kernels.narrow_ratio": 8,
+    "kernels.in0_cores": 8,
 }
 
 REVISIONS: Mapping[str, Sequence[Revision]] = {
@@ -187,6 +188,6 @@ REVISIONS: Mapping[str, Sequence[Revision]] = {
             ]
         ),
     ),
-    "tenstorrent": (_add_figures("rules.kernels.", _TENSTORRENT_KERNEL_FIGURES),),
+    "tenstorrent": (_add_figures("rules.", _TENSTORRENT_FIGURES),),
 }
 """Each family's revisions, oldest first. The first leads from version 1 to version 2."""

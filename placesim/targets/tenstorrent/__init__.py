@@ -21,6 +21,7 @@ from placesim.schedule import Link
 from placesim.strict_models import validating
 from placesim.targets.derived import warn_of_replaced
 from placesim.targets.tenstorrent import (
+    dtypes,
     graph_passes,
     kernel_selection,
     layout_audit,
@@ -74,7 +75,7 @@ class Tenstorrent(TunableTarget):
         self._replaced = warn_of_replaced(profile, self.profile)
 
     def legalise(self, graph: Graph) -> Graph:
-        return graph_passes.legalise(graph, self.rules)
+        return dtypes.legalise(graph, self.rules)
 
     def unsupported(self, op: Op, device: str) -> Reason | None:
         """Refuse the operators and kinds that the profile lists, and complex numbers."""

@@ -25,6 +25,10 @@ Grid = tuple[int, int]
 """Rows and columns, as MLIR prints them. A user writes columns first, as tt-metal does."""
 
 
+BY_TT_MLIR, PLAIN, TUNED = "tt-mlir", "plain", "tuned"
+"""The ways from a framework's graph to TT-NN: the compiler, a plain port, or a tuned one."""
+
+
 class Cycles(Record):
     """The cycles that one core spends on one of each thing, before fitted factors."""
 
@@ -84,6 +88,7 @@ class Rules(Record):
     cycles: Cycles
     kernels: KernelFigures
     pcie: Pcie
+    lowering: Literal["tt-mlir", "plain", "tuned"]
     dispatch: Literal["traced", "untraced"]
     traced_launch_ms: Milliseconds
     untraced_launch_ms: Milliseconds

@@ -36,6 +36,7 @@ class Ttnn(RuntimeOptions):
     )
     runtime_settings = frozenset(
         {
+            "rules.lowering",
             "rules.dispatch",
             "rules.activation_dtype",
             "rules.weight_dtype",

@@ -24,19 +24,6 @@ FREE, RECORDED, TRACED = "free", "recorded", "traced"
 MOST_COUNT = 2**24
 """The limit on any count in a config."""
 
-_SETTINGS = frozenset(
-    """act_block_h_ntiles act_block_h_override core_count core_grid deallocate_activation
-    config_tensors_in_dram enable_act_double_buffer fp32_dest_acc_en functions in0_block_w is_causal
-    kernel_name math_fidelity num_groups num_slices op_type out_block_h out_block_w per_core_m
-    per_core_n program shard_layout slice_type""".split()  # noqa: SIM905
-)
-# The canonical attributes that shape an operator's kernel.
-_OWN_SETTINGS = {
-    "group_norm": ("groups",),
-    "rotary_embedding": ("interleaved",),
-    "scaled_dot_product_attention": ("heads", "kv_heads", "window"),
-}
-
 _LAYOUT = attrgetter("layout")
 
 
@@ -48,6 +35,8 @@ class Operand(NamedTuple):
     is_fixed: bool = False
     """It is prepared before the run, in whatever layout is needed."""
     transform: LayoutTransform = ()
+    role: str = ""
+    """Its name in the op, such as 'weight' or 'attn_mask', if the file gives one."""
 
 
 class OpSignature(NamedTuple):
@@ -62,7 +51,7 @@ class OpSignature(NamedTuple):
     dims: Dims | None
     window: Window | None
     settings: tuple[tuple[str, Attribute], ...]
-    """The parts of a config that its file recorded, and the attributes that shape its kernel."""
+    """The op's attributes, with the parts of a config that its file recorded."""
     transform: LayoutTransform
     """What gives an output that the model returns its framework's order."""
     has_bias: bool
@@ -164,7 +153,8 @@ def _describe(
     for at, each in enumerate(taken):
         if at == 0 or _is_read(op, at, mode):
             operands.append(at)
-            inputs.append(_describe_operand(chip, weight_dtype, group, mode, window, at, each))
+            operand = _describe_operand(chip, weight_dtype, group, mode, window, at, each)
+            inputs.append(operand._replace(role=op.roles[at]) if at < len(op.roles) else operand)
     outputs = [
         _specify(chip, op, mode, tensor, each)
         for tensor, each in zip(group.outputs, given, strict=True)
@@ -192,8 +182,7 @@ def _describe(
 
 
 def _list_settings(op: Op) -> Iterator[tuple[str, Attribute]]:
-    own = _OWN_SETTINGS.get(op.operator, ())
-    yield from (item for item in op.attrs.items() if item[0] in _SETTINGS or item[0] in own)
+    yield from op.attrs.items()
     if op.operator == "grouped_matmul":
         yield "blocks", op.attrs.get("blocks") or count_active_experts(op)
     elif "attn_mask" in op.roles:
