@@ -5,19 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+ILLEGAL_CONFIG = "illegal_config"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Failure:
-    """An allocation or a launch at which the runtime would stop. Bytes are those of one bank."""
+    """An allocation, a launch or a config at which the runtime would stop.
+
+    Bytes are those of one bank.
+    """
 
     op: str
     memory: str | None = None
     error: str
+    rule: str | None = None
+    """The runtime's assertion that an illegal config breaks."""
     needed_bytes: int | None = None
     available_bytes: int | None = None
     message: str
     change: str | None = None
     """The smallest change that was found to get past it."""
+
+
+def reject_config(op: str, rule: str, message: str) -> Failure:
+    """Return the failure of a config that breaks one of the runtime's assertions."""
+    return Failure(op=op, error=ILLEGAL_CONFIG, rule=rule, message=message)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

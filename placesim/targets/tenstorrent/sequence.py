@@ -9,7 +9,6 @@ from placesim.lowering.sequences import KernelSequence, Launch
 from placesim.memory.liveness import find_live_ranges
 from placesim.targets.tenstorrent import streaming
 from placesim.targets.tenstorrent.channels_last import LayoutTransform
-from placesim.targets.tenstorrent.conv import Conv
 from placesim.targets.tenstorrent.counters import TensixCounters, Transfer
 from placesim.targets.tenstorrent.knobs import format_memory_config
 from placesim.targets.tenstorrent.matmul import Matmul, Program
@@ -62,7 +61,8 @@ class TtnnSequence(KernelSequence):
     """Whether the next kernels convert between two ops, and are not the op's own."""
     is_conv: bool = False
     is_on_host: bool = False
-    program_config: Program | Conv | None = None
+    program_config: tuple[object, ...] | None = None
+    """The main kernel's program, as its family's NamedTuple, such as a `Program` or a `Conv`."""
     matmul: Matmul | None = None
     slicing: tuple[str, int] | None = None
     """The axis along which a conv is cut, and the number of slices."""
