@@ -71,8 +71,8 @@ Overrides = Annotated[
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Change weights, activations or fidelity, as in weights=int8, or a figure that "
-        "`placesim hw NAME` lists. Repeatable.",
+        help="Change weights, activations, fidelity or kv_cache, as in weights=int8 or "
+        "'weights:*mlp*=int4', or a figure that `placesim hw NAME` lists. Repeatable.",
     ),
 ]
 Kernels = Annotated[

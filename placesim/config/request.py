@@ -19,6 +19,7 @@ from placesim.lowering.placement import OPTIMAL
 from placesim.lowering.runtime_options import COMPUTE_UNITS
 from placesim.names import match_name
 from placesim.passes.pins import split_pins
+from placesim.passes.precision import list_op_precisions
 
 PIN = "pin:"
 OPTIONS = ("hw", "policy", "compute_units", "kernels")
@@ -88,8 +89,9 @@ class Request:
         """Return a scenario like this one, with some settings changed. None takes one back.
 
         A key is a dimension, such as `batch`, `seq` or 'INPUT.AXIS'; `weights`, `activations` or
-        `fidelity`; a figure of the profile, such as 'rules.clock_ghz'; `hw`, `policy`,
-        `compute_units`, `kernels` or `name`; or 'pin:PATTERN'.
+        `fidelity`, for all ops or as 'weights:PATTERN' for some; `kv_cache`; a figure of the
+        profile, such as 'rules.clock_ghz'; `hw`, `policy`, `compute_units`, `kernels` or `name`;
+        or 'pin:PATTERN'.
         """
         tables: dict[str, Any] = {
             key: {**getattr(self, key)} for key in ("dims", "overrides", "pins")
@@ -124,6 +126,11 @@ class Request:
     def is_multi_device(self) -> bool:
         """Whether it is of a task graph or on a system, and not on one chip."""
         return bool(self.graph.costs) or is_system(self.chip)
+
+    @property
+    def names_ops(self) -> bool:
+        """Whether a pin or a precision is for some ops only."""
+        return bool(self.pins) or any(list_op_precisions(self.overrides))
 
     @property
     def placement_pins(self) -> dict[str, str]:

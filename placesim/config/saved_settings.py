@@ -11,7 +11,7 @@ from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.settings import Settings
 from placesim.lowering.runtime_options import RuntimeOptions
 from placesim.passes.pins import split_pins
-from placesim.passes.precision import Precision
+from placesim.passes.precision import Precision, is_precision_key
 from placesim.targets import load_target
 
 
@@ -25,7 +25,11 @@ def portable_settings(saved: Settings, hw: str | Path) -> Settings:
     if hardware_name(hw) == saved.hardware:
         return saved
     if is_system(hw):
-        types = {k: v for k, v in saved.overrides.items() if k in ("weights", "activations")}
+        types = {
+            key: value
+            for key, value in saved.overrides.items()
+            if is_precision_key(key) and not key.startswith("fidelity")
+        }
         return Settings(hardware=saved.hardware, family=saved.family, overrides=types)
     target = load_target(hw)
     options, is_related = target.options, target.profile.family == saved.family
@@ -62,8 +66,7 @@ def describe_replay(graph: Graph, hw: str | Path, family: str) -> Iterator[Diagn
 
 def _has_precision(options: RuntimeOptions, key: str, value: object) -> bool:
     try:
-        return key in Precision._fields and bool(
-            getattr(options.own(Precision.of({key: value})), key)
-        )
+        name = key.partition(":")[0]
+        return is_precision_key(key) and any(options.own(Precision.of({name: value})))
     except PlacesimError:
         return False

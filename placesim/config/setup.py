@@ -18,7 +18,8 @@ from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.kernel_catalog import Catalog
 from placesim.lowering import porting
 from placesim.lowering.target import Target
-from placesim.passes.precision import Precision
+from placesim.passes.pins import match_ops
+from placesim.passes.precision import Precision, is_precision_key, list_op_precisions, with_kv_cache
 from placesim.targets import target_of
 
 
@@ -48,6 +49,13 @@ class Setup:
         return CostModel(self.target)
 
     @cached_property
+    def op_precisions(self) -> list[tuple[str, str, Precision]]:
+        """Each setting for some ops: its key, its pattern, and its precision on this chip."""
+        own = self.target.options.own
+        settings = list_op_precisions(self.overrides)
+        return [(key, pattern, own(asked)) for key, pattern, asked in settings]
+
+    @cached_property
     def lowering_key(self) -> Hashable:
         """A key that is equal for setups that differ only in rates, and so lower a graph alike."""
         is_rate = self.target.options.is_rate
@@ -66,27 +74,37 @@ class Setup:
     @property
     def is_stock(self) -> bool:
         """Whether a model runs here just as it does on the stock chip."""
-        is_changed = any(self.precision) or self.kernels
+        is_changed = any(self.precision) or self.op_precisions or self.kernels
         return not is_changed and _behaviour(self.profile) == _behaviour(self.stock.profile)
 
     def port(self, graph: Graph) -> Graph:
         """Return the graph as this chip is to run it, at the user's precision."""
         graph = porting.port(graph, self.target)
-        if not any(self.precision):
+        if not (any(self.precision) or self.op_precisions):
             return graph
         if not graph.has_shapes:
             raise PlacesimError(f"another precision needs shapes. {graph.shapes_from}")
-        return self.target.options.at_precision(graph, self.precision)
+        options = self.target.options
+        graph = options.at_precision(graph, self.precision)
+        for key, pattern, wanted in self.op_precisions:
+            ops = set(match_ops(graph, pattern, flag=f"--set {key.partition(':')[0]} for"))
+            with located(f"--set {key}"):
+                graph = options.ops_at_precision(graph, wanted, ops)
+        return with_kv_cache(graph, dtype) if (dtype := self.precision.kv_cache) else graph
 
     def diagnose(self) -> Iterator[Diagnostic]:
         """Yield what was changed, and what was asked for in vain."""
         asked = Precision.of(self.overrides)
-        if figures := {k: v for k, v in self.overrides.items() if k not in asked._fields}:
+        if figures := {k: v for k, v in self.overrides.items() if not is_precision_key(k)}:
             yield note("profile_changed", figures=figures)
         if any(self.precision):
             remarks = list(self.target.options.remarks(self.precision))
             yield note("precision_changed", asked=asked, used=self.precision, remarks=remarks)
-        if asked.fidelity and not self.precision.fidelity:
+        if used := {
+            key: "".join(filter(None, own)) for key, _, own in self.op_precisions if any(own)
+        }:
+            yield note("op_precisions", used=used)
+        if len(used) < len(self.op_precisions) or (asked.fidelity and not self.precision.fidelity):
             yield warning("no_fidelity", chip=self.profile.name)
 
 
@@ -96,7 +114,7 @@ def set_up(
     """Load and check everything but the model. `kernels` are configs, or the path of some."""
     shipped = load_profile(hw)
     _check_keys(shipped, overrides)
-    figures = {key: value for key, value in overrides.items() if key not in Precision._fields}
+    figures = {key: value for key, value in overrides.items() if not is_precision_key(key)}
     target = _make_target(hw, shipped, figures)
     precision = target.options.own(Precision.of(overrides))
     if implied := target.options.figures(precision):
@@ -129,9 +147,9 @@ def _add_kernel_configs(
 def _check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:
     """Refuse a key that is neither a figure nor a precision."""
     for key in overrides:
-        if key not in profile.figures and key not in (
-            known := [*Precision._fields, *keys_of(profile)]
-        ):
+        if key in profile.figures or is_precision_key(key):
+            continue
+        if key not in (known := [*Precision._fields, *keys_of(profile)]):
             raise PlacesimError(f"--set: {unknown_name('key', key, known)}")
 
 

@@ -1,11 +1,12 @@
 """What a user of a runtime can change. A family overrides what is not as on a plain roofline."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple
 
+from placesim.errors import PlacesimError
 from placesim.hardware import Profile
 from placesim.ir import Graph
 from placesim.ir.diagnostics import Diagnostic, note
@@ -64,6 +65,7 @@ class RuntimeOptions:
         return Precision(
             precision.nearest("weights", asked.weights, self.weights),
             precision.nearest("activations", asked.activations, self.activations),
+            kv_cache=precision.nearest("kv_cache", asked.kv_cache, self.activations),
         )
 
     def figures(self, wanted: Precision) -> Mapping[str, Any]:
@@ -77,15 +79,22 @@ class RuntimeOptions:
             graph = precision.narrow_floats(graph)
         elif wanted.activations:
             graph = precision.with_floats(graph, wanted.activations)
-        if (name := wanted.weights) in precision.FLOATS:
-            graph = precision.with_weights(
-                graph, partial(replace, dtype=name, compression=None), *_WEIGHTED
-            )
-        elif name:
-            graph = precision.with_weights(
-                graph, partial(precision.compressed, name=name), *_WEIGHTED
-            )
-        return graph
+        return self.with_weights(graph, wanted.weights) if wanted.weights else graph
+
+    def ops_at_precision(self, graph: Graph, wanted: Precision, ops: Collection[str]) -> Graph:
+        """Give some ops their own type of weights or of results, whatever the others have."""
+        if wanted.activations in precision.QUANTISED:
+            raise PlacesimError("the results of single ops can only be floats")
+        if wanted.activations:
+            graph = precision.with_results(graph, wanted.activations, ops)
+        return self.with_weights(graph, wanted.weights, ops) if wanted.weights else graph
+
+    def with_weights(self, graph: Graph, dtype: str, among: Collection[str] | None = None) -> Graph:
+        """Return the graph with the weights of all ops, or of those `among` some, in a type."""
+        change = partial(precision.compressed, name=dtype)
+        if dtype in precision.FLOATS:
+            change = partial(replace, dtype=dtype, compression=None)
+        return precision.with_weights(graph, change, *_WEIGHTED, among=among)
 
     def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
         """Yield what the cost model leaves out at this precision."""

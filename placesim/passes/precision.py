@@ -1,7 +1,7 @@
 """A graph at another precision, in words that hold for every chip."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from placesim.ir import Compression, Graph, Op, Tensor
 from placesim.ir.diagnostics import warning
 from placesim.ir.rewriting import add_diagnostics, drop_idle_cast, map_tensors
 from placesim.names import by_name
+from placesim.passes.caches import find_kv_caches, follow_moves
 from placesim.passes.operand_order import move_bias_last
 
 BITS = by_name(
@@ -30,6 +31,7 @@ _WIDE_FLOATS = ("fp32", "fp64")
 # The defaults of coremltools.optimize: its weight_threshold, and its block_size.
 _LEAST_COMPRESSED, _BLOCK = 2048, 32
 _SCALE_BYTES = 2
+_OF_OPS = ("weights", "activations", "fidelity")
 
 
 class Precision(NamedTuple):
@@ -38,11 +40,26 @@ class Precision(NamedTuple):
     weights: str | None = None
     activations: str | None = None
     fidelity: str | None = None
+    kv_cache: str | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Precision":
-        """Return the precision that some settings ask for, ignoring their other keys."""
+        """Return the precision that some settings ask of the whole model."""
         return cls(**{key: str(settings[key]) for key in cls._fields if key in settings})
+
+
+def is_precision_key(key: str) -> bool:
+    """Return whether a setting is a precision: of the model, or of some ops as 'weights:*mlp*'."""
+    name, _, pattern = key.partition(":")
+    return key in Precision._fields or bool(pattern and name in _OF_OPS)
+
+
+def list_op_precisions(settings: Mapping[str, Any]) -> Iterator[tuple[str, str, Precision]]:
+    """Yield the key, the pattern of ops and the precision of each setting that is for some ops."""
+    for key, value in settings.items():
+        name, _, pattern = key.partition(":")
+        if pattern and name in _OF_OPS:
+            yield key, pattern, Precision.of({name: value})
 
 
 def nearest(key: str, asked: str | None, own: Sequence[str]) -> str | None:
@@ -68,18 +85,18 @@ def weight_of(op: Op, is_alone: bool) -> Tensor | None:
     return tensor if tensor.constant or (is_alone and is_lone) else None
 
 
-def _weight_names(graph: Graph, *kinds: str) -> set[str]:
-    """Return the names of the matrices that are the weights of ops of these kinds.
+def _weight_names(graph: Graph, kinds: Collection[str], among: Container[str] | None) -> set[str]:
+    """Return the names of the matrices that are the weights of all or some ops of these kinds.
 
     A table of integers that a gather reads holds indices, so it is not among them.
     """
     is_alone = graph.is_op_table
-    ops = [op for op in graph.ops if op.kind in kinds]
+    ops = [op for op in graph.ops if op.kind in kinds and (among is None or op.name in among)]
     operands = [weight_of(op, is_alone) for op in ops if op.kind != "gather"]
     operands += (each for op in ops if op.kind == "recurrent" for each in _cell_weights(op))
     tables = (op.inputs[0] for op in ops if op.kind == "gather" and op.inputs[0].constant)
     found = [each for each in operands if each and (is_float(each) or each.dtype in QUANTISED)]
-    found += filter(is_float, (*tables, *graph.parameters))
+    found += filter(is_float, (*tables, *(graph.parameters if among is None else ())))
     return {each.name for each in found if len(each.shape) > 1}
 
 
@@ -90,9 +107,19 @@ def _cell_weights(op: Op) -> Iterator[Tensor]:
             yield tensor
 
 
-def with_weights(graph: Graph, change: Callable[[Tensor], Tensor], *kinds: str) -> Graph:
-    """Apply a change to the weights of the ops of these kinds, or warn that there are none."""
-    if not (names := _weight_names(graph, *kinds)):
+def with_weights(
+    graph: Graph,
+    change: Callable[[Tensor], Tensor],
+    *kinds: str,
+    among: Container[str] | None = None,
+) -> Graph:
+    """Change the weights of the ops of these kinds, or of those `among` some names.
+
+    If the model has none, warn. If the ops that were named have none, raise.
+    """
+    if not (names := _weight_names(graph, kinds, among)):
+        if among is not None:
+            raise PlacesimError("none of the ops that it matches has weights")
         return add_diagnostics(graph, warning("no_weights"))
     return map_tensors(graph, lambda tensor, _: change(tensor) if tensor.name in names else tensor)
 
@@ -104,6 +131,20 @@ def with_floats(graph: Graph, dtype: str, only: Callable[[Tensor], object] = boo
         lambda each, _: replace(each, dtype=dtype) if is_float(each) and only(each) else each,
         drop_idle_cast,
     )
+
+
+def with_results(graph: Graph, dtype: str, ops: Container[str]) -> Graph:
+    """Return the graph with the floats that some ops write, and moves of those, in another type."""
+    written = [each.name for op in graph.ops if op.name in ops for each in op.outputs]
+    names = follow_moves(graph.ops, written)
+    return with_floats(graph, dtype, lambda each: each.name in names)
+
+
+def with_kv_cache(graph: Graph, dtype: str) -> Graph:
+    """Return the graph with its keys and values cached in another type, or warn of no cache."""
+    if not (names := find_kv_caches(graph)):
+        return add_diagnostics(graph, warning("no_kv_cache"))
+    return with_floats(graph, dtype, lambda each: each.name in names)
 
 
 def narrow_floats(graph: Graph) -> Graph:

@@ -19,7 +19,7 @@ from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.loading.sizing import at_sizes
 from placesim.on_demand import evolve
 from placesim.passes.pins import keep_choices
-from placesim.passes.precision import Precision
+from placesim.passes.precision import is_precision_key
 from placesim.pipeline import Pipeline, Run
 from placesim.report.messages import word_all
 from placesim.schedule.workload import Route, Workload
@@ -105,7 +105,7 @@ def _own_figures(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _set_up_members(
     hw: str | Path, system: System, overrides: Mapping[str, Any]
 ) -> dict[str, Setup]:
-    shared = {key: value for key, value in overrides.items() if key in Precision._fields}
+    shared = {key: value for key, value in overrides.items() if is_precision_key(key)}
     for key in overrides.keys() - shared.keys() - _own_figures(overrides).keys():
         if key.partition(".")[0] not in system.members:
             raise PlacesimError(

@@ -19,7 +19,7 @@ from placesim.hardware import load_profile
 from placesim.hardware.loader import keys_of
 from placesim.ir.diagnostics import Diagnostic, warning
 from placesim.loading.sizing import list_dims
-from placesim.passes.precision import Precision
+from placesim.passes.precision import Precision, is_precision_key
 from placesim.report.messages import word_all
 from placesim.results.plain_data import as_dict
 from placesim.results.sweep import Sweep, mark_pareto_front
@@ -121,7 +121,7 @@ def expand_grid(base: Request, vary: Mapping[str, Sequence[Any]]) -> list[dict[s
     known = [*list_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
     known += (key for profile in chips for key in keys_of(profile))
     for key in (*vary, *base.overrides):
-        if key not in known and not key.startswith("pin:"):
+        if key not in known and not (key.startswith("pin:") or is_precision_key(key)):
             flag = "--vary" if key in vary else "--set"
             raise PlacesimError(f"{flag}: {unknown_name('key', key, dict.fromkeys(known))}")
     return [dict(zip(vary, values, strict=True)) for values in product(*vary.values())]

@@ -116,6 +116,10 @@ MESSAGES: dict[str, Message] = {
         "change them are free."
     ),
     "no_weights": "--set weights changes nothing, as the file marks no op's operand as weights.",
+    "no_kv_cache": "--set kv_cache changes nothing, as the model caches no keys and values.",
+    "op_precisions": lambda used: (
+        f"Some ops have their own precision: {', '.join(map('='.join, used.items()))}."
+    ),
     # Placement
     "pin_refused": lambda ops, pin, reason: (
         f"Ignored {pin} for {pluralise(len(ops), 'op')}: {reason}."

@@ -1,18 +1,16 @@
 """The words of Tenstorrent's notes, warnings and remedies."""
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from placesim.formatting import format_shape, pluralise
 from placesim.ir.diagnostics import Message
 
 
-def _word_dtypes(dtypes: Collection[str], unpacks: bool, activations: str, weights: str) -> str:
-    names = sorted([*dtypes, "compressed weights"] if unpacks else dtypes)
-    return (
-        f"The model's types ({', '.join(names)}) become {activations}, and its weights {weights} "
-        "(rules.activation_dtype, rules.weight_dtype)."
-    )
+def _word_dtypes(changes: Mapping[str, str], unpacks: bool) -> str:
+    parts = [f"{old} becomes {new}" for old, new in sorted(changes.items())]
+    parts += ["compressed weights are unpacked"] if unpacks else []
+    return f"The model's types change on this chip: {', and '.join(parts)}."
 
 
 def _word_layout_audit(total: int, agreeing: int, older: int, left_over: int) -> str:

@@ -1,6 +1,6 @@
 """What CANN leaves to its user beside tilings: dtypes, quantising, graph mode and formats."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,12 +39,12 @@ class CannOptions(RuntimeOptions):
     def own(self, asked: Precision) -> Precision:
         """Return a precision in the chip's own types, with fp16 for one that it lacks."""
         lacking = self.profile.rules["lacking_dtypes"]
-        weights, activations = (
-            "fp16" if each in lacking else each for each in super().own(asked)[:2]
+        weights, activations, _, kv_cache = (
+            "fp16" if each in lacking else each for each in super().own(asked)
         )
         if activations == "int8" and weights not in (None, "int8"):
             raise PlacesimError("--set activations=int8: the weights must then be int8 too")
-        return Precision("int8" if activations == "int8" else weights, activations)
+        return Precision("int8" if activations == "int8" else weights, activations, None, kv_cache)
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
         """Apply a precision. What CANN cannot hold in 8 bits or fewer is held in 16."""
@@ -53,17 +53,24 @@ class CannOptions(RuntimeOptions):
             graph = quantise_inputs(precision.narrow_floats(graph), fuses=fuses)
         elif wanted.activations:
             graph = precision.with_floats(graph, wanted.activations)
-        if not (dtype := wanted.weights):
-            return graph
-        kinds = {"matmul", "gather"} | ({"conv"} if wanted.activations == "int8" else set())
-        as_floats = {each.name for op in graph.ops if op.kind not in kinds for each in op.inputs}
+        return self.with_weights(graph, wanted.weights) if wanted.weights else graph
+
+    def with_weights(self, graph: Graph, dtype: str, among: Collection[str] | None = None) -> Graph:
+        """Return the graph with weights in a type. A conv of floats cannot take quantised ones."""
+        as_floats = {
+            each.name
+            for op in graph.ops
+            if op.kind not in ("matmul", "gather")
+            and not (op.kind == "conv" and op.inputs and op.inputs[0].dtype == "int8")
+            for each in op.inputs
+        }
 
         def convert(weight: Tensor) -> Tensor:
             if dtype in precision.QUANTISED and weight.name in as_floats:
                 return precision.narrow_float(weight)
             return replace(weight, dtype=dtype, compression=None)
 
-        return precision.with_weights(graph, convert, "matmul", "conv", "recurrent")
+        return precision.with_weights(graph, convert, "matmul", "conv", "recurrent", among=among)
 
     def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
         """Yield which tensors are narrow. The fit has no timing of narrow weights alone."""

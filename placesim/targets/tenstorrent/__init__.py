@@ -117,7 +117,7 @@ class Tenstorrent(TunableTarget):
     def describe(
         self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
     ) -> Iterator[Node]:
-        return signatures.describe(self.chip, self.rules.weight_dtype, graph, groups)
+        return signatures.describe(self.chip, dtypes.choose_weight_dtype(self.rules), graph, groups)
 
     def input_layouts(self, graph: Graph) -> dict[str, TensorSpec]:
         return {each.name: storage.read_spec(each, self.chip) for each in graph.inputs}
@@ -170,8 +170,8 @@ class Tenstorrent(TunableTarget):
             return tensor.stored_bytes
         is_conv = len(tensor.shape) > 2 and tensor.shape[-1] < TILE and tensor.shape[0] > 1
         shape = (tensor.elements // tensor.shape[0], tensor.shape[0]) if is_conv else tensor.shape
-        is_cast = len(shape) > 1 and tensor.dtype == self.rules.activation_dtype
-        return TensorSpec(shape, self.rules.weight_dtype if is_cast else tensor.dtype).size_bytes
+        dtype = dtypes.cast_weight(None, tensor, dtypes.choose_weight_dtype(self.rules))
+        return TensorSpec(shape, dtype if len(shape) > 1 else tensor.dtype).size_bytes
 
     def host_link(self, to_host: bool) -> Link:
         """Return PCIe at the rate of large pages."""

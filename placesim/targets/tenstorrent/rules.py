@@ -25,6 +25,7 @@ Grid = tuple[int, int]
 """Rows and columns, as MLIR prints them. A user writes columns first, as tt-metal does."""
 
 
+AS_WRITTEN = "as_written"
 BY_TT_MLIR, PLAIN, TUNED = "tt-mlir", "plain", "tuned"
 """The ways from a framework's graph to TT-NN: the compiler, a plain port, or a tuned one."""
 
@@ -94,8 +95,8 @@ class Rules(Record):
     untraced_launch_ms: Milliseconds
     matmul_fidelity: Fidelity
     conv_fidelity: Fidelity
-    activation_dtype: Literal["bf16", "fp32", "bfp8_b"]
-    weight_dtype: Literal["bf16", "fp32", "bfp8_b", "bfp4_b"]
+    activation_dtype: Literal["as_written", "bf16", "fp32", "bfp8_b"]
+    weight_dtype: Literal["as_written", "bf16", "fp32", "bfp8_b", "bfp4_b"]
     unsupported_ops: list[str]
 
     _are_known = field_validator("unsupported_ops")(checked_names)

@@ -1,7 +1,7 @@
 """What TT-NN leaves to its user beside layouts: dtypes, math fidelity and tracing."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, RuntimeOpti
 from placesim.on_demand import evolve
 from placesim.passes import precision
 from placesim.passes.precision import Precision
-from placesim.targets.tenstorrent.rules import FIDELITIES, parse_fidelity
+from placesim.targets.tenstorrent.dtypes import WEIGHT_DTYPE, cast_weight, choose_weight_dtype
+from placesim.targets.tenstorrent.rules import AS_WRITTEN, FIDELITIES, Rules, parse_fidelity
 
 _FIGURES = {
     "weights": ("rules.weight_dtype",),
@@ -50,20 +51,19 @@ class Ttnn(RuntimeOptions):
         """Return a precision in the chip's own types, with its fidelity as TT-NN spells it."""
         if asked.fidelity is not None and not parse_fidelity(asked.fidelity):
             raise PlacesimError(f"--set: {unknown_name('fidelity', asked.fidelity, FIDELITIES)}")
-        return super().own(asked)._replace(fidelity=parse_fidelity(asked.fidelity))
+        kv_cache = precision.nearest("kv_cache", asked.kv_cache, self.weights)
+        own = super().own(asked._replace(kv_cache=None))
+        return own._replace(fidelity=parse_fidelity(asked.fidelity), kv_cache=kv_cache)
 
     def figures(self, wanted: Precision) -> Mapping[str, Any]:
         """Return the profile's values for a precision, which hold where a file records none."""
-        pairs = wanted._asdict().items()
-        return {key: value for name, value in pairs if value for key in _FIGURES[name]}
+        values = wanted._asdict()
+        return {key: values[name] for name in _FIGURES if values[name] for key in _FIGURES[name]}
 
     def at_precision(self, graph: Graph, wanted: Precision) -> Graph:
         """Replace the precision that a file recorded. Only tiled tensors can be block floats."""
         if wanted.fidelity:
-            graph = map_ops(graph, lambda op: [_drop_fidelity(op)])
-        if wanted.fidelity and graph.choices:
-            saved = {name: replace(each, fidelity=None) for name, each in graph.choices.ops.items()}
-            graph = evolve(graph, choices=replace(graph.choices, ops=saved))
+            graph = _drop_saved_fidelities(map_ops(graph, lambda op: [_drop_fidelity(op)]))
         if wanted.activations and graph.is_laid_out:
             is_alone = graph.is_op_table
             kept = {each.name for op in graph.ops if (each := precision.weight_of(op, is_alone))}
@@ -72,19 +72,38 @@ class Ttnn(RuntimeOptions):
                 wanted.activations,
                 lambda each: each.layout and each.layout.block and each.name not in kept,
             )
-        if not (dtype := wanted.weights):
-            return graph
+        return self.with_weights(graph, wanted.weights) if wanted.weights else graph
+
+    def ops_at_precision(self, graph: Graph, wanted: Precision, ops: Collection[str]) -> Graph:
+        """Give some ops their own types or fidelity, which their attributes then hold."""
+        attrs = {"math_fidelity": wanted.fidelity, WEIGHT_DTYPE: wanted.weights}
+        own = {key: value for key, value in attrs.items() if value}
+
+        def mark(op: Op) -> list[Op]:
+            return [replace(op, attrs={**op.attrs, **own}) if op.dims and op.name in ops else op]
+
+        if wanted.fidelity:
+            graph = _drop_saved_fidelities(graph, ops)
+        return super().ops_at_precision(map_ops(graph, mark), wanted, ops)
+
+    def with_weights(self, graph: Graph, dtype: str, among: Collection[str] | None = None) -> Graph:
+        """Retype recorded and quantised weights. A framework's floats are cast as it is lowered."""
 
         def convert(weight: Tensor) -> Tensor:
-            # Lowering gives a framework's float weights the profile's type.
             is_recorded = graph.is_laid_out or weight.dtype in precision.QUANTISED
             return replace(weight, dtype=dtype) if is_recorded else weight
 
-        return precision.with_weights(graph, convert, "conv", "matmul")
+        return precision.with_weights(graph, convert, "conv", "matmul", among=among)
 
     def remarks(self, wanted: Precision) -> Iterator[Diagnostic]:
         """Yield nothing, as the cost model covers weights, activations and fidelity."""
         return iter(())
+
+    def usual(self, graph: Graph) -> Mapping[str, Any]:
+        """Return bf16 for a framework's wider model, as tt-mlir keeps the types as written."""
+        is_kept = self.profile.rules["activation_dtype"] == AS_WRITTEN and not graph.is_laid_out
+        is_wide = precision.mainly(graph)[0] in ("fp32", "fp64")
+        return {"activations": "bf16"} if is_kept and is_wide and not graph.recording else {}
 
     def precision_of(self, graph: Graph) -> str | None:
         """Name a graph's types and fidelity, as in 'bf16, weights bfp8_b, HiFi2'."""
@@ -97,9 +116,11 @@ class Ttnn(RuntimeOptions):
         return "kernels only" if _is_trace(graph) else str(self.profile.rules["dispatch"])
 
     def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
-        """Yield tracing, the next narrower weights, and the next lower fidelity."""
+        """Yield tracing, bf16, the next narrower weights, and the next lower fidelity."""
         if self.profile.rules["dispatch"] == "untraced" and not _is_trace(graph):
             yield Lever("Capture the run as a trace", {"rules.dispatch": "traced"})
+        if usual := self.usual(graph):
+            yield Lever("Convert the model to bf16", usual, CHECK_ACCURACY)
         weights, fidelity = self._find_weight_dtype(graph), self._find_fidelity(graph)
         if weights and (bits := precision.BITS.get(weights, 0)) > 4:
             narrower = "bfp8_b" if bits > 8 else "bfp4_b"
@@ -110,9 +131,16 @@ class Ttnn(RuntimeOptions):
             yield Lever(change, {"fidelity": lower}, CHECK_ACCURACY)
 
     def _find_weight_dtype(self, graph: Graph) -> str | None:
-        own = precision.mainly(graph)[1]
-        is_set = own in precision.FLOATS and not graph.is_laid_out
-        return str(self.profile.rules["weight_dtype"]) if is_set else own
+        """Return the type in which most of the weights' values are held."""
+        elements, usual = (
+            Counter[str](),
+            choose_weight_dtype(Rules.model_validate(self.profile.rules)),
+        )
+        for op, count in zip(graph.ops, graph.counts, strict=True):
+            if weight := precision.weight_of(op, graph.is_op_table):
+                dtype = weight.dtype if graph.is_laid_out else cast_weight(op, weight, usual)
+                elements[dtype] += weight.elements * count
+        return max(elements, key=elements.__getitem__, default=None)
 
     def _find_fidelity(self, graph: Graph) -> str | None:
         """Return the fidelity of most of the multiply-accumulates."""
@@ -130,6 +158,16 @@ def _drop_fidelity(op: Op) -> Op:
     if "math_fidelity" not in op.attrs:
         return op
     return replace(op, attrs={k: v for k, v in op.attrs.items() if k != "math_fidelity"})
+
+
+def _drop_saved_fidelities(graph: Graph, among: Collection[str] | None = None) -> Graph:
+    if not graph.choices:
+        return graph
+    saved = {
+        name: replace(each, fidelity=None) if among is None or name in among else each
+        for name, each in graph.choices.ops.items()
+    }
+    return evolve(graph, choices=replace(graph.choices, ops=saved))
 
 
 def _is_trace(graph: Graph) -> bool:

@@ -14,6 +14,7 @@ from placesim.lowering.program import Node
 from placesim.passes.fusion import FusionGroup
 from placesim.targets.tenstorrent import channels_last, storage
 from placesim.targets.tenstorrent.channels_last import LayoutTransform, TensorFormat
+from placesim.targets.tenstorrent.dtypes import cast_weight
 from placesim.targets.tenstorrent.graph_passes import is_padded_by_halos
 from placesim.targets.tenstorrent.rules import HOST, MOST_CORES_A_SIDE, Chip, parse_fidelity
 from placesim.targets.tenstorrent.sliding_window import Window, read_window
@@ -233,8 +234,8 @@ def _describe_operand(
         is_table = op.kind == "gather" and mode == FREE and tensor.constant
         spec = spec.in_rows() if is_table else spec
     elif op.kind in ("conv", "matmul"):
-        if at == 1 and mode == FREE and is_fixed and tensor.dtype[0] in "bf":
-            spec = TensorSpec(spec.shape, weight_dtype)
+        if at == 1 and mode == FREE and is_fixed:
+            spec = TensorSpec(spec.shape, cast_weight(op, tensor, weight_dtype))
         if window and mode != TRACED:
             shape = window.weight_shape if at == 1 else (1, window.out_channels)
             return Operand(TensorSpec(shape, spec.dtype), is_fixed=True)
