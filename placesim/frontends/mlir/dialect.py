@@ -56,6 +56,8 @@ class Node:
     """The roles of its inputs, where they are not its operator's usual ones."""
     producers: Mapping[str, Op] = field(default_factory=dict)
     """The earlier ops of its file, by the names of their results."""
+    mesh: tuple[int, ...] = ()
+    """The rows and columns of chips that its file is for, if that says."""
 
     @property
     def base_name(self) -> str:

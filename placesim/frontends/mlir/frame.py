@@ -301,7 +301,9 @@ class Frame:
         inputs += [each for each in captured if isinstance(each, Tensor)]
         name = outputs[0].name if outputs else f"{self.prefix}line {statement.line}"
         attrs = attributes.parse(statement.head + region.rpartition("\n")[2])
-        node = Node(name, statement.op, inputs, outputs, attrs, statement.text)
+        node = Node(
+            name, statement.op, inputs, outputs, attrs, statement.text, mesh=self.program.mesh
+        )
         node.aliases, node.producers = self.program.module.aliases, self.program.producers
         dialect.describe(node)
         if not (node.inputs or node.outputs):

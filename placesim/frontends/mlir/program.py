@@ -42,6 +42,8 @@ class Program(Builder):
         """Empty tensors, which some dialects pass to an op as the place for its result."""
         self.producers: dict[str, Op] = {}
         """The ops of Tenstorrent's and XLA's dialects, by the names of their results."""
+        self.mesh: tuple[int, ...] = ()
+        """The rows and columns of chips that a file in one of Tenstorrent's dialects is for."""
         self._calls: Counter[str] = Counter()
         self._states: set[Tensor] = set()
         self._globals: dict[str, Tensor | None] = {}

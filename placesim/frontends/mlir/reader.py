@@ -21,6 +21,8 @@ def read(source: Source) -> Graph:
     dialect = functions.identify_dialect(module)
     entry, unread = functions.choose_entry_point(module, source.model)
     program = Program(module, source.dims)
+    if dialect in ("ttir", "ttnn"):
+        program.mesh = tenstorrent.read_mesh(source.text)
     returned = _run(program, entry) if entry else None
     program.warnings += unread
     if module.repeated:

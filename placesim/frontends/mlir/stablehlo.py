@@ -96,6 +96,7 @@ _REDUCER = re.compile(r"hlo\.([a-z]+)\b")
 _AXES = r"\[([\w\s,]+)\]"
 _CONV_LAYOUT = re.compile(rf"{_AXES}\s*x\s*{_AXES}\s*->\s*{_AXES}")
 _RANGE = re.compile(r"(\d{1,18}):(\d{1,18})(?::(\d{1,18}))?(?=\s*[,\]])")
+_REPLICA_GROUPS = re.compile(r"replica_groups = dense<[^<>]*> : tensor<\d+x(\d{1,9})x")
 _ANNOTATIONS = (
     *("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "tt.mark_argument"),
     *("tt.sharding_constraint", "tt.weight_dtype_override"),
@@ -106,6 +107,8 @@ def describe(node: Node) -> None:
     """Fill in a node's operator and dimensions."""
     name, attrs = node.base_name, node.attrs
     node.operator = OPERATOR_OF.get(name)
+    if groups := _REPLICA_GROUPS.search(node.text):
+        attrs["group_size"] = int(groups[1])
     if node.operator == "conv":
         layout = _CONV_LAYOUT.search(node.text)
         describe_general_conv(node, _parse_orders(layout) if layout else read_axis_orders(node))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from placesim.errors import PlacesimError
-from placesim.frontends.mlir import fused_calls, tt_attention, tt_experts
+from placesim.frontends.mlir import fused_calls, tt_attention, tt_configs, tt_experts
 from placesim.frontends.mlir.attributes import integers
 from placesim.frontends.mlir.dialect import (
     Node,
@@ -15,6 +15,7 @@ from placesim.frontends.mlir.dialect import (
     infer_dot_dims,
     read_axis_orders,
 )
+from placesim.frontends.mlir.tt_configs import parse_matmul_program as parse_matmul_program
 from placesim.ir import ConvDims, Recording
 from placesim.ir.operators import bind_arguments, check_window, vocabulary
 from placesim.ir.shapes import BAD_ARGUMENTS, count_windows
@@ -99,15 +100,8 @@ OPERATOR_OF = vocabulary(
         softmax softsign sqrt square squeeze tan tanh topk transpose""",
 )
 _WAYS = ("depth", "height", "width")
-# By how the name of a matmul's program config goes on after "MatmulMultiCore".
-_PROGRAMS = {
-    "": "multi_core",
-    "reuse": "reuse",
-    "reusemulticast": "mcast_2d",
-    "reusemulticast1d": "mcast_in1",
-    "reusemulticastdramsharded": "dram_sharded",
-}
-_SLICING = re.compile(r"slice_config<(\w+), (\d{1,9})>")
+_GROUP_OPERATORS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
+_MESH = re.compile(r'(?:meshes<\[<"\w+" = |meshShape = |mesh_shape )(\d{1,4})x(\d{1,4})\b')
 _SYSTEM = re.compile(
     r"arch = <(wormhole|blackhole)\w*>, grid = (\d{1,3})x(\d{1,3}),"
     r".{0,999}?\bl1_unreserved_base = (\d{1,9})"
@@ -124,25 +118,22 @@ def read_recording(text: str) -> Recording:
     return Recording(family="tenstorrent", chip=found[1], setup=dict(setup))
 
 
-def parse_matmul_program(text: str) -> dict[str, str]:
-    """Return the attribute `program` if a text in MLIR or C++ has a matmul's program config."""
-    plain = re.sub("[_ ]", "", text.lower())
-    found = re.search(r"matmulmulticore(\w{0,40}?)programconfig", plain)
-    if not found or found[1] not in _PROGRAMS:
-        return {}
-    return {"program": "mcast_in0" if re.search("mcastin0=[1t]", plain) else _PROGRAMS[found[1]]}
+def read_mesh(text: str) -> tuple[int, ...]:
+    """Return the rows and columns of the mesh of chips that a file is for, or () if it has none."""
+    return tuple(map(int, found.groups())) if (found := _MESH.search(text)) else ()
 
 
 def describe(node: Node) -> None:
     """Fill in a node's operator and dimensions."""
     node.operator = OPERATOR_OF.get(node.base_name)
+    node.attrs |= tt_configs.read_configs(node.text, node.aliases)
     for side in ("kernel", "stride", "padding", "dilation"):
         # Older compilers give each axis an attribute of its own.
         height, width = (integers(node.attrs.pop(f"{side}_{way}", None)) for way in _WAYS[1:])
         if height and width:
             node.attrs["kernel_size" if side == "kernel" else side] = height + width
-    if node.operator == "matmul":
-        node.attrs |= parse_matmul_program(node.text)
+    if node.operator in _GROUP_OPERATORS or "cluster_axis" in node.attrs:
+        _count_group(node)
     if rule := _RULES.get(node.base_name) or _RULES.get(node.operator or ""):
         rule(node)
 
@@ -154,10 +145,18 @@ def _get_integer(node: Node, name: str, default: int | None = None) -> int:
     return found[0]
 
 
+def _count_group(node: Node) -> None:
+    """Give a collective its `group_size`: by its shapes if they tell, and else by the mesh."""
+    sizes = sorted(each.elements for each in (*node.inputs[:1], *node.outputs[:1]))
+    if node.operator in ("all_gather", "reduce_scatter") and len(sizes) == 2 and sizes[0]:
+        node.attrs["group_size"] = sizes[1] // sizes[0]
+    elif node.mesh:
+        axis = next(iter(integers(node.attrs.get("cluster_axis"))), None)
+        node.attrs["group_size"] = prod(node.mesh) if axis not in (0, 1) else node.mesh[axis]
+
+
 def _describe_conv(node: Node) -> None:
     transposed = node.operator == "conv_transpose"
-    if slicing := _SLICING.search(node.text):
-        node.attrs |= {"slice_type": slicing[1], "num_slices": int(slicing[2])}
     if "input_height" in node.attrs:
         node.dims = infer_flattened_conv_dims(node, transposed)
         return
