@@ -41,7 +41,16 @@ from placesim.targets.tenstorrent.counters import (
 from placesim.targets.tenstorrent.decompositions import DECOMPOSITIONS
 from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs
 from placesim.targets.tenstorrent.memory_replay import MemoryReplay
-from placesim.targets.tenstorrent.rules import HOST, TENSIX, Grid, Rules, format_grid, set_up_chip
+from placesim.targets.tenstorrent.rules import (
+    BY_TT_MLIR,
+    HOST,
+    TENSIX,
+    TUNED,
+    Grid,
+    Rules,
+    format_grid,
+    set_up_chip,
+)
 from placesim.targets.tenstorrent.runtime_options import Ttnn
 from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
@@ -186,6 +195,10 @@ class Tenstorrent(TunableTarget):
     @property
     def core_grid(self) -> Grid:
         return self.chip.grid
+
+    @property
+    def tuned_settings(self) -> dict[str, str]:
+        return {"rules.lowering": TUNED} if self.rules.lowering == BY_TT_MLIR else {}
 
     def default_layouts(self, signature: OpSignature) -> Sequence[TensorSpec]:
         return signature.outputs
