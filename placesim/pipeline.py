@@ -181,7 +181,7 @@ class Pipeline:
 
 def _can_fold(request: Request, setup: Setup) -> bool:
     """Return whether equal blocks run alike. Pins name single ops, and devices may overlap."""
-    return not (request.pins or setup.profile.runtime.concurrent or setup.profile.links)
+    return not (request.names_ops or setup.profile.runtime.concurrent or setup.profile.links)
 
 
 def _port(graph: Graph, setup: Setup) -> Graph:

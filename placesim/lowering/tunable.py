@@ -70,6 +70,8 @@ class TunableTarget(Target):
     """The memories that a config can overflow."""
     keeps_tensors_on_chip: ClassVar[bool] = False
     """Whether a result can stay on chip for later ops, so that options compete for room."""
+    code_changes: ClassVar[Mapping[str, str]] = {}
+    """What a user must write for each rewrite that only `tuned_settings` make."""
 
     @property
     @abstractmethod
@@ -80,6 +82,11 @@ class TunableTarget(Target):
     def core_grid(self) -> tuple[int, int] | None:
         """The rows and columns of the cores, where tensors can be sharded over them."""
         return None
+
+    @property
+    def tuned_settings(self) -> Mapping[str, str]:
+        """The settings that give a framework's graph as a person would write it for this chip."""
+        return {}
 
     @abstractmethod
     def default_layouts(self, signature: Any) -> Sequence[Hashable]:

@@ -49,6 +49,7 @@ def page(tiling: Tiling, top: int) -> RenderableType:
         table("lw", _list_headlines(tiling)),
         *uncounted(tiling.uncounted),
         *failures(tiling.failures),
+        *_render_rewrites(tiling),
         *_render_blocks(tiling, [each for each in folded if any(each is other for other in shown)]),
         *_summarise_rest(folded, shown),
         *_render_padding(tiling.tensors),
@@ -72,6 +73,12 @@ def _list_headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
         if tiling.default_fits is False:
             line.append("; as it is, it ").append_text(verdict(False))
         yield tiling.baseline.title(), line
+    if rewritten := sum(op.rewritten for op in tiling.ops):
+        gain_ms, ops = tiling.rewrites_saved_ms, pluralise(rewritten, "op")
+        rest_ms = default_ms - latency_ms - gain_ms
+        own = _format_saving(gain_ms, "saves", "adds") or "saves nothing"
+        rest = _format_saving(rest_ms, "; the layouts of the others save", "; the others add")
+        yield "Rewrites", f"rewriting and laying out {ops} {own}{rest}"
     if tiling.is_op_table:
         failing = sum(op.chosen.fits is False for op in tiling.ops)
         said = f"{failing:,} of the ops do not fit" if failing else "each op fits by itself"
@@ -79,6 +86,11 @@ def _list_headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
     if tiling.conversions:
         yield "Converts", conversions(tiling.conversions)
     yield from memory_lines(tiling.memory)
+
+
+def _render_rewrites(tiling: Tiling) -> Iterator[RenderableType]:
+    if rows := [(f"x{each.count:,}", each.change) for each in tiling.rewrites]:
+        yield section("Rewrites to make in the model's code", table("rw", rows))
 
 
 def _group_repeats(ops: Sequence[TiledOp]) -> list[Repeats]:
@@ -159,7 +171,9 @@ def _describe_output(op: TiledOp, out: StoredTensor | None) -> Iterator[str]:
 
 def _make_row(label: str, way: Alternative, style: str) -> tuple[Cell, ...]:
     choice = text(way.choice, style)
-    if not way.kernels and not way.duration_ms:
+    if not way.choice:
+        choice.append("no such op")
+    elif not way.kernels and not way.duration_ms:
         choice.append(", with nothing left to do")
     elif way.program and way.program not in way.choice:
         choice.append(f", which is {way.program} on {pluralise(way.cores or 1, 'core')}")

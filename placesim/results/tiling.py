@@ -1,5 +1,6 @@
 """What `tile` returns. docs/tiling.md describes each field, as a JSON key."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +43,17 @@ class TiledOp:
     default: Alternative
     runners_up: tuple[Alternative, ...] = ()
     saved_ms: float = 0.0
+    rewritten: bool = False
+    """Whether the default runs other ops in its place. `default` is then all of those together."""
+
+
+@dataclass(frozen=True, slots=True)
+class CodeChange:
+    """A rewrite of the graph that a plan needs, and that the default's compiler does not make."""
+
+    name: str
+    count: int
+    change: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
@@ -80,6 +92,11 @@ class Tiling(Table):
     complete: bool = True
     """Whether all work was counted. If not, both latencies are lower bounds."""
     uncounted: tuple[Uncounted, ...] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """What the search set beside the user's settings. The plan holds them."""
+    rewrites: tuple[CodeChange, ...] = ()
+    rewrites_saved_ms: float = 0.0
+    """The part of `saved_ms` that is in rewritten ops, with their layouts."""
 
     def __repr__(self) -> str:
         changed = pluralise(sum(op.verdict in ("changed", "pinned") for op in self.ops), "op")

@@ -1,6 +1,7 @@
 """`tile`: search a target's layouts and tilings, and simulate the result beside the default."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from placesim.api.tile import rows
 from placesim.config.request import Request
 from placesim.errors import PlacesimError, located
 from placesim.ir import Choice, Graph
+from placesim.ir.diagnostics import note
 from placesim.lowering.placement import resolve_pin
 from placesim.lowering.target import Target
-from placesim.lowering.tunable import TunableTarget
+from placesim.lowering.tunable import StoredTensor, TunableTarget
 from placesim.passes.pins import REWRITTEN, keep_choices
 from placesim.pipeline import Pipeline
 from placesim.report.messages import word, word_all
@@ -52,38 +54,18 @@ def tile(
 def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Tiling, Result]:
     """Return the outcome of the search, and the simulation of its plan."""
     pipeline, graph = pipeline or SearchingPipeline(), request.graph
-    setup, pins = pipeline.set_up(request), request.placement_pins
+    setup = pipeline.set_up(request)
     if not graph.has_shapes or not graph.ops:
         cause = "it has no ops" if graph.has_shapes else f"it has no shapes. {graph.shapes_from}"
         raise PlacesimError(f"{graph.name}: there is nothing to lay out, as {cause}")
-    target, is_tunable = setup.target, isinstance(setup.target, TunableTarget)
-    rewrites = [pattern for pattern, text in pins.items() if text == REWRITTEN]
-    others = {pattern: text for pattern, text in pins.items() if text != REWRITTEN}
-    moves = {k: v for k, v in others.items() if v in setup.profile.devices or not is_tunable}
-    configs = {pattern: text for pattern, text in others.items() if pattern not in moves}
-    unpinned = replace(request, pins=keep_choices(request.pins, [*moves, *rewrites]))
-    run = pipeline.run(unpinned, may_fold=False)
-    before = after = build_result(run)
-    plan, ported, choices, warnings = run.sized, run.graph, run.placement.choices, before.warnings
-    with located(plan.name):
-        if is_tunable:
-            found = rows.search(run, setup, _resolve_pins(ported, target, configs))
-        else:
-            found = rows.describe_defaults(before)
-        moved = {name: choices[name] for name in _resolve_pins(ported, target, moves)}
-    default_tensors = found.tensors
-    if found.choices:
-        pinned = pipeline.run(request, may_fold=False) if configs else run
-        default_tensors = rows.list_tensors(pinned)
-    if request.policy is not None:  # A replay has no policy, so it needs every op's device.
-        moved = dict(choices)
-    if found.choices or moved:
-        kept = {**ported.choices.ops, **ported.choices.added_ops} if ported.choices else {}
-        plan = with_choices(plan, setup.profile.family, {**kept, **moved, **found.choices})
-        kept_pins = keep_choices(request.pins, rewrites)
-        replay = replace(request.set(), graph=plan, dims={}, pins=kept_pins, policy=None)
-        after = build_result(pipeline.run(replay, may_fold=False))
-    warnings += (*after.warnings, *word_all(found.diagnostics, "warning"))
+    planner = _Planner(request, pipeline, setup.target)
+    before, ported = planner.before, planner.default.graph
+    settings = planner.choose_settings()
+    found, plan, after = planner.plan(settings)
+    if settings and not planner.configs and _is_worse(after, before):
+        found, plan, after = planner.plan(settings := {})
+    remarks = [*found.diagnostics, *([note("tile.tuned", settings=settings)] if settings else ())]
+    warnings = (*before.warnings, *after.warnings, *word_all(remarks, "warning"))
     tiling = Tiling(
         model=plan.name,
         hardware=setup.profile.name,
@@ -100,7 +82,7 @@ def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Til
         tie_fraction=found.tie,
         memory=after.memory,
         failures=after.failures,
-        notes=(*word_all(found.diagnostics, "note"), *_keep_notes(after)),
+        notes=(*word_all(remarks, "note"), *_keep_notes(after)),
         warnings=tuple(dict.fromkeys(warnings)),
         ops=found.ops,
         tensors=found.tensors,
@@ -110,9 +92,73 @@ def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Til
         config_api=found.config_api,
         conversions=after.conversions,
         core_grid=found.core_grid,
-        default_tensors=default_tensors,
+        default_tensors=planner.list_default_tensors() if found.config_api else found.tensors,
+        settings=settings,
+        rewrites=found.rewrites,
+        rewrites_saved_ms=sum((op.saved_ms for op in found.ops if op.rewritten), 0.0),
     )
     return tiling, after
+
+
+class _Planner:
+    """A request whose pins are sorted, with its default: the run without its pins of configs."""
+
+    def __init__(self, request: Request, pipeline: Pipeline, target: Target) -> None:
+        self.request, self.pipeline, self.target = request, pipeline, target
+        pins, is_tunable = request.placement_pins, isinstance(target, TunableTarget)
+        self.rewritten = [pattern for pattern, text in pins.items() if text == REWRITTEN]
+        others = {pattern: text for pattern, text in pins.items() if text != REWRITTEN}
+        devices = target.profile.devices
+        self.moves = {k: v for k, v in others.items() if v in devices or not is_tunable}
+        self.configs = {k: v for k, v in others.items() if k not in self.moves}
+        kept = keep_choices(request.pins, [*self.moves, *self.rewritten])
+        self.unpinned = replace(request, pins=kept)
+        self.default = pipeline.run(self.unpinned, may_fold=False)
+        self.before = build_result(self.default)
+
+    def choose_settings(self) -> dict[str, str]:
+        """Return the settings of a tuned graph, unless the user, a plan or a file has decided."""
+        graph = self.default.graph
+        is_open = graph.has_edges and not (graph.choices or graph.recording or graph.is_laid_out)
+        if not (is_open and isinstance(self.target, TunableTarget)):
+            return {}
+        settings = dict(self.target.tuned_settings)
+        return settings if settings.keys().isdisjoint(self.request.overrides) else {}
+
+    def plan(self, settings: Mapping[str, str]) -> tuple[rows.TilingOutcome, Graph, Result]:
+        """Search under some settings, and return the outcome, its plan and the plan's replay."""
+        request, target, run = self.request, self.target, self.default
+        if settings:
+            run = self.pipeline.run(self.unpinned.set(settings), may_fold=False)
+        plan, ported, choices = run.sized, run.graph, run.placement.choices
+        with located(plan.name):
+            if isinstance(target, TunableTarget):
+                found = rows.search(run, self.default, _resolve_pins(ported, target, self.configs))
+            else:
+                found = rows.describe_defaults(self.before)
+            moved = {name: choices[name] for name in _resolve_pins(ported, target, self.moves)}
+        if request.policy is not None:  # A replay has no policy, so it needs every op's device.
+            moved = dict(choices)
+        if not (found.choices or moved):
+            return found, plan, build_result(run)
+        kept = {**ported.choices.ops, **ported.choices.added_ops} if ported.choices else {}
+        plan = with_choices(plan, target.profile.family, {**kept, **moved, **found.choices})
+        pins = keep_choices(request.pins, self.rewritten)
+        replay = replace(request.set(settings), graph=plan, dims={}, pins=pins, policy=None)
+        return found, plan, build_result(self.pipeline.run(replay, may_fold=False))
+
+    def list_default_tensors(self) -> tuple[StoredTensor, ...]:
+        """Return the tensors without a plan, but with the pins if the default's ops take them."""
+        with suppress(PlacesimError):
+            if self.configs:
+                return rows.list_tensors(self.pipeline.run(self.request, may_fold=False))
+        return rows.list_tensors(self.default)
+
+
+def _is_worse(after: Result, before: Result) -> bool:
+    """Return whether a plan fails, or is slower, where the default does not fail."""
+    is_slower = (after.latency_ms or 0.0) > (before.latency_ms or 0.0)
+    return before.fits is not False and (is_slower or after.fits is False)
 
 
 def _resolve_pins(graph: Graph, target: Target, pins: Mapping[str, str]) -> dict[str, Choice]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
-from placesim.config.setup import Setup
+from placesim.api.tile import rewrites
 from placesim.cost import anchoring
 from placesim.hardware import Profile
 from placesim.ir import Choice, Graph, Op
@@ -12,7 +12,7 @@ from placesim.lowering.search_space import TilingSpace
 from placesim.lowering.tunable import Setting, StoredTensor, TunableTarget
 from placesim.pipeline import Run
 from placesim.results.simulation import Result
-from placesim.results.tiling import Alternative, TiledOp
+from placesim.results.tiling import Alternative, CodeChange, TiledOp
 from placesim.search.tiling import Step, Threshold, find_best_plan, follow_defaults
 
 # An assumption, for a profile that has no held-out error of its own.
@@ -35,6 +35,7 @@ class TilingOutcome:
     tie: float | None = None
     config_api: str | None = None
     core_grid: tuple[int, int] | None = None
+    rewrites: tuple[CodeChange, ...] = ()
 
 
 def tie_fraction(profile: Profile) -> float:
@@ -43,13 +44,16 @@ def tie_fraction(profile: Profile) -> float:
     return fitted.op_error.median_error if fitted and fitted.op_error else _UNFITTED_TIE
 
 
-def search(run: Run, setup: Setup, pins: Mapping[str, Choice]) -> TilingOutcome:
-    """Search for the best layouts and tilings, given the unrolled run of the defaults."""
-    assert run.compiled.lowering
-    space, graph = TilingSpace(run.compiled.lowering, pins, setup.cost_model.time_ms), run.graph
-    least_ms = 0.0 if graph.is_op_table else _LEAST_SHARE * (run.latency_ms or 0.0)
-    threshold = Threshold(tie_fraction(setup.profile), least_ms)
-    defaults, plan = follow_defaults(space), find_best_plan(space, threshold)
+def search(run: Run, default: Run, pins: Mapping[str, Choice]) -> TilingOutcome:
+    """Search an unrolled run for the best layouts and tilings, and set them beside a default's."""
+    assert run.compiled.lowering and default.compiled.lowering
+    assert run.setup
+    graph, time_ms = run.graph, run.setup.cost_model.time_ms
+    space = TilingSpace(run.compiled.lowering, pins, time_ms)
+    usual = space if default is run else TilingSpace(default.compiled.lowering, {}, time_ms)
+    least_ms = 0.0 if graph.is_op_table else _LEAST_SHARE * (default.latency_ms or 0.0)
+    threshold = Threshold(tie_fraction(run.profile), least_ms)
+    plan = find_best_plan(space, threshold)
     chosen = [step.option for step in plan]
     program = space.link(chosen)
     choices = {
@@ -60,12 +64,13 @@ def search(run: Run, setup: Setup, pins: Mapping[str, Choice]) -> TilingOutcome:
     measured_ms = anchoring.measured_ms(graph) if run.estimate.basis == "measured" else {}
     return TilingOutcome(
         choices,
-        tuple(_compare_plans(space, threshold, defaults, plan, measured_ms)),
+        tuple(_compare_plans(space, usual, threshold, plan, measured_ms)),
         tuple(space.target.stored_tensors(program)),
         (*_diagnose(graph, threshold.tie), *space.lowering.report_ignored(program.sequences, pins)),
         threshold.tie,
         space.target.config_api,
         space.target.core_grid,
+        tuple(rewrites.list_code_changes(usual.lowering, space.lowering)),
     )
 
 
@@ -86,28 +91,53 @@ def _diagnose(graph: Graph, tie: float) -> Iterator[Diagnostic]:
 
 def _compare_plans(
     space: TilingSpace,
+    usual: TilingSpace,
     threshold: Threshold,
-    defaults: Sequence[Step],
     plan: Sequence[Step],
     measured_ms: Mapping[str, float],
 ) -> Iterator[TiledOp]:
     """Yield each node's row. The times of an op that was measured are scaled to that."""
-    overflows = [set(space.overflows([step.option for step in each])) for each in (defaults, plan)]
-    for at, (node, old, new) in enumerate(zip(space.nodes, defaults, plan, strict=True)):
-        scale = measured_ms.get(node.ops[0], 0.0) / (old.option.time_ms or 1) or 1.0
-        default, chosen = (
-            _to_alternative(space, step, scale, at not in failing)
-            for step, failing in zip((old, new), overflows, strict=True)
+    defaults, nodes, old_nodes = follow_defaults(usual), space.lowering.nodes, usual.lowering.nodes
+    failing = set(space.overflows([step.option for step in plan]))
+    old_failing = set(usual.overflows([step.option for step in defaults]))
+    for at, olds in enumerate(rewrites.match_nodes(old_nodes, nodes)):
+        node, new = space.nodes[at], plan[at]
+        old_ms = sum(defaults[each].option.time_ms for each in olds)
+        scale = measured_ms.get(node.ops[0], 0.0) / (old_ms or 1) or 1.0
+        chosen = _to_alternative(space, new, scale, at not in failing)
+        default = _join(
+            [_to_alternative(usual, defaults[n], scale, n not in old_failing) for n in olds]
         )
         others = tuple(_list_runners_up(space, at, new, scale, threshold))
+        is_rewritten = rewrites.is_rewritten([old_nodes[each] for each in olds], nodes[at])
+        is_changed = not new.option.is_default
+        if usual is not space:
+            is_changed = is_rewritten or (chosen.choice, new.option.time_ms) != (
+                default.choice,
+                old_ms,
+            )
         is_tie = any(each.why_not == "tie" for each in others)
-        verdict = "changed" if not new.option.is_default else "tie" if is_tie else "default"
+        verdict = "changed" if is_changed else "tie" if is_tie else "default"
         yield replace(
-            _make_row(space.lowering.nodes[at].group.ops, chosen, default),
+            _make_row(nodes[at].group.ops, chosen, default),
             verdict="pinned" if node.is_pinned else verdict,
             runners_up=others,
-            saved_ms=(old.option.time_ms - new.option.time_ms) * scale,
+            saved_ms=(old_ms - new.option.time_ms) * scale,
+            rewritten=is_rewritten,
         )
+
+
+def _join(ways: Sequence[Alternative]) -> Alternative:
+    """Return several ops as one, which has the choice of the costliest and the kernels of all."""
+    if len(ways) < 2:
+        return ways[0] if ways else Alternative(choice="", duration_ms=0.0)
+    return replace(
+        max(ways, key=lambda way: way.duration_ms or 0.0),
+        kernels=tuple(kernel for way in ways for kernel in way.kernels),
+        duration_ms=sum(way.duration_ms or 0.0 for way in ways),
+        on_chip_bytes=max(way.on_chip_bytes or 0 for way in ways),
+        fits=all(way.fits for way in ways),
+    )
 
 
 def _to_alternative(

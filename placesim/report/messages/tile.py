@@ -7,6 +7,11 @@ MESSAGES: dict[str, Message] = {
         "A choice must be faster by over {tie:.0%}, the model's typical error for an op. Less is "
         "a tie, and the default stays."
     ),
+    "tuned": lambda settings: (
+        "The plan is for the model as a person would write it for this chip. To pin its choices in "
+        f"simulate, add {' '.join(f'--set {key}={value}' for key, value in settings.items())}. A "
+        "saved plan holds that."
+    ),
     "unrecorded": "What the file does not record of an op is taken as the runtime's default.",
     "op_table": "With no edges, each op is planned alone and keeps its tensors' layouts.",
     "not_tunable": (
