@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from placesim.hardware import ALIASES, Figure, profile_names
-from placesim.hardware.loader import is_system
+from placesim.hardware.loader import SYSTEM_ALIASES, is_system
 from placesim.targets import load_target
 
 
@@ -22,7 +22,8 @@ def describe_hardware(
         from placesim.api.place.systems import check_system
 
         system = check_system(hw, overrides or {})
-        names = {"name": system.name, "aliases": [], "description": system.description}
+        aliases = [alias for alias, name in SYSTEM_ALIASES.items() if name == system.name]
+        names = {"name": system.name, "aliases": aliases, "description": system.description}
         parts = {"family": system.family, "members": system.devices, "fit": None}
         return names | parts | _cite(system.figures, system.sources)
     profile = load_target(hw, overrides).profile

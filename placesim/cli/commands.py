@@ -10,7 +10,7 @@ from placesim import files
 from placesim.cli import measuring, options, searches, whatifs
 from placesim.cli.output import exit_if_failed, show
 from placesim.formatting import pluralise
-from placesim.hardware.loader import system_names
+from placesim.hardware.loader import LISTED_SYSTEMS
 from placesim.passes.completeness import uncounted_in
 from placesim.report import hardware, inspection, layout, simulation
 from placesim.report import kernels as kernel_configs
@@ -161,7 +161,7 @@ def hw(
     """
     if name is None:
         profiles = placesim.list_hardware()
-        systems = [placesim.describe_hardware(each) for each in system_names()]
+        systems = [placesim.describe_hardware(each) for each in LISTED_SYSTEMS]
         data = {"profiles": profiles, "systems": systems, "warnings": []}
         show(data if as_json else hardware.listing(profiles, systems))
     else:

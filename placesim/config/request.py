@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from placesim.config.saved_settings import portable_settings
 from placesim.errors import PlacesimError
-from placesim.hardware.loader import is_system, profile_names, system_names
+from placesim.hardware.loader import is_built_in, is_system
 from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
 from placesim.ir.settings import OwnTiming, Settings
@@ -60,7 +60,7 @@ class Request:
         if not isinstance(self.graph, Graph):
             raise PlacesimError("a scenario needs a graph, as placesim.load gives it")
         if self.hw is None and (saved := self.graph.settings):
-            if saved.hardware not in (*profile_names(), *system_names()):
+            if not is_built_in(saved.hardware):
                 raise PlacesimError(
                     f"{self.graph.name}: it was saved for {saved.hardware}. Give that file as --hw"
                 )

@@ -160,6 +160,9 @@ _ASCEND_KERNEL_FIGURES = {
 }
 _TENSTORRENT_FIGURES = {
     "lowering": "plain",
+    "ethernet_hop_ms": 0,
+    "ethernet_links": 1,
+    "ethernet_topology": "line",
     "kernels.smooth_passes": 4,
     "kernels.norm_passes": 6,
     "kernels.softmax_passes": 4,

@@ -86,6 +86,9 @@ class Rules(Record):
     l1_alignment_bytes: Alignment
     noc_bytes_per_cycle: Rate
     ethernet_gb_per_s: Rate
+    ethernet_hop_ms: Milliseconds
+    ethernet_links: Count
+    ethernet_topology: Literal["line", "ring"]
     cycles: Cycles
     kernels: KernelFigures
     pcie: Pcie
@@ -127,6 +130,8 @@ class Chip(NamedTuple):
     host_bytes: int
     matmul_fidelity: str
     conv_fidelity: str
+    ethernet_links: int
+    ethernet_topology: str
     kernels: KernelFigures
 
     def __hash__(self) -> int:
@@ -162,6 +167,8 @@ def set_up_chip(profile: Profile, rules: Rules) -> Chip:
         profile.memories[profile.devices[HOST].memory].capacity_bytes,
         rules.matmul_fidelity,
         rules.conv_fidelity,
+        rules.ethernet_links,
+        rules.ethernet_topology,
         _intern(rules.kernels),
     )
     if chip.l1_bank_bytes <= 0:

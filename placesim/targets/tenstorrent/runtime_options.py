@@ -32,6 +32,7 @@ class Ttnn(RuntimeOptions):
         *RuntimeOptions.rates,
         "rules.clock_ghz",
         "rules.*_per_*",
+        "rules.ethernet_hop_ms",
         "rules.cycles.*",
         "rules.pcie.*",
     )
