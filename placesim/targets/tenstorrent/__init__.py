@@ -1,12 +1,14 @@
 """Tenstorrent's Wormhole and Blackhole under TT-NN: a grid of Tensix cores, and their host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Self
 
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile, load_profile, profile_names
 from placesim.hardware.loader import with_derived
+from placesim.hardware.schema import FusionMode
 from placesim.ir import Graph, Op, Tensor
 from placesim.ir.diagnostics import Diagnostic, note
 from placesim.ir.repeats import Repeat
@@ -44,6 +46,7 @@ from placesim.targets.tenstorrent.memory_replay import MemoryReplay
 from placesim.targets.tenstorrent.rules import (
     BY_TT_MLIR,
     HOST,
+    PLAIN,
     TENSIX,
     TUNED,
     Grid,
@@ -64,8 +67,6 @@ class Tenstorrent(TunableTarget):
 
     options_type = Ttnn
     decompositions = DECOMPOSITIONS
-    rewrites = graph_passes.REWRITES
-    fusions = graph_passes.FUSIONS
     config_api = "ttnn arguments"
     on_chip_memories = (L1, L1_SMALL)
     keeps_tensors_on_chip = True
@@ -82,6 +83,22 @@ class Tenstorrent(TunableTarget):
         self.knobs = TtnnKnobs(self.rules.most_cores)
         self.profile = self._derive_peak(profile)
         self._replaced = warn_of_replaced(profile, self.profile)
+        self.rewrites, self.fusions = graph_passes.list_passes(self.rules.lowering)
+        if name := graph_passes.PORT_NAMES.get(self.rules.lowering):
+            runtime = self.profile.runtime.model_copy(update={"name": name})
+            self.profile = self.profile.model_copy(update={"runtime": runtime})
+
+    @cached_property
+    def fusion_modes(self) -> Mapping[str, FusionMode]:
+        """What the lowering does with each pattern. An entry that the user set holds for all."""
+        tables = {PLAIN: self.rules.plain_fusions, TUNED: self.rules.tuned_fusions}
+        differences = tables.get(self.rules.lowering, {}).items()
+        modes = dict(self.profile.runtime.fusions)
+        return modes | {
+            name: mode
+            for name, mode in differences
+            if name not in modes or not self._is_set_by_user(f"{self.fusions_key}.{name}")
+        }
 
     def legalise(self, graph: Graph) -> Graph:
         return dtypes.legalise(graph, self.rules)

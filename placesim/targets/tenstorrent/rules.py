@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from placesim.errors import PlacesimError
 from placesim.hardware import Profile
-from placesim.hardware.schema import Milliseconds, Rate
+from placesim.hardware.schema import FusionMode, Milliseconds, Rate
 from placesim.ir.operators import checked_names
 from placesim.strict_models import Record
 
@@ -93,6 +93,9 @@ class Rules(Record):
     kernels: KernelFigures
     pcie: Pcie
     lowering: Literal["tt-mlir", "plain", "tuned"]
+    plain_fusions: dict[str, FusionMode] = Field(default_factory=dict)
+    tuned_fusions: dict[str, FusionMode] = Field(default_factory=dict)
+    """The entries in which each of these lowerings differs from `runtime.fusions`."""
     dispatch: Literal["traced", "untraced"]
     traced_launch_ms: Milliseconds
     untraced_launch_ms: Milliseconds

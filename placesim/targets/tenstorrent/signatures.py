@@ -26,6 +26,7 @@ MOST_COUNT = 2**24
 """The limit on any count in a config."""
 
 _LAYOUT = attrgetter("layout")
+_ACTIVATION_KEYS = ("input_activation", "functions", "op_type")
 
 
 class Operand(NamedTuple):
@@ -82,7 +83,7 @@ class OpSignature(NamedTuple):
 
     def count_activation_passes(self, chip: Chip) -> int:
         """Return the vector passes of a fused activation. The packer applies a ReLU for nothing."""
-        recorded = self.setting("functions") or self.setting("op_type")
+        recorded = next(filter(None, map(self.setting, _ACTIVATION_KEYS)), None)
         name = self.activation or (recorded[0] if isinstance(recorded, tuple) else recorded)
         return 0 if name in (None, "relu") else count_vector_passes(chip, str(name))
 
