@@ -40,7 +40,7 @@ def _word_replay_elsewhere(
     dropped = [flag for flag in _list_flags(saved) if flag not in used]
     if choices:
         ops = f"the choices for {pluralise(len(choices.ops), 'op')}"
-        (used if choices.family == family else dropped).append(ops)
+        (used if choices.family == family else dropped).insert(0, ops)
     return (
         f"The plan was saved for {saved.hardware}. Kept on {chip}: {', '.join(used) or 'nothing'}. "
         f"Dropped: {', '.join(dropped) or 'nothing'}."

@@ -135,6 +135,7 @@ class Chip(NamedTuple):
     conv_fidelity: str
     ethernet_links: int
     ethernet_topology: str
+    lowering: str
     kernels: KernelFigures
 
     def __hash__(self) -> int:
@@ -172,6 +173,7 @@ def set_up_chip(profile: Profile, rules: Rules) -> Chip:
         rules.conv_fidelity,
         rules.ethernet_links,
         rules.ethernet_topology,
+        rules.lowering,
         _intern(rules.kernels),
     )
     if chip.l1_bank_bytes <= 0:
