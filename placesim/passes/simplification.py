@@ -7,6 +7,7 @@ from placesim.ir import ConvDims, Op
 from placesim.ir.use_def import UseDef
 from placesim.passes import canonical
 from placesim.passes.canonical.layouts import walk_back
+from placesim.passes.canonical.operands import cache_per_graph
 from placesim.passes.fusion import activation_inputs
 from placesim.passes.splicing import Rewrite, Splice, rewrite_at
 
@@ -14,6 +15,8 @@ _Condition = Callable[[Sequence[Op]], bool]
 _BINARY = "add mul real_div sub"
 # The operands and attributes of these say all that they compute, whichever file they come from.
 _COMPARABLE = f"{_BINARY} cast reduce_mean relu select sigmoid square transpose"
+# Only cheap ops count as dead, so that a model whose results are not all declared keeps its work.
+_PURE_KINDS = ("cast", "elementwise", "slice", "transpose", "view")
 # The limit keeps matching linear in a graph's size.
 _MOST_COMPARED = 8
 
@@ -88,6 +91,24 @@ def _drop_idle_op(index: UseDef, at: int) -> Splice | None:
     return Splice(index, [at]).forward(x) if is_idle else None
 
 
+@cache_per_graph
+def _find_dead_ops(index: UseDef) -> set[int]:
+    """Return the positions of the ops on which no result of the model depends."""
+    dead = set[int]()
+    for at in reversed(range(len(index.ops) if index.returned else 0)):
+        op = index.ops[at]
+        if op.kind in _PURE_KINDS and all(
+            each.name not in index.returned and dead.issuperset(index.readers[each.name])
+            for each in op.outputs
+        ):
+            dead.add(at)
+    return dead
+
+
+def _drop_dead_op(index: UseDef, at: int) -> Splice | None:
+    return Splice(index, [at]) if at in _find_dead_ops(index) else None
+
+
 def filter_matches(rewrite: Rewrite, keeps: Callable[[Splice], object]) -> Rewrite:
     """Return a rewrite that makes only those of its splices for which `keeps` is true."""
 
@@ -111,6 +132,7 @@ def take_rewrites(name: str, where: _Condition, renamed: str = "") -> list[Rewri
     return [limit_rewrite(each, where)._replace(name=renamed or name) for each in named]
 
 
+DEAD_OPS = rewrite_at("idle_ops", " ".join(_PURE_KINDS), _drop_dead_op)
 IDLE_OPS = rewrite_at("idle_ops", "add mul pad resize slice_by_index split tile", _drop_idle_op)
 PAD_INTO_CONV = rewrite_at("pad_into_conv", "conv", _pad_in_conv)
 REDUNDANT_OPS = rewrite_at("redundant_ops", _COMPARABLE, _reuse_result)

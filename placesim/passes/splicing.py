@@ -132,11 +132,18 @@ class Rewrite(NamedTuple):
     """The operators and kinds that the last op of a match can have."""
     match: Callable[[UseDef, int], Splice | None]
     """Returns the replacement for the ops that end at a position, if they are its pattern."""
+    whole: Callable[[Graph], tuple[Graph, int]] | None = None
+    """Does all of `apply_rewrite`, for a change that is not local to a few ops."""
 
 
 def rewrite_at(name: str, roots: str, match: Callable[[UseDef, int], Splice | None]) -> Rewrite:
     """Make a rewrite that looks at each op of some operators or kinds, separated by spaces."""
     return Rewrite(name, frozenset(checked_names(roots.split())), match)
+
+
+def rewrite_whole(name: str, whole: Callable[[Graph], tuple[Graph, int]]) -> Rewrite:
+    """Make a rewrite of a function that returns a changed graph and its number of changes."""
+    return Rewrite(name, (), lambda *_: None, whole)
 
 
 def apply_rewrite(graph: Graph, rewrite: Rewrite) -> tuple[Graph, int]:
@@ -145,6 +152,8 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite) -> tuple[Graph, int]:
     Roots are tried from last to first, so that a pattern takes its optional last ops with it.
     Raises `NotSteadyError` if the instances of a repeat are not rewritten alike.
     """
+    if rewrite.whole:
+        return rewrite.whole(graph)
     by_name = derive(graph, "positions", _index_positions)
     roots = sorted({at for name in rewrite.roots for at in by_name.get(name, ())}, reverse=True)
     if not roots:

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 from placesim.ir import Op, Tensor
 from placesim.ir.op import Attribute
+from placesim.ir.rewriting import rewire
 from placesim.ir.use_def import UseDef
+from placesim.passes.canonical.layouts import rearranges, walk_back
 from placesim.passes.canonical.rearrangement import find_perm
+from placesim.passes.fusion import is_unary
 from placesim.passes.patterns import is_closed
 from placesim.passes.splicing import Splice, rewrite_at
 
@@ -13,6 +16,25 @@ _POINTWISE = ("activation", "elementwise", "transcendental")
 _NOT_PASSED = ("band_part", "prelu", "rotary_embedding", "select", "silu")
 # The limit keeps matching linear in a graph's size.
 _MOST_PASSED = 32
+
+
+def is_pointwise(op: Op) -> bool:
+    """Return whether each element of an op's result depends only on those in its own place."""
+    is_pointwise_kind = op.kind in _POINTWISE or op.operator == "cast"
+    return is_pointwise_kind and op.operator not in ("band_part", "prelu", "rotary_embedding")
+
+
+def works_on_last_axis(op: Op) -> bool:
+    """Return whether an op normalises, reduces, cuts or joins each row by itself."""
+    if not (op.inputs and op.outputs and (rank := len(op.inputs[0].shape))):
+        return False
+    if op.operator in ("concat", "slice_by_index", "slice_by_size", "split", "split_view"):
+        return len({each.shape[:-1] for each in (op.inputs[0], *op.outputs)}) == 1
+    axes = op.attrs.get("axes") or (op.attrs.get("axis", -1 if op.kind == "softmax" else ""),)
+    is_per_row = op.operator in ("layer_norm", "rms_norm", "softmax") or (
+        op.operator.startswith("reduce_") and len(op.outputs[0].shape) == rank
+    )
+    return is_per_row and axes in ((-1,), (rank - 1,))
 
 
 def _cancel_pair(index: UseDef, at: int) -> Splice | None:
@@ -76,6 +98,21 @@ def _move_axes(op: Op, places: tuple[int, ...]) -> dict[str, Attribute]:
     return attrs
 
 
+def _activate_first(index: UseDef, at: int) -> Splice | None:
+    """Move an activation above the reshapes and permutes between it and a matmul or a conv."""
+    op = index.ops[at]
+    run = list(walk_back(index, op.inputs[0], rearranges)) if len(op.inputs) == 1 else []
+    source = index.producer(index.ops[run[-1]].inputs[0]) if run else None
+    if source is None or source.kind not in ("conv", "matmul") or not is_unary(op):
+        return None
+    splice, x = Splice(index, [at, *run], main=at), index.ops[run[-1]].inputs[0]
+    for each in (at, *reversed(run)):
+        step, shape = index.ops[each], x.shape if each == at else index.ops[each].outputs[0].shape
+        result = replace(op.outputs[0], name=f"{step.outputs[0].name}:activated", shape=shape)
+        x = splice.append(rewire(step, (x, *step.inputs[1:]), (result,)), is_main=each == at)
+    return splice
+
+
 def _transpose_in_matmul(index: UseDef, at: int) -> Splice | None:
     """Have a matmul swap the last two axes of its operands itself."""
     op = index.ops[at]
@@ -96,4 +133,5 @@ def _transpose_in_matmul(index: UseDef, at: int) -> Splice | None:
 
 
 CANCEL_PAIRS = rewrite_at("transpose_pairs", "transpose", _cancel_pair)
+ACTIVATION_FIRST = rewrite_at("transpose_pairs", "activation", _activate_first)
 INTO_MATMUL = rewrite_at("transpose_into_matmul", "matmul", _transpose_in_matmul)

@@ -30,7 +30,8 @@ def first_activation(op: Op) -> Tensor:
     return next((each for each in op.inputs if not each.constant), op.inputs[0])
 
 
-def _rearranges(op: Op) -> bool:
+def rearranges(op: Op) -> bool:
+    """Return whether an op is a reshape or a plain permute."""
     return is_reshape(op) or find_perm(op) is not None
 
 
@@ -75,7 +76,7 @@ def _merge_permutes(index: UseDef, at: int) -> Splice | None:
     op = index.ops[at]
     if find_perm(op) is None:
         return None
-    run = [at, *walk_back(index, op.inputs[0], _rearranges)]
+    run = [at, *walk_back(index, op.inputs[0], rearranges)]
     for length in range(len(run), 0, -1):
         if splice := _rearrange(index, run[:length]):
             return splice

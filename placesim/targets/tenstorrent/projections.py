@@ -5,7 +5,8 @@ first of them and writes all those results, and the others are only removed.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from placesim.ir import Attribute, MatmulDims, Op, Tensor
 from placesim.ir.builder import make_op
@@ -24,7 +25,7 @@ _LEAST_SHARED, _MOST_COLUMNS = 3, 262_144
 _CUTS = ("slice_by_index", "slice_by_size", "split", "split_view")
 
 
-def _is_projection(op: Op) -> bool:
+def is_projection(op: Op) -> bool:
     """Return whether an op multiplies the last axis of an activation by one constant matrix."""
     if op.operator not in ("linear", "matmul") or not isinstance(op.dims, MatmulDims):
         return False
@@ -46,7 +47,7 @@ def _group_projections(index: UseDef) -> Mapping[int, list[int]]:
     """Return for each projection all that read the same tensor, also through their own reshapes."""
     groups = defaultdict(list)
     for at, op in enumerate(index.ops):
-        if _is_projection(op):
+        if is_projection(op):
             x, weight, *bias = move_bias_last(op).inputs
             source = list_aliases(index, x, is_reshape)[-1]
             groups[source.name, x.shape, weight.dtype, len(bias), op.outputs[0].dtype].append(at)
@@ -59,8 +60,20 @@ def _group_projections(index: UseDef) -> Mapping[int, list[int]]:
     }
 
 
-def _join_projections(index: UseDef, at: int) -> Splice | None:
-    if not (positions := _group_projections(index).get(at)):
+@cache_per_graph
+def _group_qkv(index: UseDef) -> Mapping[int, list[int]]:
+    """Return for each projection of a self-attention all three, whichever of them have a bias."""
+    groups = defaultdict(list)
+    for at, op in enumerate(index.ops):
+        if is_projection(op) and _follow_to_heads(index, op.outputs[0]):
+            groups[list_aliases(index, op.inputs[0], is_reshape)[-1].name].append(at)
+    return {at: group for group in groups.values() if len(group) == 3 for at in group}
+
+
+def _join_projections(
+    find_groups: Callable[[UseDef], Mapping[int, list[int]]], index: UseDef, at: int
+) -> Splice | None:
+    if not (positions := find_groups(index).get(at)):
         return None
     if at != positions[0]:
         *views, _ = list_aliases(index, index.ops[at].inputs[0], is_reshape)
@@ -68,10 +81,10 @@ def _join_projections(index: UseDef, at: int) -> Splice | None:
     ops = [move_bias_last(index.ops[each]) for each in positions]
     results = tuple(op.outputs[0] for op in ops)
     columns = sum(each.shape[-1] for each in results)
-    splice, (x, *constants) = _JointSplice(index, at, positions, results), ops[0].inputs
+    splice, x = _JointSplice(index, at, positions, results), ops[0].inputs[0]
     operands = {"x": x, "weight": _concatenate([op.inputs[1] for op in ops], columns, x.shape[-1])}
-    if constants[1:]:
-        operands["bias"] = _concatenate([op.inputs[2] for op in ops], columns)
+    if biases := [bias for op in ops for bias in op.inputs[2:]]:
+        operands["bias"] = _concatenate(biases, columns)
     joint = splice.add("linear", operands, dtype=results[0].dtype)
     sizes = tuple(each.shape[-1] for each in results)
     attrs: dict[str, Attribute] = {"axis": -1, "split_sizes": sizes}
@@ -114,7 +127,7 @@ def _list_cuts(index: UseDef, op: Op) -> list[int]:
     source = index.producer(list_aliases(index, whole, is_reshape)[-1])
     is_cut = len(parts) == 3 and all(index.ops[at].operator in _CUTS for at in cuts)
     is_whole = sum(each.elements for each in parts) == whole.elements
-    return cuts if source and _is_projection(source) and is_cut and is_whole else []
+    return cuts if source and is_projection(source) and is_cut and is_whole else []
 
 
 def _split_qkv(index: UseDef, at: int) -> Splice | None:
@@ -156,7 +169,8 @@ class _JointSplice(Splice):
         return super().finish(self.joined)
 
 
-REWRITES = (
-    rewrite_at("shared_lhs_matmul", "linear matmul", _join_projections),
-    rewrite_at("split_qkv", f"{' '.join(_CUTS)} transpose view", _split_qkv),
+JOIN_SHARED, JOIN_QKV = (
+    rewrite_at("shared_lhs_matmul", "linear matmul", partial(_join_projections, find_groups))
+    for find_groups in (_group_projections, _group_qkv)
 )
+SPLIT_QKV = rewrite_at("split_qkv", f"{' '.join(_CUTS)} transpose view", _split_qkv)

@@ -1,0 +1,169 @@
+"""Fold a batch of single rows into one matrix, as a decode step in TT-NN does.
+
+A tile has 32 rows, so [B, 1, K] takes B times the tiles of [1, B, K]. Each op that works row by row
+gets its axes of size 1 moved to the front, which turns [B, heads, 1, size] into TT-NN's decode
+layout, [1, B, heads, size]. The host passes the model's inputs and takes its results in those
+shapes. A reshape is left only before an op that needs the framework's shape.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from placesim.ir import AttentionDims, Attribute, Graph, MatmulDims, Op, Tensor
+from placesim.ir.builder import make_op
+from placesim.ir.repeats import check_steady
+from placesim.ir.rewriting import replace_ops, rewire
+from placesim.on_demand import evolve
+from placesim.passes.canonical.rearrangement import is_reshape
+from placesim.passes.splicing import rewrite_whole
+from placesim.passes.transposes import is_pointwise, works_on_last_axis
+from placesim.targets.tenstorrent.projections import is_projection
+from placesim.targets.tenstorrent.storage import TILE, Shape
+
+_DECODE_AXES = (2, 0, 1, 3)
+_Shapes = tuple[Sequence[Shape], Sequence[Shape], dict[str, Attribute]]
+"""The shapes of a folded op's inputs and outputs, and the attributes that it gains."""
+
+
+def _find_axes(shape: Shape) -> tuple[int, ...] | None:
+    """Return the order of axes that folds a stack of single rows, or None for any other shape."""
+    if len(shape) < 3 or shape[-2] != 1 or prod(shape[:-1]) < 2:
+        return None
+    last = len(shape) - 1
+    rows = next(at for at in reversed(range(last)) if shape[at] > 1)
+    return (*range(rows + 1, last), *range(rows + 1), last)
+
+
+def _move(shape: Shape, axes: Sequence[int]) -> Shape:
+    """Return a shape with its axes in an order. One that is a single row anyway stays as it is."""
+    padded = (1,) * (len(axes) - len(shape)) + shape
+    return tuple(padded[at] for at in axes) if prod(shape[:-1]) > 1 else shape
+
+
+def _fold(shape: Shape) -> Shape:
+    return _move(shape, axes) if (axes := _find_axes(shape)) else shape
+
+
+def _is_one_token(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 4 and tensor.shape[2] == 1
+
+
+def _to_decode_layout(tensor: Tensor) -> Shape:
+    return _move(tensor.shape, _DECODE_AXES) if len(tensor.shape) <= 4 else tensor.shape
+
+
+def _plan_decode_op(op: Op) -> _Shapes | None:
+    """Return the shapes of one of the ops that TT-NN has in a form for one token a user."""
+    inputs, outputs = ([each.shape for each in side] for side in (op.inputs, op.outputs))
+    x, out = op.inputs[0], op.outputs[0]
+    attrs: dict[str, Attribute] = {"decode": True}
+    if op.operator == "split_heads" and _is_one_token(out):
+        return [_fold(x.shape)], list(map(_to_decode_layout, op.outputs)), attrs
+    if op.operator == "merge_heads" and _is_one_token(x):
+        return [_to_decode_layout(x)], [_fold(out.shape)], attrs
+    if op.operator == "rotary_embedding" and _is_one_token(x):
+        return list(map(_to_decode_layout, op.inputs)), [_to_decode_layout(out)], attrs
+    if op.kind == "update" and len(inputs) > 1 and _is_one_token(op.inputs[1]):
+        return [x.shape, _to_decode_layout(op.inputs[1]), *inputs[2:]], outputs, attrs
+    if isinstance(op.dims, AttentionDims) and op.dims.queries == 1 and len(inputs) > 2:
+        if not _is_one_token(x) or "heads" in op.attrs or len(inputs[1]) != 4:
+            return None
+        attrs |= {"heads": x.shape[1], "kv_heads": inputs[1][1]}
+        return [_to_decode_layout(x), *inputs[1:]], [_to_decode_layout(out), *outputs[1:]], attrs
+    return None
+
+
+def _plan_row_op(op: Op, has_folded_input: bool) -> _Shapes | None:
+    """Return the folded shapes of an op that treats each row alike."""
+    x, out = op.inputs[0], op.outputs[0]
+    axes, inputs = _find_axes(out.shape), [each.shape for each in op.inputs]
+    if not axes or not (has_folded_input or max(*x.shape[-1:], out.shape[-1], 0) >= TILE):
+        return None
+    if is_reshape(op):
+        return inputs, [_fold(out.shape)], {"shape": _fold(out.shape)}
+    if op.operator == "gather" and inputs[1:] == [out.shape[:-1]] and x.shape[1:] == out.shape[-1:]:
+        return [x.shape, _fold(out.shape)[:-1]], [_fold(out.shape)], {}
+    if is_projection(op):
+        return [_fold(x.shape), *inputs[1:]], [_fold(out.shape)], {}
+    if is_pointwise(op) or works_on_last_axis(op):
+        outputs = [_move(each.shape, axes) for each in op.outputs]
+        return [_move(each, axes) for each in inputs], outputs, {}
+    return None
+
+
+class _Folder:
+    """A walk through a graph, which knows the shape in which each tensor is really held."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.inputs = {each.name for each in graph.inputs}
+        self.held: dict[str, Tensor] = {}
+        self.reshaped: dict[tuple[str, Shape], Tensor] = {}
+        self.images = set[str]()
+        """The results of convs and pools and what follows from them, which keep their axes."""
+        self.is_changed = False
+
+    def rewrite(self, op: Op) -> list[Op]:
+        """Return an op in its folded form if it has one, after the reshapes that it needs."""
+        plan, ops = self._plan(op), list[Op]()
+        shapes = plan[0] if plan else [each.shape for each in op.inputs]
+        inputs = [self._fetch(op, *each, ops) for each in zip(op.inputs, shapes, strict=True)]
+        if not plan:
+            return [*ops, rewire(op, tuple(inputs), op.outputs)]
+        outputs = [replace(t, shape=shape) for t, shape in zip(op.outputs, plan[1], strict=True)]
+        self.held.update((each.name, each) for each in outputs)
+        self.is_changed, dims, attrs = True, op.dims, {**op.attrs, **plan[2]}
+        if isinstance(dims, MatmulDims) and dims.batch > 1:
+            *batch, rows, _ = outputs[0].shape
+            dims = replace(dims, batch=prod(batch), m=rows)
+        new = replace(op, inputs=tuple(inputs), outputs=tuple(outputs), attrs=attrs, dims=dims)
+        return [*ops, new]
+
+    def _plan(self, op: Op) -> _Shapes | None:
+        names = [each.name for each in op.inputs]
+        if op.kind in ("conv", "pool") or (op.kind != "matmul" and self.images.intersection(names)):
+            self.images.update(each.name for each in op.outputs)
+            return None
+        if not (op.inputs and op.outputs) or any(t.strides and not t.constant for t in op.inputs):
+            return None
+        is_folded = any(self.held.get(t.name, t).shape != t.shape for t in op.inputs)
+        return _plan_decode_op(op) or _plan_row_op(op, is_folded)
+
+    def _fetch(self, reader: Op, tensor: Tensor, shape: Shape, ops: list[Op]) -> Tensor:
+        """Return a tensor in a shape, and add the reshape that this needs to `ops`."""
+        if tensor.name in self.inputs and tensor.name not in self.held:
+            is_free = is_reshape(reader) and len(tensor.shape) > 2
+            self.held[tensor.name] = replace(tensor, shape=_fold(shape) if is_free else shape)
+        held = self.held.get(tensor.name, tensor)
+        if held.shape == shape or is_reshape(reader):
+            return held
+        if (found := self.reshaped.get((tensor.name, shape))) is None:
+            name = f"{tensor.name}:{'x'.join(map(str, shape))}"
+            strides = (0,) * len(shape) if held.strides and not any(held.strides) else None
+            found = replace(held, name=name, shape=shape, strides=strides)
+            self.reshaped[tensor.name, shape] = found
+            if not held.constant:
+                op = make_op(name, "reshape", "reshape", [("x", held)], [found], {"shape": shape})
+                ops.append(replace(op, module=reader.module, sources=(reader.owner,)))
+        return found
+
+
+def _fold_rows(graph: Graph) -> tuple[Graph, int]:
+    if not any(each.shape[-2:-1] == (1,) for op in graph.ops for each in op.outputs):
+        return graph, 0
+    folder = _Folder(graph)
+    rewritten = list(map(folder.rewrite, graph.ops))
+    if not folder.is_changed:
+        return graph, 0
+    check_steady([[op.operator for op in ops] for ops in rewritten], graph.repeats)
+    inputs, outputs = (
+        tuple([folder.held.get(each.name, each) for each in side])
+        for side in (graph.inputs, graph.outputs)
+    )
+    folded = replace_ops(graph, rewritten)
+    return evolve(
+        folded, inputs=inputs, outputs=outputs, written_ops=graph.written_ops or graph.ops
+    ), 1
+
+
+FOLD_ROWS = rewrite_whole("folded_rows", _fold_rows)
