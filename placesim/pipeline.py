@@ -192,8 +192,7 @@ def _compile(graph: Graph, placement: Placement, setup: Setup) -> Compiled:
     if not (graph.has_shapes and graph.ops):
         return Compiled(lower_without_shapes(graph, placement.choices), MemoryPlan())
     lowering = Lowering(setup.target, graph, placement.choices, placement.target)
-    program = lowering.lower()
-    return Compiled(program, lowering.target.plan_memory(program), lowering)
+    return Compiled(*lowering.compile(), lowering)
 
 
 @dataclass(frozen=True, eq=False)

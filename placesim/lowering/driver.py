@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, cast, runtime_checkable
 
 from placesim.errors import PlacesimError, located
 from placesim.ir import Choice, Graph
@@ -16,15 +16,35 @@ from placesim.lowering.knobs import NO_CONFIG, KernelConfig
 from placesim.lowering.program import Kernel, KernelProgram, Node
 from placesim.lowering.sequences import KernelSequence, Launch, SingleKernel, number_slots
 from placesim.lowering.target import Target
+from placesim.memory.plans import Failure, MemoryPlan
 from placesim.passes.fusion import FusionGroup
 from placesim.schedule import Buffer
+
+
+class Optimizer(Protocol):
+    """A vendor's compiler, which gives a config to each node that is asked for none."""
+
+    def choose_configs(self) -> list[KernelConfig[Any]]:
+        """Return a config for each node of its lowering."""
+
+    def give_way(self, failures: Collection[Failure]) -> bool:
+        """Take less memory where the allocator has failed, and return whether that was possible."""
+
+
+@runtime_checkable
+class Optimizing(Protocol):
+    """A target whose compiler may choose layouts and tilings by itself."""
+
+    def make_optimizer(self, lowering: Lowering) -> Optimizer | None:
+        """Return the optimiser of a lowering, or None if its ops keep the runtime's defaults."""
 
 
 def lower(
     target: Target, graph: Graph, choices: Mapping[str, Choice], home: str | None = None
 ) -> KernelProgram:
     """Return the kernels that run a graph, given a choice for every op."""
-    return Lowering(target, graph, choices, home).lower()
+    lowering = Lowering(target, graph, choices, home)
+    return lowering.compile()[0] if lowering.optimizer else lowering.lower()
 
 
 def lower_without_shapes(graph: Graph, choices: Mapping[str, Choice]) -> KernelProgram:
@@ -54,9 +74,14 @@ class Lowering:
             groups.sort(key=lambda group: (group.device != home, group.device))
         self.repeats = list(_find_repeats(graph, groups))
         self.nodes = list(self.target.describe(graph, groups, self.repeats))
-        self.configs = self.read_configs(choices)
+        self.asked = self.read_configs(choices)
+        """What pins and saved choices ask of each node."""
         self.input_layouts = self.target.input_layouts(graph)
         self._sequences: dict[Hashable, KernelSequence] = {}
+        is_open = graph.has_edges and isinstance(self.target, Optimizing)
+        self.optimizer = cast("Optimizing", self.target).make_optimizer(self) if is_open else None
+        self.configs = self.optimizer.choose_configs() if self.optimizer else self.asked
+        """What is asked of each node, or else chosen for it by the vendor's compiler."""
 
     @cached_property
     def numbers(self) -> list[int]:
@@ -65,6 +90,17 @@ class Lowering:
         distinct = {id(node.signature): node.signature for node in self.nodes}
         by_id = dict(zip(distinct, number_keys(distinct.values()), strict=True))
         return [by_id[id(node.signature)] for node in self.nodes]
+
+    def compile(self) -> tuple[KernelProgram, MemoryPlan]:
+        """Return the program and its allocator's verdict, once any optimiser has done its best."""
+        while True:
+            program = self.lower()
+            plan = self.target.plan_memory(program)
+            if not (plan.failures and self.optimizer and self.optimizer.give_way(plan.failures)):
+                return program, plan
+            if self.repeats:  # Only one of the instances may have failed.
+                raise NotSteadyError
+            self.configs = self.optimizer.choose_configs()
 
     def lower(self, configs: Sequence[KernelConfig[Any]] | None = None) -> KernelProgram:
         """Return the program for a config for each node, by default that of the choices."""

@@ -112,7 +112,8 @@ class TilingSpace:
 
     def try_candidates(self, at: int, layouts: tuple[Hashable, ...]) -> Iterator[Option]:
         """Yield every candidate that the runtime would take. Raise if a pin leaves none."""
-        target, pin, saved = self.target, self.pins[at], self.lowering.configs[at]
+        target, pin = self.target, self.pins[at]
+        saved = (self.lowering.asked if pin.lays_out else self.lowering.configs)[at]
         signature, usual = self.lowering.nodes[at].signature, None
         configs = list(target.candidates(signature, layouts, saved, pin, self._is_movable[at]))
         if pin.is_set:
@@ -142,9 +143,15 @@ class TilingSpace:
         return [positions[f.op] for f in failures if f.memory in self.target.on_chip_memories]
 
     def choice(self, at: int, option: Option) -> Choice:
-        """Return an option as a plan keeps it. A default leaves open what it did not ask for."""
-        config = option.sequence.asked if option.is_default else option.sequence.config
-        return self.target.knobs.to_choice(config, self.lowering.nodes[at].group.device)
+        """Return an option as a plan keeps it.
+
+        A default leaves open what it did not ask for, unless an optimiser would fill that in.
+        """
+        node, knobs, sequence = self.lowering.nodes[at], self.target.knobs, option.sequence
+        config = sequence.asked if option.is_default else sequence.config
+        if self.lowering.optimizer and not config.lays_out:
+            config = knobs.restrict(sequence.config, node.signature)
+        return knobs.to_choice(config, node.group.device)
 
     def setting(self, option: Option) -> Setting:
         """Return an option in words."""

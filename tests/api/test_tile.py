@@ -152,7 +152,7 @@ def test_a_saved_plan_replays_and_is_the_next_default(cli, tmp_path):
     assert replayed["latency_ms"] == tiled["latency_ms"] < tiled["default_ms"]
     again = placesim.tile(placesim.load(plan), "tt-n150")
     assert (again.baseline, again.default_ms) == ("saved", tiled["latency_ms"])
-    assert "=tuned, the choices" in placesim.simulate(placesim.load(plan), "ane").warnings[0]
+    assert "Dropped: the choices" in placesim.simulate(placesim.load(plan), "ane").warnings[0]
     keys = {"name", "shape", "dtype", "layout", "memory", "logical_bytes", "stored_bytes"}
     assert (tiled["fits"], keys <= tiled["tensors"][0].keys()) == (True, True)
 

@@ -23,7 +23,11 @@ from placesim.report.messages import word, word_all
 from placesim.results.simulation import Result
 from placesim.results.tiling import Tiling
 
-_POINTS_HERE = ("tenstorrent.default_layouts", "tenstorrent.padding")
+_POINTS_HERE = (
+    "tenstorrent.compiler_layouts",
+    "tenstorrent.default_layouts",
+    "tenstorrent.padding",
+)
 
 
 def tile(

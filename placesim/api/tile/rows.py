@@ -46,7 +46,8 @@ def tie_fraction(profile: Profile) -> float:
 
 def search(run: Run, default: Run, pins: Mapping[str, Choice]) -> TilingOutcome:
     """Search an unrolled run for the best layouts and tilings, and set them beside a default's."""
-    assert run.compiled.lowering and default.compiled.lowering
+    assert default.compiled.lowering
+    assert run.compiled.lowering
     assert run.setup
     graph, time_ms = run.graph, run.setup.cost_model.time_ms
     space = TilingSpace(run.compiled.lowering, pins, time_ms)
@@ -56,11 +57,12 @@ def search(run: Run, default: Run, pins: Mapping[str, Choice]) -> TilingOutcome:
     plan = find_best_plan(space, threshold)
     chosen = [step.option for step in plan]
     program = space.link(chosen)
-    choices = {
-        node.ops[0]: space.choice(at, option)
-        for at, (node, option) in enumerate(zip(space.nodes, chosen, strict=True))
-        if node.is_pinned or not option.is_default
-    }
+    changed = [
+        at for at, node in enumerate(space.nodes) if node.is_pinned or not chosen[at].is_default
+    ]
+    # An optimiser would choose anew for the neighbours of what has changed.
+    saved = range(len(chosen)) if changed and space.lowering.optimizer else changed
+    choices = {space.nodes[at].ops[0]: space.choice(at, chosen[at]) for at in saved}
     measured_ms = anchoring.measured_ms(graph) if run.estimate.basis == "measured" else {}
     return TilingOutcome(
         choices,
