@@ -45,6 +45,11 @@ MESSAGES: dict[str, Message] = {
         "As the file describes its chip, the grid is {grid} and {reserved_bytes:,} B of L1 are "
         "reserved."
     ),
+    "compiler_layouts": (
+        "Layouts and configs that no pin gives are those that tt-mlir prefers at optimisation "
+        "level 2. `placesim tile` looks for faster ones, and --set rules.lowering=plain keeps "
+        "every tensor in DRAM."
+    ),
     "default_layouts": (
         "Tensors are tiled and interleaved in DRAM, with TT-NN's default configs. "
         "`placesim tile` looks for better ones."

@@ -13,6 +13,7 @@ from placesim.ir import Graph, Op, Tensor
 from placesim.ir.diagnostics import Diagnostic, note
 from placesim.ir.repeats import Repeat
 from placesim.lowering.counters import KernelCounters, Terms
+from placesim.lowering.driver import Lowering
 from placesim.lowering.program import KernelProgram, Node
 from placesim.lowering.search_space import TilingSpace
 from placesim.lowering.target import Reason
@@ -43,6 +44,7 @@ from placesim.targets.tenstorrent.counters import (
 from placesim.targets.tenstorrent.decompositions import DECOMPOSITIONS
 from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs
 from placesim.targets.tenstorrent.memory_replay import MemoryReplay
+from placesim.targets.tenstorrent.optimizer import Optimizer
 from placesim.targets.tenstorrent.rules import (
     BY_TT_MLIR,
     HOST,
@@ -156,6 +158,11 @@ class Tenstorrent(TunableTarget):
         inputs = signature.resolve_inputs(layouts)
         return kernel_selection.select(self.chip, signature, inputs, config, gap_ms)
 
+    def make_optimizer(self, lowering: Lowering) -> Optimizer | None:
+        """Return tt-mlir's optimiser, for a graph that the compiler has yet to lay out."""
+        is_open = self.rules.lowering == BY_TT_MLIR and not lowering.graph.is_laid_out
+        return Optimizer(self.chip, lowering) if is_open else None
+
     def plan_memory(self, program: KernelProgram) -> MemoryPlan:
         return MemoryReplay(self.chip, program).to_plan()
 
@@ -172,7 +179,9 @@ class Tenstorrent(TunableTarget):
         if chip != self._profile_chip:
             grid, reserved_bytes = format_grid(chip.grid), chip.l1_reserved_bytes
             yield note("tenstorrent.recorded_chip", grid=grid, reserved_bytes=reserved_bytes)
-        if FREE in modes and not any(sequence.asked.is_set for sequence in program.sequences):
+        if FREE in modes and rules.lowering == BY_TT_MLIR and program.graph.has_edges:
+            yield from () if program.graph.choices else [note("tenstorrent.compiler_layouts")]
+        elif FREE in modes and not any(sequence.asked.is_set for sequence in program.sequences):
             yield note("tenstorrent.default_layouts")
         if modes == {TRACED}:
             yield note("tenstorrent.no_gaps")
