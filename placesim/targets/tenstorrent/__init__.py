@@ -72,6 +72,7 @@ class Tenstorrent(TunableTarget):
     config_api = "ttnn arguments"
     on_chip_memories = (L1, L1_SMALL)
     keeps_tensors_on_chip = True
+    code_changes = graph_passes.CODE_CHANGES
 
     def __init__(self, profile: Profile) -> None:
         if profile.devices.keys() != {TENSIX, HOST} or profile.estimator or profile.links:
