@@ -58,6 +58,7 @@ class KernelFigures(Record):
     sort_vector_passes: Count
     tiles_in_flight: Count
     norm_groups: Count
+    rms_norm_streams: bool
     attention_chunk_tiles: Count
     narrow_ratio: Count
     in0_cores: Count
