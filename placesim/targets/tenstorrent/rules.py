@@ -62,6 +62,7 @@ class KernelFigures(Record):
     attention_chunk_tiles: Count
     narrow_ratio: Count
     in0_cores: Count
+    fp32_fidelity: Fidelity
 
 
 class Pcie(Record):
