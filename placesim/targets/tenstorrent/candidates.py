@@ -1,15 +1,16 @@
 """The configs that are worth trying for a signature."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from placesim.lowering.knobs import KernelConfig
-from placesim.targets.tenstorrent import kernel_selection
+from placesim.targets.tenstorrent import attention_selection, heads, kernel_selection, sharded_norms
 from placesim.targets.tenstorrent.conv_candidates import propose_windows
-from placesim.targets.tenstorrent.knobs import TtnnConfig
+from placesim.targets.tenstorrent.knobs import ROW_MAJOR, TtnnConfig
 from placesim.targets.tenstorrent.matmul_candidates import propose_matmuls
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.signatures import TRACED, OpSignature
+from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
+    BLOCK_FLOATS,
     IN_DRAM,
     L1,
     SYSTEM,
@@ -17,39 +18,69 @@ from placesim.targets.tenstorrent.storage import (
     TensorSpec,
 )
 
+_IN_ROWS = ((ROW_MAJOR, 1),)
+# Rows are worth trying where tiles are this many times as large, and too large to be done at once.
+_MOST_PADDING, _LEAST_RUINED_BYTES = 3, 2**18
+
 
 def list_candidates(
     chip: Chip, signature: OpSignature, inputs: Sequence[TensorSpec], is_movable: bool
 ) -> list[TtnnConfig]:
     """Return configs without a fidelity. Only a movable output may leave its default memory."""
-    if (
-        signature.host_counters
-        or len(signature.outputs) != 1
-        or not inputs
-        or signature.kind == "update"
-    ):
+    if signature.host_counters or not (signature.outputs and inputs) or signature.kind == "update":
         return []
     if signature.mode == TRACED and signature.setting("kernel_name") != "matmul":
         return []
-    out = signature.outputs[0]
     interleaved: list[MemoryConfig | None] = [IN_DRAM, MemoryConfig(L1)] if is_movable else [None]
+    configs: Iterable[TtnnConfig]
+    if len(signature.outputs) > 1 and (signature.dims or signature.window):
+        return []
     if kernel_selection.is_matmul(signature):
         configs = propose_matmuls(chip, signature, inputs, interleaved)
     elif signature.window:
         configs = propose_windows(chip, signature, signature.window, inputs[0], interleaved)
-    elif not is_movable:
-        return []
-    elif kernel_selection.only_renames(signature):
-        return [
-            KernelConfig(each)
-            for each in (inputs[0].memory_config, IN_DRAM)
-            if each.memory != SYSTEM
-        ]
+    elif attention_selection.is_attention(signature):
+        configs = attention_selection.propose_attentions(chip, signature, inputs, interleaved)
     else:
-        layouts = list(interleaved)
-        if signature.kind in kernel_selection.SHARDING_KINDS:
-            layouts += [
-                each.memory_config for each in inputs if each.is_local and each.tiles == out.tiles
-            ]
-        configs = map(KernelConfig, layouts)
+        configs = [*_propose_layouts(chip, signature, inputs)] if is_movable else []
+        if _is_better_in_rows(signature, inputs):
+            configs = [*configs, *(KernelConfig(each, None, _IN_ROWS) for each in interleaved)]
     return list(dict.fromkeys(configs))
+
+
+def _propose_layouts(
+    chip: Chip, signature: OpSignature, inputs: Sequence[TensorSpec]
+) -> Iterator[TtnnConfig]:
+    """Yield the memory configs that an op without a program can give its outputs."""
+    x, out = inputs[0], signature.outputs[0]
+    if kernel_selection.only_renames(signature):
+        yield from (
+            KernelConfig(each) for each in (x.memory_config, IN_DRAM) if each.memory != SYSTEM
+        )
+        return
+    yield from (KernelConfig(IN_DRAM), KernelConfig(MemoryConfig(L1)))
+    if signature.operator in sharded_norms.OPERATORS:
+        yield from sharded_norms.propose_shards(chip, signature, inputs)
+    elif signature.operator in ("split_heads", "merge_heads", "rotary_embedding"):
+        yield from heads.propose_shards(chip, signature, inputs)
+    elif signature.kind in kernel_selection.SHARDING_KINDS:
+        alike = (each for each in inputs if each.is_local and each.tiles == out.tiles)
+        yield from (KernelConfig(each.memory_config) for each in alike)
+    elif kernel_selection.joins_shards(signature, inputs, x.with_shape(out.shape)):
+        yield KernelConfig(x.memory_config)
+
+
+def _is_better_in_rows(signature: OpSignature, inputs: Sequence[TensorSpec]) -> bool:
+    """Return whether an op can work on rows, and is given some or would mostly move padding."""
+    if signature.mode != FREE or not kernel_selection.takes_rows(signature):
+        return False
+    # Rows have no block formats, and the search changes no type.
+    if any(each.dtype in BLOCK_FLOATS for each in (*inputs, *signature.outputs)):
+        return False
+    given = zip(inputs, signature.inputs, strict=True)
+    if any(not each.tiled and not operand.is_fixed for each, operand in given):
+        return True
+    return any(
+        each.size_bytes > max(_MOST_PADDING * each.in_rows().size_bytes, _LEAST_RUINED_BYTES)
+        for each in signature.outputs
+    )
