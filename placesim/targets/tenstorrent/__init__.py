@@ -42,7 +42,7 @@ from placesim.targets.tenstorrent.counters import (
     time_transfer,
 )
 from placesim.targets.tenstorrent.decompositions import DECOMPOSITIONS
-from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs
+from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs, keep_dtype
 from placesim.targets.tenstorrent.memory_replay import MemoryReplay
 from placesim.targets.tenstorrent.optimizer import Optimizer
 from placesim.targets.tenstorrent.rules import (
@@ -242,7 +242,7 @@ class Tenstorrent(TunableTarget):
         configs = list_candidates(
             self.chip, signature, signature.resolve_inputs(layouts), is_movable
         )
-        return [each._replace(fidelity=saved.fidelity) for each in configs]
+        return [keep_dtype(each._replace(fidelity=saved.fidelity), saved) for each in configs]
 
     def on_chip_bytes(self, sequence: TtnnSequence) -> tuple[int, tuple[int, ...]]:
         return sequence.count_peak_bytes(), tuple(

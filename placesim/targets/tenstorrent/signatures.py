@@ -187,8 +187,8 @@ def _list_settings(op: Op) -> Iterator[tuple[str, Attribute]]:
     yield from op.attrs.items()
     if op.operator == "grouped_matmul":
         yield "blocks", op.attrs.get("blocks") or count_active_experts(op)
-    elif "attn_mask" in op.roles:
-        yield "mask_at", op.roles.index("attn_mask")
+    elif op.operator == "group_norm" and op.inputs and "batch_size" not in op.attrs:
+        yield "batch_size", prod(op.inputs[0].shape[:1])  # A flat image no longer shows it.
 
 
 def is_laid_out(op: Op) -> bool:
