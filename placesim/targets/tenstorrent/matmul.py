@@ -1,6 +1,7 @@
-"""TT-NN's matmul programs: how each splits the work over cores, its buffers and its counters.
+"""TT-NN's matmul programs: how each splits the work over cores and blocks, and its buffers.
 
-The rules follow tt-metal's matmul_program_config.cpp and its program factories.
+A program that is planned here satisfies the assertions of tt-metal's matmul_device_operation.cpp.
+The buffers follow its program factories.
 """
 
 from collections.abc import Sequence
@@ -8,24 +9,15 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from placesim.integers import ceil_div, round_up
-from placesim.targets.tenstorrent.counters import (
-    IDLE,
-    NocTraffic,
-    TensixCounters,
-    count_traffic,
-    fetch,
-    store,
-)
-from placesim.targets.tenstorrent.rules import Chip, Grid, count_fidelity_passes
+from placesim.integers import ceil_div
+from placesim.targets.tenstorrent.rules import Chip, Grid
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
-    DRAM,
     HEIGHT,
-    TILE,
     WIDTH,
     TensorSpec,
     divisors,
+    largest_divisor,
     tile_bytes,
     used_grid,
 )
@@ -47,12 +39,19 @@ SHARDING_OF = {
     REUSE: HEIGHT,
     MULTI_CORE: HEIGHT,
 }
-_CLASSES = {DRAM_SHARDED: "matmul-dram", MULTI_CORE: "matmul-plain"}
+# SUBBLOCK_HW_CHOICES of matmul_program_config.cpp: the largest, then the squarest and tallest.
+_SUBBLOCKS = sorted(
+    ((h, w) for h, w in product(range(1, 9), repeat=2) if h * w <= 8),
+    key=lambda each: (-each[0] * each[1], max(each), -each[0]),
+)
 _SCRATCH_BYTES = 64
+# The planner's own choices: the tiles of both operands in a block, and in one that spares L1; the
+# longest side that it expects of a block; and the deepest block.
+_BLOCK_TILES, _LEAN_TILES, _SIDE_TILES, _DEEPEST = 160, 32, 20, 16
 
 
 class Matmul(NamedTuple):
-    """A matmul with its operands. Sizes are in tiles."""
+    """A matmul with its operands and its compute config. Sizes are in tiles."""
 
     batch: int
     """The matmuls that have a second operand of their own. Others are stacked into `m`."""
@@ -65,13 +64,32 @@ class Matmul(NamedTuple):
     fidelity: str
     has_bias: bool = False
     in_fp32: bool = False
-    """Partial sums are kept in fp32."""
+    """Partial sums are kept in fp32: fp32_dest_acc_en."""
     vector_passes: int = 0
     """The passes of a fused activation."""
+    stack: int = 1
+    """The matrices of the first operand that share the second and are stacked into `m`."""
+    activation: str | None = None
+    """The operator in the program's fused_activation."""
+    accumulates_in_l1: bool = True
+    """The packer adds to the partial sums, so that they are not read back: packer_l1_acc."""
+    transposes_a: bool = False
+    transposes_b: bool = False
 
-    def rows(self, kind: str) -> int:
-        """Return the rows of tiles that a program deals out. Most loop over the batch."""
-        return self.m * (self.batch if kind in (REUSE, MULTI_CORE) else 1)
+    @property
+    def approximates(self) -> bool:
+        """Whether the fused activation is GELU's table, which TT-NN's models take at LoFi."""
+        return self.activation == "gelu" and self.fidelity == "LoFi"
+
+    def rows(self, kind: str, fuses_batch: bool = True) -> int:
+        """Return the rows of tiles that a program deals out. It loops over any other matrices."""
+        if kind in (REUSE, MULTI_CORE):
+            return self.m * self.batch
+        return self.m if fuses_batch else self.m // self.stack
+
+    def can_fuse_batch(self) -> bool:
+        """Return whether a multicast program may treat all rows as one matrix."""
+        return self.batch == 1 and not (self.transposes_a and 1 < self.stack < self.m)
 
 
 class Program(NamedTuple):
@@ -79,14 +97,18 @@ class Program(NamedTuple):
 
     kind: str
     grid: Grid
+    """The cores that have work."""
     per_m: int
     per_n: int
     block_m: int
     block_n: int
     block_k: int
-
-
-_SQUARES = [Program(MCAST_2D, (1, 1), n, n, n, n, 2) for n in (16, 8, 4, 2, 1)]
+    sub_m: int = 1
+    sub_n: int = 1
+    """With `sub_m`, the subblock that the engine has in its registers at once."""
+    fuses_batch: bool = True
+    is_minimal: bool = False
+    """It is minimal_matmul, which splits as `MCAST_2D` does and double-buffers its output."""
 
 
 def choose_kind(sharding: str, batch: int) -> str:
@@ -102,38 +124,22 @@ def choose_grid(chip: Chip, kind: str, cores: int | None = None) -> Grid:
     return (1, cores or chip.cores) if kind == MCAST_IN0 else (cores or chip.cores, 1)
 
 
-def choose_narrow_kind(chip: Chip, mm: Matmul) -> str | None:
-    """Return the program for an output that is far wider than high or the reverse, else None."""
-    if max(mm.m, mm.n) // min(mm.m, mm.n) <= chip.kernels.narrow_ratio:
-        return None
-    return MCAST_IN0 if mm.n > mm.m else MCAST_IN1
-
-
-def choose_default(chip: Chip, mm: Matmul) -> tuple[str, Grid, int]:
-    """Return the program, grid and in0_block_w that TT-NN takes when it is given no config.
-
-    Only with every tensor in DRAM does it use the whole grid. Otherwise each core gets a square
-    of up to 16 x 16 tiles, which can leave most cores idle.
-    """
-    pair = 2 - mm.k % 2
-    if mm.a.is_local:
-        return choose_kind(mm.a.sharding, mm.batch), mm.a.grid, max(mm.a.shard[1], 1)
-    if mm.out.is_local:
-        return choose_kind(mm.out.sharding, mm.batch), mm.out.grid, pair
-    in_dram = mm.a.memory == mm.b.memory == mm.out.memory == DRAM
-    if choose_narrow_kind(chip, mm) or (in_dram and min(mm.m, mm.n) == 1):
-        kind = MCAST_IN0 if mm.n > mm.m else MCAST_IN1
-        return kind, choose_grid(chip, kind), pair
-    free_bytes = _count_free_l1_bytes(chip, mm)
-    side = next((p.per_m for p in _SQUARES if count_buffer_bytes(mm, p) <= free_bytes), 1)
-    grid = ceil_div(mm.m, side), ceil_div(mm.n, side)
-    is_on_grid = grid != (1, 1) and grid[0] <= chip.grid[0] and grid[1] <= chip.grid[1]
-    if is_on_grid and 1 in grid:
-        kind = MCAST_IN0 if grid[0] == 1 else MCAST_IN1
-        return kind, choose_grid(chip, kind), pair
-    if in_dram:
-        return MCAST_2D, chip.grid, 1 if mm.k % chip.grid[1] else mm.k // chip.grid[1]
-    return (MCAST_2D, grid, pair) if is_on_grid else (MULTI_CORE, (chip.cores, 1), 1)
+def share_out(mm: Matmul, kind: str, grid: Grid, fuses_batch: bool = True) -> Program:
+    """Return the program that deals the output out to a grid, with one block on each core."""
+    fuses_batch = fuses_batch and mm.can_fuse_batch()
+    rows = mm.rows(kind, fuses_batch)
+    if kind == MULTI_CORE:
+        cores = min(grid[0], rows * mm.n)
+        return Program(kind, (cores, 1), 1, ceil_div(rows * mm.n, cores), 1, 1, 1)
+    grid = used_grid((rows, mm.n), grid)
+    per_m, per_n = ceil_div(rows, grid[0]), ceil_div(mm.n, grid[1])
+    if kind == REUSE and not (mm.a.is_local or mm.out.is_local):
+        # A core has an equal part of one matmul, or whole ones in turn. With several parts on a
+        # core the results are wrong (tt-metal 54798).
+        per_m = min(each for each in divisors(mm.m) if each >= min(per_m, mm.m))
+        grid = used_grid((rows // per_m, 1), grid)
+    block_m = min(per_m, mm.m) if kind == REUSE else per_m
+    return Program(kind, grid, per_m, per_n, block_m, per_n, 1, fuses_batch=fuses_batch)
 
 
 @lru_cache(maxsize=16384)
@@ -142,111 +148,116 @@ def plan_program(
     mm: Matmul,
     kind: str,
     grid: Grid,
-    block_k: int,
+    block_k: int = 0,
     keeps_k: bool = False,
     most_m: int = 0,
+    fuses_batch: bool = True,
 ) -> Program:
-    """Return the program with the largest output block that fits. `block_k` gives way last."""
-    grid = used_grid((mm.rows(kind), mm.n), grid) if kind != MULTI_CORE else grid
-    per_m, per_n = ceil_div(mm.rows(kind), grid[0]), ceil_div(mm.n, grid[1])
-    if kind == REUSE:  # A core has whole matmuls, or an equal part of one.
-        per_m = (
-            round_up(per_m, mm.m) if per_m > mm.m else min(d for d in divisors(mm.m) if d >= per_m)
-        )
-        grid = ceil_div(mm.rows(kind), per_m), 1
+    """Return the legal program with the largest output block that fits. `block_k` gives way last.
+
+    Without a `block_k`, it takes one that is deep enough to hide each block's round trips.
+    """
+    whole = share_out(mm, kind, grid, fuses_batch)
     if kind == MULTI_CORE:
-        return Program(kind, grid, 1, ceil_div(mm.rows(kind) * mm.n, grid[0]), 1, 1, 1)
-    blocks: Sequence[Grid] = [(min(per_m, mm.m), per_n)]
+        return whole
+    blocks: Sequence[Grid] = [(whole.block_m, whole.block_n)]
     if kind not in (REUSE, DRAM_SHARDED):
-        blocks = _list_blocks(per_m, per_n, most_m or per_m)
-    free_bytes = _count_free_l1_bytes(chip, mm)
-    for depth in (block_k,) if keeps_k else divisors(block_k):
-        for block_m, block_n in blocks:
-            program = Program(kind, grid, per_m, per_n, block_m, block_n, depth)
-            if count_buffer_bytes(mm, program) <= free_bytes:
-                return program
+        blocks = list_blocks(whole.per_m, whole.per_n, most_m or whole.per_m, mm.out.is_local)
+    if kind == REUSE and mm.a.is_local:
+        block_k, keeps_k = mm.k, True
+    block_k = block_k or _choose_depth(mm, kind, blocks[0], is_lean=bool(most_m))
+    free_bytes = count_free_l1_bytes(chip, mm)
+    for depth, block in product((block_k,) if keeps_k else divisors(block_k), blocks):
+        program = with_subblock(mm, Program(*whole[:4], *block, depth, 1, 1, whole.fuses_batch))
+        if count_buffer_bytes(mm, program) <= free_bytes:
+            break
     return program
 
 
+def with_subblock(mm: Matmul, p: Program) -> Program:
+    """Return the program with the largest subblock that TT-NN accepts."""
+    most = 4 if mm.in_fp32 else 8  # The tiles that the engine's registers hold.
+    if p.kind == DRAM_SHARDED:  # Its factory pads the last subblock.
+        return p._replace(sub_m=1, sub_n=ceil_div(p.per_n, ceil_div(p.per_n, most)))
+    # A sharded output is written in whole rows of its shard, or one row at a time.
+    sub_m, sub_n = _choose_subblock(p.block_m, p.block_n, most, p.per_n if mm.out.is_local else 0)
+    return Program(*p[:7], sub_m, sub_n, *p[9:])
+
+
 @lru_cache(maxsize=4096)
-def _list_blocks(per_m: int, per_n: int, most_m: int) -> Sequence[Grid]:
+def _choose_subblock(block_m: int, block_n: int, most: int, shard_n: int) -> Grid:
+    return next(
+        (h, w)
+        for h, w in _SUBBLOCKS
+        if h * w <= most and block_m % h == block_n % w == 0 and (h == 1 or shard_n in (0, w))
+    )
+
+
+@lru_cache(maxsize=4096)
+def list_blocks(per_m: int, per_n: int, most_m: int, is_sharded: bool) -> Sequence[Grid]:
     """Return the blocks that divide a core's share: the largest first, and then the squarest."""
     blocks = product([each for each in divisors(per_m) if each <= most_m], divisors(per_n))
-    return sorted(blocks, key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
+    legal = [(h, w) for h, w in blocks if not is_sharded or w == per_n or h == 1]
+    return sorted(legal, key=lambda block: (-block[0] * block[1], abs(block[0] - block[1])))
+
+
+def limit_depth(mm: Matmul) -> int:
+    """Return the tiles that in0_block_w must divide: those of a shard, or else of the whole sum."""
+    return mm.a.shard[1] if mm.a.is_local else mm.k
+
+
+def _choose_depth(mm: Matmul, kind: str, block: Grid, is_lean: bool) -> int:
+    """Return the deepest block whose operands take a part of L1, so that the first comes soon."""
+    if kind == MCAST_IN1 and mm.a.is_local and mm.k * block[1] <= _LEAN_TILES * 4:
+        return mm.k  # The engine then reads the shard in place.
+    tiles = min(block[0], _SIDE_TILES) + min(
+        block[1], mm.n if kind == DRAM_SHARDED else _SIDE_TILES
+    )
+    most = (_LEAN_TILES if is_lean else _BLOCK_TILES) // tiles
+    return largest_divisor(limit_depth(mm), min(max(most, 2), _DEEPEST, max(mm.k // 2, 2)))
 
 
 def count_buffer_bytes(mm: Matmul, p: Program) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
-    a_tile, b_tile, out_tile = map(tile_bytes, (mm.a.dtype, mm.b.dtype, mm.out.dtype))
-    depth = 2 if mm.k > p.block_k or mm.batch > 1 else 1
-    reads_in_place = mm.a.is_local and p.kind in (MCAST_IN1, REUSE) and p.block_k == mm.k
-    a_bytes = 0 if reads_in_place else p.block_m * p.block_k * depth * a_tile
-    b_bytes = p.block_n * p.block_k * (depth + (p.kind == DRAM_SHARDED and depth > 1)) * b_tile
-    block = p.block_m * p.block_n
-    out_bytes = 0 if mm.out.is_local and p.kind != DRAM_SHARDED else block * out_tile
-    partial = "fp32" if mm.in_fp32 else "bf16" if mm.k > p.block_k else mm.out.dtype
-    partial_bytes = 0 if partial == mm.out.dtype else block * tile_bytes(partial)
-    scratch = _SCRATCH_BYTES * (mm.a.is_local and p.kind in (MCAST_IN0, MCAST_2D))
-    return (
-        a_bytes + b_bytes + out_bytes + partial_bytes + p.block_n * b_tile * mm.has_bias + scratch
-    )
-
-
-@lru_cache(maxsize=16384)
-def count_matmul(mm: Matmul, p: Program) -> TensixCounters:
-    """Return a matmul's counters. The reader fetches the first operand, the writer the second."""
-    passes = mm.batch * mm.m // mm.rows(p.kind)
-    down, across = ceil_div(p.per_m, p.block_m), ceil_div(p.per_n, p.block_n)
-    depths = ceil_div(mm.k, p.block_k)
-    blocks, results = passes * down * across * depths, passes * p.per_m * p.per_n
-    a_tiles, b_tiles = blocks * p.block_m * p.block_k, blocks * p.block_n * p.block_k
-    is_shared = p.kind not in (REUSE, MULTI_CORE)
-    reader = _count_operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
-    writer = _count_operand(mm.b, b_tiles, blocks, is_shared and p.grid[0] > 1)
-    if p.kind == DRAM_SHARDED:  # A block is stored in one piece, and the next is asked for ahead.
-        writer = writer._replace(requests=blocks, dram_reads=0)
-    if not mm.out.is_local:
-        writer = writer.plus(store(mm.out, results, passes * down * across))
-    cores = p.grid[0] * p.grid[1]
-    a_readers, b_readers = p.grid if is_shared else (cores, cores)
-    reads = (
-        (mm.a, min(a_tiles * a_readers, mm.batch * mm.m * mm.k * (across if is_shared else mm.n))),
-        (mm.b, min(b_tiles * b_readers, mm.batch * mm.n * mm.k * (down if is_shared else mm.m))),
-    )
-    visits = count_traffic(reads, [(mm.out, mm.out.pages)])
-    if p.kind == DRAM_SHARDED:
-        visits["dram_pages"] = 0
     a_tile, b_tile = tile_bytes(mm.a.dtype), tile_bytes(mm.b.dtype)
-    last_bytes = 0 if mm.out.is_local else p.block_m * p.block_n * mm.out.page_bytes
-    return TensixCounters(
-        2 * mm.batch * mm.m * mm.k * mm.n * TILE**3,
-        0,
-        mm.b.size_bytes,
-        mm.a.size_bytes + mm.out.size_bytes,
-        cost_class=_CLASSES.get(p.kind, "matmul"),
-        dtype=mm.b.dtype,
-        cores=cores,
-        tile_matmuls=results * mm.k,
-        fidelity_passes=count_fidelity_passes(mm.fidelity),
-        unpacked_bytes=results * mm.k * (b_tile if p.block_m <= p.block_n else a_tile),
-        tile_passes=results * (depths + mm.has_bias),
-        vector_passes=results * mm.vector_passes,
-        blocks=blocks,
-        reader=reader,
-        writer=writer,
-        edge_bytes=p.block_k * max(p.block_m * a_tile, p.block_n * b_tile) + last_bytes,
-        restarts=0 if mm.out.is_local or not is_shared else passes * down * across - 1,
-        **visits,
+    out_tile, kind, block = tile_bytes(mm.out.dtype), p.kind, p.block_m * p.block_n
+    if kind == MULTI_CORE:
+        return 2 * (a_tile + b_tile + out_tile)
+    loops = mm.batch > 1 or (mm.stack > 1 and not p.fuses_batch)
+    depth = 2 if mm.k > p.block_k or loops or kind == REUSE or p.is_minimal else 1
+    a_tiles = p.block_m * p.block_k * depth
+    b_tiles = p.block_n * p.block_k * (depth + (kind == DRAM_SHARDED and depth > 1))
+    scratch_bytes, is_in_place = 0, mm.out.is_local and kind != DRAM_SHARDED
+    if mm.a.is_local and kind in (MCAST_IN1, REUSE):  # Blocks are copied out of the whole shard.
+        a_tiles = 0 if p.block_k == mm.k else p.per_m * mm.k
+    elif mm.a.is_local and kind != DRAM_SHARDED:
+        scratch_bytes = _SCRATCH_BYTES
+    if kind == REUSE:
+        block, b_tiles = p.per_m * p.per_n, 0 if mm.b.is_local else b_tiles
+    elif kind == DRAM_SHARDED:
+        block = p.block_m * ceil_div(p.block_n, p.sub_n) * p.sub_n
+    partial = choose_partial_dtype(mm, p)
+    is_apart = partial != mm.out.dtype or (is_in_place and kind != REUSE and p.block_m != p.per_m)
+    return (
+        a_tiles * a_tile * (1 + mm.transposes_a)
+        + (b_tiles + p.block_n * mm.has_bias) * b_tile
+        + (0 if is_in_place else block * out_tile * (1 + p.is_minimal))
+        + (block * tile_bytes(partial) if is_apart or p.is_minimal else 0)
+        + scratch_bytes
     )
 
 
-def _count_operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bool) -> NocTraffic:
-    """Return an operand's traffic. A sender waits for each block until all receivers have room."""
-    moves = IDLE if tensor.is_local else fetch(tensor, tiles, blocks)
-    if not is_multicast:
-        return moves
-    return moves.plus(NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype)))
+def accumulates_in_l1(mm: Matmul, p: Program) -> bool:
+    """Return whether the packer does add up the blocks. Most factories want three for that."""
+    takes_two = p.kind in (MCAST_IN0, DRAM_SHARDED) or mm.has_bias
+    return mm.accumulates_in_l1 and mm.k > p.block_k * (1 if takes_two else 2)
 
 
-def _count_free_l1_bytes(chip: Chip, mm: Matmul) -> int:
+def choose_partial_dtype(mm: Matmul, p: Program) -> str:
+    """Return the dtype in which partial sums are kept between blocks."""
+    return "fp32" if mm.in_fp32 else "bf16" if accumulates_in_l1(mm, p) else mm.out.dtype
+
+
+def count_free_l1_bytes(chip: Chip, mm: Matmul) -> int:
+    """Return the L1 of a core that a matmul's own tensors leave for its buffers."""
     return chip.l1_bank_bytes - mm.a.l1_bytes(chip) - mm.b.l1_bytes(chip) - mm.out.l1_bytes(chip)

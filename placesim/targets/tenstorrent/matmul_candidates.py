@@ -1,27 +1,38 @@
-"""The programs, blocks and output layouts that are worth trying for a matmul."""
+"""The programs and output layouts that are worth trying for a matmul."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from math import prod
 
-from placesim.integers import ceil_div
 from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent import matmul, matmul_selection
 from placesim.targets.tenstorrent.knobs import TtnnConfig
-from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, MCAST_2D, MCAST_IN0, MCAST_IN1, REUSE
+from placesim.targets.tenstorrent.matmul import (
+    DRAM_SHARDED,
+    MCAST_2D,
+    MCAST_IN0,
+    MCAST_IN1,
+    REUSE,
+    Matmul,
+    Program,
+)
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.shardings import list_divisors, propose_shards
+from placesim.targets.tenstorrent.shardings import propose_shards
 from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import (
+    INTERLEAVED,
     L1,
     WIDTH,
     MemoryConfig,
     TensorSpec,
     largest_divisor,
-    used_grid,
 )
 
-_DEPTHS = (2, 8, 32)
 _LOW_BLOCK = 4
+_LOW_TILING = (("out_block_h", _LOW_BLOCK),)
+# A core's share of the output, in tiles, from which a low block is tried too.
+_LARGE_SHARE = 64
+# The cores that hold a DRAM-sharded matmul's output, as in tt_transformers' model_config.py.
+_STORAGE_CORES = 32
 
 
 def propose_matmuls(
@@ -30,37 +41,68 @@ def propose_matmuls(
     inputs: Sequence[TensorSpec],
     interleaved: Sequence[MemoryConfig | None],
 ) -> Iterator[TtnnConfig]:
-    """Yield configs for a matmul whose output may be in any of the interleaved memories."""
-    a, out = inputs[0], signature.outputs[0]
+    """Yield configs for a matmul whose output may be in any of the interleaved memories.
+
+    They leave in0_block_w open, as a good one follows from where the first operand comes to be.
+    """
+    a, out = inputs[0], signature.outputs[0].in_tiles()
     mm = matmul_selection.describe_matmul(
         chip, signature, a, signature.inputs[1].default, out, KernelConfig()
     )
+    may_shard = None not in interleaved and out.tiles == (mm.batch * mm.m, mm.n)
+    for whole in _list_splits(chip, mm):
+        layouts = list(interleaved)
+        if may_shard:
+            layouts += _propose_outputs(chip, mm, whole.kind)
+        yield from (KernelConfig(layout, whole.kind) for layout in layouts)
+        # A low block leaves room for other tensors in L1.
+        is_large = whole.per_m > _LOW_BLOCK and whole.per_m * whole.per_n >= _LARGE_SHARE
+        if whole.kind != REUSE and is_large:
+            yield from (KernelConfig(layout, whole.kind, _LOW_TILING) for layout in layouts)
+    if matmul_selection.can_shard_weights(signature, mm) and mm.n >= chip.dram_banks:
+        layouts = list(interleaved)
+        if may_shard:
+            cores = largest_divisor(mm.n, min(_STORAGE_CORES, chip.cores))
+            layouts.append(MemoryConfig(L1, WIDTH, (1, cores)))
+        usual = largest_divisor(mm.k, min(chip.kernels.in0_cores, chip.cores))
+        for cores in dict.fromkeys((matmul_selection.choose_in0_cores(chip, mm), usual)):
+            yield from (
+                KernelConfig(each, DRAM_SHARDED, (("in0_cores", cores),)) for each in layouts
+            )
+
+
+def _list_splits(chip: Chip, mm: Matmul) -> list[Program]:
+    """Return the ways to deal the output out, but for those that leave a core far more to do."""
     suits = {
         MCAST_2D: min(mm.m, mm.n) > 1,
         MCAST_IN0: mm.n >= mm.m,
-        MCAST_IN1: mm.m >= mm.n,
+        MCAST_IN1: mm.m > mm.n,
         REUSE: mm.batch > 1,
     }
-    may_shard = None not in interleaved and out.tiles == (mm.batch * mm.m, mm.n)
-    for kind in filter(suits.get, suits):
-        sharding, layouts = matmul.SHARDING_OF[kind], list(interleaved)
-        if may_shard and (mm.batch == 1 or kind == REUSE):
-            layouts += propose_shards(chip, out.tiles, sharding, a)
-        depth = a.shard[1] if a.sharding == sharding and a.tiled else mm.k
-        for layout, block in product(layouts, list_divisors(depth, _DEPTHS)):
-            yield KernelConfig(layout, kind, (("in0_block_w", block),))
-        # A low block leaves room for other tensors in L1.
-        if kind != REUSE and ceil_div(mm.m, matmul.choose_grid(chip, kind)[0]) > _LOW_BLOCK:
-            tiling = ("in0_block_w", largest_divisor(depth, 2)), ("out_block_h", _LOW_BLOCK)
-            yield from (KernelConfig(layout, kind, tiling) for layout in layouts)
-    if mm.batch * mm.m == 1 and signature.inputs[1].is_fixed and mm.n >= chip.dram_banks:
-        for cores in {
-            matmul_selection.choose_in0_cores(chip, mm),
-            *list_divisors(mm.k, (32, chip.cores)),
-        }:
-            own = MemoryConfig(L1, WIDTH, used_grid(out.tiles, (1, cores)))
-            layouts = [interleaved[0], own] if may_shard else [interleaved[0]]
-            for layout, block in product(layouts, list_divisors(mm.k // cores, _DEPTHS)):
-                yield KernelConfig(
-                    layout, DRAM_SHARDED, (("in0_block_w", block), ("in0_cores", cores))
-                )
+    plain = mm._replace(
+        a=mm.a._replace(sharding=INTERLEAVED), out=mm.out._replace(sharding=INTERLEAVED)
+    )
+    splits = [
+        matmul.share_out(plain, kind, matmul.choose_grid(chip, kind))
+        for kind in filter(suits.get, suits)
+    ]
+    most_cores = max(prod(each.grid) for each in splits)
+    return [
+        each
+        for each in splits
+        if 2 * prod(each.grid) > most_cores or mm.a.sharding == matmul.SHARDING_OF[each.kind]
+    ]
+
+
+def _propose_outputs(chip: Chip, mm: Matmul, kind: str) -> Iterator[MemoryConfig]:
+    """Yield the shardings that a program can write directly."""
+    configs = list(propose_shards(chip, mm.out.tiles, matmul.SHARDING_OF[kind], mm.a))
+    if kind == REUSE:
+        parts = largest_divisor(mm.m, max(chip.cores // mm.batch, 1))
+        cores = largest_divisor(mm.batch, chip.cores) * parts
+        configs.append(MemoryConfig(L1, matmul.SHARDING_OF[kind], (cores, 1)))
+    for config in dict.fromkeys(configs):
+        if matmul_selection.can_hold_shards(
+            chip, mm, kind, mm.out.with_memory_config(config, chip)
+        ):
+            yield config
