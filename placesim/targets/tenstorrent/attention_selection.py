@@ -18,6 +18,7 @@ from placesim.targets.tenstorrent.layer_configs import (
     ShardedAttention,
     find_rectangle,
 )
+from placesim.targets.tenstorrent.matmul_counters import count_matmul
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
@@ -30,13 +31,11 @@ from placesim.targets.tenstorrent.storage import (
     MemoryConfig,
     TensorSpec,
     divisors,
-    largest_divisor,
 )
 
 _CHUNK_SIZES = (64, 128, 256, 512)
 # The decode kernel's own choice, if it is left to choose at run time, is at most this.
 _DYNAMIC_CHUNK = 256
-_SUBBLOCK_TILES = 8
 _SCALE_MASK = streaming.StreamPattern("elementwise", passes=1)
 
 
@@ -229,15 +228,11 @@ def _add_batched_matmul(
     m, k, n = (size // TILE for size in (*a.shape[2:], out.shape[3]))
     mm = matmul.Matmul(op.dims.batch, m, k, n, a, b, out, op.fidelity)
     program = matmul.plan_program(sequence.chip, mm, matmul.REUSE, out.grid, k, True)
-    counters, buffer_bytes = (
-        matmul.count_matmul(mm, program),
-        matmul.count_buffer_bytes(mm, program),
-    )
+    counters = count_matmul(sequence.chip, mm, program)
+    buffer_bytes = matmul.count_buffer_bytes(mm, program)
     slot = sequence.add("matmul", counters, reads, out, buffer_bytes=buffer_bytes)
-    most = _SUBBLOCK_TILES // (2 if a.dtype == "fp32" else 1)
-    width = largest_divisor(n, most)
-    height = largest_divisor(m, most // width) if width == n else 1
-    return slot, MatmulMultiCoreReuseProgramConfig(grid, k, height, width, out.shard[0], n)
+    sizes = k, program.sub_m, program.sub_n, program.per_m, n
+    return slot, MatmulMultiCoreReuseProgramConfig(grid, *sizes)
 
 
 def propose_attentions(
