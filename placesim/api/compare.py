@@ -18,6 +18,7 @@ from placesim.lowering.tunable import TunableTarget
 from placesim.passes.precision import mainly
 from placesim.passes.resizing import batch_of
 from placesim.pipeline import Run
+from placesim.results.checks import name_failed_limit
 from placesim.results.comparison import Change, Comparison, Diff, Row
 from placesim.results.simulation import Result
 
@@ -125,10 +126,10 @@ def _simulate_row(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result
         if _sort_key(result) < _sort_key(before):
             changed = sum(op.verdict == "changed" for op in tiling.ops)
             after, how = result, f"layouts and tilings of {pluralise(changed, 'op')}"
-    run = after.run
+    run, limit = after.run, name_failed_limit(after)
     return replace(
         row,
-        unranked=bar or ("it does not fit" if after.fits is False else None),
+        unranked=bar or (f"it does not fit, because of {limit}" if limit else None),
         precision=options.precision_of(run.graph),
         batch=batch_of(default.sized),
         dispatch=options.dispatch_of(run.graph, run.placement.usable),

@@ -151,6 +151,8 @@ def memory(result: Result, ax: Axes | None = None, *, level: str | None = None) 
     share += {True: "", None: " at the least", False: ", and does not fit"}[use.fits]
     name += " of one core" if use.per_core else ""
     title = f"Memory: {name} peaks at {format_bytes(peak)}, {share}"
+    if use.fits is False and use.cause:
+        title = f"Memory: {name} fails on {use.cause.partition(' (')[0]}"
     return style.titled(ax, title, _time_label(result), unit)
 
 

@@ -62,6 +62,14 @@ MESSAGES: dict[str, Message] = {
         f"{share:.0%} of the bytes that kernels write are tile padding, most of all in a "
         f"{format_shape(shape)}. `placesim tile` lists such tensors."
     ),
+    "needs_ethernet_dispatch": (
+        "The file's {grid} grid needs Ethernet dispatch (ttnn.DispatchCoreType.ETH) on {hardware}, "
+        "which otherwise has {usual}."
+    ),
+    "lacks_grid": (
+        "The file was compiled for a grid of {grid}, and runs here on {usual}. Whatever is "
+        "sharded or launched beyond that fails."
+    ),
     "unknown_buffers": lambda kernels, ops: (
         f"The circular buffers of {list_names(kernels)} are not modelled, and could overflow L1 "
         f"at {list_names(ops)}. So the fit is unknown."
@@ -75,12 +83,14 @@ MESSAGES: dict[str, Message] = {
         f"{kernel} keeps whole rows in L1: permute a shorter axis to the end and back afterwards, "
         "or work on the last axis in parts"
     ),
-    "newer_rms_norm": "use a tt-metal of 2026-02-25 or later: --set rules.kernels.rms_norm_streams=true",
+    "newer_rms_norm": (
+        "use a tt-metal of 2026-02-25 or later: --set rules.kernels.rms_norm_streams=true"
+    ),
     "reshape_maps": lambda size_bytes: (
         f"avoid reshapes that change the last two axes of tiled tensors: their cached tables hold "
         f"{format_bytes(size_bytes)} of DRAM, and split what is free"
     ),
-    "larger_grid": "use a board with a grid of {grid}, or compile the model for this one",
+    "ethernet_dispatch": "open the device with Ethernet dispatch: --set rules.grid={grid}",
     "more_l1_small": "open the device with more L1_SMALL: --set rules.l1_small_bytes={size_bytes}",
     "less_l1_small": "open the device with less L1_SMALL: --set rules.l1_small_bytes={size_bytes}",
     "smaller_weights": "keep the weights in {dtype}: --set rules.weight_dtype={dtype}",

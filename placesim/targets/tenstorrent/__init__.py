@@ -177,6 +177,7 @@ class Tenstorrent(TunableTarget):
         chip, rules = self.chip, self.rules
         modes = {node.signature.mode for node in program.nodes}
         yield from layout_audit.diagnose_layouts(program.graph, chip)
+        yield from layout_audit.diagnose_grid(program.graph, self.profile, chip, self._profile_chip)
         if chip != self._profile_chip:
             grid, reserved_bytes = format_grid(chip.grid), chip.l1_reserved_bytes
             yield note("tenstorrent.recorded_chip", grid=grid, reserved_bytes=reserved_bytes)

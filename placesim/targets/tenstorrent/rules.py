@@ -78,6 +78,7 @@ class Rules(Record):
     """The chip, and how the runtime is set up."""
 
     grid: str
+    ethernet_grid: str | None = None
     most_cores: Annotated[int, Field(ge=1)]
     clock_ghz: Rate
     dram_banks: Annotated[int, Field(ge=1, le=4096)]
@@ -109,10 +110,11 @@ class Rules(Record):
 
     _are_known = field_validator("unsupported_ops")(checked_names)
 
-    @field_validator("grid")
+    @field_validator("grid", "ethernet_grid")
     @classmethod
-    def _is_a_grid(cls, text: str) -> str:
-        parse_grid(text)
+    def _is_a_grid(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_grid(text)
         return text
 
     @property
@@ -138,6 +140,8 @@ class Chip(NamedTuple):
     ethernet_links: int
     ethernet_topology: str
     lowering: str
+    ethernet_grid: Grid | None
+    """The larger grid that the board has if dispatch runs on its Ethernet cores."""
     kernels: KernelFigures
 
     def __hash__(self) -> int:
@@ -176,6 +180,7 @@ def set_up_chip(profile: Profile, rules: Rules) -> Chip:
         rules.ethernet_links,
         rules.ethernet_topology,
         rules.lowering,
+        parse_grid(rules.ethernet_grid) if rules.ethernet_grid else None,
         _intern(rules.kernels),
     )
     if chip.l1_bank_bytes <= 0:
