@@ -10,6 +10,7 @@ from typing import Any
 
 from placesim.integers import ceil_div
 from placesim.lowering.knobs import KernelConfig
+from placesim.targets.tenstorrent import op_buffers
 from placesim.targets.tenstorrent.counters import (
     IDLE,
     NocTraffic,
@@ -165,6 +166,18 @@ def add_merge(
     return _add(sequence, signature, "nlp_concat_heads", slots, [out], **_count_shard_copies(x))
 
 
+def _split_rotary(cores: int, x: TensorSpec, is_llama: bool) -> tuple[int, int]:
+    """Return the cores at work, and the rows of tiles of the busiest one.
+
+    Llama's kernel deals out sequences and positions, and keeps all heads of those on one core.
+    """
+    if x.is_local:
+        return prod(x.grid), x.shard[0]
+    heads = max(prod(x.shape[-3:-2]), 1) if is_llama else 1
+    units = max(x.tiles[0] // heads, 1)
+    return min(cores, units), ceil_div(units, cores) * heads
+
+
 def add_rotary(
     sequence: TtnnSequence,
     signature: OpSignature,
@@ -190,25 +203,24 @@ def add_rotary(
             count, out = 0, TensorSpec(out.shape, x.dtype, memory=out.memory)
         slots[count:] = [sequence.interleave(sequence.tilize(slot)) for slot in slots[count:]]
     x, cos, sin = (sequence.slots[slot].in_tiles() for slot in slots[:3])
-    down, across = x.tiles
-    cores = prod(x.grid) if x.is_local else min(signature.number("core_count") or chip.cores, down)
-    tiles, reader = ceil_div(down, max(cores, 1)) * across, IDLE
+    cores, rows = _split_rotary(signature.number("core_count") or chip.cores, x, bool(is_llama))
+    tiles, reader = rows * x.tiles[1], IDLE
     # The halves of a head change places by being read a second time. Each read is waited for.
     fetched = [each for each in (x, cos, sin, x)[: 3 if is_llama else 4] if not each.is_local]
     for each in fetched:
-        reader = reader.plus(fetch(each, tiles, tiles / across if is_llama else tiles))
-    buffered = sum(tile_bytes(each.dtype) for each in (*fetched, out) if not each.is_local)
+        reader = reader.plus(fetch(each, tiles, rows if is_llama else tiles))
+    buffers = op_buffers.size_op(chip, signature, [sequence.slots[slot] for slot in slots], [out])
     return _add(
         sequence,
         signature,
         name,
         slots,
         [out],
-        (2 * buffered + 3 * x.page_bytes) * across,
+        buffers.size_bytes,
         cost_class="elementwise-rotary-sharded" if x.is_local else "elementwise-rotary",
-        cores=max(cores, 1),
+        cores=cores,
         tile_passes=_ROTARY_PASSES * tiles,
-        blocks=_ROTARY_PASSES * (tiles / max(across, 1) if is_llama else tiles),
+        blocks=_ROTARY_PASSES * (rows if is_llama else tiles),
         reader=reader,
         writer=IDLE if out.is_local else store(out, tiles, tiles),
         **count_traffic([(each, x.pages) for each in fetched], [(out, out.pages)]),

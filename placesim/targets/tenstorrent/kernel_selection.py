@@ -8,11 +8,12 @@ from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent import (
     attention_selection,
     conv_selection,
+    data_movement,
     heads,
     matmul_selection,
+    op_buffers,
     sharded_norms,
     single_kernels,
-    streaming,
 )
 from placesim.targets.tenstorrent.knobs import ROW_MAJOR, TtnnConfig, drop_format, find_dtype
 from placesim.targets.tenstorrent.rules import Chip
@@ -67,6 +68,7 @@ def select(
         asked=config,
         config=_UNSETTLED,
         chip=chip,
+        signature=signature,
         slots=inputs,
         is_conv=signature.kind == "conv",
     )
@@ -248,16 +250,21 @@ def _add_single_kernel(
         slots, outputs = _legalise_layouts(sequence, signature, slots, outputs)
     sequence.is_inserting, chip = False, sequence.chip
     inputs = [sequence.slots[slot] for slot in slots]
+    is_call = signature.mode != TRACED and not any(each.is_sharded for each in (*inputs, *outputs))
+    if is_call and data_movement.works_on_rows(signature, inputs):
+        inputs, outputs = ([each.in_rows() for each in some] for some in (inputs, outputs))
+        slots = [sequence.convert(slot, each) for slot, each in zip(slots, inputs, strict=True)]
     fidelity = config.fidelity or signature.fidelity or chip.matmul_fidelity
     counters = single_kernels.count_kernel(chip, signature, inputs, outputs, fidelity)
     name = str(signature.setting("kernel_name") or _name_kernel(signature))
     name = "unary" if name == "binary" and len(inputs) == 1 else name
-    buffer_bytes = streaming.count_buffer_bytes(inputs + outputs)
+    buffers = op_buffers.size_op(chip, signature, inputs, outputs)
     if signature.kind == "update" and slots:
-        sequence.add(name, counters, tuple(slots), buffer_bytes=buffer_bytes)
+        sequence.add(name, counters, tuple(slots), buffers=buffers)
         return [sequence.view(slots[0], each.shape) for each in outputs]
-    sequence.add(name, counters, tuple(slots), *outputs, buffer_bytes=buffer_bytes)
-    return list(sequence.launches[-1].writes)
+    sequence.add(name, counters, tuple(slots), *outputs, buffers=buffers)
+    sequence.main = sequence.launches[-1]
+    return list(sequence.main.writes)
 
 
 def _name_kernel(signature: OpSignature) -> str:
