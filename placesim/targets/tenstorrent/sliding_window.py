@@ -7,6 +7,9 @@ from placesim.integers import ceil_div, round_up
 from placesim.ir import ConvDims, Op
 from placesim.targets.tenstorrent.storage import Shape
 
+CHANNEL_STEP = 8
+"""The channels of a pixel in rows are a multiple of this, as a row of bf16 is of L1's 16 bytes."""
+
 
 class Axis(NamedTuple):
     """The height or the width of a sliding window."""
@@ -16,6 +19,13 @@ class Axis(NamedTuple):
     kernel: int = 1
     stride: int = 1
     dilation: int = 1
+    spread: int = 1
+    """The stride of a transposed conv, whose halo puts zeros between the values."""
+
+    @property
+    def stored(self) -> int:
+        """The input positions that hold values."""
+        return self.size if self.spread == 1 else ceil_div(self.out, self.spread)
 
     @property
     def reach(self) -> int:
@@ -42,11 +52,13 @@ class Window(NamedTuple):
     width: Axis
     in_channels: int
     out_channels: int
+    depth: Axis | None = None
+    """The third axis of a conv3d. Its outputs count in `batch`, and its taps in `in_channels`."""
 
     @property
     def input_shape(self) -> Shape:
         """The flat shape of the input, with a row for each pixel."""
-        return 1, 1, self.batch * self.height.size * self.width.size, self.in_channels
+        return 1, 1, self.batch * self.height.stored * self.width.stored, self.in_channels
 
     @property
     def output_shape(self) -> Shape:
@@ -61,8 +73,8 @@ class Window(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether it is a plain matmul."""
-        axes = (self.height, self.width)
-        return all(axis.kernel == axis.stride == 1 and axis.size == axis.out for axis in axes)
+        axes = filter(None, (self.height, self.width, self.depth))
+        return all(a.kernel == a.stride == a.spread == 1 and a.size == a.out for a in axes)
 
     def count_halo_rows(self, rows: int) -> int:
         """Return the input pixels that a run of so many output pixels needs, at worst."""
@@ -105,14 +117,17 @@ def read_window(op: Op, axis: int | None) -> Window | None:
 
 
 def _read_conv_window(op: Op, dims: ConvDims) -> Window:
-    """Return a conv's window in 2D. A depth adds to the batch, and its taps to the channels."""
+    """Return a conv's window. TT-NN runs a conv1d on an image that is one pixel high."""
     axes = _read_axes(op, dims.in_size, dims.out_size, dims.kernel)
     if dims.transposed:  # A plain conv over an input with zeros put in between.
-        axes = [Axis(a.out + a.reach - 1, a.out, a.kernel, 1, a.dilation) for a in axes]
-    *depths, height, width = axes if len(axes) > 1 else [*axes, Axis(1, 1)]
+        axes = [
+            Axis(a.out + a.reach - 1, a.out, a.kernel, 1, a.dilation, max(round(a.out / a.size), 1))
+            for a in axes
+        ]
+    *depths, height, width = axes if len(axes) > 1 else [Axis(1, 1), *axes]
     batch = dims.batch * prod(each.out for each in depths)
     channels = dims.in_channels * prod(each.kernel for each in depths)
-    return Window(batch, height, width, channels, dims.out_channels)
+    return Window(batch, height, width, channels, dims.out_channels, depths[-1] if depths else None)
 
 
 def _read_axes(op: Op, sizes: Shape, outs: Shape, kernel: Shape) -> list[Axis]:
