@@ -57,6 +57,8 @@ class FittedDevice(Record):
     classes: dict[str, FittedClass] = Field(default_factory=dict)
     model_interval: Uncertainty | None = None
     """A whole model's interval is at least this wide."""
+    model_interval_is_whole: bool = False
+    """It is from enough unrelated models to stand in for the intervals of measured kernels."""
     floor: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The least time of a kernel, as a part of its time at peak rates."""
     op_error: HeldOut | None = None
