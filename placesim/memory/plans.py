@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from placesim.ir.diagnostics import Diagnostic
+
 ILLEGAL_CONFIG = "illegal_config"
 
 
@@ -20,6 +22,8 @@ class Failure:
     error: str
     rule: str | None = None
     """The runtime's assertion that an illegal config breaks."""
+    limit: str | None = None
+    """What stops the run, in a few words, unless that is simply the size of its memory."""
     needed_bytes: int | None = None
     available_bytes: int | None = None
     message: str
@@ -29,7 +33,8 @@ class Failure:
 
 def reject_config(op: str, rule: str, message: str) -> Failure:
     """Return the failure of a config that breaks one of the runtime's assertions."""
-    return Failure(op=op, error=ILLEGAL_CONFIG, rule=rule, message=message)
+    limit = f"an illegal config ({rule})"
+    return Failure(op=op, error=ILLEGAL_CONFIG, rule=rule, limit=limit, message=message)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,8 +45,10 @@ class Occupancy:
     level: str
     held_bytes: Sequence[int]
     capacity_bytes: int
-    fits: bool
+    fits: bool | None
     per_core: bool = False
+    doubt: str | None = None
+    """Why it is not known whether this memory suffices, as a clause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +57,4 @@ class MemoryPlan:
 
     occupancy: tuple[Occupancy, ...] = ()
     failures: tuple[Failure, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()

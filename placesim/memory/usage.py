@@ -32,6 +32,8 @@ class MemoryUse(OnDemand):
     fits: bool | None
     timeline: Timeline
     per_core: bool = False
+    cause: str | None = None
+    """Why it does not fit or may not fit, where its peak and its capacity do not show that."""
 
 
 def account_memory(
@@ -57,6 +59,7 @@ def account_memory(
             fits=peak_bytes <= memory.capacity_bytes if is_known else None,
         )
     for each in plan.occupancy:
+        limits = (failure.limit for failure in plan.failures if failure.memory == each.level)
         yield defer(
             MemoryUse,
             {"timeline": partial(_trace_occupancy, each, schedule)},
@@ -66,6 +69,7 @@ def account_memory(
             capacity_bytes=each.capacity_bytes,
             fits=each.fits,
             per_core=each.per_core,
+            cause=next(limits, each.doubt),
         )
 
 

@@ -28,9 +28,17 @@ def brief(fits: bool | None) -> Text:
     return text("?") if fits is None else verdict(True) if fits else text("NO", "bold red")
 
 
-def memory_lines(uses: Sequence[MemoryUse]) -> Iterator[tuple[Cell, Cell]]:
-    """Yield a line with the peak and size of each memory in use. A core's buffers share a line."""
-    used = [use for use in uses if use.peak_bytes]
+def memory_lines(
+    uses: Sequence[MemoryUse], found: Sequence[Failure]
+) -> Iterator[tuple[Cell, Cell]]:
+    """Yield a line with the peak and size of each memory in use. A core's buffers share a line.
+
+    A failure that is of no memory, such as an illegal config, comes first on a line of its own.
+    """
+    levels = {use.level for use in uses if use.fits is False}
+    for failure in [each for each in found if each.memory not in levels and each.limit][:1]:
+        yield "Fit", verdict(False).append(f": {failure.limit} at {failure.op}", "not bold")
+    used = [use for use in uses if use.peak_bytes or use.fits is False]
     buffers = [use for use in used if use.per_core and use.fits is not False]
     buffers = buffers if len(buffers) > _MOST_BUFFERS else []
     lines = [_memory_line(use) for use in used if use not in buffers]
@@ -59,11 +67,13 @@ def conversions(parts: Sequence[Part]) -> str:
 
 def _memory_line(use: MemoryUse) -> Text:
     scope = " a core" if use.per_core else ""
-    line = text(
-        f"{use.device} {use.level}: peak {format_bytes(use.peak_bytes or 0)} of "
-        f"{format_bytes(use.capacity_bytes)}{scope}, "
-    )
-    return line.append_text(verdict(use.fits))
+    peak_bytes, cause = use.peak_bytes or 0, use.cause if use.fits is False else None
+    line = text(f"{use.device} {use.level}: ")
+    if not cause or peak_bytes > use.capacity_bytes:
+        line.append(
+            f"peak {format_bytes(peak_bytes)} of {format_bytes(use.capacity_bytes)}{scope}, "
+        )
+    return line.append_text(verdict(use.fits)).append(f": {cause}" if cause else "")
 
 
 def failures(found: Sequence[Failure]) -> Iterator[RenderableType]:

@@ -95,7 +95,7 @@ def _headlines(result: Result) -> Iterator[tuple[Cell, Cell]]:
         shown = [f"{each.device} x{each.op_count}" for each in result.segments[:_MOST_SEGMENTS]]
         shown += ["..."] if len(result.segments) > _MOST_SEGMENTS else []
         yield "Segments", f"{len(result.segments):,}: {' > '.join(shown)}"
-    yield from memory_lines(result.memory)
+    yield from memory_lines(result.memory, result.failures)
     if result.memory and all(use.peak_bytes is None for use in result.memory):
         yield "Memory", "unknown without shapes"
     elif result.fits is None and result.complete:

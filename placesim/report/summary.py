@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from placesim.formatting import format_bytes, format_ms, format_pct, pluralise
 from placesim.passes.resizing import batch_of
 from placesim.report.simulation import basis_in_words, latency
-from placesim.results.checks import Check, fit_in_words
+from placesim.results.checks import Check, fit_in_words, name_failed_limit
 from placesim.results.simulation import Result
 
 
@@ -56,6 +56,8 @@ def facts(result: Result) -> Iterator[tuple[str, str, str]]:
             format_bytes(use.peak_bytes or 0),
             f"of {format_bytes(use.capacity_bytes)} of {use.level}",
         )
+    if result.fits is False:
+        yield "Fit", "no", f"because of {name_failed_limit(result)}"
     for part in result.by_bound[:1]:
         yield "Bound by", part.name, f"{format_pct(part.share_pct)} of the time"
     dispatch, batch = options.dispatch_of(run.graph, run.placement.usable), batch_of(run.sized)

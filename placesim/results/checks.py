@@ -38,17 +38,31 @@ def fit_in_words(result: Result) -> str:
     if result.fits is None:
         return f"Whether it fits is not known, as {why_fit_is_unknown(result)}."
     if result.failures:
-        return f"It does not fit: at {result.failures[0].op}, {result.failures[0].message}."
+        first = result.failures[0]
+        cause = f", because of {first.limit}. At" if first.limit else ": at"
+        return f"It does not fit{cause} {first.op}, {first.message}."
     for use in (each for each in result.memory if each.fits is False):
         need, room = format_bytes(use.peak_bytes or 0), format_bytes(use.capacity_bytes)
         return f"It does not fit: it needs {need} of {use.level}, which has {room}."
     return "It fits."
 
 
+def name_failed_limit(result: Result) -> str | None:
+    """Return in a few words what first stops a model, or None if nothing is known to."""
+    first = next(iter(result.run.compiled.memory_plan.failures), None)
+    if first and first.limit:
+        return first.limit
+    full = (use.level for use in result.memory if use.fits is False)
+    level = first.memory if first and first.memory else next(full, None)
+    return f"the size of {level}" if level else first and first.message
+
+
 def why_fit_is_unknown(result: Result) -> str:
     """Return the cause as a clause."""
     if not result.complete:
         return "some work is not counted"
+    for use in (each for each in result.memory if each.fits is None and each.cause):
+        return str(use.cause)
     if result.is_op_table:
         return "a table of ops does not say how long its tensors live"
     if result.structure == "chain":

@@ -6,14 +6,16 @@ buffers grow upwards from the reserved base.
 
 from bisect import bisect_left
 from collections.abc import Hashable
-from math import inf
+from math import inf, prod
 
+from placesim.formatting import format_bytes
 from placesim.integers import round_up
 from placesim.memory.plans import Failure
-from placesim.targets.tenstorrent.rules import Chip, format_grid
+from placesim.targets.tenstorrent.rules import Chip, Grid, format_grid
 from placesim.targets.tenstorrent.storage import BLOCK, DRAM, L1, SYSTEM, TensorSpec
 
 L1_SMALL = "l1_small"
+GRID, CB_OVER_L1, CB_CLASH = "grid", "cb_over_l1", "cb_clash"
 
 
 class Bank:
@@ -93,14 +95,22 @@ class Allocator:
             SYSTEM: Bank(chip.host_bytes),
         }
 
+    @property
+    def room_bytes(self) -> int:
+        """How large a kernel's circular buffers may be now."""
+        l1, small = self.banks[L1], self.banks[L1_SMALL]
+        if l1.blocks:
+            return l1.capacity_bytes - l1.extent_bytes
+        return l1.capacity_bytes + max(small.capacity_bytes - small.extent_bytes, 0)
+
     def check_tensor(self, op: str, name: Hashable, tensor: TensorSpec) -> Failure | None:
         """Check a tensor that was just allocated: its shards against the grid, and its block."""
         chip, banks = self.chip, tensor.banks(self.chip)
-        is_too_long = tensor.sharding == BLOCK and not _fits_grid(tensor.grid, chip.grid)
-        if tensor.is_local and (banks > chip.cores or is_too_long):
+        if tensor.is_local and not fits_grid(tensor, chip.grid):
             cores = format_grid(tensor.grid) if tensor.sharding == BLOCK else banks
             message = f"it has shards on {cores} cores, and the grid is {format_grid(chip.grid)}"
-            return _make_failure(op, L1, "grid", tensor.bank_bytes(chip), 0, message)
+            limit = f"shards on {cores} cores, beyond the {format_grid(chip.grid)} grid"
+            return _make_failure(op, L1, GRID, (tensor.bank_bytes(chip), 0), message, limit)
         memory = tensor.memory if tensor.memory in self.banks else DRAM
         if not self.banks[memory].overflows(name):
             return None
@@ -120,22 +130,27 @@ class Allocator:
         return min(wanted_bytes, max(wanted_bytes - spare_bytes, free_bytes))
 
     def check_buffers(self, op: str, size_bytes: int) -> Failure | None:
-        """Check a kernel's circular buffers against L1 and against its lowest tensor."""
-        chip, bank = self.chip, self.banks[L1]
+        """Check a kernel's circular buffers against L1 and against its lowest tensor.
+
+        With no tensor in L1 they may grow into L1_SMALL, whose own tensors start from its top.
+        """
+        chip = self.chip
         end = chip.l1_reserved_bytes + size_bytes
-        lowest = chip.l1_bytes - chip.l1_small_bytes - bank.extent_bytes
+        lowest = chip.l1_reserved_bytes + self.room_bytes
         free_bytes = max(lowest - chip.l1_reserved_bytes, 0)
         if end > chip.l1_bytes:
             message = (
                 f"circular buffers grow to {end:,} B, beyond the L1 size of {chip.l1_bytes:,} B"
             )
-            return _make_failure(op, L1, "cb_over_l1", size_bytes, free_bytes, message)
+            limit = "circular buffers larger than L1"
+            return _make_failure(op, L1, CB_OVER_L1, (size_bytes, free_bytes), message, limit)
         if size_bytes and end > lowest:
             message = (
                 f"circular buffers clash with L1 buffers: they end at {end:,}, and an L1 buffer "
                 f"is allocated at {lowest:,}"
             )
-            return _make_failure(op, L1, "cb_clash", size_bytes, free_bytes, message)
+            limit = "a clash of circular buffers with a tensor in L1"
+            return _make_failure(op, L1, CB_CLASH, (size_bytes, free_bytes), message, limit)
         return None
 
     def _report_overflow(
@@ -150,21 +165,30 @@ class Allocator:
             f"needs {size_bytes:,} B in each. A bank has {bank.capacity_bytes:,} B, of which "
             f"{free_bytes:,} B are free, and its largest free block is {largest_bytes:,} B"
         )
-        return _make_failure(op, memory, f"{memory}_oom", size_bytes, largest_bytes, message)
+        limit = None
+        if size_bytes <= free_bytes:
+            needed, largest = format_bytes(size_bytes), format_bytes(largest_bytes)
+            limit = f"fragmentation ({needed} a bank, and no free block over {largest})"
+        sizes = size_bytes, largest_bytes
+        return _make_failure(op, memory, f"{memory}_oom", sizes, message, limit)
 
 
-def _fits_grid(shards: tuple[int, int], grid: tuple[int, int]) -> bool:
-    """Return whether a grid has room for some shards, by rows or by columns."""
-    return all(a <= b for a, b in zip(sorted(shards), sorted(grid), strict=True))
+def fits_grid(tensor: TensorSpec, grid: Grid) -> bool:
+    """Return whether a grid has a core for each shard. Blocks may lie by rows or by columns."""
+    if tensor.sharding != BLOCK:
+        return prod(tensor.grid) <= prod(grid)
+    return all(a <= b for a, b in zip(sorted(tensor.grid), sorted(grid), strict=True))
 
 
 def _make_failure(
-    op: str, memory: str, error: str, needed_bytes: int, available_bytes: int, message: str
+    op: str, memory: str, error: str, sizes: tuple[int, int], message: str, limit: str | None
 ) -> Failure:
+    needed_bytes, available_bytes = sizes
     return Failure(
         op=op,
         memory=memory,
         error=error,
+        limit=limit,
         needed_bytes=needed_bytes,
         available_bytes=available_bytes,
         message=message,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
+from placesim.hardware import Profile
 from placesim.integers import ceil_div
 from placesim.ir import Graph, Tensor
 from placesim.ir.diagnostics import Diagnostic, note, warning
@@ -12,7 +13,7 @@ from placesim.lowering.program import KernelProgram
 from placesim.lowering.tunable import StoredTensor
 from placesim.targets.tenstorrent import storage
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED
-from placesim.targets.tenstorrent.rules import Chip
+from placesim.targets.tenstorrent.rules import Chip, format_grid
 from placesim.targets.tenstorrent.storage import (
     DRAM,
     L1,
@@ -95,6 +96,19 @@ def _judge_layout(tensor: Tensor, chip: Chip) -> str:
         if stored.tiled and recorded == _derive_shard_shape(tensor, chip, older)
         else DIFFERS
     )
+
+
+def diagnose_grid(graph: Graph, profile: Profile, chip: Chip, usual: Chip) -> Iterator[Diagnostic]:
+    """Warn if a file's own grid needs Ethernet dispatch, or is larger than the one it runs on."""
+    recording = graph.recording
+    if not (recording and recording.chip and profile.is_of(recording.chip)):
+        return
+    grid = recording.setup.get("grid_y", 0), recording.setup.get("grid_x", 0)
+    grids = {"grid": format_grid(grid), "usual": format_grid(usual.grid)}
+    if grid == chip.grid == usual.ethernet_grid != usual.grid:
+        yield warning("tenstorrent.needs_ethernet_dispatch", (), hardware=profile.name, **grids)
+    elif grid[0] > chip.grid[0] or grid[1] > chip.grid[1]:
+        yield warning("tenstorrent.lacks_grid", (), **grids)
 
 
 def diagnose_padding(program: KernelProgram) -> Iterator[Diagnostic]:

@@ -1,19 +1,22 @@
 """A replay of tt-metal's allocator along a program, which frees a tensor after its last reader."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import accumulate, groupby
 from typing import cast
 
+from placesim.formatting import list_names
+from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.repeats import NotSteadyError
 from placesim.lowering.counters import NO_WORK
 from placesim.lowering.program import KernelProgram
 from placesim.memory.liveness import find_live_ranges
 from placesim.memory.plans import Failure, MemoryPlan, Occupancy
 from placesim.targets.tenstorrent.allocator import L1_SMALL, Allocator
+from placesim.targets.tenstorrent.reshape_maps import describe_map
 from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
 from placesim.targets.tenstorrent.sequence import TtnnLaunch, TtnnSequence
 from placesim.targets.tenstorrent.signatures import TRACED
-from placesim.targets.tenstorrent.storage import DRAM, L1, SYSTEM
+from placesim.targets.tenstorrent.storage import DRAM, L1, SYSTEM, TensorSpec
 
 _MEMORIES = (DRAM, L1, L1_SMALL, SYSTEM)
 
@@ -30,6 +33,13 @@ class MemoryReplay:
         """The first failure of each step in each memory."""
         self.crowding: dict[int, list[tuple[int, int]]] = {}
         """For a step that fails in any memory, the size and the step of each older tensor in L1."""
+        self.map_bytes = 0
+        """What the tables of reshapes hold of each bank of DRAM, up to its first failure."""
+        self._unknown: dict[str, str] = {}
+        """The kernel of each op whose circular buffers are not known, and could overflow."""
+        self._newer: dict[str, int] = {}
+        """The size of the circular buffers of each op at which an older tt-metal would stop."""
+        self._cached: set[Hashable] = set()
         self._sequences = cast("list[TtnnSequence]", program.sequences)
         self._steps = cast("list[int]", [kernel.step for kernel in program.kernels])
         self._uses = [
@@ -56,13 +66,14 @@ class MemoryReplay:
 
     def to_plan(self) -> MemoryPlan:
         """Return each memory's use, with DRAM's summed over its banks, and the failures."""
-        return MemoryPlan(tuple(self._measure_occupancy()), tuple(self.failures.values()))
+        occupancy, failures = self._measure_occupancy(), self.failures.values()
+        return MemoryPlan(tuple(occupancy), tuple(failures), tuple(self._diagnose()))
 
     def _run(self, steps: Iterable[int], positions: Iterable[int]) -> None:
         self._allocate_residents(steps)
         buffers, last = self.program.buffers, self._last
         banks, kernels, resident = self._allocator.banks, self.program.kernels, self._resident
-        dram, l1, small, host = map(banks.__getitem__, _MEMORIES)
+        l1 = banks[L1]
         borders = {at for repeat in self.program.repeats for at in (repeat.start, repeat.stop)}
         for at in positions:
             if at in borders:
@@ -71,20 +82,37 @@ class MemoryReplay:
             launch = cast("TtnnLaunch", kernel.launch)
             if launch.kernel == "move":  # It frees its input first, and may overlap it.
                 banks[buffers[kernel.reads[0]].memory].free(kernel.reads[0])
-            for name, slot in zip(kernel.writes, launch.writes, strict=False):
-                _, size_bytes, memory, _ = buffers[name]
-                if not banks[memory].allocate(name, size_bytes) or memory == L1:
-                    self._check_tensor(step, name, slot)
-            buffer_bytes = launch.buffer_bytes
-            if launch.small_bytes or buffer_bytes > l1.capacity_bytes - l1.extent_bytes:
-                buffer_bytes = self._allocate_buffers(step, launch)
-            l1_bytes = l1.held_bytes + buffer_bytes
-            self._held.append((dram.held_bytes, l1_bytes, small.held_bytes, host.held_bytes))
+            scratch = launch.buffers.scratch
+            for number, tensor in enumerate(scratch):
+                self._allocate_tensor(step, number, tensor)
+            self._launch(step, launch, kernel.writes)
+            for number, tensor in enumerate(scratch):
+                banks[tensor.storage(self.chip).memory].free(number)
             for name in self._uses[at]:
                 if last[name] == at and name not in resident and not buffers[name].kept:
                     banks[buffers[name].memory].free(name)
             if l1.blocks:  # A tensor that found no room must not make later ops fail as well.
                 l1.free_overflow()
+
+    def _launch(self, step: int, launch: TtnnLaunch, writes: Iterable[str]) -> None:
+        """Allocate a kernel's outputs, tables and circular buffers, and note what is then held."""
+        banks, buffers = self._allocator.banks, self.program.buffers
+        dram, l1, small, host = banks.values()
+        for name, slot in zip(writes, launch.writes, strict=False):
+            _, size_bytes, memory, _ = buffers[name]
+            if not banks[memory].allocate(name, size_bytes) or memory == L1:
+                self._check_tensor(step, name, self._sequences[step].slots[slot])
+        if launch.cached_bytes or launch.kernel == "reshape":
+            self._allocate_cached(step, launch)
+        _, roomy_bytes, guessed_bytes, older_bytes, _ = launch.buffers
+        buffer_bytes, free_bytes = launch.buffer_bytes, l1.capacity_bytes - l1.extent_bytes
+        spilt_bytes = 0
+        if launch.small_bytes or max(buffer_bytes, guessed_bytes, older_bytes) > free_bytes:
+            buffer_bytes, spilt_bytes = self._allocate_buffers(step, launch)
+        if roomy_bytes > buffer_bytes:
+            buffer_bytes = max(buffer_bytes, min(roomy_bytes, free_bytes))
+        l1_bytes, small_bytes = l1.held_bytes + buffer_bytes, small.held_bytes + spilt_bytes
+        self._held.append((dram.held_bytes, l1_bytes, small_bytes, host.held_bytes))
 
     def _allocate_residents(self, steps: Iterable[int]) -> None:
         """Allocate the weights and the inputs, which are there from the start to the end."""
@@ -97,30 +125,61 @@ class MemoryReplay:
                     resident.add(name)
                     size_bytes, memory = self._sequences[step].storage[slot]
                     if not banks[memory].allocate(name, size_bytes * group.count) or memory == L1:
-                        self._check_tensor(step, name, slot)
+                        self._check_tensor(step, name, self._sequences[step].slots[slot])
             seen.update(writes)
 
-    def _allocate_buffers(self, step: int, launch: TtnnLaunch) -> int:
-        """Give a launch its room in L1_SMALL, and return the size of its circular buffers."""
-        allocator, op = self._allocator, self._name_op(step)
+    def _allocate_tensor(self, step: int, name: Hashable, tensor: TensorSpec) -> None:
+        size_bytes, memory = tensor.storage(self.chip)
+        if not self._allocator.banks[memory].allocate(name, size_bytes):
+            self._check_tensor(step, name, tensor)
+
+    def _allocate_cached(self, step: int, launch: TtnnLaunch) -> None:
+        """Allocate what a program keeps in DRAM, the first time that it runs."""
+        slots, key = self._sequences[step].slots, cast("Hashable", launch.counters)
+        if launch.cached_bytes:
+            table = TensorSpec((self.chip.dram_banks, launch.cached_bytes), "uint8", tiled=False)
+        elif launch.reads and launch.writes and slots[launch.reads[0]].tiled:
+            source, result = slots[launch.reads[0]], slots[launch.writes[0]]
+            table = describe_map(source.shape, result.shape)
+            # TT-NN views both as three axes, so reshapes that differ only in the others share one.
+            key = table, source.shape[-2:], result.shape[-2:], source[1:], result[1:]
+        else:
+            return
+        if key not in self._allocator.banks[DRAM].blocks:
+            if not launch.cached_bytes and DRAM not in self._exhausted:
+                self.map_bytes += table.bank_bytes(self.chip)
+            self._cached.add(key)
+            self._allocate_tensor(step, key, table)
+
+    def _allocate_buffers(self, step: int, launch: TtnnLaunch) -> tuple[int, int]:
+        """Give a launch its room, and return its circular buffers' bytes in L1 and in L1_SMALL."""
+        allocator, op, buffers = self._allocator, self._name_op(step), launch.buffers
         self._record(step, allocator.allocate_small(op, launch.counters, launch.small_bytes))
         buffer_bytes = allocator.grant_buffers(launch.buffer_bytes, launch.spare_bytes)
-        self._record(step, allocator.check_buffers(op, buffer_bytes))
-        return buffer_bytes
+        if failure := allocator.check_buffers(op, buffer_bytes):
+            self._record(step, failure)
+            return buffer_bytes, 0
+        if not self._is_traced(step):
+            if buffers.guessed_bytes > allocator.room_bytes:
+                self._unknown[op] = launch.kernel
+            if buffers.older_bytes > self.chip.l1_bytes - self.chip.l1_reserved_bytes:
+                self._newer[op] = buffers.older_bytes
+        spilt_bytes = max(buffer_bytes - self.chip.l1_bank_bytes, 0)
+        return buffer_bytes - spilt_bytes, spilt_bytes
 
-    def _check_tensor(self, step: int, name: str, slot: int) -> None:
-        sequence = self._sequences[step]
-        if sequence.storage[slot].memory in self._exhausted:
-            return
-        tensor = sequence.slots[slot]
-        self._record(step, self._allocator.check_tensor(self._name_op(step), name, tensor))
+    def _check_tensor(self, step: int, name: Hashable, tensor: TensorSpec) -> None:
+        if tensor.storage(self.chip).memory not in self._exhausted:
+            self._record(step, self._allocator.check_tensor(self._name_op(step), name, tensor))
+
+    def _is_traced(self, step: int) -> bool:
+        return bool(self.program.nodes[step].signature.mode == TRACED)
 
     def _name_op(self, step: int) -> str:
         return self.program.nodes[step].group.head.name
 
     def _record(self, step: int, failure: Failure | None) -> None:
         # A kernel that was traced did fit, whatever is guessed here of its shards.
-        if failure is None or self.program.nodes[step].signature.mode == TRACED:
+        if failure is None or self._is_traced(step):
             return
         self.failures.setdefault((step, failure.memory), failure)
         if failure.memory in (DRAM, SYSTEM) and not self.program.graph.is_op_table:
@@ -130,7 +189,7 @@ class MemoryReplay:
             writers = (
                 (size_bytes, self._steps[self._first[str(name)]])
                 for name, (_, size_bytes) in blocks
-                if name not in self._resident
+                if name in self._first and name not in self._resident
             )
             self.crowding[step] = [each for each in writers if each[1] != step]
 
@@ -168,17 +227,31 @@ class MemoryReplay:
                 else:
                     changes[at] += 1
                     changes[self._last[name] + 1] -= 1
-        return max(accumulate(changes)) * largest_bytes + tail_bytes
+        return (max(accumulate(changes)) + len(self._cached)) * largest_bytes + tail_bytes
 
     def _measure_occupancy(self) -> Iterator[Occupancy]:
         failed = {memory for _, memory in self.failures}
         for memory, held_bytes in self.held_bytes.items():
-            banks = self.chip.dram_banks if memory == DRAM else 1
+            banks, doubt = self.chip.dram_banks if memory == DRAM else 1, None
+            if memory == L1 and self._unknown and L1 not in failed:
+                doubt = f"the circular buffers of {self._name_unknown_kernels()} are not modelled"
             yield Occupancy(
                 device=HOST if memory == SYSTEM else TENSIX,
                 level=memory,
                 held_bytes=[banks * each for each in held_bytes] if banks > 1 else held_bytes,
                 capacity_bytes=banks * self._allocator.banks[memory].capacity_bytes,
-                fits=memory not in failed,
+                fits=None if doubt else memory not in failed,
                 per_core=memory in (L1, L1_SMALL),
+                doubt=doubt,
             )
+
+    def _name_unknown_kernels(self) -> str:
+        return list_names(dict.fromkeys(self._unknown.values()))
+
+    def _diagnose(self) -> Iterator[Diagnostic]:
+        if self._unknown:
+            kernels = [*dict.fromkeys(self._unknown.values())]
+            yield note("tenstorrent.unknown_buffers", [*self._unknown], kernels=kernels)
+        if self._newer:
+            end_bytes = self.chip.l1_reserved_bytes + next(iter(self._newer.values()))
+            yield warning("tenstorrent.older_rms_norm", [*self._newer][:1], end_bytes=end_bytes)

@@ -13,10 +13,10 @@ from placesim.lowering.program import KernelProgram
 from placesim.lowering.search_space import TilingSpace
 from placesim.lowering.target import Target
 from placesim.memory.plans import Failure
-from placesim.targets.tenstorrent.allocator import L1_SMALL
+from placesim.targets.tenstorrent.allocator import CB_CLASH, CB_OVER_L1, GRID, L1_SMALL, fits_grid
 from placesim.targets.tenstorrent.knobs import TtnnConfig
 from placesim.targets.tenstorrent.memory_replay import MemoryReplay
-from placesim.targets.tenstorrent.rules import Chip
+from placesim.targets.tenstorrent.rules import Chip, format_grid
 from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.storage import DRAM, IN_DRAM, L1
 
@@ -46,7 +46,9 @@ class RemedySearch:
             if memory in seen and memory != L1 and not self.program.graph.is_op_table:
                 continue
             remedy = None
-            if memory == L1_SMALL:
+            if failure.error == GRID and (wider := self._widen_grid(step)):
+                remedy = wider
+            elif memory == L1_SMALL:
                 size_bytes = round_up(max(self.replay.held_bytes[L1_SMALL]), 1024)
                 remedy = note("tenstorrent.more_l1_small", size_bytes=size_bytes)
             elif memory == DRAM and DRAM not in seen:
@@ -56,12 +58,23 @@ class RemedySearch:
             seen.add(memory)
             yield failure, remedy
 
+    def _widen_grid(self, step: int) -> Diagnostic | None:
+        """Offer the row or column that Ethernet dispatch frees, and otherwise another config."""
+        shards = [each for each in self._get_sequence(step).slots if each.is_local]
+        grid = self.chip.ethernet_grid
+        if grid and all(fits_grid(each, grid) for each in shards):
+            return note("tenstorrent.ethernet_dispatch", grid=format_grid(grid))
+        return None
+
     def _relieve_dram(self) -> Diagnostic:
+        banks, peak_bytes = self.chip.dram_banks, max(self.replay.held_bytes[DRAM])
+        if self.replay.map_bytes > max(peak_bytes - self.chip.dram_bank_bytes, peak_bytes // 10):
+            return note("tenstorrent.reshape_maps", size_bytes=banks * self.replay.map_bytes)
         for dtype in _SMALLER_WEIGHTS:
             program = lower(self.with_weights(dtype), self.lowering.graph, self.lowering.choices)
             if all(memory != DRAM for _, memory in MemoryReplay(self.chip, program).failures):
                 return note("tenstorrent.smaller_weights", dtype=dtype)
-        chips = ceil_div(max(self.replay.held_bytes[DRAM]), self.chip.dram_bank_bytes)
+        chips = ceil_div(peak_bytes, self.chip.dram_bank_bytes)
         if chips == 1:
             return note("tenstorrent.fragmented")
         return note("tenstorrent.more_chips", chips=chips)
@@ -76,14 +89,22 @@ class RemedySearch:
                 op = self.program.nodes[changed].group.head.name
                 return note("tenstorrent.pin", op=op, choice=self.knobs.format(config))
         spare_bytes = chip.l1_small_bytes - max(self.replay.held_bytes[L1_SMALL])
-        if failure.error in ("cb_clash", "l1_oom") and lacking_bytes <= spare_bytes:
+        if failure.error in (CB_CLASH, "l1_oom") and lacking_bytes <= spare_bytes:
             left_bytes = chip.l1_small_bytes - round_up(lacking_bytes, chip.dram_alignment_bytes)
             return note("tenstorrent.less_l1_small", size_bytes=max(left_bytes, 0))
+        sequence = self._get_sequence(step)
+        if failure.error == CB_OVER_L1 and sequence.main and sequence.program_config is None:
+            if sequence.main.kernel == "rms_norm" and not chip.kernels.rms_norm_streams:
+                return note("tenstorrent.newer_rms_norm")
+            return note("tenstorrent.shorter_rows", kernel=sequence.main.kernel)
         return note("tenstorrent.several_changes")
+
+    def _get_sequence(self, step: int) -> TtnnSequence:
+        return cast("TtnnSequence", self.program.sequences[step])
 
     def _propose_configs(self, step: int, lacking_bytes: int) -> Iterator[tuple[int, TtnnConfig]]:
         """Yield the op's own changes, the fewest first, and then neighbours to move to DRAM."""
-        sequence = cast("TtnnSequence", self.program.sequences[step])
+        sequence = self._get_sequence(step)
         words, most_bytes = (
             self._split_words(sequence.config),
             sequence.count_peak_bytes() - lacking_bytes,

@@ -7,12 +7,14 @@ from placesim.formatting import format_shape, pluralise
 from placesim.lowering.counters import NO_WORK, KernelCounters
 from placesim.lowering.sequences import KernelSequence, Launch
 from placesim.memory.liveness import find_live_ranges
-from placesim.targets.tenstorrent import streaming
+from placesim.targets.tenstorrent import data_movement
 from placesim.targets.tenstorrent.channels_last import LayoutTransform
+from placesim.targets.tenstorrent.circular_buffers import NO_BUFFERS, Buffers, size_move
 from placesim.targets.tenstorrent.counters import TensixCounters, Transfer
 from placesim.targets.tenstorrent.knobs import format_memory_config
 from placesim.targets.tenstorrent.matmul import Matmul, Program
 from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
+from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import (
     DRAM,
     IN_DRAM,
@@ -30,7 +32,7 @@ _MOVES = {
     (True, False): "sharded_to_interleaved",
     (True, True): "reshard",
 }
-_MAIN_KERNELS = ("matmul", "sparse_matmul", "conv2d", "pool2d")
+_MAIN_KERNELS = ("matmul", "sparse_matmul", "conv2d", "conv3d", "pool2d")
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +45,10 @@ class TtnnLaunch(Launch):
     """What it keeps in L1_SMALL for as long as its program is cached."""
     spare_bytes: int = 0
     """What TT-NN takes off the buffers by itself, in smaller blocks, where L1 is crowded."""
+    cached_bytes: int = 0
+    """What it keeps in each bank of DRAM for as long as its program is cached."""
+    buffers: Buffers = NO_BUFFERS
+    """What else is known of its circular buffers, and its temporary tensors."""
 
     @property
     def is_view(self) -> bool:
@@ -56,6 +62,7 @@ class TtnnSequence(KernelSequence):
 
     chip: Chip
     slots: list[TensorSpec]
+    signature: OpSignature
     launches: list[TtnnLaunch] = field(default_factory=list)
     is_inserting: bool = True
     """Whether the next kernels convert between two ops, and are not the op's own."""
@@ -66,6 +73,8 @@ class TtnnSequence(KernelSequence):
     matmul: Matmul | None = None
     slicing: tuple[str, int] | None = None
     """The axis along which a conv is cut, and the number of slices."""
+    remark: str = ""
+    """Why it runs as it does, where that is not plain from the config."""
 
     @property
     def outputs(self) -> list[TensorSpec]:
@@ -90,22 +99,27 @@ class TtnnSequence(KernelSequence):
         *outputs: TensorSpec,
         buffer_bytes: int = 0,
         small_bytes: int = 0,
+        buffers: Buffers = NO_BUFFERS,
     ) -> int:
-        """Add a kernel, and return the slot of its first output."""
+        """Add a kernel, and return the slot of its first output.
+
+        Its circular buffers are `buffer_bytes` if a size says all, and otherwise `buffers`.
+        """
         first, device = len(self.slots), TENSIX if isinstance(counters, TensixCounters) else HOST
         self.slots += outputs
         writes = tuple(range(first, len(self.slots)))
         launch = TtnnLaunch(kernel, device, counters, reads, writes, self.is_inserting)
-        launch.buffer_bytes, launch.small_bytes = buffer_bytes, small_bytes
+        launch.buffer_bytes, launch.small_bytes = buffer_bytes + buffers.size_bytes, small_bytes
+        launch.buffers = buffers
         self.launches.append(launch)
         return first
 
     def stream(self, kernel: str, slot: int, result: TensorSpec) -> int:
         """Add a kernel that only moves one tensor, and return the slot of its result."""
         source = self.slots[slot]
-        buffer_bytes = streaming.count_buffer_bytes((source, result))
+        buffers = size_move(self.chip, kernel, source, result)
         counters = count_move(self.chip, kernel, source, result)
-        return self.add(kernel, counters, (slot,), result, buffer_bytes=buffer_bytes)
+        return self.add(kernel, counters, (slot,), result, buffers=buffers)
 
     def view(self, slot: int, shape: Shape) -> int:
         """Return a slot that shows the same bytes under another shape."""
@@ -174,7 +188,10 @@ class TtnnSequence(KernelSequence):
             done = at if launch.kernel == "move" else at - 1
             held = {slot: size for slot, size in held.items() if last.get(slot, -1) > done}
             held |= {slot: self.slots[slot].l1_bytes(self.chip) for slot in launch.writes}
-            peak_bytes = max(peak_bytes, sum(held.values()) + launch.buffer_bytes)
+            own_bytes = launch.buffer_bytes
+            for tensor in launch.buffers.scratch:
+                own_bytes += tensor.l1_bytes(self.chip)
+            peak_bytes = max(peak_bytes, sum(held.values()) + own_bytes)
         return peak_bytes
 
     def explain(self, launch: Launch, op: str) -> str:
@@ -193,7 +210,8 @@ class TtnnSequence(KernelSequence):
         fidelity = f" at {config.fidelity}" if config.fidelity else ""
         slices = f" in {self.slicing[1]} slices" if self.slicing else ""
         into = f", into {format_memory_config(config.layout)}" if config.layout else ""
-        return f"{self.program or main.kernel} on {cores}{fidelity}{slices}{into}"
+        remark = f"; {self.remark}" if self.remark else ""
+        return f"{self.program or main.kernel} on {cores}{fidelity}{slices}{into}{remark}"
 
     def _convert_once(self, slot: int, source: TensorSpec, wanted: TensorSpec) -> int:
         if source.memory == wanted.memory == SYSTEM:
@@ -226,11 +244,7 @@ class TtnnSequence(KernelSequence):
 @lru_cache(maxsize=16384)
 def count_move(chip: Chip, kernel: str, source: TensorSpec, result: TensorSpec) -> TensixCounters:
     """Return the counters of a kernel that only moves one tensor."""
-    if kernel == "permute":
-        pattern = streaming.choose_permute_pattern(chip, source, result)
-    else:
-        pattern = streaming.PATTERNS[kernel]
-    return streaming.count_stream(chip, pattern, (source,), (result,))
+    return data_movement.count_move(chip, kernel, source, result)
 
 
 def _keeps_pages(tensor: TensorSpec, shape: Shape) -> bool:

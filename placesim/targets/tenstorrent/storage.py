@@ -219,7 +219,11 @@ def read_spec(tensor: Tensor, chip: Chip, cores: int = 0) -> TensorSpec:
         return TensorSpec(tensor.held_shape, tensor.dtype)
     stored = TensorSpec(tensor.shape, tensor.dtype, tiled=bool(tensor.layout.block))
     config = read_memory_config(tensor.layout)
-    if cores and config.sharding != INTERLEAVED and config.grid is None:
-        grid = line_grid(config.sharding, cores) or block_grid(stored.tiles, cores)
-        config = config._replace(grid=grid)
+    if config.sharding != INTERLEAVED and config.grid is None:
+        if config.memory == DRAM:
+            grid = line_grid(config.sharding, chip.dram_banks) or (chip.dram_banks, 1)
+            config = config._replace(grid=grid)
+        elif cores:
+            grid = line_grid(config.sharding, cores) or block_grid(stored.tiles, cores)
+            config = config._replace(grid=grid)
     return stored.with_memory_config(config, chip)
