@@ -54,7 +54,11 @@ class Compiled:
         if self.lowering is None:
             return ()
         target, program = self.lowering.target, self.program
-        remarks = (*self.lowering.report_ignored(program.sequences), *target.diagnose(program))
+        remarks = (
+            *self.lowering.report_ignored(program.sequences),
+            *target.diagnose(program),
+            *self.memory_plan.diagnostics,
+        )
         if not program.graph.is_op_table:
             return remarks
         return (note("op_table" if target.keeps_table_order else "op_table_by_device"), *remarks)
@@ -74,8 +78,7 @@ class Pipeline:
         alike. `Run.unrolled` then has every op.
         """
         anchoring.check_total(request.total_ms)
-        setup = self.set_up(request)
-        sized = self._stage(at_sizes, request.graph, key=repr(request.dims), dims=request.dims)
+        setup, sized = self.set_up(request), self._size(request)
         with located(sized.name):
             if may_fold and _can_fold(request, setup):
                 with suppress(NotSteadyError):
@@ -94,19 +97,47 @@ class Pipeline:
         compiled = _compile(run.graph, placement, run.setup)
         return self._finish(run.request, run.setup, run.sized, placement, compiled)
 
+    def lower(self, request: Request) -> Lowering:
+        """Take a request as far as its unrolled nodes, for a search that selects their kernels."""
+        setup, sized = self.set_up(request), self._size(request)
+        with located(sized.name):
+            graph, placement = self._place(sized, setup, request)
+            return Lowering(setup.target, graph, placement.choices, placement.target)
+
+    def run_plan(self, request: Request, lowering: Lowering) -> Run:
+        """Return the run of a request whose graph is that of a lowering but for its choices."""
+        setup, plan = self.set_up(request), request.graph
+        graph = evolve(lowering.graph, choices=plan.choices)
+        with located(plan.name):
+            placement = place(
+                graph, setup.target, None, request.compute_units, request.placement_pins
+            )
+            lowering = lowering.with_choices(graph, placement.choices)
+            compiled = Compiled(*lowering.compile(), lowering)
+            return self._finish(request, setup, plan, placement, compiled)
+
     def compile(
         self, graph: Graph, setup: Setup, request: Request | None
     ) -> tuple[Placement, Compiled]:
         """Port, place and lower a graph. Without a request, ops stay where they were recorded."""
+        graph, placement = self._place(graph, setup, request)
+        # Pins and policies that come to the same choices share one program.
+        first_device = placement.target if graph.is_op_table else None
+        key = setup.lowering_key, _Equal(placement.choices, first_device)
+        return placement, self._stage(_compile, graph, key=key, placement=placement, setup=setup)
+
+    def _size(self, request: Request) -> Graph:
+        return self._stage(at_sizes, request.graph, key=repr(request.dims), dims=request.dims)
+
+    def _place(
+        self, graph: Graph, setup: Setup, request: Request | None
+    ) -> tuple[Graph, Placement]:
         policy, units = (request.policy, request.compute_units) if request else ("recorded", None)
         pins, chip = request.placement_pins if request else {}, setup.lowering_key
         graph = self._stage(_port, graph, key=chip, setup=setup)
         settings: dict[str, Any] = {"policy": policy, "compute_units": units, "pins": pins}
-        key: Hashable = chip, repr(settings)
-        placement = self._stage(place, graph, key=key, target=setup.target, **settings)
-        # Pins and policies that come to the same choices share one program.
-        key = chip, _Equal(placement.choices, placement.target if graph.is_op_table else None)
-        return placement, self._stage(_compile, graph, key=key, placement=placement, setup=setup)
+        key = chip, repr(settings)
+        return graph, self._stage(place, graph, key=key, target=setup.target, **settings)
 
     def _run_graph(self, request: Request, setup: Setup, sized: Graph, graph: Graph) -> Run:
         return self._finish(request, setup, sized, *self.compile(graph, setup, request))
@@ -350,14 +381,22 @@ class Run:
     @cached_property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """What every stage has to say, in the order of the stages."""
-        return tuple(self._diagnose())
-
-    def _diagnose(self) -> Iterator[Diagnostic]:
-        yield from self.graph.diagnostics
         runtime = self.profile.runtime
-        for name, count in self.spelt_out.items():
-            pattern = {"name": name, "count": count, "fused_op": runtime.fused_ops[name]}
-            yield note("spelt_out", (), runtime=runtime.name, **pattern)
+        patterns = (
+            note(
+                "spelt_out",
+                (),
+                runtime=runtime.name,
+                name=k,
+                count=n,
+                fused_op=runtime.fused_ops[k],
+            )
+            for k, n in self.spelt_out.items()
+        )
+        return (*self.graph.diagnostics, *patterns, *self.diagnose_stages())
+
+    def diagnose_stages(self) -> Iterator[Diagnostic]:
+        """Yield what the stages after porting have to say."""
         yield from (each for each in self.replay if each.severity == "warning")
         yield from self.placement.diagnostics
         yield from self.compiled.diagnostics

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -74,11 +75,21 @@ class Lowering:
             groups.sort(key=lambda group: (group.device != home, group.device))
         self.repeats = list(_find_repeats(graph, groups))
         self.nodes = list(self.target.describe(graph, groups, self.repeats))
-        self.asked = self.read_configs(choices)
-        """What pins and saved choices ask of each node."""
         self.input_layouts = self.target.input_layouts(graph)
         self._sequences: dict[Hashable, KernelSequence] = {}
-        is_open = graph.has_edges and isinstance(self.target, Optimizing)
+        self._configure()
+
+    def with_choices(self, graph: Graph, choices: Mapping[str, Choice]) -> Lowering:
+        """Return the lowering of the same ops on the same devices, with other configs."""
+        lowering = copy(self)
+        lowering.graph, lowering.choices = graph, choices
+        lowering._configure()
+        return lowering
+
+    def _configure(self) -> None:
+        self.asked = self.read_configs(self.choices)
+        """What pins and saved choices ask of each node."""
+        is_open = self.graph.has_edges and isinstance(self.target, Optimizing)
         self.optimizer = cast("Optimizing", self.target).make_optimizer(self) if is_open else None
         self.configs = self.optimizer.choose_configs() if self.optimizer else self.asked
         """What is asked of each node, or else chosen for it by the vendor's compiler."""
@@ -181,12 +192,15 @@ class Lowering:
         distinct = {id(choice): choice for choice in choices.values()}.values()
         if (knobs := self.target.knobs) is None or not any(each.is_tuned for each in distinct):
             return
+        read: dict[int, KernelConfig[Any]] = {}
         for at, node in enumerate(self.nodes):
             config = NO_CONFIG
             for op in reversed(node.group.ops):
                 if (choice := choices.get(op.name)) and choice.is_tuned:
-                    with located(f"op '{op.name}'"):
-                        config = knobs.overlay(config, knobs.to_config(choice))
+                    if id(choice) not in read:
+                        with located(f"op '{op.name}'"):
+                            read[id(choice)] = knobs.to_config(choice)
+                    config = knobs.overlay(config, read[id(choice)])
             if config.is_set:
                 yield at, config, knobs.restrict(config, node.signature)
 

@@ -37,6 +37,8 @@ class SearchNode:
     is_pinned: bool = False
     repeats: int = 1
     """How many nodes of the graph are just like it, as in the layers of a transformer."""
+    kind: int = 0
+    """A number that nodes with the same options share, or 0 if that is not known."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -66,15 +68,7 @@ class TilingSpace:
         self.lowering, self.target, self.time_ms = lowering, lowering.target, time_ms
         self.capacity_bytes = self.target.on_chip_capacity_bytes
         self.pins, counts = lowering.read_configs(pins), Counter(lowering.numbers)
-        self.nodes: Sequence[SearchNode] = [
-            SearchNode(
-                tuple(op.name for op in group.ops), reads, writes, pin.is_set, counts[number]
-            )
-            for (group, _, reads, writes), pin, number in zip(
-                lowering.nodes, self.pins, lowering.numbers, strict=True
-            )
-        ]
-        self.last_reads = find_live_ranges([node.reads for node in self.nodes]).last
+        self.last_reads = find_live_ranges([node.reads for node in lowering.nodes]).last
         """The position of the last node that reads each tensor."""
         self._resting = dict(lowering.input_layouts)
         for node in lowering.nodes:
@@ -82,10 +76,24 @@ class TilingSpace:
             self._resting.update(zip(node.writes, layouts, strict=True))
         self._is_movable = list(self._find_movable())
         self._kinds = self._number_kinds()
+        self.nodes: Sequence[SearchNode] = [
+            SearchNode(
+                tuple([op.name for op in group.ops]),
+                reads,
+                writes,
+                pin.is_set,
+                counts[number],
+                kind + 1,
+            )
+            for (group, _, reads, writes), pin, number, kind in zip(
+                lowering.nodes, self.pins, lowering.numbers, self._kinds, strict=True
+            )
+        ]
         self._states: dict[Hashable, int] = {}
         self._layouts: list[Hashable] = []
         self._options: dict[Hashable, list[Option]] = {}
         self._defaults: dict[Hashable, Option] = {}
+        self._overflows: dict[Hashable, list[int]] = {}
         self._settings: dict[KernelSequence, Setting] = {}
 
     def options(self, at: int, states: tuple[State, ...]) -> Sequence[Option]:
@@ -132,13 +140,16 @@ class TilingSpace:
         if pin.is_set and len(errors) == len(configs):
             raise errors[0]
 
-    def link(self, chosen: Sequence[Option]) -> KernelProgram:
-        """Return the program that has an option for each node."""
-        return self.lowering.link([option.sequence for option in chosen])
-
     def overflows(self, chosen: Sequence[Option]) -> list[int]:
         """Return the nodes at which the runtime's own allocator runs out of on-chip memory."""
-        failures = self.target.plan_memory(self.link(chosen)).failures
+        sequences = tuple([option.sequence for option in chosen])
+        if sequences not in self._overflows:
+            plan = self.target.plan_memory(self.lowering.link(sequences))
+            self._overflows[sequences] = self.locate(plan.failures)
+        return self._overflows[sequences]
+
+    def locate(self, failures: Sequence[Failure]) -> list[int]:
+        """Return the node of each failure that is in on-chip memory."""
         positions = {node.ops[0]: at for at, node in enumerate(self.nodes)} if failures else {}
         return [positions[f.op] for f in failures if f.memory in self.target.on_chip_memories]
 
@@ -161,15 +172,22 @@ class TilingSpace:
 
     def _find_movable(self) -> Iterator[bool]:
         last, returned = self.last_reads, self.lowering.graph.use_def.returned
-        for at, node in enumerate(self.nodes):
+        for at, node in enumerate(self.lowering.nodes):
             stays = (0 if name in returned else last.get(name, 0) - at for name in node.writes)
             yield all(0 < stay <= _LONGEST_STAY for stay in stays)
 
     def _number_kinds(self) -> list[int]:
         """Return a number for each node, which is equal for nodes that have the same options."""
         lowering = self.lowering
-        resting = (tuple(map(self._resting.get, node.reads)) for node in self.nodes)
-        parts = lowering.numbers, self.pins, lowering.configs, self._is_movable, resting
+        resting = (tuple(map(self._resting.get, node.reads)) for node in lowering.nodes)
+        parts = (
+            lowering.numbers,
+            self.pins,
+            lowering.asked,
+            lowering.configs,
+            self._is_movable,
+            resting,
+        )
         return number_keys(zip(*parts, strict=True))
 
     def _input_layouts(self, at: int, states: tuple[State, ...]) -> tuple[Hashable, ...]:

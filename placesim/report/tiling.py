@@ -85,7 +85,7 @@ def _list_headlines(tiling: Tiling) -> Iterator[tuple[Cell, Cell]]:
         yield "Fit", f"{said}; with no edges, the whole model's fit is unknown"
     if tiling.conversions:
         yield "Converts", conversions(tiling.conversions)
-    yield from memory_lines(tiling.memory)
+    yield from memory_lines(tiling.memory, tiling.failures)
 
 
 def _render_rewrites(tiling: Tiling) -> Iterator[RenderableType]:

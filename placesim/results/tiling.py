@@ -10,6 +10,7 @@ from placesim.ir import Graph, Uncounted
 from placesim.lowering.tunable import Setting, StoredTensor
 from placesim.memory.plans import Failure
 from placesim.memory.usage import MemoryUse
+from placesim.on_demand import OnDemand
 from placesim.results.plain_data import as_dict
 from placesim.results.simulation import Part
 
@@ -57,7 +58,7 @@ class CodeChange:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
-class Tiling(Table):
+class Tiling(Table, OnDemand):
     """A layout for each tensor and a tiling for each op, beside the recorded or default ones."""
 
     model: str

@@ -2,11 +2,11 @@
 
 It goes through the nodes in order. Two partial plans that leave the same tensors in the same states
 have the same future, so only the faster is kept: on a chain with few states, the search is exact.
+A beam holds no names and no total time, so the steps through one block serve for its repeats.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from heapq import nsmallest
+from collections.abc import Callable, Hashable, Sequence
+from heapq import heappop, heappush, nsmallest
 from typing import NamedTuple
 
 from placesim.lowering.search_space import Option, State, TilingSpace
@@ -16,13 +16,14 @@ BEAM_WIDTH = 12
 _ROUNDS = 5
 _TIGHTER = 0.85
 _OVERFLOW_MS = 1e9
+# Scores are whole numbers, so that equal beams compare equal whatever came before them.
+_TICKS_PER_MS = 10**9
 
-_Live = tuple[tuple[str, State, int], ...]
-"""The name, state and on-chip bytes of each tensor that is still needed and has a state."""
+_Live = tuple[tuple[int, State, int], ...]
+"""The register, state and on-chip bytes of each tensor that is still needed and has a state."""
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """One node of a plan."""
 
     option: Option
@@ -44,6 +45,8 @@ class Threshold(NamedTuple):
     """As a part of its own time."""
     least_ms: float = 0.0
     """Beyond that, in all of a node's repeats together."""
+    spares_chains: bool = False
+    """Whether `tie` holds only for an op that changes alone. The ops of a chain gain together."""
 
     def score_ms(self, option: Option, repeats: int = 1) -> float:
         """Return an option's time, plus what it must save to replace the default."""
@@ -51,25 +54,57 @@ class Threshold(NamedTuple):
             return option.time_ms
         return option.time_ms * (1 + self.tie) + self.least_ms / repeats
 
+    def waive_tie(self) -> "Threshold":
+        """Return the threshold of an option that is known to be no tie."""
+        return self._replace(tie=0.0) if self.spares_chains else self
 
-class _Path(NamedTuple):
-    score_ms: float
-    option: Option | None
-    before: "_Path | None"
+
+class _Wiring(NamedTuple):
+    """A node's tensors as registers, which are used again once a tensor's last reader has run."""
+
+    reads: tuple[int | None, ...]
+    writes: tuple[int | None, ...]
+    frees: tuple[int, ...]
+
+    def look_up_states(self, live: _Live) -> tuple[State, ...]:
+        known: dict[int | None, State] = {register: state for register, state, _ in live}
+        return tuple(map(known.get, self.reads))
+
+    def keep(self, live: _Live) -> _Live:
+        return tuple([each for each in live if each[0] not in self.frees])
+
+    def make(self, option: Option) -> _Live:
+        made = zip(self.writes, option.states, option.held_bytes, strict=True)
+        return tuple([(at, s, size) for at, s, size in made if at is not None and s is not None])
+
+
+class _Beam(NamedTuple):
+    """The partial plans that are kept, the best first."""
+
+    lives: tuple[_Live, ...]
+    scores: tuple[int, ...]
+    """How far each is behind the best."""
+    usual: _Live
+    """What the plan of defaults leaves."""
+
+
+_Move = tuple[Option, int, _Live]
+_Links = Sequence[tuple[int, Option]]
+"""For each plan of a beam, the place in the last beam that it comes from, and its last option."""
 
 
 def follow_defaults(space: TilingSpace) -> list[Step]:
     """Return the plan that changes nothing."""
-    return _follow(space, space.default)
+    return _follow(_wire(space), space.default)
 
 
 def find_best_plan(space: TilingSpace, threshold: Threshold, width: int = BEAM_WIDTH) -> list[Step]:
     """Return the fastest plan that is found, of those that overflow at the fewest nodes."""
     capacities = [float(space.capacity_bytes)] * len(space.nodes)
-    found = []
+    search, found = _BeamSearch(space, threshold, width), []
     for _ in range(_ROUNDS):
-        chosen = _search_beam(space, threshold, width, capacities)
-        plan = _follow(space, lambda at, _, chosen=chosen: chosen[at])  # type: ignore[misc]
+        chosen = search.run(capacities)
+        plan = _follow(search.wirings, lambda at, _, chosen=chosen: chosen[at])  # type: ignore[misc]
         overflows = space.overflows(chosen)
         found.append((len(overflows), plan))
         hidden = [at for at in overflows if plan[at].peak_bytes <= capacities[at]]
@@ -78,67 +113,96 @@ def find_best_plan(space: TilingSpace, threshold: Threshold, width: int = BEAM_W
         if not hidden:
             break
     if found[-1][0] and not any(node.is_pinned for node in space.nodes):
-        plan = follow_defaults(space)
+        plan = _follow(search.wirings, space.default)
         found.append((len(space.overflows([step.option for step in plan])), plan))
     return min(found, key=lambda each: each[0])[1]
 
 
-def _search_beam(
-    space: TilingSpace, threshold: Threshold, width: int, capacities: Sequence[float]
-) -> list[Option]:
-    ends = space.last_reads
-    beam: dict[_Live, _Path] = {(): _Path(0.0, None, None)}
-    usual: _Live = ()
-    for at, node in enumerate(space.nodes):
-        reached: dict[_Live, _Path] = {}
-        for live, path in beam.items():
-            room = capacities[at] - sum(size for *_, size in live)
-            for option in space.options(at, _look_up_states(node.reads, live)):
-                score_ms = path.score_ms + threshold.score_ms(option, node.repeats)
+class _BeamSearch:
+    """Searches one space, and keeps each step for equal nodes and for later rounds."""
+
+    def __init__(self, space: TilingSpace, threshold: Threshold, width: int) -> None:
+        self.space, self.threshold, self.width, self.wirings = space, threshold, width, _wire(space)
+        self._steps: dict[Hashable, tuple[_Beam, _Links]] = {}
+        self._moves: dict[Hashable, list[_Move]] = {}
+
+    def run(self, capacities: Sequence[float]) -> list[Option]:
+        """Return an option for each node, given the room on chip at each."""
+        beam, trail = _Beam(((),), (0,), ()), list[_Links]()
+        for at, node in enumerate(self.space.nodes):
+            key = node.kind or node, self.wirings[at], capacities[at], beam
+            if (step := self._steps.get(key)) is None:
+                step = self._steps[key] = self._advance(at, beam, capacities[at])
+            beam = step[0]
+            trail.append(step[1])
+        chosen, place = [], 0
+        for links in reversed(trail):
+            place, option = links[place]
+            chosen.append(option)
+        return chosen[::-1]
+
+    def _advance(self, at: int, beam: _Beam, capacity_bytes: float) -> tuple[_Beam, _Links]:
+        wiring, scores, links = self.wirings[at], dict[_Live, int](), {}
+        usual_states = wiring.look_up_states(beam.usual)
+        default = self.space.default(at, usual_states)
+        for place, live in enumerate(beam.lives):
+            room, kept = capacity_bytes - _count_bytes(live), wiring.keep(live)
+            states = wiring.look_up_states(live)
+            for option, cost, made in self._list_moves(at, states, states == usual_states):
+                score, after = beam.scores[place] + cost, kept + made
                 if option.peak_bytes > room:
-                    score_ms += _OVERFLOW_MS * option.peak_bytes / max(room, 1)
-                after = _update_live(at, node.writes, option, live, ends)
-                if after not in reached or score_ms < reached[after].score_ms:
-                    reached[after] = _Path(score_ms, option, path)
+                    score += round(_TICKS_PER_MS * _OVERFLOW_MS * option.peak_bytes / max(room, 1))
+                if score < scores.get(after, score + 1):
+                    scores[after], links[after] = score, (place, option)
         # The default's state is never lost, so no result is worse. The emptiest is a way out.
-        usual = _update_live(
-            at, node.writes, space.default(at, _look_up_states(node.reads, usual)), usual, ends
-        )
-        emptiest = min(reached, key=lambda live: sum(size for *_, size in live))
-        kept = (
-            *nsmallest(width, reached, key=lambda live: reached[live].score_ms),
-            emptiest,
-            usual,
-        )
-        beam = {live: reached[live] for live in kept if live in reached}
-    return list(_trace_back(min(beam.values(), key=lambda path: path.score_ms)))[::-1]
+        usual = wiring.keep(beam.usual) + wiring.make(default)
+        fastest = nsmallest(self.width, scores, key=scores.__getitem__)
+        others = min(scores, key=lambda live: (_count_bytes(live), scores[live])), usual
+        lives = tuple(live for live in dict.fromkeys((*fastest, *others)) if live in scores)
+        behind = tuple(scores[live] - scores[lives[0]] for live in lives)
+        return _Beam(lives, behind, usual), [links[live] for live in lives]
+
+    def _list_moves(self, at: int, states: tuple[State, ...], are_usual: bool) -> list[_Move]:
+        """Return each option of a node with its score and the tensors that it leaves."""
+        node, wiring = self.space.nodes[at], self.wirings[at]
+        key = node.kind or node, wiring.writes, states, are_usual
+        if (moves := self._moves.get(key)) is None:
+            moves, waived = self._moves.setdefault(key, []), self.threshold.waive_tie()
+            default = self.space.default(at, states) if are_usual else None
+            for option in self.space.options(at, states):
+                made, score_ms = wiring.make(option), self.threshold.score_ms(option, node.repeats)
+                if not (default and made == wiring.make(default) and score_ms >= default.time_ms):
+                    score_ms = waived.score_ms(option, node.repeats)
+                moves.append((option, round(_TICKS_PER_MS * score_ms), made))
+        return moves
 
 
-def _follow(space: TilingSpace, choose: Callable[[int, tuple[State, ...]], Option]) -> list[Step]:
-    ends, steps = space.last_reads, []
-    live: _Live = ()
+def _wire(space: TilingSpace) -> list[_Wiring]:
+    """Give each tensor that is read later the lowest register that is free."""
+    ends, registers, free, wirings = space.last_reads, dict[str, int](), list[int](), []
     for at, node in enumerate(space.nodes):
-        states = _look_up_states(node.reads, live)
-        steps.append(Step(choose(at, states), states, sum(size for *_, size in live)))
-        live = _update_live(at, node.writes, steps[-1].option, live, ends)
+        reads = tuple(map(registers.get, node.reads))
+        frees = [registers.pop(n) for n in node.reads if n in registers and ends[n] == at]
+        for register in frees:
+            heappush(free, register)
+        for name in node.writes:
+            if ends.get(name, 0) > at:
+                registers[name] = heappop(free) if free else len(registers)
+        wirings.append(_Wiring(reads, tuple(map(registers.get, node.writes)), tuple(frees)))
+    return wirings
+
+
+def _follow(
+    wirings: Sequence[_Wiring], choose: Callable[[int, tuple[State, ...]], Option]
+) -> list[Step]:
+    steps: list[Step] = []
+    live: _Live = ()
+    for at, wiring in enumerate(wirings):
+        states = wiring.look_up_states(live)
+        steps.append(Step(choose(at, states), states, _count_bytes(live)))
+        live = wiring.keep(live) + wiring.make(steps[-1].option)
     return steps
 
 
-def _look_up_states(names: Sequence[str], live: _Live) -> tuple[State, ...]:
-    known = {name: state for name, state, _ in live}
-    return tuple(map(known.get, names))
-
-
-def _update_live(
-    at: int, writes: Sequence[str], option: Option, live: _Live, ends: dict[str, int]
-) -> _Live:
-    made = zip(writes, option.states, option.held_bytes, strict=True)
-    return tuple(
-        each for each in (*live, *made) if each[1] is not None and ends.get(each[0], 0) > at
-    )
-
-
-def _trace_back(path: _Path | None) -> Iterator[Option]:
-    while path and path.option:
-        yield path.option
-        path = path.before
+def _count_bytes(live: _Live) -> int:
+    return sum([size_bytes for _, _, size_bytes in live])

@@ -95,7 +95,8 @@ def test_a_plan_is_never_worse_and_replays_as_it_was_costed(graph, hw):
     assert sum(op.saved_ms for op in result.ops) == pytest.approx(result.saved_ms, abs=1e-9)
     # What is shown as a choice can be pinned, and is then the same plan.
     pins = {op.name: op.chosen.choice for op in result.ops if op.verdict == "changed"}
-    assert placesim.simulate(graph, hw, pins=pins).latency_ms == pytest.approx(result.latency_ms)
+    pinned = placesim.simulate(graph, hw, pins=pins, overrides=result.settings)
+    assert pinned.latency_ms == pytest.approx(result.latency_ms)
     for way in (each for op in result.ops for each in (op.chosen, *op.runners_up) if each.config):
         assert isinstance(ast.parse(f"call(\n{way.config}\n)").body[0].value, ast.Call)
 

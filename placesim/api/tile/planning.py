@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from placesim.config.request import Request
 from placesim.errors import PlacesimError, located
 from placesim.ir import Choice, Graph
 from placesim.ir.diagnostics import note
-from placesim.lowering.placement import resolve_pin
+from placesim.lowering.placement import OPTIMAL, resolve_pin
 from placesim.lowering.target import Target
 from placesim.lowering.tunable import StoredTensor, TunableTarget
+from placesim.on_demand import defer
 from placesim.passes.pins import REWRITTEN, keep_choices
 from placesim.pipeline import Pipeline
 from placesim.report.messages import word, word_all
@@ -69,8 +71,22 @@ def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Til
     if settings and not planner.configs and _is_worse(after, before):
         found, plan, after = planner.plan(settings := {})
     remarks = [*found.diagnostics, *([note("tile.tuned", settings=settings)] if settings else ())]
-    warnings = (*before.warnings, *after.warnings, *word_all(remarks, "warning"))
-    tiling = Tiling(
+    latency_ms, default_ms = after.latency_ms or 0.0, before.latency_ms or 0.0
+    if latency_ms < default_ms < latency_ms * (1 + (found.tie or 0.0)) and before.fits:
+        remarks.insert(1, note("tile.within_error"))
+    earlier = (*ported.diagnostics, *planner.default.diagnose_stages())
+    warnings = (
+        *ported.warnings,
+        *word_all(earlier, "warning"),
+        *after.warnings,
+        *word_all(remarks, "warning"),
+    )
+    tiling = defer(
+        Tiling,
+        {
+            "tensors": partial(rows.list_tensors, after.run),
+            "default_tensors": planner.list_default_tensors,
+        },
         model=plan.name,
         hardware=setup.profile.name,
         structure=plan.structure,
@@ -82,21 +98,19 @@ def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Til
         basis=after.basis,
         default_ms=before.latency_ms,
         default_basis=before.basis,
-        saved_ms=(before.latency_ms or 0.0) - (after.latency_ms or 0.0),
+        saved_ms=default_ms - latency_ms,
         tie_fraction=found.tie,
         memory=after.memory,
         failures=after.failures,
         notes=(*word_all(remarks, "note"), *_keep_notes(after)),
         warnings=tuple(dict.fromkeys(warnings)),
         ops=found.ops,
-        tensors=found.tensors,
         plan=with_settings(plan, after.run),
         complete=after.complete,
         uncounted=after.uncounted,
         config_api=found.config_api,
         conversions=after.conversions,
         core_grid=found.core_grid,
-        default_tensors=planner.list_default_tensors() if found.config_api else found.tensors,
         settings=settings,
         rewrites=found.rewrites,
         rewrites_saved_ms=sum((op.saved_ms for op in found.ops if op.rewritten), 0.0),
@@ -124,7 +138,10 @@ class _Planner:
         """Return the settings of a tuned graph, unless the user, a plan or a file has decided."""
         graph = self.default.graph
         is_open = graph.has_edges and not (graph.choices or graph.recording or graph.is_laid_out)
-        if not (is_open and isinstance(self.target, TunableTarget)):
+        if (
+            not (is_open and isinstance(self.target, TunableTarget))
+            or self.request.policy == OPTIMAL
+        ):
             return {}
         settings = dict(self.target.tuned_settings)
         return settings if settings.keys().isdisjoint(self.request.overrides) else {}
@@ -132,23 +149,27 @@ class _Planner:
     def plan(self, settings: Mapping[str, str]) -> tuple[rows.TilingOutcome, Graph, Result]:
         """Search under some settings, and return the outcome, its plan and the plan's replay."""
         request, target, run = self.request, self.target, self.default
-        if settings:
-            run = self.pipeline.run(self.unpinned.set(settings), may_fold=False)
-        plan, ported, choices = run.sized, run.graph, run.placement.choices
+        searched = self.unpinned.set(settings)
+        lowering = self.pipeline.lower(searched) if settings else run.compiled.lowering
+        assert lowering
+        plan, ported, choices = run.sized, lowering.graph, lowering.choices
         with located(plan.name):
             if isinstance(target, TunableTarget):
-                found = rows.search(run, self.default, _resolve_pins(ported, target, self.configs))
+                found = rows.search(lowering, run, _resolve_pins(ported, target, self.configs))
             else:
                 found = rows.describe_defaults(self.before)
             moved = {name: choices[name] for name in _resolve_pins(ported, target, self.moves)}
         if request.policy is not None:  # A replay has no policy, so it needs every op's device.
             moved = dict(choices)
         if not (found.choices or moved):
-            return found, plan, build_result(run)
+            after = self.pipeline.run(searched, may_fold=False) if settings else run
+            return found, plan, build_result(after)
         kept = {**ported.choices.ops, **ported.choices.added_ops} if ported.choices else {}
         plan = with_choices(plan, target.profile.family, {**kept, **moved, **found.choices})
         pins = keep_choices(request.pins, self.rewritten)
         replay = replace(request.set(settings), graph=plan, dims={}, pins=pins, policy=None)
+        if settings and not self.configs:  # The graph need not be ported again.
+            return found, plan, build_result(self.pipeline.run_plan(replay, lowering))
         return found, plan, build_result(self.pipeline.run(replay, may_fold=False))
 
     def list_default_tensors(self) -> tuple[StoredTensor, ...]:

@@ -1,14 +1,17 @@
 """A search's outcome op by op: the choice, the default and the runners-up."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import count
+from typing import Any
 
 from placesim.api.tile import rewrites
 from placesim.cost import anchoring
 from placesim.hardware import Profile
 from placesim.ir import Choice, Graph, Op
 from placesim.ir.diagnostics import Diagnostic, note
-from placesim.lowering.search_space import TilingSpace
+from placesim.lowering.driver import Lowering
+from placesim.lowering.search_space import Option, TilingSpace
 from placesim.lowering.tunable import Setting, StoredTensor, TunableTarget
 from placesim.pipeline import Run
 from placesim.results.simulation import Result
@@ -20,6 +23,7 @@ _UNFITTED_TIE = 0.5
 # A change that saves less of the whole, in all layers together, is not worth a line of code.
 _LEAST_SHARE = 0.001
 _RUNNERS_UP = 3
+_MOST_REPLAYS = 3
 _SETTING_FIELDS = tuple(each.name for each in fields(Setting))
 
 
@@ -30,7 +34,6 @@ class TilingOutcome:
     choices: Mapping[str, Choice]
     """The choices that are pinned or differ from the default, by op."""
     ops: tuple[TiledOp, ...]
-    tensors: tuple[StoredTensor, ...]
     diagnostics: tuple[Diagnostic, ...]
     tie: float | None = None
     config_api: str | None = None
@@ -44,43 +47,72 @@ def tie_fraction(profile: Profile) -> float:
     return fitted.op_error.median_error if fitted and fitted.op_error else _UNFITTED_TIE
 
 
-def search(run: Run, default: Run, pins: Mapping[str, Choice]) -> TilingOutcome:
-    """Search an unrolled run for the best layouts and tilings, and set them beside a default's."""
+def search(lowering: Lowering, default: Run, pins: Mapping[str, Choice]) -> TilingOutcome:
+    """Search a lowering for the best layouts and tilings, and set them beside an unrolled run's."""
     assert default.compiled.lowering
-    assert run.compiled.lowering
-    assert run.setup
-    graph, time_ms = run.graph, run.setup.cost_model.time_ms
-    space = TilingSpace(run.compiled.lowering, pins, time_ms)
-    usual = space if default is run else TilingSpace(default.compiled.lowering, {}, time_ms)
+    assert default.setup
+    graph, time_ms = lowering.graph, default.setup.cost_model.time_ms
+    space = usual = TilingSpace(lowering, pins, time_ms)
+    if default.compiled.lowering is not lowering:
+        usual = TilingSpace(default.compiled.lowering, {}, time_ms)
     least_ms = 0.0 if graph.is_op_table else _LEAST_SHARE * (default.latency_ms or 0.0)
-    threshold = Threshold(tie_fraction(run.profile), least_ms)
+    threshold = Threshold(
+        tie_fraction(default.profile), least_ms, space.target.keeps_tensors_on_chip
+    )
     plan = find_best_plan(space, threshold)
-    chosen = [step.option for step in plan]
-    program = space.link(chosen)
-    changed = [
-        at for at, node in enumerate(space.nodes) if node.is_pinned or not chosen[at].is_default
-    ]
-    # An optimiser would choose anew for the neighbours of what has changed.
-    saved = range(len(chosen)) if changed and space.lowering.optimizer else changed
-    choices = {space.nodes[at].ops[0]: space.choice(at, chosen[at]) for at in saved}
-    measured_ms = anchoring.measured_ms(graph) if run.estimate.basis == "measured" else {}
+    sequences, choices = [step.option.sequence for step in plan], _list_choices(space, plan)
     return TilingOutcome(
         choices,
-        tuple(_compare_plans(space, usual, threshold, plan, measured_ms)),
-        tuple(space.target.stored_tensors(program)),
-        (*_diagnose(graph, threshold.tie), *space.lowering.report_ignored(program.sequences, pins)),
+        tuple(_Comparison(space, usual, threshold, default).list_rows(plan, choices)),
+        (*_diagnose(graph, threshold.tie), *lowering.report_ignored(sequences, pins)),
         threshold.tie,
         space.target.config_api,
         space.target.core_grid,
-        tuple(rewrites.list_code_changes(usual.lowering, space.lowering)),
+        tuple(rewrites.list_code_changes(usual.lowering, lowering)),
     )
 
 
+def _list_choices(space: TilingSpace, plan: Sequence[Step]) -> dict[str, Choice]:
+    """Return what a plan must hold: what has changed, and what an optimiser would then change."""
+    nodes, lowering, choices, known = space.nodes, space.lowering, {}, dict[Option, Choice]()
+    left = [at for at, n in enumerate(nodes) if n.is_pinned or not plan[at].option.is_default]
+    for rounds in count(1):
+        for at in left:
+            if (option := plan[at].option) not in known:
+                known[option] = space.choice(at, option)
+            choices[nodes[at].ops[0]] = known[option]
+        if not (left and lowering.optimizer):
+            break
+        replay = lowering.with_choices(lowering.graph, {**lowering.choices, **choices})
+        left = [
+            at
+            for at, sequence in enumerate(replay.compile()[0].sequences)
+            if nodes[at].ops[0] not in choices
+            and (rounds > _MOST_REPLAYS or sequence.config != plan[at].option.sequence.config)
+        ]
+    return choices
+
+
 def list_tensors(run: Run) -> tuple[StoredTensor, ...]:
-    """Return the tensors of an unrolled run on a tunable target, as they are stored."""
+    """Return the tensors of an unrolled run, as they are stored."""
     target = run.compiled.lowering and run.compiled.lowering.target
-    assert isinstance(target, TunableTarget)
-    return tuple(target.stored_tensors(run.program))
+    if isinstance(target, TunableTarget):
+        return tuple(target.stored_tensors(run.program))
+    buffers, memories = run.program.buffers, run.profile.memories
+    return tuple(
+        StoredTensor(
+            name=name,
+            shape=tensor.shape,
+            dtype=tensor.dtype,
+            layout="row_major",
+            memory=memories[buffers[name].memory].level,
+            logical_bytes=tensor.logical_bytes,
+            stored_bytes=max(buffers[name].size_bytes, tensor.stored_bytes),
+            constant=tensor.constant,
+        )
+        for name, tensor in run.graph.tensors.items()
+        if name in buffers
+    )
 
 
 def _diagnose(graph: Graph, tie: float) -> Iterator[Diagnostic]:
@@ -91,42 +123,60 @@ def _diagnose(graph: Graph, tie: float) -> Iterator[Diagnostic]:
         yield note("tile.op_table")
 
 
-def _compare_plans(
-    space: TilingSpace,
-    usual: TilingSpace,
-    threshold: Threshold,
-    plan: Sequence[Step],
-    measured_ms: Mapping[str, float],
-) -> Iterator[TiledOp]:
-    """Yield each node's row. The times of an op that was measured are scaled to that."""
-    defaults, nodes, old_nodes = follow_defaults(usual), space.lowering.nodes, usual.lowering.nodes
-    failing = set(space.overflows([step.option for step in plan]))
-    old_failing = set(usual.overflows([step.option for step in defaults]))
-    for at, olds in enumerate(rewrites.match_nodes(old_nodes, nodes)):
-        node, new = space.nodes[at], plan[at]
-        old_ms = sum(defaults[each].option.time_ms for each in olds)
-        scale = measured_ms.get(node.ops[0], 0.0) / (old_ms or 1) or 1.0
-        chosen = _to_alternative(space, new, scale, at not in failing)
-        default = _join(
-            [_to_alternative(usual, defaults[n], scale, n not in old_failing) for n in olds]
-        )
-        others = tuple(_list_runners_up(space, at, new, scale, threshold))
-        is_rewritten = rewrites.is_rewritten([old_nodes[each] for each in olds], nodes[at])
-        is_changed = not new.option.is_default
-        if usual is not space:
-            is_changed = is_rewritten or (chosen.choice, new.option.time_ms) != (
-                default.choice,
-                old_ms,
-            )
+class _Comparison:
+    """Sets a plan of one space beside the defaults of another, which may be the same."""
+
+    def __init__(
+        self, space: TilingSpace, usual: TilingSpace, threshold: Threshold, default: Run
+    ) -> None:
+        self.space, self.usual, self.threshold = space, usual, threshold
+        self.defaults = follow_defaults(usual)
+        self.failing = set(usual.locate(default.compiled.memory_plan.failures))
+        is_measured = default.estimate.basis == "measured"
+        self.measured_ms = anchoring.measured_ms(default.graph) if is_measured else {}
+
+    def list_rows(self, plan: Sequence[Step], choices: Container[str]) -> Iterator[TiledOp]:
+        """Yield each node's row. Nodes that run alike share all but their names."""
+        nodes, old_nodes = self.space.lowering.nodes, self.usual.lowering.nodes
+        failing = set(self.space.overflows([step.option for step in plan]))
+        known: dict[Hashable, dict[str, Any]] = {}
+        for at, olds in enumerate(rewrites.match_nodes(old_nodes, nodes)):
+            ops, step, fits = nodes[at].group.ops, plan[at], at not in failing
+            befores = tuple([(self.defaults[n], n not in self.failing) for n in olds])
+            if (key := (step, fits, befores, self.measured_ms.get(ops[0].name))) not in known:
+                is_rewritten = rewrites.is_rewritten([old_nodes[n] for n in olds], nodes[at])
+                known[key] = self._compare(at, step, fits, befores, is_rewritten)
+            row = known[key]
+            is_held = ops[0].name in choices and row["verdict"] != "pinned"
+            yield _make_row(ops, **row | {"verdict": "changed"} if is_held else row)
+
+    def _compare(
+        self,
+        at: int,
+        step: Step,
+        fits: bool,
+        befores: Sequence[tuple[Step, bool]],
+        is_rewritten: bool,
+    ) -> dict[str, Any]:
+        """Return the fields of a row. The times of an op that was measured are scaled to that."""
+        node, old_ms = self.space.nodes[at], sum(old.option.time_ms for old, _ in befores)
+        scale = self.measured_ms.get(node.ops[0], 0.0) / (old_ms or 1) or 1.0
+        chosen = _to_alternative(self.space, step, scale, fits)
+        default = _join([_to_alternative(self.usual, old, scale, ok) for old, ok in befores])
+        others = tuple(_list_runners_up(self.space, at, step, scale, self.threshold))
+        is_changed = is_rewritten
+        if self.usual is not self.space and (step.option.time_ms or old_ms):
+            is_changed |= (chosen.choice, step.option.time_ms) != (default.choice, old_ms)
         is_tie = any(each.why_not == "tie" for each in others)
         verdict = "changed" if is_changed else "tie" if is_tie else "default"
-        yield replace(
-            _make_row(nodes[at].group.ops, chosen, default),
-            verdict="pinned" if node.is_pinned else verdict,
-            runners_up=others,
-            saved_ms=(old_ms - new.option.time_ms) * scale,
-            rewritten=is_rewritten,
-        )
+        return {
+            "verdict": "pinned" if node.is_pinned else verdict,
+            "chosen": chosen,
+            "default": default,
+            "runners_up": others,
+            "saved_ms": (old_ms - step.option.time_ms) * scale,
+            "rewritten": is_rewritten,
+        }
 
 
 def _join(ways: Sequence[Alternative]) -> Alternative:
@@ -177,7 +227,7 @@ def _list_runners_up(
         yield _to_alternative(space, other, scale, fits, why if fits else "does not fit")
 
 
-def _make_row(ops: Sequence[Op], chosen: Alternative, default: Alternative) -> TiledOp:
+def _make_row(ops: Sequence[Op], **fields: Any) -> TiledOp:
     output = next(iter(ops[-1].outputs), None)
     return TiledOp(
         name=ops[0].name,
@@ -187,15 +237,13 @@ def _make_row(ops: Sequence[Op], chosen: Alternative, default: Alternative) -> T
         shape=output.shape if output else None,
         output=output.name if output else None,
         fused=tuple(op.name for op in ops[1:]),
-        verdict="default",
-        chosen=chosen,
-        default=default,
+        **fields,
     )
 
 
 def describe_defaults(result: Result) -> TilingOutcome:
     """Return what a runtime that takes no choices is expected to do by itself."""
-    graph, profile, buffers = result.run.graph, result.run.profile, result.run.program.buffers
+    graph, profile = result.run.graph, result.run.profile
     groups: dict[str, list[Op]] = {}
     rows = {row.name: row for row in result.ops}
     for op in graph.ops:
@@ -208,20 +256,6 @@ def describe_defaults(result: Result) -> TilingOutcome:
         only = Alternative(
             choice=choice, kernels=row.kernels, tiling=tiling, duration_ms=row.duration_ms
         )
-        ops.append(_make_row(group, only, only))
-    tensors = (
-        StoredTensor(
-            name=name,
-            shape=tensor.shape,
-            dtype=tensor.dtype,
-            layout="row_major",
-            memory=profile.memories[buffers[name].memory].level,
-            logical_bytes=tensor.logical_bytes,
-            stored_bytes=max(buffers[name].size_bytes, tensor.stored_bytes),
-            constant=tensor.constant,
-        )
-        for name, tensor in graph.tensors.items()
-        if name in buffers
-    )
+        ops.append(_make_row(group, verdict="default", chosen=only, default=only))
     remark = note("tile.not_tunable", chip=profile.name)
-    return TilingOutcome({}, tuple(ops), tuple(tensors), (remark,))
+    return TilingOutcome({}, tuple(ops), (remark,))

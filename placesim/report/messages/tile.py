@@ -4,9 +4,10 @@ from placesim.ir.diagnostics import Message
 
 MESSAGES: dict[str, Message] = {
     "tie": (
-        "A choice must be faster by over {tie:.0%}, the model's typical error for an op. Less is "
-        "a tie, and the default stays."
+        "A choice for one op must be faster by over {tie:.0%}, the model's typical error for an "
+        "op. Less is a tie, and the default stays."
     ),
+    "within_error": "The whole plan saves less than that error, so time it before you adopt it.",
     "tuned": lambda settings: (
         "The plan is for the model as a person would write it for this chip. To pin its choices in "
         f"simulate, add {' '.join(f'--set {key}={value}' for key, value in settings.items())}. A "

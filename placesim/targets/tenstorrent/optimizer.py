@@ -154,9 +154,11 @@ class Optimizer:
         signature, asked = self.nodes[at].signature, self.lowering.asked[at]
         inputs = signature.resolve_inputs(layouts)
         room_bytes = self._most_bytes - sum(each.l1_bytes(self.chip) for each in inputs)
-        if signature.kind == "view" and not is_spilled:
+        if signature.kind == "view" or signature.is_free:
             view = self._select(at, layouts, asked)
-            if view.sequence.root(view.sequence.results[0]) == 0:
+            if is_spilled and any(view.held_bytes):
+                return self._select(at, layouts, asked._replace(layout=IN_DRAM))
+            if is_spilled or view.sequence.root(view.sequence.results[0]) == 0:
                 return view
         for config in propose_configs(self.chip, signature, inputs):
             try:
@@ -168,8 +170,6 @@ class Optimizer:
             except PlacesimError:
                 continue
             return outcome
-        if is_spilled and signature.is_free:
-            return self._select(at, layouts, asked._replace(layout=IN_DRAM))
         return None
 
     def _select(
