@@ -163,6 +163,7 @@ _TENSTORRENT_FIGURES = {
     "ethernet_hop_ms": 0,
     "ethernet_links": 1,
     "ethernet_topology": "line",
+    "cycles.hop": 9,
     "kernels.fp32_fidelity": "HiFi4",
     "kernels.smooth_passes": 4,
     "kernels.norm_passes": 6,

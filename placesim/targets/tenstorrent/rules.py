@@ -43,6 +43,7 @@ class Cycles(Record):
     dram_write: Rate
     dram_page: Rate
     l1_trip: Rate
+    hop: Rate
     start: Rate
 
 
