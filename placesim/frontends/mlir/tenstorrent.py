@@ -132,6 +132,7 @@ def describe(node: Node) -> None:
         height, width = (integers(node.attrs.pop(f"{side}_{way}", None)) for way in _WAYS[1:])
         if height and width:
             node.attrs["kernel_size" if side == "kernel" else side] = height + width
+    node.attrs |= {word: True for word in ("decode", "paged") if _is_for(word, node.base_name)}
     if node.operator in _GROUP_OPERATORS or "cluster_axis" in node.attrs:
         _count_group(node)
     if rule := _RULES.get(node.base_name) or _RULES.get(node.operator or ""):
@@ -143,6 +144,11 @@ def _get_integer(node: Node, name: str, default: int | None = None) -> int:
     if not found:
         raise PlacesimError(f"it needs the attribute '{name}'")
     return found[0]
+
+
+def _is_for(word: str, name: str) -> bool:
+    """Return whether an op's name says that it is for a decode step, or for a paged cache."""
+    return word in name or ("update_cache" if word == "decode" else "chunked") in name
 
 
 def _count_group(node: Node) -> None:

@@ -62,7 +62,7 @@ def read_configs(text: str, aliases: Mapping[str, str]) -> Iterator[tuple[str, A
     if grid := _GRID.search(text):
         yield "core_grid", (int(grid[1]), int(grid[3]))[:: 1 if grid[2] == "," else -1]
     elif cores := _CONV_CORES.search(text):
-        yield "core_grid", _measure_cores(cores[1])[0]
+        yield from zip(("core_grid", "num_cores"), _measure_cores(cores[1]), strict=True)
     if slicing := _SLICING.search(text):
         yield from (("slice_type", slicing[1]), ("num_slices", int(slicing[2])))
     if spec := _SHARD_SPEC.search(text):
