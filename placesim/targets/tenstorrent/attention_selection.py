@@ -10,7 +10,7 @@ from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent import attention, matmul, sharded_norms, streaming
 from placesim.targets.tenstorrent.attention import Attention
 from placesim.targets.tenstorrent.counters import TensixCounters
-from placesim.targets.tenstorrent.knobs import CHUNKS, SHARDED_MATMULS, TtnnConfig
+from placesim.targets.tenstorrent.knobs import AUTO, CHUNKS, SHARDED_MATMULS, TtnnConfig
 from placesim.targets.tenstorrent.layer_configs import (
     CoreCoord,
     MatmulMultiCoreReuseProgramConfig,
@@ -36,6 +36,7 @@ from placesim.targets.tenstorrent.storage import (
 _CHUNK_SIZES = (64, 128, 256, 512)
 # The decode kernel's own choice, if it is left to choose at run time, is at most this.
 _DYNAMIC_CHUNK = 256
+_TRANSPOSE = streaming.StreamPattern("transpose", passes=1)
 _SCALE_MASK = streaming.StreamPattern("elementwise", passes=1)
 
 
@@ -153,7 +154,7 @@ def _read_program(
     chip: Chip, signature: OpSignature, op: Attention, config: TtnnConfig
 ) -> SDPAProgramConfig | None:
     """Return the config that a pin or the file gives, or None if neither gives chunks."""
-    if not config.tiling and (config.program or signature.setting(CHUNKS[1]) is None):
+    if not config.tiling and (config.program == AUTO or signature.setting(CHUNKS[1]) is None):
         return None
     q_size, k_size = (config.size(key) or round_up(signature.number(key), TILE) for key in CHUNKS)
     if op.is_decode:
@@ -197,7 +198,7 @@ def _add_sharded(
     wanted: TensorSpec,
     config: TtnnConfig,
 ) -> int:
-    """Add a matmul, a softmax and a matmul on height shards, as tt-metal's BERT demos have them."""
+    """Add the matmuls and the softmax on height shards, as tt-metal's BERT demos have them."""
     chip = sequence.chip
     op = _describe(chip, signature, [sequence.slots[s] for s in slots], wanted, config.fidelity)
     if len(slots) != (4 if op.mask else 3) or not (grids := _list_head_grids(chip, op)):
@@ -211,7 +212,11 @@ def _add_sharded(
     query, key, value = (sequence.move(sequence.tilize(slot), layout) for slot in slots[:3])
     masks = [sequence.interleave(sequence.tilize(slot)) for slot in slots[3:]]
     sequence.is_inserting, shape = False, (*op.query.shape[:3], op.dims.keys)
-    scores = sequence.slots[query].with_shape(shape)
+    scores, keys = sequence.slots[query].with_shape(shape), sequence.slots[key]
+    # A matmul takes a sharded second operand as it lies, whatever `transpose_b` says.
+    turned = keys.with_shape((*shape[:2], op.dims.key_size, op.dims.keys))
+    counters = streaming.count_stream(chip, _TRANSPOSE, (keys,), (turned,))
+    key = sequence.add("transpose", counters, (key,), turned)
     slot, first = _add_batched_matmul(sequence, op, (query, key), scores, grid)
     softmax = sharded_norms.add_softmax_in_place(sequence, slot, masks, grid, is_stable=False)
     out = scores.with_shape((*shape[:3], op.dims.value_size))._replace(dtype=wanted.dtype)

@@ -255,7 +255,7 @@ def _add_single_kernel(
         inputs, outputs = ([each.in_rows() for each in some] for some in (inputs, outputs))
         slots = [sequence.convert(slot, each) for slot, each in zip(slots, inputs, strict=True)]
     fidelity = config.fidelity or signature.fidelity or chip.matmul_fidelity
-    counters = single_kernels.count_kernel(chip, signature, inputs, outputs, fidelity)
+    counters = single_kernels.count_kernel(chip, signature, inputs, outputs)
     name = str(signature.setting("kernel_name") or _name_kernel(signature))
     name = "unary" if name == "binary" and len(inputs) == 1 else name
     buffers = op_buffers.size_op(chip, signature, inputs, outputs)

@@ -64,7 +64,7 @@ def _is_along_rows(signature: OpSignature, rank: int) -> bool:
 
 def _can_run_on(chip: Chip, signature: OpSignature, spec: TensorSpec) -> bool:
     """Return whether TT-NN has a kernel for an op whose input and output are sharded so."""
-    if not (spec.is_local and spec.tiled and spec.dtype in _DTYPES and prod(spec.shape)):
+    if not (spec.is_local and spec.tiled and spec.dtype in _DTYPES and 0 not in spec.shape):
         return False
     (down, across), (rows, columns) = spec.tiles, spec.grid
     if prod(spec.shape[-1:]) % TILE or used_grid(spec.tiles, spec.grid) != spec.grid:
@@ -116,7 +116,7 @@ def add_norm(
     name = str(signature.setting("kernel_name") or signature.operator)
     x, grid = inputs[0].in_tiles(), _find_cores(chip, inputs[0]) or (prod(inputs[0].grid), 1)
     if is_group:
-        counters = single_kernels.count_kernel(chip, signature, inputs, [out], "")
+        counters = single_kernels.count_kernel(chip, signature, inputs, [out])
         buffer_bytes = _count_group_buffer_bytes(chip, signature, inputs, out)
     elif signature.operator == "softmax":
         counters, buffer_bytes = _count_softmax(chip, x, inputs[1:2], is_stable=True)
