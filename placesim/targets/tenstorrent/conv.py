@@ -17,11 +17,12 @@ from placesim.targets.tenstorrent.counters import (
 )
 from placesim.targets.tenstorrent.fold import Fold
 from placesim.targets.tenstorrent.halo import READERS, count_channels
-from placesim.targets.tenstorrent.rules import Grid, count_fidelity_passes
+from placesim.targets.tenstorrent.rules import Chip, Grid, count_fidelity_passes
 from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import BLOCK, HEIGHT, TILE, WIDTH, TensorSpec, tile_bytes
 
 _SCRATCH_BYTES = 64
+_PACKET_FLITS = 256
 # The readers' table has two uint16s for each block, and two for each run of pixels in it.
 _INDEX_BYTES = 4
 
@@ -37,6 +38,7 @@ class ConvOptions(NamedTuple):
     reallocates: bool = True
     """The halo's output is moved into the room that its input leaves."""
     tables_in_dram: bool = False
+    frees_input: bool = False
     overrides_grid: bool = False
     """The input's grid is neither the one that it came on, nor TT-NN's own choice."""
     in_fp32: bool = False
@@ -118,8 +120,11 @@ def count_index_bytes(conv: Conv) -> int:
     return _INDEX_BYTES * (2 * blocks + ceil_div(per_m * TILE - 1, conv.window.width.out))
 
 
-def count_buffer_bytes(conv: Conv) -> int:
+def count_buffer_bytes(chip: Chip, conv: Conv) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
+    small_bytes = _SCRATCH_BYTES + (count_index_bytes(conv) if conv.options.tables_in_dram else 0)
+    if conv.window.is_depthwise:
+        return small_bytes + _count_depthwise_bytes(chip, conv)
     (per_m, per_n), options, block_w = conv.per_core, conv.options, conv.block_w
     in_tile, out_tile = tile_bytes(conv.in_dtype), tile_bytes(conv.out.dtype)
     block = conv.block_h * block_w
@@ -139,8 +144,27 @@ def count_buffer_bytes(conv: Conv) -> int:
     summed = ("fp32" if options.in_fp32 else "bf16") if conv.accumulates else conv.out.dtype
     is_in_place = conv.out.tiled and summed == conv.out.dtype
     partial_bytes = 0 if is_in_place else per_m * per_n * tile_bytes(summed)
-    small_bytes = _SCRATCH_BYTES + (count_index_bytes(conv) if options.tables_in_dram else 0)
     return input_bytes + block * out_tile + weight_bytes + partial_bytes + small_bytes
+
+
+def _count_depthwise_bytes(chip: Chip, conv: Conv) -> int:
+    """Return the buffers of a block's rows, of its tiles, and of as many tiles of weights."""
+    width, channels, in_tile = (
+        conv.window.width,
+        count_channels(conv.shard),
+        tile_bytes(conv.in_dtype),
+    )
+    # A block has all taps if one packet can bring them. A flit is as wide as DRAM's alignment.
+    is_short = (
+        width.kernel * channels * in_tile // TILE**2 <= _PACKET_FLITS * chip.dram_alignment_bytes
+    )
+    taps = width.kernel if is_short and width.dilation == 1 and not channels % TILE else 1
+    options, block = conv.options, conv.block_h * taps * ceil_div(channels, TILE)
+    weights = 1 + (options.doubles_weights and conv.per_core[0] == conv.block_h)
+    weight_bytes = weights * tile_bytes(conv.weights.dtype)
+    return block * (
+        (1 + options.doubles_input) * in_tile + tile_bytes(conv.out.dtype) + weight_bytes
+    )
 
 
 def _count_reused_tiles(conv: Conv) -> int:
@@ -158,6 +182,8 @@ def _count_reused_tiles(conv: Conv) -> int:
 def count_conv(conv: Conv) -> TensixCounters:
     """Return the counters of a conv, which gathers a block's windows, tilizes and multiplies."""
     window, options, (per_m, per_n) = conv.window, conv.options, conv.per_core
+    if window.is_depthwise:
+        return _count_depthwise(conv)
     depths, heights = conv.depths, ceil_div(per_m, conv.block_h)
     k, results = conv.block_w * depths, per_m * per_n
     tilized = per_m * k / conv.shard.grid[1]
@@ -204,6 +230,27 @@ def count_conv(conv: Conv) -> TensixCounters:
         stalls=stalls if is_ahead else stalls.plus(weights),
         edge_bytes=per_n * conv.block_w * weight_tile if is_ahead else 0,
         **count_traffic([(conv.weights, fetches * k * ceil_div(window.out_channels, TILE))]),
+    )
+
+
+def _count_depthwise(conv: Conv) -> TensixCounters:
+    """Return the counters of a conv that tilizes each tap, multiplies it by value, and adds it."""
+    window, (per_m, per_n), taps = conv.window, conv.per_core, conv.window.width.kernel
+    tiles, weights = per_m * per_n * taps, conv.block_h * per_n * taps
+    return TensixCounters(
+        2 * prod(window.output_shape) * taps,
+        0,
+        conv.weights.size_bytes,
+        conv.shard.size_bytes + conv.out.size_bytes,
+        cost_class="conv",
+        dtype=conv.weights.dtype,
+        cores=prod(conv.grid),
+        tile_passes=3 * tiles,
+        vector_passes=per_m * per_n * conv.vector_passes,
+        blocks=per_m // conv.block_h * taps,
+        reader=_count_gathering(conv, tiles),
+        stalls=fetch(conv.weights, weights, taps),
+        **count_traffic([(conv.weights, weights)]),
     )
 
 

@@ -50,6 +50,8 @@ def propose_windows(
     for program, sharding in WINDOW_PROGRAMS.items():
         if (sharding == WIDTH and tiles[0] > tiles[1]) or (sharding == BLOCK and min(tiles) < 2):
             continue
+        if window.is_depthwise and sharding != HEIGHT:
+            continue
         sharded = list(_propose_shards(chip, window, sharding, x, is_conv))
         for layout in (interleaved[0], *(() if None in interleaved else sharded)):
             if not is_conv:

@@ -57,17 +57,31 @@ class Planner:
     """Plans one call, for an input as it is stored and an output as it is wanted."""
 
     def __init__(
-        self, chip: Chip, signature: OpSignature, x: TensorSpec, out: TensorSpec, config: TtnnConfig
+        self,
+        chip: Chip,
+        signature: OpSignature,
+        x: TensorSpec,
+        out: TensorSpec,
+        config: TtnnConfig,
+        is_temporary: bool = False,
     ) -> None:
+        """A temporary input was made for this call alone, which may therefore free it."""
         self.chip, self.signature, self.x, self.out, self.config = chip, signature, x, out, config
         self.is_conv, self._sizes = signature.kind == "conv", dict(config.tiling)
         self._is_as_recorded = signature.mode != FREE and not config.lays_out
         self.shardings = self._list_shardings()
+        keys = "deallocate_activation", "deallocate_input"
+        self._frees_input = is_temporary or any(map(signature.number, keys))
         # A pool writes tiles only if it is told to, and tt-mlir never tells it.
         is_told = config.lays_out and chip.lowering != BY_TT_MLIR
         self._is_tiled = out.tiled and (self.is_conv or is_told or self._is_as_recorded)
         self._block_h = self._sizes.get("act_block_h") or signature.number("act_block_h_ntiles")
         self._block_h = self._block_h or signature.number("act_block_h_override") // TILE
+        # Up to November 2025, a conv that chose its own sharding also took the least block
+        # (tt-metal PR 32424). Since December, tt-mlir always says where the tables are.
+        is_older = self._is_as_recorded and signature.setting("config_tensors_in_dram") is None
+        if is_older and len(self.shardings) > 1:
+            self._block_h = self._block_h or 1
 
     def plan_call(self, window: Window) -> Plan:
         """Return the first plan that fits an empty L1, or else the one that needs the least."""
@@ -89,7 +103,8 @@ class Planner:
         is_moved = is_moved and not (self.is_conv and window.height.size == 1)
         in_dram = is_moved or bool(signature.number("config_tensors_in_dram"))
         if not self.is_conv:
-            return Pool(window, shard, out, "max" not in signature.operator, reallocates, in_dram)
+            is_average = "max" not in signature.operator
+            return Pool(window, shard, out, is_average, reallocates, in_dram, self._frees_input)
         rows = ceil_div(window.output_shape[2], TILE * out.grid[0])
         block_h = largest_divisor(rows, (self._block_h if block_h is None else block_h) or rows)
         reuses = self._read_flag("activation_reuse", "enable_activation_reuse")
@@ -97,7 +112,7 @@ class Planner:
         if fault and self._sizes.get("activation_reuse"):
             raise PlacesimError(f"activation_reuse needs {fault}")
         reuses = reuses and not fault
-        can_split = block_h > 1 and shard.sharding != WIDTH
+        can_split = block_h > 1 and shard.sharding != WIDTH and not window.is_depthwise
         is_split = self._read_flag("", "enable_split_reader", True)
         options = ConvOptions(
             self._read_flag("double_buffer", "enable_act_double_buffer") and not reuses,
@@ -107,6 +122,7 @@ class Planner:
             can_split and (reuses or self._read_flag("", "force_split_reader", is_split)),
             reallocates,
             in_dram,
+            self._frees_input,
             False,
             self._read_flag("", "fp32_dest_acc_en", shard.dtype == self._weights.dtype == "fp32"),
             self._read_flag("", "packer_l1_acc"),
@@ -219,14 +235,17 @@ class Planner:
             )
             if shard is not x and (x.is_local or own != shard.grid):
                 kernel = kernel._replace(options=kernel.options._replace(overrides_grid=True))
-            buffer_bytes = conv.count_buffer_bytes(kernel)
+            buffer_bytes = conv.count_buffer_bytes(chip, kernel)
         else:
             buffer_bytes = pool.count_buffer_bytes(kernel)
         halo_bytes = padded.bank_bytes(chip)
         running_bytes = halo_bytes + out.bank_bytes(chip) + buffer_bytes
         filling_bytes = halo_bytes + halo.count_buffer_bytes(shard, padded)
         filling_bytes += 0 if shard is x else shard.bank_bytes(chip)
-        peak_bytes = max(running_bytes, filling_bytes) + x.l1_bytes(chip)
+        x_bytes = x.l1_bytes(chip)
+        peak_bytes = max(
+            running_bytes + (0 if self._frees_input else x_bytes), filling_bytes + x_bytes
+        )
         return Plan(kernel, padded, buffer_bytes, running_bytes, peak_bytes)
 
     def _shard_input(
@@ -280,6 +299,10 @@ class Planner:
 
     def _list_shardings(self) -> tuple[str, ...]:
         """Return the sharding that something asks for, or all of them in TT-NN's order."""
+        if self.signature.window and self.signature.window.is_depthwise:
+            if WINDOW_PROGRAMS.get(self.config.program or "", HEIGHT) != HEIGHT:
+                raise PlacesimError("a depthwise conv1d runs only by_height")
+            return (HEIGHT,)
         tensors = (self.x, self.out) if self._is_as_recorded else (self.out, self.x)
         if self.signature.mode == TRACED or self._read_flag("", "reshard_if_not_optimal"):
             tensors = self.out, self.x
@@ -297,8 +320,8 @@ class Planner:
 def _find_reuse_fault(window: Window, sharding: str, block_h: int) -> str | None:
     """Return what a conv lacks for the reuse of activations, or None if TT-NN allows it."""
     line = ceil_div(window.width.out, TILE)
-    if sharding != HEIGHT:
-        return "by_height"
+    if sharding != HEIGHT or window.is_depthwise:
+        return "by_height, and dense weights"
     if any(max(a.stride, a.dilation, a.spread) > 1 for a in (window.height, window.width)):
         return "a conv with no stride and no dilation"
     if block_h <= line:

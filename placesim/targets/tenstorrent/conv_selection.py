@@ -73,7 +73,8 @@ def add_call(
     if signature.kind == "pool" and x.dtype == "fp32":  # Pools take only bf16.
         slots[0] = sequence.convert(slots[0], x := x._replace(dtype="bf16"))
     sequence.is_inserting = False
-    planner = Planner(sequence.chip, signature, x, out, config)
+    is_temporary = sequence.root(slots[0]) >= sequence.input_count
+    planner = Planner(sequence.chip, signature, x, out, config, is_temporary)
     plan = planner.plan_call(folded.window if folded else window)
     kernel = plan.kernel._replace(fold=folded) if isinstance(plan.kernel, Conv) else plan.kernel
     sequence.program_config = kernel
@@ -81,8 +82,14 @@ def add_call(
     if len(planner.shardings) > 1:
         sequence.remark = "TT-NN picks the sharding that needs the least L1, not the fastest"
     if plan.slices > 1:
-        return _add_slices(sequence, planner, plan, slots, out)
-    result = _add_kernels(sequence, signature, plan, slots)
+        # Slices are cut from whole images, which in tiles have other pages than flat ones.
+        height, width = window.height, window.width
+        images = window.batch, height.stored, width.stored, window.in_channels
+        slots[0] = sequence.transform(slots[0], (("reshape", images),))
+        whole = out.with_shape((window.batch, height.out, width.out, window.out_channels))
+        result = _add_slices(sequence, planner, plan, slots, whole)
+        return sequence.transform(result, (("reshape", out.shape),))
+    result = _add_kernels(sequence, plan, slots)
     made = kernel.out
     # Rows can be tilized where they are only if each shard has whole tiles of them.
     if out.tiled and not made.tiled and (made.shard[0] % TILE or made.shard[1] % TILE):
@@ -148,7 +155,7 @@ def _add_slices(
     given, shard = planner.x.with_shape(kernel.window.input_shape), kernel.shard._replace(grid=grid)
     slicing = count_move(chip, "padded_slice", given, shard)
     slots[0] = sequence.add("padded_slice", slicing, (slots[0],), shard)
-    result = _add_kernels(sequence, planner.signature, plan, slots)
+    result = _add_kernels(sequence, plan, slots)
     writing = count_move(chip, "slice_write", kernel.out, out)
     whole = out._replace(dtype=kernel.out.dtype, tiled=out.tiled and kernel.out.tiled)
     result = sequence.add("slice_write", writing, (result,), whole)
@@ -158,9 +165,7 @@ def _add_slices(
     return result
 
 
-def _add_kernels(
-    sequence: TtnnSequence, signature: OpSignature, plan: Plan, slots: list[int]
-) -> int:
+def _add_kernels(sequence: TtnnSequence, plan: Plan, slots: list[int]) -> int:
     """Shard the input if it is not yet, and add the halo and the kernel."""
     kernel, alignment = plan.kernel, sequence.chip.dram_alignment_bytes
     window, shard, slot, given = kernel.window, kernel.shard, slots[0], sequence.slots[slots[0]]
@@ -174,7 +179,7 @@ def _add_kernels(
     counters = halo.count_halo(shard, plan.halo)
     result = sequence.add("halo", counters, (slot,), plan.halo, buffer_bytes=buffer_bytes)
     _keep_tables(sequence, table_bytes, prod(shard.grid), switches.tables_in_dram)
-    is_freed = slots[0] >= sequence.input_count or signature.number("deallocate_activation")
+    is_freed = switches.frees_input or plan.slices > 1
     # A move does nothing unless room was freed, and a conv in slices always asks for one.
     if (is_freed or slot != slots[0]) and (switches.reallocates or plan.slices > 1):
         result = sequence.stream("move", result, plan.halo)

@@ -31,6 +31,7 @@ class Pool(NamedTuple):
     is_average: bool = False
     reallocates: bool = True
     tables_in_dram: bool = False
+    frees_input: bool = False
 
     @property
     def pixels(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
 from placesim.ir import ConvDims, Op
-from placesim.targets.tenstorrent.storage import Shape
+from placesim.targets.tenstorrent.storage import TILE, Shape
 
 CHANNEL_STEP = 8
 """The channels of a pixel in rows are a multiple of this, as a row of bf16 is of L1's 16 bytes."""
@@ -54,6 +54,8 @@ class Window(NamedTuple):
     out_channels: int
     depth: Axis | None = None
     """The third axis of a conv3d. Its outputs count in `batch`, and its taps in `in_channels`."""
+    is_depthwise: bool = False
+    """It is a depthwise conv1d without a bias, the only grouped conv with a kernel of its own."""
 
     @property
     def input_shape(self) -> Shape:
@@ -68,7 +70,8 @@ class Window(NamedTuple):
     @property
     def weight_shape(self) -> Shape:
         """The shape of the weights as one matrix."""
-        return 1, 1, self.height.kernel * self.width.kernel * self.in_channels, self.out_channels
+        taps = self.height.kernel * self.width.kernel
+        return 1, 1, taps * (TILE if self.is_depthwise else self.in_channels), self.out_channels
 
     @property
     def is_pointwise(self) -> bool:
@@ -127,7 +130,10 @@ def _read_conv_window(op: Op, dims: ConvDims) -> Window:
     *depths, height, width = axes if len(axes) > 1 else [Axis(1, 1), *axes]
     batch = dims.batch * prod(each.out for each in depths)
     channels = dims.in_channels * prod(each.kernel for each in depths)
-    return Window(batch, height, width, channels, dims.out_channels, depths[-1] if depths else None)
+    window = Window(batch, height, width, channels, dims.out_channels, *depths[-1:])
+    is_line = height.size == height.kernel == 1 and not (depths or window.is_pointwise)
+    is_own = dims.groups == channels == dims.out_channels and len(op.inputs) < 3
+    return window._replace(is_depthwise=is_line and is_own and not dims.transposed)
 
 
 def _read_axes(op: Op, sizes: Shape, outs: Shape, kernel: Shape) -> list[Axis]:
