@@ -33,7 +33,7 @@ class Failure:
 
 def reject_config(op: str, rule: str, message: str) -> Failure:
     """Return the failure of a config that breaks one of the runtime's assertions."""
-    limit = f"an illegal config ({rule})"
+    limit, message = f"an illegal config ({rule})", message.removesuffix(".")
     return Failure(op=op, error=ILLEGAL_CONFIG, rule=rule, limit=limit, message=message)
 
 

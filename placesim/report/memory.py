@@ -1,6 +1,7 @@
 """Whether a model fits, where it stops if not, and what moving its tensors about costs."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -52,7 +53,7 @@ def memory_lines(
     if len(lines) > _MOST_LINES:
         fullest = sorted(used, key=lambda use: -(use.peak_bytes or 0) / max(use.capacity_bytes, 1))
         lines = [*map(_memory_line, fullest[:2]), text(f"and {len(used) - 2} that are no fuller")]
-    return (("" if index else "Memory", line) for index, line in enumerate(lines))
+    yield from (("" if index else "Memory", line) for index, line in enumerate(lines))
 
 
 def conversions(parts: Sequence[Part]) -> str:
@@ -79,11 +80,13 @@ def _memory_line(use: MemoryUse) -> Text:
 def failures(found: Sequence[Failure]) -> Iterator[RenderableType]:
     """Yield a section with the first few failures, each with its remedy."""
     rows: list[tuple[Cell, Cell]] = []
-    for failure in found[:_MOST_FAILURES]:
+    shown = found[:_MOST_FAILURES]
+    for failure, after in zip_longest(shown, shown[1:]):
         rows.append(
             ("At", text(failure.op, "bold").append_text(text(f": {failure.message}.", "not bold")))
         )
-        rows += [(text("Try", "green"), failure.change)] if failure.change else []
+        if failure.change and not (after and after.change == failure.change):
+            rows.append((text("Try", "green"), failure.change))
     if more := len(found[_MOST_FAILURES:]):
         rows.append(("", f"{more:,} more {'is' if more == 1 else 'are'} in --json."))
     if rows:

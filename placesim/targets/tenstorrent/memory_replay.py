@@ -10,8 +10,9 @@ from placesim.ir.repeats import NotSteadyError
 from placesim.lowering.counters import NO_WORK
 from placesim.lowering.program import KernelProgram
 from placesim.memory.liveness import find_live_ranges
-from placesim.memory.plans import Failure, MemoryPlan, Occupancy
-from placesim.targets.tenstorrent.allocator import L1_SMALL, Allocator
+from placesim.memory.plans import Failure, MemoryPlan, Occupancy, reject_config
+from placesim.targets.tenstorrent.allocator import GRID, L1_SMALL, Allocator
+from placesim.targets.tenstorrent.legality import find_violations
 from placesim.targets.tenstorrent.reshape_maps import describe_map
 from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
 from placesim.targets.tenstorrent.sequence import TtnnLaunch, TtnnSequence
@@ -66,21 +67,41 @@ class MemoryReplay:
 
     def to_plan(self) -> MemoryPlan:
         """Return each memory's use, with DRAM's summed over its banks, and the failures."""
-        occupancy, failures = self._measure_occupancy(), self.failures.values()
-        return MemoryPlan(tuple(occupancy), tuple(failures), tuple(self._diagnose()))
+        failures = tuple([failure for _, failure in self.list_failures()])
+        return MemoryPlan(tuple(self._measure_occupancy()), failures, tuple(self._diagnose()))
+
+    def list_failures(self) -> list[tuple[int, Failure]]:
+        """Return the illegal configs and the failed allocations with their steps, in order.
+
+        Ops that share a sequence break the same rules, so only the first of them is listed.
+        """
+        found, seen = [], set()
+        for step, (node, sequence) in enumerate(
+            zip(self.program.nodes, self._sequences, strict=True)
+        ):
+            if sequence not in seen:
+                seen.add(sequence)
+                if sequence.violations is None:
+                    violations = find_violations(sequence, node.group.head)
+                    sequence.violations = [(each.rule, each.message) for each in violations]
+                op = node.group.head.name
+                found += [(step, reject_config(op, *each)) for each in sequence.violations]
+        found += [(step, failure) for (step, _), failure in self.failures.items()]
+        return sorted(found, key=lambda each: (each[0], each[1].error != GRID))
 
     def _run(self, steps: Iterable[int], positions: Iterable[int]) -> None:
         self._allocate_residents(steps)
         buffers, last = self.program.buffers, self._last
         banks, kernels, resident = self._allocator.banks, self.program.kernels, self._resident
-        l1 = banks[L1]
+        l1, is_table = banks[L1], self.program.graph.is_op_table
         borders = {at for repeat in self.program.repeats for at in (repeat.start, repeat.stop)}
         for at in positions:
             if at in borders:
                 self._blocks_at[at] = {key: [*bank.blocks.values()] for key, bank in banks.items()}
             kernel, step = kernels[at], self._steps[at]
             launch = cast("TtnnLaunch", kernel.launch)
-            if launch.kernel == "move":  # It frees its input first, and may overlap it.
+            # A move frees its input first, and may overlap it.
+            if launch.kernel == "move" or (is_table and self._is_in_place(step, launch)):
                 banks[buffers[kernel.reads[0]].memory].free(kernel.reads[0])
             scratch = launch.buffers.scratch
             for number, tensor in enumerate(scratch):
@@ -112,6 +133,10 @@ class MemoryReplay:
         if roomy_bytes > buffer_bytes:
             buffer_bytes = max(buffer_bytes, min(roomy_bytes, free_bytes))
         l1_bytes, small_bytes = l1.held_bytes + buffer_bytes, small.held_bytes + spilt_bytes
+        if (l1_bytes > l1.capacity_bytes or launch.small_bytes) and self._is_traced(step):
+            # It ran, so what is guessed of its shards and blocks cannot be more than there is.
+            l1_bytes = min(l1_bytes, l1.capacity_bytes)
+            small_bytes = min(small_bytes, small.capacity_bytes)
         self._held.append((dram.held_bytes, l1_bytes, small_bytes, host.held_bytes))
 
     def _allocate_residents(self, steps: Iterable[int]) -> None:
@@ -170,6 +195,12 @@ class MemoryReplay:
     def _check_tensor(self, step: int, name: Hashable, tensor: TensorSpec) -> None:
         if tensor.storage(self.chip).memory not in self._exhausted:
             self._record(step, self._allocator.check_tensor(self._name_op(step), name, tensor))
+
+    def _is_in_place(self, step: int, launch: TtnnLaunch) -> bool:
+        sequence = self._sequences[step]
+        return launch is sequence.main and bool(
+            launch.reads and sequence.signature.number("inplace")
+        )
 
     def _is_traced(self, step: int) -> bool:
         return bool(self.program.nodes[step].signature.mode == TRACED)

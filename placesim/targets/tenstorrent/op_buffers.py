@@ -19,6 +19,7 @@ from placesim.targets.tenstorrent.circular_buffers import (
     detour_by_rows,
     size_move,
 )
+from placesim.targets.tenstorrent.data_movement import works_on_rows
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import TILE, TensorSpec, largest_divisor, tile_bytes
@@ -76,13 +77,9 @@ def _size_elementwise(_: Chip, __: OpSignature, inputs: Specs, result: TensorSpe
 
 def _size_slice(chip: Chip, signature: OpSignature, inputs: Specs, result: TensorSpec) -> Buffers:
     """Copy tiles if the slice starts on one and has no step, and otherwise whole rows."""
-    x = inputs[0]
-    begins, steps = (_read_by_axis(signature, key, x) for key in ("begin", "stride"))
-    if signature.operator == "split":  # Its second part starts where its first ends.
-        parts = zip(x.shape[::-1], result.shape[::-1], strict=False)
-        begins = [part if part < whole else 0 for whole, part in parts][::-1]
-    has_step = any(step not in (0, 1) for step in steps)
-    if x.tiled and len(x.shape) > 1 and not (has_step or any(n % TILE for n in begins[-2:])):
+    x, steps = inputs[0], signature.setting("stride")
+    has_step = isinstance(steps, tuple) and any(step != 1 for step in steps)
+    if x.tiled and len(x.shape) > 1 and not works_on_rows(signature, inputs):
         return Buffers(2 * x.page_bytes)
     if x.is_local and result.is_local:
         return NO_BUFFERS
@@ -93,25 +90,12 @@ def _size_slice(chip: Chip, signature: OpSignature, inputs: Specs, result: Tenso
     return detour_by_rows(chip, size_bytes, inputs[:1], result)
 
 
-def _read_by_axis(signature: OpSignature, key: str, x: TensorSpec) -> list[int]:
-    """Return a slice's setting for each axis, counted from the axis's start, or 0 for none."""
-    given, axes, values = signature.setting(key), signature.setting("axes"), [0] * len(x.shape)
-    if values and isinstance(given, tuple):
-        places = axes if axes and isinstance(axes, tuple) else range(len(values))
-        for axis, value in zip(places, given, strict=False):
-            if isinstance(axis, int) and isinstance(value, int):
-                size = x.shape[axis % len(values)]
-                values[axis % len(values)] = max(value + size, 0) if value < 0 else value
-    return values
-
-
-def _size_concat(chip: Chip, _: OpSignature, inputs: Specs, result: TensorSpec) -> Buffers:
+def _size_concat(chip: Chip, signature: OpSignature, inputs: Specs, result: TensorSpec) -> Buffers:
     """Join tiles unless a part ends inside one. Rows that are not aligned are joined transposed."""
-    height, width = edge = (1, 1, *result.shape)[-2:]
-    edges = [(1, 1, *each.shape)[-2:] for each in inputs if len(each.shape) == len(result.shape)]
+    height, width = (1, 1, *result.shape)[-2:]
     if result.is_local:
         return NO_BUFFERS
-    if result.tiled and not any(e[at] % TILE for e in edges for at in (0, 1) if e[at] != edge[at]):
+    if result.tiled and not works_on_rows(signature, inputs):
         return Buffers(2 * result.page_bytes)
     alignment, row_bytes = chip.dram_alignment_bytes, count_row_bytes(result)
     is_turned = any(count_row_bytes(e) % alignment for e in inputs if e.shape[-1:] != (width,))
@@ -132,10 +116,10 @@ def _size_pad(chip: Chip, signature: OpSignature, inputs: Specs, result: TensorS
     return detour_by_rows(chip, rows * row_bytes, inputs[:1], result)
 
 
-def _size_repeat(chip: Chip, _: OpSignature, inputs: Specs, result: TensorSpec) -> Buffers:
+def _size_repeat(chip: Chip, signature: OpSignature, inputs: Specs, result: TensorSpec) -> Buffers:
     """Repeat whole tiles, or else rows. A short row is first repeated until it is aligned."""
     x = inputs[0]
-    if x.tiled and not any(size % TILE for size in (1, 1, *x.shape)[-2:]):
+    if x.tiled and not works_on_rows(signature, inputs):
         return Buffers(2 * (x.page_bytes + 128))
     row_bytes = count_row_bytes(x)
     copies = next(n for n in (2, 4, 8, 16) if not n * row_bytes % 16)

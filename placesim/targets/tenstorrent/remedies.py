@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from math import inf
 from typing import cast
 
 from placesim.errors import PlacesimError
@@ -12,7 +13,7 @@ from placesim.lowering.knobs import KernelConfig
 from placesim.lowering.program import KernelProgram
 from placesim.lowering.search_space import TilingSpace
 from placesim.lowering.target import Target
-from placesim.memory.plans import Failure
+from placesim.memory.plans import ILLEGAL_CONFIG, Failure
 from placesim.targets.tenstorrent.allocator import CB_CLASH, CB_OVER_L1, GRID, L1_SMALL, fits_grid
 from placesim.targets.tenstorrent.knobs import TtnnConfig
 from placesim.targets.tenstorrent.memory_replay import MemoryReplay
@@ -40,14 +41,19 @@ class RemedySearch:
         self.replay = MemoryReplay(chip, program)
 
     def run(self) -> Iterator[tuple[Failure, Diagnostic | None]]:
-        """Yield each failure in L1, and the first in each other memory, which the rest repeat."""
-        seen = set()
-        for count, ((step, memory), failure) in enumerate(self.replay.failures.items()):
-            if memory in seen and memory != L1 and not self.program.graph.is_op_table:
+        """Yield each illegal config and failure in L1, and the first in each other memory."""
+        seen, pins = set(), dict[int, Diagnostic | None]()
+        for count, (step, failure) in enumerate(self.replay.list_failures()):
+            memory = failure.memory
+            if memory in seen and memory not in (L1, None) and not self.program.graph.is_op_table:
                 continue
             remedy = None
             if failure.error == GRID and (wider := self._widen_grid(step)):
                 remedy = wider
+            elif failure.error == ILLEGAL_CONFIG:
+                if step not in pins and len(pins) < _MOST_REMEDIES:
+                    pins[step] = self._find_pin(step, self._propose_own_configs(step, 0))
+                remedy = pins.get(step)
             elif memory == L1_SMALL:
                 size_bytes = round_up(max(self.replay.held_bytes[L1_SMALL]), 1024)
                 remedy = note("tenstorrent.more_l1_small", size_bytes=size_bytes)
@@ -59,7 +65,7 @@ class RemedySearch:
             yield failure, remedy
 
     def _widen_grid(self, step: int) -> Diagnostic | None:
-        """Offer the row or column that Ethernet dispatch frees, and otherwise another config."""
+        """Offer the cores that Ethernet dispatch frees, if the op's shards fit on them."""
         shards = [each for each in self._get_sequence(step).slots if each.is_local]
         grid = self.chip.ethernet_grid
         if grid and all(fits_grid(each, grid) for each in shards):
@@ -80,14 +86,10 @@ class RemedySearch:
         return note("tenstorrent.more_chips", chips=chips)
 
     def _relieve_l1(self, step: int, failure: Failure) -> Diagnostic:
-        chip, lacking_bytes = (
-            self.chip,
-            (failure.needed_bytes or 0) - (failure.available_bytes or 0),
-        )
-        for changed, config in islice(self._propose_configs(step, lacking_bytes), _MOST_TRIES):
-            if self._gets_past(step, changed, config):
-                op = self.program.nodes[changed].group.head.name
-                return note("tenstorrent.pin", op=op, choice=self.knobs.format(config))
+        chip = self.chip
+        lacking_bytes = (failure.needed_bytes or 0) - (failure.available_bytes or 0)
+        if pin := self._find_pin(step, self._propose_configs(step, lacking_bytes)):
+            return pin
         spare_bytes = chip.l1_small_bytes - max(self.replay.held_bytes[L1_SMALL])
         if failure.error in (CB_CLASH, "l1_oom") and lacking_bytes <= spare_bytes:
             left_bytes = chip.l1_small_bytes - round_up(lacking_bytes, chip.dram_alignment_bytes)
@@ -96,19 +98,36 @@ class RemedySearch:
         if failure.error == CB_OVER_L1 and sequence.main and sequence.program_config is None:
             if sequence.main.kernel == "rms_norm" and not chip.kernels.rms_norm_streams:
                 return note("tenstorrent.newer_rms_norm")
-            return note("tenstorrent.shorter_rows", kernel=sequence.main.kernel)
+            op_type = self.program.nodes[step].group.head.type
+            return note("tenstorrent.shorter_rows", kernel=op_type)
         return note("tenstorrent.several_changes")
 
     def _get_sequence(self, step: int) -> TtnnSequence:
         return cast("TtnnSequence", self.program.sequences[step])
 
+    def _find_pin(
+        self, step: int, proposals: Iterator[tuple[int, TtnnConfig]]
+    ) -> Diagnostic | None:
+        for changed, config in islice(proposals, _MOST_TRIES):
+            if self._gets_past(step, changed, config):
+                op = self.program.nodes[changed].group.head.name
+                return note("tenstorrent.pin", op=op, choice=self.knobs.format(config))
+        return None
+
     def _propose_configs(self, step: int, lacking_bytes: int) -> Iterator[tuple[int, TtnnConfig]]:
-        """Yield the op's own changes, the fewest first, and then neighbours to move to DRAM."""
+        """Yield the op's own changes, and then neighbours to move to DRAM."""
+        yield from self._propose_own_configs(step, lacking_bytes)
+        crowding = self.replay.crowding[step]
+        for _, writer in sorted(crowding, key=lambda each: (each[0] < lacking_bytes, each[0])):
+            yield writer, KernelConfig(IN_DRAM)
+
+    def _propose_own_configs(
+        self, step: int, lacking_bytes: int
+    ) -> Iterator[tuple[int, TtnnConfig]]:
+        """Yield configs of an op that need so much less L1, those with the fewest changes first."""
         sequence = self._get_sequence(step)
-        words, most_bytes = (
-            self._split_words(sequence.config),
-            sequence.count_peak_bytes() - lacking_bytes,
-        )
+        words = self._split_words(sequence.config)
+        most_bytes = sequence.count_peak_bytes() - lacking_bytes if lacking_bytes else inf
         options = self.space.try_candidates(step, tuple(sequence.slots[: sequence.input_count]))
         own = [each for each in options if each.peak_bytes <= most_bytes]
         own.sort(
@@ -117,19 +136,16 @@ class RemedySearch:
         smallest = sorted(own, key=lambda each: each.peak_bytes)[:1]
         yield from ((step, option.sequence.config) for option in (*own[:3], *smallest))
         yield step, KernelConfig(IN_DRAM, fidelity=self.lowering.configs[step].fidelity)
-        crowding = self.replay.crowding[step]
-        for _, writer in sorted(crowding, key=lambda each: (each[0] < lacking_bytes, each[0])):
-            yield writer, KernelConfig(IN_DRAM)
 
     def _split_words(self, config: TtnnConfig) -> set[str]:
         return set(self.knobs.format(config).split())
 
     def _gets_past(self, step: int, changed: int, config: TtnnConfig) -> bool:
-        """Return whether L1 suffices from `changed` to `step`, given a config for `changed`."""
+        """Return whether all is legal and L1 suffices from `changed` to `step`, with its config."""
         configs = list(self.lowering.configs)
         configs[changed] = config
         try:
-            failures = MemoryReplay(self.chip, self.lowering.lower(configs)).failures
+            failures = MemoryReplay(self.chip, self.lowering.lower(configs)).list_failures()
         except PlacesimError:
             return False
-        return not any(changed <= at <= step and memory == L1 for at, memory in failures)
+        return not any(changed <= at <= step and each.memory in (L1, None) for at, each in failures)

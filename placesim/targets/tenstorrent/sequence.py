@@ -73,6 +73,8 @@ class TtnnSequence(KernelSequence):
     matmul: Matmul | None = None
     slicing: tuple[str, int] | None = None
     """The axis along which a conv is cut, and the number of slices."""
+    violations: list[tuple[str, str]] | None = None
+    """The rule and the message of each assertion of TT-NN that it breaks, once it is checked."""
     remark: str = ""
     """Why it runs as it does, where that is not plain from the config."""
 
