@@ -7,6 +7,7 @@ A beam holds no names and no total time, so the steps through one block serve fo
 
 from collections.abc import Callable, Hashable, Sequence
 from heapq import heappop, heappush, nsmallest
+from math import inf
 from typing import NamedTuple
 
 from placesim.lowering.search_space import Option, State, TilingSpace
@@ -47,6 +48,8 @@ class Threshold(NamedTuple):
     """Beyond that, in all of a node's repeats together."""
     spares_chains: bool = False
     """Whether `tie` holds only for an op that changes alone. The ops of a chain gain together."""
+    most_lag: float = inf
+    """How far behind a plan may be, as a part of the next node's time, to get all of its options."""
 
     def score_ms(self, option: Option, repeats: int = 1) -> float:
         """Return an option's time, plus what it must save to replace the default."""
@@ -145,15 +148,24 @@ class _BeamSearch:
         wiring, scores, links = self.wirings[at], dict[_Live, int](), {}
         usual_states = wiring.look_up_states(beam.usual)
         default = self.space.default(at, usual_states)
+        opened, least, most_lag = set[tuple[State, ...]](), inf, self.threshold.most_lag
         for place, live in enumerate(beam.lives):
             room, kept = capacity_bytes - _count_bytes(live), wiring.keep(live)
             states = wiring.look_up_states(live)
-            for option, cost, made in self._list_moves(at, states, states == usual_states):
+            if states in opened or not scores or beam.scores[place] <= most_lag * least:
+                opened.add(states)
+                moves = self._list_moves(at, states, states == usual_states)
+            elif live == beam.usual:
+                moves = [(default, round(_TICKS_PER_MS * default.time_ms), wiring.make(default))]
+            else:
+                continue
+            for option, cost, made in moves:
                 score, after = beam.scores[place] + cost, kept + made
                 if option.peak_bytes > room:
                     score += round(_TICKS_PER_MS * _OVERFLOW_MS * option.peak_bytes / max(room, 1))
                 if score < scores.get(after, score + 1):
                     scores[after], links[after] = score, (place, option)
+                    least = min(least, score)
         # The default's state is never lost, so no result is worse. The emptiest is a way out.
         usual = wiring.keep(beam.usual) + wiring.make(default)
         fastest = nsmallest(self.width, scores, key=scores.__getitem__)

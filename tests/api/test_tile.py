@@ -167,7 +167,7 @@ def test_the_page_groups_by_module_and_folds_repeats(cli):
 
 def test_a_name_stays_text(cli, tmp_path):
     net = Net(1, 64, 56, 56)
-    net.conv(net.x, 64, name="[red]\x1b[2J\nimport os")
+    net.conv(net.conv(net.x, 64, name="[red]\x1b[2J\nimport os"), 64)
     placesim.save(net.graph(), plan := tmp_path / "plan.json")
     page = cli("tile", plan, "--hw", "tt-n150")[1]
     assert ("# [red]\\x1b[2J\\nimport os" in page, "\x1b" in page) == (True, False)

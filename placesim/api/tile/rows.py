@@ -22,6 +22,8 @@ from placesim.search.tiling import Step, Threshold, find_best_plan, follow_defau
 _UNFITTED_TIE = 0.5
 # A change that saves less of the whole, in all layers together, is not worth a line of code.
 _LEAST_SHARE = 0.001
+# Other layouts of an op's inputs save little more than a reshard, which is a small part of the op.
+_MOST_LAG = 0.5
 _RUNNERS_UP = 3
 _MOST_REPLAYS = 3
 _SETTING_FIELDS = tuple(each.name for each in fields(Setting))
@@ -56,9 +58,9 @@ def search(lowering: Lowering, default: Run, pins: Mapping[str, Choice]) -> Tili
     if default.compiled.lowering is not lowering:
         usual = TilingSpace(default.compiled.lowering, {}, time_ms)
     least_ms = 0.0 if graph.is_op_table else _LEAST_SHARE * (default.latency_ms or 0.0)
-    threshold = Threshold(
-        tie_fraction(default.profile), least_ms, space.target.keeps_tensors_on_chip
-    )
+    threshold = Threshold(tie_fraction(default.profile), least_ms)
+    if space.target.keeps_tensors_on_chip:
+        threshold = threshold._replace(spares_chains=True, most_lag=_MOST_LAG)
     plan = find_best_plan(space, threshold)
     sequences, choices = [step.option.sequence for step in plan], _list_choices(space, plan)
     return TilingOutcome(
