@@ -231,7 +231,9 @@ def _add_batched_matmul(
 ) -> tuple[int, MatmulMultiCoreReuseProgramConfig]:
     a, b = (sequence.slots[slot] for slot in reads)
     m, k, n = (size // TILE for size in (*a.shape[2:], out.shape[3]))
-    mm = matmul.Matmul(op.dims.batch, m, k, n, a, b, out, op.fidelity)
+    in_fp32 = out.dtype == "fp32"
+    mm = matmul.Matmul(op.dims.batch, m, k, n, a, b, out, op.fidelity, in_fp32=in_fp32)
+    mm = mm._replace(accumulates_in_l1=not in_fp32)
     program = matmul.plan_program(sequence.chip, mm, matmul.REUSE, out.grid, k, True)
     counters = count_matmul(sequence.chip, mm, program)
     buffer_bytes = matmul.count_buffer_bytes(mm, program)

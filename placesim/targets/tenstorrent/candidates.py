@@ -3,7 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from placesim.lowering.knobs import KernelConfig
-from placesim.targets.tenstorrent import attention_selection, heads, kernel_selection, sharded_norms
+from placesim.targets.tenstorrent import (
+    attention_selection,
+    heads,
+    kernel_selection,
+    operand_layouts,
+    sharded_norms,
+)
 from placesim.targets.tenstorrent.conv_candidates import propose_windows
 from placesim.targets.tenstorrent.knobs import ROW_MAJOR, TtnnConfig
 from placesim.targets.tenstorrent.matmul_candidates import propose_matmuls
@@ -61,18 +67,18 @@ def _propose_layouts(
     yield from (KernelConfig(IN_DRAM), KernelConfig(MemoryConfig(L1)))
     if signature.operator in sharded_norms.OPERATORS:
         yield from sharded_norms.propose_shards(chip, signature, inputs)
-    elif signature.operator in ("split_heads", "merge_heads", "rotary_embedding"):
+    elif signature.operator in heads.OPERATORS:
         yield from heads.propose_shards(chip, signature, inputs)
-    elif signature.kind in kernel_selection.SHARDING_KINDS:
+    elif signature.kind in operand_layouts.SHARDING_KINDS:
         alike = (each for each in inputs if each.is_local and each.tiles == out.tiles)
         yield from (KernelConfig(each.memory_config) for each in alike)
-    elif kernel_selection.joins_shards(signature, inputs, x.with_shape(out.shape)):
+    elif operand_layouts.joins_shards(signature, inputs, x.with_shape(out.shape)):
         yield KernelConfig(x.memory_config)
 
 
 def _is_better_in_rows(signature: OpSignature, inputs: Sequence[TensorSpec]) -> bool:
     """Return whether an op can work on rows, and is given some or would mostly move padding."""
-    if signature.mode != FREE or not kernel_selection.takes_rows(signature):
+    if signature.mode != FREE or not operand_layouts.takes_rows(signature):
         return False
     # Rows have no block formats, and the search changes no type.
     if any(each.dtype in BLOCK_FLOATS for each in (*inputs, *signature.outputs)):

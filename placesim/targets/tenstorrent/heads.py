@@ -36,6 +36,7 @@ from placesim.targets.tenstorrent.storage import (
     tile_bytes,
 )
 
+OPERATORS = ("split_heads", "merge_heads", "rotary_embedding")
 # A rotation negates half of a head, multiplies by the cosines and by the sines, and adds.
 _ROTARY_PASSES = 4
 
@@ -43,6 +44,11 @@ _ROTARY_PASSES = 4
 def is_decode(signature: OpSignature) -> bool:
     """Return whether an op has the users of a decode step along its second axis."""
     return bool(signature.number("decode")) or "decode" in str(signature.setting("kernel_name"))
+
+
+def leaves_shards(signature: OpSignature) -> bool:
+    """Return whether an op's results are sharded even if no config says so."""
+    return signature.operator in OPERATORS and is_decode(signature)
 
 
 def _may_convert(signature: OpSignature, config: TtnnConfig) -> bool:
@@ -242,6 +248,11 @@ def add_cache_update(
         return None
     chip, (cache, new) = sequence.chip, (sequence.slots[slot] for slot in slots[:2])
     if _may_convert(signature, config):
+        if is_decode(signature) and new.shape[1:3] == cache.shape[1::-1] != cache.shape[:2]:
+            # `update_cache` has the heads before the users, and tt-mlir permutes them.
+            shape = (1, *cache.shape[:2], *new.shape[3:])
+            slots[1] = sequence.transform(slots[1], (("permute", shape),))
+            new = sequence.slots[slots[1]]
         if not (by_user := is_decode(signature) and _shard_by_user(chip, new)):
             if new.tiled and prod(new.shape[-2:-1]) >= TILE and not is_decode(signature):
                 slots[1] = sequence.convert(slots[1], new._replace(dtype=cache.dtype))
