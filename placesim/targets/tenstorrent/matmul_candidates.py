@@ -31,8 +31,6 @@ _LOW_BLOCK = 4
 _LOW_TILING = (("out_block_h", _LOW_BLOCK),)
 # A core's share of the output, in tiles, from which a low block is tried too.
 _LARGE_SHARE = 64
-# The cores that hold a DRAM-sharded matmul's output, as in tt_transformers' model_config.py.
-_STORAGE_CORES = 32
 
 
 def propose_matmuls(
@@ -62,7 +60,7 @@ def propose_matmuls(
     if matmul_selection.can_shard_weights(signature, mm) and mm.n >= chip.dram_banks:
         layouts = list(interleaved)
         if may_shard:
-            cores = largest_divisor(mm.n, min(_STORAGE_CORES, chip.cores))
+            cores = matmul_selection.choose_output_cores(chip, mm)
             layouts.append(MemoryConfig(L1, WIDTH, (1, cores)))
         usual = largest_divisor(mm.k, min(chip.kernels.in0_cores, chip.cores))
         for cores in dict.fromkeys((matmul_selection.choose_in0_cores(chip, mm), usual)):

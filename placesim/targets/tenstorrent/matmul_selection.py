@@ -9,7 +9,7 @@ from placesim.ir import MatmulDims
 from placesim.ir.operators import KIND_OF
 from placesim.lowering import cost_classes
 from placesim.lowering.knobs import KernelConfig
-from placesim.targets.tenstorrent import matmul, single_kernels
+from placesim.targets.tenstorrent import matmul, op_buffers, single_kernels
 from placesim.targets.tenstorrent.knobs import AUTO, TtnnConfig
 from placesim.targets.tenstorrent.matmul import (
     DRAM_SHARDED,
@@ -41,6 +41,8 @@ from placesim.targets.tenstorrent.storage import (
 )
 
 _MOST_SPLITS = 256
+# The cores that hold a DRAM-sharded matmul's output, as in tt_transformers' model_config.py.
+_STORAGE_CORES = 32
 # A first operand is resharded into shards of at least so many tiles across, as they limit
 # in0_block_w. It is moved within L1 only if it takes at most this part of it.
 _SHARD_TILES, _MOVED_SHARE = 4, 1 / 4
@@ -126,6 +128,8 @@ def add_matmul(
     if signature.mode != TRACED and not signature.number("blocks"):
         is_configured = not is_auto or bool(signature.setting("core_grid") and is_as_recorded)
         mm = _leave_out_unfused(sequence, slots, mm, program, is_configured)
+    if program.kind == DRAM_SHARDED and splits == 1 and not is_as_recorded:
+        mm = _leave_out_slow_activation(mm, program)
     sequence.is_inserting, sequence.program_config, sequence.matmul = False, program, mm
     sequence.config = KernelConfig(
         out.memory_config, AUTO if is_auto else program.kind, tiling, mm.fidelity
@@ -146,6 +150,13 @@ def choose_in0_cores(chip: Chip, mm: Matmul) -> int:
     if mm.a.sharding == WIDTH and mm.k % mm.a.grid[1] == 0 and mm.a.grid[1] <= chip.cores:
         return mm.a.grid[1]
     return largest_divisor(mm.k, min(chip.kernels.in0_cores, chip.cores))
+
+
+def choose_output_cores(chip: Chip, mm: Matmul) -> int:
+    """Return the default number of cores that hold a DRAM-sharded matmul's output."""
+    most = min(_STORAGE_CORES, chip.cores)
+    even = largest_divisor(mm.n, most)
+    return even if 4 * even > most else used_grid((1, mm.n), (1, most))[1]
 
 
 def can_shard_weights(signature: OpSignature, mm: Matmul) -> bool:
@@ -299,7 +310,7 @@ def _plan_dram_sharded(
     mm = mm._replace(a=sequence.slots[slots[0]])
     _check_depth(mm, pinned)
     part_n = ceil_div(mm.n, config.size("splits") or min(_count_splits(chip, mm), most))
-    splits, out_cores = ceil_div(mm.n, part_n), cores
+    splits, out_cores = ceil_div(mm.n, part_n), choose_output_cores(chip, mm)
     if splits > 1:
         mm, out_cores = _take_columns(mm, part_n), chip.cores
     elif mm.out.is_local and mm.out.sharding == WIDTH:
@@ -353,6 +364,12 @@ def _leave_out_unfused(
     if mm.activation and (is_plain or program.kind == REUSE or not is_configured):
         return mm._replace(activation=None, vector_passes=0)
     return mm
+
+
+def _leave_out_slow_activation(mm: Matmul, program: Program) -> Matmul:
+    """Leave a smooth function to the cores that hold the output, if they far outnumber the banks."""
+    is_slow = mm.vector_passes > 1 and mm.out.grid[1] >= 2 * program.grid[1]
+    return mm._replace(activation=None, vector_passes=0) if is_slow else mm
 
 
 def _add_program(
@@ -413,10 +430,9 @@ def _add_kernel(
         settings=(),
         activation=None,
     )
-    counters = single_kernels.count_kernel(sequence.chip, own, inputs, [out], "HiFi4")
-    streamed = [each for each in (*inputs[:2], out) if not each.is_local]
-    buffer_bytes = 2 * sum(tile_bytes(each.dtype) for each in streamed)
-    return sequence.add(kernel, counters, tuple(reads), out, buffer_bytes=buffer_bytes)
+    counters = single_kernels.count_kernel(sequence.chip, own, inputs, [out])
+    buffers = op_buffers.size_op(sequence.chip, own, inputs, [out])
+    return sequence.add(kernel, counters, tuple(reads), out, buffers=buffers)
 
 
 def _touch_blocks(mm: Matmul) -> Matmul:
