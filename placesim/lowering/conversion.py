@@ -23,8 +23,10 @@ def convert_patterns(graph: Graph, target: Target) -> Graph:
         if is_foreign and modes.get(each.name) == "decomposed"
     ]
     graph, decomposed = _apply_all(graph, lacking)
-    known = (each for each in target.list_rewrites(graph) if modes.get(each.name) == "fused")
-    graph, fused = _apply_all(graph, known)
+    known = (each for each in target.list_rewrites(graph) if modes.get(each.name) == each.mode)
+    graph, made = _apply_all(graph, known)
+    fused = {name: count for name, count in made.items() if modes[name] == "fused"}
+    decomposed = {**decomposed, **{name: made[name] for name in made if name not in fused}}
     if not (fused or decomposed):
         return graph
     counts = {"fused": fused, "decomposed": decomposed}

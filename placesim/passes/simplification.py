@@ -132,7 +132,7 @@ def take_rewrites(name: str, where: _Condition, renamed: str = "") -> list[Rewri
     return [limit_rewrite(each, where)._replace(name=renamed or name) for each in named]
 
 
-DEAD_OPS = rewrite_at("idle_ops", " ".join(_PURE_KINDS), _drop_dead_op)
+DEAD_OPS = rewrite_at("dead_ops", " ".join(_PURE_KINDS), _drop_dead_op)
 IDLE_OPS = rewrite_at("idle_ops", "add mul pad resize slice_by_index split tile", _drop_idle_op)
 PAD_INTO_CONV = rewrite_at("pad_into_conv", "conv", _pad_in_conv)
 REDUNDANT_OPS = rewrite_at("redundant_ops", _COMPARABLE, _reuse_result)

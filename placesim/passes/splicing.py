@@ -132,18 +132,22 @@ class Rewrite(NamedTuple):
     """The operators and kinds that the last op of a match can have."""
     match: Callable[[UseDef, int], Splice | None]
     """Returns the replacement for the ops that end at a position, if they are its pattern."""
+    mode: str = "fused"
+    """The value of its entry that switches it on. That is 'decomposed' if it adds ops."""
     whole: Callable[[Graph], tuple[Graph, int]] | None = None
     """Does all of `apply_rewrite`, for a change that is not local to a few ops."""
 
 
-def rewrite_at(name: str, roots: str, match: Callable[[UseDef, int], Splice | None]) -> Rewrite:
+def rewrite_at(
+    name: str, roots: str, match: Callable[[UseDef, int], Splice | None], mode: str = "fused"
+) -> Rewrite:
     """Make a rewrite that looks at each op of some operators or kinds, separated by spaces."""
-    return Rewrite(name, frozenset(checked_names(roots.split())), match)
+    return Rewrite(name, frozenset(checked_names(roots.split())), match, mode)
 
 
 def rewrite_whole(name: str, whole: Callable[[Graph], tuple[Graph, int]]) -> Rewrite:
     """Make a rewrite of a function that returns a changed graph and its number of changes."""
-    return Rewrite(name, (), lambda *_: None, whole)
+    return Rewrite(name, (), lambda *_: None, whole=whole)
 
 
 def apply_rewrite(graph: Graph, rewrite: Rewrite) -> tuple[Graph, int]:

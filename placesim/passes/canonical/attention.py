@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import isclose, prod
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ class _Scores:
     """That of a causal mask, which is not among the `masks`."""
 
 
-def _match(index: UseDef, at: int) -> Splice | None:
+def _match(keeps_mask: bool, index: UseDef, at: int) -> Splice | None:
     """Match attention at its last matmul, or at the cast that undoes its wider arithmetic."""
     root, tail = index.ops[at], [at]
     if root.kind == "cast":
@@ -76,7 +77,7 @@ def _match(index: UseDef, at: int) -> Splice | None:
     for probabilities, values in (factors, factors[::-1]) if factors else ():
         keys = _Axis.of(probabilities.tensor, probabilities.summed)
         for scores in _trace_scores(index, _Scores(probabilities.tensor, keys, tuple(tail))):
-            splice = _build(index, scores, probabilities, values, tail[-1])
+            splice = _build(index, scores, probabilities, values, tail[-1], keeps_mask)
             if splice and (root.dims or splice.ops[-1].outputs[0].dtype == root.outputs[0].dtype):
                 return splice
     return None
@@ -187,7 +188,12 @@ def _find_scale(op: Op) -> float | None:
 
 
 def _build(
-    index: UseDef, scores: _Scores, probabilities: _Factor, values: _Factor, last: int
+    index: UseDef,
+    scores: _Scores,
+    probabilities: _Factor,
+    values: _Factor,
+    last: int,
+    keeps_mask: bool,
 ) -> Splice | None:
     first = scores.positions[-1]
     factors = _split_matmul(index.ops[first])
@@ -219,7 +225,14 @@ def _build(
     splice = Splice(index, (*scores.positions, *taken), main=first)
     roles = zip(("query", "key", "value"), operands, strict=True)
     inputs = {role: each.emit(splice) for role, each in roles}
-    attrs = {} if scores.window is None else _describe_causality(scores.window)
+    attrs: dict[str, Attribute] = {}
+    if scores.window is not None and not keeps_mask:
+        attrs = _describe_causality(scores.window)
+    elif scores.window is not None and not masks:
+        inputs["attn_mask"] = splice.constant(
+            (1, 1, rows[2], scores.keys.size), inputs["query"].dtype
+        )
+        attrs[CAUSAL_WINDOW] = scores.window
     scale = scores.scale * operands[0].scale * operands[1].scale
     if scale and not isclose(scale, key_size**-0.5, rel_tol=1e-2):
         attrs["scale"] = scale
@@ -418,5 +431,7 @@ def _drop_causal_mask(index: UseDef, at: int) -> Splice | None:
 REWRITES = (
     rewrite_at("causal_mask", _SDPA, _drop_causal_mask),
     rewrite_at("repeat_kv", _SDPA, _share_heads),
-    rewrite_at("attention", "matmul cast", _match),
+    rewrite_at("attention", "matmul cast", partial(_match, False)),
 )
+WITH_CAUSAL_MASK = rewrite_at("attention", "matmul cast", partial(_match, True))
+"""The form for a runtime that hands a constant causal mask on as a tensor."""

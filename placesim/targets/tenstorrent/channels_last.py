@@ -5,11 +5,17 @@ that only renames its axes costs nothing. Data moves only where an op needs the 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from placesim.ir import ConvDims, Op, Tensor
+from placesim.ir.use_def import UseDef
+from placesim.passes.canonical.rearrangement import find_perm, is_reshape
 from placesim.passes.fusion import FusionGroup
+from placesim.passes.splicing import Splice, rewrite_at
+from placesim.passes.transposes import is_pointwise
 from placesim.targets.tenstorrent.storage import Shape
 
 LayoutTransform = tuple[tuple[str, Shape], ...]
@@ -23,6 +29,10 @@ _FOLLOWING_OPERATORS = (
     *("broadcast", "concat", "copy", "group_norm", "instance_norm", "local_response_norm", "pad"),
     "split",
 )
+_FLAT, _UNFLAT = "leads_to_conv", "channels_first"
+"""The attributes of a permute whose result stays flat, and of a reshape whose operand does not."""
+# The limit keeps matching linear in a graph's size.
+_MOST_STEPS = 8
 
 
 class TensorFormat(NamedTuple):
@@ -43,7 +53,7 @@ def choose_formats(
     the op works in the framework's order.
     """
     op = group.head
-    if op.kind not in ("conv", "pool") and axes.count(None) == len(axes):
+    if op.kind not in ("conv", "pool") and axes.count(None) == len(axes) and _FLAT not in op.attrs:
         formats = [TensorFormat(tensor.held_shape) for tensor in (*op.inputs, *group.outputs)]
         return formats[: len(axes)], formats[len(axes) :], None
     rank, axis, output_axis = _choose_axes(group, axes) if may_be_flat else (0, None, None)
@@ -66,6 +76,8 @@ def _choose_axes(
     if op.kind in ("conv", "pool") and op.inputs and (rank := len(op.inputs[0].shape)) > 2:
         channels = _find_channel_axis(op, axes[0])
         return rank, channels, channels
+    if _FLAT in op.attrs and axes[0] is None:
+        return len(op.inputs[0].shape), len(op.inputs[0].shape) - 1, 1
     for image, axis in zip(op.inputs, axes, strict=True):
         if axis is not None:
             kept = _follow_channel_axis(op, image, axis) if group.outputs else axis
@@ -112,7 +124,9 @@ def _find_channel_axis(op: Op, held: int | None) -> int:
 def _follow_channel_axis(op: Op, image: Tensor, axis: int) -> int | None:
     """Return where the channels are in an op's output, or None if that cannot stay flat."""
     shape, out = image.shape, op.outputs[0].shape
-    if op.kind == "reduce" and not _is_per_channel(image, axis, op.outputs[0]):
+    if _UNFLAT in op.attrs or (
+        op.kind == "reduce" and not _is_per_channel(image, axis, op.outputs[0])
+    ):
         return None
     if op.kind in _FOLLOWING_KINDS or op.operator in _FOLLOWING_OPERATORS:
         return axis if len(out) == len(shape) else None
@@ -147,3 +161,55 @@ def _flatten(shape: Shape, axis: int) -> LayoutTransform:
 def _unflatten(shape: Shape, axis: int) -> LayoutTransform:
     reshape = "reshape", (*_drop_axis(shape, axis), shape[axis])
     return (reshape,) if axis == len(shape) - 1 else (reshape, ("permute", shape))
+
+
+def _mark(index: UseDef, at: int, attribute: str) -> Splice:
+    splice, op = Splice(index, [at]), index.ops[at]
+    splice.append(replace(op, attrs={**op.attrs, attribute: True}))
+    return splice
+
+
+def _mark_permute_into_conv(through_views: bool, index: UseDef, at: int) -> Splice | None:
+    """Match a permute that puts the channels first for a conv, which would put them last again."""
+    op = index.ops[at]
+    if (
+        not (perm := find_perm(op))
+        or len(perm) < 3
+        or perm != (0, len(perm) - 1, *range(1, len(perm) - 1))
+    ):
+        return None
+    head = op.outputs[0].shape[:2]
+    for _ in range(_MOST_STEPS):
+        readers = [index.ops[each] for each in index.readers[op.outputs[0].name][:_MOST_STEPS]]
+        if any(
+            each.kind == "conv" and each.outputs and _find_channel_axis(each, None) == 1
+            for each in readers
+        ):
+            return _mark(index, at, _FLAT)
+        passing = (
+            each
+            for each in readers
+            if each.outputs
+            and each.outputs[0].shape[:2] == head
+            and (is_pointwise(each) or (through_views and is_reshape(each)))
+        )
+        if (following := next(passing, None)) is None:
+            return None
+        op = following
+    return None
+
+
+def _mark_image_to_tokens(index: UseDef, at: int) -> Splice | None:
+    """Match a reshape of [N, C, H, W] to [N, C, H*W], which parts a permute from its inverse."""
+    op = index.ops[at]
+    if not is_reshape(op) or len(image := op.inputs[0].shape) != 4 or min(image[2:]) == 1:
+        return None
+    is_merged = op.outputs[0].shape == (*image[:2], image[2] * image[3])
+    return _mark(index, at, _UNFLAT) if is_merged else None
+
+
+PERMUTE_INTO_CONV, TOKENS_INTO_CONV = (
+    rewrite_at("transpose_pairs", "transpose", partial(_mark_permute_into_conv, through_views))
+    for through_views in (False, True)
+)
+IMAGE_TO_TOKENS = rewrite_at("image_to_tokens", "view", _mark_image_to_tokens, "decomposed")

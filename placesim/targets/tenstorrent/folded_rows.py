@@ -10,18 +10,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from placesim.ir import AttentionDims, Attribute, Graph, MatmulDims, Op, Tensor
-from placesim.ir.builder import make_op
-from placesim.ir.repeats import check_steady
-from placesim.ir.rewriting import replace_ops, rewire
+from placesim.ir import AttentionDims, Attribute, Graph, Op, Tensor
 from placesim.on_demand import evolve
 from placesim.passes.canonical.rearrangement import is_reshape
 from placesim.passes.splicing import rewrite_whole
 from placesim.passes.transposes import is_pointwise, works_on_last_axis
-from placesim.targets.tenstorrent.projections import is_projection
+from placesim.targets.tenstorrent.commuting import Reshaper, is_lookup, replace_all
+from placesim.targets.tenstorrent.projections import TO_DECODE, is_projection
 from placesim.targets.tenstorrent.storage import TILE, Shape
 
-_DECODE_AXES = (2, 0, 1, 3)
 _Shapes = tuple[Sequence[Shape], Sequence[Shape], dict[str, Attribute]]
 """The shapes of a folded op's inputs and outputs, and the attributes that it gains."""
 
@@ -50,7 +47,7 @@ def _is_one_token(tensor: Tensor) -> bool:
 
 
 def _to_decode_layout(tensor: Tensor) -> Shape:
-    return _move(tensor.shape, _DECODE_AXES) if len(tensor.shape) <= 4 else tensor.shape
+    return _move(tensor.shape, TO_DECODE) if len(tensor.shape) <= 4 else tensor.shape
 
 
 def _plan_decode_op(op: Op) -> _Shapes | None:
@@ -82,7 +79,7 @@ def _plan_row_op(op: Op, has_folded_input: bool) -> _Shapes | None:
         return None
     if is_reshape(op):
         return inputs, [_fold(out.shape)], {"shape": _fold(out.shape)}
-    if op.operator == "gather" and inputs[1:] == [out.shape[:-1]] and x.shape[1:] == out.shape[-1:]:
+    if is_lookup(op):
         return [x.shape, _fold(out.shape)[:-1]], [_fold(out.shape)], {}
     if is_projection(op):
         return [_fold(x.shape), *inputs[1:]], [_fold(out.shape)], {}
@@ -92,32 +89,28 @@ def _plan_row_op(op: Op, has_folded_input: bool) -> _Shapes | None:
     return None
 
 
-class _Folder:
-    """A walk through a graph, which knows the shape in which each tensor is really held."""
+class _Folder(Reshaper):
+    """A walk through a graph that folds each op that has a folded form."""
 
     def __init__(self, graph: Graph) -> None:
+        super().__init__()
         self.inputs = {each.name for each in graph.inputs}
-        self.held: dict[str, Tensor] = {}
-        self.reshaped: dict[tuple[str, Shape], Tensor] = {}
         self.images = set[str]()
         """The results of convs and pools and what follows from them, which keep their axes."""
         self.is_changed = False
 
-    def rewrite(self, op: Op) -> list[Op]:
+    def fold(self, op: Op) -> list[Op]:
         """Return an op in its folded form if it has one, after the reshapes that it needs."""
-        plan, ops = self._plan(op), list[Op]()
-        shapes = plan[0] if plan else [each.shape for each in op.inputs]
-        inputs = [self._fetch(op, *each, ops) for each in zip(op.inputs, shapes, strict=True)]
-        if not plan:
-            return [*ops, rewire(op, tuple(inputs), op.outputs)]
-        outputs = [replace(t, shape=shape) for t, shape in zip(op.outputs, plan[1], strict=True)]
-        self.held.update((each.name, each) for each in outputs)
-        self.is_changed, dims, attrs = True, op.dims, {**op.attrs, **plan[2]}
-        if isinstance(dims, MatmulDims) and dims.batch > 1:
-            *batch, rows, _ = outputs[0].shape
-            dims = replace(dims, batch=prod(batch), m=rows)
-        new = replace(op, inputs=tuple(inputs), outputs=tuple(outputs), attrs=attrs, dims=dims)
-        return [*ops, new]
+        plan = self._plan(op)
+        reads = plan[0] if plan else [each.shape for each in op.inputs]
+        for tensor, shape in zip(op.inputs, reads, strict=True):
+            if tensor.name in self.inputs and tensor.name not in self.held:
+                passed = _fold(shape) if is_reshape(op) else shape
+                self.held[tensor.name] = replace(tensor, shape=passed)
+        self.is_changed |= bool(plan)
+        op = replace(op, attrs={**op.attrs, **plan[2]}) if plan else op
+        wanted = [None, *reads[1:]] if is_reshape(op) else reads
+        return self.rewrite(op, wanted, plan[1] if plan else None)
 
     def _plan(self, op: Op) -> _Shapes | None:
         names = [each.name for each in op.inputs]
@@ -129,41 +122,19 @@ class _Folder:
         is_folded = any(self.held.get(t.name, t).shape != t.shape for t in op.inputs)
         return _plan_decode_op(op) or _plan_row_op(op, is_folded)
 
-    def _fetch(self, reader: Op, tensor: Tensor, shape: Shape, ops: list[Op]) -> Tensor:
-        """Return a tensor in a shape, and add the reshape that this needs to `ops`."""
-        if tensor.name in self.inputs and tensor.name not in self.held:
-            is_free = is_reshape(reader) and len(tensor.shape) > 2
-            self.held[tensor.name] = replace(tensor, shape=_fold(shape) if is_free else shape)
-        held = self.held.get(tensor.name, tensor)
-        if held.shape == shape or is_reshape(reader):
-            return held
-        if (found := self.reshaped.get((tensor.name, shape))) is None:
-            name = f"{tensor.name}:{'x'.join(map(str, shape))}"
-            strides = (0,) * len(shape) if held.strides and not any(held.strides) else None
-            found = replace(held, name=name, shape=shape, strides=strides)
-            self.reshaped[tensor.name, shape] = found
-            if not held.constant:
-                op = make_op(name, "reshape", "reshape", [("x", held)], [found], {"shape": shape})
-                ops.append(replace(op, module=reader.module, sources=(reader.owner,)))
-        return found
-
 
 def _fold_rows(graph: Graph) -> tuple[Graph, int]:
     if not any(each.shape[-2:-1] == (1,) for op in graph.ops for each in op.outputs):
         return graph, 0
     folder = _Folder(graph)
-    rewritten = list(map(folder.rewrite, graph.ops))
+    rewritten = list(map(folder.fold, graph.ops))
     if not folder.is_changed:
         return graph, 0
-    check_steady([[op.operator for op in ops] for ops in rewritten], graph.repeats)
     inputs, outputs = (
         tuple([folder.held.get(each.name, each) for each in side])
         for side in (graph.inputs, graph.outputs)
     )
-    folded = replace_ops(graph, rewritten)
-    return evolve(
-        folded, inputs=inputs, outputs=outputs, written_ops=graph.written_ops or graph.ops
-    ), 1
+    return evolve(replace_all(graph, rewritten), inputs=inputs, outputs=outputs), 1
 
 
 FOLD_ROWS = rewrite_whole("folded_rows", _fold_rows)

@@ -1,15 +1,21 @@
-"""What tt-mlir does to a framework's graph before it lays it out: rewrites and fusions."""
+"""The rewrites and the fusions of each lowering, which a profile's table can switch off."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from placesim.ir import AttentionDims, Graph, Op
-from placesim.ir.masks import CAUSAL_WINDOW
+from placesim.ir import Graph, Op
 from placesim.passes import canonical, patterns, simplification, transposes
+from placesim.passes.canonical.attention import WITH_CAUSAL_MASK
 from placesim.passes.fusion import CONV, CONV_OR_MATMUL, MATMUL, Fusion, epilogue
 from placesim.passes.simplification import filter_matches
 from placesim.passes.splicing import Rewrite, Splice
-from placesim.targets.tenstorrent import folded_rows, projections, tuned_passes
+from placesim.targets.tenstorrent import (
+    channels_last,
+    commuting,
+    compiler_passes,
+    folded_rows,
+    projections,
+    tuned_passes,
+)
 from placesim.targets.tenstorrent.rules import PLAIN, TENSIX, TUNED
 from placesim.targets.tenstorrent.storage import TILE
 
@@ -29,60 +35,93 @@ def _is_folded_by_ttmlir(splice: Splice) -> bool:
     return layer.kind == "conv" or is_bias
 
 
-def _keep_causal_mask(splice: Splice) -> Splice:
-    """Give an attention back the constant mask that its canonical form has as attributes."""
-    for at, op in enumerate(splice.ops):
-        if isinstance(op.dims, AttentionDims) and op.attrs.get("is_causal"):
-            attrs = {key: value for key, value in op.attrs.items() if key != "is_causal"}
-            window = attrs.pop("window", 0)
-            if "attn_mask" not in op.roles:
-                mask = splice.constant((1, 1, op.dims.queries, op.dims.keys), op.inputs[0].dtype)
-                op = replace(op, inputs=(*op.inputs, mask), roles=(*op.roles, "attn_mask"))
-                attrs[CAUSAL_WINDOW] = window
-            splice.ops[at] = replace(op, attrs=attrs)
-    return splice
-
-
-# The forms of each canonical pattern that tt-mlir's own patterns match, and what they make of them.
-_LIMITS: Mapping[str, Callable[[Splice], object]] = {
-    "attention": _keep_causal_mask,
-    "batch_norm_into_weights": _is_folded_by_ttmlir,
-    "scale_into_weights": _is_folded_by_ttmlir,
-    "rotary_embedding": lambda splice: not any("interleaved" in op.attrs for op in splice.ops),
-    "merge_heads": lambda splice: not splice.ops[0].inputs[0].shape[-1] % TILE,
-}
-_HARD_SIGMOIDS = (
-    filter_matches(each, lambda splice: splice.ops[0].operator == "sigmoid_hard")
-    for each in canonical.REWRITES
-    if each.name == "hard_swish"
-)
-REWRITES = (
-    *(filter_matches(r, _LIMITS[r.name]) if r.name in _LIMITS else r for r in canonical.REWRITES),
-    *(each._replace(name="hard_sigmoid") for each in _HARD_SIGMOIDS),
-    projections.JOIN_SHARED,
-    projections.SPLIT_QKV,
-)
-FUSIONS = (
-    Fusion("activation", epilogue("relu relu6 sigmoid silu").of(CONV), TENSIX),
-    Fusion("activation", epilogue("gelu sigmoid silu").of(MATMUL), TENSIX),
-)
-
-
-def _take(names: str) -> list[Rewrite]:
-    """Return the canonical rewrites of some names, within the limits of TT-NN's kernels."""
-    taken = (each for name in names.split() for each in canonical.REWRITES if each.name == name)
-    return [filter_matches(r, _has_whole_tiles) if "_heads" in r.name else r for r in taken]
-
-
 def _has_whole_tiles(splice: Splice) -> bool:
     """Return whether the heads that an op splits or merges have a size of whole tiles."""
     op = splice.ops[0]
     return not (op.inputs if op.operator == "merge_heads" else op.outputs)[0].shape[-1] % TILE
 
 
+def _is_expanded_rotation(splice: Splice) -> bool:
+    """Return whether a rotation is written as the concat of a difference and a sum."""
+    return splice.root.operator != "add"
+
+
+_Limits = Mapping[str, Callable[[Splice], object]]
+
+
+def _limit(rewrites: Iterable[Rewrite], limits: _Limits) -> list[Rewrite]:
+    return [filter_matches(r, limits[r.name]) if r.name in limits else r for r in rewrites]
+
+
+def _take(names: str, limits: _Limits | None = None, renamed: str = "") -> list[Rewrite]:
+    """Return the canonical rewrites of some names, within the limits of TT-NN's kernels."""
+    taken = (each for name in names.split() for each in canonical.REWRITES if each.name == name)
+    limited = _limit(taken, _KERNEL_LIMITS if limits is None else limits)
+    return [each._replace(name=renamed or each.name) for each in limited]
+
+
+_KERNEL_LIMITS: _Limits = {"split_heads": _has_whole_tiles, "merge_heads": _has_whole_tiles}
+# The forms of each canonical pattern that a port matches which follows tt-mlir's list of patterns.
+_PLAIN_LIMITS: _Limits = {
+    "batch_norm_into_weights": _is_folded_by_ttmlir,
+    "scale_into_weights": _is_folded_by_ttmlir,
+    "rotary_embedding": lambda splice: "interleaved" not in splice.ops[0].attrs,
+    "merge_heads": _has_whole_tiles,
+}
+_COMPILER_LIMITS: _Limits = {
+    **_PLAIN_LIMITS,
+    "attention": compiler_passes.accepts_attention,
+    "rotary_embedding": lambda splice: (
+        compiler_passes.accepts_rotation(splice) and not _is_expanded_rotation(splice)
+    ),
+}
+_WITH_MASKS = [WITH_CAUSAL_MASK if r.name == "attention" else r for r in canonical.REWRITES]
+_HARD_SIGMOIDS = _take(
+    "hard_swish",
+    {"hard_swish": lambda splice: splice.ops[0].operator == "sigmoid_hard"},
+    "hard_sigmoid",
+)
+_FIRST_FOLDS = (*_take("reshape_chain"), simplification.DEAD_OPS)
+
+_PLAIN_REWRITES = (
+    *_limit(_WITH_MASKS, _PLAIN_LIMITS),
+    *_HARD_SIGMOIDS,
+    projections.JOIN_SHARED,
+    projections.SPLIT_QKV,
+)
+_COMPILER_REWRITES = (
+    simplification.IDLE_OPS,
+    *_FIRST_FOLDS,
+    transposes.CANCEL_PAIRS,
+    *_take(
+        "rotary_embedding",
+        {"rotary_embedding": compiler_passes.accepts_rotation},
+        "any_rotary_embedding",
+    ),
+    *_limit(_WITH_MASKS, _COMPILER_LIMITS),
+    *_HARD_SIGMOIDS,
+    *compiler_passes.FOLDS,
+    simplification.DEAD_OPS,
+    simplification.REDUNDANT_OPS,
+    transposes.CANCEL_PAIRS,
+    projections.JOIN_SHARED._replace(name="any_shared_lhs"),
+    projections.JOIN_PERMUTED_QKV,
+    projections.SPLIT_JOINED_QKV,
+    *compiler_passes.DECODE_LAYOUT,
+    projections.SPLIT_QKV._replace(name="any_split_qkv"),
+    *_take("transpose_chain", renamed="permute_as_reshape"),
+    *compiler_passes.WORKAROUNDS,
+    commuting.INVERSE_RESHAPES,
+    channels_last.PERMUTE_INTO_CONV,
+    channels_last.IMAGE_TO_TOKENS,
+)
 _TUNED_REWRITES = (
     simplification.IDLE_OPS,
-    *(each for each in canonical.REWRITES if "_heads" not in each.name),
+    *_FIRST_FOLDS,
+    transposes.CANCEL_PAIRS,
+    *(each for each in canonical.REWRITES if each.name not in _KERNEL_LIMITS),
+    *compiler_passes.FOLDS,
+    simplification.REDUNDANT_OPS,
     transposes.CANCEL_PAIRS,
     tuned_passes.SPLIT_HEADS_FIRST,
     projections.JOIN_QKV,
@@ -94,6 +133,11 @@ _TUNED_REWRITES = (
     *tuned_passes.OPERAND_FUSIONS,
     transposes.ACTIVATION_FIRST,
     *_take("reshape_chain"),
+    channels_last.TOKENS_INTO_CONV,
+)
+_FUSIONS = (
+    Fusion("activation", epilogue("relu relu6 sigmoid silu").of(CONV), TENSIX),
+    Fusion("activation", epilogue("gelu sigmoid silu").of(MATMUL), TENSIX),
 )
 _TUNED_ACTIVATION = epilogue("gelu relu relu6 sigmoid silu tanh")
 _BINARY = patterns.op("add mul sub", where=lambda op: "input_activation" not in op.attrs)
@@ -105,7 +149,9 @@ _TUNED_FUSIONS = (
 
 def list_passes(lowering: str) -> tuple[Sequence[Rewrite], Sequence[Fusion]]:
     """Return the rewrites and the fusions that a lowering can make, each in their order."""
-    return (_TUNED_REWRITES, _TUNED_FUSIONS) if lowering == TUNED else (REWRITES, FUSIONS)
+    if lowering == TUNED:
+        return _TUNED_REWRITES, _TUNED_FUSIONS
+    return _PLAIN_REWRITES if lowering == PLAIN else _COMPILER_REWRITES, _FUSIONS
 
 
 PORT_NAMES = {PLAIN: "a plain port", TUNED: "a tuned port"}

@@ -7,13 +7,14 @@ first of them and writes all those results, and the others are only removed.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from placesim.ir import Attribute, MatmulDims, Op, Tensor
 from placesim.ir.builder import make_op
 from placesim.ir.dtypes import is_float
 from placesim.ir.rewriting import rewire
 from placesim.ir.use_def import UseDef
-from placesim.passes.canonical.layouts import SWAP_HEADS, walk_back
+from placesim.passes.canonical.layouts import SWAP_HEADS
 from placesim.passes.canonical.operands import cache_per_graph, list_aliases
 from placesim.passes.canonical.rearrangement import find_perm, is_reshape
 from placesim.passes.operand_order import move_bias_last
@@ -22,6 +23,10 @@ from placesim.targets.tenstorrent.storage import TILE
 
 # These are the limits of tt-mlir's SharedLHSMatmulFusion.
 _LEAST_SHARED, _MOST_COLUMNS = 3, 262_144
+TO_DECODE = (2, 0, 1, 3)
+"""The permute from [batch, heads, 1, size] to TT-NN's layout of a decode step."""
+_JOINED = "is_joined"
+"""The attribute of a split of a result that a rewrite has joined."""
 _CUTS = ("slice_by_index", "slice_by_size", "split", "split_view")
 
 
@@ -66,8 +71,29 @@ def _group_qkv(index: UseDef) -> Mapping[int, list[int]]:
     groups = defaultdict(list)
     for at, op in enumerate(index.ops):
         if is_projection(op) and _follow_to_heads(index, op.outputs[0]):
-            groups[list_aliases(index, op.inputs[0], is_reshape)[-1].name].append(at)
+            source = list_aliases(index, x := op.inputs[0], is_reshape)[-1]
+            groups[source.name, x.shape, op.outputs[0].dtype].append(at)
     return {at: group for group in groups.values() if len(group) == 3 for at in group}
+
+
+@cache_per_graph
+def _group_permuted_qkv(index: UseDef) -> Mapping[int, list[int]]:
+    """Return the projections that SplitQueryKeyValueAndSplitHeadsUpdatePattern joins.
+
+    They read [batch, length, width], and all or none have a bias. Each result is reshaped and
+    permuted with nothing between.
+    """
+    return {
+        at: group
+        for at, group in _group_qkv(index).items()
+        if len({len(index.ops[each].inputs) for each in group}) == 1
+        and len(list_aliases(index, index.ops[at].inputs[0], is_reshape)[-1].shape) == 3
+        and all(_is_permuted(index, index.ops[each].outputs[0]) for each in group)
+    }
+
+
+def _is_permuted(index: UseDef, part: Tensor) -> bool:
+    return index.ops[_follow_to_heads(index, part)[-1]].outputs[0].shape[2] > 1
 
 
 def _join_projections(
@@ -79,15 +105,26 @@ def _join_projections(
         *views, _ = list_aliases(index, index.ops[at].inputs[0], is_reshape)
         return Splice(index, [at, *(index.producers[each.name] for each in views)])
     ops = [move_bias_last(index.ops[each]) for each in positions]
+    x, widths = ops[0].inputs[0], [op.outputs[0].shape[-1] for op in ops]
+    apart = None
+    if find_groups is _group_permuted_qkv and len(set(widths)) > 1:
+        # In grouped attention, that pattern joins only the keys and the values.
+        apart = positions[place := widths.index(max(widths))]
+        del ops[place], widths[place]
     results = tuple(op.outputs[0] for op in ops)
-    columns = sum(each.shape[-1] for each in results)
-    splice, x = _JointSplice(index, at, positions, results), ops[0].inputs[0]
-    operands = {"x": x, "weight": _concatenate([op.inputs[1] for op in ops], columns, x.shape[-1])}
+    joined = [each for each in positions if each != apart]
+    splice = _JointSplice(index, at, joined, results, apart)
+    if apart is not None:
+        query = move_bias_last(index.ops[apart])
+        splice.append(rewire(query, (x, *query.inputs[1:]), query.outputs), is_main=False)
+    operands = {
+        "x": x,
+        "weight": _concatenate([op.inputs[1] for op in ops], sum(widths), x.shape[-1]),
+    }
     if biases := [bias for op in ops for bias in op.inputs[2:]]:
-        operands["bias"] = _concatenate(biases, columns)
+        operands["bias"] = _concatenate(biases, sum(widths))
     joint = splice.add("linear", operands, dtype=results[0].dtype)
-    sizes = tuple(each.shape[-1] for each in results)
-    attrs: dict[str, Attribute] = {"axis": -1, "split_sizes": sizes}
+    attrs: dict[str, Attribute] = {"axis": -1, "split_sizes": tuple(widths), _JOINED: True}
     splice.append(
         make_op(f"{joint.name}/split", "split", "split", [("x", joint)], results, attrs), False
     )
@@ -101,76 +138,128 @@ def _concatenate(constants: Sequence[Tensor], *shape: int) -> Tensor:
 
 
 def _follow_to_heads(index: UseDef, part: Tensor) -> list[int]:
-    """Return the ops that make [batch, heads, length, size] of a projection, if that is its use."""
+    """Return the ops that make [batch, heads, length, size] of a projection, if that is its use.
+
+    If a permute to the decode layout follows, that is the last of them.
+    """
     positions, tensor = list[int](), part
-    while (at := index.sole_reader(tensor)) is not None:
-        op = index.ops[at]
-        if find_perm(op) == SWAP_HEADS:
-            positions.append(at)
-            break
-        if not is_reshape(op):
-            break
+    while (at := index.sole_reader(tensor)) is not None and is_reshape(index.ops[at]):
         positions.append(at)
-        tensor = op.outputs[0]
-    if not positions or len(shape := index.ops[positions[-1]].outputs[0].shape) != 4:
+        tensor = index.ops[at].outputs[0]
+    perm = None if at is None else find_perm(index.ops[at])
+    if len(shape := tensor.shape) != 4 or not positions:
         return []
-    is_in_order = shape[2] == 1 or index.ops[positions[-1]].kind == "transpose"
-    return positions if is_in_order and part.shape[-1:] == (shape[1] * shape[3],) else []
+    if at is not None and perm == SWAP_HEADS:
+        return [*positions, at] if part.shape[-1:] == (shape[2] * shape[3],) else []
+    if shape[2] != 1 or part.shape[-1:] != (shape[1] * shape[3],):
+        return []
+    return [*positions, at] if at is not None and perm == TO_DECODE else positions
 
 
-def _list_cuts(index: UseDef, op: Op) -> list[int]:
-    """Return the ops that cut a matmul's result into three, if a given op is among them."""
-    if op.operator not in _CUTS or not op.inputs or op.inputs[0].name in index.returned:
-        return []
-    whole, cuts = op.inputs[0], index.readers.get(op.inputs[0].name, [])[:4]
-    parts = [each for at in cuts for each in index.ops[at].outputs]
+def _list_cuts(index: UseDef, whole: Tensor) -> list[int]:
+    """Return the ops that cut up a matmul's result, if they are its only use."""
+    cuts = index.readers.get(whole.name, [])[:4]
     source = index.producer(list_aliases(index, whole, is_reshape)[-1])
-    is_cut = len(parts) == 3 and all(index.ops[at].operator in _CUTS for at in cuts)
-    is_whole = sum(each.elements for each in parts) == whole.elements
-    return cuts if source and is_projection(source) and is_cut and is_whole else []
+    if not (source and is_projection(source)) or whole.name in index.returned:
+        return []
+    is_whole = sum(t.elements for at in cuts for t in index.ops[at].outputs) == whole.elements
+    return cuts if is_whole and all(index.ops[at].operator in _CUTS for at in cuts) else []
 
 
-def _split_qkv(index: UseDef, at: int) -> Splice | None:
-    """Match any op between a joint projection and its queries, keys and values in heads."""
+class _HeadSplit(NamedTuple):
+    """The ops between one or two projections and their queries, keys and values in heads."""
+
+    sources: list[Tensor]
+    cuts: list[int]
+    runs: list[list[int]]
+
+
+def _match_head_split(index: UseDef, at: int) -> _HeadSplit | None:
+    """Match the ops that start with the cut at a position."""
     op = index.ops[at]
-    if op.operator not in _CUTS and op.inputs:
-        run = [at, *walk_back(index, op.inputs[0], is_reshape)]
-        op = index.producer(index.ops[run[-1]].inputs[0]) or op
-    cuts = _list_cuts(index, op)
-    runs = [_follow_to_heads(index, part) for cut in cuts for part in index.ops[cut].outputs]
-    positions = sorted([*cuts, *(each for run in runs for each in run)])
-    if at not in positions or not all(runs):
+    if not op.inputs or (cuts := _list_cuts(index, op.inputs[0]))[:1] != [at]:
         return None
-    results = tuple(index.ops[run[-1]].outputs[0] for run in runs)
-    sizes = {(each.shape[0], *each.shape[2:]) for each in results}
-    if len(sizes) > 1 or results[0].shape[-1] % TILE:
+    sources, parts = [op.inputs[0]], [t for each in cuts for t in index.ops[each].outputs]
+    if len(parts) == 2 and _JOINED in op.attrs:
+        queries = index.ops[at - 2].outputs[0]  # The join left them just before its own matmul.
+        sources, parts = [queries, *sources], [queries, *parts]
+    runs = [_follow_to_heads(index, part) for part in parts]
+    if len(runs) != 3 or not all(runs):
+        return None
+    ends = [index.ops[run[-1]] for run in runs]
+    forms = {(_is_to_decode(end), *_drop_heads(end)) for end in ends}
+    is_alike = len(forms) == 1 and not ends[0].outputs[0].shape[-1] % TILE
+    return _HeadSplit(sources, cuts, runs) if is_alike else None
+
+
+def _is_to_decode(op: Op) -> bool:
+    return find_perm(op) == TO_DECODE
+
+
+def _drop_heads(op: Op) -> tuple[int, ...]:
+    shape = (op.inputs if _is_to_decode(op) else op.outputs)[0].shape
+    return shape[0], *shape[2:]
+
+
+@cache_per_graph
+def _find_head_splits(index: UseDef) -> Mapping[int, _HeadSplit]:
+    """Return for each op the split into heads that it is part of."""
+    cuts = (at for at, op in enumerate(index.ops) if op.operator in _CUTS)
+    found = filter(None, (_match_head_split(index, at) for at in cuts))
+    return {at: each for each in found for run in (each.cuts, *each.runs) for at in run}
+
+
+def _split_qkv(only_joined: bool, index: UseDef, at: int) -> Splice | None:
+    """Match any op between a joint projection and its queries, keys and values in heads."""
+    if not (found := _find_head_splits(index).get(at)):
+        return None
+    sources, cuts, runs = found
+    if only_joined and _JOINED not in index.ops[cuts[0]].attrs:
         return None
     if at != cuts[0]:
         return Splice(index, [at])
-    splice, heads = _JointSplice(index, at, positions, results), [t.shape[1] for t in results]
-    splice.main = runs[0][-1]
-    attrs = {"heads": max(heads), "kv_heads": min(heads)}
-    operands = [("x", op.inputs[0])]
-    splice.append(make_op(op.name, "split_heads", "split_heads", operands, results, attrs))
+    results = tuple(index.ops[run[-1]].outputs[0] for run in runs)
+    positions = sorted([*cuts, *(each for run in runs for each in run)])
+    splice = _JointSplice(index, at, positions, results)
+    splice.main, is_decode = runs[0][-1], _is_to_decode(index.ops[runs[0][-1]])
+    heads = [each.shape[2 if is_decode else 1] for each in results]
+    attrs = {"heads": max(heads), "kv_heads": min(heads)} | ({"decode": True} if is_decode else {})
+    operands = list(zip(("x", "kv"), sources, strict=False))
+    splice.append(
+        make_op(index.ops[at].name, "split_heads", "split_heads", operands, results, attrs)
+    )
     return splice
 
 
 class _JointSplice(Splice):
-    """A splice at the first of some ops, which writes the results of them all."""
+    """A splice at the first of some ops, which writes the results of them all.
+
+    The op at `moved` is not joined with them. It only becomes the first of the new ops.
+    """
 
     def __init__(
-        self, index: UseDef, at: int, joined: Sequence[int], results: tuple[Tensor, ...]
+        self,
+        index: UseDef,
+        at: int,
+        joined: Sequence[int],
+        results: tuple[Tensor, ...],
+        moved: int | None = None,
     ) -> None:
-        super().__init__(index, [at])
+        super().__init__(index, [joined[0] if moved == at else at])
         self.root, self.joined = rewire(self.root, self.root.inputs, results), joined
+        self.positions, self._has_moved = [at], moved is not None
 
     def finish(self, removed: Sequence[int]) -> list[Op]:
         """Return the new ops, whose main one has all the joined ops among its sources."""
-        return super().finish(self.joined)
+        ops = super().finish(self.joined)
+        return [self.ops[0], *ops[1:]] if self._has_moved else ops
 
 
-JOIN_SHARED, JOIN_QKV = (
+JOIN_SHARED, JOIN_QKV, JOIN_PERMUTED_QKV = (
     rewrite_at("shared_lhs_matmul", "linear matmul", partial(_join_projections, find_groups))
-    for find_groups in (_group_projections, _group_qkv)
+    for find_groups in (_group_projections, _group_qkv, _group_permuted_qkv)
 )
-SPLIT_QKV = rewrite_at("split_qkv", f"{' '.join(_CUTS)} transpose view", _split_qkv)
+SPLIT_QKV, SPLIT_JOINED_QKV = (
+    rewrite_at("split_qkv", f"{' '.join(_CUTS)} transpose view", partial(_split_qkv, only_joined))
+    for only_joined in (False, True)
+)

@@ -1,0 +1,274 @@
+"""Move reshapes through other ops until they cancel, as tt-mlir's EraseInverseOps does.
+
+A framework's linear layer reaches tt-mlir as a matmul of two matrices between two reshapes. Those
+only regroup rows, and each is a slow kernel if the rows are padded. The pass moves a reshape above
+an op if all the op's readers want it, and below an op if all its operands have it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import prod
+
+from placesim.ir import Attribute, Graph, MatmulDims, Op, Tensor
+from placesim.ir.builder import make_op
+from placesim.ir.repeats import check_steady
+from placesim.ir.rewriting import replace_ops, rewire
+from placesim.on_demand import evolve
+from placesim.passes.canonical.rearrangement import is_reshape
+from placesim.passes.splicing import rewrite_whole
+from placesim.passes.transposes import is_pointwise, works_on_last_axis
+from placesim.targets.tenstorrent.projections import is_projection
+from placesim.targets.tenstorrent.storage import Shape
+
+
+class Reshaper:
+    """A rewriter of ops in running order, which knows the shape in which each tensor is held."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, Tensor] = {}
+        self._reshaped: dict[tuple[str, Shape], Tensor] = {}
+        self._erased: dict[tuple[str, Shape], Op] = {}
+
+    def erase(self, reshape: Op) -> None:
+        """Drop a reshape. It comes back before the first op that needs its shape."""
+        x, out = reshape.inputs[0], reshape.outputs[0]
+        source = self.held[out.name] = self.held.get(x.name, x)
+        self._erased.setdefault((source.name, out.shape), reshape)
+
+    def rewrite(
+        self, op: Op, reads: Iterable[Shape | None], writes: Iterable[Shape] | None = None
+    ) -> list[Op]:
+        """Return an op with tensors of other shapes, after the reshapes that it needs.
+
+        An operand whose shape is given as None is read as it is held.
+        """
+        ops = list[Op]()
+        inputs = [self._fetch(op, *each, ops) for each in zip(op.inputs, reads, strict=True)]
+        if writes is None:
+            return [*ops, rewire(op, tuple(inputs), op.outputs)]
+        outputs = [replace(t, shape=shape) for t, shape in zip(op.outputs, writes, strict=True)]
+        self.held.update((each.name, each) for each in outputs)
+        op = rewire(op, tuple(inputs), tuple(outputs))
+        if isinstance(op.dims, MatmulDims) and op.dims.batch > 1:
+            *batch, rows, _ = outputs[0].shape
+            op = replace(op, dims=replace(op.dims, batch=prod(batch), m=rows))
+        return [*ops, op]
+
+    def _fetch(self, reader: Op, tensor: Tensor, shape: Shape | None, ops: list[Op]) -> Tensor:
+        held = self.held.get(tensor.name, tensor)
+        if shape is None or held.shape == shape:
+            return held
+        if found := self._reshaped.get(key := (held.name, shape)):
+            return found
+        name = f"{held.name}:{'x'.join(map(str, shape))}"
+        if erased := self._erased.get(key):
+            ops.append(rewire(erased, (held, *erased.inputs[1:]), erased.outputs))
+            found = erased.outputs[0]
+        elif held.constant:
+            is_one_row = held.strides and prod(held.held_shape[:-1]) == 1
+            strides = (*(0,) * (len(shape) - 1), *(held.strides or ())[-1:]) if is_one_row else None
+            found = replace(held, name=name, shape=shape, strides=strides)
+        else:
+            found = replace(held, name=name, shape=shape)
+            ops.append(_make_reshape(held, found, reader))
+        self._reshaped[key] = found
+        return found
+
+
+def _make_reshape(x: Tensor, result: Tensor, user: Op) -> Op:
+    """Return a reshape whose time is reported under the op that needs it."""
+    name, attrs = f"{result.name}/reshape", {"shape": result.shape}
+    op = make_op(name, "reshape", "reshape", [("x", x)], [result], attrs, module=user.module)
+    return replace(op, sources=(user.owner,))
+
+
+def replace_all(graph: Graph, rewritten: Sequence[Sequence[Op]]) -> Graph:
+    """Replace each op by the ops at its position. Raises if repeats are not rewritten alike."""
+    if graph.repeats:
+        shapes = [[each.shape for op in ops for each in op.outputs] for ops in rewritten]
+        check_steady(shapes, graph.repeats)
+    return evolve(replace_ops(graph, rewritten), written_ops=graph.written_ops or graph.ops)
+
+
+def _regroups_rows(op: Op) -> bool:
+    if not is_reshape(op) or op.inputs[0].constant:
+        return False
+    x, out = op.inputs[0].shape, op.outputs[0].shape
+    return len(x) > 1 and len(out) > 1 and x[-1] == out[-1]
+
+
+def _is_movable(op: Op) -> bool:
+    """Return whether tt-mlir has a pattern that takes a reshape of rows through an op."""
+    if not op.inputs or not op.outputs or len(op.outputs[0].shape) < 2:
+        return False
+    if is_pointwise(op):
+        is_known = op.operator != "select"
+    else:
+        is_known = op.operator != "layer_norm" and op.kind != "reduce" and works_on_last_axis(op)
+    rows = op.outputs[0].shape[:-1]
+    return is_known and all(
+        t.shape[:-1] == rows and (not t.strides or (t.constant and prod(t.held_shape[:-1]) == 1))
+        for t in op.inputs
+        if prod(t.shape[:-1]) > 1
+    )
+
+
+def _find_fixed_rows(op: Op) -> tuple[Shape, Shape] | None:
+    """Return the leading axes that an op reads and writes in TTIR, if they may not be its own."""
+    if not op.inputs or not op.outputs or op.attrs.get("decode"):
+        return None
+    x, out = op.inputs[0].shape, op.outputs[0].shape
+    if op.operator == "split_heads" and len(out) == 4:
+        return (out[0], out[2]), out[:-1]
+    if op.operator == "merge_heads" and len(x) == 4:
+        return x[:-1], (x[0], x[2])
+    is_batched = prod(out[:-2]) > 1 and not (op.type.startswith("tt") or "hlo." in op.type)
+    if is_batched and is_projection(op):
+        return (prod(out[:-1]),), (prod(out[:-1]),)
+    if is_batched and is_lookup(op):
+        return x[:-1], (prod(out[:-1]),)
+    return None
+
+
+def is_lookup(op: Op) -> bool:
+    """Return whether an op takes a row of a table for each index, as an embedding does."""
+    shapes = [each.shape for each in (*op.inputs, *op.outputs)]
+    if op.operator != "gather" or len(shapes) != 3 or len(shapes[0]) != 2:
+        return False
+    return shapes[2] == (*shapes[1], shapes[0][1])
+
+
+class _Commuter:
+    """The leading axes with which each op of a graph reads and writes, as they are moved."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.erased, self.movable = graph, set[int](), list[int]()
+        self.reads: dict[int, Shape] = {}
+        """For the ops that may differ from the model's, the leading axes of their operands."""
+        self.writes: dict[int, Shape] = {}
+        self._sources: dict[str, Tensor] = {}
+        """For the result of an erased reshape, the tensor from which it comes."""
+        self._readers: dict[str, list[tuple[int, Shape]]] = defaultdict(list)
+        returned = graph.use_def.returned
+        for at, op in enumerate(graph.ops):
+            is_returned = any(each.name in returned for each in op.outputs)
+            if _regroups_rows(op) and not is_returned:
+                self.erased.add(at)
+                self._sources[op.outputs[0].name] = self._find_source(op.inputs[0])
+                continue
+            if fixed := _find_fixed_rows(op):
+                self.reads[at], self.writes[at] = fixed
+            elif not is_returned and _is_movable(op):
+                self.movable.append(at)
+                self.reads[at] = self.writes[at] = op.outputs[0].shape[:-1]
+            for each in op.inputs:
+                shape = op.outputs[0].shape if _regroups_rows(op) else each.shape
+                self._readers[self._find_source(each).name].append((at, shape[:-1]))
+
+    def _find_source(self, tensor: Tensor) -> Tensor:
+        return self._sources.get(tensor.name, tensor)
+
+    def _list_wanted(self, source: Tensor) -> list[Shape]:
+        """Return the leading axes that each reader of a tensor wants."""
+        return [self.reads.get(at, rows) for at, rows in self._readers[source.name]]
+
+    def _find_written(self, source: Tensor) -> Shape:
+        return self.writes.get(self.graph.use_def.producers.get(source.name, -1), source.shape[:-1])
+
+    def _list_operands(self, at: int) -> list[Tensor]:
+        given = (t for t in self.graph.ops[at].inputs if not t.constant and prod(t.shape[:-1]) > 1)
+        return list(map(self._find_source, given))
+
+    def move_up(self) -> None:
+        """Give each op the shape that all its readers want."""
+        for at in reversed(self.movable):
+            wanted = {rows for t in self.graph.ops[at].outputs for rows in self._list_wanted(t)}
+            if len(wanted) == 1:
+                self.reads[at] = self.writes[at] = wanted.pop()
+
+    def move_down(self) -> None:
+        """Give each op the shape that all its operands have, if only it needs their reshapes."""
+        for at in self.movable:
+            op, operands = self.graph.ops[at], self._list_operands(at)
+            given = set(map(self._find_written, operands))
+            if len(given) != 1 or op.operator in ("rms_norm", "concat"):
+                continue
+            if all(self._list_wanted(each).count(self.reads[at]) == 1 for each in operands):
+                self.reads[at] = self.writes[at] = given.pop()
+
+    def count_reshapes(self) -> int:
+        """Return how many reshapes there are next to the ops that can move."""
+        tensors = (
+            t
+            for at in self.movable
+            for t in (*self._list_operands(at), *self.graph.ops[at].outputs)
+        )
+        distinct = {each.name: each for each in tensors}.values()
+        return sum(len({*self._list_wanted(t)} - {self._find_written(t)}) for t in distinct)
+
+    def rewrite(self) -> list[list[Op]]:
+        """Return the ops that stand in the place of each op."""
+        reshaper, rewritten = Reshaper(), list[list[Op]]()
+        for at, op in enumerate(self.graph.ops):
+            if at in self.erased:
+                reshaper.erase(op)
+            rewritten.append([] if at in self.erased else self._rewrite(reshaper, at, op))
+        return rewritten
+
+    def _rewrite(self, reshaper: Reshaper, at: int, op: Op) -> list[Op]:
+        shapes: list[Shape | None] = [each.shape for each in op.inputs]
+        if is_reshape(op):
+            return reshaper.rewrite(op, [None, *shapes[1:]])
+        x, out = (each[0].shape[:-1] if each else () for each in (op.inputs, op.outputs))
+        reads, writes = self.reads.get(at, x), self.writes.get(at, out)
+        if (reads, writes) == (x, out):
+            return reshaper.rewrite(op, shapes)
+        if op.operator == "gather":
+            shapes[1] = writes
+        else:
+            regrouped = op.inputs[:1] if op.dims else op.inputs
+            shapes[: len(regrouped)] = [_regroup(each.shape, reads) for each in regrouped]
+        results = [
+            each.shape if writes == out else (*writes, each.shape[-1]) for each in op.outputs
+        ]
+        result = op.outputs[0]
+        if writes == out or result.name not in self.graph.use_def.returned:
+            return reshaper.rewrite(_count_axes_from_end(op), shapes, results)
+        inner = replace(result, name=f"{result.name}:rows")
+        ops = reshaper.rewrite(replace(op, outputs=(inner,)), shapes, results)
+        reshaper.held[result.name] = reshaper.held[inner.name]
+        return [*ops, _make_reshape(reshaper.held[inner.name], result, op)]
+
+
+def _regroup(shape: Shape, rows: Shape) -> Shape:
+    """Return a shape with other leading axes. A row that is broadcast only loses axes of size 1."""
+    is_whole = len(shape) > 1 and prod(shape[:-1]) == prod(rows)
+    return (*rows, shape[-1]) if is_whole else shape[-len(rows) - 1 :]
+
+
+def _count_axes_from_end(op: Op) -> Op:
+    """Return an op on the last axis with attributes that hold at any rank."""
+    if not works_on_last_axis(op):
+        return op
+    attrs: dict[str, Attribute] = {
+        key: value[-1:] if isinstance(value, tuple) else value for key, value in op.attrs.items()
+    }
+    return replace(op, attrs=attrs | ({"axis": -1} if "axis" in attrs else {"axes": (-1,)}))
+
+
+def _erase_inverse_reshapes(graph: Graph) -> tuple[Graph, int]:
+    commuter = _Commuter(graph)
+    if not commuter.erased and len(commuter.reads) == len(commuter.movable):
+        return graph, 0
+    commuter.move_up()
+    commuter.move_down()
+    commuter.move_up()
+    fewest = commuter.count_reshapes()
+    commuter.move_down()
+    if commuter.count_reshapes() > fewest:
+        commuter.move_up()
+    return replace_all(graph, commuter.rewrite()), 1
+
+
+INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", _erase_inverse_reshapes)
