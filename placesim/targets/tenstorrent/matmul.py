@@ -134,10 +134,11 @@ def share_out(mm: Matmul, kind: str, grid: Grid, fuses_batch: bool = True) -> Pr
     grid = used_grid((rows, mm.n), grid)
     per_m, per_n = ceil_div(rows, grid[0]), ceil_div(mm.n, grid[1])
     if kind == REUSE and not (mm.a.is_local or mm.out.is_local):
-        # A core has an equal part of one matmul, or whole ones in turn. With several parts on a
-        # core the results are wrong (tt-metal 54798).
-        per_m = min(each for each in divisors(mm.m) if each >= min(per_m, mm.m))
-        grid = used_grid((rows // per_m, 1), grid)
+        # A core has an equal part of one matmul, or of the batch. With more blocks than cores the
+        # results can be wrong (tt-metal 54798).
+        shares = (*divisors(mm.m), *(mm.m * each for each in divisors(mm.batch)))
+        per_m = min(each for each in shares if each >= per_m)
+        grid = rows // per_m, 1
     block_m = min(per_m, mm.m) if kind == REUSE else per_m
     return Program(kind, grid, per_m, per_n, block_m, per_n, 1, fuses_batch=fuses_batch)
 

@@ -134,7 +134,8 @@ def _plan_on_grid(chip: Chip, mm: Matmul) -> Program:
     if mm.a.is_local:
         return plan_default(chip, mm)
     if mm.batch > 1:
-        program = _fit(chip, mm, matmul.share_out(mm, REUSE, (min(mm.batch, chip.cores), 1)), 1)
+        grid = min(mm.batch, chip.cores), 1
+        program = _fit(chip, mm, Program(REUSE, grid, mm.m, mm.n, mm.m, mm.n, 1, 1, 1, False), 1)
         fits = _estimate_bytes(mm, mm.m, mm.n, 1) < matmul.count_free_l1_bytes(chip, mm)
         return program if fits else plan_default(chip, mm)
     kind, depth = MCAST_2D, 4
