@@ -92,7 +92,7 @@ def add_attention(
 ) -> list[int]:
     """Add the kernels after the conversions that they need, and return their results' slots."""
     chip, (wanted, *others) = sequence.chip, outputs
-    if config.program == SHARDED_MATMULS and not config.tiling:
+    if config.program == SHARDED_MATMULS and not (config.tiling or others):
         return [_add_sharded(sequence, signature, slots, wanted, config)]
     out = wanted
     if signature.mode == FREE or (config.lays_out and signature.mode != TRACED):

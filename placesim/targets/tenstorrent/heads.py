@@ -118,9 +118,10 @@ def add_split(
     chip, x, out = sequence.chip, sequence.slots[slots[0]], outputs[0]
     if is_decode(signature):
         if _may_convert(signature, config):
-            outputs = [each for spec in outputs if (each := _shard_by_user(chip, spec))]
-            if not outputs or x.tiles[0] > 1:
+            sharded = [each for spec in outputs if (each := _shard_by_user(chip, spec))]
+            if len(sharded) < len(outputs) or x.tiles[0] > 1:
                 return None
+            outputs = sharded
             if not (x.sharding == WIDTH and x.tiles[1] % x.grid[1] == 0):
                 x = x.with_memory_config(MemoryConfig(L1), chip)
             slots = [sequence.convert(slots[0], x := x.in_tiles()._replace(dtype=outputs[0].dtype))]
@@ -157,6 +158,8 @@ def add_merge(
 ) -> list[int] | None:
     """Add a merge of sharded heads and return its result's slot, or None if it is not one."""
     chip, x, out = sequence.chip, sequence.slots[slots[0]], outputs[0]
+    if len(outputs) > 1:
+        return None
     if _may_convert(signature, config):
         layout = _find_merged_layout(chip, signature, x)
         if not layout or not (out.is_local or is_decode(signature)):
