@@ -95,14 +95,6 @@ class Conv(NamedTuple):
         return self.window.height.kernel // self.block_rows * self.shard.grid[1]
 
     @property
-    def is_doubled(self) -> bool:  # TEMPORARY
-        return self.options.doubles_input
-
-    @property
-    def in_fp32(self) -> bool:  # TEMPORARY
-        return self.options.in_fp32
-
-    @property
     def in_dtype(self) -> str:
         """The type of the halo's rows."""
         return "fp32" if self.shard.dtype == "fp32" else "bf16"

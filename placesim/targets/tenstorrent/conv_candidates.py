@@ -1,6 +1,7 @@
 """The shardings and blocks that are worth trying for a conv or a pool."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from placesim.integers import ceil_div
 from placesim.lowering.knobs import KernelConfig
@@ -15,6 +16,7 @@ from placesim.targets.tenstorrent.storage import (
     BLOCK,
     HEIGHT,
     L1,
+    SHARDINGS,
     TILE,
     WIDTH,
     MemoryConfig,
@@ -32,6 +34,9 @@ _MOST_REUSED_ROWS = 64
 _IN_PLACE = ("reallocate_halo", 0)
 _DOUBLED = ("double_buffer", 1), _IN_PLACE
 _SINGLE = ("double_buffer", 0)
+_LEANEST = ("act_block_h", 1), _SINGLE
+# A sharding is not tried if another has so many times its cores.
+_FEW = 4
 
 
 def propose_windows(
@@ -47,24 +52,33 @@ def propose_windows(
         return
     is_conv, tiles = signature.kind == "conv", tile_matrix(window.output_shape)
     folded = fold.plan_fold(chip, window, x.shape) if is_conv else None
+    proposed = {each: list(_propose_shards(chip, window, each, x, is_conv)) for each in SHARDINGS}
+    suits = {
+        HEIGHT: True,
+        BLOCK: min(tiles) > 1 and not window.is_depthwise,
+        WIDTH: tiles[0] <= tiles[1] and not window.is_depthwise,
+    }
+    most_cores = max(prod(proposed[each][0].grid or ()) for each in SHARDINGS if suits[each])
     for program, sharding in WINDOW_PROGRAMS.items():
-        if (sharding == WIDTH and tiles[0] > tiles[1]) or (sharding == BLOCK and min(tiles) < 2):
+        is_own, sharded = x.is_local and x.sharding == sharding, proposed[sharding]
+        is_idle = _FEW * prod(sharded[0].grid or ()) <= most_cores
+        if not suits[sharding] or (is_idle and not is_own):
             continue
-        if window.is_depthwise and sharding != HEIGHT:
-            continue
-        sharded = list(_propose_shards(chip, window, sharding, x, is_conv))
         for layout in (interleaved[0], *(() if None in interleaved else sharded)):
             if not is_conv:
                 yield KernelConfig(layout, program, (_IN_PLACE,))
                 continue
-            is_kept = layout not in sharded and x.is_local and x.sharding == sharding
-            grid = x.grid if is_kept else (layout and layout.grid) or sharded[0].grid
+            is_leaving = layout not in sharded
+            grid = x.grid if is_leaving and is_own else (layout and layout.grid) or sharded[0].grid
             rows = ceil_div(tiles[0], (grid or (1, 1))[0])
-            for tiling in _propose_tilings(window, sharding, rows):
-                yield KernelConfig(layout, program, tiling)
+            tilings = list(_propose_tilings(window, sharding, rows))
+            # Leaving L1 is seldom right, except to take slices, which needs the input in DRAM.
+            if is_leaving and x.memory == L1 and None not in interleaved:
+                tilings = [tilings[0], _LEANEST]
             if folded and sharding == HEIGHT:
-                for tiling in _propose_tilings(folded.window, sharding, rows):
-                    yield KernelConfig(layout, program, (*tiling, ("fold", 1)))
+                more = _propose_tilings(folded.window, sharding, rows)
+                tilings += [(*each, ("fold", 1)) for each in more]
+            yield from (KernelConfig(layout, program, each) for each in tilings)
 
 
 def _propose_shards(
@@ -95,7 +109,7 @@ def _propose_tilings(window: Window, sharding: str, rows: int) -> Iterator[Tilin
     # Single buffers leave room for a higher block, which fetches the weights less often.
     if heights[-1] > 1:
         yield ("act_block_h", heights[0] if sharding == HEIGHT else heights[-1]), _SINGLE
-    yield ("act_block_h", 1), _SINGLE
+    yield _LEANEST
     axes, height = (window.height, window.width), largest_divisor(rows, _MOST_REUSED_ROWS)
     is_dense = all(max(a.stride, a.dilation, a.spread) == 1 for a in axes)
     # Reuse pays where the reader is the slowest, as each of its reads brings few channels.

@@ -15,7 +15,7 @@ from placesim.targets.tenstorrent import conv, halo, pool
 from placesim.targets.tenstorrent.conv import Conv, ConvOptions
 from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, TtnnConfig
 from placesim.targets.tenstorrent.pool import Pool
-from placesim.targets.tenstorrent.rules import BY_TT_MLIR, PLAIN, Chip, Grid
+from placesim.targets.tenstorrent.rules import PLAIN, TUNED, Chip, Grid
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.sliding_window import CHANNEL_STEP, Window
 from placesim.targets.tenstorrent.storage import (
@@ -72,9 +72,9 @@ class Planner:
         self.shardings = self._list_shardings()
         keys = "deallocate_activation", "deallocate_input"
         self._frees_input = is_temporary or any(map(signature.number, keys))
-        # A pool writes tiles only if it is told to, and tt-mlir never tells it.
-        is_told = config.lays_out and chip.lowering != BY_TT_MLIR
-        self._is_tiled = out.tiled and (self.is_conv or is_told or self._is_as_recorded)
+        # A pool writes tiles only if it is told to, as a tuned port does.
+        is_told = signature.mode != FREE or chip.lowering == TUNED
+        self._is_tiled = out.tiled and (self.is_conv or is_told)
         self._block_h = self._sizes.get("act_block_h") or signature.number("act_block_h_ntiles")
         self._block_h = self._block_h or signature.number("act_block_h_override") // TILE
         # Up to November 2025, a conv that chose its own sharding also took the least block
@@ -260,7 +260,9 @@ class Planner:
         is_kept = is_kept and not self._read_flag("", "reshard_if_not_optimal")
         if out.is_local and out.sharding == sharding:
             is_told = not self._is_as_recorded or self._read_flag("", "override_sharding_config")
-            is_kept = is_kept and (x.grid[0] == out.grid[0] or not is_told)
+            # A pool's output is the smaller tensor, so that is the one to reshard.
+            is_near = not self.is_conv and 2 * x.grid[0] >= out.grid[0]
+            is_kept = is_kept and (x.grid[0] == out.grid[0] or is_near or not is_told)
             grid = out.grid[0], grid[1]
         step = TILE if sharding == WIDTH or (self._is_tiled and not self.is_conv) else CHANNEL_STEP
         if is_kept and (x.tiled or not x.shard[1] % step):

@@ -176,7 +176,8 @@ def _add_kernels(sequence: TtnnSequence, plan: Plan, slots: list[int]) -> int:
     table_bytes = halo.count_table_bytes(window, shard, plan.halo, alignment)
     buffer_bytes = halo.count_buffer_bytes(shard, plan.halo)
     buffer_bytes += table_bytes if switches.tables_in_dram else 0
-    counters = halo.count_halo(shard, plan.halo)
+    runs = halo.count_runs(window, plan.halo) if window.width.spread > 1 else 1
+    counters = halo.count_halo(shard, plan.halo, runs)
     result = sequence.add("halo", counters, (slot,), plan.halo, buffer_bytes=buffer_bytes)
     _keep_tables(sequence, table_bytes, prod(shard.grid), switches.tables_in_dram)
     is_freed = switches.frees_input or plan.slices > 1

@@ -41,20 +41,30 @@ def count_buffer_bytes(shard: TensorSpec, halo: TensorSpec) -> int:
     return READERS * (halo.page_bytes + untilized)
 
 
+def count_runs(window: Window, halo: TensorSpec) -> int:
+    """Return the runs of pixels between a core's padding: lines, or a transposed conv's pixels."""
+    if window.width.spread > 1:
+        return ceil_div(halo.shard[0], window.height.spread * window.width.spread)
+    return ceil_div(halo.shard[0], window.width.padded) + 1
+
+
 def count_table_bytes(window: Window, shard: TensorSpec, halo: TensorSpec, alignment: int) -> int:
     """Estimate the config tensors: each reader has one for padding and one for copies.
 
-    A copy ends with a line of the image, and with a block of untilized rows.
+    A copy ends with a run of pixels, and with a block of untilized rows.
     """
-    lines = ceil_div(halo.shard[0], window.width.padded) + 1
-    copies = lines + (shard.shard[0] if shard.tiled else 0) + READERS * window.height.reach
-    sizes = lines * _PADDING_ENTRY_BYTES, copies * _COPY_ENTRY_BYTES
+    runs = count_runs(window, halo)
+    copies = runs + (shard.shard[0] if shard.tiled else 0) + READERS * window.height.reach
+    sizes = runs * _PADDING_ENTRY_BYTES, copies * _COPY_ENTRY_BYTES
     return READERS * sum(round_up(ceil_div(size, READERS), alignment) for size in sizes)
 
 
 @lru_cache(maxsize=4096)
-def count_halo(shard: TensorSpec, halo: TensorSpec) -> TensixCounters:
-    """Return the counters of a halo, which untilizes 32 rows at a time and sends them on."""
+def count_halo(shard: TensorSpec, halo: TensorSpec, runs: int = 1) -> TensixCounters:
+    """Return the counters of a halo, which untilizes 32 rows at a time and sends them on.
+
+    Each reader fills the padding or copies the pixels of half of the runs.
+    """
     rows, cores = halo.shard[0], prod(halo.grid)
     own = ceil_div(prod(shard.shape[:-1]), halo.grid[0])
     blocks = ceil_div(own, TILE) if shard.tiled else 0
@@ -68,6 +78,6 @@ def count_halo(shard: TensorSpec, halo: TensorSpec) -> TensixCounters:
         cores=cores,
         tile_passes=blocks * ceil_div(halo.shard[1], TILE),
         blocks=blocks,
-        reader=NocTraffic(requests=1, noc_bytes=rows * halo.page_bytes),
-        scattered_bytes=max(rows - own, 0) * halo.page_bytes * cores,
+        reader=NocTraffic(requests=runs, noc_bytes=rows * halo.page_bytes),
+        scattered_bytes=max(rows - own, 0) * halo.page_bytes * cores if runs == 1 else 0,
     )
