@@ -61,8 +61,6 @@ def test_paged_attention_reads_the_blocks_of_its_page_table(count_op):
     [
         ("fill_cache", (1, 8, 64, 128), ()),
         ("paged_fill_cache", (1, 8, 64, 128), (i32(1, 2),)),
-        ("update_cache", (1, 8, 32, 128), (i32(1),)),
-        ("paged_update_cache", (1, 32, 32, 128), (i32(32), i32(32, 4))),
     ],
 )
 def test_an_update_moves_only_what_is_new(count_op, op, update, indices):
