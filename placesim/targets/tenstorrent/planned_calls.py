@@ -31,7 +31,7 @@ from placesim.targets.tenstorrent.pool import Pool
 from placesim.targets.tenstorrent.recorded_calls import read_arguments
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.sequence import TtnnSequence
-from placesim.targets.tenstorrent.signatures import RECORDED, OpSignature
+from placesim.targets.tenstorrent.signatures import RECORDED, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import BLOCK, DRAM, TILE, WIDTH, TensorSpec
 
 _SHARDED_NORMS = (
@@ -76,6 +76,8 @@ def _describe_kernels(sequence: TtnnSequence) -> list[Call]:
         return []
     if sequence.matmul and isinstance(config, Program):
         return [_describe_matmul(sequence, sequence.matmul, config)]
+    if sequence.signature.mode == TRACED:  # A trace has too little of any other kernel's call.
+        return []
     if isinstance(config, layer_configs.ShardedAttention):
         return list(_describe_sharded_attention(sequence, config))
     if isinstance(config, Conv):
@@ -93,7 +95,40 @@ def _describe_kernels(sequence: TtnnSequence) -> list[Call]:
         function = "softmax_in_place" if is_softmax else signature.operator
         arguments = {"program_config": _name_config(config)}
         return [_make_call(sequence, function, reads, out, arguments, config[0])]
-    return [_make_call(sequence, signature.operator, reads, out, {})]
+    return [_describe_other(sequence, main.kernel, reads, out)]
+
+
+def describe_result(sequence: TtnnSequence, last: Call) -> DeviceTensor:
+    """Return how the op's first result is left, after any conversions that follow its calls."""
+    result, made = describe_tensor(sequence.chip, sequence.outputs[0]), last.output
+    if isinstance(sequence.program_config, _SHARDED_NORMS) or result.memory_layout == BLOCK:
+        return result
+    # Whole heads stay on their rectangle, from their split to their merge.
+    old, new = made.shard_spec, result.shard_spec
+    return result._replace(shard_spec=old) if old and new and old[1:] == new[1:] else result
+
+
+def _describe_other(
+    sequence: TtnnSequence, kernel: str, reads: Sequence[TensorSpec], out: TensorSpec
+) -> Call:
+    """Return a call that has no program config, and for arithmetic what is fused onto it."""
+    signature, arguments = sequence.signature, dict[str, Any]()
+    if kernel == "binary":
+        for key, operator in (
+            ("input_tensor_a_activations", signature.setting("input_activation")),
+            ("activations", signature.activation),
+        ):
+            arguments[key] = (activation := name_activation(operator)) and f"[{activation}]"
+    if kernel in ("binary", "typecast") and reads and out.dtype != reads[0].dtype:
+        arguments["dtype"] = DTYPES.get(out.dtype)
+    function = "update_cache" if signature.kind == "update" else signature.operator
+    call = _make_call(sequence, function, reads, out, arguments)
+    blocks = [each.grid[::-1] for each in (*reads[:1], out) if each.sharding == BLOCK]
+    if signature.operator in ("split_heads", "merge_heads") and blocks:
+        # The heads are on the very cores that have the blocks.
+        placed = _make_call(sequence, function, reads, out, arguments, blocks[0])
+        return placed._replace(converted=call.converted)
+    return call
 
 
 def _name_config(config: Any) -> Config:
@@ -135,7 +170,8 @@ def _shape_operands(signature: OpSignature, mm: Matmul) -> tuple[TensorSpec, Ten
     if depth != (dims.k,) or prod(a.shape) != dims.batch * dims.m * dims.k:
         sides = (dims.k, down) if mm.transposes_a else (down, dims.k)
         a = a.with_shape((mm.batch * mm.stack, *sides))
-    sides = (dims.n, dims.k) if mm.transposes_b else (dims.k, dims.n)
+    n = min(dims.n, mm.n * TILE)  # It may be one part of the columns.
+    sides = (n, dims.k) if mm.transposes_b else (dims.k, n)
     if b.shape[-2:] != sides or prod(b.shape[:-2]) != mm.batch:
         b = b.with_shape((mm.batch, *sides) if mm.batch > 1 else sides)
     return a, b
@@ -180,9 +216,7 @@ def _describe_matmul(sequence: TtnnSequence, mm: Matmul, p: Program) -> Call:
     if sequence.is_conv:
         notes.append("A 1x1 conv: these are for ttnn.linear on the flat image.")
     if (parts := sequence.config.size("splits")) > 1:
-        notes.append(
-            f"It runs on each of {parts} equal parts of the columns, which are then joined."
-        )
+        notes.append(f"It runs on each of {parts} parts of the columns, which are then joined.")
     is_sparse = bool(signature.number("blocks"))
     reads = [*((mm.a, mm.b) if is_sparse else _shape_operands(signature, mm))]
     reads += [sequence.slots[slot] for slot in sequence.main.reads[2:3]]
@@ -216,7 +250,9 @@ def _make_window_call(
         out = TensorSpec(window.output_shape, out.dtype, out.tiled)
     elif isinstance(kernel, Conv) and not (kernel.fold or sequence.slots[0].is_sharded):
         x = sequence.slots[0].with_shape(window.input_shape)  # The conv shards it by itself.
-    reads = [x, kernel.weights] if isinstance(kernel, Conv) else [x]
+    reads = [x]
+    if isinstance(kernel, Conv):
+        reads.append(kernel.weights.with_shape(kernel.window.weight_shape))
     call = _make_call(sequence, function, reads, out, arguments | {"dtype": DTYPES.get(out.dtype)})
     return call._replace(image_size=(window.height.out, window.width.out))
 
@@ -232,7 +268,7 @@ def _describe_conv(sequence: TtnnSequence, conv: Conv) -> Call:
         "enable_activation_reuse": options.reuses_input or None,
         "force_split_reader": options.splits_reader,
         "enable_kernel_stride_folding": False,
-        "deallocate_activation": bool(sequence.signature.number("deallocate_activation")),
+        "deallocate_activation": options.frees_input,
         "reallocate_halo_output": options.reallocates,
         "config_tensors_in_dram": options.tables_in_dram,
         "weights_dtype": DTYPES.get(conv.weights.dtype),
@@ -258,7 +294,7 @@ def _describe_conv(sequence: TtnnSequence, conv: Conv) -> Call:
         f"shards. With its weights folded alike, the conv is {window.height.kernel}x"
         f"{window.width.kernel} over {window.in_channels} channels, with no stride or padding."
     )
-    return call._replace(notes=(note,))
+    return call._replace(notes=(note,), converted=())
 
 
 def _describe_pool(sequence: TtnnSequence, pool: Pool) -> Call:
@@ -266,6 +302,7 @@ def _describe_pool(sequence: TtnnSequence, pool: Pool) -> Call:
     arguments = {
         "dram_slice_config": slices,
         "applied_shard_scheme": slices and f"ttnn.TensorMemoryLayout.{sharding}",
+        "deallocate_input": pool.frees_input,
         "reallocate_halo_output": pool.reallocates,
         "config_tensor_in_dram": pool.tables_in_dram,
         "output_layout": LAYOUTS["tile" if pool.out.tiled else "row_major"],
@@ -330,7 +367,6 @@ def _describe_sharded_attention(
         if launch.kernel == "matmul":
             function, is_fp32 = "matmul", out.dtype == "fp32"
             arguments |= {
-                "transpose_b": config is configs.scores or None,
                 "compute_kernel_config": make_compute_config(
                     sequence.config.fidelity or "",
                     fp32_dest_acc_en=is_fp32,
@@ -338,5 +374,8 @@ def _describe_sharded_attention(
                 ),
                 "dtype": DTYPES.get(out.dtype),
             }
+        elif len(reads) > 1:  # Otherwise it reads only the mask's first row.
+            arguments["is_causal_mask"] = prod(reads[1].shape[-2:-1]) > 1
+        notes = ("First ttnn.transpose(key, -2, -1).",) if config is configs.scores else ()
         call = _make_call(sequence, function, reads, out, arguments, grid)
-        yield call if config is configs.scores else call._replace(converted=())
+        yield call._replace(converted=(), notes=notes)

@@ -12,7 +12,7 @@ from placesim.targets.tenstorrent.checker.calls import (
     DeviceTensor,
     Pair,
 )
-from placesim.targets.tenstorrent.planned_calls import describe_calls, describe_tensor
+from placesim.targets.tenstorrent.planned_calls import describe_calls, describe_result
 from placesim.targets.tenstorrent.sequence import TtnnSequence
 
 _LINE_WIDTH = 92
@@ -32,7 +32,7 @@ def format_arguments(sequence: TtnnSequence) -> str | None:
         own = _write_call(call)
         lines += own if call is calls[-1] else (f"# {line.removeprefix('# ')}" for line in own)
     if calls:
-        lines += _write_conversions(calls[-1], describe_tensor(sequence.chip, sequence.outputs[0]))
+        lines += _write_conversions(calls[-1], describe_result(sequence, calls[-1]))
     return "\n".join(map(_wrap, lines)) or None
 
 

@@ -113,7 +113,7 @@ class Call(NamedTuple):
     def takes_memory_config(self) -> bool:
         """Whether the output's memory config is an argument, and does not follow from others."""
         slicing = self.config("slice_config").name or self.config("dram_slice_config").name
-        return not (slicing or self.function.endswith("in_place"))
+        return not (slicing or self.function.endswith(("in_place", "update_cache")))
 
     def config(self, argument: str) -> Config:
         """Return an argument that is an object, or one without a name if it is not given."""
@@ -128,6 +128,8 @@ def name_operands(function: str, roles: Sequence[str]) -> list[str]:
         known = ["input_tensor_a", "input_tensor_b", "bias"][: 2 if "sparse" in function else 3]
     elif "conv" in function:
         known = ["input_tensor", "weight_tensor", "bias_tensor"]
+    elif function == "scale_mask_softmax_in_place":
+        known = ["input_tensor", "mask"]
     elif "attention" in function:
         known = ["input_tensor_q", "input_tensor_k", "input_tensor_v"]
     names = known[: len(roles)]
