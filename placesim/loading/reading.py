@@ -14,7 +14,6 @@ from placesim.frontends.traces import Trace
 from placesim.gc_paused import gc_paused
 from placesim.ir import Graph, modules
 from placesim.ir.sizes import Sizes, offer
-from placesim.loading import joining
 from placesim.loading.sizing import add_step, apply_sizes, check_sizes
 
 # The formats whose readers select a function or a device themselves.
@@ -126,6 +125,8 @@ def _add_shapes(
             model = replace(model, warnings=(*model.warnings, f"Not joined: {error}."))
     offer(dims, ())
     with located(frontends.describe(path)):
+        from placesim.loading import joining
+
         return joining.recognise(model) or model
 
 
@@ -168,6 +169,8 @@ def _join(plan: Graph, path: str | Path, dims: Sizes, function: str | None = Non
 
 
 def _join_named(plan: Graph, name: str, graph: Graph) -> Graph:
+    from placesim.loading import joining
+
     return joining.join(plan, graph, name)
 
 
