@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from placesim.integers import ceil_div, round_up
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters
+from placesim.targets.tenstorrent.halo import COST_CLASS, READERS
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.sliding_window import CHANNEL_STEP, Axis, Window
 from placesim.targets.tenstorrent.storage import (
@@ -86,25 +87,25 @@ def list_steps(fold: Fold, image: TensorSpec, result: TensorSpec) -> Iterator[St
 
 @lru_cache(maxsize=256)
 def _count_step(kernel: str, made: TensorSpec) -> Step:
-    """Return a kernel that fetches each of its rows, or that tilizes, transposes and untilizes."""
+    """Return a kernel that copies rows between shards, or that tilizes and transposes planes."""
     rows, cores = made.shard_pages, prod(made.grid)
-    passes, reader, buffer_bytes = 0.0, NocTraffic(), made.page_bytes
+    # Rows that follow each other on both sides go in one piece. A permute asks for each.
+    reads = rows / READERS if kernel == "permute" else ceil_div(rows, TILE)
+    passes, buffer_bytes = 0.0, made.page_bytes
     if kernel == "transpose":
-        passes = 3 * prod(made.tiles) / cores
-        plane = prod(made.with_shape(made.shape[-2:]).tiles)
-        buffer_bytes = (plane + 4 * ceil_div(max(made.shape[-2:]), TILE)) * tile_bytes(made.dtype)
-    # Rows that follow each other on both sides go in one piece, so only a permute asks for each.
-    runs = rows if kernel in ("permute", "transpose") else ceil_div(rows, TILE)
-    reader = NocTraffic(gathers=runs, noc_bytes=rows * made.page_bytes)
+        height, width = made.shape[-2:]
+        passes, reads = 2 * prod(made.tiles) / cores, rows * width / height
+        down, across = ceil_div(height, TILE), ceil_div(width, TILE)
+        buffer_bytes = (down * across + 2 * (down + across)) * tile_bytes(made.dtype)
     counters = TensixCounters(
         0,
         prod(made.shape),
         0,
         2 * made.size_bytes,
-        cost_class="copy-shard-across",
+        cost_class=COST_CLASS,
         dtype=made.dtype,
         cores=cores,
         tile_passes=passes,
-        reader=reader,
+        reader=NocTraffic(gathers=reads, noc_bytes=rows * made.page_bytes),
     )
     return Step(kernel, counters, made, buffer_bytes)

@@ -11,6 +11,8 @@ from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters
 from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import L1, TILE, TensorSpec, tile_bytes
 
+COST_CLASS = "copy-move-halo"
+"""That of kernels which untilize shards, and copy their rows within L1."""
 READERS = 2
 """Both of a core's data movement processors can gather rows."""
 # A table holds uint16s: two for a run of padding, and three for a copy.
@@ -73,7 +75,7 @@ def count_halo(shard: TensorSpec, halo: TensorSpec, runs: int = 1) -> TensixCoun
         prod(halo.shape),
         0,
         shard.size_bytes + halo.size_bytes,
-        cost_class="copy-move-halo",
+        cost_class=COST_CLASS,
         dtype=shard.dtype,
         cores=cores,
         tile_passes=blocks * ceil_div(halo.shard[1], TILE),

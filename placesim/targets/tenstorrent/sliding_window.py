@@ -130,7 +130,7 @@ def _read_conv_window(op: Op, dims: ConvDims) -> Window:
     *depths, height, width = axes if len(axes) > 1 else [Axis(1, 1), *axes]
     batch = dims.batch * prod(each.out for each in depths)
     channels = dims.in_channels * prod(each.kernel for each in depths)
-    window = Window(batch, height, width, channels, dims.out_channels, *depths[-1:])
+    window = Window(batch, height, width, channels, dims.out_channels, (None, *depths)[-1])
     is_line = height.size == height.kernel == 1 and not (depths or window.is_pointwise)
     is_own = dims.groups == channels == dims.out_channels and len(op.inputs) < 3
     return window._replace(is_depthwise=is_line and is_own and not dims.transposed)
