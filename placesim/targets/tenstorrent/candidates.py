@@ -14,6 +14,7 @@ from placesim.targets.tenstorrent.conv_candidates import propose_windows
 from placesim.targets.tenstorrent.knobs import ROW_MAJOR, TtnnConfig
 from placesim.targets.tenstorrent.matmul_candidates import propose_matmuls
 from placesim.targets.tenstorrent.rules import Chip
+from placesim.targets.tenstorrent.sequence import keeps_pages
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK_FLOATS,
@@ -60,9 +61,9 @@ def _propose_layouts(
     """Yield the memory configs that an op without a program can give its outputs."""
     x, out = inputs[0], signature.outputs[0]
     if kernel_selection.only_renames(signature):
-        yield from (
-            KernelConfig(each) for each in (x.memory_config, IN_DRAM) if each.memory != SYSTEM
-        )
+        is_view = signature.is_free or keeps_pages(x, out.shape)
+        kept = x.memory_config if is_view else MemoryConfig(x.memory)
+        yield from (KernelConfig(each) for each in (kept, IN_DRAM) if each.memory != SYSTEM)
         return
     yield from (KernelConfig(IN_DRAM), KernelConfig(MemoryConfig(L1)))
     if signature.operator in sharded_norms.OPERATORS:

@@ -215,9 +215,14 @@ def add_rotary(
     cores, rows = _split_rotary(signature.number("core_count") or chip.cores, x, bool(is_llama))
     tiles, reader = rows * x.tiles[1], IDLE
     # The halves of a head change places by being read a second time. Each read is waited for.
-    fetched = [each for each in (x, cos, sin, x)[: 3 if is_llama else 4] if not each.is_local]
-    for each in fetched:
-        reader = reader.plus(fetch(each, tiles, rows if is_llama else tiles))
+    reads = []
+    for each in (x, cos, sin, x)[: 3 if is_llama else 4]:
+        if not each.is_local:
+            # The angles of a single position are fetched once by each core.
+            is_kept = each is not x and prod(each.shape[:-1]) == 1
+            own = x.tiles[1] if is_kept else tiles
+            reader = reader.plus(fetch(each, own, rows if is_llama else own))
+            reads.append((each, own * cores if is_kept else x.pages))
     buffers = op_buffers.size_op(chip, signature, [sequence.slots[slot] for slot in slots], [out])
     return _add(
         sequence,
@@ -232,7 +237,7 @@ def add_rotary(
         blocks=_ROTARY_PASSES * (rows if is_llama else tiles),
         reader=reader,
         writer=IDLE if out.is_local else store(out, tiles, tiles),
-        **count_traffic([(each, x.pages) for each in fetched], [(out, out.pages)]),
+        **count_traffic(reads, [(out, out.pages)]),
     )
 
 

@@ -17,7 +17,7 @@ from placesim.targets.tenstorrent import (
 )
 from placesim.targets.tenstorrent.knobs import ROW_MAJOR, TtnnConfig, drop_format
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import TtnnSequence
+from placesim.targets.tenstorrent.sequence import TtnnSequence, keeps_pages
 from placesim.targets.tenstorrent.signatures import FREE, RECORDED, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import SYSTEM, MemoryConfig, TensorSpec
 
@@ -141,7 +141,15 @@ def _add_renaming(
     sequence.is_inserting = False
     if signature.is_free or signature.operator in ("relayout", "broadcast"):
         return sequence.view(slot, wanted.shape)
-    return sequence.transform(slot, (("reshape", wanted.shape),))
+    source, memory = sequence.slots[slot], MemoryConfig(wanted.memory)
+    if SYSTEM in (source.memory, wanted.memory) or keeps_pages(source, wanted.shape):
+        return sequence.transform(slot, (("reshape", wanted.shape),))
+    # A reshape that moves data works on interleaved tensors, and writes into the wanted memory.
+    slot = sequence.move(slot, memory) if source.is_sharded else slot
+    made = source.with_shape(wanted.shape).with_memory_config(memory, sequence.chip)
+    result = sequence.stream("reshape", slot, made)
+    sequence.main = sequence.launches[-1]
+    return result
 
 
 def _add_device_op(

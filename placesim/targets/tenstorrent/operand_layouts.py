@@ -111,10 +111,6 @@ def joins_shards(signature: OpSignature, inputs: Sequence[TensorSpec], out: Tens
     )
 
 
-def _has_rows(spec: TensorSpec) -> bool:
-    return spec.is_local and spec.sharding == HEIGHT
-
-
 def legalise_layouts(
     sequence: TtnnSequence, signature: OpSignature, slots: list[int], wanted: list[TensorSpec]
 ) -> tuple[list[int], list[TensorSpec]]:
@@ -130,22 +126,18 @@ def legalise_layouts(
     if signature.kind in SHARDING_KINDS and alike:
         local = [each for each in (wanted[0], *map(specs.__getitem__, alike)) if each.is_local]
         shards = local[0].memory_config if local else None
-    has_shards = shards and any(specs[slot].memory_config == shards for slot in alike)
+    # A binary op reads interleaved operands as they are. A unary one needs its own shards.
+    is_unary = len(slots) == 1
     for slot in slots:
         is_table = signature.kind == "gather" and slot == slots[0] and not specs[slot].tiled
         tiled = slot if is_table and specs[slot].memory == DRAM else sequence.tilize(slot)
-        if (
-            shards
-            and slot in alike
-            and (specs[tiled].is_local or (slot == alike[0] and not has_shards))
-        ):
-            legal.append(sequence.move(tiled, shards))
-        elif specs[tiled].is_sharded and not (
-            signature.kind == "reduce" and _has_rows(specs[tiled])
-        ):
-            legal.append(sequence.move(tiled, memory))
-        else:
-            legal.append(tiled)
+        spec = specs[tiled]
+        is_read_in_place = signature.kind == "reduce" and spec.is_local and spec.sharding == HEIGHT
+        if shards and slot in alike and (spec.is_local or is_unary):
+            tiled = sequence.move(tiled, shards)
+        elif spec.is_sharded and not is_read_in_place:
+            tiled = sequence.move(tiled, memory)
+        legal.append(tiled)
     reads_rows = signature.kind == "gather" and legal and not specs[legal[0]].tiled
     outputs = []
     for spec in wanted:
