@@ -265,7 +265,8 @@ class MemoryReplay:
         for memory, held_bytes in self.held_bytes.items():
             banks, doubt = self.chip.dram_banks if memory == DRAM else 1, None
             if memory == L1 and self._unknown and L1 not in failed:
-                doubt = f"the circular buffers of {self._name_unknown_kernels()} are not modelled"
+                kernels = list_names(self._list_unknown_kernels())
+                doubt = f"the circular buffers of {kernels} are not modelled"
             yield Occupancy(
                 device=HOST if memory == SYSTEM else TENSIX,
                 level=memory,
@@ -276,12 +277,12 @@ class MemoryReplay:
                 doubt=doubt,
             )
 
-    def _name_unknown_kernels(self) -> str:
-        return list_names(dict.fromkeys(self._unknown.values()))
+    def _list_unknown_kernels(self) -> list[str]:
+        return [*dict.fromkeys(self._unknown.values())]
 
     def _diagnose(self) -> Iterator[Diagnostic]:
         if self._unknown:
-            kernels = [*dict.fromkeys(self._unknown.values())]
+            kernels = self._list_unknown_kernels()
             yield note("tenstorrent.unknown_buffers", [*self._unknown], kernels=kernels)
         if self._newer:
             end_bytes = self.chip.l1_reserved_bytes + next(iter(self._newer.values()))

@@ -133,7 +133,7 @@ class TtnnSequence(KernelSequence):
         """Return a slot that has the tensor permuted and reshaped."""
         for kernel, shape in transform:
             source = self.slots[slot]
-            if source.memory == SYSTEM or (kernel == "reshape" and _keeps_pages(source, shape)):
+            if source.memory == SYSTEM or (kernel == "reshape" and keeps_pages(source, shape)):
                 slot = self.view(slot, shape)
             else:
                 slot = self.interleave(slot)
@@ -249,7 +249,7 @@ def count_move(chip: Chip, kernel: str, source: TensorSpec, result: TensorSpec) 
     return data_movement.count_move(chip, kernel, source, result)
 
 
-def _keeps_pages(tensor: TensorSpec, shape: Shape) -> bool:
+def keeps_pages(tensor: TensorSpec, shape: Shape) -> bool:
     """Return whether a reshape leaves every page as it is."""
     (height, width), (new_height, new_width) = (1, 1, *tensor.shape)[-2:], (1, 1, *shape)[-2:]
     is_whole = height == new_height or not (height % TILE or new_height % TILE)
