@@ -1,8 +1,14 @@
-"""What a matmul program asks of its busiest core and of DRAM, by tt-metal's matmul kernels."""
+"""What a matmul program asks of its busiest core and of DRAM, by tt-metal's matmul kernels.
+
+The reader fetches the first operand and the writer the second, a block at a time. A core that
+sends a block to others first has all of it, and then waits until each of them has room.
+"""
 
 from functools import lru_cache
+from math import gcd, sqrt
 
 from placesim.integers import ceil_div
+from placesim.targets.tenstorrent import matmul
 from placesim.targets.tenstorrent.counters import (
     IDLE,
     NocTraffic,
@@ -13,37 +19,53 @@ from placesim.targets.tenstorrent.counters import (
 )
 from placesim.targets.tenstorrent.matmul import DRAM_SHARDED, MULTI_CORE, REUSE, Matmul, Program
 from placesim.targets.tenstorrent.rules import Chip, count_fidelity_passes
-from placesim.targets.tenstorrent.storage import TILE, TensorSpec, tile_bytes
+from placesim.targets.tenstorrent.storage import DRAM, TILE, TensorSpec, tile_bytes
 
 _CLASSES = {DRAM_SHARDED: "matmul-dram", MULTI_CORE: "matmul-plain"}
 
 
 @lru_cache(maxsize=16384)
 def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
-    """Return a matmul's counters. The reader fetches the first operand, the writer the second."""
+    """Return a matmul's counters."""
     is_shared, cores = p.kind not in (REUSE, MULTI_CORE), p.grid[0] * p.grid[1]
     passes = mm.batch * mm.m // mm.rows(p.kind, p.fuses_batch)
     if p.kind == REUSE:
         passes = ceil_div(ceil_div(mm.batch * mm.m, p.per_m), cores)
     down, across = ceil_div(p.per_m, p.block_m), ceil_div(p.per_n, p.block_n)
-    depths = ceil_div(mm.k, p.block_k)
-    blocks, results = passes * down * across * depths, passes * p.per_m * p.per_n
-    a_tiles, b_tiles = passes * p.per_m * across * mm.k, passes * p.per_n * down * mm.k
-    reader = _count_operand(mm.a, a_tiles, blocks, is_shared and p.grid[1] > 1)
-    writer = _count_operand(mm.b, b_tiles, blocks, is_shared and p.grid[0] > 1)
+    out_blocks, depths = passes * down * across, ceil_div(mm.k, p.block_k)
+    results, blocks = passes * p.per_m * p.per_n, out_blocks * depths
+    # A lone first operand stays in its buffer while the second's matrices pass by.
+    a_passes = 1 if is_shared and mm.batch > 1 and mm.a.pages == mm.m * mm.k else passes
+    a_tiles, b_tiles = a_passes * p.per_m * across * mm.k, passes * p.per_n * down * mm.k
+    a_receivers, b_receivers = (p.grid[1] - 1, p.grid[0] - 1) if is_shared else (0, 0)
+    if p.kind == DRAM_SHARDED:  # The banks' cores are all over the grid.
+        a_receivers = chip.cores
+    reader = _count_operand(p, mm.a, a_tiles, blocks, a_receivers)
+    writer = _count_operand(p, mm.b, b_tiles, blocks, b_receivers)
     if p.kind == DRAM_SHARDED:  # A block is stored in one piece, and the next is asked for ahead.
         writer = writer._replace(requests=blocks, dram_reads=0)
     if not mm.out.is_local:
-        writer = writer.plus(store(mm.out, results, passes * down * across))
-    a_reads = mm.batch * mm.m * mm.k * (mm.n if p.kind == MULTI_CORE else across)
-    b_reads = passes * down * mm.n * mm.k
-    if not is_shared:
-        b_reads = ceil_div(mm.batch * mm.m, p.block_m) * mm.n * mm.k
+        writer = writer.plus(store(mm.out, results, out_blocks))
+    a_reads = (
+        mm.batch * mm.m * mm.k * (mm.n if p.kind == MULTI_CORE else across) * a_passes / passes
+    )
+    b_reads = mm.n * mm.k * (passes * down if is_shared else ceil_div(mm.batch * mm.m, p.block_m))
     visits = count_traffic(((mm.a, a_reads), (mm.b, b_reads)), [(mm.out, mm.out.pages)])
     if p.kind == DRAM_SHARDED:
         visits["dram_pages"] = 0
+    # The output has one buffer, and whoever writes it out fetches the second operand.
+    drains = not (mm.out.is_local or p.is_minimal or p.kind == MULTI_CORE)
+    if drains:
+        visits["drained_bytes"], visits["dram_written_bytes"] = visits["dram_written_bytes"], 0
+        visits["drained_l1_bytes"] = visits["scattered_bytes"]
+    if is_shared:
+        visits["conflict_bytes"] = _count_conflicts(chip, mm, p, a_reads, b_reads)
     a_tile, b_tile = tile_bytes(mm.a.dtype), tile_bytes(mm.b.dtype)
-    last_bytes = 0 if mm.out.is_local else p.block_m * p.block_n * mm.out.page_bytes
+    a_bytes, b_bytes = p.block_k * p.block_m * a_tile, p.block_k * p.block_n * b_tile
+    fill_bytes: float = max(a_bytes, b_bytes) * (out_blocks if drains else 1)
+    if p.is_minimal:  # Each core of a row or a column hands a block on to the next.
+        fill_bytes += (sqrt(chip.cores) - 1) * (a_bytes + b_bytes)
+    reloads = min(depths - 1, not mm.has_bias) if matmul.accumulates_in_l1(mm, p) else depths - 1
     return TensixCounters(
         2 * mm.batch * mm.m * mm.k * mm.n * TILE**3,
         0,
@@ -54,21 +76,41 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
         cores=cores,
         tile_matmuls=results * mm.k,
         fidelity_passes=count_fidelity_passes(mm.fidelity),
-        unpacked_bytes=results * mm.k * (b_tile if p.block_m <= p.block_n else a_tile),
-        tile_passes=results * (depths + mm.has_bias),
+        # One operand's tile stays in the engine while the other's of the subblock pass by.
+        unpacked_bytes=results * mm.k * (b_tile if p.sub_m <= p.sub_n else a_tile),
+        tile_passes=results * ((1 if p.kind == MULTI_CORE else depths + reloads) + mm.has_bias)
+        + a_tiles * mm.transposes_a,
         vector_passes=results * mm.vector_passes,
         blocks=blocks,
         reader=reader,
         writer=writer,
-        edge_bytes=p.block_k * max(p.block_m * a_tile, p.block_n * b_tile) + last_bytes,
-        restarts=0 if mm.out.is_local or not is_shared else passes * down * across - 1,
+        edge_bytes=fill_bytes,
+        restarts=out_blocks - 1 if drains and is_shared else 0,
         **visits,
     )
 
 
-def _count_operand(tensor: TensorSpec, tiles: int, blocks: int, is_multicast: bool) -> NocTraffic:
-    """Return an operand's traffic. A sender waits for each block until all receivers have room."""
+def _count_operand(
+    p: Program, tensor: TensorSpec, tiles: int, blocks: int, receivers: int
+) -> NocTraffic:
+    """Return the traffic of the core that fetches an operand, and sends it to so many others."""
     moves = IDLE if tensor.is_local else fetch(tensor, tiles, blocks)
-    if not is_multicast:
+    if not receivers:
         return moves
-    return moves.plus(NocTraffic(handshakes=blocks, noc_bytes=tiles * tile_bytes(tensor.dtype)))
+    size_bytes = tiles * tile_bytes(tensor.dtype)
+    if p.is_minimal:
+        return moves.plus(NocTraffic(handshakes=blocks, noc_bytes=size_bytes))
+    sent = NocTraffic(handshakes=blocks, multicast_bytes=size_bytes, hops=blocks * receivers)
+    return moves.plus(sent)
+
+
+def _count_conflicts(chip: Chip, mm: Matmul, p: Program, a_reads: float, b_reads: float) -> float:
+    """Return what DRAM's banks could move while they idle.
+
+    Multicasts keep all cores at one place along K. Where K runs along the rows of an operand, and a
+    row is a whole number of rounds through the banks, two thin blocks then reach only a few banks.
+    """
+    idle = gcd(mm.k, chip.dram_banks) / (2 * p.block_k) - 1
+    operands = (mm.a, a_reads * (not mm.transposes_a)), (mm.b, b_reads * mm.transposes_b)
+    read_bytes = sum(n * each.page_bytes for each, n in operands if each.memory == DRAM)
+    return max(idle, 0) * read_bytes

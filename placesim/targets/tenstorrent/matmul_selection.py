@@ -367,7 +367,7 @@ def _leave_out_unfused(
 
 
 def _leave_out_slow_activation(mm: Matmul, program: Program) -> Matmul:
-    """Leave a smooth function to the cores that hold the output, if they far outnumber the banks."""
+    """Leave a smooth function to the cores that hold the output, if they are many more."""
     is_slow = mm.vector_passes > 1 and mm.out.grid[1] >= 2 * program.grid[1]
     return mm._replace(activation=None, vector_passes=0) if is_slow else mm
 
