@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from placesim.lowering.knobs import KernelConfig
-from placesim.targets.tenstorrent import matmul, matmul_selection
+from placesim.targets.tenstorrent import matmul, matmul_configs, matmul_selection
 from placesim.targets.tenstorrent.knobs import TtnnConfig
 from placesim.targets.tenstorrent.matmul import (
     DRAM_SHARDED,
@@ -57,13 +57,13 @@ def propose_matmuls(
         is_large = whole.per_m > _LOW_BLOCK and whole.per_m * whole.per_n >= _LARGE_SHARE
         if whole.kind != REUSE and is_large:
             yield from (KernelConfig(layout, whole.kind, _LOW_TILING) for layout in layouts)
-    if matmul_selection.can_shard_weights(signature, mm) and mm.n >= chip.dram_banks:
+    if matmul_configs.can_shard_weights(signature, mm) and mm.n >= chip.dram_banks:
         layouts = list(interleaved)
         if may_shard:
-            cores = matmul_selection.choose_output_cores(chip, mm)
+            cores = matmul_configs.choose_output_cores(chip, mm)
             layouts.append(MemoryConfig(L1, WIDTH, (1, cores)))
         usual = largest_divisor(mm.k, min(chip.kernels.in0_cores, chip.cores))
-        for cores in dict.fromkeys((matmul_selection.choose_in0_cores(chip, mm), usual)):
+        for cores in dict.fromkeys((matmul_configs.choose_in0_cores(chip, mm), usual)):
             yield from (
                 KernelConfig(each, DRAM_SHARDED, (("in0_cores", cores),)) for each in layouts
             )
@@ -100,7 +100,5 @@ def _propose_outputs(chip: Chip, mm: Matmul, kind: str) -> Iterator[MemoryConfig
         cores = largest_divisor(mm.batch, chip.cores) * parts
         configs.append(MemoryConfig(L1, matmul.SHARDING_OF[kind], (cores, 1)))
     for config in dict.fromkeys(configs):
-        if matmul_selection.can_hold_shards(
-            chip, mm, kind, mm.out.with_memory_config(config, chip)
-        ):
+        if matmul_configs.can_hold_shards(chip, mm, kind, mm.out.with_memory_config(config, chip)):
             yield config
