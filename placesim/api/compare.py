@@ -126,14 +126,15 @@ def _simulate_row(row: Row, scenario: Scenario, plan: bool) -> tuple[Row, Result
         if _sort_key(result) < _sort_key(before):
             changed = sum(op.verdict == "changed" for op in tiling.ops)
             after, how = result, f"layouts and tilings of {pluralise(changed, 'op')}"
-    run, limit = after.run, name_failed_limit(after)
+    run = after.run
     return replace(
         row,
-        unranked=bar or (f"it does not fit, because of {limit}" if limit else None),
+        unranked=bar or ("it does not fit" if after.fits is False else None),
         precision=options.precision_of(run.graph),
         batch=batch_of(default.sized),
         dispatch=options.dispatch_of(run.graph, run.placement.usable),
         fits=after.fits,
+        limit=name_failed_limit(after),
         complete=after.complete,
         uncounted=after.uncounted,
         fallback_pct=after.fallback_pct,
@@ -220,7 +221,8 @@ def _overlap(one: Row, other: Row) -> bool:
 def _word_verdict(rows: Sequence[Row]) -> str:
     ranked = sorted((row for row in rows if row.rank), key=lambda row: row.rank or 0)
     if not ranked:
-        return "No row can be ranked."
+        failed = (f" {row.name} fails on {row.limit}." for row in rows if row.limit)
+        return "No row can be ranked." + next(failed, "")
     best, time = ranked[0], format_ms(ranked[0].planned_ms or 0.0)
     if len(ranked) == 1:
         others = ", and no other row can be ranked" if len(rows) > 1 else ""

@@ -65,7 +65,9 @@ def _format_setup(row: Row) -> tuple[Cell, ...]:
 
 
 def _explain_unranked(rows: list[Row]) -> Iterator[str]:
-    return (f"{row.name} is not ranked, as {row.unranked}." for row in rows if row.unranked)
+    for row in (each for each in rows if each.unranked):
+        limit = f" It fails on {row.limit}." if row.limit else ""
+        yield f"{row.name} is not ranked, as {row.unranked}.{limit}"
 
 
 def _render_diff(diff: Diff) -> RenderableType:

@@ -26,6 +26,8 @@ class Row:
     batch: int | None = None
     dispatch: str | None = None
     fits: bool | None = None
+    limit: str | None = None
+    """What stops it, if it does not fit."""
     complete: bool | None = None
     """Whether all work was counted. If not, its times are lower bounds."""
     uncounted: tuple[Uncounted, ...] = ()
