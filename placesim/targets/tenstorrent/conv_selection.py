@@ -105,6 +105,8 @@ def _settle_config(
     tiling = {"cores": config.size("cores")}
     if plan.slices > 1:
         tiling[f"{plan.axis}_slices"] = plan.slices
+    elif any(key.endswith("slices") for key, _ in config.tiling):
+        tiling["slices"] = 1
     if isinstance(kernel, Conv):
         options, fidelity = kernel.options, kernel.fidelity
         tiling |= {
