@@ -171,7 +171,10 @@ class TilingSpace:
         return self._settings[option.sequence]
 
     def _find_movable(self) -> Iterator[bool]:
-        last, returned = self.last_reads, self.lowering.graph.use_def.returned
+        last, returned = self.last_reads, set(self.lowering.graph.use_def.returned)
+        for node in reversed(self.lowering.nodes):
+            if node.group.is_view and not returned.isdisjoint(node.writes):
+                returned.update(node.reads)
         for at, node in enumerate(self.lowering.nodes):
             stays = (0 if name in returned else last.get(name, 0) - at for name in node.writes)
             yield all(0 < stay <= _LONGEST_STAY for stay in stays)

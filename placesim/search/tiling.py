@@ -17,6 +17,8 @@ BEAM_WIDTH = 12
 _ROUNDS = 5
 _TIGHTER = 0.85
 _OVERFLOW_MS = 1e9
+# The part of `least_ms` that each op of a chain must save.
+_CHAINED_SHARE = 0.1
 # Scores are whole numbers, so that equal beams compare equal whatever came before them.
 _TICKS_PER_MS = 10**9
 
@@ -49,7 +51,7 @@ class Threshold(NamedTuple):
     spares_chains: bool = False
     """Whether `tie` holds only for an op that changes alone. The ops of a chain gain together."""
     most_lag: float = inf
-    """How far behind a plan may be, as a part of the next node's time, to get all of its options."""
+    """How far behind a plan may be, as a part of the next node's time, to get all its options."""
 
     def score_ms(self, option: Option, repeats: int = 1) -> float:
         """Return an option's time, plus what it must save to replace the default."""
@@ -59,7 +61,8 @@ class Threshold(NamedTuple):
 
     def waive_tie(self) -> "Threshold":
         """Return the threshold of an option that is known to be no tie."""
-        return self._replace(tie=0.0) if self.spares_chains else self
+        least_ms = _CHAINED_SHARE * self.least_ms
+        return self._replace(tie=0.0, least_ms=least_ms) if self.spares_chains else self
 
 
 class _Wiring(NamedTuple):

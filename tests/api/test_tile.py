@@ -204,3 +204,55 @@ def test_the_default_has_a_basis_of_its_own():
     graph = placesim.load(ROOT / "tests/released/plan-v1-traced.json")
     result = placesim.tile(graph, "tt-n150", pins={"matmul": "cores:1 mcast_in0"})
     assert (result.default_basis, result.basis) == ("measured", "fitted")
+
+
+def test_the_tuned_graph_is_searched_and_its_rewrites_are_told(cli, tmp_path):
+    net = Net(8, 64, 32, 32)
+    net.conv(net.op("relu", net.op("add", net.conv(net.x, 64), net.x, name="sum")), 64)
+    graph, result = net.graph(), placesim.tile(net.graph(), "tt-n150")
+    assert result.default_ms == placesim.simulate(graph, "tt-n150").latency_ms
+    assert (result.settings, result.plan.settings.overrides) == ({"rules.lowering": "tuned"},) * 2
+    assert [(each.change, each.count) for each in result.rewrites] == [("Fuse relu into add", 1)]
+    [fused] = [op for op in result.ops if op.rewritten]
+    assert (fused.name, fused.saved_ms) == ("sum", result.rewrites_saved_ms)
+    assert (fused.default.kernels[-2:], fused.chosen.kernels[-1]) == (("binary", "unary"), "binary")
+    placesim.save(graph, path := tmp_path / "net.json")
+    assert "x1  Fuse relu into add" in cli("tile", path, "--hw", "tt-n150")[1]
+
+
+@pytest.mark.parametrize("lowering", ["tt-mlir", "plain"])
+def test_the_users_own_lowering_is_searched_as_it_is(lowering):
+    graph, overrides = placesim.load("zoo:bert", dims={"layers": 1}), {"rules.lowering": lowering}
+    result = placesim.tile(graph, "tt-n150", overrides=overrides)
+    assert (result.settings, result.rewrites, result.rewrites_saved_ms) == ({}, (), 0)
+    assert placesim.simulate(result.plan).latency_ms == result.latency_ms < result.default_ms
+    assert sum(op.chosen.duration_ms for op in result.ops) == pytest.approx(result.latency_ms)
+
+
+def test_a_chain_gains_together_though_no_op_beats_the_tie():
+    prices = [[[100, 95, 200]] * 3, [[100, 200, 200], [90, 200, 200], [200] * 3]]
+    plans = (
+        search.find_best_plan(Chain(prices), search.Threshold(tie=0.25, spares_chains=each))
+        for each in (False, True)
+    )
+    assert [[step.option.time_ms for step in plan] for plan in plans] == [[100, 100], [95, 90]]
+
+
+def test_a_whole_transformer_layer_stays_sharded():
+    # As in tt-metal's models/demos/metal_BERT_large_11, at batch 8 in its sharded config.
+    graph = placesim.load("zoo:bert-large", dims={"batch": 8, "seq": 384, "layers": 3})
+    low = {"weights": "bfp8_b", "activations": "bfp8_b", "fidelity": "LoFi"}
+    result = placesim.tile(graph, "tt-n150", overrides=low)
+    layer = [op for op in result.ops if ".layer.1." in op.name and op.chosen.kernels]
+    assert len(layer) >= 8
+    assert all("_sharded:" in op.chosen.choice for op in layer)
+    replay = placesim.simulate(result.plan)
+    assert (replay.latency_ms, replay.fits) == (result.latency_ms, True)
+
+
+def test_a_trace_keeps_to_its_cores_and_fits(data):
+    result = placesim.tile(
+        placesim.load(data / "data/tenstorrent/traces/bh20_oft.csv.gz"), "tt-p150"
+    )
+    ways = [way for op in result.ops for way in (op.chosen, op.default)]
+    assert (max(way.cores or 0 for way in ways), {way.fits for way in ways}) == (20, {True})

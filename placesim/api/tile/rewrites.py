@@ -39,7 +39,8 @@ def list_code_changes(before: Lowering, after: Lowering) -> Iterator[CodeChange]
         _count_patterns, (before.graph, after.graph)
     )
     for name, count in ((tuned_fused - fused) + (spelt_out - tuned_spelt_out)).items():
-        yield CodeChange(name, count, after.target.code_changes.get(name, name))
+        if change := after.target.code_changes.get(name):  # Others only tidy up after these.
+            yield CodeChange(name, count, change)
     for (head, tail), count in (_count_fusions(after) - _count_fusions(before)).items():
         yield CodeChange(f"{head}+{tail}", count, f"Fuse {tail} into {head}")
 

@@ -189,9 +189,10 @@ def _runs_as_asked(outcome: _Outcome) -> bool:
     """Return whether the op's own kernel writes the layout, and a matmul keeps all of its share."""
     sequence, config = outcome.sequence, outcome.config
     program, main = sequence.program_config, sequence.main
-    is_matmul = config.program and isinstance(program, Program)
-    if is_matmul and (program.block_m, program.block_n) != (program.per_m, program.per_n):
-        return False
+    if config.program and isinstance(program, Program):
+        is_whole = (program.block_m, program.block_n) == (program.per_m, program.per_n)
+        if not is_whole:
+            return False
     if not (main and main.writes and config.layout and config.layout.grid):
         return True
     return sequence.slots[main.writes[0]].sharding == config.layout.sharding
