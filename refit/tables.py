@@ -1,6 +1,6 @@
 """Regenerate the tables of docs/accuracy.md, each between its two marks.
 
-Usage: python -m refit.tables
+Usage: python -m refit.tables [cpu] [apple] [tenstorrent] [ascend]
 """
 
 import re
@@ -8,7 +8,15 @@ from collections.abc import Iterable, Sequence
 
 from placesim import files
 from placesim.formatting import format_ratio
-from refit import ROOT, ascend_accuracy, experiments, markdown, run, tenstorrent_accuracy
+from refit import (
+    FAMILIES,
+    ROOT,
+    ascend_accuracy,
+    experiments,
+    markdown,
+    run_for_families,
+    tenstorrent_accuracy,
+)
 from refit.experiments import Prediction
 
 PAGE = ROOT / "docs" / "accuracy.md"
@@ -64,10 +72,16 @@ def tables() -> dict[str, str]:
     }
 
 
-def page() -> str:
-    """Return the page with its tables renewed."""
-    new = tables() | tenstorrent_accuracy.tables() | ascend_accuracy.tables()
-    return _MARKED.sub(lambda mark: mark[1] + new[mark[2]] + mark[3], PAGE.read_text())
+def page(families: Sequence[str] = FAMILIES) -> str:
+    """Return the page with some families' tables renewed. The CPU's and Apple's go together."""
+    makers = {"tenstorrent": tenstorrent_accuracy.tables, "ascend": ascend_accuracy.tables}
+    new: dict[str, str] = {}
+    for make in dict.fromkeys(makers.get(family, tables) for family in families):
+        new |= make()
+    return _MARKED.sub(
+        lambda mark: mark[1] + new[mark[2]] + mark[3] if mark[2] in new else mark[0],
+        PAGE.read_text(),
+    )
 
 
 def _ops(pairs: Iterable[Prediction]) -> list[Prediction]:
@@ -87,4 +101,4 @@ def _by_size(pairs: Iterable[Prediction]) -> dict[str, Prediction]:
 
 
 if __name__ == "__main__":
-    run(lambda: files.write_text(PAGE, page()))
+    run_for_families(lambda families: files.write_text(PAGE, page(families)))

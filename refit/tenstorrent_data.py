@@ -10,6 +10,7 @@ from math import prod
 from placesim import frontends
 from placesim.frontends.mlir.dialect import Node
 from placesim.frontends.traces import Row, Trace
+from placesim.integers import round_up
 from placesim.ir import Attribute, ConvDims, Dims, Layout, MatmulDims, Op, Tensor
 from placesim.targets.tenstorrent.rules import count_fidelity_passes
 from refit import DATA
@@ -22,7 +23,8 @@ MODELS = {
         "ops_perf_results_2025_09_18_11_39_20",
     ),
     "CLIP": ("bh_64_clip_encoder_1",),
-    "DeepSeek-V3": ("bh_8xp150_deepseek_v3_d_p",),
+    "DeepSeek": ("bh_8xp150_deepseek_v3_d_p",),
+    "Pairformer": ("pairformer_n320", "pairformer_n512", "pairformer_n512_rowblocked"),
     "SegFormer": ("segformer_encoder_2025_02_16",),
     "MNIST": ("forge_fe_device_perf",),
 }
@@ -44,21 +46,40 @@ _SWEEPS = (
 # A sweep has thousands of rows of one kernel, and must not outvote the models.
 _ROWS_OF_A_SWEEP = 40
 _DTYPES = {"bfloat16": "bf16", "bfloat8_b": "bfp8_b", "bfloat4_b": "bfp4_b"}
+# The report's tuned configs, by a core's M, K and N: into how many blocks they cut its part of K,
+# and each side of its output (tt-metal's tests/ttnn/unit_tests/benchmarks/test_benchmark.py).
+_HALVED = dict.fromkeys([(384, 384, 384), (384, 384, 512)], (2, 1))
+_LARGE = {(512,) * 3: (1, 2), (1024,) * 3: (2, 4), (2048,) * 3: (4, 8)}
+_GEMM_BLOCKS: dict[str, dict[tuple[int, ...], tuple[int, int]]] = {
+    "bf16": {
+        **_HALVED,
+        **_LARGE,
+        (256, 384, 384): (2, 1),
+        (384,) * 3: (4, 1),
+        (384, 512, 512): (2, 1),
+    },
+    "bfp8_b": {**_HALVED, **_LARGE},
+    "bfp4_b": {
+        (384, 512, 512): (2, 1),
+        (512,) * 3: (2, 1),
+        (1024,) * 3: (2, 2),
+        (2048,) * 3: (4, 4),
+    },
+}
 _BOARDS = {"n150": ("wormhole", 1.0), "p150": ("blackhole", 1.35)}
 
 Cells = Mapping[str, str]
 
 
-@cache
 def trace(name: str) -> tuple[Row, ...]:
     """Return the rows of a model's trace."""
-    return _read_rows(f"traces/{name}.csv.gz")
+    return read_trace(f"traces/{name}.csv.gz").rows
 
 
 @cache
 def benchmarks() -> dict[str, list[Row]]:
     """Return the rows of each sweep and microbenchmark, by its file."""
-    found = {f"sweeps/{name}": _thin_out(_read_rows(f"sweeps/{name}")) for name in _SWEEPS}
+    found = {f"sweeps/{name}": _thin_out(read_trace(f"sweeps/{name}").rows) for name in _SWEEPS}
     found["micro/conv2d_ci_targets.csv"] = list(_read_convs())
     found[GEMM] = list(map(gemm, table(GEMM)))
     for path in DRAM_SHARDED:
@@ -81,8 +102,11 @@ def gemm(cells: Cells) -> Row:
     )
     place = ("l1", "block_sharded", (y, x)) if cells["in0_sharded"] == "True" else ("dram",)
     attrs: dict[str, Attribute] = {"math_fidelity": fidelity, "core_count": x * y}
+    attrs |= {"fp32_dest_acc_en": False, "packer_l1_acc": True}
     if cells["config"] == "tuned":
-        attrs |= {"program": "mcast_2d", "core_grid": (x, y)}
+        depths, sides = _GEMM_BLOCKS[dtype].get((m // y, k // x, n // x), (1, 1))
+        attrs |= {"program": "mcast_2d", "core_grid": (x, y), "in0_block_w": k // x // 32 // depths}
+        attrs |= {"out_block_h": m // y // 32 // sides, "out_block_w": n // x // 32 // sides}
     operands = (
         _make_tensor((m, k), dtype, *place),
         _make_tensor((k, n), dtype),
@@ -134,10 +158,12 @@ def reported_matmuls(issue: str) -> Iterator[Row]:
             yield Row(0, cells["choice"], float(cells["time_us"]) / 1e3, op, chip="blackhole")
 
 
-def _read_rows(path: str) -> tuple[Row, ...]:
+@cache
+def read_trace(path: str) -> Trace:
+    """Read a file in Tracy's columns."""
     found = frontends.read_timed(FOLDER / path, {}, None)
     assert isinstance(found, Trace)
-    return found.rows
+    return found
 
 
 def _read_convs() -> Iterator[Row]:
@@ -155,14 +181,17 @@ def _read_convs() -> Iterator[Row]:
         )
         place = "l1", cells["shard_layout"].lower()
         operands = (
-            _make_tensor((prod(size), given), "bf16", *place),
+            _make_tensor((prod(size), round_up(given, 32)), "bf16", *place),
             _make_tensor((prod(kernel) * given, made), _DTYPES[cells["weights_dtype"]]),
+            _make_tensor((1, made), _DTYPES[cells["weights_dtype"]]),
             _make_tensor((prod(out), made), _DTYPES[cells["output_dtype"]], *place),
         )
         attrs: dict[str, Attribute] = {
             "math_fidelity": cells["math_fidelity"],
-            "enable_act_double_buffer": cells["enable_act_double_buffer"] == "True",
+            "fp32_dest_acc_en": cells["fp32_accum"] == "True",
+            "strides": (n["stride_h"], n["stride_w"]),
         }
+        attrs |= {key: cell == "True" for key, cell in cells.items() if key.startswith("enable_")}
         op = _make_kernel("conv", operands, attrs, dims)
         for chip, column in (("wormhole", "wormhole_us"), ("blackhole", "blackhole_p150_us")):
             yield Row(0, cells["test_name"], n[column] / 1e3, op, chip=chip)

@@ -103,15 +103,19 @@ def model_interval(
     """Return a whole model's interval as factors, from each kernel's device, cost and count.
 
     The kernels' errors are taken to move together, and models may vary more than single ops do.
+    Where many models were timed, their misses stand in for those of the measured kernels.
     """
     fits = {device: profile.fitted(device) for device in profile.devices}
     of_models = {
         k: (it.low, it.high) for k, fit in fits.items() if fit and (it := fit.model_interval)
     }
+    settled = {k for k, fit in fits.items() if fit and fit.model_interval_is_whole}
     low = high = total = 0.0
-    for device, (duration_ms, _, own_low, own_high, _, _), count in kernels:
+    for device, (duration_ms, _, own_low, own_high, _, doubt), count in kernels:
         weight = duration_ms * count or 1e-30
         whole_low, whole_high = of_models.get(device) or (own_low, own_high)
+        if device in settled and not doubt:
+            own_low, own_high = whole_low, whole_high
         low += weight * (own_low if own_low < whole_low else whole_low)
         high += weight * (own_high if own_high > whole_high else whole_high)
         total += weight

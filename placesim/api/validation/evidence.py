@@ -100,7 +100,9 @@ class Evidence:
                     samples.append(self._sample_model(file, rows[-1], _load_model(row, folder)))
             except PlacesimError as error:
                 faults.append((row.number, str(error)))
-        samples += sampling.sample_ops(self.target, rows)
+        samples += sampling.sample_ops(
+            self.target, rows, trace.run.recording if trace.run else None
+        )
         too_fast = dict(self._find_too_fast(samples))
         samples = [each for each in samples if each.row not in too_fast]
         faults += too_fast.items()

@@ -8,7 +8,7 @@ from placesim import files
 from placesim.config.setup import set_up
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
-from placesim.passes.precision import Precision
+from placesim.passes.precision import is_precision_key
 from placesim.results.validation import FitReport, Validation
 from placesim.targets import target_of
 
@@ -69,7 +69,7 @@ def fit(
     evidence = Evidence.for_setup(setup, strict=not skip_bad_rows, for_fit=True)
     evidence.read(traces, total_ms, graph, dims)
     # A precision describes the model that was timed, and must not become the profile's default.
-    figures = {key: value for key, value in setup.overrides.items() if key not in Precision._fields}
+    figures = {key: value for key, value in setup.overrides.items() if not is_precision_key(key)}
     evidence.target = set_up(hw, figures, None).target
     return refining.refine(evidence, output)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from placesim.config.request import Request
 from placesim.config.setup import Setup
 from placesim.cost.fitting.samples import WHOLE_MODEL, Part, Sample
-from placesim.cost.timing import cost_kernels
+from placesim.cost.timing import Timing, cost_kernels
 from placesim.errors import PlacesimError
 from placesim.frontends.traces import Row
 from placesim.ir import Choice, Graph, Op, Recording
@@ -17,7 +17,7 @@ from placesim.lowering.driver import lower
 from placesim.lowering.target import Target
 from placesim.on_demand import evolve
 from placesim.passes.precision import Precision
-from placesim.pipeline import Pipeline
+from placesim.pipeline import Pipeline, Run
 
 _Work = tuple[str, KernelCounters]
 """A kernel's device and counters."""
@@ -27,8 +27,13 @@ _CALL_MS = 0.01
 _COPY_BYTES_PER_MS = 1e7
 
 
-def sample_ops(target: Target, rows: Sequence[Row]) -> Iterator[Sample]:
-    """Yield a sample for each row that times one op. It runs as timed, with no conversion."""
+def sample_ops(
+    target: Target, rows: Sequence[Row], recording: Recording | None = None
+) -> Iterator[Sample]:
+    """Yield a sample for each row that times one op. It runs as timed, with no conversion.
+
+    `recording` says how the chip was set up, if the trace does.
+    """
     timed = [(row, row.subject) for row in rows if isinstance(row.subject, Op)]
     choices = {
         op.name: replace(
@@ -37,7 +42,7 @@ def sample_ops(target: Target, rows: Sequence[Row]) -> Iterator[Sample]:
         for row, op in timed
     }
     kernels: dict[str, list[_Work]] = defaultdict(list)
-    for graph in _make_graphs(target, timed):
+    for graph in _make_graphs(timed, recording or Recording(family=target.profile.family)):
         for kernel in lower(target, graph, choices).kernels:
             if kernel.ops:
                 kernels[kernel.ops[0]].append((kernel.device, kernel.counters))
@@ -62,15 +67,25 @@ def sample_model(target: Target, row: Row, graph: Graph, setup: Setup | None = N
     # The row says how the model ran, so no settings are taken from a saved plan.
     request = Request(evolve(graph, settings=None), setup.hw, policy=row.device)
     placement, compiled = Pipeline().compile(request.graph, setup, request)
-    program = compiled.program
-    timing = cost_kernels(setup.cost_model, program)
-    tasks, schedule = timing.problem.tasks, timing.schedule
+    timing = cost_kernels(setup.cost_model, compiled.program)
+    return _sample_timing(target, row, timing, placement.target)
+
+
+def sample_run(run: Run, row: Row) -> Sample:
+    """Return the sample of a whole model, with the kernels that a simulation gave it."""
+    assert run.setup
+    return _sample_timing(run.setup.target, row, run.modelled, run.placement.target)
+
+
+def _sample_timing(target: Target, row: Row, timing: Timing, asked: str | None) -> Sample:
+    tasks, schedule, program = timing.problem.tasks, timing.schedule, timing.program
     counted = schedule.critical_path if timing.problem.concurrent else range(len(tasks))
+    counted = [at for at in counted for _ in range(program.counts[at])]
     fixed_ms = schedule.latency_ms - sum(tasks[at].duration_ms for at in counted)
     kernels = (program.kernels[at] for at in counted)
     parts = _count_parts(target, [(kernel.device, kernel.counters) for kernel in kernels])
     used = [part.device for part in parts]
-    device = placement.target if placement.target in used else used[0]
+    device = asked if asked and asked in used else used[0]
     return _make_sample(target, row, device, WHOLE_MODEL, parts, max(fixed_ms, 0.0))
 
 
@@ -82,9 +97,8 @@ def _choose_device(target: Target, op: Op) -> str:
     return next(each for each in target.usable_devices(None) if not target.unsupported(op, each))
 
 
-def _make_graphs(target: Target, timed: Sequence[tuple[Row, Op]]) -> Iterator[Graph]:
+def _make_graphs(timed: Sequence[tuple[Row, Op]], recording: Recording) -> Iterator[Graph]:
     """Yield a table of the ops timed inside a model, and a model for each that a host called."""
-    recording = Recording(family=target.profile.family)
     if inner := tuple(op for row, op in timed if not row.host):
         yield Graph("trace", inner, structure="bag", recording=recording)
     for op in (op for row, op in timed if row.host):

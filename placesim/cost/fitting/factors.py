@@ -93,7 +93,10 @@ class FittedCorrections:
                 entry = _extend_range(entry, seen[name].parts, rows, interval)
             entries[name] = entry
         floor = self.floors[chip.profile.name, device]
-        return FittedDevice(classes=entries, model_interval=whole, floor=floor)
+        is_whole = bool(whole) and (chip.has_many_models or before.model_interval_is_whole)
+        return FittedDevice(
+            classes=entries, model_interval=whole, model_interval_is_whole=is_whole, floor=floor
+        )
 
     def _fit_factors(self, chip: Chip, device: str, name: str) -> dict[str, float]:
         old = kernel_time.find_nearest_class(chip.profile.fitted(device), name)

@@ -29,9 +29,11 @@ class Outcome:
     cases: list[Case]
     chip_cases: list[Case]
     """The held-out cases with each chip left out in turn, if there are several."""
+    without: dict[tuple[str, str], Profile]
+    """By workload and chip, the profile that predicted that workload, if workloads were left out."""
 
 
-def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
+def fit(chips: Chips, timings: Iterable[Sample], most_folds: int = MOST_FOLDS) -> Outcome:
     """Fit the chips' profiles to the timings."""
     samples = distinct(timings)
     chip_cases = []
@@ -41,47 +43,54 @@ def fit(chips: Chips, timings: Iterable[Sample]) -> Outcome:
         )
     borrowed = Residuals(chip_cases)
     left_out: str | None = "workloads"
-    folds, widening = folds_by(samples, lambda each: each.workload, MOST_FOLDS), 1.0
+    folds, widening = folds_by(samples, lambda each: each.workload, most_folds), 1.0
     if len(set(folds)) == 1:
         left_out = "shapes" if len(samples) > 1 else None
         folds, widening = folds_by(samples, _kind_and_size, MOST_FOLDS), _WITHIN_ONE_WORKLOAD
-    cases = cross_validate(chips, samples, folds, widening, borrowed) if left_out else []
+    unseen = _fit_folds(chips, samples, folds, widening, borrowed) if left_out else []
+    cases = [(sample, predict(profile, sample)) for sample, profile in unseen]
+    without = {(each.workload, each.chip): it for each, it in unseen if left_out == "workloads"}
     fitted, own = FittedCorrections(chips, samples), Residuals(cases, widening)
     profiles = {
         name: _add_errors(fitted.profile(name, own, borrowed), left_out, cases, chip_cases)
         for name in chips
     }
-    return Outcome(profiles, samples, left_out, cases, chip_cases)
+    return Outcome(profiles, samples, left_out, cases, chip_cases, without)
 
 
 def cross_validate(
+    chips: Chips, samples: Sequence[Sample], folds: Sequence[Hashable]
+) -> list[Case]:
+    """Predict each sample by a fit of the other folds, with an interval from their residuals."""
+    return [(each, predict(profile, each)) for each, profile in _fit_folds(chips, samples, folds)]
+
+
+def _fit_folds(
     chips: Chips,
     samples: Sequence[Sample],
     folds: Sequence[Hashable],
     widening: float = 1.0,
     borrowed: Residuals | None = None,
-) -> list[Case]:
-    """Predict each sample by a fit of the other folds, with an interval from their residuals."""
+) -> list[tuple[Sample, Profile]]:
+    """Return each scored sample with a profile whose factors and intervals are from other folds."""
     pairs = list(zip(samples, folds, strict=True))
+    scored = [(sample, fold) for sample, fold in pairs if sample.is_scored]
     fits = {
         fold: FittedCorrections(chips, [sample for sample, other in pairs if other != fold])
-        for fold in dict.fromkeys(folds)
+        for fold in dict.fromkeys(fold for _, fold in scored)
     }
 
-    scored = [(sample, fold) for sample, fold in pairs if sample.is_scored]
-
-    def predict_all(residuals_of: Callable[[Hashable], Residuals]) -> list[Case]:
+    def build(residuals_of: Callable[[Hashable], Residuals]) -> list[tuple[Sample, Profile]]:
         residuals = {fold: residuals_of(fold) for fold in fits}
         profiles = {
             (fold, chip): fits[fold].profile(chip, residuals[fold], borrowed or residuals[fold])
             for fold, chip in {(fold, sample.chip) for sample, fold in scored}
         }
-        return [(sample, predict(profiles[fold, sample.chip], sample)) for sample, fold in scored]
+        return [(sample, profiles[fold, sample.chip]) for sample, fold in scored]
 
-    bare = list(zip(predict_all(lambda _: Residuals()), (fold for _, fold in scored), strict=True))
-    return predict_all(
-        lambda fold: Residuals((case for case, its in bare if its != fold), widening)
-    )
+    cases = ((each, predict(profile, each)) for each, profile in build(lambda _: Residuals()))
+    bare = list(zip(cases, (fold for _, fold in scored), strict=True))
+    return build(lambda fold: Residuals((case for case, its in bare if its != fold), widening))
 
 
 def median_error(cases: Iterable[Case]) -> float:

@@ -27,6 +27,8 @@ class Chip:
 
     Each maps to whether the profile cites its rate.
     """
+    has_many_models: bool = False
+    """Enough unrelated models are timed for their misses alone to give a model's interval."""
 
     @property
     def scopes(self) -> tuple[str, ...]:

@@ -23,6 +23,8 @@ _LARGEST_LOG = 25.0
 _MOST_STEPS = 80
 _STEP_SIZES = tuple(0.5**halvings for halvings in range(12))
 _SETTLED = 1e-6
+# With more whole models than this, a dense Hessian is the cheaper way.
+_MOST_WIDE_ROWS = 200
 
 Array = Any
 Floors = Mapping[tuple[str, str], float]
@@ -87,6 +89,8 @@ class _Problem:
         )
         self.sample_of_part = np.array([at for at, *_ in parts])
         self.sample_of_entry = self.sample_of_part[self.lane // self.width]
+        is_model = np.array([each.is_model for each in samples])
+        self.is_wide = is_model & (is_model.sum() <= _MOST_WIDE_ROWS)
         self.fixed_ms = np.array([each.fixed_ms for each in samples])
         self.measured_ms = np.array([each.measured_ms for each in samples])
         self.spreads: dict[Correction, float] = {}
@@ -105,12 +109,22 @@ class _Problem:
         residuals, entries = self._compute_residuals(x)
         shape = len(residuals), self.design.shape[0]
         jacobian = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
-        weighted = (sparse.diags(1 / np.sqrt(1 + residuals**2)) @ jacobian).T
+        weights = 1 / np.sqrt(1 + residuals**2)
         prior_weights = np.where(self.is_heavy, 1 / (1 + x**2 / _FREEDOM), 1.0)
-        hessian = self.design.T @ (weighted @ jacobian) @ self.design + sparse.diags(prior_weights)
-        gradient = self.design.T @ (weighted @ residuals) + prior_weights * x
+        gradient = self.design.T @ (jacobian.T @ (weights * residuals)) + prior_weights * x
+        narrow = jacobian[~self.is_wide]
+        curvature = narrow.T @ sparse.diags(weights[~self.is_wide]) @ narrow
+        hessian = self.design.T @ curvature @ self.design + sparse.diags(prior_weights)
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.0}
-        return -splu(hessian.tocsc(), **options, options={"SymmetricMode": True}).solve(gradient)
+        solve = splu(hessian.tocsc(), **options, options={"SymmetricMode": True}).solve
+        step = solve(gradient)
+        if self.is_wide.any():
+            # A whole model ties most corrections together, so Woodbury's identity adds its row.
+            wide = (jacobian[self.is_wide] @ self.design).toarray()
+            solved = solve(wide.T)
+            coupling = np.diag(1 / weights[self.is_wide]) + wide @ solved
+            step -= solved @ np.linalg.solve(coupling, wide @ step)
+        return -step
 
     def _build_design(self, chips: Chips, cells: Sequence[_Cell]) -> Array:
         levels = priors.find_open_levels((device, cost_class) for _, device, cost_class, _ in cells)

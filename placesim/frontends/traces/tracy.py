@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import isqrt, prod
 from statistics import median
 
 from placesim.errors import PlacesimError, unknown_name
@@ -37,6 +37,7 @@ from placesim.ir import (
     Tensor,
 )
 from placesim.ir.operators import KIND_OF, vocabulary
+from placesim.names import by_name
 
 Cells = Mapping[str, str]
 
@@ -60,6 +61,8 @@ _LONGEST_MS = 60_000
 _CLOCKS_GHZ = {"wormhole": (0.97, 1.03), "blackhole": (1.1, 1.4)}
 _MOST_PASSES = 16
 _LEAST_PASS = 8
+_KERNELS_AT_THE_LIMIT = 3
+_MOST_CORES, _WORMHOLE_COLUMNS = 4096, 8
 
 _OPERATOR_OF = tenstorrent.OPERATOR_OF | vocabulary(
     {
@@ -104,6 +107,12 @@ _PARTS = {
     "reduce_scatter": "reduce_scatter",
     "reduce": "reduce_sum",
 }
+_OPERANDS = by_name(
+    {
+        "binary binary_ng": 2,
+        "copy interleaved_to_sharded move reshard sharded_to_interleaved unary unary_ng": 1,
+    }
+)
 _DTYPES = {
     "BFLOAT16": "bf16",
     "BFLOAT8_B": "bfp8_b",
@@ -117,13 +126,23 @@ _SIZE = re.compile(r"(?:\d{1,12}\[)?(\d{1,12})(?:\]|[.,]0*)?")
 _SETTING = re.compile(
     r"\b(in0_block_w|K_block_size|out_block_[hw]|per_core_[MN]|fp32_dest_acc_en|act_block_._ntiles"
     r"|enable_\w{1,9}_double_buffer|num_groups|groups|batch_size|output_channels|transpose_a"
-    r"|is_causal|ring_size|nnz|sliding_window_size)(?:=|': ')(\d{1,9}|true|false)\b"
+    r"|is_causal|ring_size|nnz|sliding_window_size|[qk]_chunk_size|max_cores_per_head_batch|num_links"
+    r"|enable_split_reader|enable_activation_reuse|full_inner_dim|packer_l1_acc|num_cores_c_in"
+    r"|transpose_mcast|fuse_batch|out_subblock_[hw]|[MN]_block_size|math_approx_mode|transpose_b"
+    r"|inplace"
+    r")(?:=|': ')(\d{1,9}|true|false)\b"
 )
 _RENAMED = {"k_block_size": "in0_block_w", "output_channels": "out_channels"}
 _PAIR = re.compile(r"\b(input|window|stride|dilation|pad)_hw=\((\d{1,9})[;,] ?(\d{1,9})\)")
 _PAIRS = {"window": "kernel_size", "pad": "padding"}
 _PADDING = re.compile(r"\bpadding=\(\((\d{1,9}). (\d{1,9})\). \((\d{1,9}). (\d{1,9})\)")
-_GRID = re.compile(r"(?:storage_grid_size=|user_core_coord': ')\(x=(\d{1,3})[;,] ?y=(\d{1,3})\)")
+# A core is written (x=12;y=9), or in newer files 12-9.
+_CORE = r"(?:\(x=)?(\d{1,3})(?:[;,] ?y=|-)(\d{1,3})\b"
+_GRID = re.compile(rf"(?:storage_grid_size=|user_core_coord': '){_CORE}")
+_LAST_WORKER = re.compile(rf"worker_grid': '{{\[(?:\(x=0[;,] ?y=0\)|0-0) - {_CORE}")
+_TOPOLOGY = re.compile(r"Topology::(\w{1,20})")
+_PERMUTATION = re.compile(r"'dims': '[^'\d]{0,16}((?:\d[;,] ?){1,7}\d)[]}]")
+_SWAPS = {"WH": (0, 1, 3, 2), "HC": (0, 2, 1, 3), "CN": (1, 0, 2, 3)}
 _SHARD = re.compile(r"[;,] ?shape=[{\[](\d{1,9})[;,] ?(\d{1,9})[}\]]")
 _FUNCTION = re.compile(r"(?:Unary|Binary)OpType::(\w+)")
 _MOST_TENSORS = 64
@@ -137,7 +156,8 @@ def read(source: Source) -> Trace:
     others = Counter(kind for _, _, kind in records if kind in _HOST_TYPES)
     if not kernels:
         raise PlacesimError("no row is a kernel on the device, of OP TYPE tt_dnn_device")
-    chip = _identify_architecture([cells for _, cells in kernels])
+    timed = [cells for _, cells in kernels]
+    chip = _identify_architecture(timed)
     rows, bad, untimed = list[Row](), list[Fault](), list[Fault]()
     runs: dict[str, list[Op]] = defaultdict(list)
     devices = {
@@ -147,7 +167,7 @@ def read(source: Source) -> Trace:
         try:
             if cells.get("OP TYPE", "tt_dnn_device").lower() != "tt_dnn_device":
                 raise PlacesimError(f"its OP TYPE '{cells['OP TYPE']}' is not one of Tracy's")
-            op, time_ms = _build_op(number, cells), _parse_time_ms(cells)
+            op, time_ms = build_op(number, cells), _parse_time_ms(cells)
         except PlacesimError as error:
             if number != table.cut_row:
                 bad.append((number, str(error)))
@@ -174,8 +194,9 @@ def read(source: Source) -> Trace:
         if kind in _FALLBACK_TYPES and not _NO_ARITHMETIC.fullmatch(cells.get("OP CODE", ""))
     )
     on_host = report_skipped(fallbacks, "Delete each such row if it is no part of the model.")
+    recording = Recording(family="tenstorrent", chip=chip, setup=_find_grid(timed, chip))
     run = replace(
-        _build_run(source, runs, chip, notes),
+        _build_run(source, runs, recording, notes),
         cut_off=table.cut_row is not None,
         uncounted=(*report_cut(table.cut_row), *skipped, *on_host),
     )
@@ -241,8 +262,31 @@ def _identify_architecture(kernels: Sequence[Cells]) -> str | None:
     return next((name for name, (low, high) in _CLOCKS_GHZ.items() if low < clock < high), None)
 
 
+def _find_grid(kernels: Sequence[Cells], chip: str | None) -> dict[str, int]:
+    """Return the grid of cores that the run had, or nothing if the file does not show it."""
+    texts = {cells.get("ATTRIBUTES", "") for cells in kernels}
+    grids = {(int(x) + 1, int(y) + 1) for text in texts for x, y in _LAST_WORKER.findall(text)}
+    used = {(_parse_count(cells, "CORE COUNT"), cells.get("OP CODE")) for cells in kernels}
+    most = max(count for count, _ in used)
+    # Different kernels that stop at one count have run out of cores.
+    is_limit = sum(count == most for count, _ in used) >= _KERNELS_AT_THE_LIMIT
+    cores = max(_parse_count(cells, "AVAILABLE WORKER CORE COUNT") for cells in kernels)
+    cores = cores or max([most * is_limit, *(x * y for x, y in grids if x * y >= most)])
+    if not 0 < cores <= _MOST_CORES:
+        return {}
+    rows = max(each for each in range(1, isqrt(cores) + 1) if cores % each == 0)
+    is_tall = chip == "wormhole" and cores // rows > _WORMHOLE_COLUMNS
+    squarest = (rows, cores // rows) if is_tall else (cores // rows, rows)
+    x, y = max((each for each in grids if prod(each) == cores), default=squarest)
+    return {"grid_x": x, "grid_y": y}
+
+
+def _parse_count(cells: Cells, column: str) -> int:
+    return int(found[1]) if (found := _SIZE.fullmatch(cells.get(column, ""))) else 0
+
+
 def _build_run(
-    source: Source, runs: Mapping[str, list[Op]], chip: str | None, notes: Sequence[str]
+    source: Source, runs: Mapping[str, list[Op]], recording: Recording, notes: Sequence[str]
 ) -> Graph:
     device, device_notes = choose_device(runs, source.model)
     notes = [
@@ -259,7 +303,7 @@ def _build_run(
         tuple(runs[device]),
         structure="bag",
         needs_conversion=True,
-        recording=Recording(family="tenstorrent", chip=chip),
+        recording=recording,
         notes=tuple(notes),
         warnings=tuple(warnings),
         format="tracy",
@@ -272,7 +316,7 @@ def _count_passes(ops: Sequence[Op]) -> int:
     return next((n for n in counts if calls == calls[: len(calls) // n] * n), 1)
 
 
-def _build_op(number: int, cells: Mapping[str, str]) -> Op:
+def build_op(number: int, cells: Mapping[str, str]) -> Op:
     """Build the op of a row, with its layouts and the settings that its time depends on.
 
     The column ATTRIBUTES is C++ text, which is read only by patterns.
@@ -284,6 +328,10 @@ def _build_op(number: int, cells: Mapping[str, str]) -> Op:
     inputs, outputs = (list(_parse_tensors(cells, side, name)) for side in ("INPUT", "OUTPUT"))
     if not (inputs or outputs):
         raise PlacesimError("it has no shapes")
+    # A destination that the caller allocated is listed as one more input.
+    if outputs and len(inputs) - 1 == _OPERANDS.get(kernel):
+        is_destination = replace(inputs[-1], name=name) == outputs[0]
+        inputs = inputs[:-1] if is_destination else inputs
     attrs: dict[str, Attribute] = {"kernel_name": kernel, **dict(_parse_settings(cells, text))}
     node = Node(name, code, inputs, outputs, attrs, operator=_resolve_operator(kernel, text))
     if outputs and (shard := _SHARD.search(text)):
@@ -313,14 +361,16 @@ def _resolve_operator(kernel: str, text: str) -> str | None:
         return max(named, key=lambda each: ranks.get(KIND_OF[each], 0), default=operator)
     if operator == "grouped_matmul" and "sparse" not in kernel:
         return None  # Fused experts have packed weights of six axes, and Tracy records four.
+    if "norm" in kernel and "RMSNORM" in text:
+        return "rms_norm"
     if operator == "max_pool" and "AVG_POOL" in text:
         return "avg_pool"
     return operator or next((each for part, each in _PARTS.items() if part in kernel), None)
 
 
 def _parse_settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, Attribute]]:
-    if (cores := _SIZE.fullmatch(cells.get("CORE COUNT", ""))) and int(cores[1]):
-        yield "core_count", int(cores[1])
+    if cores := _parse_count(cells, "CORE COUNT"):
+        yield "core_count", cores
     if "MATH FIDELITY" in cells:
         yield "math_fidelity", cells["MATH FIDELITY"]
     for key, value in _SETTING.findall(text):
@@ -336,6 +386,11 @@ def _parse_settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, 
             yield key, tuple(map(int, found.groups()))
     if functions := re.findall(r"UnaryOpType::(\w+)", text):
         yield "functions", tuple(map(str.lower, functions))
+    if topology := _TOPOLOGY.search(text):
+        yield "topology", topology[1]
+    if order := _PERMUTATION.search(text):
+        yield "perm", tuple(int(each) for each in order[1] if each.isdecimal())
+    yield from (("perm", to) for swap, to in _SWAPS.items() if f"TransposeOpDim::{swap}" in text)
     yield from tenstorrent.parse_matmul_program(text).items()
 
 
@@ -351,7 +406,8 @@ def _parse_tensors(cells: Mapping[str, str], side: str, name: str) -> Iterator[T
             raise PlacesimError(f"{side}_{at} is not four sizes, such as 64 or 64[50]")
         if dtype not in _DTYPES:
             raise PlacesimError(f"{side}_{at}: {unknown_name('DATATYPE', dtype, _DTYPES)}")
-        place = cells.get(f"{key} MEMORY", "").lower()
+        # Shards of any rank are blocks, whose grid follows from the cores that the kernel ran on.
+        place = cells.get(f"{key} MEMORY", "").lower().replace("nd_sharded", "block_sharded")
         memory, sharding = (
             re.search(each, place) for each in ("dram|l1", "(?:height|width|block)_sharded")
         )

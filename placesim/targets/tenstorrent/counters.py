@@ -39,6 +39,9 @@ class NocTraffic(NamedTuple):
     """Reads from the core's own L1."""
     handshakes: float = 0
     """Its meetings with the other cores of a multicast or a reduction."""
+    multicast_bytes: float = 0
+    hops: float = 0
+    """The cores that its multicasts reach, each of which first says that it has room."""
 
     def plus(self, other: "NocTraffic") -> "NocTraffic":
         """Return the traffic of doing both, one after the other."""
@@ -77,15 +80,26 @@ class TensixCounters(KernelCounters):
     """How often the compute engine is set up anew."""
     reader: NocTraffic = IDLE
     writer: NocTraffic = IDLE
+    stalls: NocTraffic = IDLE
+    """Traffic that the engine and the reader both wait for, such as weights in a single buffer."""
+    held_passes: float = 0
+    """Tile passes that the reader waits for, while its only buffer is being emptied."""
     dram_bytes: float = 0
     dram_written_bytes: float = 0
     """A part of `dram_bytes`."""
     dram_pages: float = 0
+    conflict_bytes: float = 0
+    """What the banks could move while they idle, as all cores read from a few of them."""
+    drained_bytes: float = 0
+    drained_l1_bytes: float = 0
+    """What all cores write to DRAM, and to interleaved L1, while nothing is read or computed."""
     gathered_bytes: float = 0
     scattered_bytes: float = 0
     """What all cores together read from, and write to, tensors that are interleaved in L1."""
     linked_bytes: float = 0
     """What goes to or comes from other chips."""
+    link_hops: float = 0
+    """The hops between chips that it waits for, one after another."""
     edge_bytes: float = 0
     """The first block in and the last block out, which nothing overlaps."""
     restarts: int = 0
@@ -134,16 +148,30 @@ def time_kernel(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) ->
         "write_congestion": counters.scattered_bytes / bisection * cycle_ms,
     }
     unpacker = {"unpacking": counters.unpacked_bytes / (_NOCS * width) * cycle_ms}
-    links = {"ethernet": counters.linked_bytes * counters.repeats / (rules.ethernet_gb_per_s * 1e6)}
+    if counters.stalls is not IDLE:
+        stalls = _time_traffic(rules, counters.stalls, cycle_ms)
+        held = {"tile_packing": counters.held_passes * cycles.tile_pass * cycle_ms}
+        core = [engine | stalls, {k: ms + stalls[k] for k, ms in reader.items()} | held, writer]
+        unpacker = engine | stalls | unpacker | {"matrix_compute": 0.0}
+    drain_ms = counters.drained_bytes * counters.repeats / (dram_gb_per_s * 1e6)
+    if counters.conflict_bytes:
+        dram["bank_conflicts"] = counters.conflict_bytes * counters.repeats / (dram_gb_per_s * 1e6)
+    if drain_ms or counters.drained_l1_bytes:
+        congestion_ms = counters.drained_l1_bytes / bisection * cycle_ms
+        drain = {"dram_traffic": drain_ms, "write_congestion": congestion_ms}
+        core, unpacker = [lane | drain for lane in core], unpacker | drain
     # The first tile passes through the reader, the engine and the writer one after another.
     stages = any(engine.values()) + any(reader.values()) + any(writer.values())
     serial = {
         "dispatch": cycles.start * max(stages, 1) * cycle_ms,
         "pipeline_fill": counters.edge_bytes / width * cycle_ms,
+        "output_draining": drain_ms,
         "pipeline_restarts": counters.restarts * (cycles.dram_read + cycles.dram_write) * cycle_ms,
+        "ethernet": counters.linked_bytes * counters.repeats / (rules.ethernet_gb_per_s * 1e6),
+        "ethernet_latency": counters.link_hops * counters.repeats * rules.ethernet_hop_ms,
     }
     limit_ms = max(engine["matrix_compute"], dram["dram_traffic"])
-    return Terms((*core, unpacker, dram, shared, links), serial, limit_ms)
+    return Terms((*core, unpacker, dram, shared), serial, limit_ms)
 
 
 def _time_traffic(rules: Rules, moves: NocTraffic, cycle_ms: float) -> dict[str, float]:
@@ -158,6 +186,8 @@ def _time_traffic(rules: Rules, moves: NocTraffic, cycle_ms: float) -> dict[str,
         "reordering": moves.reorders * cycles.reorder * cycle_ms,
         "padding_fill": moves.paddings * cycles.reorder * cycle_ms,
         "window_gathering": moves.gathers * cycles.request * cycle_ms,
+        "multicast_traffic": moves.multicast_bytes / rules.noc_bytes_per_cycle * cycle_ms,
+        "multicast_hops": moves.hops * cycles.hop * cycle_ms,
         "handshakes": moves.handshakes * cycles.l1_trip * cycle_ms,
     }
 

@@ -1,26 +1,24 @@
-"""The counters of an op that is one kernel, other than a matmul or a conv."""
+"""The counters of an op that is one kernel, other than a matmul, a conv or attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 
 from placesim.integers import ceil_div
-from placesim.ir import AttentionDims, Attribute
-from placesim.targets.tenstorrent import attention, streaming
-from placesim.targets.tenstorrent.counters import (
-    NocTraffic,
-    TensixCounters,
-    fetch,
-)
+from placesim.names import by_name
+from placesim.targets.tenstorrent import collectives, data_movement, halo, sorting, streaming
+from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.signatures import OpSignature, count_vector_passes
 from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, TensorSpec
 from placesim.targets.tenstorrent.streaming import StreamPattern
 
 _ON_THE_MATRIX_ENGINE = ("add", "mul", "sub")
+_POINTWISE = ("elementwise", "activation", "transcendental")
 _SAMPLING = ("affine", "resample", "resize_bilinear", "upsample_bilinear")
 _CORNERS = 4
+_HEADS = StreamPattern("transpose-heads", by_rows=True)
 
 
 def count_kernel(
@@ -28,74 +26,124 @@ def count_kernel(
     signature: OpSignature,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
-    fidelity: str,
 ) -> TensixCounters:
-    """Return the counters of an op's kernel. Only attention depends on the fidelity."""
+    """Return the counters of an op's kernel."""
+    kind, operator, kernel = signature.kind, signature.operator, signature.setting("kernel_name")
+    if kind == "collective" and (inputs or outputs):
+        return collectives.count_collective(chip, signature, inputs, outputs)
     cores = signature.number("core_count") or None
-    if isinstance(signature.dims, AttentionDims) and len(inputs) > 1 and outputs:
-        return attention.count_attention(
-            chip, signature, signature.dims, inputs, outputs[0], cores or chip.cores, fidelity
-        )
-    if signature.kind == "update" and inputs:
+    if kind == "update" and inputs:
         # It writes its second operand into its first. A fused one has two such pairs.
-        ends = (2, 4) if "fused" in str(signature.setting("kernel_name")) else (2,)
+        ends = (2, 4) if "fused" in str(kernel) else (2,)
         pairs = [pair for end in ends if (pair := inputs[end - 2 : end])]
         inputs = [pair[-1] for pair in pairs]
         outputs = [pair[0].with_shape(pair[-1].shape) for pair in pairs]
-    if signature.setting("kernel_name") in streaming.PATTERNS:
-        inputs = inputs[:1]  # A further operand is its destination.
+    if inputs and outputs:
+        if kernel in ("halo", "untilize_with_halo_v2"):
+            return halo.count_halo(inputs[0], outputs[0])
+        if kernel in streaming.PATTERNS or kernel in data_movement.RESHAPES:
+            # A further operand is its destination.
+            return data_movement.count_move(chip, str(kernel), inputs[0], outputs[0], cores)
+        if operator in ("split_heads", "merge_heads"):
+            return streaming.count_stream(chip, _HEADS, inputs, outputs, cores)
+        if kind == "transpose":
+            perm = signature.setting("perm")
+            return data_movement.count_permute(chip, inputs[0], outputs[0], perm, cores)
+        if kind == "sort":
+            return sorting.count_sort(chip, inputs[0], list(outputs), operator == "topk")
+        if operator in ("reduce_argmax", "reduce_argmin"):
+            return sorting.count_argmax(chip, inputs[0], list(outputs), cores)
     pattern = _choose_pattern(chip, signature, inputs, outputs)
-    if signature.kind == "elementwise" and len(inputs) > 1 and any(map(_is_uneven, inputs)):
+    if kind == "elementwise" and len(inputs) > 1 and any(map(_is_uneven, inputs)):
         # A binary op then goes page by page, as if its operands were interleaved.
         inputs, outputs = ([_interleave(each) for each in some] for some in (inputs, outputs))
     counters = streaming.count_stream(chip, pattern, inputs, outputs, cores)
-    if signature.operator in ("group_norm", "instance_norm") and outputs:
+    if operator in ("group_norm", "instance_norm") and outputs:
         groups = signature.number("groups") or signature.number("num_groups")
         return _count_groups(counters, groups or chip.kernels.norm_groups, outputs[0])
-    if signature.kind == "collective":
-        return replace(counters, linked_bytes=max(each.size_bytes for each in (*inputs, *outputs)))
-    if signature.operator in _SAMPLING and inputs and outputs:
+    if operator in _SAMPLING and inputs and outputs:
         return _count_samples(counters, inputs[0].in_rows(), outputs[0])
     return counters
+
+
+@lru_cache
+def _list_kind_patterns(chip: Chip) -> dict[str, StreamPattern]:
+    """Return the pattern of each kind of op that does more than copy. Its class may be empty."""
+    figures, in_flight = chip.kernels, chip.kernels.tiles_in_flight
+    norm, softmax = figures.norm_passes, figures.softmax_passes
+    by_rows = partial(StreamPattern, tiles_at_once=in_flight, by_rows=True, holds_rows=True)
+    return by_name(
+        {
+            "elementwise": StreamPattern("elementwise", passes=1, rereads=True),
+            "activation transcendental": StreamPattern("", passes=1, rereads=True),
+            "batch_norm": StreamPattern(
+                "batch_norm", passes=figures.batch_norm_passes, reorders=figures.batch_norm_reorders
+            ),
+            "norm": by_rows("norm", passes=norm, row_blocks=norm),
+            "softmax": by_rows("softmax", passes=softmax, vector_passes=1, row_blocks=softmax),
+            "reduce pool": StreamPattern("reduce", by_outputs=True, passes=1),
+            "fft": by_rows(
+                "sort", passes=figures.sort_passes, vector_passes=figures.sort_vector_passes
+            ),
+            "resize": StreamPattern("resize", reads_part=True),
+            "cast": streaming.PATTERNS["typecast"],
+            "gather": StreamPattern("gather", reads_part=True),
+            "slice fill": StreamPattern("", rows_at_once=in_flight, reads_part=True),
+        }
+    )
 
 
 def _choose_pattern(
     chip: Chip, signature: OpSignature, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> StreamPattern:
-    if signature.kind == "transpose" and inputs and outputs:
-        return streaming.choose_permute_pattern(chip, inputs[0], outputs[0])
-    if named := streaming.PATTERNS.get(str(signature.setting("kernel_name"))):
-        return named
-    is_broadcast = False
-    if signature.kind == "elementwise" and outputs:
-        edge = outputs[0].shape[-2:]
-        is_broadcast = any(each.shape[-2:] != edge and prod(each.shape) > 1 for each in inputs[:2])
-    names = signature.kind, signature.operator, signature.cost_class
-    return _adapt_pattern(chip, *names, signature.setting("functions"), is_broadcast)
+    """Return a kind's pattern with the cost class and the passes of one of its ops."""
+    kind, operator = signature.kind, signature.operator
+    pattern = _list_kind_patterns(chip).get(kind) or StreamPattern("")
+    if not pattern.cost_class:
+        pattern = pattern._replace(cost_class=signature.cost_class)
+    if kind in _POINTWISE and outputs:
+        return _adapt_pointwise(chip, signature, pattern, inputs, outputs[0])
+    if operator in ("layer_norm", "rms_norm"):
+        # An RMS norm takes no mean off, and each further operand is one more pass.
+        passes = max(pattern.passes - 2 * (operator == "rms_norm") + len(inputs) - 2, 1)
+        return pattern._replace(passes=passes, row_blocks=passes)
+    if kind == "softmax" and signature.number("fp32_dest_acc_en"):
+        return pattern._replace(vector_passes=chip.kernels.smooth_passes)
+    if operator == "cumsum":
+        return pattern._replace(cost_class="reduce-running", by_outputs=False)
+    return pattern
 
 
-@lru_cache(maxsize=1024)
-def _adapt_pattern(
+def _adapt_pointwise(
     chip: Chip,
-    kind: str,
-    operator: str,
-    cost_class: str,
-    functions: Attribute | None,
-    is_broadcast: bool,
+    signature: OpSignature,
+    pattern: StreamPattern,
+    inputs: Sequence[TensorSpec],
+    out: TensorSpec,
 ) -> StreamPattern:
-    """Return a kind's pattern with the cost class and the vector passes of one of its ops."""
-    pattern = streaming.list_kind_patterns(chip).get(kind, streaming.COPY)
-    passes = pattern.vector_passes
-    if isinstance(functions, tuple) and pattern.passes:
-        passes = sum(count_vector_passes(chip, str(each)) for each in functions)
-    elif kind in ("activation", "transcendental"):
-        passes = count_vector_passes(chip, operator)
-    pattern = pattern._replace(cost_class=pattern.cost_class or cost_class, vector_passes=passes)
-    if is_broadcast:
-        return pattern._replace(cost_class="elementwise-broadcast", reorders=1, pads=True)
-    if kind == "elementwise" and operator not in _ON_THE_MATRIX_ENGINE:
-        return pattern._replace(cost_class="elementwise-vector", vector_passes=max(passes, 1))
-    return pattern._replace(cost_class="reduce-running") if operator == "cumsum" else pattern
+    """Add the functions that the vector engine applies, and the filling of broadcast tiles."""
+    functions, operator = signature.setting("functions"), signature.operator
+    if not isinstance(functions, tuple):
+        functions = () if signature.kind == "elementwise" else (operator,)
+    fused = (signature.setting("input_activation"), signature.activation)
+    names = [str(each) for each in (*functions, *fused) if each]
+    # The packer applies a binary op's lone ReLU.
+    is_packed = names == ["relu"] and len(inputs) > 1
+    passes = 0 if is_packed else sum([count_vector_passes(chip, each) for each in names])
+    cost_class = pattern.cost_class
+    if signature.kind == "elementwise" and (passes or operator not in _ON_THE_MATRIX_ENGINE):
+        is_smooth = passes >= chip.kernels.smooth_passes
+        cost_class, passes = "activation-smooth" if is_smooth else "elementwise-vector", passes or 1
+    # A row is spread over each tile. A column is spread once for a row of tiles, value by value.
+    fills, (height, width) = 0.0, (1, 1, *out.shape)[-2:]
+    for each in inputs[:2]:
+        own_height, own_width = (1, 1, *each.shape)[-2:]
+        if own_width < width and prod(each.shape) > 1:
+            fills += 2 / ceil_div(width, TILE)
+        elif own_height < height and own_width == width:
+            fills += 1
+    cost_class = "elementwise-broadcast" if fills else cost_class
+    return pattern._replace(cost_class=cost_class, vector_passes=passes, reorders=fills)
 
 
 def _is_uneven(tensor: TensorSpec) -> bool:
