@@ -171,7 +171,7 @@ def count_attention(
         op.dims.scores,
         0,
         round(op.query.size_bytes + cache_bytes + mask_bytes + op.out.size_bytes),
-        cost_class="attention-decode" if op.is_decode else "attention",
+        cost_class="attention",  # The decode kernel has the same steps, and no timing of its own.
         dtype=op.query.dtype,
         cores=work.cores,
         tile_matmuls=products,

@@ -104,7 +104,7 @@ def _count_shard_copies(source: TensorSpec) -> dict[str, Any]:
     """Return the counts of a core that puts the tiles of its shard into another order."""
     pages = source.shard_pages
     moves = NocTraffic(requests=pages, noc_bytes=pages * source.page_bytes)
-    return {"cost_class": "transpose-shards", "cores": prod(source.grid), "reader": moves}
+    return {"cost_class": "copy-shard-across", "cores": prod(source.grid), "reader": moves}
 
 
 def add_split(

@@ -210,7 +210,7 @@ def _count_softmax(
         prod(x.shape),
         0,
         2 * x.size_bytes + sum(each.size_bytes for each in masks),
-        cost_class="softmax-sharded",
+        cost_class="softmax",  # The passes are those of the interleaved kernel, which is timed.
         dtype=x.dtype,
         cores=cores,
         tile_passes=height * width * passes,
