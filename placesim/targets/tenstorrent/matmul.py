@@ -47,7 +47,7 @@ _SUBBLOCKS = sorted(
 _SCRATCH_BYTES = 64
 # The planner's own choices: the tiles of both operands in a block, and in one that spares L1; the
 # longest side that it expects of a block; and the deepest block.
-_BLOCK_TILES, _LEAN_TILES, _SIDE_TILES, _DEEPEST = 160, 32, 20, 16
+_BLOCK_TILES, _LEAN_TILES, _SIDE_TILES, _DEEPEST = 160, 32, 20, 32
 
 
 class Matmul(NamedTuple):
@@ -168,28 +168,32 @@ def plan_program(
         block_k, keeps_k = mm.k, True
     block_k = block_k or _choose_depth(mm, kind, blocks[0], is_lean=bool(most_m))
     free_bytes = count_free_l1_bytes(chip, mm)
+    # A wide subblock unpacks the second operand more often than the first.
+    is_wide = tile_bytes(mm.b.dtype) < tile_bytes(mm.a.dtype)
     for depth, block in product((block_k,) if keeps_k else divisors(block_k), blocks):
-        program = with_subblock(mm, Program(*whole[:4], *block, depth, 1, 1, whole.fuses_batch))
+        program = Program(*whole[:4], *block, depth, 1, 1, whole.fuses_batch)
+        program = with_subblock(mm, program, is_wide)
         if count_buffer_bytes(mm, program) <= free_bytes:
             break
     return program
 
 
-def with_subblock(mm: Matmul, p: Program) -> Program:
-    """Return the program with the largest subblock that TT-NN accepts."""
+def with_subblock(mm: Matmul, p: Program, is_wide: bool = False) -> Program:
+    """Return the program with the largest legal subblock. Of two alike, TT-NN takes the tall."""
     most = 4 if mm.in_fp32 else 8  # The tiles that the engine's registers hold.
     if p.kind == DRAM_SHARDED:  # Its factory pads the last subblock.
         return p._replace(sub_m=1, sub_n=ceil_div(p.per_n, ceil_div(p.per_n, most)))
     # A sharded output is written in whole rows of its shard, or one row at a time.
-    sub_m, sub_n = _choose_subblock(p.block_m, p.block_n, most, p.per_n if mm.out.is_local else 0)
+    shard_n = p.per_n if mm.out.is_local else 0
+    sub_m, sub_n = _choose_subblock(p.block_m, p.block_n, most, shard_n, is_wide)
     return Program(*p[:7], sub_m, sub_n, *p[9:])
 
 
 @lru_cache(maxsize=4096)
-def _choose_subblock(block_m: int, block_n: int, most: int, shard_n: int) -> Grid:
+def _choose_subblock(block_m: int, block_n: int, most: int, shard_n: int, is_wide: bool) -> Grid:
     return next(
         (h, w)
-        for h, w in _SUBBLOCKS
+        for h, w in (each[:: -1 if is_wide else 1] for each in _SUBBLOCKS)
         if h * w <= most and block_m % h == block_n % w == 0 and (h == 1 or shard_n in (0, w))
     )
 

@@ -88,7 +88,7 @@ def _list_splits(chip: Chip, mm: Matmul) -> list[Program]:
     return [
         each
         for each in splits
-        if 2 * prod(each.grid) > most_cores or mm.a.sharding == matmul.SHARDING_OF[each.kind]
+        if 2 * prod(each.grid) >= most_cores or mm.a.sharding == matmul.SHARDING_OF[each.kind]
     ]
 
 

@@ -40,6 +40,8 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
     a_receivers, b_receivers = (p.grid[1] - 1, p.grid[0] - 1) if is_shared else (0, 0)
     if p.kind == DRAM_SHARDED:  # The banks' cores are all over the grid.
         a_receivers = chip.cores
+    elif is_shared and mm.a.is_local and mm.a.sharding == matmul.SHARDING_OF[p.kind]:
+        a_receivers = max(a_receivers, mm.a.grid[1] - 1)  # A shard may be on a core without work.
     reader = _count_operand(p, mm.a, a_tiles, blocks, a_receivers)
     writer = _count_operand(p, mm.b, b_tiles, blocks, b_receivers)
     if p.kind == DRAM_SHARDED:  # A block is stored in one piece, and the next is asked for ahead.
@@ -65,6 +67,9 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
     fill_bytes: float = max(a_bytes, b_bytes) * (out_blocks if drains else 1)
     if p.is_minimal:  # Each core of a row or a column hands a block on to the next.
         fill_bytes += (sqrt(chip.cores) - 1) * (a_bytes + b_bytes)
+    # The engine holds up to two tiles of a subblock's shorter side while those of the longer side
+    # pass by (llk_unpack_AB_matmul.h).
+    passing_bytes = b_tile if p.sub_m <= p.sub_n else a_tile
     reloads = min(depths - 1, not mm.has_bias) if matmul.accumulates_in_l1(mm, p) else depths - 1
     return TensixCounters(
         2 * mm.batch * mm.m * mm.k * mm.n * TILE**3,
@@ -76,8 +81,7 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
         cores=cores,
         tile_matmuls=results * mm.k,
         fidelity_passes=count_fidelity_passes(mm.fidelity),
-        # One operand's tile stays in the engine while the other's of the subblock pass by.
-        unpacked_bytes=results * mm.k * (b_tile if p.sub_m <= p.sub_n else a_tile),
+        unpacked_bytes=results * mm.k * passing_bytes / min(p.sub_m, p.sub_n, 2),
         tile_passes=results * ((1 if p.kind == MULTI_CORE else depths + reloads) + mm.has_bias)
         + a_tiles * mm.transposes_a,
         vector_passes=results * mm.vector_passes,

@@ -28,7 +28,6 @@ from placesim.targets.tenstorrent.signatures import (
     RECORDED,
     TRACED,
     OpSignature,
-    count_vector_passes,
 )
 from placesim.targets.tenstorrent.storage import (
     BLOCK_FLOATS,
@@ -63,7 +62,7 @@ def describe_matmul(
     # that is given has packer_l1_acc off unless it says otherwise, and old traces do not say.
     in_fp32, in_l1 = signature.setting("fp32_dest_acc_en"), signature.setting("packer_l1_acc")
     is_given = signature.mode == RECORDED and signature.fidelity is not None
-    is_fp32, activation = out.dtype == "fp32" and not is_given, _name_activation(signature)
+    is_fp32 = out.dtype == "fp32" and not is_given
     mm = Matmul(
         own,
         max(ceil_div(rows, own), 1),
@@ -75,9 +74,9 @@ def describe_matmul(
         config.fidelity or signature.fidelity or _choose_fidelity(chip, signature, a, b),
         signature.has_bias,
         is_fp32 if in_fp32 is None else bool(in_fp32),
-        0 if activation in (None, "relu") else count_vector_passes(chip, str(activation)),
+        signature.count_activation_passes(chip),
         max(stack, 1) if own == 1 else 1,
-        activation,
+        _name_activation(signature),
         not (is_fp32 or is_given) if in_l1 is None else bool(in_l1),
         bool(signature.number("transpose_x")),
         bool(signature.number("transpose_y"))
