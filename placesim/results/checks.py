@@ -54,7 +54,9 @@ def name_failed_limit(result: Result) -> str | None:
         return first.limit
     full = (use.level for use in result.memory if use.fits is False)
     level = first.memory if first and first.memory else next(full, None)
-    return f"the size of {level}" if level else first and first.message
+    if level:
+        return f"the size of {level}"
+    return first.message if first else None
 
 
 def why_fit_is_unknown(result: Result) -> str:

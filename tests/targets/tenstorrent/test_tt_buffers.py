@@ -297,3 +297,9 @@ def test_any_operands_give_every_operator_a_size(specs, settings, mode):
             inputs=tuple(map(Operand, inputs)), settings=tuple(settings.items())
         )
         assert min(size_op(N150, signature, inputs, outputs)[:4]) >= 0
+
+
+def test_a_comparison_names_the_limit_that_failed():
+    net = one_op("relu", (2048, 32), stored=layout("l1", "height_sharded", (64, 1)))
+    comparison = placesim.compare(net.graph(), ["tt-n300"], plan=False)
+    assert "tt-n300 fails on shards on 64 cores, beyond the 8x7 grid" in comparison.verdict
