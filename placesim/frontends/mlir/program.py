@@ -51,6 +51,12 @@ class Program(Builder):
             with located(f"line {statement.line}"):
                 self._declare(statement)
 
+    def add(self, op: Op, *, once: bool = False) -> tuple[Tensor, ...]:
+        """Add an op. Mark it if TTIR reshapes a number for it, which hides that from patterns."""
+        if op.type.startswith("ttir.") and any(map(self._is_reshaped_number, op.inputs[1:])):
+            op = replace(op, attrs={**op.attrs, "has_reshaped_number": True})
+        return super().add(op, once=once)
+
     def prefix(self, function: str) -> str:
         """Return a new prefix for the names of one call's values, which no other call has."""
         function = clip(function, MOST_PREFIX_CHARACTERS)
@@ -78,6 +84,12 @@ class Program(Builder):
         """Add a note once, however many ops give rise to it."""
         if note not in self.notes:
             self.notes.append(note)
+
+    def _is_reshaped_number(self, tensor: Tensor) -> bool:
+        source = self.masks.producers.get(tensor.name) if tensor.scalar is not None else None
+        if source and source.type == "ttir.broadcast" and source.inputs:
+            source = self.masks.producers.get(source.inputs[0].name)
+        return source is not None and source.type == "ttir.reshape"
 
     def _declare(self, statement: Statement) -> None:
         symbol = _parse_symbol(statement)

@@ -2,7 +2,11 @@
 
 from placesim.ir import Op
 from placesim.targets.tenstorrent.checker.assertions import Violation, check_call
-from placesim.targets.tenstorrent.planned_calls import describe_calls, is_as_recorded
+from placesim.targets.tenstorrent.planned_calls import (
+    describe_calls,
+    describe_image,
+    is_as_recorded,
+)
 from placesim.targets.tenstorrent.recorded_calls import read_call
 from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import TRACED
@@ -17,9 +21,8 @@ def find_violations(sequence: TtnnSequence, op: Op) -> list[Violation]:
     if sequence.is_on_host or (signature.mode == TRACED and not sequence.asked.lays_out):
         return []
     if is_as_recorded(sequence):
-        window = signature.window
-        image_size = (window.height.out, window.width.out) if window else None
-        call = read_call(op, sequence.chip.grid[::-1], image_size)
+        image = describe_image(signature.window) if signature.window else None
+        call = read_call(op, sequence.chip.grid[::-1], image)
         return check_call(call) if call else []
     if not (sequence.program_config or any(each.is_sharded for each in sequence.slots)):
         return []

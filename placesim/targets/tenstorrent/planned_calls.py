@@ -6,6 +6,7 @@ from typing import Any
 
 from placesim.integers import ceil_div
 from placesim.ir import AttentionDims, MatmulDims
+from placesim.lowering.sequences import Launch
 from placesim.targets.tenstorrent import layer_configs
 from placesim.targets.tenstorrent.checker.calls import (
     DTYPES,
@@ -15,6 +16,7 @@ from placesim.targets.tenstorrent.checker.calls import (
     Config,
     Cores,
     DeviceTensor,
+    Image,
     Pair,
     ShardSpec,
     make_compute_config,
@@ -32,6 +34,7 @@ from placesim.targets.tenstorrent.recorded_calls import read_arguments
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import RECORDED, TRACED, OpSignature
+from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import BLOCK, DRAM, TILE, WIDTH, TensorSpec
 
 _SHARDED_NORMS = (
@@ -53,6 +56,12 @@ def describe_tensor(chip: Chip, spec: TensorSpec, rectangle: Pair | None = None)
     )
     height, width = (side * (TILE if spec.tiled else 1) for side in spec.shard)
     return tensor._replace(shard_spec=ShardSpec(grid, cores, (height, width)))
+
+
+def describe_image(window: Window) -> Image:
+    """Return the image that a conv or a pool gives."""
+    is_dense = all(axis.stride == axis.dilation == 1 for axis in (window.height, window.width))
+    return Image(window.height.out, window.width.out, is_dense)
 
 
 def is_as_recorded(sequence: TtnnSequence) -> bool:
@@ -84,18 +93,30 @@ def _describe_kernels(sequence: TtnnSequence) -> list[Call]:
         return [_describe_conv(sequence, config)]
     if isinstance(config, Pool):
         return [_describe_pool(sequence, config)]
+    return [_describe_launch(sequence, main)]
+
+
+def _describe_launch(sequence: TtnnSequence, main: Launch) -> Call:
+    """Return the call of an op whose operands and result are those of its main kernel."""
+    config = sequence.program_config
     signature, reads = sequence.signature, [sequence.slots[slot] for slot in main.reads]
     out = sequence.slots[main.writes[0]] if main.writes else sequence.outputs[0]
     if isinstance(config, Conv3d):
-        return [_describe_conv3d(sequence, config, reads, out)]
+        return _describe_conv3d(sequence, config, reads, out)
     if isinstance(signature.dims, AttentionDims) and len(reads) > 2:
-        return [_describe_attention(sequence, signature.dims, reads, out)]
+        return _describe_attention(sequence, signature.dims, reads, out)
     if isinstance(config, _SHARDED_NORMS):
         is_softmax = signature.operator == "softmax"
         function = "softmax_in_place" if is_softmax else signature.operator
-        arguments = {"program_config": _name_config(config)}
-        return [_make_call(sequence, function, reads, out, arguments, config[0])]
-    return [_describe_other(sequence, main.kernel, reads, out)]
+        arguments: dict[str, Any] = {"program_config": _name_config(config)}
+        return _make_call(sequence, function, reads, out, arguments, config[0])
+    if signature.operator == "group_norm" and reads and reads[0].is_local:
+        rectangle = layer_configs.find_rectangle(sequence.chip, prod(reads[0].grid))
+        call = _make_call(sequence, "group_norm", reads, out, {}, rectangle)
+        x, y = call.output.shard_spec.grid if call.output.shard_spec else (1, 1)
+        arguments = {"core_grid": Config("CoreGrid", {"x": x, "y": y}), "inplace": False}
+        return call._replace(arguments=arguments)
+    return _describe_other(sequence, main.kernel, reads, out)
 
 
 def describe_result(sequence: TtnnSequence, last: Call) -> DeviceTensor:
@@ -254,7 +275,7 @@ def _make_window_call(
     if isinstance(kernel, Conv):
         reads.append(kernel.weights.with_shape(kernel.window.weight_shape))
     call = _make_call(sequence, function, reads, out, arguments | {"dtype": DTYPES.get(out.dtype)})
-    return call._replace(image_size=(window.height.out, window.width.out))
+    return call._replace(image=describe_image(window if sequence.slicing else kernel.window))
 
 
 def _describe_conv(sequence: TtnnSequence, conv: Conv) -> Call:
@@ -318,12 +339,14 @@ def _describe_conv3d(
     fields: dict[str, Any] = dict(zip(keys, conv.blocks, strict=True))
     fields["weights_dtype"] = DTYPES.get(conv.x.dtype)
     fields["compute_with_storage_grid_size"] = sequence.chip.grid[::-1]
+    # The weights are prepared for it, in the type of the input.
+    reads = [reads[0], *(each._replace(dtype=conv.x.dtype) for each in reads[1:3])]
     arguments = {
         "config": Config("Conv3dConfig", fields),
         "compute_kernel_config": make_compute_config(conv.fidelity, fp32_dest_acc_en=conv.in_fp32),
         "dtype": DTYPES.get(out.dtype),
     }
-    return _make_call(sequence, "conv3d", reads[:3], out, arguments)
+    return _make_call(sequence, "conv3d", reads, out, arguments)
 
 
 def _describe_attention(
@@ -350,7 +373,16 @@ def _describe_attention(
             fidelity, fp32_dest_acc_en=signature.number("fp32_dest_acc_en")
         ),
     }
-    return _make_call(sequence, function, reads, out, arguments)
+    call = _make_call(sequence, function, reads, out, arguments)
+    if is_decode or dims.key_size % TILE == 0:
+        return call
+    # The tiles are the same, so the kernel's time is too.
+    padded = {
+        name: each._replace(shape=(*each.shape[:-1], each.padded_shape[-1]))
+        for name, each in list(call.operands.items())[:3]
+    }
+    note = "First pad each head with zeros to whole tiles, and slice the result afterwards."
+    return call._replace(operands={**call.operands, **padded}, notes=(note,))
 
 
 def _describe_sharded_attention(

@@ -14,6 +14,7 @@ from placesim.targets.tenstorrent.checker.calls import (
     Config,
     Cores,
     DeviceTensor,
+    Image,
     Pair,
     ShardSpec,
     make_matmul_config,
@@ -25,19 +26,24 @@ Attrs = Mapping[str, Attribute]
 
 _SHARDINGS = ("height_sharded", "width_sharded", "block_sharded")
 _SLICE_TYPES = {"dram_height": "DRAMSliceHeight", "dram_width": "DRAMSliceWidth"}
-# The fields that each has, and those that it may have.
+# By a word of its functions: a class, the fields that it has, and those that it may have.
 _LAYER_CONFIGS = {
-    "SDPAProgramConfig": ("q_chunk_size k_chunk_size", "exp_approx_mode max_cores_per_head_batch"),
-    "LayerNormShardedMultiCoreProgramConfig": ("subblock_w block_h block_w", "inplace"),
+    "attention": (
+        "SDPAProgramConfig",
+        "q_chunk_size k_chunk_size",
+        "exp_approx_mode max_cores_per_head_batch",
+    ),
+    "norm": ("LayerNormShardedMultiCoreProgramConfig", "subblock_w block_h block_w", "inplace"),
 }
 _COMPUTE_FLAGS = "math_approx_mode fp32_dest_acc_en packer_l1_acc dst_full_sync_en"
+_CONV3D_FIELDS = "C_in_block C_out_block T_out_block H_out_block W_out_block"
 _CONV_FIELDS = """deallocate_activation reallocate_halo_output config_tensors_in_dram
     act_block_h_override act_block_w_div reshard_if_not_optimal override_sharding_config
     transpose_shards enable_act_double_buffer enable_weights_double_buffer
     enable_kernel_stride_folding"""
 
 
-def read_call(op: Op, device_grid: Pair, image_size: Pair | None = None) -> Call | None:
+def read_call(op: Op, device_grid: Pair, image: Image | None = None) -> Call | None:
     """Return an op's call, or None if it has no result or its file does not lay its tensors out."""
     if not op.outputs or not all(each.layout for each in (*op.inputs, op.outputs[0])):
         return None
@@ -55,7 +61,7 @@ def read_call(op: Op, device_grid: Pair, image_size: Pair | None = None) -> Call
         key = "compute_config" if function == "conv2d" else "compute_kernel_config"
         arguments[key] = Config("WormholeComputeKernelConfig", {"fp32_dest_acc_en": False} | flags)
     reach = _read_pair(attrs, "layout_grid")
-    return Call(function, device_grid, operands, output, arguments, image_size, reach)
+    return Call(function, device_grid, operands, output, arguments, image, reach)
 
 
 def read_arguments(function: str, attrs: Attrs, device_grid: Pair) -> Iterator[tuple[str, Any]]:
@@ -63,12 +69,14 @@ def read_arguments(function: str, attrs: Attrs, device_grid: Pair) -> Iterator[t
     grid = _read_pair(attrs, "core_grid") or device_grid
     if function == "conv2d":
         yield from _read_conv(attrs)
+    elif function == "conv3d" and (blocks := _take(attrs, _CONV3D_FIELDS)):
+        yield "config", Config("Conv3dConfig", {**blocks, "compute_with_storage_grid_size": grid})
     elif function == "matmul":
         yield from _read_matmul(attrs, grid)
     elif function == "scaled_dot_product_attention":
         yield from _take(attrs, "is_causal").items()
-    for name, (required, optional) in _LAYER_CONFIGS.items():
-        if len(sizes := _take(attrs, required)) == len(required.split()):
+    for word, (name, required, optional) in _LAYER_CONFIGS.items():
+        if word in function and len(sizes := _take(attrs, required)) == len(required.split()):
             fields = {"compute_with_storage_grid_size": grid, **sizes, **_take(attrs, optional)}
             yield "program_config", Config(name, fields)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from placesim.targets.tenstorrent.checker.assertions import check_call
 from placesim.targets.tenstorrent.checker.calls import (
     DTYPES,
     LAYOUTS,
@@ -38,6 +39,8 @@ def format_arguments(sequence: TtnnSequence) -> str | None:
 
 def _write_call(call: Call) -> Iterator[str]:
     yield from (f"# {note.replace(' ', _BREAK)}" for note in call.notes)
+    for violation in check_call(call) if call.arguments else ():
+        yield f"# {violation.message.replace(' ', _BREAK)}"
     for name, tensor in call.operands.items():
         if call.arguments or tensor[2:5] != DeviceTensor((), "")[2:5]:
             start = f"First bring {name} to" if name in call.converted else f"{name} is"

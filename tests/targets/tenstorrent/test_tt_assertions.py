@@ -3,10 +3,15 @@
 import math
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import placesim
+from placesim.ir import Op, Tensor
 from placesim.targets.tenstorrent.checker.assertions import check_call
+from placesim.targets.tenstorrent.checker.calls import Image
 from placesim.targets.tenstorrent.recorded_calls import read_call
+from tt import layout
 
 MCAST = "matmul_multi_core_reuse_multi_cast"
 LEGAL_2D = {"in0_block_w": 4, "out_subblock_h": 2, "out_subblock_w": 4, "per_core_m": 4}
@@ -73,6 +78,18 @@ def conv(conv_config="", slices="l1_full, 0", memory="dram"):
     return program("conv2d", inputs, tensor(1, 1, 512, 32), attributes, header)
 
 
+def conv3d(c_in_block):
+    rows = (
+        "tensor<1x2x4x4x96xbf16, #ttnn.ttnn_layout<(d0) -> (d0), <1x1>, memref<32x96xbf16, #dram>>>"
+    )
+    attributes = (
+        "batch_size = 1, input_depth = 2, input_height = 4, input_width = 4, "
+        "kernel_size = array<i32: 1, 1, 1>, conv3d_config = #ttnn.conv3d_config<"
+        f"c_in_block = {c_in_block}, compute_with_storage_grid_size = #ttcore.grid<2x1>>"
+    )
+    return program("conv3d", [rows, tensor(96, 96)], rows, attributes)
+
+
 def norm(x, out=None):
     return program("rms_norm", [x], out or x)
 
@@ -118,6 +135,9 @@ CASES = [
     (conv(slices="dram_height, 2", memory="l1"), "interleaved in DRAM"),
     (conv(", act_block_h_override = 48"), "act_block_h_override % 32 == 0"),
     (conv(", override_sharding_config = true"), "comes with a grid"),
+    (conv3d(48), None),
+    (conv3d(64), "C_in % C_in_block == 0"),
+    (conv3d(32), "C_in / C_in_block cores"),
     (norm(BLOCKS), None),
     (norm(ROWS), "not height sharded"),
     (norm(BLOCKS, tensor(1024, 1024)), "sharded as the input is"),
@@ -132,8 +152,34 @@ CASES = [
 @pytest.mark.parametrize(("text", "rule"), CASES, ids=[str(rule) for _, rule in CASES])
 def test_a_call_breaks_only_the_rule_that_it_should(load, text, rule):
     [op] = load(text).ops
-    violations = check_call(read_call(op, (8, 8), (8, 64)))
+    violations = check_call(read_call(op, (8, 8), Image(8, 64)))
     assert [rule in each.rule for each in violations] == ([True] if rule else [])
+
+
+SIZES = st.sampled_from([0, 1, 2, 3, 8, 32, -1, 10**12])
+FIELDS = """in0_block_w out_subblock_h out_subblock_w out_block_h out_block_w per_core_m per_core_n
+    fuse_batch transpose_mcast q_chunk_size k_chunk_size subblock_w block_h block_w c_in_block
+    c_out_block num_slices act_block_h_override fp32_dest_acc_en shard_spec_cores"""
+PAIRS = ("core_grid", "shard_spec_shape", "shard_spec_grid", "layout_grid")
+
+
+@settings(max_examples=40)
+@given(
+    st.fixed_dictionaries(
+        dict.fromkeys(FIELDS.split(), SIZES) | dict.fromkeys(PAIRS, st.tuples(SIZES, SIZES))
+    ),
+    st.sampled_from(["reuse", "mcast_2d", "mcast_in0", "dram_sharded"]),
+    st.lists(st.sampled_from([0, 1, 33]), max_size=4),
+    st.sampled_from(["interleaved", "height_sharded", "width_sharded", "block_sharded"]),
+)
+def test_any_config_of_a_plan_gets_a_verdict(attrs, kind, shape, sharding):
+    x = Tensor("x", tuple(shape), "bf16", layout=layout("l1", sharding, (2, 2)))
+    attention = "scaled_dot_product_attention"
+    for name in ("matmul", "conv2d", "conv3d", "rms_norm", attention, f"{attention}_decode"):
+        op = Op("op", "unknown", f"ttnn.{name}", (x, x, x), (x,), attrs=attrs | {"program": kind})
+        for violation in check_call(read_call(op, (8, 8), Image(8, 8))):
+            assert violation.rule in violation.message
+            assert violation.source in violation.message
 
 
 def test_an_illegal_config_does_not_fit_also_from_a_plan(load, tmp_path):

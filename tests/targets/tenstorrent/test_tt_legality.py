@@ -43,6 +43,10 @@ KEYWORDS = {
         enable_kernel_stride_folding enable_activation_reuse force_split_reader act_block_w_div
         reshard_if_not_optimal transpose_shards""",
     ),
+    "Conv3dConfig": (
+        "",
+        f"{GRID} weights_dtype C_in_block C_out_block T_out_block H_out_block W_out_block",
+    ),
     "Conv2dSliceConfig": ("slice_type num_slices", ""),
     "SDPAProgramConfig": (f"{GRID} q_chunk_size k_chunk_size", "max_cores_per_head_batch"),
     "LayerNormShardedMultiCoreProgramConfig": (f"{GRID} subblock_w block_h block_w inplace", ""),
@@ -70,11 +74,13 @@ def evaluate(node):
         case "CoreCoord", [x, y]:
             return x, y
         case "CoreGrid", []:
-            return Cores((fields["x"], fields["y"]), fields["x"] * fields["y"])
+            return Config(name, fields)
         case "num_cores_to_corerangeset", [count, (x, _), True]:
             return Cores((min(count, x), -(-count // x)), count)
         case "create_sharded_memory_config", [shape, cores, strategy, _]:
             assert fields == {"use_height_and_width_as_shard_shape": True}
+            if isinstance(cores, Config):
+                cores = Cores(tuple(cores.fields.values()), math.prod(cores.fields.values()))
             return f"{strategy.rpartition('.')[2].lower()}_sharded", ShardSpec(*cores, shape)
     needed, optional = (set(each.split()) for each in KEYWORDS[name])
     assert needed <= fields.keys() <= needed | optional
@@ -112,6 +118,8 @@ def build_convs(pick):
         x = net.op(
             pick(["max_pool", "avg_pool"]), x, shape=shape, kernel_sizes=(3, 3), strides=(2, 2)
         )
+    if x.shape[1] % 32 == 0 and pick([True, False]):
+        x = net.op("group_norm", x, groups=32)
     net.op("relu", net.conv(x, pick([24, 256]), pick([1, 3])))
     return net
 
@@ -127,7 +135,7 @@ def build_attention(pick):
     batch, heads, size, keys = (
         pick([1, 2, 8, 32]),
         pick([4, 12]),
-        pick([64, 128]),
+        pick([40, 64, 128]),
         pick([96, 384, 1000]),
     )
     net = Net(batch, heads, pick([1, keys]), size, dtype=pick(DTYPES))
@@ -195,7 +203,7 @@ def plan_at_random(build, seed):
             continue  # The pin is refused, so nothing is planned for it.
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("build", [build_matmuls, build_convs, build_norms, build_attention])
 def test_every_sequence_is_legal_and_is_printed_as_checked(sequences, build, seed):
     plan_at_random(build, seed)

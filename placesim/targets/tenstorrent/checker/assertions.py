@@ -118,8 +118,9 @@ def _check_operands(call: Call, v: Facts) -> _Rules:
     if "attention" in call.function:
         v.dtypes = [each.dtype for each in (first, *others[:2])]
         yield set(v.dtypes) <= set(_NARROW_FLOATS), "the dtypes are bf16, bfp8_b or bfp4_b"
-        *outer, v.Sq, v.head_size = first.shape
-        (v.kv_heads, v.Sk, _), is_decode = others[0].shape[-3:], "decode" in call.function
+        *outer, v.Sq, v.head_size = 1, 1, 1, *first.shape
+        *_, v.kv_heads, v.Sk, _ = 1, 1, 1, *others[0].shape
+        is_decode = "decode" in call.function
         v.heads = v.Sq if is_decode else outer[-1]
         yield v.heads % v.kv_heads == 0, "heads % kv_heads == 0"
         if is_decode:
@@ -131,6 +132,14 @@ def _check_operands(call: Call, v: Facts) -> _Rules:
             yield not call.arguments.get("is_causal") or v.Sq == v.Sk, "is_causal needs Sq == Sk"
     elif call.function == "matmul":
         yield first.dtype in ("fp32", *_NARROW_FLOATS), "the first operand's dtype is a float"
+        v.batch_a, v.batch_b = (prod(each.shape[:-2]) for each in (first, others[0]))
+        is_reused = len(first.shape) == len(others[0].shape) == 4 and first.shape[1] == 1
+        yield v.batch_b in (1, v.batch_a) or is_reused, "batch_b == 1 or batch_b == batch_a"
+    elif call.function == "conv3d":
+        is_same = v.dtype == others[0].dtype and v.dtype in ("bf16", "fp32")
+        yield is_same, "the input's dtype is bf16 or fp32, and is that of the weights"
+    elif call.function == "group_norm":
+        yield v.dtype == "bf16", "the input's dtype is bf16"
     else:
         yield first.dtype in ("fp32", "bf16", "bfp8_b"), "the input's dtype is fp32, bf16 or bfp8_b"
 
@@ -168,7 +177,7 @@ def _check_matmul(call: Call, v: Facts) -> _Rules:
         return
     compute = call.config("compute_kernel_config").fields
     v.fp32_dest_acc_en = compute.get("fp32_dest_acc_en", call.output.dtype == "fp32")
-    registers = 8 * (1 + compute.get("dst_full_sync_en", 0)) // (1 + v.fp32_dest_acc_en)
+    registers = (16 if compute.get("dst_full_sync_en") else 8) // (2 if v.fp32_dest_acc_en else 1)
     rule = f"out_subblock_h * out_subblock_w <= {registers}"
     yield v.out_subblock_h * v.out_subblock_w <= registers, rule
     if getattr(v, "gather_in0", False):  # A ring has its own rules, which are not checked.
@@ -291,15 +300,38 @@ def _check_conv(call: Call, v: Facts) -> _Rules:
             v.in_channels_t = ceil_div(call.operands["input_tensor"].shape[-1], TILE)
             if config.get("shard_layout", "").endswith("WIDTH_SHARDED"):
                 yield v.num_cores <= v.in_channels_t, "width shards need num_cores <= in_channels_t"
+    if config.get("enable_activation_reuse") and call.image:
+        v.output_width_t = ceil_div(call.image.width, TILE)
+        is_higher = v.act_block_h_override // TILE > v.output_width_t
+        yield is_higher, "activation reuse needs act_block_h_override / 32 > output_width_t"
+        is_able = out.memory_layout != _BLOCK and config.get("force_split_reader") is not False
+        yield is_able, "activation reuse needs height shards and a split reader"
+        yield call.image.is_dense, "activation reuse needs a stride and a dilation of 1"
     is_in_rows = config.get("output_layout", "").endswith("ROW_MAJOR_LAYOUT")
     yield not is_in_rows or out.dtype in ("bf16", "fp32"), "a row-major output is bf16 or fp32"
 
 
+def _check_conv3d(call: Call, v: Facts) -> _Rules:
+    x, config = call.operands["input_tensor"], call.config("config").fields
+    v.C_in, v.C_out = prod(x.shape[-1:]), ceil_div(prod(call.output.shape[-1:]), TILE) * TILE
+    # A block of 0 has all the channels.
+    v.C_in_block, v.C_out_block = config.get("C_in_block"), config.get("C_out_block") or v.C_out
+    v.grid = config.get("compute_with_storage_grid_size", call.device_grid)
+    yield x.layout == "row_major", "the input is row-major"
+    yield _is_within(v.grid, call.device_grid), "the config's grid lies within device_grid"
+    is_even = _divides(v.C_out_block, v.C_out) and v.C_out_block % TILE == 0
+    yield is_even, "C_out % C_out_block == 0 and C_out_block % 32 == 0"
+    if v.C_in_block:
+        is_even = _divides(v.C_in_block, v.C_in) and v.C_in_block % 16 == 0
+        yield is_even, "C_in % C_in_block == 0 and C_in_block % 16 == 0"
+        yield v.C_in // v.C_in_block <= prod(v.grid), "the grid has C_in / C_in_block cores"
+
+
 def _check_slices(call: Call, v: Facts) -> _Rules:
     config = call.config("slice_config" if call.function == "conv2d" else "dram_slice_config")
-    if "DRAM" not in (kind := config.fields.get("slice_type", "")) or not call.image_size:
+    if "DRAM" not in (kind := config.fields.get("slice_type", "")) or not call.image:
         return
-    x, (height, width) = call.operands["input_tensor"], call.image_size
+    x, (height, width, _) = call.operands["input_tensor"], call.image
     is_in_dram = x.buffer_type != "l1" and not x.shard_spec
     yield is_in_dram, "an input that is sliced is interleaved in DRAM"
     v.num_slices, step = config.fields["num_slices"], TILE if call.output.layout == "tile" else 1
@@ -310,7 +342,7 @@ def _check_slices(call: Call, v: Facts) -> _Rules:
 def _check_norm(call: Call, v: Facts) -> _Rules:
     x, out, is_softmax = call.operands["input_tensor"], call.output, "softmax" in call.function
     vars(v).update(config := call.config("program_config").fields)
-    if is_softmax or x.shard_spec:
+    if is_softmax or (x.shard_spec and call.function != "group_norm"):
         yield x.layout == "tile", "the input is in tiles"
     yield x.shard_spec or not config, "a sharded program config needs a sharded input"
     if not (spec := x.shard_spec) or (is_softmax and not config):
@@ -323,7 +355,8 @@ def _check_norm(call: Call, v: Facts) -> _Rules:
     if is_softmax:
         yield v.shard[1] == v.tiles[1], "a shard has whole rows of the tiles"
     else:
-        yield x.memory_layout != _HEIGHT, "the input is not height sharded"
+        is_able = x.memory_layout != _HEIGHT or call.function == "group_norm"
+        yield is_able, "the input is not height sharded"
         is_full = prod(spec.grid) == spec.num_cores or not spec.orientation
         yield is_full, "the num_cores fill the rectangle of shard_grid"
     if config:
@@ -340,7 +373,7 @@ def _check_attention(call: Call, v: Facts) -> _Rules:
     q, *cache = (call.operands[f"input_tensor_{each}"] for each in "qkv")
     mask, out, is_decode = call.operands.get("attn_mask"), call.output, "decode" in call.function
     vars(v).update(config := call.config("program_config").fields)
-    v.kv_heads, v.Sk, _ = cache[0].shape[-3:]
+    *_, v.kv_heads, v.Sk, _ = 1, 1, 1, *cache[0].shape
     yield all(each.layout == "tile" for each in cache), "the keys and the values are in tiles"
     yield not (mask and call.arguments.get("is_causal")), "is_causal excludes an attn_mask"
     v.num_cores = prod(config.get("compute_with_storage_grid_size", call.device_grid))
@@ -371,8 +404,10 @@ _CHECKS: tuple[tuple[_Check, str, str, str], ...] = (
     (_check_matmul, "matmul_device_operation.cpp", "matmul", "input_tensor_b"),
     (_check_reuse_blocks, "issues 54798 and 57359", "matmul", "input_tensor_b"),
     (_check_conv, "conv2d_utils.cpp", "conv2d", "weight_tensor"),
+    (_check_conv3d, "conv3d_device_operation.cpp", "conv3d", "weight_tensor"),
     (_check_slices, "op_slicing.cpp", "conv2d|..._pool2d", "input_tensor"),
     (_check_norm, "layernorm_device_operation.cpp", "(layer|rms)_norm", "input_tensor"),
+    (_check_norm, "groupnorm_device_operation.cpp", "group_norm", "input_tensor"),
     (_check_norm, "softmax_device_operation.cpp", ".*softmax.*", "input_tensor"),
     (_check_attention, "sdpa_device_operation.cpp", ".*product_attention", "input_tensor_v"),
     (_check_attention, "sdpa_decode_device_operation.cpp", ".*product.*decode", "input_tensor_v"),

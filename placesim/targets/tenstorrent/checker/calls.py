@@ -89,6 +89,15 @@ class Config(NamedTuple):
     fields: Mapping[str, Any]
 
 
+class Image(NamedTuple):
+    """The image that a conv or a pool gives."""
+
+    height: int
+    width: int
+    is_dense: bool = True
+    """The window has a stride and a dilation of 1."""
+
+
 class Call(NamedTuple):
     """A function of ttnn, with all that decides whether and how it runs."""
 
@@ -100,8 +109,7 @@ class Call(NamedTuple):
     output: DeviceTensor
     arguments: Mapping[str, Any]
     """The other keyword arguments. A member of an enum is its name in ttnn, as text."""
-    image_size: Pair | None = None
-    """The height and the width of the image that a conv or a pool gives."""
+    image: Image | None = None
     core_ranges: Pair | None = None
     """The least grid that holds all the cores which a file's layouts name."""
     converted: tuple[str, ...] = ()
