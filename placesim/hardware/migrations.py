@@ -165,6 +165,7 @@ _TENSTORRENT_FIGURES = {
     "ethernet_topology": "line",
     "cycles.hop": 9,
     "kernels.fp32_fidelity": "HiFi4",
+    "kernels.unpacker_broadcasts_fp32": False,
     "kernels.smooth_passes": 4,
     "kernels.norm_passes": 6,
     "kernels.softmax_passes": 4,

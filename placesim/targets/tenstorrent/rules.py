@@ -64,6 +64,7 @@ class KernelFigures(Record):
     narrow_ratio: Count
     in0_cores: Count
     fp32_fidelity: Fidelity
+    unpacker_broadcasts_fp32: bool
 
 
 class Pcie(Record):
