@@ -98,6 +98,10 @@ def add_attention(
     if signature.mode == FREE or (config.lays_out and signature.mode != TRACED):
         slots, out = _legalise(sequence, signature, slots, wanted)
     sequence.is_inserting = False
+    # tt-mlir pads each head to whole tiles, which the kernel needs, and cuts the result back.
+    is_ragged = signature.mode == FREE and not _is_decode(signature) and _pad(out) != out
+    if is_ragged:
+        slots[:3] = [_add_copy(sequence, "pad", at, _pad(sequence.slots[at])) for at in slots[:3]]
     op = _describe(chip, signature, [sequence.slots[slot] for slot in slots], out, config.fidelity)
     if (
         op.mask
@@ -118,9 +122,25 @@ def add_attention(
         program = program._replace(compute_with_storage_grid_size=(cores, 1))
     counters, buffer_bytes = attention.count_attention(chip, op, program)
     name = signature.setting("kernel_name") or signature.operator + "_decode" * op.is_decode
-    sequence.add(str(name), counters, tuple(slots), out, *others, buffer_bytes=buffer_bytes)
-    sequence.main = sequence.launches[-1]
-    return list(sequence.main.writes)
+    made = _pad(out) if is_ragged else out
+    slot = sequence.add(str(name), counters, tuple(slots), made, *others, buffer_bytes=buffer_bytes)
+    sequence.main = main = sequence.launches[-1]
+    return [_add_copy(sequence, "slice", slot, out) if is_ragged else slot, *main.writes[1:]]
+
+
+def _is_decode(signature: OpSignature) -> bool:
+    return isinstance(signature.dims, AttentionDims) and signature.dims.queries == 1
+
+
+def _pad(heads: TensorSpec) -> TensorSpec:
+    return heads.with_shape((*heads.shape[:-1], *(round_up(n, TILE) for n in heads.shape[-1:])))
+
+
+def _add_copy(sequence: TtnnSequence, kernel: str, slot: int, result: TensorSpec) -> int:
+    """Add a kernel that copies a tensor tile by tile, and return its result's slot."""
+    result_slot = sequence.stream("copy", slot, result)
+    sequence.launches[-1].kernel = kernel
+    return result_slot
 
 
 def _count_scaling(chip: Chip, mask: TensorSpec) -> TensixCounters:
@@ -131,8 +151,7 @@ def _legalise(
     sequence: TtnnSequence, signature: OpSignature, slots: list[int], wanted: TensorSpec
 ) -> tuple[list[int], TensorSpec]:
     """Return operands and a result that flash attention takes: interleaved tiles, and no fp32."""
-    assert isinstance(signature.dims, AttentionDims)
-    is_decode, mask_at, legal = signature.dims.queries == 1, _find_mask(signature), []
+    is_decode, mask_at, legal = _is_decode(signature), _find_mask(signature), []
     for at, slot in enumerate(slots):
         spec = sequence.slots[slot]
         if at > 2 and at != mask_at:

@@ -26,6 +26,7 @@ from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     BLOCK_FLOATS,
+    DRAM,
     HEIGHT,
     L1,
     TILE,
@@ -222,7 +223,10 @@ def add_rotary(
             is_kept = each is not x and prod(each.shape[:-1]) == 1
             own = x.tiles[1] if is_kept else tiles
             reader = reader.plus(fetch(each, own, rows if is_llama else own))
-            reads.append((each, own * cores if is_kept else x.pages))
+            # A table of fewer pages than banks keeps those few banks busy for longer.
+            is_few = each is not x and each.memory == DRAM and 0 < each.pages < chip.dram_banks
+            crowding = chip.dram_banks / each.pages if is_few else 1
+            reads.append((each, crowding * (own * cores if is_kept else x.pages)))
     buffers = op_buffers.size_op(chip, signature, [sequence.slots[slot] for slot in slots], [out])
     return _add(
         sequence,

@@ -187,6 +187,9 @@ def _add_single_kernel(
         slots, outputs = operand_layouts.lay_out_rows(sequence, signature, slots, outputs)
     elif signature.mode == FREE or (config.layout and signature.mode == RECORDED):
         slots, outputs = operand_layouts.legalise_layouts(sequence, signature, slots, outputs)
+        if signature.operator == "group_norm" and slots:  # Its kernel takes no other type.
+            slots = [sequence.convert(slots[0], _in_bf16(sequence.slots[slots[0]])), *slots[1:]]
+            outputs = list(map(_in_bf16, outputs))
     sequence.is_inserting, chip = False, sequence.chip
     inputs = [sequence.slots[slot] for slot in slots]
     is_call = signature.mode != TRACED and not any(each.is_sharded for each in (*inputs, *outputs))
@@ -203,6 +206,10 @@ def _add_single_kernel(
     sequence.add(name, counters, tuple(slots), *outputs, buffers=buffers)
     sequence.main = sequence.launches[-1]
     return list(sequence.main.writes)
+
+
+def _in_bf16(spec: TensorSpec) -> TensorSpec:
+    return spec._replace(dtype="bf16")
 
 
 def _name_kernel(signature: OpSignature) -> str:

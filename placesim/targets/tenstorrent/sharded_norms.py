@@ -165,7 +165,8 @@ def _count_norm(
     )
     writer = IDLE
     for each in vectors:
-        writer = writer.plus(fetch(each, width, 1))
+        # Weights in rows are waited for tile by tile.
+        writer = writer.plus(fetch(each, width, 1 if each.tiled else width))
     counters = TensixCounters(
         0,
         prod(x.shape),

@@ -103,6 +103,11 @@ def test_attention_takes_no_fp32():
     assert names(sequence) == [*["typecast"] * 3, "scaled_dot_product_attention", "typecast"]
 
 
+def test_heads_that_end_inside_a_tile_are_padded():
+    sequence = select(attention(1, 4, 4, 64, 64, 36))
+    assert names(sequence) == [*["pad"] * 3, "scaled_dot_product_attention", "slice"]
+
+
 def test_berts_layer_gets_the_configs_of_tt_metals_demo():
     """The figures are those of BFLOAT8_B-SHARDED in metal_BERT_large_11's model_config.py."""
     graph = attention(8, 16, 16, 384, 384, 64, mask=True, dtype="bfp8_b")
