@@ -75,7 +75,7 @@ def describe_matmul(
         signature.has_bias,
         is_fp32 if in_fp32 is None else bool(in_fp32),
         signature.count_activation_passes(chip),
-        max(stack, 1) if own == 1 else 1,
+        stack if own == 1 and 0 < stack <= rows else 1,
         _name_activation(signature),
         not (is_fp32 or is_given) if in_l1 is None else bool(in_l1),
         bool(signature.number("transpose_x")),
