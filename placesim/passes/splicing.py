@@ -134,6 +134,8 @@ class Rewrite(NamedTuple):
     """Returns the replacement for the ops that end at a position, if they are its pattern."""
     mode: str = "fused"
     """The value of its entry that switches it on. That is 'decomposed' if it adds ops."""
+    find_roots: Callable[[UseDef], Iterable[int]] | None = None
+    """Returns the only positions at which it can match, where that saves trying the others."""
     whole: Callable[[Graph], tuple[Graph, int]] | None = None
     """Does all of `apply_rewrite`, for a change that is not local to a few ops."""
 
@@ -159,12 +161,14 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite) -> tuple[Graph, int]:
     if rewrite.whole:
         return rewrite.whole(graph)
     by_name = derive(graph, "positions", _index_positions)
-    roots = sorted({at for name in rewrite.roots for at in by_name.get(name, ())}, reverse=True)
+    roots = set[int]().union(*[by_name.get(name, ()) for name in rewrite.roots])
+    if roots and rewrite.find_roots:
+        roots.intersection_update(rewrite.find_roots(graph.use_def))
     if not roots:
         return graph, 0
     index, replaced, still_read = graph.use_def, dict[int, Sequence[Op]](), set[str]()
     forwarded, matched = dict[str, Tensor](), list[int]()
-    for at in roots:
+    for at in sorted(roots, reverse=True):
         if at not in replaced and graph.ops[at].outputs and (splice := rewrite.match(index, at)):
             matched += [at] if splice.ops or splice.forwarded else []
             still_read.update([tensor.name for op in splice.ops for tensor in op.inputs])

@@ -364,6 +364,10 @@ def _repeats_or_views(op: Op) -> bool:
     return (is_repeat or is_view) and is_one_source and not op.inputs[0].constant
 
 
+def _leads_to_repeat(op: Op) -> bool:
+    return _prepares_operand(op) or _repeats_or_views(op)
+
+
 def _trace_mask(index: UseDef, mask: Tensor) -> _Operand:
     """Go back past the broadcasts and casts of a mask, and the select that makes it additive."""
     positions = []
@@ -400,6 +404,9 @@ def _share_heads(index: UseDef, at: int) -> Splice | None:
     if not isinstance(op.dims, AttentionDims) or op.roles[1:3] != ("key", "value"):
         return None
     if any(len(each.shape) != 4 or not each.elements for each in op.inputs[1:3]):
+        return None
+    links = (index.ops[each] for each in walk_back(index, op.inputs[1], _leads_to_repeat))
+    if all(first_activation(each).elements == op.inputs[1].elements for each in links):
         return None
     found = [_trace_operand(index, t, range(4), t.shape, may_repeat=True) for t in op.inputs[1:3]]
     operands = [

@@ -17,6 +17,7 @@ from placesim.passes.canonical.reductions import Spans, measure_spans
 from placesim.passes.splicing import Splice, rewrite_at
 
 _STEPS = "add batch_norm mul real_div sub"
+_PASSED = frozenset(f"{_STEPS} {operands.ALIASES}".split())
 _LAYERS = ("conv", "conv_transpose", "linear", "matmul")
 # A bias, a batch norm in four steps and a scale, with a view and a cast on both sides of each.
 _LONGEST_CHAIN = 32
@@ -25,7 +26,6 @@ _LONGEST_CHAIN = 32
 class _Step(NamedTuple):
     """An op that scales a tensor by constants, shifts it, or does both."""
 
-    source: Tensor
     scales: bool
     shifts: bool
     spans: Spans
@@ -38,9 +38,7 @@ def _describe_step(op: Op) -> _Step | None:
     shape = op.outputs[0].shape
     if op.operator == "batch_norm":
         axis = operands.find_channel_axis(op)
-        return (
-            None if axis is None else _Step(op.inputs[0], True, True, measure_spans(shape, [axis]))
-        )
+        return None if axis is None else _Step(True, True, measure_spans(shape, [axis]))
     sources = [each for each in op.inputs if not each.constant]
     if len(sources) != 1 or sources[0].shape != shape or op.operator not in _STEPS.split():
         return None
@@ -51,25 +49,38 @@ def _describe_step(op: Op) -> _Step | None:
     axes = [axis for each in constants for axis in operands.find_varying_axes(each, len(shape))]
     shifts = op.operator in ("add", "sub")
     scales = not shifts or (is_second and op.operator == "sub")
-    return _Step(sources[0], scales, shifts, measure_spans(shape, axes))
+    return _Step(scales, shifts, measure_spans(shape, axes))
+
+
+def _walk_to_layer(index: UseDef, root: int) -> list[int]:
+    """Return the ops back to a conv or a linear, if each has one activation that only it reads."""
+    positions = [root]
+    while (op := index.ops[positions[-1]]).operator not in _LAYERS:
+        sources = [each for each in op.inputs if not each.constant]
+        if not sources or op.operator not in _PASSED or len(positions) > _LONGEST_CHAIN:
+            return []
+        at = index.producers.get(sources[0].name)
+        if at is None or index.sole_reader(sources[0]) is None:
+            return []
+        result, *others = index.ops[at].outputs
+        if result.name != sources[0].name or any(
+            operands.is_read_outside(index, t) for t in others
+        ):
+            return []
+        positions.append(at)
+    return positions
 
 
 def _match(is_batch_norm: bool, index: UseDef, root: int) -> Splice | None:
     """Match a run of steps, views and casts that leads back from a root to a conv or a linear."""
-    positions, steps = [root], list[_Step]()
-    while (op := index.ops[positions[-1]]).operator not in _LAYERS:
+    if not (positions := _walk_to_layer(index, root)):
+        return None
+    steps = list[_Step]()
+    for op in (index.ops[at] for at in positions[:-1]):
         if step := _describe_step(op):
             steps.append(step)
         elif not operands.is_alias(op):
             return None
-        source = step.source if step else op.inputs[0]
-        at = index.producers.get(source.name)
-        if at is None or index.sole_reader(source) is None or len(positions) > _LONGEST_CHAIN:
-            return None
-        result, *others = index.ops[at].outputs
-        if result.name != source.name or any(operands.is_read_outside(index, t) for t in others):
-            return None
-        positions.append(at)
     has_batch_norm = any(index.ops[at].operator == "batch_norm" for at in positions)
     if not steps or not (_ends_a_batch_norm(steps) if is_batch_norm else not has_batch_norm):
         return None

@@ -78,7 +78,7 @@ def rewrite_formulas(name: str, *forms: tuple[Formula, Build]) -> Rewrite:
                 return splice
         return None
 
-    return rewrite_at(name, _LAST_OPS, match)
+    return rewrite_at(name, _LAST_OPS, match)._replace(find_roots=find_by_root)
 
 
 def _find_spellings(index: UseDef, anchor: int, formula: Formula) -> Iterator[Spelling]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from placesim.ir import Op, Tensor
+from placesim.ir.op import Scalar
 from placesim.ir.tensor import dense_strides
 from placesim.passes.splicing import Splice
 
@@ -31,12 +33,18 @@ def is_reshape(op: Op) -> bool:
 def find_perm(op: Op) -> tuple[int, ...] | None:
     """Return the order in which a plain permute takes its operand's axes, or else None."""
     perm = op.attrs.get("perm") if op.operator == "transpose" and len(op.outputs) == 1 else None
-    if not (isinstance(perm, tuple) and op.inputs and all(type(at) is int for at in perm)):
+    if not (isinstance(perm, tuple) and op.inputs and {*map(type, perm)} <= {int}):
         return None
-    shape = op.inputs[0].shape
+    return _check_perm(perm, op.inputs[0].shape, op.outputs[0].shape)
+
+
+@lru_cache(maxsize=1024)
+def _check_perm(
+    perm: tuple[Scalar, ...], shape: tuple[int, ...], result: tuple[int, ...]
+) -> tuple[int, ...] | None:
     axes = tuple(int(at) % max(len(shape), 1) for at in perm)
     is_valid = sorted(axes) == list(range(len(shape)))
-    return axes if is_valid and op.outputs[0].shape == tuple(shape[at] for at in axes) else None
+    return axes if is_valid and result == tuple(shape[at] for at in axes) else None
 
 
 class Rearrangement(NamedTuple):
@@ -60,9 +68,7 @@ class Rearrangement(NamedTuple):
 
     def permute(self, shape: Sequence[int], perm: Sequence[int]) -> Rearrangement | None:
         """Return this order after it is given a shape and permuted, unless that tears a run."""
-        if (axes := self._split(shape)) is None:
-            return None
-        return Rearrangement(_merge([run for at in perm for run in axes[at]]))
+        return _permute(self, tuple(shape), tuple(perm))
 
     def emit(self, splice: Splice, source: Tensor, shape: Sequence[int]) -> Tensor:
         """Add the ops that give `source` this order and a shape, and return their result.
@@ -79,7 +85,7 @@ class Rearrangement(NamedTuple):
         self, source: Sequence[int], result: Sequence[int]
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the shape that the one permute reads, and its order of axes."""
-        axes = self._split(result)
+        axes = self.split(result)
         if axes and all(len(each) < 2 for each in axes):
             runs = [each[0] if each else None for each in axes]
         elif cut := self._cut_at(source):
@@ -106,7 +112,7 @@ class Rearrangement(NamedTuple):
             cut += inside
         return cut
 
-    def _split(self, shape: Sequence[int]) -> list[list[Run]] | None:
+    def split(self, shape: Sequence[int]) -> list[list[Run]] | None:
         """Return the runs that make up each axis of a shape, unless an axis tears one."""
         left, axes = list(reversed(self.runs)), list[list[Run]]()
         for size in shape:
@@ -120,6 +126,15 @@ class Rearrangement(NamedTuple):
                 left += [Run(stride, length // taken)] if taken < length else []
                 size //= taken
         return axes
+
+
+@lru_cache(maxsize=1024)
+def _permute(
+    order: Rearrangement, shape: tuple[int, ...], perm: tuple[int, ...]
+) -> Rearrangement | None:
+    if (axes := order.split(shape)) is None:
+        return None
+    return Rearrangement(_merge([run for at in perm for run in axes[at]]))
 
 
 def _merge(runs: Iterable[Run]) -> tuple[Run, ...]:

@@ -21,6 +21,10 @@ from placesim.passes.transposes import is_pointwise, works_on_last_axis
 from placesim.targets.tenstorrent.projections import is_projection
 from placesim.targets.tenstorrent.storage import Shape
 
+_FIXED_KINDS = ("gather", "matmul", "transpose")
+# The compiler moves no reshape below these.
+_ONLY_UP = ("concat", "rms_norm")
+
 
 class Reshaper:
     """A rewriter of ops in running order, which knows the shape in which each tensor is held."""
@@ -36,17 +40,18 @@ class Reshaper:
         source = self.held[out.name] = self.held.get(x.name, x)
         self._erased.setdefault((source.name, out.shape), reshape)
 
-    def rewrite(
-        self, op: Op, reads: Iterable[Shape | None], writes: Iterable[Shape] | None = None
-    ) -> list[Op]:
-        """Return an op with tensors of other shapes, after the reshapes that it needs.
+    def keep(self, op: Op) -> list[Op]:
+        """Return an op with its own shapes, after the reshapes that it needs."""
+        if self.held.keys().isdisjoint([each.name for each in op.inputs]):
+            return [op]
+        ops = list[Op]()
+        inputs = tuple([self._fetch(op, each, each.shape, ops) for each in op.inputs])
+        return [*ops, rewire(op, inputs, op.outputs)]
 
-        An operand whose shape is given as None is read as it is held.
-        """
+    def rewrite(self, op: Op, reads: Iterable[Shape], writes: Iterable[Shape]) -> list[Op]:
+        """Return an op with tensors of other shapes, after the reshapes that it needs."""
         ops = list[Op]()
         inputs = [self._fetch(op, *each, ops) for each in zip(op.inputs, reads, strict=True)]
-        if writes is None:
-            return [*ops, rewire(op, tuple(inputs), op.outputs)]
         outputs = [replace(t, shape=shape) for t, shape in zip(op.outputs, writes, strict=True)]
         self.held.update((each.name, each) for each in outputs)
         op = rewire(op, tuple(inputs), tuple(outputs))
@@ -55,9 +60,9 @@ class Reshaper:
             op = replace(op, dims=replace(op.dims, batch=prod(batch), m=rows))
         return [*ops, op]
 
-    def _fetch(self, reader: Op, tensor: Tensor, shape: Shape | None, ops: list[Op]) -> Tensor:
+    def _fetch(self, reader: Op, tensor: Tensor, shape: Shape, ops: list[Op]) -> Tensor:
         held = self.held.get(tensor.name, tensor)
-        if shape is None or held.shape == shape:
+        if held.shape == shape or is_reshape(reader):
             return held
         if found := self._reshaped.get(key := (held.name, shape)):
             return found
@@ -143,87 +148,75 @@ class _Commuter:
     """The leading axes with which each op of a graph reads and writes, as they are moved."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.erased, self.movable = graph, set[int](), list[int]()
+        self.index, self.erased = graph.use_def, set[int]()
+        self.fixed = set[int]()
+        """The ops that have their own leading axes in TTIR, whatever the model's are."""
+        self.movable: dict[int, list[Tensor]] = {}
+        """The operands of each op that can move, from before any erased reshape."""
         self.reads: dict[int, Shape] = {}
-        """For the ops that may differ from the model's, the leading axes of their operands."""
         self.writes: dict[int, Shape] = {}
-        self._sources: dict[str, Tensor] = {}
-        """For the result of an erased reshape, the tensor from which it comes."""
         self._readers: dict[str, list[tuple[int, Shape]]] = defaultdict(list)
-        returned = graph.use_def.returned
+        sources, returned = dict[str, Tensor](), self.index.returned
         for at, op in enumerate(graph.ops):
-            is_returned = any(each.name in returned for each in op.outputs)
-            if _regroups_rows(op) and not is_returned:
+            is_inner = returned.isdisjoint([each.name for each in op.outputs])
+            is_regrouping = op.kind == "view" and _regroups_rows(op)
+            given = [(sources.get(t.name, t), t.shape[:-1]) for t in op.inputs if not t.constant]
+            if is_regrouping and is_inner:
                 self.erased.add(at)
-                self._sources[op.outputs[0].name] = self._find_source(op.inputs[0])
+                sources[op.outputs[0].name] = given[0][0]
                 continue
-            if fixed := _find_fixed_rows(op):
+            for source, rows in given:
+                wanted = op.outputs[0].shape[:-1] if is_regrouping else rows
+                self._readers[source.name].append((at, wanted))
+            if op.kind in _FIXED_KINDS and (fixed := _find_fixed_rows(op)):
+                self.fixed.add(at)
                 self.reads[at], self.writes[at] = fixed
-            elif not is_returned and _is_movable(op):
-                self.movable.append(at)
+            elif is_inner and _is_movable(op):
+                self.movable[at] = [source for source, rows in given if prod(rows) > 1]
                 self.reads[at] = self.writes[at] = op.outputs[0].shape[:-1]
-            for each in op.inputs:
-                shape = op.outputs[0].shape if _regroups_rows(op) else each.shape
-                self._readers[self._find_source(each).name].append((at, shape[:-1]))
-
-    def _find_source(self, tensor: Tensor) -> Tensor:
-        return self._sources.get(tensor.name, tensor)
 
     def _list_wanted(self, source: Tensor) -> list[Shape]:
         """Return the leading axes that each reader of a tensor wants."""
         return [self.reads.get(at, rows) for at, rows in self._readers[source.name]]
 
     def _find_written(self, source: Tensor) -> Shape:
-        return self.writes.get(self.graph.use_def.producers.get(source.name, -1), source.shape[:-1])
-
-    def _list_operands(self, at: int) -> list[Tensor]:
-        given = (t for t in self.graph.ops[at].inputs if not t.constant and prod(t.shape[:-1]) > 1)
-        return list(map(self._find_source, given))
+        return self.writes.get(self.index.producers.get(source.name, -1)) or source.shape[:-1]
 
     def move_up(self) -> None:
         """Give each op the shape that all its readers want."""
         for at in reversed(self.movable):
-            wanted = {rows for t in self.graph.ops[at].outputs for rows in self._list_wanted(t)}
+            wanted = {rows for t in self.index.ops[at].outputs for rows in self._list_wanted(t)}
             if len(wanted) == 1:
                 self.reads[at] = self.writes[at] = wanted.pop()
 
     def move_down(self) -> None:
         """Give each op the shape that all its operands have, if only it needs their reshapes."""
-        for at in self.movable:
-            op, operands = self.graph.ops[at], self._list_operands(at)
-            given = set(map(self._find_written, operands))
-            if len(given) != 1 or op.operator in ("rms_norm", "concat"):
+        for at, operands in self.movable.items():
+            given, rows = set(map(self._find_written, operands)), self.reads[at]
+            if len(given) != 1 or rows in given or self.index.ops[at].operator in _ONLY_UP:
                 continue
-            if all(self._list_wanted(each).count(self.reads[at]) == 1 for each in operands):
+            if all(set(self._list_wanted_by_others(t, at)).isdisjoint([rows]) for t in operands):
                 self.reads[at] = self.writes[at] = given.pop()
 
-    def count_reshapes(self) -> int:
-        """Return how many reshapes there are next to the ops that can move."""
-        tensors = (
-            t
-            for at in self.movable
-            for t in (*self._list_operands(at), *self.graph.ops[at].outputs)
-        )
-        distinct = {each.name: each for each in tensors}.values()
-        return sum(len({*self._list_wanted(t)} - {self._find_written(t)}) for t in distinct)
+    def _list_wanted_by_others(self, source: Tensor, reader: int) -> Iterable[Shape]:
+        return (self.reads.get(at, rows) for at, rows in self._readers[source.name] if at != reader)
 
     def rewrite(self) -> list[list[Op]]:
         """Return the ops that stand in the place of each op."""
         reshaper, rewritten = Reshaper(), list[list[Op]]()
-        for at, op in enumerate(self.graph.ops):
+        for at, op in enumerate(self.index.ops):
             if at in self.erased:
                 reshaper.erase(op)
             rewritten.append([] if at in self.erased else self._rewrite(reshaper, at, op))
         return rewritten
 
     def _rewrite(self, reshaper: Reshaper, at: int, op: Op) -> list[Op]:
-        shapes: list[Shape | None] = [each.shape for each in op.inputs]
-        if is_reshape(op):
-            return reshaper.rewrite(op, [None, *shapes[1:]])
-        x, out = (each[0].shape[:-1] if each else () for each in (op.inputs, op.outputs))
-        reads, writes = self.reads.get(at, x), self.writes.get(at, out)
-        if (reads, writes) == (x, out):
-            return reshaper.rewrite(op, shapes)
+        if at not in self.fixed and (
+            at not in self.movable or self.writes[at] == op.outputs[0].shape[:-1]
+        ):
+            return reshaper.keep(op)
+        shapes = [each.shape for each in op.inputs]
+        reads, writes, out = self.reads[at], self.writes[at], op.outputs[0].shape[:-1]
         if op.operator == "gather":
             shapes[1] = writes
         else:
@@ -233,7 +226,7 @@ class _Commuter:
             each.shape if writes == out else (*writes, each.shape[-1]) for each in op.outputs
         ]
         result = op.outputs[0]
-        if writes == out or result.name not in self.graph.use_def.returned:
+        if writes == out or result.name not in self.index.returned:
             return reshaper.rewrite(_count_axes_from_end(op), shapes, results)
         inner = replace(result, name=f"{result.name}:rows")
         ops = reshaper.rewrite(replace(op, outputs=(inner,)), shapes, results)
@@ -259,15 +252,12 @@ def _count_axes_from_end(op: Op) -> Op:
 
 def _erase_inverse_reshapes(graph: Graph) -> tuple[Graph, int]:
     commuter = _Commuter(graph)
-    if not commuter.erased and len(commuter.reads) == len(commuter.movable):
+    if not (commuter.erased or commuter.fixed):
         return graph, 0
-    commuter.move_up()
-    commuter.move_down()
-    commuter.move_up()
-    fewest = commuter.count_reshapes()
-    commuter.move_down()
-    if commuter.count_reshapes() > fewest:
+    # The compiler alternates until nothing changes, which two rounds reach in a stack of layers.
+    for _ in range(2):
         commuter.move_up()
+        commuter.move_down()
     return replace_all(graph, commuter.rewrite()), 1
 
 

@@ -11,7 +11,7 @@ from placesim.ir import AttentionDims, Op, Tensor
 from placesim.ir.builder import make_op
 from placesim.ir.use_def import UseDef
 from placesim.passes.canonical.layouts import walk_back
-from placesim.passes.canonical.operands import cache_per_graph
+from placesim.passes.canonical.operands import cache_per_graph, is_alias
 from placesim.passes.canonical.rearrangement import find_perm, is_reshape
 from placesim.passes.splicing import Splice, rewrite_at
 from placesim.targets.tenstorrent.projections import TO_DECODE
@@ -47,6 +47,30 @@ def accepts_rotation(splice: Splice) -> bool:
     ):
         return False
     return all(set(each.held_shape[:-2]) <= {1} for each in tables)
+
+
+def sees_numbers(splice: Splice) -> bool:
+    """Return whether each number that a pattern checks is a `full` op, and not a reshape of one.
+
+    Only the epsilon of an RMS norm is looked for through reshapes.
+    """
+    ops = (splice.index.ops[at] for at in splice.positions)
+    is_norm = splice.ops[0].kind == "norm"
+    return not any(
+        "has_reshaped_number" in op.attrs for op in ops if not (is_norm and op.operator == "add")
+    )
+
+
+def accepts_softmax(splice: Splice) -> bool:
+    """Return whether a softmax has no guard against NaN, or one that SDPAFusing will drop."""
+    index, out = splice.index, splice.root.outputs[0]
+    if all(index.ops[at].operator != "select" for at in splice.positions):
+        return True
+    if out.shape[-2:-1] == (1,) and out.shape[-1] % TILE:
+        return False
+    while (at := index.sole_reader(out)) is not None and is_alias(index.ops[at]):
+        out = index.ops[at].outputs[0]
+    return at is not None and index.ops[at].kind == "matmul"
 
 
 def _is_decode_attention(op: Op) -> bool:
@@ -176,12 +200,16 @@ def _pad_heads(index: UseDef, at: int) -> Splice | None:
 
 
 def _repeat_broadcast(index: UseDef, at: int) -> Splice | None:
-    """Write a broadcast out before it is reshaped."""
+    """Write a broadcast out before it is reshaped or cast."""
     op = index.ops[at]
     if not op.inputs or (x := op.inputs[0]).constant or x.held_shape == x.shape:
         return None
     splice, reps = Splice(index, [at]), tuple(map(ceil_div, x.shape, x.held_shape))
-    splice.add("tile", {"x": x}, {"reps": reps}, shape=x.shape)
+    if op.operator == "reshape":
+        splice.add("tile", {"x": x}, {"reps": reps}, shape=x.shape)
+    else:
+        repeated = splice.add("tile", {"x": x}, {"reps": reps}, part="repeat", shape=x.shape)
+        splice.append(replace(op, inputs=(repeated, *op.inputs[1:])))
     return splice
 
 
@@ -229,5 +257,5 @@ DECODE_LAYOUT = (
 WORKAROUNDS = (
     rewrite_at("tile_padding", "rotary_embedding", _cut_rotated_rows, "decomposed"),
     rewrite_at("tile_padding", "attention", _pad_heads, "decomposed"),
-    rewrite_at("reshaped_broadcast", "reshape", _repeat_broadcast, "decomposed"),
+    rewrite_at("explicit_broadcast", "reshape cast", _repeat_broadcast, "decomposed"),
 )

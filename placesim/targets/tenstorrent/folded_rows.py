@@ -42,6 +42,10 @@ def _fold(shape: Shape) -> Shape:
     return _move(shape, axes) if (axes := _find_axes(shape)) else shape
 
 
+def _has_single_rows(tensor: Tensor) -> bool:
+    return len(tensor.shape) > 2 and tensor.shape[-2] == 1
+
+
 def _is_one_token(tensor: Tensor) -> bool:
     return len(tensor.shape) == 4 and tensor.shape[2] == 1
 
@@ -107,24 +111,28 @@ class _Folder(Reshaper):
             if tensor.name in self.inputs and tensor.name not in self.held:
                 passed = _fold(shape) if is_reshape(op) else shape
                 self.held[tensor.name] = replace(tensor, shape=passed)
-        self.is_changed |= bool(plan)
-        op = replace(op, attrs={**op.attrs, **plan[2]}) if plan else op
-        wanted = [None, *reads[1:]] if is_reshape(op) else reads
-        return self.rewrite(op, wanted, plan[1] if plan else None)
+        if not plan:
+            return self.keep(op)
+        self.is_changed = True
+        return self.rewrite(replace(op, attrs={**op.attrs, **plan[2]}), reads, plan[1])
 
     def _plan(self, op: Op) -> _Shapes | None:
         names = [each.name for each in op.inputs]
         if op.kind in ("conv", "pool") or (op.kind != "matmul" and self.images.intersection(names)):
             self.images.update(each.name for each in op.outputs)
             return None
-        if not (op.inputs and op.outputs) or any(t.strides and not t.constant for t in op.inputs):
+        if not (op.inputs and op.outputs) or not any(
+            map(_has_single_rows, op.inputs[:2] + op.outputs)
+        ):
+            return None
+        if any(each.strides and not each.constant for each in op.inputs):
             return None
         is_folded = any(self.held.get(t.name, t).shape != t.shape for t in op.inputs)
         return _plan_decode_op(op) or _plan_row_op(op, is_folded)
 
 
 def _fold_rows(graph: Graph) -> tuple[Graph, int]:
-    if not any(each.shape[-2:-1] == (1,) for op in graph.ops for each in op.outputs):
+    if not any(_has_single_rows(each) for op in graph.ops for each in op.outputs):
         return graph, 0
     folder = _Folder(graph)
     rewritten = list(map(folder.fold, graph.ops))

@@ -68,8 +68,12 @@ _PLAIN_LIMITS: _Limits = {
     "rotary_embedding": lambda splice: "interleaved" not in splice.ops[0].attrs,
     "merge_heads": _has_whole_tiles,
 }
+_NUMBERED = "rms_norm relu"
+"""The patterns that check the value of a number."""
 _COMPILER_LIMITS: _Limits = {
     **_PLAIN_LIMITS,
+    **dict.fromkeys(_NUMBERED.split(), compiler_passes.sees_numbers),
+    "softmax": compiler_passes.accepts_softmax,
     "attention": compiler_passes.accepts_attention,
     "rotary_embedding": lambda splice: (
         compiler_passes.accepts_rotation(splice) and not _is_expanded_rotation(splice)
@@ -99,6 +103,7 @@ _COMPILER_REWRITES = (
         "any_rotary_embedding",
     ),
     *_limit(_WITH_MASKS, _COMPILER_LIMITS),
+    *_take(_NUMBERED, {}, "reshaped_numbers"),
     *_HARD_SIGMOIDS,
     *compiler_passes.FOLDS,
     simplification.DEAD_OPS,
@@ -159,8 +164,9 @@ PORT_NAMES = {PLAIN: "a plain port", TUNED: "a tuned port"}
 CODE_CHANGES = {
     "attention": "Call scaled_dot_product_attention",
     "causal_mask": "Pass is_causal=True, or cur_pos in a decode step, in place of a mask",
-    "folded_rows": "Keep a decode step as [1, 1, batch, width] and [1, batch, heads, size]",
+    "folded_rows": "Hold [batch, 1, width] as [1, batch, width], and one token's heads likewise",
     "group_norm": "Call ttnn.group_norm",
+    "hard_swish": "Call ttnn.hardswish",
     "layer_norm": "Call ttnn.layer_norm",
     "merge_heads": "Join the heads with nlp_concat_heads, or its decode form",
     "operand_activation": "Pass the gate's activation as input_tensor_a_activations",
