@@ -15,7 +15,6 @@ from placesim.frontends.mlir.dialect import (
     infer_dot_dims,
     read_axis_orders,
 )
-from placesim.frontends.mlir.tt_configs import parse_matmul_program as parse_matmul_program
 from placesim.ir import ConvDims, Recording
 from placesim.ir.operators import bind_arguments, check_window, vocabulary
 from placesim.ir.shapes import BAD_ARGUMENTS, count_windows

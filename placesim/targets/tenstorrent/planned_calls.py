@@ -376,13 +376,8 @@ def _describe_attention(
     call = _make_call(sequence, function, reads, out, arguments)
     if is_decode or dims.key_size % TILE == 0:
         return call
-    # The tiles are the same, so the kernel's time is too.
-    padded = {
-        name: each._replace(shape=(*each.shape[:-1], each.padded_shape[-1]))
-        for name, each in list(call.operands.items())[:3]
-    }
     note = "First pad each head with zeros to whole tiles, and slice the result afterwards."
-    return call._replace(operands={**call.operands, **padded}, notes=(note,))
+    return call._replace(notes=(note,))
 
 
 def _describe_sharded_attention(

@@ -95,8 +95,7 @@ def _check_tensor(call: Call, v: Facts) -> _Rules:
         yield _is_within(needed, spec.grid), "the shards lie within shard_grid"
     else:
         axis = int(tensor.memory_layout == _HEIGHT)
-        # A row is padded to the width of its shard.
-        is_whole = v.shards[axis] == 1 if step == 1 else spec.shape[axis] == v.physical_shape[axis]
+        is_whole = v.shards[axis] == 1  # A tensor may be padded up to its shard.
         yield is_whole, f"shard_shape spans the {('height', 'width')[axis]} of physical_shape"
         yield v.shards[1 - axis] <= spec.num_cores, "the shards are at most num_cores"
     # More shards than the chip has cores is an error of the allocator.
@@ -161,10 +160,7 @@ def _check_matmul(call: Call, v: Facts) -> _Rules:
     (a, b), name = _note_matmul(call, v), call.config("program_config").name
     yield a.layout == b.layout == "tile", "both operands are in tiles"
     if a.shard_spec or b.shard_spec:
-        yield (
-            not call.arguments.get("activation"),
-            "with a sharded operand, activation is not given",
-        )
+        yield not call.arguments.get("activation"), "a sharded operand excludes activation"
     if not name:
         return
     sizes = [value for key, value in vars(v).items() if "block" in key or "per_core" in key]
@@ -186,10 +182,8 @@ def _check_matmul(call: Call, v: Facts) -> _Rules:
     yield is_on_chip, "compute_with_storage_grid_size lies within device_grid"
     if call.output.shard_spec:
         is_in_rows = v.out_subblock_w == v.per_core_N or v.out_subblock_h == 1
-        yield (
-            is_in_rows,
-            "a sharded output needs out_subblock_w == per_core_N or out_subblock_h == 1",
-        )
+        rule = "a sharded output needs out_subblock_w == per_core_N or out_subblock_h == 1"
+        yield is_in_rows, rule
     yield from (_check_multicast if "MultiCast" in name else _check_reuse)(a, b, call.output, v)
 
 
@@ -239,6 +233,13 @@ def _check_reuse_blocks(call: Call, v: Facts) -> _Rules:
         yield is_right, "blocks <= num_cores if per_core_M < Mt, or the result is silently wrong"
 
 
+def _check_batch_loop(call: Call, v: Facts) -> _Rules:
+    """Check what TT-NN does not: a shard of the output has room for one pass over the batch."""
+    _note_matmul(call, v)
+    is_right = getattr(v, "fuse_batch", True) or v.batch_a == 1 or not call.output.shard_spec
+    yield is_right, "a sharded output needs fuse_batch or batch_a == 1, or the chip hangs"
+
+
 def _check_multicast(a: DeviceTensor, b: DeviceTensor, out: DeviceTensor, v: Facts) -> _Rules:
     are_even = not (v.out_block_h % v.out_subblock_h or v.out_block_w % v.out_subblock_w)
     yield are_even, "out_block_h % out_subblock_h == 0 and out_block_w % out_subblock_w == 0"
@@ -271,17 +272,13 @@ def _check_multicast(a: DeviceTensor, b: DeviceTensor, out: DeviceTensor, v: Fac
     if spec := out.shard_spec:
         is_line = is_1d and out.memory_layout == _BLOCK and spec.grid[own == _WIDTH] == 1
         yield out.memory_layout == own or is_line, f"a sharded output of this program is {own}"
-        yield v.fuse_batch or v.batch_a == 1, "a sharded output of batch_a > 1 needs fuse_batch"
         is_in_rows = v.out_block_w == v.per_core_N or v.out_block_h == 1
         yield is_in_rows, "a sharded output needs out_block_w == per_core_N or out_block_h == 1"
         yield own != _WIDTH or v.per_core_M == v.Mt, "width shards need per_core_M == Mt"
         yield own != _HEIGHT or v.per_core_N == v.Nt, "height shards need per_core_N == Nt"
         v.shard_grid = spec.grid
-        if spec.orientation:  # A file's layout does not always say where its cores are.
-            yield (
-                _is_within(spec.grid, grid),
-                "shard_grid lies within compute_with_storage_grid_size",
-            )
+        is_inside = not spec.orientation or _is_within(spec.grid, grid)
+        yield is_inside, "shard_grid lies within compute_with_storage_grid_size"
 
 
 def _check_conv(call: Call, v: Facts) -> _Rules:
@@ -351,7 +348,10 @@ def _check_norm(call: Call, v: Facts) -> _Rules:
     v.tiles = tuple(side // TILE for side in x.physical_shape)
     yield x[3:5] == out[3:5], "the output is sharded as the input is"
     shards = prod(map(ceil_div, x.physical_shape, [side or 1 for side in spec.shape]))
-    yield shards == spec.num_cores, "each of num_cores has a shard of the tiles"
+    yield (
+        shards == spec.num_cores or not spec.orientation,
+        "each of num_cores has a shard of the tiles",
+    )
     if is_softmax:
         yield v.shard[1] == v.tiles[1], "a shard has whole rows of the tiles"
     else:
@@ -403,6 +403,7 @@ def _check_attention(call: Call, v: Facts) -> _Rules:
 _CHECKS: tuple[tuple[_Check, str, str, str], ...] = (
     (_check_matmul, "matmul_device_operation.cpp", "matmul", "input_tensor_b"),
     (_check_reuse_blocks, "issues 54798 and 57359", "matmul", "input_tensor_b"),
+    (_check_batch_loop, "issue 42572", "matmul", "input_tensor_b"),
     (_check_conv, "conv2d_utils.cpp", "conv2d", "weight_tensor"),
     (_check_conv3d, "conv3d_device_operation.cpp", "conv3d", "weight_tensor"),
     (_check_slices, "op_slicing.cpp", "conv2d|..._pool2d", "input_tensor"),

@@ -55,7 +55,7 @@ class ShardSpec(NamedTuple):
     shape: Pair
     """The height and the width of a shard, in elements."""
     orientation: str | None = "row_major"
-    """None where a file does not say."""
+    """None where a file gives only the number of shards, and not which cores have them."""
 
 
 class DeviceTensor(NamedTuple):
