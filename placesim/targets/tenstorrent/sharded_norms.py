@@ -172,7 +172,8 @@ def _count_norm(
         prod(x.shape),
         0,
         2 * x.size_bytes + sum(each.size_bytes for each in others),
-        cost_class="norm-sharded",
+        # Its passes are those of binary ops on shards. An interleaved norm waits for its reader.
+        cost_class="elementwise-norm",
         dtype=x.dtype,
         cores=prod(x.grid),
         tile_passes=height * width * passes + gathered,
