@@ -33,7 +33,7 @@ _HARDWARE_TERMS = by_name(
         "matrix_compute noc_traffic dram_traffic dram_latency dram_write_latency l1_latency": True,
         "ethernet ethernet_latency": False,
         """unpacking noc_requests row_addressing dram_pages dram_writing read_congestion
-        write_congestion""": False,
+        write_congestion dram_write_congestion""": False,
     }
 )
 """The terms that only the hardware sets, each with whether the profile cites its rate."""
@@ -90,7 +90,8 @@ class Timings(NamedTuple):
 def _leave_out_last_write(sample: Sample) -> Sample:
     """Return a GEMM's sample as its report timed it: until the engine ends, not the writer."""
     [part] = sample.parts
-    assert isinstance(work := part.work, TensixCounters)
+    work = part.work
+    assert isinstance(work, TensixCounters)
     work = replace(work, drained_bytes=work.drained_bytes * work.restarts / (work.restarts + 1))
     terms = published(sample.chip).terms(part.device, work)
     return replace(sample, parts=(replace(part, work=work, terms=terms),))

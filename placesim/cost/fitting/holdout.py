@@ -30,7 +30,7 @@ class Outcome:
     chip_cases: list[Case]
     """The held-out cases with each chip left out in turn, if there are several."""
     without: dict[tuple[str, str], Profile]
-    """By workload and chip, the profile that predicted that workload, if workloads were left out."""
+    """By workload and chip, the profile that has not seen it, if workloads were left out."""
 
 
 def fit(chips: Chips, timings: Iterable[Sample], most_folds: int = MOST_FOLDS) -> Outcome:

@@ -28,7 +28,11 @@ class Chip:
     Each maps to whether the profile cites its rate.
     """
     has_many_models: bool = False
-    """Enough unrelated models are timed for their misses alone to give a model's interval."""
+    """Many unrelated models are timed, and most of their kinds of kernel also alone.
+
+    The models' misses alone then give a model's interval. As a model can miss by running other
+    kernels than the vendor's, it counts less than a kernel, and gives no class its own factors.
+    """
 
     @property
     def scopes(self) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from placesim.cost.fitting.samples import Chips, Sample
 
 # A residual counts squared up to about this logarithm, and in proportion beyond it.
 _NOISE = 0.1
+_NOISE_OF_MANY_MODELS = 0.2
 # The longest lane counts, which has no slope for the others. A soft maximum finds the right lane,
 # and a sharp one then settles its factors.
 _SHARPNESS = (3.0, 40.0)
@@ -91,10 +92,14 @@ class _Problem:
         self.sample_of_entry = self.sample_of_part[self.lane // self.width]
         is_model = np.array([each.is_model for each in samples])
         self.is_wide = is_model & (is_model.sum() <= _MOST_WIDE_ROWS)
+        is_loose = is_model & np.array([chips[each.chip].has_many_models for each in samples])
+        self.noise = np.where(is_loose, _NOISE_OF_MANY_MODELS, _NOISE)
         self.fixed_ms = np.array([each.fixed_ms for each in samples])
         self.measured_ms = np.array([each.measured_ms for each in samples])
         self.spreads: dict[Correction, float] = {}
-        self.design = self._build_design(chips, list(cells))
+        listed = list(cells)
+        timed = (listed[at][1:3] for at in np.unique(self.cell[~is_loose[self.sample_of_entry]]))
+        self.design = self._build_design(chips, listed, priors.find_open_levels(timed))
         any_chip = chips[samples[0].chip]
         self.is_heavy = np.array([priors.has_heavy_tails(any_chip, key) for key in self.spreads])
         self.sharpness = _SHARPNESS[0]
@@ -126,8 +131,9 @@ class _Problem:
             step -= solved @ np.linalg.solve(coupling, wide @ step)
         return -step
 
-    def _build_design(self, chips: Chips, cells: Sequence[_Cell]) -> Array:
-        levels = priors.find_open_levels((device, cost_class) for _, device, cost_class, _ in cells)
+    def _build_design(
+        self, chips: Chips, cells: Sequence[_Cell], levels: set[tuple[str, str]]
+    ) -> Array:
         columns: dict[Correction, int] = {}
         entries = []
         for row, (chip, device, cost_class, term) in enumerate(cells):
@@ -153,7 +159,8 @@ class _Problem:
         total_ms = self.fixed_ms + np.bincount(self.sample_of_part, part_ms, count)
         counted = np.hstack([np.ones_like(norms), (ratios / norms) ** (self.sharpness - 1)])
         jacobian = times_ms * counted.ravel()[self.lane] / total_ms[self.sample_of_entry]
-        return np.log(total_ms / self.measured_ms) / _NOISE, jacobian / _NOISE
+        residuals = np.log(total_ms / self.measured_ms) / self.noise
+        return residuals, jacobian / self.noise[self.sample_of_entry]
 
 
 def _find_factor(chips: Chips, cell: _Cell) -> float:

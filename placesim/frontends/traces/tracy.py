@@ -10,7 +10,7 @@ from statistics import median
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import pluralise
 from placesim.frontends.cells import ProfilerTable, normalise_numbers
-from placesim.frontends.mlir import tenstorrent, tt_attention, tt_experts
+from placesim.frontends.mlir import tenstorrent, tt_attention, tt_configs, tt_experts
 from placesim.frontends.mlir.dialect import Node
 from placesim.frontends.source import Source
 from placesim.frontends.traces import (
@@ -384,6 +384,11 @@ def _parse_settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, 
     for key, pattern in (("padding", _PADDING), ("core_grid", _GRID)):
         if found := pattern.search(text):
             yield key, tuple(map(int, found.groups()))
+    yield from _parse_names(text)
+
+
+def _parse_names(text: str) -> Iterator[tuple[str, Attribute]]:
+    """Yield the functions, the topology, the order of axes and the program that ATTRIBUTES name."""
     if functions := re.findall(r"UnaryOpType::(\w+)", text):
         yield "functions", tuple(map(str.lower, functions))
     if topology := _TOPOLOGY.search(text):
@@ -391,7 +396,7 @@ def _parse_settings(cells: Mapping[str, str], text: str) -> Iterator[tuple[str, 
     if order := _PERMUTATION.search(text):
         yield "perm", tuple(int(each) for each in order[1] if each.isdecimal())
     yield from (("perm", to) for swap, to in _SWAPS.items() if f"TransposeOpDim::{swap}" in text)
-    yield from tenstorrent.parse_matmul_program(text).items()
+    yield from tt_configs.parse_matmul_program(text).items()
 
 
 def _parse_tensors(cells: Mapping[str, str], side: str, name: str) -> Iterator[Tensor]:

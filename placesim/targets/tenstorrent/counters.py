@@ -143,10 +143,12 @@ def time_kernel(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) ->
     }
     # A cut through the grid crosses one link of each network for each core along its side.
     bisection = _NOCS * sqrt(counters.cores) * width
-    shared = {
-        "read_congestion": counters.gathered_bytes / bisection * cycle_ms,
-        "write_congestion": counters.scattered_bytes / bisection * cycle_ms,
-    }
+    # Readers and writers have a network each, and writes to DRAM crowd the links into its banks.
+    shared = (
+        {"read_congestion": counters.gathered_bytes / bisection * cycle_ms},
+        {"write_congestion": counters.scattered_bytes / bisection * cycle_ms},
+        {"dram_write_congestion": _NOCS * dram["dram_writing"]},
+    )
     unpacker = {"unpacking": counters.unpacked_bytes / (_NOCS * width) * cycle_ms}
     if counters.stalls is not IDLE:
         stalls = _time_traffic(rules, counters.stalls, cycle_ms)
@@ -171,7 +173,7 @@ def time_kernel(rules: Rules, dram_gb_per_s: float, counters: TensixCounters) ->
         "ethernet_latency": counters.link_hops * counters.repeats * rules.ethernet_hop_ms,
     }
     limit_ms = max(engine["matrix_compute"], dram["dram_traffic"])
-    return Terms((*core, unpacker, dram, shared), serial, limit_ms)
+    return Terms((*core, unpacker, dram, *shared), serial, limit_ms)
 
 
 def _time_traffic(rules: Rules, moves: NocTraffic, cycle_ms: float) -> dict[str, float]:

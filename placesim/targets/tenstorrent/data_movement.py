@@ -81,7 +81,7 @@ def count_permute(
 
 
 def works_on_rows(signature: OpSignature, inputs: Sequence[TensorSpec]) -> bool:
-    """Return whether TT-NN untilizes the inputs of a slice, a concat or a repeat, and tilizes after.
+    """Return whether TT-NN untilizes the inputs of an op, and tilizes its results.
 
     That is so for a slice that does not start on a tile or has a step (slice.cpp), a concat along
     a padded axis (concat.cpp), and a repeat of a padded tensor (repeat.cpp).
@@ -166,9 +166,10 @@ def _count_reshape(
     counters = _count_rebuilding("copy-reshape", source, result, cores, sources * result.pages)
     return replace(
         counters,
+        blocks=tiles,
         reader=fetch(source, tiles * sources, tiles * sources).plus(copies),
         writer=store(result, tiles, tiles)._replace(
-            reorders=tiles * lines / _LINES_OF_A_TILE, handshakes=tiles * (sources + 1)
+            reorders=tiles * lines / _LINES_OF_A_TILE, handshakes=tiles * sources
         ),
         overlaps=False,
     )

@@ -11,7 +11,7 @@ from placesim.targets.tenstorrent import collectives, data_movement, halo, sorti
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters, fetch
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.signatures import OpSignature, count_vector_passes
-from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, TensorSpec
+from placesim.targets.tenstorrent.storage import INTERLEAVED, TILE, TensorSpec, tile_bytes
 from placesim.targets.tenstorrent.streaming import StreamPattern
 
 _ON_THE_MATRIX_ENGINE = ("add", "mul", "sub")
@@ -38,21 +38,8 @@ def count_kernel(
         pairs = [pair for end in ends if (pair := inputs[end - 2 : end])]
         inputs = [pair[-1] for pair in pairs]
         outputs = [pair[0].with_shape(pair[-1].shape) for pair in pairs]
-    if inputs and outputs:
-        if kernel in ("halo", "untilize_with_halo_v2"):
-            return halo.count_halo(inputs[0], outputs[0])
-        if kernel in streaming.PATTERNS or kernel in data_movement.RESHAPES:
-            # A further operand is its destination.
-            return data_movement.count_move(chip, str(kernel), inputs[0], outputs[0], cores)
-        if operator in ("split_heads", "merge_heads"):
-            return streaming.count_stream(chip, _HEADS, inputs, outputs, cores)
-        if kind == "transpose":
-            perm = signature.setting("perm")
-            return data_movement.count_permute(chip, inputs[0], outputs[0], perm, cores)
-        if kind == "sort":
-            return sorting.count_sort(chip, inputs[0], list(outputs), operator == "topk")
-        if operator in ("reduce_argmax", "reduce_argmin"):
-            return sorting.count_argmax(chip, inputs[0], list(outputs), cores)
+    if inputs and outputs and (own := _count_own_program(chip, signature, inputs, outputs, cores)):
+        return own
     pattern = _choose_pattern(chip, signature, inputs, outputs)
     if kind == "elementwise" and len(inputs) > 1 and any(map(_is_uneven, inputs)):
         # A binary op then goes page by page, as if its operands were interleaved.
@@ -64,6 +51,35 @@ def count_kernel(
     if operator in _SAMPLING and inputs and outputs:
         return _count_samples(counters, inputs[0].in_rows(), outputs[0])
     return counters
+
+
+def _count_own_program(
+    chip: Chip,
+    signature: OpSignature,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    cores: int | None,
+) -> TensixCounters | None:
+    """Return the counters of a kernel that does not work as the others of its kind do."""
+    operator, kernel, given = signature.operator, signature.setting("kernel_name"), inputs[0]
+    if kernel in ("halo", "untilize_with_halo_v2"):
+        return halo.count_halo(given, outputs[0])
+    if kernel in streaming.PATTERNS or kernel in data_movement.RESHAPES:
+        # A further operand is its destination.
+        return data_movement.count_move(chip, str(kernel), given, outputs[0], cores)
+    if operator in ("split_heads", "merge_heads"):
+        # A split of queries alone may list keys and values too, and writes neither.
+        is_alone = prod(outputs[0].shape) >= sum([prod(each.shape) for each in inputs])
+        written = outputs[:1] if is_alone else outputs
+        return streaming.count_stream(chip, _HEADS, inputs, written, cores)
+    if signature.kind == "transpose":
+        perm = signature.setting("perm")
+        return data_movement.count_permute(chip, given, outputs[0], perm, cores)
+    if signature.kind == "sort":
+        return sorting.count_sort(chip, given, list(outputs), operator == "topk")
+    if operator in ("reduce_argmax", "reduce_argmin"):
+        return sorting.count_argmax(chip, given, list(outputs), cores)
+    return None
 
 
 @lru_cache
@@ -81,7 +97,7 @@ def _list_kind_patterns(chip: Chip) -> dict[str, StreamPattern]:
             ),
             "norm": by_rows("norm", passes=norm, row_blocks=norm),
             "softmax": by_rows("softmax", passes=softmax, vector_passes=1, row_blocks=softmax),
-            "reduce pool": StreamPattern("reduce", by_outputs=True, passes=1),
+            "reduce pool": StreamPattern("reduce", reduces=True, passes=1),
             "fft": by_rows(
                 "sort", passes=figures.sort_passes, vector_passes=figures.sort_vector_passes
             ),
@@ -110,7 +126,7 @@ def _choose_pattern(
     if kind == "softmax" and signature.number("fp32_dest_acc_en"):
         return pattern._replace(vector_passes=chip.kernels.smooth_passes)
     if operator == "cumsum":
-        return pattern._replace(cost_class="reduce-running", by_outputs=False)
+        return pattern._replace(cost_class="reduce-running", reduces=False)
     return pattern
 
 
@@ -121,7 +137,7 @@ def _adapt_pointwise(
     inputs: Sequence[TensorSpec],
     out: TensorSpec,
 ) -> StreamPattern:
-    """Add the functions that the vector engine applies, and the filling of broadcast tiles."""
+    """Add the functions that the vector engine applies, and any broadcast."""
     functions, operator = signature.setting("functions"), signature.operator
     if not isinstance(functions, tuple):
         functions = () if signature.kind == "elementwise" else (operator,)
@@ -134,16 +150,33 @@ def _adapt_pointwise(
     if signature.kind == "elementwise" and (passes or operator not in _ON_THE_MATRIX_ENGINE):
         is_smooth = passes >= chip.kernels.smooth_passes
         cost_class, passes = "activation-smooth" if is_smooth else "elementwise-vector", passes or 1
-    # A row is spread over each tile. A column is spread once for a row of tiles, value by value.
-    fills, (height, width) = 0.0, (1, 1, *out.shape)[-2:]
-    for each in inputs[:2]:
+    pattern = pattern._replace(cost_class=cost_class, vector_passes=passes)
+    return _add_broadcasts(chip, pattern, inputs[:2], out)
+
+
+def _add_broadcasts(
+    chip: Chip, pattern: StreamPattern, inputs: Sequence[TensorSpec], out: TensorSpec
+) -> StreamPattern:
+    """Add the spreading of a row over each tile, and of a column once for each row of tiles.
+
+    The engine does that between two set-ups if it can (is_llk_bcast), and else the reader does.
+    """
+    spread, (height, width) = 0.0, (1, 1, *out.shape)[-2:]
+    for each in inputs:
         own_height, own_width = (1, 1, *each.shape)[-2:]
         if own_width < width and prod(each.shape) > 1:
-            fills += 2 / ceil_div(width, TILE)
+            spread += 1 / ceil_div(width, TILE)
         elif own_height < height and own_width == width:
-            fills += 1
-    cost_class = "elementwise-broadcast" if fills else cost_class
-    return pattern._replace(cost_class=cost_class, vector_passes=passes, reorders=fills)
+            spread += 1
+    if not spread:
+        return pattern
+    dtype = inputs[0].dtype
+    is_narrow = tile_bytes(dtype) < tile_bytes("fp32")
+    if dtype == inputs[-1].dtype and (is_narrow or chip.kernels.unpacker_broadcasts_fp32):
+        return pattern._replace(
+            cost_class="elementwise-broadcast", passes=1 + spread, tile_blocks=2 * spread
+        )
+    return pattern._replace(cost_class="elementwise-filled", reorders=spread)
 
 
 def _is_uneven(tensor: TensorSpec) -> bool:

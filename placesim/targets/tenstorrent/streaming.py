@@ -36,14 +36,15 @@ class StreamPattern(NamedTuple):
     """The pages of a tiled or a row-major tensor that share one round trip."""
     by_rows: bool = False
     """A core takes whole rows of tiles."""
-    by_outputs: bool = False
-    """A core takes all that goes into some pages of the output."""
+    reduces: bool = False
+    """A core takes whole rows or columns of tiles, or all that goes into some new tiles."""
     passes: float = 0
     vector_passes: float = 0
     reorders: float = 0
     """Tiles that the reader puts together, for each tile."""
+    tile_blocks: float = 0
     row_blocks: float = 0
-    """For each row of tiles."""
+    """How often the engine is set up for each tile, and for each row of tiles."""
     reads_part: bool = False
     """It reads no more of an operand than it writes."""
     writes_part: bool = False
@@ -63,8 +64,10 @@ PATTERNS = by_name(
     {
         "tilize": _RELAYOUT._replace(cost_class="copy-tilize", rows_at_once=TILE),
         "tilize_with_val_padding": _RELAYOUT._replace(cost_class="copy-tilize-padded", pads=True),
-        "untilize": _RELAYOUT._replace(cost_class="copy-untilize", rows_at_once=TILE),
-        "untilize_with_unpadding": _RELAYOUT._replace(cost_class="copy-untilize-padded"),
+        "untilize": _RELAYOUT._replace(cost_class="copy-untilize", rows_at_once=TILE, row_blocks=1),
+        "untilize_with_unpadding": _RELAYOUT._replace(
+            cost_class="copy-untilize-padded", row_blocks=1
+        ),
         "interleaved_to_sharded interleaved_to_sharded_partial": _SHARD,
         "sharded_to_interleaved sharded_to_interleaved_partial": _UNSHARD,
         "reshard": StreamPattern("copy-shard-across", inf, inf),
@@ -112,6 +115,7 @@ def count_stream(
             writer = writer.plus(store(tensor, pages * part, trips))
     if pattern.passes and len(reads) > 1:
         reads = [_count_rereads(pattern, each, lead, part) for each in reads]
+    row_tiles = max(lead.tiles[1], 1) / lead.grid[1]
     width = max(tile_bytes(lead.dtype) / _BF16_TILE_BYTES, 1)
     return TensixCounters(
         0,
@@ -123,7 +127,7 @@ def count_stream(
         cores=cores,
         tile_passes=tiles * pattern.passes * width,
         vector_passes=tiles * pattern.vector_passes,
-        blocks=pattern.row_blocks * tiles * lead.grid[1] / max(lead.tiles[1], 1),
+        blocks=tiles * (pattern.tile_blocks + pattern.row_blocks / row_tiles),
         reader=_count_reader(pattern, reads, outputs, part),
         writer=writer,
         overlaps=not (pattern.holds_rows and units <= cores),
@@ -145,9 +149,12 @@ def _count_units(
     if pattern.by_rows:
         alike = [each for each in whole if each.tiled and each.pages == lead.pages]
         return max(min([each.tiles[0] for each in alike or [lead]]), 1)
-    if pattern.by_outputs and outputs:
-        # A reduction to one number goes along the rows first.
-        return max(outputs[0].pages if prod(outputs[0].shape) > 1 else lead.tiles[0], 1)
+    if pattern.reduces and outputs:
+        (height, width), out = (1, 1, *lead.shape)[-2:], outputs[0]
+        if out.shape[-1:] != (width,):
+            return max(lead.tiles[0], 1)
+        is_down = prod(out.shape) * height == prod(lead.shape)
+        return max(lead.pages // max(ceil_div(height, TILE), 1) if is_down else out.pages, 1)
     return max(lead.pages, 1)
 
 
