@@ -13,6 +13,7 @@ from placesim.integers import ceil_div
 from placesim.targets.tenstorrent.rules import Chip, Grid
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
+    BLOCK_FLOATS,
     HEIGHT,
     WIDTH,
     TensorSpec,
@@ -78,8 +79,9 @@ class Matmul(NamedTuple):
 
     @property
     def approximates(self) -> bool:
-        """Whether the fused activation is GELU's table, which TT-NN's models take at LoFi."""
-        return self.activation == "gelu" and self.fidelity == "LoFi"
+        """Whether the fused activation is GELU's table, as in TT-NN's models of low precision."""
+        is_coarse = self.fidelity == "LoFi" or self.out.dtype in BLOCK_FLOATS
+        return self.activation == "gelu" and is_coarse
 
     def rows(self, kind: str, fuses_batch: bool = True) -> int:
         """Return the rows of tiles that a program deals out. It loops over any other matrices."""

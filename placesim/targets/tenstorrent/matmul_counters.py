@@ -5,7 +5,7 @@ sends a block to others first has all of it, and then waits until each of them h
 """
 
 from functools import lru_cache
-from math import gcd, sqrt
+from math import gcd, prod, sqrt
 
 from placesim.integers import ceil_div
 from placesim.targets.tenstorrent import matmul
@@ -43,6 +43,10 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
     elif is_shared and mm.a.is_local and mm.a.sharding == matmul.SHARDING_OF[p.kind]:
         a_receivers = max(a_receivers, mm.a.grid[1] - 1)  # A shard may be on a core without work.
     reader = _count_operand(p, mm.a, a_tiles, blocks, a_receivers)
+    pads = not (mm.transposes_a or (p.kind == REUSE and mm.a.is_local))
+    if pads and (padding := -prod(mm.a.shape[-1:]) % TILE):
+        # The reader writes zeros behind the end of K in each row's last tile (pad_last_ktile).
+        reader = reader.plus(NocTraffic(paddings=a_tiles / mm.k * padding / TILE))
     writer = _count_operand(p, mm.b, b_tiles, blocks, b_receivers)
     if p.kind == DRAM_SHARDED:  # A block is stored in one piece, and the next is asked for ahead.
         writer = writer._replace(requests=blocks, dram_reads=0)

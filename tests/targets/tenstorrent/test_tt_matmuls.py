@@ -195,3 +195,10 @@ def test_thin_blocks_along_rows_of_eight_tiles_reach_two_of_blackholes_eight_ban
     thin, deep = (matmul.plan_program(P150, mm, "mcast_in1", (110, 1), k, True) for k in (1, 8))
     assert count_matmul(P150, mm, thin).conflict_bytes == 3 * 8192 * 8 * 2048
     assert count_matmul(P150, mm, deep).conflict_bytes == 0
+
+
+def test_the_reader_zeroes_the_end_of_a_ragged_k_in_each_row():
+    # CLIP's 12 heads have 19 keys, which leave 13 columns of a tile to fill.
+    mm = describe(1, 1, 2, batch=12)
+    mm = mm._replace(a=mm.a.with_shape((12, 19, 19)))
+    assert count_matmul(P150, mm, plan_default(P150, mm)).reader.paddings == 12 * 13 / 32
