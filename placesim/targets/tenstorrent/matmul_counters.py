@@ -37,11 +37,7 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
     # A lone first operand stays in its buffer while the second's matrices pass by.
     a_passes = 1 if is_shared and mm.batch > 1 and mm.a.pages == mm.m * mm.k else passes
     a_tiles, b_tiles = a_passes * p.per_m * across * mm.k, passes * p.per_n * down * mm.k
-    a_receivers, b_receivers = (p.grid[1] - 1, p.grid[0] - 1) if is_shared else (0, 0)
-    if p.kind == DRAM_SHARDED:  # The banks' cores are all over the grid.
-        a_receivers = chip.cores
-    elif is_shared and mm.a.is_local and mm.a.sharding == matmul.SHARDING_OF[p.kind]:
-        a_receivers = max(a_receivers, mm.a.grid[1] - 1)  # A shard may be on a core without work.
+    a_receivers, b_receivers = _count_receivers(chip, mm, p) if is_shared else (0, 0)
     reader = _count_operand(p, mm.a, a_tiles, blocks, a_receivers)
     pads = not (mm.transposes_a or (p.kind == REUSE and mm.a.is_local))
     if pads and (padding := -prod(mm.a.shape[-1:]) % TILE):
@@ -96,6 +92,16 @@ def count_matmul(chip: Chip, mm: Matmul, p: Program) -> TensixCounters:
         restarts=out_blocks - 1 if drains and is_shared else 0,
         **visits,
     )
+
+
+def _count_receivers(chip: Chip, mm: Matmul, p: Program) -> tuple[int, int]:
+    """Return how many other cores the multicast of each operand reaches."""
+    if p.kind == DRAM_SHARDED:  # The banks' cores are all over the grid.
+        return chip.cores, 0
+    rows, columns = p.grid
+    if mm.a.is_local and mm.a.sharding == matmul.SHARDING_OF[p.kind]:
+        columns = max(columns, mm.a.grid[1])  # A shard may be on a core without work.
+    return columns - 1, rows - 1
 
 
 def _count_operand(
