@@ -4,7 +4,7 @@ The rules follow tt-metal's sliding_window.cpp and untilize_with_halo_program_fa
 """
 
 from functools import lru_cache
-from math import prod
+from math import prod, sqrt
 
 from placesim.integers import ceil_div, round_up
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters
@@ -70,6 +70,9 @@ def count_halo(shard: TensorSpec, halo: TensorSpec, runs: int = 1) -> TensixCoun
     rows, cores = halo.shard[0], prod(halo.grid)
     own = ceil_div(prod(shard.shape[:-1]), halo.grid[0])
     blocks = ceil_div(own, TILE) if shard.tiled else 0
+    # A network runs one way, so the rows for one of two neighbours go round the grid's whole line
+    # of cores, and share its links with those of all the others.
+    shared = max(rows - own, 0) * max(sqrt(cores) / 2 - 1, 0) if runs == 1 else 0
     return TensixCounters(
         0,
         prod(halo.shape),
@@ -80,6 +83,7 @@ def count_halo(shard: TensorSpec, halo: TensorSpec, runs: int = 1) -> TensixCoun
         cores=cores,
         tile_passes=blocks * ceil_div(halo.shard[1], TILE),
         blocks=blocks,
-        reader=NocTraffic(requests=runs, noc_bytes=rows * halo.page_bytes),
-        scattered_bytes=max(rows - own, 0) * halo.page_bytes * cores if runs == 1 else 0,
+        reader=NocTraffic(requests=runs, noc_bytes=(rows + shared) * halo.page_bytes),
+        # A reader waits for its writes before it gives a block back to the engine, and at the end.
+        stalls=NocTraffic(l1_trips=max(blocks / READERS, 1)),
     )
