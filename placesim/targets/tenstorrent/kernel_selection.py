@@ -17,7 +17,7 @@ from placesim.targets.tenstorrent import (
 )
 from placesim.targets.tenstorrent.knobs import ROW_MAJOR, TtnnConfig, drop_format
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import TtnnSequence, keeps_pages
+from placesim.targets.tenstorrent.sequence import TtnnSequence, count_move, keeps_pages
 from placesim.targets.tenstorrent.signatures import FREE, RECORDED, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import SYSTEM, MemoryConfig, TensorSpec
 
@@ -196,6 +196,8 @@ def _add_single_kernel(
     if is_call and data_movement.works_on_rows(signature, inputs):
         inputs, outputs = ([each.in_rows() for each in some] for some in (inputs, outputs))
         slots = [sequence.convert(slot, each) for slot, each in zip(slots, inputs, strict=True)]
+    if signature.mode != TRACED and inputs and data_movement.fills_padding(signature, inputs[0]):
+        sequence.add("fill_pad", count_move(chip, "fill_pad", inputs[0], inputs[0]), (slots[0],))
     counters = single_kernels.count_kernel(chip, signature, inputs, outputs)
     name = str(signature.setting("kernel_name") or _name_kernel(signature))
     name = "unary" if name == "binary" and len(inputs) == 1 else name
