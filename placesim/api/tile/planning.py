@@ -13,6 +13,7 @@ from placesim.api.saving import with_choices, with_settings
 from placesim.api.tile import rows
 from placesim.config.request import Request
 from placesim.errors import PlacesimError, located
+from placesim.gc_paused import gc_paused
 from placesim.ir import Choice, Graph
 from placesim.ir.diagnostics import note
 from placesim.lowering.placement import OPTIMAL, resolve_pin
@@ -57,6 +58,7 @@ def tile(
     return plan_tiling(request)[0]
 
 
+@gc_paused()
 def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Tiling, Result]:
     """Return the outcome of the search, and the simulation of its plan."""
     pipeline, graph = pipeline or SearchingPipeline(), request.graph

@@ -5,8 +5,8 @@ Where L1 runs short, the tensor whose last reader is farthest away is spilled, a
 L1SpillManagement.cpp.
 """
 
-from collections.abc import Collection, Hashable, Iterator
-from typing import NamedTuple, cast
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple, cast
 
 from placesim.errors import PlacesimError
 from placesim.lowering.driver import Lowering
@@ -33,16 +33,17 @@ class _Outcome(NamedTuple):
     sequence: TtnnSequence
     peak_bytes: int
     """The most L1 that it takes beside its inputs."""
-    held_bytes: tuple[int, ...]
-    """The L1 of each result."""
+    results: tuple[tuple[int, int, int | None], ...]
+    """For each result in L1: its position, its size, and the input that it is a view of, if any."""
 
 
 class _Held(NamedTuple):
-    """A buffer in L1."""
+    """A buffer in L1, whose start is counted from the top."""
 
+    start: int
+    end: int
     writer: int
     last_reader: int
-    size_bytes: int
     names: tuple[str, ...]
     """Its tensor's name, and those of any views."""
 
@@ -61,13 +62,13 @@ class Optimizer:
             _PREFERRED if returned.isdisjoint(node.writes) else _SPILLED for node in self.nodes
         ]
         self._outcomes: dict[Hashable, _Outcome] = {}
-        self._live: list[tuple[_Held, ...]] = []
+        self._live: list[list[_Held]] = []
         """What is in L1 before each node."""
 
     def choose_configs(self) -> list[TtnnConfig]:
         """Return a config for each node. After a spill, the nodes from its writer choose again."""
-        layouts = cast("dict[str, TensorSpec]", dict(self.lowering.input_layouts))
-        configs, self._live = list[TtnnConfig](), [()]
+        layouts: dict[str, Any] = dict(self.lowering.input_layouts)
+        configs, self._live = list[TtnnConfig](), [[]]
         while (at := len(configs)) < len(self.nodes):
             node, live = self.nodes[at], self._live[at]
             try:
@@ -77,18 +78,17 @@ class Optimizer:
                 if back is None:
                     raise
             else:
-                is_full = (
-                    sum(each.size_bytes for each in live) + outcome.peak_bytes > self._room_bytes
+                after, reach_bytes = self._allocate(at, outcome)
+                is_full, is_large = (
+                    n > self._room_bytes for n in (reach_bytes, outcome.peak_bytes)
                 )
-                back = (
-                    self._make_room(at, outcome.peak_bytes > self._room_bytes) if is_full else None
-                )
+                back = self._make_room(at, is_large) if is_full else None
             if back is not None:
                 del configs[back:], self._live[back + 1 :]
                 continue
             configs.append(outcome.config)
-            layouts.update(zip(node.writes, outcome.sequence.outputs, strict=True))
-            self._live.append(tuple(self._advance(at, outcome)))
+            layouts.update(zip(node.writes, outcome.sequence.layouts, strict=True))
+            self._live.append([each for each in after if each.last_reader > at])
         return configs
 
     def give_way(self, failures: Collection[Failure]) -> bool:
@@ -117,25 +117,25 @@ class Optimizer:
         levels[writer] += 1
         return writer
 
-    def _advance(self, at: int, outcome: _Outcome) -> Iterator[_Held]:
-        """Yield what is in L1 after a node. A view lengthens the life of its buffer."""
-        node, sequence, live = self.nodes[at], outcome.sequence, list(self._live[at])
-        for name, slot, size_bytes in zip(
-            node.writes, sequence.results, outcome.held_bytes, strict=True
-        ):
-            last, root = self._last.get(name, at), sequence.root(slot)
-            if size_bytes and root >= sequence.input_count:
-                live.append(_Held(at, last, size_bytes, (name,)))
-            elif size_bytes:
-                live = [
-                    each._replace(
-                        last_reader=max(each.last_reader, last), names=(*each.names, name)
-                    )
-                    if node.reads[root] in each.names
-                    else each
-                    for each in live
-                ]
-        return (each for each in live if each.last_reader > at)
+    def _allocate(self, at: int, outcome: _Outcome) -> tuple[list[_Held], int]:
+        """Return what is in L1 with a node's results, and how far it and the node's buffers reach.
+
+        A result takes the first hole that is large enough. A view lengthens its buffer's life.
+        """
+        node, live, own_bytes = self.nodes[at], list(self._live[at]), outcome.peak_bytes
+        for position, size_bytes, viewed in outcome.results:
+            name, place, start = node.writes[position], 0, 0
+            last = self._last.get(name, at)
+            if viewed is None:
+                while place < len(live) and live[place].start - start < size_bytes:
+                    place, start = place + 1, live[place].end
+                live.insert(place, _Held(start, start + size_bytes, at, last, (name,)))
+                own_bytes -= size_bytes
+                continue
+            for place, (start, end, writer, last_reader, names) in enumerate(live):
+                if node.reads[viewed] in names:
+                    live[place] = _Held(start, end, writer, max(last_reader, last), (*names, name))
+        return live, own_bytes + (live[-1].end if live else 0)
 
     def _choose(self, at: int, layouts: tuple[TensorSpec | None, ...]) -> _Outcome:
         asked, level = self.lowering.asked[at], self._levels[at]
@@ -156,7 +156,7 @@ class Optimizer:
         room_bytes = self._most_bytes - sum(each.l1_bytes(self.chip) for each in inputs)
         if signature.kind == "view" or signature.is_free:
             view = self._select(at, layouts, asked)
-            if is_spilled and any(view.held_bytes):
+            if is_spilled and view.results:
                 return self._select(at, layouts, asked._replace(layout=IN_DRAM))
             if is_spilled or view.sequence.root(view.sequence.results[0]) == 0:
                 return view
@@ -176,8 +176,13 @@ class Optimizer:
         self, at: int, layouts: tuple[TensorSpec | None, ...], config: TtnnConfig
     ) -> _Outcome:
         sequence = cast("TtnnSequence", self.lowering.select(at, layouts, config))
-        held_bytes = tuple([each.l1_bytes(self.chip) for each in sequence.outputs])
-        return _Outcome(config, sequence, sequence.count_peak_bytes(), held_bytes)
+        results = tuple(
+            (position, size_bytes, root if root < sequence.input_count else None)
+            for position, slot in enumerate(sequence.results)
+            for root in [sequence.root(slot)]
+            if (size_bytes := sequence.slots[slot].l1_bytes(self.chip))
+        )
+        return _Outcome(config, sequence, sequence.count_peak_bytes(), results)
 
 
 def _is_open(signature: OpSignature) -> bool:
