@@ -180,6 +180,12 @@ _TENSTORRENT_FIGURES = {
     "kernels.narrow_ratio": 8,
     "kernels.in0_cores": 8,
 }
+_TENSTORRENT_TERMS = (
+    "dram_write_congestion",
+    "multicast_hops",
+    "bank_conflicts",
+    "output_draining",
+)
 
 REVISIONS: Mapping[str, Sequence[Revision]] = {
     "apple": (),
@@ -195,6 +201,14 @@ REVISIONS: Mapping[str, Sequence[Revision]] = {
             ]
         ),
     ),
-    "tenstorrent": (_add_figures("rules.", _TENSTORRENT_FIGURES),),
+    "tenstorrent": (
+        Revision(
+            [
+                *_add_figures("rules.", _TENSTORRENT_FIGURES).steps,
+                *map(add_term, _TENSTORRENT_TERMS),
+            ],
+            widening=1.5,
+        ),
+    ),
 }
 """Each family's revisions, oldest first. The first leads from version 1 to version 2."""
