@@ -25,6 +25,8 @@ _RETRY_S = 0.05
 def run_as_program() -> int:
     """Run the command of `sys.argv`, and handle Ctrl-C until the process ends."""
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    if sys.argv[1:2] == ["tile"]:  # It makes one plan, and needs nearly all of it until it prints.
+        gc.disable()
     atexit.register(gc.freeze)
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         return run(sys.argv[1:])
