@@ -6,7 +6,7 @@ from placesim.ir import Op, Tensor
 from placesim.ir.op import Attribute
 from placesim.ir.rewriting import rewire
 from placesim.ir.use_def import UseDef
-from placesim.passes.canonical.layouts import rearranges, walk_back
+from placesim.passes.canonical.layouts import first_activation, rearranges, walk_back
 from placesim.passes.canonical.rearrangement import find_perm
 from placesim.passes.fusion import is_unary
 from placesim.passes.patterns import is_closed
@@ -113,6 +113,30 @@ def _activate_first(index: UseDef, at: int) -> Splice | None:
     return splice
 
 
+def _scale_first(index: UseDef, at: int) -> Splice | None:
+    """Move constant scales and shifts above the permute between them and a conv."""
+    if not _is_affine(root := index.ops[at]):
+        return None
+    run = [at, *walk_back(index, first_activation(root), _is_affine)]
+    before = next(walk_back(index, first_activation(index.ops[run[-1]]), find_perm), None)
+    if before is None or not (perm := find_perm(index.ops[before])):
+        return None
+    x, inverse = index.ops[before].inputs[0], tuple(map(perm.index, range(len(perm))))
+    if (source := index.producer(x)) is None or source.kind != "conv":
+        return None
+    splice = Splice(index, [*run, before], main=before)
+    for op in (index.ops[each] for each in reversed(run)):
+        inputs = tuple(_permute(each, inverse) if each.constant else x for each in op.inputs)
+        x = splice.append(rewire(op, inputs, (_permute(op.outputs[0], inverse),)), is_main=False)
+    splice.transpose(x, perm)
+    return splice
+
+
+def _is_affine(op: Op) -> bool:
+    is_unary_step = op.operator in ("add", "mul", "sub") and is_unary(op)
+    return is_unary_step and not any(each.strides for each in op.inputs)
+
+
 def _transpose_in_matmul(index: UseDef, at: int) -> Splice | None:
     """Have a matmul swap the last two axes of its operands itself."""
     op = index.ops[at]
@@ -134,4 +158,5 @@ def _transpose_in_matmul(index: UseDef, at: int) -> Splice | None:
 
 CANCEL_PAIRS = rewrite_at("transpose_pairs", "transpose", _cancel_pair)
 ACTIVATION_FIRST = rewrite_at("transpose_pairs", "activation", _activate_first)
+SCALE_FIRST = rewrite_at("transpose_pairs", "add mul sub", _scale_first)
 INTO_MATMUL = rewrite_at("transpose_into_matmul", "matmul", _transpose_in_matmul)

@@ -8,6 +8,7 @@ an op if all the op's readers want it, and below an op if all its operands have 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from placesim.ir import Attribute, Graph, MatmulDims, Op, Tensor
@@ -55,7 +56,7 @@ class Reshaper:
         outputs = [replace(t, shape=shape) for t, shape in zip(op.outputs, writes, strict=True)]
         self.held.update((each.name, each) for each in outputs)
         op = rewire(op, tuple(inputs), tuple(outputs))
-        if isinstance(op.dims, MatmulDims) and op.dims.batch > 1:
+        if isinstance(op.dims, MatmulDims) and op.operator == "matmul":
             *batch, rows, _ = outputs[0].shape
             op = replace(op, dims=replace(op.dims, batch=prod(batch), m=rows))
         return [*ops, op]
@@ -119,7 +120,13 @@ def _is_movable(op: Op) -> bool:
     )
 
 
-def _find_fixed_rows(op: Op) -> tuple[Shape, Shape] | None:
+def _is_movable_by_hand(op: Op) -> bool:
+    """Return whether an op works on rows in any grouping, though tt-mlir does not move it."""
+    is_known = is_projection(op) or (op.operator == "layer_norm" and works_on_last_axis(op))
+    return is_known and len(op.inputs[0].shape) > 1
+
+
+def _find_fixed_rows(op: Op, flattens: bool) -> tuple[Shape, Shape] | None:
     """Return the leading axes that an op reads and writes in TTIR, if they may not be its own."""
     if not op.inputs or not op.outputs or op.attrs.get("decode"):
         return None
@@ -128,7 +135,8 @@ def _find_fixed_rows(op: Op) -> tuple[Shape, Shape] | None:
         return (out[0], out[2]), out[:-1]
     if op.operator == "merge_heads" and len(x) == 4:
         return x[:-1], (x[0], x[2])
-    is_batched = prod(out[:-2]) > 1 and not (op.type.startswith("tt") or "hlo." in op.type)
+    is_from_framework = not (op.type.startswith("tt") or "hlo." in op.type)
+    is_batched = flattens and is_from_framework and prod(out[:-2]) > 1
     if is_batched and is_projection(op):
         return (prod(out[:-1]),), (prod(out[:-1]),)
     if is_batched and is_lookup(op):
@@ -147,7 +155,7 @@ def is_lookup(op: Op) -> bool:
 class _Commuter:
     """The leading axes with which each op of a graph reads and writes, as they are moved."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_by_hand: bool) -> None:
         self.index, self.erased = graph.use_def, set[int]()
         self.fixed = set[int]()
         """The ops that have their own leading axes in TTIR, whatever the model's are."""
@@ -168,10 +176,10 @@ class _Commuter:
             for source, rows in given:
                 wanted = op.outputs[0].shape[:-1] if is_regrouping else rows
                 self._readers[source.name].append((at, wanted))
-            if op.kind in _FIXED_KINDS and (fixed := _find_fixed_rows(op)):
+            if op.kind in _FIXED_KINDS and (fixed := _find_fixed_rows(op, not is_by_hand)):
                 self.fixed.add(at)
                 self.reads[at], self.writes[at] = fixed
-            elif is_inner and _is_movable(op):
+            elif is_inner and (_is_movable(op) or (is_by_hand and _is_movable_by_hand(op))):
                 self.movable[at] = [source for source, rows in given if prod(rows) > 1]
                 self.reads[at] = self.writes[at] = op.outputs[0].shape[:-1]
 
@@ -250,8 +258,10 @@ def _count_axes_from_end(op: Op) -> Op:
     return replace(op, attrs=attrs | ({"axis": -1} if "axis" in attrs else {"axes": (-1,)}))
 
 
-def _erase_inverse_reshapes(graph: Graph) -> tuple[Graph, int]:
-    commuter = _Commuter(graph)
+def _erase_inverse_reshapes(is_by_hand: bool, graph: Graph) -> tuple[Graph, int]:
+    if is_by_hand and not any(map(_regroups_rows, graph.ops)):
+        return graph, 0
+    commuter = _Commuter(graph, is_by_hand)
     if not (commuter.erased or commuter.fixed):
         return graph, 0
     # The compiler alternates until nothing changes, which two rounds reach in a stack of layers.
@@ -261,4 +271,6 @@ def _erase_inverse_reshapes(graph: Graph) -> tuple[Graph, int]:
     return replace_all(graph, commuter.rewrite()), 1
 
 
-INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", _erase_inverse_reshapes)
+INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", partial(_erase_inverse_reshapes, False))
+ALL_INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", partial(_erase_inverse_reshapes, True))
+"""The form for a tuned port, which flattens no batch and also moves matmuls and layer norms."""

@@ -101,8 +101,8 @@ def _attend_in_decode_layout(index: UseDef, at: int) -> Splice | None:
     query, key, *_ = inputs = list(op.inputs)
     inputs[0], heads = splice.transpose(query, TO_DECODE), query.shape[1]
     if (mask := _find_mask(op)) and len(mask.shape) == 4 and mask.held_shape[1] == 1 < heads:
-        shape = (mask.held_shape[0], 1, heads, mask.shape[3])
-        repeated = replace(mask, name=f"{mask.name}:{heads}_heads", shape=shape, strides=None)
+        per_head = (mask.held_shape[0], 1, heads, mask.shape[3])
+        repeated = replace(mask, name=f"{mask.name}:{heads}_heads", shape=per_head, strides=None)
         inputs[op.roles.index("attn_mask")] = repeated
         if not mask.constant and _find_first_readers(index)[mask.name, heads] == at:
             reps = {"reps": (1, 1, heads, 1)}
@@ -185,7 +185,7 @@ def _pad_heads(index: UseDef, at: int) -> Splice | None:
     dims, out = op.dims, op.outputs[0]
     if not isinstance(dims, AttentionDims) or dims.queries == 1 or len(op.inputs) < 3:
         return None
-    if not dims.key_size % TILE or any(t.shape[-1:] != (dims.key_size,) for t in op.inputs[:3]):
+    if not dims.key_size % TILE or any(t.shape[3:] != (dims.key_size,) for t in op.inputs[:3]):
         return None
     size = ceil_div(dims.key_size, TILE) * TILE
     attrs = {"pad": (0, size - dims.key_size), "axes": (-1,)}
@@ -194,8 +194,10 @@ def _pad_heads(index: UseDef, at: int) -> Splice | None:
         for each in op.inputs[:3]
     ]
     result = replace(out, name=f"{out.name}:padded", shape=(*out.shape[:-1], size))
-    dims = replace(dims, key_size=size, value_size=size)
-    splice.append(replace(op, inputs=(*padded, *op.inputs[3:]), outputs=(result,), dims=dims))
+    # The padding is no work of the model's, so the op keeps its dimensions.
+    heads = {"heads": op.inputs[0].shape[1], "kv_heads": op.inputs[1].shape[1]}
+    inputs = (*padded, *op.inputs[3:])
+    splice.append(replace(op, inputs=inputs, outputs=(result,), attrs={**heads, **op.attrs}))
     return _add_slice(splice, result, out.shape)
 
 

@@ -85,7 +85,13 @@ _HARD_SIGMOIDS = _take(
     {"hard_swish": lambda splice: splice.ops[0].operator == "sigmoid_hard"},
     "hard_sigmoid",
 )
-_FIRST_FOLDS = (*_take("reshape_chain"), simplification.DEAD_OPS)
+_FIRST_FOLDS = (
+    simplification.IDLE_OPS,
+    *_take("reshape_chain transpose_chain"),
+    simplification.DEAD_OPS,
+    transposes.CANCEL_PAIRS,
+    transposes.SCALE_FIRST,
+)
 
 _PLAIN_REWRITES = (
     *_limit(_WITH_MASKS, _PLAIN_LIMITS),
@@ -94,9 +100,7 @@ _PLAIN_REWRITES = (
     projections.SPLIT_QKV,
 )
 _COMPILER_REWRITES = (
-    simplification.IDLE_OPS,
     *_FIRST_FOLDS,
-    transposes.CANCEL_PAIRS,
     *_take(
         "rotary_embedding",
         {"rotary_embedding": compiler_passes.accepts_rotation},
@@ -121,9 +125,7 @@ _COMPILER_REWRITES = (
     channels_last.IMAGE_TO_TOKENS,
 )
 _TUNED_REWRITES = (
-    simplification.IDLE_OPS,
     *_FIRST_FOLDS,
-    transposes.CANCEL_PAIRS,
     *(each for each in canonical.REWRITES if each.name not in _KERNEL_LIMITS),
     *compiler_passes.FOLDS,
     simplification.REDUNDANT_OPS,
@@ -134,6 +136,7 @@ _TUNED_REWRITES = (
     *_take("split_heads merge_heads"),
     *tuned_passes.REWRITES,
     simplification.DEAD_OPS,
+    commuting.ALL_INVERSE_RESHAPES,
     folded_rows.FOLD_ROWS,
     *tuned_passes.OPERAND_FUSIONS,
     transposes.ACTIVATION_FIRST,

@@ -1,4 +1,4 @@
-"""What tt-mlir makes of each pattern, and the kernels that TT-NN then runs."""
+"""What a plain port makes of each pattern, and the kernels that TT-NN then runs."""
 
 from collections import Counter
 from dataclasses import replace
@@ -18,7 +18,7 @@ SWAP = (0, 2, 1, 3)
 
 def simulate(net, *outputs, **overrides):
     graph = replace(net.graph("net", outputs), needs_conversion=True)
-    return placesim.simulate(graph, "tt-n150", overrides=overrides)
+    return placesim.simulate(graph, "tt-n150", overrides={"rules.lowering": "plain", **overrides})
 
 
 def list_kernels(result):
@@ -122,10 +122,10 @@ def test_heads_that_are_no_whole_tiles_are_permuted_and_reshaped():
     assert (kernels["matmul"], kernels["transpose"], kernels["reshape"]) == (1, 4, 4)
 
 
-@pytest.mark.parametrize(("activation", "kernels"), [("silu", 1), ("gelu", 1), ("relu", 2)])
-def test_a_matmul_takes_only_some_activations(activation, kernels):
+@pytest.mark.parametrize(("activation", "groups"), [("silu", 1), ("gelu", 1), ("relu", 2)])
+def test_a_matmul_takes_only_some_activations(activation, groups):
     result = run(lambda net, x: getattr(net, activation)(net.linear(x, net.weight(64, 64))), 64, 64)
-    assert len(list_kernels(result)) == kernels
+    assert len(result.run.program.nodes) == groups
 
 
 @pytest.mark.parametrize(
