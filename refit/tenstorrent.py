@@ -153,12 +153,12 @@ def models() -> dict[str, list[Sample]]:
 
 
 def samples_by_file() -> dict[str, list[Sample]]:
-    """Return all the samples that are fitted, by their file."""
+    """Return all the samples, by their file."""
     return kernels() | models()
 
 
 def samples() -> list[Sample]:
-    """Return all the samples that are fitted."""
+    """Return all the samples."""
     return [each for some in samples_by_file().values() for each in some]
 
 
@@ -172,4 +172,5 @@ def outcome() -> Outcome:
 def profile(board: str) -> Profile:
     """Return a board's profile as it is shipped."""
     [first] = (boards[0] for boards in BOARDS.values() if board in boards)
-    return shipped(published(board).profile, outcome().profiles[first], samples_by_file())
+    fitted = {path: [s for s in some if s.is_fitted] for path, some in samples_by_file().items()}
+    return shipped(published(board).profile, outcome().profiles[first], fitted)

@@ -1,10 +1,10 @@
-"""Held-out predictions of Tenstorrent's kernels, and their tables in docs/accuracy.md."""
+"""Held-out predictions of Tenstorrent's kernels and models, and their tables in the manual."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from statistics import median
+from statistics import fmean, median
 
 from placesim.api.tile.rows import tie_fraction
 from placesim.api.validation import sampling
@@ -21,26 +21,16 @@ from placesim.lowering.search_space import Option
 from placesim.search.tiling import Threshold
 from placesim.targets import target_of
 from placesim.targets.tenstorrent.counters import TensixCounters
-from refit import markdown, tenstorrent
+from refit import markdown, tenstorrent, tenstorrent_collectives, tenstorrent_models
 from refit import tenstorrent_data as data
 from refit.experiments import Prediction, profiles_of, profiles_without, work_key
 
-_GEMM_FOLDS = 5
+_GEMM_FOLDS = 3
 # Where the plain roofline's fit starts from.
 _PLAIN_MS_PER_FLOP, _PLAIN_MS_PER_BYTE = 1e-9, 1e-7
 
 _ARCHITECTURES = {"tt-p150": "Blackhole", "tt-n150": "Wormhole"}
 _CLOSE = 1.1
-
-
-@dataclass(frozen=True, slots=True)
-class Total:
-    """How the predicted sum of some rows compares with the measured sum."""
-
-    seen_ratio: float
-    """Predicted over measured, for the classes of kernel that the fit had."""
-    excluded_share: float
-    ratio: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,76 +48,84 @@ def fitted_without(is_left_out: Callable[[Sample], bool]) -> dict[str, Profile]:
     return profiles_without(tenstorrent.chips(), tenstorrent.samples(), is_left_out)
 
 
-@cache
-def without(model: str) -> dict[str, Profile]:
-    """Return the profiles that have seen none of a model's files."""
-    return fitted_without(lambda sample: sample.workload == model)
+def predict_unseen(sample: Sample) -> Prediction:
+    """Predict a sample by the fit that has seen nothing of its family."""
+    profile = tenstorrent.outcome().without[sample.workload, sample.chip]
+    return Prediction(sample, predict(profile, sample))
 
 
 @cache
-def predict_ops(model: str) -> list[Prediction]:
-    """Predict a model's distinct kernels, with its files left out."""
-    intervals = {work_key(sample): each for sample, each in tenstorrent.outcome().cases}
+def predict_ops() -> list[Prediction]:
+    """Predict the models' distinct kernels, each with its family left out."""
+    outcome = tenstorrent.outcome()
     chips = {
-        name: Chip(chip.profile, chip.groups, 1.0) for name, chip in tenstorrent.chips().items()
+        name: Chip(each.profile, each.groups, 1.0) for name, each in tenstorrent.chips().items()
     }
-    others = (each for each in tenstorrent.outcome().samples if each.workload != model)
-    plain, pairs = profiles_of(chips, [_to_roofline(each) for each in others if each.is_scored]), []
-    for sample in distinct(
-        each for file in data.MODELS[model] for each in tenstorrent.traces()[file]
-    ):
-        estimate, theirs = predict(without(model)[sample.chip], sample), intervals[work_key(sample)]
-        low, high = (end / theirs.time_ms * estimate.time_ms for end in theirs.interval_ms)
-        plain_ms = predict(plain[sample.chip], _to_roofline(sample)).time_ms
-        pairs.append(Prediction(sample, replace(estimate, interval_ms=(low, high)), plain_ms))
-    return pairs
-
-
-def predict_rows(model: str, files: Iterable[str]) -> list[Prediction]:
-    """Predict every row of some of a model's files, with the model left out."""
-    own = (each for file in files for each in tenstorrent.traces()[file])
-    return [Prediction(each, predict(without(model)[each.chip], each)) for each in own]
-
-
-def compare_totals(model: str, files: Iterable[str]) -> Total:
-    """Compare the predicted and measured sums of a model's files, with the model left out."""
-    seen = {
-        each.parts[0].work.cost_class for each in tenstorrent.samples() if each.workload != model
-    }
-    every = predict_rows(model, files)
-    known = [each for each in every if each.sample.parts[0].work.cost_class in seen]
-    measured_ms, known_ms = (
-        sum(each.sample.measured_ms for each in some) for some in (every, known)
-    )
-    predicted_ms, seen_ms = (sum(each.estimate.time_ms for each in some) for some in (every, known))
-    return Total(seen_ms / known_ms, 1 - known_ms / measured_ms, predicted_ms / measured_ms)
-
-
-def predict_old_rows(model: str) -> list[Prediction]:
-    """Predict a trace of 2024, by profiles that have seen no file of its model."""
-    found = (each for file in data.OLD_MODELS[model] for each in data.trace(file))
-    samples = tenstorrent.samples_of(list(found), model)
-    return [Prediction(each, predict(without(model)[each.chip], each)) for each in samples]
+    cases = [(sample, estimate) for sample, estimate in outcome.cases if not sample.is_model]
+    plain = [_to_roofline(sample) for sample, _ in cases]
+    plain_cases = holdout.cross_validate(chips, plain, [each.workload for each in plain])
+    pairs = zip(cases, plain_cases, strict=True)
+    return [Prediction(*case, other.time_ms) for case, (_, other) in pairs]
 
 
 @cache
-def predict_halves(model: str, file: str) -> list[Prediction]:
+def predict_ops_without_cores() -> list[Prediction]:
+    """Predict the same kernels, with no word of how many cores each ran on."""
+    unhinted: dict[object, Sample] = {}
+    for path, samples in tenstorrent.kernels().items():
+        for sample, bare in zip(samples, tenstorrent.kernels(with_cores=False)[path], strict=True):
+            unhinted.setdefault(work_key(sample), bare)
+    samples = [sample for sample, _ in tenstorrent.outcome().cases if not sample.is_model]
+    return [predict_unseen(replace(each, parts=unhinted[work_key(each)].parts)) for each in samples]
+
+
+def predict_models(path: str) -> list[Prediction]:
+    """Predict the whole models of one file, each with its family left out."""
+    return list(map(predict_unseen, tenstorrent.models()[path]))
+
+
+def predict_trace(family: str, file: str) -> list[Prediction]:
+    """Predict every row of a trace, with its family left out."""
+    samples = tenstorrent.kernels().get(f"traces/{file}.csv.gz")
+    return list(map(predict_unseen, samples or tenstorrent.read_trace(file, family).sample()))
+
+
+def compare_total(pairs: Sequence[Prediction]) -> float:
+    """Return the sum of the predicted times over that of the measured ones."""
+    predicted_ms = sum(each.estimate.time_ms for each in pairs)
+    return predicted_ms / sum(each.sample.measured_ms for each in pairs)
+
+
+@cache
+def predict_halves(family: str, file: str) -> list[Prediction]:
     """Predict each half of a trace's distinct kernels, after a fit to the other half.
 
-    The fit starts from profiles that have not seen the model, as a user's would.
+    The fit starts from a profile that has not seen the family, as a user's would.
     """
-    samples = distinct(tenstorrent.traces()[file])
-    chips, pairs = {samples[0].chip: Chip(without(model)[samples[0].chip])}, []
+    samples = distinct(tenstorrent.kernels()[f"traces/{file}.csv.gz"])
+    chip, pairs = samples[0].chip, []
     for half in (0, 1):
-        [profile] = profiles_of(chips, samples[half::2]).values()
+        chips = {chip: Chip(tenstorrent.outcome().without[family, chip])}
+        profile = profiles_of(chips, samples[half::2])[chip]
         pairs += [Prediction(each, predict(profile, each)) for each in samples[1 - half :: 2]]
     return pairs
 
 
 @cache
+def predict_collectives() -> dict[str, list[Prediction]]:
+    """Predict the benchmarks of collectives on each system, with that system left out."""
+    samples, found = tenstorrent.kernels()[tenstorrent_collectives.PATH], {}
+    for system in sorted({each.workload for each in samples}):
+        profiles = fitted_without(lambda each, left_out=system: each.workload == left_out)  # type: ignore[misc]
+        own = (each for each in samples if each.workload == system)
+        found[system] = [Prediction(each, predict(profiles[each.chip], each)) for each in own]
+    return found
+
+
+@cache
 def predict_gemms() -> list[Prediction]:
     """Predict each row of the GEMM report, with its shape left out in every dtype and config."""
-    samples = tenstorrent.benchmarks()[data.GEMM]
+    samples = tenstorrent.kernels()[data.GEMM]
     folds, pairs = holdout.folds_by(samples, lambda each: each.name, _GEMM_FOLDS), []
     for fold in range(_GEMM_FOLDS):
         own = [each for each, its in zip(samples, folds, strict=True) if its == fold]
@@ -199,65 +197,102 @@ def _to_roofline(sample: Sample) -> Sample:
 
 def tables() -> dict[str, str]:
     """Return Tenstorrent's Markdown tables, by the names in their marks."""
-    by_model = {model: predict_ops(model) for model in data.MODELS}
-    groups: dict[str, list[Prediction]] = {}
-    for chip, name in _ARCHITECTURES.items():
-        own = {model: pairs for model, pairs in by_model.items() if pairs[0].sample.chip == chip}
-        groups |= {f"{name} | {model}": pairs for model, pairs in own.items()}
-        groups[f"**{name}** | **All**"] = [each for pairs in own.values() for each in pairs]
-    header = (
-        "Model",
-        "File",
-        "Rows",
-        "Median error",
-        "Total, seen kernels",
-        "Share left out",
-        "Total, all",
+    collectives = (
+        (system, f"{len(pairs)}", markdown.median_error(pairs), _format_worst(pairs))
+        for system, pairs in predict_collectives().items()
     )
     return {
-        "tt-ops": markdown.errors(("Chip", "Model left out"), groups),
-        "tt-totals": markdown.table(header, 2, _list_total_rows()),
-        "tt-old": markdown.table(
-            ("Model", "Rows", "Median error", "Total"), 1, _list_old_model_rows()
-        ),
-        "tt-halves": markdown.table(
-            ("File", "Distinct kernels", "Median error"), 1, _list_half_rows()
+        "tt-graphs": tabulate_graphs(),
+        "tt-tuned": tabulate_tuned(),
+        "tt-ops": tabulate_ops(),
+        "tt-totals": markdown.table(
+            ("Family", "File", "Rows", "Median error", "Total", "After `fit`"),
+            2,
+            _list_total_rows(),
         ),
         "tt-gemm": markdown.table(
             ("Chip", "Config", "Rows", "Median error", "Against host time"), 2, _list_gemm_rows()
         ),
         "tt-picks": _tabulate_choices(),
+        "tt-collectives": markdown.table(
+            ("System", "Rows", "Median error", "Worst"), 1, collectives
+        ),
     }
 
 
-def _list_total_rows() -> Iterator[Sequence[str]]:
-    for model, files in data.MODELS.items():
-        sets = {file: (file,) for file in files} | ({"All three": files} if len(files) > 1 else {})
-        for name, some in sets.items():
-            rows, total = predict_rows(model, some), compare_totals(model, some)
-            ratios = (
-                f"{total.seen_ratio:.2f}x",
-                f"{total.excluded_share:.0%}",
-                f"{total.ratio:.2f}x",
-            )
-            yield model, name, f"{len(rows):,}", markdown.median_error(rows), *ratios
-
-
-def _list_old_model_rows() -> Iterator[Sequence[str]]:
-    for model in data.OLD_MODELS:
-        rows = predict_old_rows(model)
-        ratio = sum(each.estimate.time_ms for each in rows) / sum(
-            each.sample.measured_ms for each in rows
-        )
-        yield model, f"{len(rows):,}", markdown.median_error(rows), f"{ratio:.2f}x"
-
-
-def _list_half_rows() -> Iterator[Sequence[str]]:
-    found = {f: predict_halves(model, f) for model, files in data.MODELS.items() for f in files}
-    found["**All**"] = [each for pairs in found.values() for each in pairs]
-    return (
-        (file, f"{len(pairs):,}", markdown.median_error(pairs)) for file, pairs in found.items()
+def tabulate_graphs() -> str:
+    """Return the table of the timed graphs, and their errors against every timing of them."""
+    pairs, times = predict_models(tenstorrent_models.GRAPHS), tenstorrent_models.list_graph_times()
+    every = [
+        replace(each, sample=replace(each.sample, measured_ms=time_ms))
+        for each in pairs
+        for time_ms in times[each.sample.name]
+    ]
+    return markdown.times(("Graph",), {each.sample.name: each for each in pairs}) + (
+        f"\nThe median error is {markdown.median_error(pairs)}, and the worst is "
+        f"{_format_worst(pairs)}. Against all {len(every)} timings of these graphs, on three dates "
+        f"and by two optimisers,\nthey are {markdown.median_error(every)} and "
+        f"{_format_worst(every)}.\n"
     )
+
+
+def tabulate_tuned() -> str:
+    """Return the table of the hand-tuned models, and how many intervals of all models hold."""
+    files = (tenstorrent_models.PUBLISHED, tenstorrent_models.LLMS)
+    pairs = [each for path in files for each in predict_models(path)]
+    rows = {f"{each.sample.name} | {each.sample.chip}": each for each in pairs}
+    held, count = count_covered_models()
+    return markdown.times(("Model", "Board"), rows) + (
+        f"\nIn these two tables, the intervals hold {held} of the {count} timings that are of the "
+        "plan that was run.\n"
+    )
+
+
+def count_covered_models() -> tuple[int, int]:
+    """Return how many whole models are within their intervals, and how many were scored."""
+    cases = [case for case in tenstorrent.outcome().cases if case[0].is_model]
+    return sum(estimate.covers(sample.measured_ms) for sample, estimate in cases), len(cases)
+
+
+def tabulate_ops() -> str:
+    """Return the table of the kernels' median errors, by chip and family."""
+    pairs = list(zip(predict_ops(), predict_ops_without_cores(), strict=True))
+    rows = []
+    for chip, name in _ARCHITECTURES.items():
+        own = [each for each in pairs if each[0].sample.chip == chip]
+        groups = {
+            f"{name} | {family}": [each for each in own if each[0].sample.workload == family]
+            for family in sorted({each.sample.workload for each, _ in own})
+        }
+        for label, some in (groups | {f"**{name}** | **All**": own}).items():
+            hinted, bare = zip(*some, strict=True)
+            count, ours, plain = markdown.compared(hinted)
+            held = fmean(each.estimate.covers(each.sample.measured_ms) for each in hinted)
+            rows.append(
+                (label, count, ours, markdown.median_error(bare), plain, format_ratio(held))
+            )
+    errors = ("placesim", "Without `CORE COUNT`", "Plain roofline", "In 90% interval")
+    return markdown.table(("Chip", "Family left out", "Timings", *errors), 2, rows)
+
+
+def _format_worst(pairs: Sequence[Prediction]) -> str:
+    ratios = (each.estimate.time_ms / each.sample.measured_ms for each in pairs)
+    return f"{max(ratios, key=lambda ratio: max(ratio, 1 / ratio)):.2f}x"
+
+
+def _list_total_rows() -> Iterator[Sequence[str]]:
+    for models in (data.MODELS, data.OLD_MODELS):
+        for family, file in ((key, each) for key, files in models.items() for each in files):
+            rows = predict_trace(family, file)
+            halves = predict_halves(family, file) if models is data.MODELS else ()
+            errors = markdown.median_error(rows), f"{compare_total(rows):.2f}x"
+            yield (
+                family,
+                file,
+                f"{len(rows):,}",
+                *errors,
+                markdown.median_error(halves) if halves else "",
+            )
 
 
 def _list_gemm_rows() -> Iterator[Sequence[str]]:

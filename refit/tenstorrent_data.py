@@ -30,7 +30,7 @@ MODELS = {
 }
 OLD_MODELS = {
     "SegFormer": ("segformer_encoder_2024_10_04",),
-    "DistilBERT": ("distilbert_2024_09_13",),
+    "BERT": ("distilbert_2024_09_13",),
 }
 """Traces that are never fitted, as most of their time is in the slow tilize of 2024."""
 GEMM = "micro/gemm_flops.csv"

@@ -13,7 +13,7 @@ from placesim.config.request import Request
 from placesim.cost.fitting.samples import Sample
 from placesim.frontends.traces import Row
 from placesim.hardware import Profile, writer
-from placesim.pipeline import Pipeline
+from placesim.pipeline import Pipeline, Run
 from refit.tenstorrent_data import FOLDER, table
 from refit.tenstorrent_layers import name_family
 
@@ -30,36 +30,51 @@ Planner = Callable[[str, str], Profile]
 class TunedModel(NamedTuple):
     """A hand-tuned model as the zoo has it, with the precision of the vendor's code."""
 
+    name: str
     source: str
     dims: Mapping[str, int]
     overrides: Mapping[str, object]
+    pins: Mapping[str, str] | None = None
+    is_alike: bool = True
+    """False if the vendor's plan is known to be another. It then sets no factor and no interval."""
 
 
-# By their names in the tables. The precisions are from models/ of tt-metal: perf_e2e_resnet50.py,
-# metal_BERT_large_11, sentence_bert, and the performance mode of tt_transformers.
+# The settings are from models/ of tt-metal: perf_e2e_resnet50.py, metal_BERT_large_11,
+# sentence_bert, and the performance mode of tt_transformers.
+_SENTENCE_BERT = TunedModel(
+    "Sentence-BERT",
+    "zoo:bert-base",
+    {"seq": 384},
+    _BFP8_LOFI
+    | {"weights": "bf16", "weights:*attention.self*": "bfp8_b", "fidelity:*intermediate*": "HiFi2"},
+)
+_GATED = ("*gate_proj*", "*up_proj*")
 TUNED = {
-    "ResNet-50 (224x224)": TunedModel(
-        "zoo:resnet50", {}, _BFP8_LOFI | {"rules.l1_small_bytes": 32768}
-    ),
-    "BERT-Large": TunedModel("zoo:bert-large", {"seq": 384}, _BFP8_LOFI),
-    "Sentence-Bert (backbone: bert-base)": TunedModel(
-        "zoo:bert-base",
-        {"seq": 384},
-        _BFP8_LOFI
-        | {
-            "weights": "bf16",
-            "weights:*attention.self*": "bfp8_b",
-            "fidelity:*intermediate*": "HiFi2",
-        },
-    ),
-    "Llama 3.1 8B": TunedModel(
-        "zoo:llama-3.1-8b-decode",
-        {"context": 128},
-        {"weights": "bfp8_b", "kv_cache": "bfp8_b"}
-        | {f"weights:*{name}_proj*": "bfp4_b" for name in ("gate", "up")}
-        | {f"fidelity:*{name}_proj*": "LoFi" for name in ("gate", "up")},
-    ),
+    "ResNet-50 (224x224)": [
+        TunedModel("ResNet-50", "zoo:resnet50", {}, _BFP8_LOFI | {"rules.l1_small_bytes": 32768})
+    ],
+    "BERT-Large": [TunedModel("BERT-large", "zoo:bert-large", {"seq": 384}, _BFP8_LOFI)],
+    # Its configs use 6x8 cores on either board, and 16 of those for a layer's last matmul.
+    "Sentence-Bert (backbone: bert-base)": [
+        _SENTENCE_BERT._replace(is_alike=False),
+        _SENTENCE_BERT._replace(
+            name="Sentence-BERT, on the vendor's cores",
+            overrides={**_SENTENCE_BERT.overrides, "rules.grid": "6x8"},
+            pins={f"encoder.layer.{at}.output.dense": "block_sharded:2x8" for at in ("?", "1?")},
+        ),
+    ],
+    "Llama 3.1 8B": [
+        TunedModel(
+            "Llama-3.1-8B decode",
+            "zoo:llama-3.1-8b-decode",
+            {"context": 128},
+            {"weights": "bfp8_b", "kv_cache": "bfp8_b"}
+            | {f"weights:{ops}": "bfp4_b" for ops in _GATED}
+            | {f"fidelity:{ops}": "LoFi" for ops in _GATED},
+        )
+    ],
 }
+"""The ways to plan each published model, by its name in the tables."""
 
 
 def list_graph_times() -> dict[str, list[float]]:
@@ -83,18 +98,22 @@ def sample_graphs() -> Iterator[Sample]:
 def sample_tuned(path: str, find_planner: Planner) -> Iterator[Sample]:
     """Yield each single-chip row of a table that is of a tuned model, as `tile` plans it."""
     for cells in table(path):
-        name, board = cells["model"], _BOARDS.get(cells["system"])
-        if name in TUNED and board and cells["batch"]:
-            model, batch, family = TUNED[name], int(cells["batch"]), name_family(name)
-            rate = (
-                float(cells["value"]) / batch
-                if path == PUBLISHED
-                else float(cells["tokens_per_s_per_user"])
-            )
-            graph = load(model.source, dims={**model.dims, "batch": batch})
-            with TemporaryDirectory() as folder:
-                file = Path(folder) / f"{board}.toml"
-                file.write_text(writer.write(find_planner(family, board), ""))
-                _, result = plan_tiling(Request(graph, file, overrides=model.overrides))
-                row = Row(0, name.partition(" (")[0], 1e3 / rate, graph, workload=family)
-                yield replace(sampling.sample_run(result.run, row), chip=board)
+        if cells["model"] in TUNED and (board := _BOARDS.get(cells["system"])):
+            batch, family = int(cells["batch"]), name_family(cells["model"])
+            runs_per_s = float(cells.get("tokens_per_s_per_user") or float(cells["value"]) / batch)
+            for model in TUNED[cells["model"]]:
+                run = _tile(model, batch, find_planner(family, board))
+                row = Row(0, model.name, 1e3 / runs_per_s, run.graph, workload=family)
+                sample = sampling.sample_run(run, row)
+                yield replace(
+                    sample, chip=board, is_fitted=model.is_alike, is_scored=model.is_alike
+                )
+
+
+def _tile(model: TunedModel, batch: int, profile: Profile) -> Run:
+    graph = load(model.source, dims={**model.dims, "batch": batch})
+    with TemporaryDirectory() as folder:
+        file = Path(folder) / "unseen.toml"
+        file.write_text(writer.write(profile, ""))
+        request = Request(graph, file, overrides=model.overrides, pins=model.pins or {})
+        return plan_tiling(request)[1].run

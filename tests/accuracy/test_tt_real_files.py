@@ -12,10 +12,12 @@ import pytest
 
 import placesim
 from helpers import is_in_the_manual
+from placesim.cost.fitting.samples import predict
+from placesim.hardware import load_profile
 from placesim.integers import ceil_div
-from placesim.targets.tenstorrent import conv, layout_audit, matmul, sliding_window
+from placesim.targets.tenstorrent import halo, layout_audit, matmul, sliding_window
 from placesim.targets.tenstorrent.storage import TensorSpec
-from refit import markdown, tenstorrent_accuracy
+from refit import markdown, tenstorrent_accuracy, tenstorrent_models
 from refit import tenstorrent_data as timings
 from tt import N150, P150
 
@@ -163,10 +165,11 @@ def test_halos_are_as_large_as_the_traces_say(folder):
     for name in ("bh20_oft", "segformer_encoder_2025_02_16"):
         for op in (row.subject for row in timings.trace(name) if row.subject.kind == "conv"):
             layout = op.outputs[0].layout
-            halo = conv.plan_halo(
-                sliding_window.read_window(op, None), layout.sharding, layout.shard_grid, "bf16"
+            window = sliding_window.read_window(op, None)
+            shard = TensorSpec(
+                window.input_shape, "bf16", True, "l1", layout.sharding, layout.shard_grid
             )
-            ratios.append(halo.shape[2] / op.inputs[0].shape[2])
+            ratios.append(halo.plan_halo(window, shard).shape[2] / op.inputs[0].shape[2])
     assert (median(ratios), min(ratios) > 0.95, max(ratios) < 1.5) == (
         pytest.approx(1, abs=0.01),
         True,
@@ -188,17 +191,55 @@ def test_every_trace_replays_to_its_busiest_device(folder):
     assert {len(each.ops) for each in graphs} >= {208 // 8, 266}
 
 
-@pytest.mark.parametrize(("chip", "target"), [("tt-p150", 0.25), ("tt-n150", 0.35)])
-def test_ops_of_a_model_that_was_left_out(folder, chip, target):
-    pairs = [each for model in timings.MODELS for each in tenstorrent_accuracy.predict_ops(model)]
-    assert median(markdown.error(each) for each in pairs if each.sample.chip == chip) <= target
+def ratio(pair):
+    return pair.estimate.time_ms / pair.sample.measured_ms
 
 
-def test_totals_of_a_model_that_was_left_out(folder):
+@pytest.mark.parametrize(("chip", "most"), [("tt-p150", 0.2), ("tt-n150", 0.25)])
+def test_kernels_of_a_family_that_was_left_out(folder, chip, most):
+    for score in (tenstorrent_accuracy.predict_ops, tenstorrent_accuracy.predict_ops_without_cores):
+        assert median(markdown.error(each) for each in score() if each.sample.chip == chip) <= most
+
+
+def test_compiled_graphs_of_a_family_that_was_left_out(folder):
+    pairs = tenstorrent_accuracy.predict_models(tenstorrent_models.GRAPHS)
+    assert len(pairs) == 8
+    assert median(map(markdown.error, pairs)) <= 0.15
+    assert all(1 / 1.5 <= ratio(each) <= 1.5 for each in pairs)
+
+
+def test_tuned_models_of_a_family_that_was_left_out(folder):
+    paths = (tenstorrent_models.PUBLISHED, tenstorrent_models.LLMS)
+    pairs = [each for path in paths for each in tenstorrent_accuracy.predict_models(path)]
+    alike = [ratio(each) for each in pairs if each.sample.is_scored]
+    assert alike == pytest.approx([1] * 7, abs=0.25)
+
+
+def test_the_intervals_of_whole_models_hold_most(folder):
+    held, count = tenstorrent_accuracy.count_covered_models()
+    assert 0.8 <= held / count <= 0.97
+
+
+def test_simulate_prints_the_time_and_interval_that_are_scored(folder):
+    samples = tenstorrent_models.sample_graphs()
+    sample = next(each for each in samples if each.name == "bert_encoder_layer")
+    estimate = predict(load_profile("tt-n150"), sample)
+    graph = placesim.load(folder / "timed_graphs/bert_encoder_layer.ttir.mlir.gz")
+    result = placesim.simulate(graph, "tt-n150", overrides={"weights": "bfp8_b"})
+    assert 1 < result.latency_ms / estimate.time_ms < 1.05  # It adds the gaps between kernels.
+    assert [end / result.latency_ms for end in result.interval_ms] == pytest.approx(
+        [end / estimate.time_ms for end in estimate.interval_ms], rel=0.01
+    )
+
+
+def test_totals_of_a_family_that_was_left_out(folder):
     totals = [
-        tenstorrent_accuracy.compare_totals(*each).seen_ratio for each in timings.MODELS.items()
+        tenstorrent_accuracy.compare_total(
+            [pair for file in files for pair in tenstorrent_accuracy.predict_trace(family, file)]
+        )
+        for family, files in timings.MODELS.items()
     ]
-    assert totals == pytest.approx([1] * 5, abs=0.2)
+    assert totals == pytest.approx([1] * 6, abs=0.25)
 
 
 def test_half_a_trace_predicts_the_other_half(folder):
@@ -233,5 +274,6 @@ def test_a_plan_of_a_compiled_model_replays_as_it_was_costed(folder, pins):
 
 
 @pytest.mark.usefixtures("data")
-def test_the_manuals_table_is_current():
-    assert is_in_the_manual("tt-ops", tenstorrent_accuracy.tables()["tt-ops"])
+def test_the_manuals_tables_are_current():
+    assert is_in_the_manual("tt-ops", tenstorrent_accuracy.tabulate_ops())
+    assert is_in_the_manual("tt-graphs", tenstorrent_accuracy.tabulate_graphs())

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 from math import isqrt, prod
 from statistics import median
 
@@ -142,6 +143,7 @@ _GRID = re.compile(rf"(?:storage_grid_size=|user_core_coord': '){_CORE}")
 _LAST_WORKER = re.compile(rf"worker_grid': '{{\[(?:\(x=0[;,] ?y=0\)|0-0) - {_CORE}")
 _TOPOLOGY = re.compile(r"Topology::(\w{1,20})")
 _PERMUTATION = re.compile(r"'dims': '[^'\d]{0,16}((?:\d[;,] ?){1,7}\d)[]}]")
+_PERMUTATIONS = frozenset(permutations(range(4)))
 _SWAPS = {"WH": (0, 1, 3, 2), "HC": (0, 2, 1, 3), "CN": (1, 0, 2, 3)}
 _SHARD = re.compile(r"[;,] ?shape=[{\[](\d{1,9})[;,] ?(\d{1,9})[}\]]")
 _FUNCTION = re.compile(r"(?:Unary|Binary)OpType::(\w+)")
@@ -341,6 +343,7 @@ def build_op(number: int, cells: Mapping[str, str]) -> Op:
         "conv": _set_conv_dims,
         "matmul": _set_matmul_dims,
         "attention": _set_attention_dims,
+        "transpose": _unpad_permute,
     }.get(kind or ""):
         rule(node)
     return node.op()
@@ -440,6 +443,18 @@ def _set_shard_grid(node: Node, height: int, width: int) -> None:
     for at, each in enumerate(node.inputs):
         if (each.shape, each.layout) == (out.shape, out.layout) and node.operator != "relayout":
             node.inputs[at] = replace(each, layout=layout)
+
+
+def _unpad_permute(node: Node) -> None:
+    """Take the padding off a permute's shapes, which an older file gives in whole tiles."""
+    perm = node.attrs.get("perm")
+    if node.inputs and node.outputs and isinstance(perm, tuple) and perm in _PERMUTATIONS:
+        given, made = node.inputs[0], node.outputs[0]
+        sizes = {
+            int(at): min(given.shape[int(at)], n) for at, n in zip(perm, made.shape, strict=True)
+        }
+        node.inputs[0] = replace(given, shape=tuple(sizes[at] for at in sorted(sizes)))
+        node.outputs[0] = replace(made, shape=tuple(sizes.values()))
 
 
 def _set_conv_dims(node: Node) -> None:

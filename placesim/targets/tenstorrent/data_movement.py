@@ -23,7 +23,11 @@ from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import DRAM, TILE, Shape, TensorSpec, tile_matrix
 from placesim.targets.tenstorrent.streaming import PATTERNS, StreamPattern, count_stream
 
-RESHAPES = ("reshape", "reshape_view")
+_RESHAPES = ("reshape", "reshape_view")
+KERNELS = frozenset((*PATTERNS, *_RESHAPES, "fill_pad"))
+"""The names of the kernels that read one tensor and write it anew, but for a permute."""
+_FILL_PAD = StreamPattern("elementwise-vector", passes=1, vector_passes=1)
+_UNFILLED = ("cumsum", "reduce_arg")
 _FACE = 16
 _LINES_OF_A_TILE = TILE * TILE // _FACE
 _SAMPLED_TILES = 7
@@ -32,9 +36,15 @@ _SAMPLED_TILES = 7
 def count_move(
     chip: Chip, kernel: str, source: TensorSpec, result: TensorSpec, cores: int | None = None
 ) -> TensixCounters:
-    """Return the counters of a reshape, a permute or any kernel of `PATTERNS`."""
-    if kernel in RESHAPES:
+    """Return the counters of a permute, or of one of `KERNELS`."""
+    if kernel in _RESHAPES:
         return _count_reshape(chip, source, result, cores)
+    if kernel == "fill_pad":
+        # It passes the tiles that have padding through the vector engine, in place.
+        *outer, height, width = (1, 1, *source.shape)
+        edge = source.pages - prod(outer) * (height // TILE) * (width // TILE)
+        tiles = source.with_shape((TILE, TILE * edge)) if not source.is_sharded else source
+        return count_stream(chip, _FILL_PAD, (tiles,), (tiles,), cores)
     if kernel == "permute":
         return count_permute(chip, source, result, None, cores)
     return count_stream(chip, PATTERNS[kernel], (source,), (result,), cores)
@@ -78,6 +88,13 @@ def count_permute(
         writer=writer.plus(filler),
         dram_pages=read * (source.memory == DRAM) + (written + fills) * (result.memory == DRAM),
     )
+
+
+def fills_padding(signature: OpSignature, given: TensorSpec) -> bool:
+    """Return whether TT-NN first fills an input's padding, as for a reduction or a top-k."""
+    is_padded = given.tiled and any(size % TILE for size in (1, 1, *given.shape)[-2:])
+    is_reduction = signature.kind == "reduce" and not signature.operator.startswith(_UNFILLED)
+    return is_padded and (is_reduction or signature.kind == "sort")
 
 
 def works_on_rows(signature: OpSignature, inputs: Sequence[TensorSpec]) -> bool:

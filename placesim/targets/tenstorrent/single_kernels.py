@@ -64,7 +64,7 @@ def _count_own_program(
     operator, kernel, given = signature.operator, signature.setting("kernel_name"), inputs[0]
     if kernel in ("halo", "untilize_with_halo_v2"):
         return halo.count_halo(given, outputs[0])
-    if kernel in streaming.PATTERNS or kernel in data_movement.RESHAPES:
+    if kernel in data_movement.KERNELS:
         # A further operand is its destination.
         return data_movement.count_move(chip, str(kernel), given, outputs[0], cores)
     if operator in ("split_heads", "merge_heads"):
