@@ -20,6 +20,8 @@ from placesim.ir.sizes import RunTimeSizes
 _SYMBOL = re.compile(rf'{SYMBOL}|sym_name\s*=\s*("[^"]*")')
 # What exporters put in front of a parameter's own name.
 _PREFIX = re.compile(r"^(?:__auto\.|_params\.|__iree_flow_)")
+# The views and casts of a weight that are followed back to what computed it.
+_MOST_VIEWS = 8
 
 
 class Program(Builder):
@@ -52,9 +54,11 @@ class Program(Builder):
                 self._declare(statement)
 
     def add(self, op: Op, *, once: bool = False) -> tuple[Tensor, ...]:
-        """Add an op. Mark it if TTIR reshapes a number for it, which hides that from patterns."""
+        """Add an op. Mark one of TTIR whose folded operands hide it from tt-mlir's patterns."""
         if op.type.startswith("ttir.") and any(map(self._is_reshaped_number, op.inputs[1:])):
             op = replace(op, attrs={**op.attrs, "has_reshaped_number": True})
+        if op.type == "ttir.multiply" and any(map(self._is_computed_weight, op.inputs)):
+            op = replace(op, attrs={**op.attrs, "has_computed_weight": True})
         return super().add(op, once=once)
 
     def prefix(self, function: str) -> str:
@@ -90,6 +94,13 @@ class Program(Builder):
         if source and source.type == "ttir.broadcast" and source.inputs:
             source = self.masks.producers.get(source.inputs[0].name)
         return source is not None and source.type == "ttir.reshape"
+
+    def _is_computed_weight(self, tensor: Tensor) -> bool:
+        source = self.masks.producers.get(tensor.name)
+        for _ in range(_MOST_VIEWS):
+            if source and source.kind in ("view", "cast") and source.inputs:
+                source = self.masks.producers.get(source.inputs[0].name)
+        return source is not None and source.kind == "elementwise"
 
     def _declare(self, statement: Statement) -> None:
         symbol = _parse_symbol(statement)
