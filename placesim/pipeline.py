@@ -381,22 +381,14 @@ class Run:
     @cached_property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """What every stage has to say, in the order of the stages."""
-        runtime = self.profile.runtime
-        patterns = (
-            note(
-                "spelt_out",
-                (),
-                runtime=runtime.name,
-                name=k,
-                count=n,
-                fused_op=runtime.fused_ops[k],
-            )
-            for k, n in self.spelt_out.items()
-        )
-        return (*self.graph.diagnostics, *patterns, *self.diagnose_stages())
+        return tuple(self._diagnose())
 
-    def diagnose_stages(self) -> Iterator[Diagnostic]:
-        """Yield what the stages after porting have to say."""
+    def _diagnose(self) -> Iterator[Diagnostic]:
+        yield from self.graph.diagnostics
+        runtime = self.profile.runtime
+        for name, count in self.spelt_out.items():
+            pattern = {"name": name, "count": count, "fused_op": runtime.fused_ops[name]}
+            yield note("spelt_out", (), runtime=runtime.name, **pattern)
         yield from (each for each in self.replay if each.severity == "warning")
         yield from self.placement.diagnostics
         yield from self.compiled.diagnostics

@@ -76,13 +76,8 @@ def plan_tiling(request: Request, pipeline: Pipeline | None = None) -> tuple[Til
     latency_ms, default_ms = after.latency_ms or 0.0, before.latency_ms or 0.0
     if latency_ms < default_ms < latency_ms * (1 + (found.tie or 0.0)) and before.fits:
         remarks.insert(1, note("tile.within_error"))
-    earlier = (*ported.diagnostics, *planner.default.diagnose_stages())
-    warnings = (
-        *ported.warnings,
-        *word_all(earlier, "warning"),
-        *after.warnings,
-        *word_all(remarks, "warning"),
-    )
+    earlier = word_all(ported.diagnostics, "warning") if settings else before.warnings
+    warnings = (*earlier, *after.warnings, *word_all(remarks, "warning"))
     tiling = defer(
         Tiling,
         {
