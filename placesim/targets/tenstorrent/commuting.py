@@ -155,8 +155,8 @@ def is_lookup(op: Op) -> bool:
 class _Commuter:
     """The leading axes with which each op of a graph reads and writes, as they are moved."""
 
-    def __init__(self, graph: Graph, is_by_hand: bool) -> None:
-        self.index, self.erased = graph.use_def, set[int]()
+    def __init__(self, graph: Graph, is_by_hand: bool, passes_numbers: bool) -> None:
+        self.index, self.erased, self._passes_numbers = graph.use_def, set[int](), passes_numbers
         self.fixed = set[int]()
         """The ops that have their own leading axes in TTIR, whatever the model's are."""
         self.movable: dict[int, list[Tensor]] = {}
@@ -165,6 +165,8 @@ class _Commuter:
         self.writes: dict[int, Shape] = {}
         self._readers: dict[str, list[tuple[int, Shape]]] = defaultdict(list)
         sources, returned = dict[str, Tensor](), self.index.returned
+        for each in graph.outputs:
+            self._readers[each.name].append((-1, each.shape[:-1]))
         for at, op in enumerate(graph.ops):
             is_inner = returned.isdisjoint([each.name for each in op.outputs])
             is_regrouping = op.kind == "view" and _regroups_rows(op)
@@ -179,7 +181,9 @@ class _Commuter:
             if op.kind in _FIXED_KINDS and (fixed := _find_fixed_rows(op, not is_by_hand)):
                 self.fixed.add(at)
                 self.reads[at], self.writes[at] = fixed
-            elif is_inner and (_is_movable(op) or (is_by_hand and _is_movable_by_hand(op))):
+            elif (is_inner or len(op.outputs) == 1) and (
+                _is_movable(op) or (is_by_hand and _is_movable_by_hand(op))
+            ):
                 self.movable[at] = [source for source, rows in given if prod(rows) > 1]
                 self.reads[at] = self.writes[at] = op.outputs[0].shape[:-1]
 
@@ -201,10 +205,20 @@ class _Commuter:
         """Give each op the shape that all its operands have, if only it needs their reshapes."""
         for at, operands in self.movable.items():
             given, rows = set(map(self._find_written, operands)), self.reads[at]
-            if len(given) != 1 or rows in given or self.index.ops[at].operator in _ONLY_UP:
+            if len(given) != 1 or rows in given or not self._lets_down(self.index.ops[at], *given):
                 continue
             if all(set(self._list_wanted_by_others(t, at)).isdisjoint([rows]) for t in operands):
                 self.reads[at] = self.writes[at] = given.pop()
+
+    def _lets_down(self, op: Op, rows: Shape) -> bool:
+        """Return whether a reshape can move below an op.
+
+        A number comes from no weight, so the compiler does not count it as a constant that it can
+        reshape. It stops each reshape but one that came up past it.
+        """
+        has_number = op.scalars or any(each.scalar is not None for each in op.inputs)
+        is_stopped = has_number and not self._passes_numbers and rows != op.outputs[0].shape[:-1]
+        return op.operator not in _ONLY_UP and not is_stopped
 
     def _list_wanted_by_others(self, source: Tensor, reader: int) -> Iterable[Shape]:
         return (self.reads.get(at, rows) for at, rows in self._readers[source.name] if at != reader)
@@ -258,10 +272,12 @@ def _count_axes_from_end(op: Op) -> Op:
     return replace(op, attrs=attrs | ({"axis": -1} if "axis" in attrs else {"axes": (-1,)}))
 
 
-def _erase_inverse_reshapes(is_by_hand: bool, graph: Graph) -> tuple[Graph, int]:
+def _erase_inverse_reshapes(
+    graph: Graph, is_by_hand: bool = False, passes_numbers: bool = False
+) -> tuple[Graph, int]:
     if is_by_hand and not any(map(_regroups_rows, graph.ops)):
         return graph, 0
-    commuter = _Commuter(graph, is_by_hand)
+    commuter = _Commuter(graph, is_by_hand, passes_numbers)
     if not (commuter.erased or commuter.fixed):
         return graph, 0
     # The compiler alternates until nothing changes, which two rounds reach in a stack of layers.
@@ -271,6 +287,12 @@ def _erase_inverse_reshapes(is_by_hand: bool, graph: Graph) -> tuple[Graph, int]
     return replace_all(graph, commuter.rewrite()), 1
 
 
-INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", partial(_erase_inverse_reshapes, False))
-ALL_INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", partial(_erase_inverse_reshapes, True))
+INVERSE_RESHAPES = rewrite_whole("inverse_reshapes", _erase_inverse_reshapes)
+PAST_NUMBERS = rewrite_whole(
+    "reshaped_numbers", partial(_erase_inverse_reshapes, passes_numbers=True)
+)
+"""The form of later compilers, in which a number stops no reshape."""
+BY_HAND = rewrite_whole(
+    "inverse_reshapes", partial(_erase_inverse_reshapes, is_by_hand=True, passes_numbers=True)
+)
 """The form for a tuned port, which flattens no batch and also moves matmuls and layer norms."""

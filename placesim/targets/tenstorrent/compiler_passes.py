@@ -11,7 +11,7 @@ from placesim.ir import AttentionDims, Op, Tensor
 from placesim.ir.builder import make_op
 from placesim.ir.use_def import UseDef
 from placesim.passes.canonical.layouts import walk_back
-from placesim.passes.canonical.operands import cache_per_graph, is_alias
+from placesim.passes.canonical.operands import cache_per_graph, is_alias, list_aliases
 from placesim.passes.canonical.rearrangement import find_perm, is_reshape
 from placesim.passes.splicing import Splice, rewrite_at
 from placesim.targets.tenstorrent.projections import TO_DECODE
@@ -36,29 +36,45 @@ def accepts_attention(splice: Splice) -> bool:
     return dims.key_size == dims.value_size and (dims.queries > 1 or not dims.keys % TILE)
 
 
-def accepts_rotation(splice: Splice) -> bool:
+def can_rotate(splice: Splice) -> bool:
     """Return whether TT-NN's rotary_embedding takes a rotation: of halves, at shared positions."""
     op = splice.ops[0]
     x, *tables = op.inputs
-    if (
-        "interleaved" in op.attrs
-        or not x.shape
-        or (x.shape[-1] != TILE and x.shape[-1] % (2 * TILE))
-    ):
-        return False
-    return all(set(each.held_shape[:-2]) <= {1} for each in tables)
+    is_tiled = bool(x.shape) and (x.shape[-1] == TILE or not x.shape[-1] % (2 * TILE))
+    is_shared = all(set(each.held_shape[:-2]) <= {1} for each in tables)
+    return is_tiled and is_shared and "interleaved" not in op.attrs
 
 
-def sees_numbers(splice: Splice) -> bool:
-    """Return whether each number that a pattern checks is a `full` op, and not a reshape of one.
+def accepts_rotation(splice: Splice) -> bool:
+    """Return whether a rotation is written with rotate_half, and its halves are whole tiles."""
+    is_sum = splice.root.operator == "add"
+    return is_sum and can_rotate(splice) and splice.ops[0].inputs[0].shape[-1] > TILE
 
-    Only the epsilon of an RMS norm is looked for through reshapes.
+
+def _list_marked(splice: Splice, mark: str) -> list[Op]:
+    """Return the ops of a match that the reader of TTIR has given a mark."""
+    return [op for at in splice.positions if mark in (op := splice.index.ops[at]).attrs]
+
+
+def accepts_relu(splice: Splice) -> bool:
+    """Return whether the bounds of a ReLU are `full` ops, and not reshapes of such."""
+    return not _list_marked(splice, "has_reshaped_number")
+
+
+def has_plain_weight(splice: Splice) -> bool:
+    """Return whether an RMS norm has a weight, and that has its input's type before any casts.
+
+    Gemma's has not, as 1 is added to it in fp32.
     """
-    ops = (splice.index.ops[at] for at in splice.positions)
-    is_norm = splice.ops[0].kind == "norm"
-    return not any(
-        "has_reshaped_number" in op.attrs for op in ops if not (is_norm and op.operator == "add")
-    )
+    norm, scales = splice.ops[-1], _list_marked(splice, "has_computed_weight")
+    source = list_aliases(splice.index, norm.inputs[0])[-1]
+    return "gamma" in norm.roles and all(op.outputs[0].dtype == source.dtype for op in scales)
+
+
+def accepts_rms_norm(splice: Splice) -> bool:
+    """Return whether RMSNormFusionPattern matches. It finds only its epsilon through a reshape."""
+    hidden = _list_marked(splice, "has_reshaped_number")
+    return all(op.operator == "add" for op in hidden) and has_plain_weight(splice)
 
 
 def accepts_softmax(splice: Splice) -> bool:

@@ -41,11 +41,6 @@ def _has_whole_tiles(splice: Splice) -> bool:
     return not (op.inputs if op.operator == "merge_heads" else op.outputs)[0].shape[-1] % TILE
 
 
-def _is_expanded_rotation(splice: Splice) -> bool:
-    """Return whether a rotation is written as the concat of a difference and a sum."""
-    return splice.root.operator != "add"
-
-
 _Limits = Mapping[str, Callable[[Splice], object]]
 
 
@@ -61,25 +56,29 @@ def _take(names: str, limits: _Limits | None = None, renamed: str = "") -> list[
 
 
 _KERNEL_LIMITS: _Limits = {"split_heads": _has_whole_tiles, "merge_heads": _has_whole_tiles}
-# The forms of each canonical pattern that a port matches which follows tt-mlir's list of patterns.
+# For each canonical pattern, the forms that a lowering takes.
 _PLAIN_LIMITS: _Limits = {
     "batch_norm_into_weights": _is_folded_by_ttmlir,
     "scale_into_weights": _is_folded_by_ttmlir,
     "rotary_embedding": lambda splice: "interleaved" not in splice.ops[0].attrs,
     "merge_heads": _has_whole_tiles,
 }
-_NUMBERED = "rms_norm relu"
-"""The patterns that check the value of a number."""
 _COMPILER_LIMITS: _Limits = {
     **_PLAIN_LIMITS,
-    **dict.fromkeys(_NUMBERED.split(), compiler_passes.sees_numbers),
+    "rms_norm": compiler_passes.accepts_rms_norm,
+    "relu": compiler_passes.accepts_relu,
     "softmax": compiler_passes.accepts_softmax,
     "attention": compiler_passes.accepts_attention,
-    "rotary_embedding": lambda splice: (
-        compiler_passes.accepts_rotation(splice) and not _is_expanded_rotation(splice)
-    ),
+    "rotary_embedding": compiler_passes.accepts_rotation,
 }
-_WITH_MASKS = [WITH_CAUSAL_MASK if r.name == "attention" else r for r in canonical.REWRITES]
+_WITH_MASKS = [
+    *(
+        WITH_CAUSAL_MASK if r.name == "attention" else r
+        for r in canonical.REWRITES
+        if r.name != "causal_mask"
+    ),
+    *_take("causal_mask"),
+]
 _HARD_SIGMOIDS = _take(
     "hard_swish",
     {"hard_swish": lambda splice: splice.ops[0].operator == "sigmoid_hard"},
@@ -103,11 +102,11 @@ _COMPILER_REWRITES = (
     *_FIRST_FOLDS,
     *_take(
         "rotary_embedding",
-        {"rotary_embedding": compiler_passes.accepts_rotation},
+        {"rotary_embedding": compiler_passes.can_rotate},
         "any_rotary_embedding",
     ),
     *_limit(_WITH_MASKS, _COMPILER_LIMITS),
-    *_take(_NUMBERED, {}, "reshaped_numbers"),
+    *_take("rms_norm relu", {"rms_norm": compiler_passes.has_plain_weight}, "reshaped_numbers"),
     *_HARD_SIGMOIDS,
     *compiler_passes.FOLDS,
     simplification.DEAD_OPS,
@@ -121,6 +120,7 @@ _COMPILER_REWRITES = (
     *_take("transpose_chain", renamed="permute_as_reshape"),
     *compiler_passes.WORKAROUNDS,
     commuting.INVERSE_RESHAPES,
+    commuting.PAST_NUMBERS,
     channels_last.PERMUTE_INTO_CONV,
     channels_last.IMAGE_TO_TOKENS,
 )
@@ -136,7 +136,7 @@ _TUNED_REWRITES = (
     *_take("split_heads merge_heads"),
     *tuned_passes.REWRITES,
     simplification.DEAD_OPS,
-    commuting.ALL_INVERSE_RESHAPES,
+    commuting.BY_HAND,
     folded_rows.FOLD_ROWS,
     *tuned_passes.OPERAND_FUSIONS,
     transposes.ACTIVATION_FIRST,
@@ -170,6 +170,7 @@ CODE_CHANGES = {
     "folded_rows": "Hold [batch, 1, width] as [1, batch, width], and one token's heads likewise",
     "group_norm": "Call ttnn.group_norm",
     "hard_swish": "Call ttnn.hardswish",
+    "idle_ops": "Leave out multiplies by 1, adds of 0 and other ops that change nothing",
     "layer_norm": "Call ttnn.layer_norm",
     "merge_heads": "Join the heads with nlp_concat_heads, or its decode form",
     "operand_activation": "Pass the gate's activation as input_tensor_a_activations",

@@ -21,6 +21,7 @@ from spelling import Spelling
 
 SWAP = (0, 2, 1, 3)
 DATA = Path(os.environ.get("PLACESIM_DATA", "../shared")) / "data" / "tenstorrent"
+PARAMETER = "{ttcore.argument_type = #ttcore.argument_type<parameter>}"
 SMALL_LLAMA = {"layers": 1, "width": 256, "heads": 4, "kv_heads": 2, "ffn": 512, "vocab": 1024}
 
 
@@ -119,7 +120,7 @@ def test_a_tuned_port_folds_a_batch_of_single_rows_in_ttir(tmp_path):
     x, weight, y = "tensor<32x1x64xbf16>", "tensor<64x96xbf16>", "tensor<32x1x96xbf16>"
     graph = read_ttir(
         tmp_path,
-        f"%x: {x}, %w: {weight} {{ttcore.argument_type = #ttcore.argument_type<parameter>}}",
+        f"%x: {x}, %w: {weight} {PARAMETER}",
         y,
         f'%0 = "ttir.matmul"(%x, %w) : ({x}, {weight}) -> {y}',
     )
@@ -186,6 +187,39 @@ def test_the_compiler_reshapes_only_where_an_mlp_starts_and_ends():
     graph = convert(build(spell, 32, 1, 64), "tt-mlir")
     reshapes = [op.outputs[0].shape for op in find_ops(graph, "reshape")]
     assert reshapes == [(32, 64), (32, 1, 128)]
+
+
+@pytest.mark.parametrize(("later", "rows"), [((), (32, 1)), (("reshaped_numbers",), (32,))])
+def test_a_number_keeps_a_reshape_above_it(later, rows):
+    def spell(net, x):
+        return net.tanh(net.real_div(net.linear(x, net.weight(128, 64)), 30))
+
+    graph = convert(build(spell, 32, 1, 64), "tt-mlir", *later)
+    assert find_ops(graph, "tanh")[0].inputs[0].shape == (*rows, 128)
+
+
+@pytest.mark.parametrize("is_shifted", [False, True])
+def test_the_compiler_misses_a_norm_whose_weight_is_computed_in_fp32(tmp_path, is_shifted):
+    half, wide, mean = "tensor<32x64xbf16>", "tensor<32x64xf32>", "tensor<32x1xf32>"
+    weight, wide_weight, number = "tensor<64xbf16>", "tensor<64xf32>", "tensor<1xf32>"
+    graph = read_ttir(
+        tmp_path,
+        f"%x: {half}, %w: {weight} {PARAMETER}",
+        half,
+        f'%one = "ttir.constant"() <{{value = dense<1.0> : {number}}}> : () -> {number}',
+        f'%eps = "ttir.constant"() <{{value = dense<1.0e-6> : {number}}}> : () -> {number}',
+        f'%0 = "ttir.typecast"(%w) : ({weight}) -> {wide_weight}',
+        f'%1 = "ttir.add"(%0, %one) : ({wide_weight}, {number}) -> {wide_weight}',
+        f'%2 = "ttir.typecast"(%x) : ({half}) -> {wide}',
+        f'%3 = "ttir.multiply"(%2, %2) : ({wide}, {wide}) -> {wide}',
+        f'%4 = "ttir.mean"(%3) <{{dim_arg = [1 : i32], keep_dim = true}}> : ({wide}) -> {mean}',
+        f'%5 = "ttir.add"(%4, %eps) : ({mean}, {number}) -> {mean}',
+        f'%6 = "ttir.rsqrt"(%5) : ({mean}) -> {mean}',
+        f'%7 = "ttir.multiply"(%2, %6) : ({wide}, {mean}) -> {wide}',
+        f'%8 = "ttir.multiply"(%7, %{int(is_shifted)}) : ({wide}, {wide_weight}) -> {wide}',
+        f'%9 = "ttir.typecast"(%8) : ({wide}) -> {half}',
+    )
+    assert ("rms_norm" not in list_work(convert(graph, "tt-mlir"))) == is_shifted
 
 
 def test_no_reshape_passes_a_layer_norm():
