@@ -166,9 +166,10 @@ class _Comparison:
         chosen = _to_alternative(self.space, step, scale, fits)
         default = _join([_to_alternative(self.usual, old, scale, ok) for old, ok in befores])
         others = tuple(_list_runners_up(self.space, at, step, scale, self.threshold))
-        is_changed = is_rewritten
-        if self.usual is not self.space and (step.option.time_ms or old_ms):
-            is_changed |= (chosen.choice, step.option.time_ms) != (default.choice, old_ms)
+        # An op that a rewrite adds, or that runs no kernel, has changed only if it takes a choice.
+        is_comparable = self.usual is not self.space and befores and (step.option.time_ms or old_ms)
+        is_same = (chosen.choice, step.option.time_ms) == (default.choice, old_ms)
+        is_changed = is_comparable and (is_rewritten or not is_same)
         is_tie = any(each.why_not == "tie" for each in others)
         verdict = "changed" if is_changed else "tie" if is_tie else "default"
         return {
