@@ -19,7 +19,7 @@ from placesim.on_demand import evolve
 from placesim.passes.canonical.rearrangement import is_reshape
 from placesim.passes.splicing import rewrite_whole
 from placesim.passes.transposes import is_pointwise, works_on_last_axis
-from placesim.targets.tenstorrent.projections import is_projection
+from placesim.targets.tenstorrent.projections import multiplies_rows
 from placesim.targets.tenstorrent.storage import Shape
 
 _FIXED_KINDS = ("gather", "matmul", "transpose")
@@ -122,7 +122,7 @@ def _is_movable(op: Op) -> bool:
 
 def _is_movable_by_hand(op: Op) -> bool:
     """Return whether an op works on rows in any grouping, though tt-mlir does not move it."""
-    is_known = is_projection(op) or (op.operator == "layer_norm" and works_on_last_axis(op))
+    is_known = multiplies_rows(op) or (op.operator == "layer_norm" and works_on_last_axis(op))
     return is_known and len(op.inputs[0].shape) > 1
 
 
@@ -137,7 +137,7 @@ def _find_fixed_rows(op: Op, flattens: bool) -> tuple[Shape, Shape] | None:
         return x[:-1], (x[0], x[2])
     is_from_framework = not (op.type.startswith("tt") or "hlo." in op.type)
     is_batched = flattens and is_from_framework and prod(out[:-2]) > 1
-    if is_batched and is_projection(op):
+    if is_batched and multiplies_rows(op):
         return (prod(out[:-1]),), (prod(out[:-1]),)
     if is_batched and is_lookup(op):
         return x[:-1], (prod(out[:-1]),)

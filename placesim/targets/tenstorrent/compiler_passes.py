@@ -5,6 +5,7 @@ The rules follow its TTNN fusing patterns and workarounds at commit 42644128.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import prod
 
 from placesim.integers import ceil_div
 from placesim.ir import AttentionDims, Op, Tensor
@@ -150,9 +151,9 @@ def _update_in_decode_layout(index: UseDef, at: int) -> Splice | None:
 
 def _rotate_in_decode_layout(index: UseDef, at: int) -> Splice | None:
     """Move the permute to the decode layout above the rotation that only it reads."""
-    root = index.ops[at]
-    before = next(walk_back(index, root.inputs[0], _is_rotation), None)
-    if before is None or find_perm(root) != TO_DECODE or root.inputs[0].shape[2] != 1:
+    if find_perm(root := index.ops[at]) != TO_DECODE or root.inputs[0].shape[2] != 1:
+        return None
+    if (before := next(walk_back(index, root.inputs[0], _is_rotation), None)) is None:
         return None
     op, splice = index.ops[before], Splice(index, [before, at], main=before)
     x = splice.transpose(splice.reshape(op.inputs[0], root.inputs[0].shape), TO_DECODE)
@@ -166,9 +167,10 @@ def _is_rotation(op: Op) -> bool:
 
 def _merge_decode_heads(index: UseDef, at: int) -> Splice | None:
     """Match NLPConcatHeadsDecodeFusing, which needs whole tiles of users and of each head."""
-    op = index.ops[at]
+    if not is_reshape(op := index.ops[at]):
+        return None
     run = walk_back(index, op.inputs[0], lambda each: find_perm(each) == _FROM_DECODE)
-    if not is_reshape(op) or (before := next(run, None)) is None:
+    if (before := next(run, None)) is None:
         return None
     x = index.ops[before].inputs[0]
     length, batch, heads, size = x.shape
@@ -220,7 +222,7 @@ def _pad_heads(index: UseDef, at: int) -> Splice | None:
 def _repeat_broadcast(index: UseDef, at: int) -> Splice | None:
     """Write a broadcast out before it is reshaped or cast."""
     op = index.ops[at]
-    if not op.inputs or (x := op.inputs[0]).constant or x.held_shape == x.shape:
+    if not op.inputs or (x := op.inputs[0]).constant or prod(x.held_shape) in (0, x.elements):
         return None
     splice, reps = Splice(index, [at]), tuple(map(ceil_div, x.shape, x.held_shape))
     if op.operator == "reshape":
@@ -250,7 +252,7 @@ def _merge_casts(index: UseDef, at: int) -> Splice | None:
     """Replace a cast to a wider float and a cast of that by one cast, or by none."""
     op = index.ops[at]
     before = index.producers.get(op.inputs[0].name) if op.inputs else None
-    if before is None or (first := index.ops[before]).operator != "cast":
+    if before is None or (first := index.ops[before]).operator != "cast" or not first.inputs:
         return None
     x, wide, out = first.inputs[0], op.inputs[0], op.outputs[0]
     if wide.dtype not in ("fp32", "fp64") or x.dtype not in ("bf16", "fp16", "fp32"):

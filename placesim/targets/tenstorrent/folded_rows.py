@@ -16,7 +16,7 @@ from placesim.passes.canonical.rearrangement import is_reshape
 from placesim.passes.splicing import rewrite_whole
 from placesim.passes.transposes import is_pointwise, works_on_last_axis
 from placesim.targets.tenstorrent.commuting import Reshaper, is_lookup, replace_all
-from placesim.targets.tenstorrent.projections import TO_DECODE, is_projection
+from placesim.targets.tenstorrent.projections import TO_DECODE, multiplies_rows
 from placesim.targets.tenstorrent.storage import TILE, Shape
 
 _Shapes = tuple[Sequence[Shape], Sequence[Shape], dict[str, Attribute]]
@@ -85,7 +85,7 @@ def _plan_row_op(op: Op, has_folded_input: bool) -> _Shapes | None:
         return inputs, [_fold(out.shape)], {"shape": _fold(out.shape)}
     if is_lookup(op):
         return [x.shape, _fold(out.shape)[:-1]], [_fold(out.shape)], {}
-    if is_projection(op):
+    if multiplies_rows(op):
         return [_fold(x.shape), *inputs[1:]], [_fold(out.shape)], {}
     if is_pointwise(op) or works_on_last_axis(op):
         outputs = [_move(each.shape, axes) for each in op.outputs]
@@ -125,10 +125,13 @@ class _Folder(Reshaper):
             map(_has_single_rows, op.inputs[:2] + op.outputs)
         ):
             return None
-        if any(each.strides and not each.constant for each in op.inputs):
-            return None
         is_folded = any(self.held.get(t.name, t).shape != t.shape for t in op.inputs)
-        return _plan_decode_op(op) or _plan_row_op(op, is_folded)
+        plan = _plan_decode_op(op) or _plan_row_op(op, is_folded)
+        # A broadcast is a view, which cannot be reshaped.
+        reads = zip(op.inputs, plan[0], strict=True) if plan else ()
+        return (
+            None if any(t.strides and not t.constant and t.shape != s for t, s in reads) else plan
+        )
 
 
 def _fold_rows(graph: Graph) -> tuple[Graph, int]:

@@ -1,6 +1,7 @@
 """The rewrites and the fusions of each lowering, which a profile's table can switch off."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
 
 from placesim.ir import Graph, Op
 from placesim.passes import canonical, patterns, simplification, transposes
@@ -39,6 +40,12 @@ def _has_whole_tiles(splice: Splice) -> bool:
     """Return whether the heads that an op splits or merges have a size of whole tiles."""
     op = splice.ops[0]
     return not (op.inputs if op.operator == "merge_heads" else op.outputs)[0].shape[-1] % TILE
+
+
+def _has_no_weight(splice: Splice) -> bool:
+    """Return whether an idle op stays so once the model is trained, unlike a bias of zeros."""
+    operands = splice.root.inputs if splice.root.kind == "elementwise" else ()
+    return not any(each.constant and prod(each.held_shape) > 1 for each in operands)
 
 
 _Limits = Mapping[str, Callable[[Splice], object]]
@@ -85,7 +92,7 @@ _HARD_SIGMOIDS = _take(
     "hard_sigmoid",
 )
 _FIRST_FOLDS = (
-    simplification.IDLE_OPS,
+    filter_matches(simplification.IDLE_OPS, _has_no_weight),
     *_take("reshape_chain transpose_chain"),
     simplification.DEAD_OPS,
     transposes.CANCEL_PAIRS,
@@ -130,6 +137,8 @@ _TUNED_REWRITES = (
     *compiler_passes.FOLDS,
     simplification.REDUNDANT_OPS,
     transposes.CANCEL_PAIRS,
+    tuned_passes.UNGROUP_QUERIES,
+    *_take("reshape_chain"),
     tuned_passes.SPLIT_HEADS_FIRST,
     projections.JOIN_QKV,
     projections.SPLIT_QKV,

@@ -30,21 +30,27 @@ _JOINED = "is_joined"
 _CUTS = ("slice_by_index", "slice_by_size", "split", "split_view")
 
 
-def is_projection(op: Op) -> bool:
-    """Return whether an op multiplies the last axis of an activation by one constant matrix."""
+def multiplies_rows(op: Op) -> bool:
+    """Return whether an op multiplies the last axis of an activation by one matrix."""
     if op.operator not in ("linear", "matmul") or not isinstance(op.dims, MatmulDims):
         return False
-    if len(op.inputs) not in (2, 3) or len(op.outputs) != 1 or "activation" in op.attrs:
+    if len(op.inputs) not in (2, 3) or len(op.outputs) != 1 or op.attrs.get("transpose_x"):
         return False
     x, weight, *bias = move_bias_last(op).inputs
     return (
         not x.constant
-        and all(each.constant for each in (weight, *bias))
-        and is_float(weight.dtype)
         and weight.shape in ((op.dims.k, op.dims.n), (op.dims.n, op.dims.k))
         and (*x.shape[-1:], *op.outputs[0].shape[-1:]) == (op.dims.k, op.dims.n)
         and all(each.elements == op.dims.n for each in bias)
     )
+
+
+def _is_projection(op: Op) -> bool:
+    """Return whether an op multiplies rows by constant floats, which can be joined with others."""
+    if not multiplies_rows(op) or "activation" in op.attrs:
+        return False
+    weight, *_ = constants = move_bias_last(op).inputs[1:]
+    return is_float(weight.dtype) and all(each.constant for each in constants)
 
 
 @cache_per_graph
@@ -52,7 +58,7 @@ def _group_projections(index: UseDef) -> Mapping[int, list[int]]:
     """Return for each projection all that read the same tensor, also through their own reshapes."""
     groups = defaultdict(list)
     for at, op in enumerate(index.ops):
-        if is_projection(op):
+        if _is_projection(op):
             x, weight, *bias = move_bias_last(op).inputs
             source = list_aliases(index, x, is_reshape)[-1]
             groups[source.name, x.shape, weight.dtype, len(bias), op.outputs[0].dtype].append(at)
@@ -70,7 +76,7 @@ def _group_qkv(index: UseDef) -> Mapping[int, list[int]]:
     """Return for each projection of a self-attention all three, whichever of them have a bias."""
     groups = defaultdict(list)
     for at, op in enumerate(index.ops):
-        if is_projection(op) and _follow_to_heads(index, op.outputs[0]):
+        if _is_projection(op) and _follow_to_heads(index, op.outputs[0]):
             source = list_aliases(index, x := op.inputs[0], is_reshape)[-1]
             groups[source.name, x.shape, op.outputs[0].dtype].append(at)
     return {at: group for group in groups.values() if len(group) == 3 for at in group}
@@ -160,7 +166,7 @@ def _list_cuts(index: UseDef, whole: Tensor) -> list[int]:
     """Return the ops that cut up a matmul's result, if they are its only use."""
     cuts = index.readers.get(whole.name, [])[:4]
     source = index.producer(list_aliases(index, whole, is_reshape)[-1])
-    if not (source and is_projection(source)) or whole.name in index.returned:
+    if not (source and _is_projection(source)) or whole.name in index.returned:
         return []
     is_whole = sum(t.elements for at in cuts for t in index.ops[at].outputs) == whole.elements
     return cuts if is_whole and all(index.ops[at].operator in _CUTS for at in cuts) else []

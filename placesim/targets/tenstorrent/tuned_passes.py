@@ -76,6 +76,26 @@ def _update_from_heads(index: UseDef, at: int) -> Splice | None:
     return splice
 
 
+def _ungroup_queries(index: UseDef, at: int) -> Splice | None:
+    """Undo the reshape that passes one token's heads as the queries of their KV head."""
+    op = index.ops[at]
+    before = next(walk_back(index, op.inputs[0], is_reshape), None) if op.inputs else None
+    if before is None or not isinstance(op.dims, AttentionDims) or "is_causal" in op.attrs:
+        return None
+    query, out = index.ops[before].inputs[0], op.outputs[0]
+    if len(out.shape) != 4 or op.dims.queries == 1 or len(op.inputs) < 3:
+        return None
+    batch, groups, rows, _ = out.shape
+    is_shared = all(set(each.held_shape[-3:-1]) <= {1} for each in op.inputs[3:])
+    if query.shape[:-1] != (batch, groups * rows, 1) or not is_shared:
+        return None
+    splice = Splice(index, [before, at], main=at)
+    result = replace(out, name=f"{out.name}:heads", shape=(*query.shape[:-1], out.shape[-1]))
+    dims = replace(op.dims, batch=batch * groups * rows, queries=1)
+    splice.append(replace(op, inputs=(query, *op.inputs[1:]), outputs=(result,), dims=dims))
+    return splice
+
+
 def _attend_up_to_position(index: UseDef, at: int) -> Splice | None:
     """Drop the mask of one token's attention to a cache, as `cur_pos` hides the empty places."""
     op = index.ops[at]
@@ -110,7 +130,11 @@ def _merge_decode_heads(index: UseDef, at: int) -> Splice | None:
 def _add_in_norm(index: UseDef, at: int) -> Splice | None:
     """Have a norm add the residual itself, if nothing else reads the sum."""
     op = index.ops[at]
-    before = next(walk_back(index, op.inputs[0], _is_residual_add), None) if op.roles else None
+    before = (
+        next(walk_back(index, op.inputs[0], _is_residual_add), None)
+        if op.inputs and op.roles
+        else None
+    )
     if before is None or not works_on_last_axis(op):
         return None
     x, residual = sorted(index.ops[before].inputs, key=lambda t: -index.producers.get(t.name, -1))
@@ -145,6 +169,7 @@ def _is_plain_activation(op: Op) -> bool:
 
 
 SPLIT_HEADS_FIRST = rewrite_at("split_qkv", "transpose view", _split_heads_first)
+UNGROUP_QUERIES = rewrite_at("repeat_kv", "attention", _ungroup_queries)
 REWRITES = (
     rewrite_at("paged_cache_update", "concat", _append_in_place),
     rewrite_at("paged_cache_update", "update", _update_from_heads),

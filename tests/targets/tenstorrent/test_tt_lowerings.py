@@ -153,6 +153,16 @@ def test_a_tuned_port_writes_a_growing_cache_in_place():
     assert list_work(convert(graph, "tt-mlir"))[1] == "concat"
 
 
+def test_heads_that_an_export_passes_as_queries_are_a_decode_step():
+    def spell(net, x):
+        cache, grouped = net.tensor(32, 2, 64, 64), net.reshape(net.relu(x), shape=(32, 2, 4, 64))
+        return net.reshape(net.scaled_dot_product_attention(grouped, cache, cache), shape=(32, 512))
+
+    graph = convert(build(spell, 32, 8, 1, 64), "tuned")
+    assert list_work(graph) == ["relu", "scaled_dot_product_attention", "merge_heads"]
+    assert graph.ops[1].inputs[0].shape == (1, 32, 8, 64)
+
+
 @pytest.mark.parametrize(("is_sum_read", "work"), [(False, []), (True, ["add"])])
 def test_a_norm_adds_the_residual_unless_the_sum_is_needed(is_sum_read, work):
     def spell(net, x):
