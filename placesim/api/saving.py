@@ -7,6 +7,7 @@ from placesim.config.request import Request
 from placesim.hardware.loader import hardware_name
 from placesim.ir import Choice, Choices, Graph
 from placesim.ir.settings import OwnTiming, Settings
+from placesim.on_demand import evolve
 from placesim.passes.pins import REWRITTEN, keep_choices
 from placesim.pipeline import Run
 
@@ -16,7 +17,7 @@ def with_choices(graph: Graph, family: str, choices: Mapping[str, Choice]) -> Gr
     names = {op.name for op in graph.ops}
     own = {name: choice for name, choice in choices.items() if name in names}
     added = {name: choice for name, choice in choices.items() if name not in names}
-    return replace(graph, choices=Choices(family=family, ops=own, added_ops=added))
+    return evolve(graph, choices=Choices(family=family, ops=own, added_ops=added))
 
 
 def with_settings(graph: Graph, run: Run) -> Graph:
@@ -28,7 +29,7 @@ def with_settings(graph: Graph, run: Run) -> Graph:
         if modelled_ms not in (0, run.latency_ms):
             own_timing = OwnTiming(measured_ms=run.latency_ms, modelled_ms=modelled_ms)
     settings = settings_to_save(request, run.profile.family)
-    return replace(graph, settings=replace(settings, kernels=run.setup.kernels, timing=own_timing))
+    return evolve(graph, settings=replace(settings, kernels=run.setup.kernels, timing=own_timing))
 
 
 def settings_to_save(request: Request, family: str) -> Settings:
