@@ -201,14 +201,20 @@ class _Commuter:
             if len(wanted) == 1:
                 self.reads[at] = self.writes[at] = wanted.pop()
 
-    def move_down(self) -> None:
-        """Give each op the shape that all its operands have, if only it needs their reshapes."""
+    def move_down(self) -> bool:
+        """Give each op the shape of all its operands, if only it needs their reshapes.
+
+        Returns whether any op has changed.
+        """
+        is_changed = False
         for at, operands in self.movable.items():
             given, rows = set(map(self._find_written, operands)), self.reads[at]
             if len(given) != 1 or rows in given or not self._lets_down(self.index.ops[at], *given):
                 continue
             if all(set(self._list_wanted_by_others(t, at)).isdisjoint([rows]) for t in operands):
                 self.reads[at] = self.writes[at] = given.pop()
+                is_changed = True
+        return is_changed
 
     def _lets_down(self, op: Op, rows: Shape) -> bool:
         """Return whether a reshape can move below an op.
@@ -283,7 +289,8 @@ def _erase_inverse_reshapes(
     # The compiler alternates until nothing changes, which two rounds reach in a stack of layers.
     for _ in range(2):
         commuter.move_up()
-        commuter.move_down()
+        if not commuter.move_down():
+            break
     return replace_all(graph, commuter.rewrite()), 1
 
 

@@ -133,6 +133,8 @@ _COMPILER_REWRITES = (
 )
 _TUNED_REWRITES = (
     *_FIRST_FOLDS,
+    # No group norm has such a middle, so its rewrite is spared from reading these.
+    *_take("layer_norm", {"layer_norm": lambda splice: "gamma" in splice.ops[-1].roles}),
     *(each for each in canonical.REWRITES if each.name not in _KERNEL_LIMITS),
     *compiler_passes.FOLDS,
     simplification.REDUNDANT_OPS,
