@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from statistics import fmean, median
+from statistics import median
 
 from placesim.api.tile.rows import tie_fraction
 from placesim.api.validation import sampling
@@ -230,8 +230,8 @@ def tabulate_graphs() -> str:
     ]
     return markdown.times(("Graph",), {each.sample.name: each for each in pairs}) + (
         f"\nThe median error is {markdown.median_error(pairs)}, and the worst is "
-        f"{_format_worst(pairs)}. Against all {len(every)} timings of these graphs, on three dates "
-        f"and by two optimisers,\nthey are {markdown.median_error(every)} and "
+        f"{_format_worst(pairs)}.\nAgainst all {len(every)} timings of these graphs, on three "
+        f"dates and by two optimisers, they are {markdown.median_error(every)} and "
         f"{_format_worst(every)}.\n"
     )
 
@@ -241,17 +241,17 @@ def tabulate_tuned() -> str:
     files = (tenstorrent_models.PUBLISHED, tenstorrent_models.LLMS)
     pairs = [each for path in files for each in predict_models(path)]
     rows = {f"{each.sample.name} | {each.sample.chip}": each for each in pairs}
-    held, count = count_covered_models()
+    every = [*pairs, *predict_models(tenstorrent_models.GRAPHS)]
+    scored = [each for each in every if each.sample.is_scored]
     return markdown.times(("Model", "Board"), rows) + (
-        f"\nIn these two tables, the intervals hold {held} of the {count} timings that are of the "
-        "plan that was run.\n"
+        f"\nThe intervals hold {count_covered(every)} of the {len(every)} rows of these two tables, "
+        f"and {count_covered(scored)} of the {len(scored)} that run as the vendor's code does.\n"
     )
 
 
-def count_covered_models() -> tuple[int, int]:
-    """Return how many whole models are within their intervals, and how many were scored."""
-    cases = [case for case in tenstorrent.outcome().cases if case[0].is_model]
-    return sum(estimate.covers(sample.measured_ms) for sample, estimate in cases), len(cases)
+def count_covered(pairs: Sequence[Prediction]) -> int:
+    """Return how many timings are within their intervals."""
+    return sum(each.estimate.covers(each.sample.measured_ms) for each in pairs)
 
 
 def tabulate_ops() -> str:
@@ -267,7 +267,7 @@ def tabulate_ops() -> str:
         for label, some in (groups | {f"**{name}** | **All**": own}).items():
             hinted, bare = zip(*some, strict=True)
             count, ours, plain = markdown.compared(hinted)
-            held = fmean(each.estimate.covers(each.sample.measured_ms) for each in hinted)
+            held = count_covered(hinted) / len(hinted)
             rows.append(
                 (label, count, ours, markdown.median_error(bare), plain, format_ratio(held))
             )

@@ -35,8 +35,9 @@ class TunedModel(NamedTuple):
     dims: Mapping[str, int]
     overrides: Mapping[str, object]
     pins: Mapping[str, str] | None = None
-    is_alike: bool = True
-    """False if the vendor's plan is known to be another. It then sets no factor and no interval."""
+    is_fitted: bool = True
+    is_scored: bool = True
+    """False if the vendor's code is known to run otherwise. It then sets no interval."""
 
 
 # The settings are from models/ of tt-metal: perf_e2e_resnet50.py, metal_BERT_large_11,
@@ -48,15 +49,22 @@ _SENTENCE_BERT = TunedModel(
     _BFP8_LOFI
     | {"weights": "bf16", "weights:*attention.self*": "bfp8_b", "fidelity:*intermediate*": "HiFi2"},
 )
+_BERT = TunedModel("BERT-large", "zoo:bert-large", {"seq": 384}, _BFP8_LOFI, is_fitted=False)
 _GATED = ("*gate_proj*", "*up_proj*")
 TUNED = {
     "ResNet-50 (224x224)": [
         TunedModel("ResNet-50", "zoo:resnet50", {}, _BFP8_LOFI | {"rules.l1_small_bytes": 32768})
     ],
-    "BERT-Large": [TunedModel("BERT-large", "zoo:bert-large", {"seq": 384}, _BFP8_LOFI)],
+    # Its code captures no trace. The host's part of that time says nothing of the kernels.
+    "BERT-Large": [
+        _BERT._replace(is_scored=False),
+        _BERT._replace(
+            name="BERT-large, untraced", overrides=_BFP8_LOFI | {"rules.dispatch": "untraced"}
+        ),
+    ],
     # Its configs use 6x8 cores on either board, and 16 of those for a layer's last matmul.
     "Sentence-Bert (backbone: bert-base)": [
-        _SENTENCE_BERT._replace(is_alike=False),
+        _SENTENCE_BERT._replace(is_fitted=False, is_scored=False),
         _SENTENCE_BERT._replace(
             name="Sentence-BERT, on the vendor's cores",
             overrides={**_SENTENCE_BERT.overrides, "rules.grid": "6x8"},
@@ -106,7 +114,7 @@ def sample_tuned(path: str, find_planner: Planner) -> Iterator[Sample]:
                 row = Row(0, model.name, 1e3 / runs_per_s, run.graph, workload=family)
                 sample = sampling.sample_run(run, row)
                 yield replace(
-                    sample, chip=board, is_fitted=model.is_alike, is_scored=model.is_alike
+                    sample, chip=board, is_fitted=model.is_fitted, is_scored=model.is_scored
                 )
 
 

@@ -114,7 +114,7 @@ def model_interval(
     for device, (duration_ms, _, own_low, own_high, _, doubt), count in kernels:
         weight = duration_ms * count or 1e-30
         whole_low, whole_high = of_models.get(device) or (own_low, own_high)
-        if device in settled and not doubt:
+        if device in settled and doubt != "unmeasured":
             own_low, own_high = whole_low, whole_high
         low += weight * (own_low if own_low < whole_low else whole_low)
         high += weight * (own_high if own_high > whole_high else whole_high)

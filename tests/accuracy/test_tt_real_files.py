@@ -17,7 +17,7 @@ from placesim.hardware import load_profile
 from placesim.integers import ceil_div
 from placesim.targets.tenstorrent import halo, layout_audit, matmul, sliding_window
 from placesim.targets.tenstorrent.storage import TensorSpec
-from refit import markdown, tenstorrent_accuracy, tenstorrent_models
+from refit import markdown, tenstorrent, tenstorrent_accuracy, tenstorrent_models
 from refit import tenstorrent_data as timings
 from tt import N150, P150
 
@@ -216,8 +216,10 @@ def test_tuned_models_of_a_family_that_was_left_out(folder):
 
 
 def test_the_intervals_of_whole_models_hold_most(folder):
-    held, count = tenstorrent_accuracy.count_covered_models()
-    assert 0.8 <= held / count <= 0.97
+    pairs = [
+        each for path in tenstorrent.models() for each in tenstorrent_accuracy.predict_models(path)
+    ]
+    assert 0.8 <= tenstorrent_accuracy.count_covered(pairs) / len(pairs) <= 0.97
 
 
 def test_simulate_prints_the_time_and_interval_that_are_scored(folder):

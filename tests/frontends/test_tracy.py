@@ -185,3 +185,40 @@ def test_a_damaged_trace_gives_a_result_or_an_error(tmp_path_factory, text):
         found = {"error": str(error)}
     assert found.get("ops") or "trace" in found["error"]
     json.dumps(found, allow_nan=False)
+
+
+def test_shards_of_any_rank_are_shards(load):
+    place = {f"{side}_0_MEMORY": "DEV_0_L1_ND_SHARDED" for side in ("INPUT", "OUTPUT")}
+    [op] = load(tracy(("UnaryDeviceOperation", 5000, [(2040, 1024)] * 2, place))).ops
+    assert {(t.layout.memory, t.layout.sharding) for t in op.inputs + op.outputs} == {
+        ("l1", "block_sharded")
+    }
+
+
+@pytest.mark.parametrize(
+    ("cells", "grid"),
+    [
+        ({"AVAILABLE WORKER CORE COUNT": 72}, (8, 9)),
+        ({"ATTRIBUTES": "{'worker_grid': '{[(x=0;y=0) - (x=4;y=3)]}'}", "CORE COUNT": 20}, (5, 4)),
+        ({"ATTRIBUTES": "{'worker_grid': '{[0-0 - 12-9]}'}"}, (13, 10)),
+        ({"CORE COUNT": 8}, ()),  # One kernel's cores say nothing of how many there were.
+    ],
+)
+def test_the_grid_that_the_run_had(load, cells, grid):
+    graph = load(tracy((*ADD[:3], cells)))
+    assert tuple(graph.recording.setup.values()) == grid
+
+
+def test_a_destination_is_no_operand(load):
+    [op] = load(tracy(("BinaryNgDeviceOperation", 3000, [(19, 3072)] * 4))).ops
+    assert len(op.inputs) == 2
+
+
+def test_an_old_files_permute_loses_its_padding(load):
+    cells = {
+        "ATTRIBUTES": "{'dims': 'SmallVector([0; 2; 1; 3])'}",
+        "INPUT_0_Z": 7,
+        "OUTPUT_0_Z": 19,
+    }
+    [op] = load(tracy(("PermuteDeviceOperation", 3000, [(32, 64)] * 2, cells))).ops
+    assert (op.inputs[0].shape, op.outputs[0].shape) == ((1, 7, 19, 64), (1, 19, 7, 64))

@@ -87,7 +87,7 @@ def _list_kind_patterns(chip: Chip) -> dict[str, StreamPattern]:
     """Return the pattern of each kind of op that does more than copy. Its class may be empty."""
     figures, in_flight = chip.kernels, chip.kernels.tiles_in_flight
     norm, softmax = figures.norm_passes, figures.softmax_passes
-    by_rows = partial(StreamPattern, tiles_at_once=in_flight, by_rows=True, holds_rows=True)
+    by_rows = partial(StreamPattern, tiles_at_once=in_flight, by_rows=True)
     return by_name(
         {
             "elementwise": StreamPattern("elementwise", passes=1, rereads=True),
@@ -103,7 +103,7 @@ def _list_kind_patterns(chip: Chip) -> dict[str, StreamPattern]:
             ),
             "resize": StreamPattern("resize", reads_part=True),
             "cast": streaming.PATTERNS["typecast"],
-            "gather": StreamPattern("gather", reads_part=True),
+            "gather": StreamPattern("gather", reads_part=True, rereads=True),
             "slice fill": StreamPattern("", rows_at_once=in_flight, reads_part=True),
         }
     )

@@ -49,7 +49,7 @@ class StreamPattern(NamedTuple):
     """It reads no more of an operand than it writes."""
     writes_part: bool = False
     rereads: bool = False
-    """It reads a broadcast operand again for each tile, or a column for each row of tiles."""
+    """It reads a small operand again wherever that is needed."""
     pads: bool = False
     in_one_piece: bool = False
     """It copies a shard that stays on its core at once, and not page by page."""
@@ -91,10 +91,7 @@ def count_stream(
     if pattern.writes_part and inputs:
         outputs = [each.with_shape(inputs[0].shape) for each in outputs]
     made = sum([prod(each.shape) for each in outputs])
-    reads = [
-        (each, each.pages * (min(made / max(prod(each.shape), 1), 1) if pattern.reads_part else 1))
-        for each in inputs
-    ]
+    reads = [(each, each.pages * _count_passes_over(pattern, each, made)) for each in inputs]
     writes: list[Visit] = [(each, each.pages) for each in outputs]
     moved_bytes = sum([pages * tensor.page_bytes for tensor, pages in reads + writes])
     whole = [tensor for tensor, pages in writes + reads if pages >= tensor.pages]
@@ -130,9 +127,19 @@ def count_stream(
         blocks=tiles * (pattern.tile_blocks + pattern.row_blocks / row_tiles),
         reader=_count_reader(pattern, reads, outputs, part),
         writer=writer,
+        conflict_bytes=sum([_count_conflict_bytes(chip, *each) for each in reads]),
         overlaps=not (pattern.holds_rows and units <= cores),
         **count_traffic(reads, writes),
     )
+
+
+def _count_passes_over(pattern: StreamPattern, tensor: TensorSpec, made: int) -> float:
+    """Return how often an operand is read. A small table's rows are fetched again and again."""
+    if not pattern.reads_part:
+        return 1
+    fraction = made / max(prod(tensor.shape), 1)
+    is_table = pattern.rereads and not tensor.tiled and "int" not in tensor.dtype
+    return fraction if is_table else min(fraction, 1)
 
 
 def _rank_as_lead(tensor: TensorSpec) -> tuple[bool, bool, int]:
@@ -191,6 +198,13 @@ def _count_rereads(pattern: StreamPattern, visit: Visit, lead: TensorSpec, part:
     return tensor, min(pages / part, lead.pages)  # Each core reads it once.
 
 
+def _count_conflict_bytes(chip: Chip, tensor: TensorSpec, pages: float) -> float:
+    """Return what the other banks could move while a tensor of a few pages is read over again."""
+    if tensor.memory != DRAM or not 0 < tensor.pages < min(chip.dram_banks, pages):
+        return 0
+    return pages * tensor.page_bytes * (chip.dram_banks / tensor.pages - 1)
+
+
 def _count_trips(pattern: StreamPattern, tensor: TensorSpec, pages: float) -> float:
     at_once = pattern.tiles_at_once if tensor.tiled else pattern.rows_at_once
     if pattern.cost_class == "copy-shard" and not tensor.tiled and tensor.memory == DRAM:
@@ -212,7 +226,7 @@ def _count_reader(
             own = pages * part
             total = total.plus(moves := fetch(tensor, own, _count_trips(pattern, tensor, own)))
             dram_reads, l1_trips = max(dram_reads, moves.dram_reads), max(l1_trips, moves.l1_trips)
-    if pattern.passes and not pattern.holds_rows and len(reads) > 1:
+    if pattern.passes and not pattern.by_rows and len(reads) > 1:
         # It asks for a page of each operand, and waits once.
         total = total._replace(dram_reads=dram_reads, l1_trips=max(l1_trips - dram_reads, 0))
     if not (pattern.reorders or pattern.pads) or not (outputs and outputs[0].tiled):
