@@ -35,11 +35,14 @@ def test_some_weights_and_fidelities_differ_from_the_rest():
 
 
 def test_a_pattern_can_name_one_of_many_equal_layers():
-    matmuls = list_matmuls(llama(layers=12), {"weights:*layers.6.mlp.down_proj": "bfp4_b"})
+    setting = {"weights:*layers.6.mlp.down_proj": "bfp4_b"}
+    matmuls = list_matmuls(llama(layers=12), setting)
     narrow = [name for name, each in matmuls.items() if each.b.dtype == "bfp4_b"]
     assert narrow == ["model.layers.6.mlp.down_proj"]
-    folded = peak_bytes(llama(layers=12), "cpu", **{"weights:*layers.6.mlp.down_proj": "fp32"})
-    assert folded - peak_bytes(llama(layers=12), "cpu") == 256 * 1024 * 2
+    narrowed = peak_bytes(llama(layers=12), "tt-n150", **setting)
+    tiles = 22 * 12  # Its 8 x 32 tiles fill up 22 pages in each of 12 banks.
+    saved = tiles * (TILE_BYTES["bf16"] - TILE_BYTES["bfp4_b"])
+    assert peak_bytes(llama(layers=12), "tt-n150") - narrowed == saved
 
 
 def test_the_results_of_some_ops_take_another_type():
