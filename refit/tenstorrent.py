@@ -125,7 +125,7 @@ def _list_timings() -> Iterator[Timings]:
 @cache
 def kernels(with_cores: bool = True) -> dict[str, list[Sample]]:
     """Return the samples of single kernels, by their file."""
-    found = defaultdict(list)
+    found: dict[str, list[Sample]] = defaultdict(list)
     for timings in _list_timings():
         found[timings.path] += timings.sample(with_cores)
     return found

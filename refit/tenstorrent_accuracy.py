@@ -244,8 +244,9 @@ def tabulate_tuned() -> str:
     every = [*pairs, *predict_models(tenstorrent_models.GRAPHS)]
     scored = [each for each in every if each.sample.is_scored]
     return markdown.times(("Model", "Board"), rows) + (
-        f"\nThe intervals hold {count_covered(every)} of the {len(every)} rows of these two tables, "
-        f"and {count_covered(scored)} of the {len(scored)} that run as the vendor's code does.\n"
+        f"\nThe intervals hold {count_covered(every)} of the {len(every)} rows of these two "
+        f"tables, and {count_covered(scored)} of the {len(scored)} that run as "
+        "the vendor's code does.\n"
     )
 
 

@@ -46,11 +46,12 @@ _SWEEPS = (
 # A sweep has thousands of rows of one kernel, and must not outvote the models.
 _ROWS_OF_A_SWEEP = 40
 _DTYPES = {"bfloat16": "bf16", "bfloat8_b": "bfp8_b", "bfloat4_b": "bfp4_b"}
+_Blocks = dict[tuple[int, ...], tuple[int, int]]
 # The report's tuned configs, by a core's M, K and N: into how many blocks they cut its part of K,
 # and each side of its output (tt-metal's tests/ttnn/unit_tests/benchmarks/test_benchmark.py).
-_HALVED = dict.fromkeys([(384, 384, 384), (384, 384, 512)], (2, 1))
-_LARGE = {(512,) * 3: (1, 2), (1024,) * 3: (2, 4), (2048,) * 3: (4, 8)}
-_GEMM_BLOCKS: dict[str, dict[tuple[int, ...], tuple[int, int]]] = {
+_HALVED: _Blocks = dict.fromkeys([(384, 384, 384), (384, 384, 512)], (2, 1))
+_LARGE: _Blocks = {(512,) * 3: (1, 2), (1024,) * 3: (2, 4), (2048,) * 3: (4, 8)}
+_GEMM_BLOCKS: dict[str, _Blocks] = {
     "bf16": {
         **_HALVED,
         **_LARGE,

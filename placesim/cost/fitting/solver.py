@@ -14,6 +14,7 @@ from placesim.cost.fitting.samples import Chips, Sample
 
 # A residual counts squared up to about this logarithm, and in proportion beyond it.
 _NOISE = 0.1
+# The same for a whole model where a chip `has_many_models`.
 _NOISE_OF_MANY_MODELS = 0.2
 # The longest lane counts, which has no slope for the others. A soft maximum finds the right lane,
 # and a sharp one then settles its factors.
@@ -24,8 +25,6 @@ _LARGEST_LOG = 25.0
 _MOST_STEPS = 80
 _STEP_SIZES = tuple(0.5**halvings for halvings in range(12))
 _SETTLED = 1e-6
-# With more whole models than this, a dense Hessian is the cheaper way.
-_MOST_WIDE_ROWS = 200
 
 Array = Any
 Floors = Mapping[tuple[str, str], float]
@@ -90,15 +89,15 @@ class _Problem:
         )
         self.sample_of_part = np.array([at for at, *_ in parts])
         self.sample_of_entry = self.sample_of_part[self.lane // self.width]
-        is_model = np.array([each.is_model for each in samples])
-        self.is_wide = is_model & (is_model.sum() <= _MOST_WIDE_ROWS)
-        is_loose = is_model & np.array([chips[each.chip].has_many_models for each in samples])
-        self.noise = np.where(is_loose, _NOISE_OF_MANY_MODELS, _NOISE)
+        self.is_loose = np.array([s.is_model and chips[s.chip].has_many_models for s in samples])
+        self.noise = np.where(self.is_loose, _NOISE_OF_MANY_MODELS, _NOISE)
         self.fixed_ms = np.array([each.fixed_ms for each in samples])
         self.measured_ms = np.array([each.measured_ms for each in samples])
         self.spreads: dict[Correction, float] = {}
         listed = list(cells)
-        timed = (listed[at][1:3] for at in np.unique(self.cell[~is_loose[self.sample_of_entry]]))
+        timed = (
+            listed[at][1:3] for at in np.unique(self.cell[~self.is_loose[self.sample_of_entry]])
+        )
         self.design = self._build_design(chips, listed, priors.find_open_levels(timed))
         any_chip = chips[samples[0].chip]
         self.is_heavy = np.array([priors.has_heavy_tails(any_chip, key) for key in self.spreads])
@@ -116,18 +115,20 @@ class _Problem:
         jacobian = sparse.csr_matrix((entries, (self.sample_of_entry, self.cell)), shape)
         weights = 1 / np.sqrt(1 + residuals**2)
         prior_weights = np.where(self.is_heavy, 1 / (1 + x**2 / _FREEDOM), 1.0)
-        gradient = self.design.T @ (jacobian.T @ (weights * residuals)) + prior_weights * x
-        narrow = jacobian[~self.is_wide]
-        curvature = narrow.T @ sparse.diags(weights[~self.is_wide]) @ narrow
-        hessian = self.design.T @ curvature @ self.design + sparse.diags(prior_weights)
+        weighted = (sparse.diags(weights) @ jacobian).T
+        gradient = self.design.T @ (weighted @ residuals) + prior_weights * x
+        if self.is_loose.any():
+            weighted = (sparse.diags(weights * ~self.is_loose) @ jacobian).T
+            weighted.eliminate_zeros()
+        hessian = self.design.T @ (weighted @ jacobian) @ self.design + sparse.diags(prior_weights)
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.0}
         solve = splu(hessian.tocsc(), **options, options={"SymmetricMode": True}).solve
         step = solve(gradient)
-        if self.is_wide.any():
+        if self.is_loose.any():
             # A whole model ties most corrections together, so Woodbury's identity adds its row.
-            wide = (jacobian[self.is_wide] @ self.design).toarray()
+            wide = (jacobian[self.is_loose] @ self.design).toarray()
             solved = solve(wide.T)
-            coupling = np.diag(1 / weights[self.is_wide]) + wide @ solved
+            coupling = np.diag(1 / weights[self.is_loose]) + wide @ solved
             step -= solved @ np.linalg.solve(coupling, wide @ step)
         return -step
 

@@ -98,14 +98,18 @@ def count_stream(
     lead = max((outputs if pattern.reads_part else whole) or inputs, key=_rank_as_lead)
     units = _count_units(pattern, lead, whole, outputs)
     if lead.is_local:
-        cores, part = prod(lead.grid), lead.shard_pages / max(lead.pages, 1)
+        cores, pieces = prod(lead.grid), lead.grid[1]
+        part = lead.shard_pages / max(lead.pages, 1)
     else:
-        if (pieces := _count_row_pieces(chip, lead, whole, cores) if pattern.by_rows else 1) > 1:
-            units *= pieces
-            reads, writes = _cut_rows(reads, pieces), _cut_rows(writes, pieces)
+        pieces = max(_count_row_pieces(chip, lead, whole, cores), 1) if pattern.by_rows else 1
+        units *= pieces
         cores = min(cores or chip.cores, units)
         part = ceil_div(units, cores) / units
+    if pieces > 1:
+        reads, writes = _cut_rows(reads, pieces), _cut_rows(writes, pieces)
     tiles, writer = _count_tiles(lead) * part, IDLE
+    if pattern.reads_part and lead.is_local and not lead.tiled and inputs and inputs[0].tiled:
+        writer = NocTraffic(requests=lead.shard_pages)  # It copies each untilized row into place.
     for tensor, pages in writes:
         if not tensor.is_local:
             trips = _count_trips(pattern, tensor, pages * part)
@@ -176,8 +180,11 @@ def _count_row_pieces(
 
 
 def _cut_rows(visits: Sequence[Visit], pieces: int) -> list[Visit]:
+    """Return the visits with each interleaved row in pieces, one for each core that shares it."""
     return [
-        (each, pages) if each.tiled else (each._replace(grid=(1, pieces)), pages * pieces)
+        (each, pages)
+        if each.tiled or each.is_sharded
+        else (each._replace(grid=(1, pieces)), pages * pieces)
         for each, pages in visits
     ]
 
