@@ -42,7 +42,7 @@ def count_move(
     if kernel == "fill_pad":
         # It passes the tiles that have padding through the vector engine, in place.
         *outer, height, width = (1, 1, *source.shape)
-        edge = source.pages - prod(outer) * (height // TILE) * (width // TILE)
+        edge = prod(source.tiles) - prod(outer) * (height // TILE) * (width // TILE)
         tiles = source.with_shape((TILE, TILE * edge)) if not source.is_sharded else source
         return count_stream(chip, _FILL_PAD, (tiles,), (tiles,), cores)
     if kernel == "permute":
@@ -58,7 +58,7 @@ def count_permute(
     given, made = ((1,) * (rank - len(each.shape)) + each.shape for each in (source, result))
     *_, new_rows, new_columns = _find_order(given, made, perm)
     keeps_columns, keeps_tiles = new_columns == rank - 1, min(new_rows, new_columns) == rank - 2
-    if (keeps_tiles if source.tiled else keeps_columns) or not source.pages * result.pages:
+    if (keeps_tiles if source.tiled else keeps_columns) or not prod(given) * prod(made):
         pattern = StreamPattern("transpose", passes=not keeps_columns)
         return count_stream(chip, pattern, (source,), (result,), cores)
     # A block is the part of a tile of the source that becomes rows of the result.
