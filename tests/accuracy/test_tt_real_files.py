@@ -15,7 +15,8 @@ from helpers import is_in_the_manual
 from placesim.cost.fitting.samples import predict
 from placesim.hardware import load_profile
 from placesim.integers import ceil_div
-from placesim.targets.tenstorrent import halo, layout_audit, matmul, sliding_window
+from placesim.targets.tenstorrent import layout_audit, sliding_window
+from placesim.targets.tenstorrent.kernels import halo, matmul
 from placesim.targets.tenstorrent.storage import TensorSpec
 from refit import markdown, tenstorrent, tenstorrent_accuracy, tenstorrent_models
 from refit import tenstorrent_data as timings

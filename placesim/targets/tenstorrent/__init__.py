@@ -23,28 +23,21 @@ from placesim.passes.fusion import FusionGroup, fuse
 from placesim.schedule import Link
 from placesim.strict_models import validating
 from placesim.targets.derived import warn_of_replaced
-from placesim.targets.tenstorrent import (
-    dtypes,
-    graph_passes,
-    kernel_selection,
-    layout_audit,
-    remedies,
-    signatures,
-    storage,
-    ttnn_arguments,
-)
-from placesim.targets.tenstorrent.allocator import L1_SMALL
-from placesim.targets.tenstorrent.candidates import list_candidates
+from placesim.targets.tenstorrent import layout_audit, signatures, storage
+from placesim.targets.tenstorrent.calls import ttnn_arguments
 from placesim.targets.tenstorrent.counters import (
     TensixCounters,
     Transfer,
     time_kernel,
     time_transfer,
 )
-from placesim.targets.tenstorrent.decompositions import DECOMPOSITIONS
 from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs, keep_dtype
-from placesim.targets.tenstorrent.memory_replay import MemoryReplay
+from placesim.targets.tenstorrent.memory import remedies
+from placesim.targets.tenstorrent.memory.allocator import L1_SMALL
+from placesim.targets.tenstorrent.memory.memory_replay import MemoryReplay
 from placesim.targets.tenstorrent.optimizer import Optimizer
+from placesim.targets.tenstorrent.passes import dtypes, graph_passes
+from placesim.targets.tenstorrent.passes.decompositions import DECOMPOSITIONS
 from placesim.targets.tenstorrent.rules import (
     BY_TT_MLIR,
     HOST,
@@ -57,7 +50,9 @@ from placesim.targets.tenstorrent.rules import (
     set_up_chip,
 )
 from placesim.targets.tenstorrent.runtime_options import Ttnn
-from placesim.targets.tenstorrent.sequence import TtnnSequence
+from placesim.targets.tenstorrent.selection import kernel_selection
+from placesim.targets.tenstorrent.selection.candidates import list_candidates
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import L1, TILE, TensorSpec
 

@@ -4,7 +4,8 @@ from placesim.errors import PlacesimError
 from placesim.ir import Choice, Layout
 from placesim.ir.dtypes import is_float
 from placesim.lowering.knobs import NO_CONFIG, KernelConfig, Knob, Knobs, check_name, parse_numbers
-from placesim.targets.tenstorrent import matmul, storage
+from placesim.targets.tenstorrent import storage
+from placesim.targets.tenstorrent.kernels import matmul
 from placesim.targets.tenstorrent.rules import FIDELITIES, HOST, TENSIX, format_grid, parse_grid
 from placesim.targets.tenstorrent.signatures import MOST_COUNT, OpSignature
 from placesim.targets.tenstorrent.storage import (

@@ -12,7 +12,7 @@ from placesim.ir.dtypes import DTYPES
 from placesim.lowering.program import KernelProgram
 from placesim.lowering.tunable import StoredTensor
 from placesim.targets.tenstorrent import storage
-from placesim.targets.tenstorrent.matmul import DRAM_SHARDED
+from placesim.targets.tenstorrent.kernels.matmul import DRAM_SHARDED
 from placesim.targets.tenstorrent.rules import Chip, format_grid
 from placesim.targets.tenstorrent.storage import (
     DRAM,

@@ -12,11 +12,11 @@ from placesim.errors import PlacesimError
 from placesim.lowering.driver import Lowering
 from placesim.memory.liveness import find_live_ranges
 from placesim.memory.plans import Failure
+from placesim.targets.tenstorrent.kernels.matmul import Program
 from placesim.targets.tenstorrent.knobs import TtnnConfig
-from placesim.targets.tenstorrent.matmul import Program
 from placesim.targets.tenstorrent.rule_books import propose_configs
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.sequence import TtnnSequence
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import IN_DRAM, L1, TensorSpec
 

@@ -13,8 +13,8 @@ from math import prod
 from placesim.integers import ceil_div
 from placesim.ir import MatmulDims
 from placesim.lowering.knobs import KernelConfig
+from placesim.targets.tenstorrent.kernels.matmul import MCAST_2D, MCAST_IN0, MCAST_IN1
 from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, TtnnConfig
-from placesim.targets.tenstorrent.matmul import MCAST_2D, MCAST_IN0, MCAST_IN1
 from placesim.targets.tenstorrent.rules import Chip, Grid
 from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.sliding_window import Window

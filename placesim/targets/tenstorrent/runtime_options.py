@@ -13,7 +13,11 @@ from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever, RuntimeOpti
 from placesim.on_demand import evolve
 from placesim.passes import precision
 from placesim.passes.precision import Precision
-from placesim.targets.tenstorrent.dtypes import WEIGHT_DTYPE, cast_weight, choose_weight_dtype
+from placesim.targets.tenstorrent.passes.dtypes import (
+    WEIGHT_DTYPE,
+    cast_weight,
+    choose_weight_dtype,
+)
 from placesim.targets.tenstorrent.rules import AS_WRITTEN, FIDELITIES, Rules, parse_fidelity
 
 _FIGURES = {

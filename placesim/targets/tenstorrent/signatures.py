@@ -12,10 +12,11 @@ from placesim.lowering import cost_classes
 from placesim.lowering.counters import KernelCounters, count_work
 from placesim.lowering.program import Node
 from placesim.passes.fusion import FusionGroup
-from placesim.targets.tenstorrent import channels_last, storage
-from placesim.targets.tenstorrent.channels_last import LayoutTransform, TensorFormat
-from placesim.targets.tenstorrent.dtypes import cast_weight
-from placesim.targets.tenstorrent.graph_passes import is_padded_by_halos
+from placesim.targets.tenstorrent import storage
+from placesim.targets.tenstorrent.passes import channels_last
+from placesim.targets.tenstorrent.passes.channels_last import LayoutTransform, TensorFormat
+from placesim.targets.tenstorrent.passes.dtypes import cast_weight
+from placesim.targets.tenstorrent.passes.graph_passes import is_padded_by_halos
 from placesim.targets.tenstorrent.rules import HOST, MOST_CORES_A_SIDE, Chip, parse_fidelity
 from placesim.targets.tenstorrent.sliding_window import Window, read_window
 from placesim.targets.tenstorrent.storage import SYSTEM, TensorSpec

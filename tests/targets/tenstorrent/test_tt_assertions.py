@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import placesim
 from placesim.ir import Op, Tensor
+from placesim.targets.tenstorrent.calls.recorded_calls import read_call
 from placesim.targets.tenstorrent.checker.assertions import check_call
 from placesim.targets.tenstorrent.checker.calls import Image
-from placesim.targets.tenstorrent.recorded_calls import read_call
 from tt import layout
 
 MCAST = "matmul_multi_core_reuse_multi_cast"

@@ -13,10 +13,10 @@ from rich.console import Console
 import placesim
 from placesim.ir.operators import KIND_OF
 from placesim.report import simulation, summary
-from placesim.targets.tenstorrent.allocator import Allocator
-from placesim.targets.tenstorrent.circular_buffers import size_move
-from placesim.targets.tenstorrent.op_buffers import size_op
-from placesim.targets.tenstorrent.reshape_maps import describe_map
+from placesim.targets.tenstorrent.kernels.circular_buffers import size_move
+from placesim.targets.tenstorrent.kernels.op_buffers import size_op
+from placesim.targets.tenstorrent.kernels.reshape_maps import describe_map
+from placesim.targets.tenstorrent.memory.allocator import Allocator
 from placesim.targets.tenstorrent.signatures import Operand
 from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import N150, P150, Net, layout, tracy

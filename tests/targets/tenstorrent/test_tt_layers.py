@@ -11,8 +11,8 @@ from placesim.errors import PlacesimError
 from placesim.ir import AttentionDims, Graph, Tensor
 from placesim.ir.builder import make_op
 from placesim.targets import load_target
-from placesim.targets.tenstorrent.candidates import list_candidates
-from placesim.targets.tenstorrent.legality import find_violations
+from placesim.targets.tenstorrent.calls.legality import find_violations
+from placesim.targets.tenstorrent.selection.candidates import list_candidates
 from tests.tt import Net, layout
 
 N150, P150 = load_target("tt-n150"), load_target("tt-p150")

@@ -9,11 +9,11 @@ import pytest
 
 import placesim
 from placesim.ir.builder import make_op
-from placesim.targets.tenstorrent import kernel_selection
+from placesim.targets.tenstorrent.calls.planned_calls import describe_calls
+from placesim.targets.tenstorrent.calls.ttnn_arguments import format_arguments
 from placesim.targets.tenstorrent.checker.assertions import check_call
 from placesim.targets.tenstorrent.checker.calls import Config, Cores, ShardSpec
-from placesim.targets.tenstorrent.planned_calls import describe_calls
-from placesim.targets.tenstorrent.ttnn_arguments import format_arguments
+from placesim.targets.tenstorrent.selection import kernel_selection
 from tt import Net, layout
 
 GRID = "compute_with_storage_grid_size"

@@ -6,7 +6,7 @@ import pytest
 
 import placesim
 from helpers import PEAK_RATES, by_name
-from placesim.targets.tenstorrent import matmul
+from placesim.targets.tenstorrent.kernels import matmul
 from placesim.targets.tenstorrent.sliding_window import Axis, Window
 from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import Net, kernels, layout, one_matmul

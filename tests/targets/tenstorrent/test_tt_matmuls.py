@@ -8,10 +8,10 @@ import pytest
 
 import placesim
 from placesim.errors import PlacesimError
-from placesim.targets.tenstorrent import matmul
-from placesim.targets.tenstorrent.matmul import Matmul, Program
-from placesim.targets.tenstorrent.matmul_counters import count_matmul
-from placesim.targets.tenstorrent.matmul_defaults import plan_default
+from placesim.targets.tenstorrent.kernels import matmul
+from placesim.targets.tenstorrent.kernels.matmul import Matmul, Program
+from placesim.targets.tenstorrent.kernels.matmul_counters import count_matmul
+from placesim.targets.tenstorrent.kernels.matmul_defaults import plan_default
 from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import N150, P150, Net, kernels, layout, one_matmul
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from placesim.targets.tenstorrent.allocator import Allocator, Bank
+from placesim.targets.tenstorrent.memory.allocator import Allocator, Bank
 from placesim.targets.tenstorrent.storage import MemoryConfig, TensorSpec, tile_bytes
 from tt import N150, P150
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import placesim
-from placesim.targets.tenstorrent import data_movement, sorting
+from placesim.targets.tenstorrent.kernels import data_movement, sorting
 from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import N150, P150, Net
 

@@ -1,0 +1,1 @@
+"""A replay of tt-metal's allocator, and the remedies for what fails in it."""

@@ -1,0 +1,1 @@
+"""What each lowering makes of a framework's graph, before any kernel is chosen."""
