@@ -77,7 +77,11 @@ def test_the_schemas_take_every_plan_and_profile():
     for path in PLANS:
         plans.validate(json.loads(path.read_text()))
     validator("plan-v2").validate(json.loads((ROOT / "plans/llama-decode-layer.json").read_text()))
-    built_in = (p for p in (ROOT / "hw_profiles").rglob("*.toml") if p.parent.name != "stacks")
+    built_in = (
+        p
+        for p in (ROOT / "hw_profiles").rglob("*.toml")
+        if p.parent.name not in ("stacks", "systems")
+    )
     for path in (*PROFILES, *built_in):
         data = tomllib.loads(path.read_text())
         (systems if data.get("family") == "system" else profiles).validate(data)

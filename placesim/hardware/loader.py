@@ -193,7 +193,8 @@ def _build_system(name: str) -> _Figures:
     tables = (tomllib.loads(path.read_text("utf-8")) for path in _SYSTEMS.glob("*.toml"))
     if (table := next((each for each in tables if chip in each.pop("chips")), None)) is None:
         raise PlacesimError(f"{chip} has no links to others of its kind. Write a system file")
-    if not 1 <= int(count) <= (most := table.pop("most_chips")):
+    most = table.pop("most_chips")
+    if not 1 <= int(count) <= most:
         raise PlacesimError(f"a built-in system has 1 to {most} of {chip}. Write a system file")
     table["members"] = {"card": {"profile": chip, "count": int(count)}, **table["members"]}
     names = {"name": name, "description": f"{count} x {chip} {table['description']}"}

@@ -68,13 +68,16 @@ def shards(
 ) -> Axes:
     """Draw the grid of cores, with the tiles that each holds of one tensor.
 
-    That is the tensor that is named, or else the one that takes most of a core.
+    That is the tensor, or the op's output, that is named, or else the one that takes most room.
     """
     from matplotlib.patches import Rectangle
 
     ax = style.axes_of(ax, 6, 4.6)
     found = sharded(tiling.tensors if planned else tiling.default_tensors)
-    found = [each for each in found if tensor in (None, each.name)]
+    # A result that a fusion has absorbed is stored as its group's output.
+    outputs = {name: op.output for op in tiling.ops for name in (op.name, *op.fused)}
+    name = tensor if any(tensor == each.name for each in found) else outputs.get(tensor or "")
+    found = [each for each in found if tensor is None or each.name == name]
     if tensor is not None and not found:
         raise PlacesimError(f"no tensor '{tensor}' is sharded over the cores")
     if not (found and tiling.core_grid):

@@ -159,7 +159,7 @@ def test_timed_ops_anchor_a_batch_in_a_saved_plan_too(tmp_path):
 
 @pytest.mark.parametrize(("edit", "m"), [({"weights": "bfp8_b"}, 32), ({"fidelity": "LoFi"}, 2048)])
 def test_in_a_trace_only_the_changed_kernel_leaves_its_measured_time(load, edit, m):
-    matmul = ("Matmul", 900_000, [(m, 2048), (2048, 2048), (m, 2048)], {"MATH FIDELITY": "HiFi4"})
+    matmul = ("Matmul", 900_000, [(m, 2048), (2048, 8192), (m, 8192)], {"MATH FIDELITY": "HiFi4"})
     graph = load(tracy(matmul, ("Softmax", 3_000, [(32, 1024)] * 2, {})))
     product, softmax = by_name(placesim.simulate(graph, "tt-n150", overrides=edit)).values()
     assert (softmax.duration_ms, softmax.basis) == (pytest.approx(0.003), "measured")

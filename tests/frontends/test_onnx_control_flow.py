@@ -68,6 +68,7 @@ def test_a_loop_costs_what_its_unrolled_form_does(hardware):
     inputs, stored = {"x": [512, 1024]}, {"w": external("w", [1024, 1024], FLOAT)}
     looped = build([power(inputs="trips go x")], inputs, {"trips": 12, "go": TRUE, **stored})
     chain = [node("MatMul", f"t{at} w" if at else "x w", f"t{at + 1}") for at in range(12)]
+    chain.append(node("Identity", "t12", "y"))  # A loop hands its last value on.
     results = [placesim.simulate(each, hardware) for each in (looped, build(chain, inputs, stored))]
     assert count_macs(looped) == 12 * 512 * 1024 * 1024
     assert results[0].complete

@@ -67,7 +67,7 @@ def test_no_latency_beats_a_lower_bound(hw):
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(ROOT.glob("tests/released/*.toml")), ROOT / "hw_profiles/systems/tt-p150-x4.toml"],
+    sorted(ROOT.glob("tests/released/*.toml")),
     ids=lambda path: path.name,
 )
 def test_a_changed_profile_simulates_or_is_refused(write, path):

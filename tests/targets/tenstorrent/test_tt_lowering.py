@@ -11,6 +11,8 @@ from placesim.targets.tenstorrent.sliding_window import Axis, Window
 from placesim.targets.tenstorrent.storage import TensorSpec
 from tt import Net, kernels, layout, one_matmul
 
+PLAIN = {"rules.lowering": "plain"}
+
 
 def with_change(net, failure, **options):
     """Simulate again with the remedy that a failure names."""
@@ -25,7 +27,7 @@ def test_a_conv_takes_its_batch_norm_and_relu_and_stays_channels_last():
     net = Net(1, 64, 56, 56)
     x = net.batch_norm(net.conv(net.x, 64, name="first"))
     net.conv(net.op("relu", x), 128, kernel=1, name="pointwise")
-    result = net.simulate()
+    result = net.simulate(overrides=PLAIN)
     own, inserted = kernels(result)
     assert own["first"] == (
         "interleaved_to_sharded",
@@ -60,7 +62,7 @@ def test_the_halo_of_a_traced_conv():
 def test_an_op_that_ttnn_lacks_goes_to_the_host_and_back():
     net = Net(1024, 1024)
     net.op("relu", net.op("mystery", net.op("relu", net.x), name="lost"))
-    result = net.simulate()
+    result = net.simulate(overrides=PLAIN)
     assert kernels(result)[1] == ["untilize", "from_device", "to_device", "tilize"]
     copies = [op.duration_ms for op in result.ops if op.kind.endswith("_device")]
     assert copies == pytest.approx([0.02 + 2**21 / rate for rate in (12.6e6, 14.0e6)])
@@ -87,7 +89,8 @@ def test_no_matmul_beats_the_ideal_cycles_of_the_gemm_report(fidelity, cycles):
     result = one_matmul(4096, 4096, 4096).simulate(
         pins={"mm": f"mcast_2d in0_block_w:8 {fidelity}"}
     )
-    assert ideal_ms < result.ops[0].duration_ms < max(1.3 * ideal_ms, 2.2)
+    # At HiFi4, the report's run of this shape reached 83% of the ideal.
+    assert ideal_ms < result.ops[0].duration_ms < max(1.15 * ideal_ms / 0.83, 2.2)
 
 
 def test_l1_can_be_four_times_slower():
@@ -111,7 +114,7 @@ def test_dispatch_is_a_setting():
     net = Net(64, 64)
     net.op("relu", net.op("relu", net.x))
     traced, untraced = (
-        net.simulate(overrides={"rules.dispatch": each}) for each in ("traced", "untraced")
+        net.simulate(overrides={**PLAIN, "rules.dispatch": each}) for each in ("traced", "untraced")
     )
     assert untraced.latency_ms - traced.latency_ms == pytest.approx(2 * (0.036 - 0.00157))
 
@@ -159,8 +162,9 @@ def test_weights_too_large_for_dram():
 def test_too_little_l1_small():
     net = Net(8, 32, 224, 224)
     net.conv(net.x, 32)
-    [failure] = net.simulate(overrides={"rules.l1_small_bytes": 1024}).failures
-    assert (failure.error, with_change(net, failure).failures) == ("l1_small_oom", ())
+    [failure] = net.simulate(overrides={**PLAIN, "rules.l1_small_bytes": 128}).failures
+    remedied = with_change(net, failure, overrides=PLAIN)
+    assert (failure.error, remedied.failures) == ("l1_small_oom", ())
 
 
 def test_shards_on_more_cores_than_there_are():
@@ -286,5 +290,7 @@ def test_an_assumption_about_kernels_is_a_figure_of_the_profile(figure, operator
 def test_the_narrow_ratio_decides_between_one_and_two_dimensions():
     # The output has 32 x 512 tiles, and so a ratio of 16.
     net = one_matmul(1024, 256, 16384)
-    results = (net.simulate(overrides={"rules.kernels.narrow_ratio": each}) for each in (15, 16))
+    results = (
+        net.simulate(overrides={**PLAIN, "rules.kernels.narrow_ratio": each}) for each in (15, 16)
+    )
     assert [each.ops[0].reason.split()[1] for each in results] == ["mcast_in0", "mcast_2d"]
