@@ -6,7 +6,7 @@ from typing import Any
 
 from placesim.api.build_result import build_result
 from placesim.api.place.optimal import SearchingPipeline
-from placesim.config.request import Request
+from placesim.config.request import Request, narrow_to_one_chip
 from placesim.gc_paused import gc_paused
 from placesim.ir import Graph
 from placesim.lowering.placement import OPTIMAL
@@ -61,6 +61,7 @@ def simulate(
 
 def simulate_request(request: Request, advise: bool | None = False) -> Result:
     """Return the result of a request on a chip, on a system or of a task graph."""
+    request = narrow_to_one_chip(request)
     # The searches and the advice are imported on demand, to keep start-up short.
     if request.policy == OPTIMAL:
         from placesim.api.place.search import simulate_optimal

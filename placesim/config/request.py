@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from placesim.config.saved_settings import portable_settings
 from placesim.errors import PlacesimError
 from placesim.hardware.loader import is_built_in, is_system
+from placesim.hardware.system import load_system
 from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
 from placesim.ir.settings import OwnTiming, Settings
@@ -171,6 +172,23 @@ class Request:
 
     def _is_dim(self, key: str) -> bool:
         return key in self.dims or key in list_dims(self.graph)
+
+
+def narrow_to_one_chip(request: Request) -> Request:
+    """Return a request on one chip of its system, if collectives show that each runs the graph."""
+    if request.graph.costs or not request.is_multi_device:
+        return request
+    collectives = [op for op in request.graph.ops if op.kind == "collective"]
+    if not collectives:
+        return request
+    name, member = next(iter(load_system(request.chip).members.items()))
+    if (chips := max(op.scalar("group_size") or 1 for op in collectives)) > member.count:
+        raise PlacesimError(
+            f"{request.graph.name}: its collectives are among {chips} chips, and {request.hw} has "
+            f"{member.count}"
+        )
+    overrides = {key.removeprefix(f"{name}."): value for key, value in request.overrides.items()}
+    return replace(request, hw=member.profile, overrides=overrides)
 
 
 def settings_of(scenario: Request) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from placesim.api.place import multi_device, single_chip
 from placesim.api.place.constraints import Forbidden
 from placesim.api.place.optimal import SearchingPipeline
-from placesim.config.request import Request
+from placesim.config.request import Request, narrow_to_one_chip
 from placesim.errors import PlacesimError, unknown_name
 from placesim.ir import Graph
 from placesim.ir.diagnostics import note, warning
@@ -71,6 +71,7 @@ def place(
         raise unknown_name("objective", objective, OBJECTIVES)
     if not (isinstance(time_limit, int | float) and 0 < time_limit < 1e7):
         raise PlacesimError(f"--time-limit must be a positive number of seconds, not {time_limit}")
+    request = narrow_to_one_chip(request)
     if contiguous and not (objective == "throughput" and request.is_multi_device):
         raise PlacesimError("--contiguous is for the throughput of a task graph or a system")
     return _search(request, forbidden, objective, time_limit, seed, contiguous)

@@ -70,6 +70,14 @@ MESSAGES: dict[str, Message] = {
         "The file was compiled for a grid of {grid}, and runs here on {usual}. Whatever is "
         "sharded or launched beyond that fails."
     ),
+    "one_of_a_mesh": (
+        "The graph has collectives, so it is the program of each chip of a mesh. Its time and "
+        "memory are those of one chip."
+    ),
+    "unsized_groups": lambda ops, chips: (
+        f"The file does not say how many chips take part in {list_names(ops)}. They are taken "
+        f"to be {chips}, and more would take longer."
+    ),
     "unknown_buffers": lambda kernels, ops: (
         f"The circular buffers of {list_names(kernels)} are not modelled, and could overflow L1 "
         f"at {list_names(ops)}. So the fit is unknown."

@@ -31,6 +31,7 @@ from placesim.targets.tenstorrent.counters import (
     time_kernel,
     time_transfer,
 )
+from placesim.targets.tenstorrent.kernels.collectives import diagnose_collectives
 from placesim.targets.tenstorrent.knobs import TtnnConfig, TtnnKnobs, keep_dtype
 from placesim.targets.tenstorrent.memory import remedies
 from placesim.targets.tenstorrent.memory.allocator import L1_SMALL
@@ -185,6 +186,7 @@ class Tenstorrent(TunableTarget):
         else:
             yield note("tenstorrent.dispatch", dispatch=rules.dispatch, gap_ms=rules.launch_ms)
         yield from layout_audit.diagnose_padding(program)
+        yield from diagnose_collectives(program)
         yield from self._replaced
 
     def terms(self, device: str, counters: KernelCounters) -> Terms:

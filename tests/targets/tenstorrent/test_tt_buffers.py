@@ -165,6 +165,12 @@ def test_a_mean_over_an_outer_axis_makes_a_transposed_copy():
     assert size(net).scratch == (tiles(1, 32, 4096, 1),)
 
 
+def test_a_pool_over_a_whole_image_is_a_reduction_and_fits():
+    net = Net(1, 8192, 7, 7, dtype="fp32")
+    net.op("avg_pool", net.conv(net.x, 8192, kernel=1), shape=(1, 8192, 1, 1))
+    assert net.simulate().fits is True
+
+
 def test_a_kernel_that_is_not_modelled_leaves_the_fit_open_only_if_it_is_wide():
     narrow, wide = (one_op("softmax_backward", (32, n)).simulate() for n in (1024, 16384))
     assert (narrow.fits, wide.fits, wide.complete) == (True, None, True)

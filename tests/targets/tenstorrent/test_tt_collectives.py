@@ -3,6 +3,7 @@
 import pytest
 
 from helpers import PEAK_RATES
+from placesim import PlacesimError
 from tt import Net, layout
 
 WHOLE = (4096, 4096)
@@ -41,6 +42,20 @@ def test_the_bytes_on_the_busiest_link(operator, chips, attrs, fraction):
 def test_the_profile_gives_what_a_file_leaves_open():
     settings = {"rules.ethernet_topology": "ring", "rules.ethernet_links": 2}
     assert count_linked_bytes("all_gather", 8, overrides=settings) == 7 / 32 * WHOLE_BYTES
+
+
+def test_a_graph_with_collectives_is_one_chip_of_a_system():
+    on_system = run("all_gather", 8, "t3k", overrides={"card.rules.ethernet_links": 2})
+    alone = run("all_gather", 8, overrides={"rules.ethernet_links": 2})
+    assert on_system.latency_ms == alone.latency_ms
+    with pytest.raises(PlacesimError, match="among 8 chips, and tt-p150-x4 has 4"):
+        run("all_gather", 8, "tt-p150-x4")
+
+
+def test_a_group_of_unknown_size_gets_a_warning():
+    net = Net(64, 64, layout=layout())
+    net.op("all_reduce", net.x, layout=layout())
+    assert "taken to be 2" in net.simulate().warnings[0]
 
 
 def test_a_small_collective_waits_for_each_hop():

@@ -4,17 +4,19 @@ The algorithms are those of TT-NN's all_gather_async and reduce_scatter_minimal_
 passes slices on to its neighbours, both ways round in a ring, over all links at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
+from placesim.ir.diagnostics import Diagnostic, note, warning
+from placesim.lowering.program import KernelProgram
 from placesim.targets.tenstorrent.counters import TensixCounters
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import DRAM, TensorSpec
 
 # Where a file does not say how many chips take part, they are taken to be the fewest.
-LEAST_CHIPS = 2
+_LEAST_CHIPS = 2
 _DIRECTIONS = 2
 
 
@@ -39,11 +41,28 @@ class Group(NamedTuple):
 
 def read_group(chip: Chip, signature: OpSignature) -> Group:
     """Return a collective's chips, with the profile's links and topology if its file has none."""
-    chips = signature.number("group_size") or signature.number("ring_size") or LEAST_CHIPS
+    chips = _read_chips(signature) or _LEAST_CHIPS
     topology = str(signature.setting("topology") or chip.ethernet_topology).lower()
     links = signature.number("num_links") or chip.ethernet_links
     # Two chips make no ring.
-    return Group(chips, links, chips > LEAST_CHIPS and topology.endswith(("ring", "torus")))
+    return Group(chips, links, chips > _LEAST_CHIPS and topology.endswith(("ring", "torus")))
+
+
+def _read_chips(signature: OpSignature) -> int:
+    return signature.number("group_size") or signature.number("ring_size")
+
+
+def diagnose_collectives(program: KernelProgram) -> Iterator[Diagnostic]:
+    """Say that a graph with collectives is one chip's share, and warn of groups of unknown size."""
+    nodes = [each for each in program.nodes if each.signature.kind == "collective"]
+    if nodes:
+        yield note("tenstorrent.one_of_a_mesh")
+    if unsized := [
+        each.group.head.name
+        for each in nodes
+        if each.signature.operator != "send" and not _read_chips(each.signature)
+    ]:
+        yield warning("tenstorrent.unsized_groups", unsized, chips=_LEAST_CHIPS)
 
 
 def count_collective(

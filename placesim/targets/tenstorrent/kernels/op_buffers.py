@@ -265,7 +265,7 @@ _BY_OPERATOR: dict[str, Sizer] = by_name(
 _BY_KIND: dict[str, Sizer] = by_name(
     {
         "elementwise activation transcendental cast fill": _size_elementwise,
-        "reduce": _size_reduce,
+        "reduce pool": _size_reduce,  # A pool without a window is over the whole image.
         "slice": _size_slice,
         "gather": _size_gather,
         "scatter": _size_scatter,
