@@ -2,30 +2,38 @@
 
     python benchmarks/tiling.py tt-n150 resnet50.mlir resnet50.onnx torch_sdxl_unet_fp16.mlir.gz
 
-Each figure is the best of three whole processes, reading the file included. On a busy machine, the
-CPU time is the steadier one.
+Each figure is the best of three fresh processes. The call is `placesim.tile` on a loaded graph. The
+command also starts Python, reads the file and prints the plan as JSON.
 """
 
-import resource
+import subprocess
 import sys
 from pathlib import Path
 
 from loading import RUNS, measure
 
+CALL = """
+import sys, time, placesim
+graph, tile = placesim.load(sys.argv[1]), placesim.tile
+start = time.perf_counter()
+tile(graph, sys.argv[2]).ops
+print(time.perf_counter() - start)
+"""
+
 
 def measure_tile(file: str, chip: str) -> tuple[float, float, float, int]:
-    """Return the seconds, CPU seconds, peak megabytes and number of ops of one run."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    """Return the seconds of the call and of the command, the peak megabytes and the ops."""
+    call_seconds = float(subprocess.check_output([sys.executable, "-c", CALL, file, chip]))
     seconds, peak_mb, output = measure("tile", file, "--hw", chip)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu_seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return seconds, cpu_seconds, peak_mb, output.count(b'"verdict"')
+    return call_seconds, seconds, peak_mb, output.count(b'"verdict"')
 
 
 if __name__ == "__main__":
-    print("| Input | Ops planned | Time | CPU time | Peak memory |\n|---|--:|--:|--:|--:|")
+    chip = sys.argv[1]
+    print("| Input | Chip | Ops planned | Call | Command | Peak memory |")
+    print("|---|---|--:|--:|--:|--:|")
     for file in sys.argv[2:]:
-        runs = [measure_tile(file, sys.argv[1]) for _ in range(RUNS)]
-        seconds, cpu_seconds, peak_mb, ops = map(min, zip(*runs, strict=True))
-        times = f"{seconds:.2f} s | {cpu_seconds:.2f} s"
-        print(f"| {Path(file).name} | {ops:,} | {times} | {peak_mb:.0f} MB |")
+        runs = [measure_tile(file, chip) for _ in range(RUNS)]
+        call_seconds, seconds, peak_mb, ops = map(min, zip(*runs, strict=True))
+        times = f"{call_seconds:.2f} s | {seconds:.2f} s"
+        print(f"| {Path(file).name} | `{chip}` | {ops:,} | {times} | {peak_mb:.0f} MB |")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from placesim.frontends.traces import Row, tracy
+from placesim.frontends.traces import Row, tracy_ops
 from placesim.ir import Op, Recording, Tensor
 from refit.tenstorrent_data import FOLDER, Cells, read_trace, table
 
@@ -83,7 +83,7 @@ def _build_row(record: Cells, tensors: str, attributes: str = "") -> Row:
         cells.update(_list_cells(f"INPUT {at}", text, dtype))
     for at, text in enumerate(outputs):
         cells.update(_list_cells(f"OUTPUT {at}", text, record["out_dtype"]))
-    op = tracy.build_op(int(record["id"]), cells)
+    op = tracy_ops.build_op(int(record["id"]), cells)
     op = replace(
         op,
         inputs=tuple(map(_set_shard_grid, op.inputs, inputs)),

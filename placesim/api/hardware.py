@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from placesim.hardware import ALIASES, Figure, profile_names
-from placesim.hardware.loader import SYSTEM_ALIASES, is_system
+from placesim.hardware.built_in_systems import SYSTEM_ALIASES
+from placesim.hardware.loader import is_system
 from placesim.targets import load_target
 
 

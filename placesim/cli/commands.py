@@ -10,7 +10,7 @@ from placesim import files
 from placesim.cli import measuring, options, searches, whatifs
 from placesim.cli.output import exit_if_failed, show
 from placesim.formatting import pluralise
-from placesim.hardware.loader import LISTED_SYSTEMS
+from placesim.hardware.built_in_systems import LISTED_SYSTEMS
 from placesim.passes.completeness import uncounted_in
 from placesim.report import hardware, inspection, layout, simulation
 from placesim.report import kernels as kernel_configs

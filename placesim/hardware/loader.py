@@ -11,14 +11,17 @@ from typing import Any
 
 from placesim import files
 from placesim.errors import PlacesimError, located, unknown_name
+from placesim.hardware.built_in_systems import (
+    LISTED_SYSTEMS,
+    SYSTEM_ALIASES,
+    build_system,
+    name_system,
+)
 from placesim.hardware.migrations import Layer, migrate
 from placesim.hardware.schema import FORMAT_VERSION, Figure, Profile
 from placesim.strict_models import Record, check_version, validating
 
 ALIASES = {"ane": "apple-m4", "tenstorrent": "tt-n150", "ascend": "ascend-910b2"}
-SYSTEM_ALIASES = {"t3k": "tt-n300-x8"}
-LISTED_SYSTEMS = ("ascend-910b2-x4", "tt-n300-x8", "tt-p150-x4")
-"""The usual ones of the built-in systems, whose names are CHIP-xN."""
 
 _TEMPLATES = {"roofline": "base/roofline.toml"}
 _USUAL_STACKS = {"apple": "coreml", "ascend": "cann", "tenstorrent": "tt-mlir"}
@@ -32,7 +35,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the profiles inside the package, and a checkout has them beside it.
 _FOLDER = (_PACKAGE if (_PACKAGE / "hw_profiles").is_dir() else _PACKAGE.parent) / "hw_profiles"
 _SYSTEMS = _FOLDER / "systems"
-_SYSTEM_NAME = re.compile(r"(.+)-x([0-9]{1,9})")
 _MOST_KEY_PARTS = 100
 _TOO_DEEP = "the TOML is nested too deeply"
 
@@ -51,7 +53,7 @@ def profile_names() -> tuple[str, ...]:
 
 def is_built_in(name: str) -> bool:
     """Return whether a full name is that of a built-in chip, or of a system of several."""
-    return name in profile_names() or _name_system(name) == name
+    return name in profile_names() or name_system(name, _list_chip_names()) == name
 
 
 def is_system(hw: str | Path) -> bool:
@@ -172,7 +174,7 @@ def _find(hw: str | Path, beside: Path) -> Path:
         name = ALIASES.get(hw.lower(), hw.lower())
         if name in profile_names():
             return _FOLDER / f"{name}.toml"
-        if system := _name_system(name):
+        if system := name_system(name, _list_chip_names()):
             return _SYSTEMS / f"{system}.toml"  # No such file is there: `_read_layer` makes it up.
         if not (Path(hw).suffix in (".toml", ".ini") or "/" in hw or files.is_file(beside / hw)):
             known = [*ALIASES, *profile_names(), *SYSTEM_ALIASES, *LISTED_SYSTEMS]
@@ -180,25 +182,9 @@ def _find(hw: str | Path, beside: Path) -> Path:
     return beside / hw
 
 
-def _name_system(name: str) -> str | None:
-    """Return the full name CHIP-xN of a built-in system, or None if the name is of none."""
-    found = _SYSTEM_NAME.fullmatch(SYSTEM_ALIASES.get(name, name))
-    chip = ALIASES.get(found[1], found[1]) if found else None
-    return f"{chip}-x{int(found[2])}" if found and chip in profile_names() else None
-
-
-def _build_system(name: str) -> _Figures:
-    """Return the figures of CHIP-xN, from the file that says how such chips are linked."""
-    chip, _, count = name.rpartition("-x")
-    tables = (tomllib.loads(path.read_text("utf-8")) for path in _SYSTEMS.glob("*.toml"))
-    if (table := next((each for each in tables if chip in each.pop("chips")), None)) is None:
-        raise PlacesimError(f"{chip} has no links to others of its kind. Write a system file")
-    most = table.pop("most_chips")
-    if not 1 <= int(count) <= most:
-        raise PlacesimError(f"a built-in system has 1 to {most} of {chip}. Write a system file")
-    table["members"] = {"card": {"profile": chip, "count": int(count)}, **table["members"]}
-    names = {"name": name, "description": f"{count} x {chip} {table['description']}"}
-    return dict(_flatten(table | names, ""))
+def _list_chip_names() -> dict[str, str]:
+    """Return the full name of each built-in chip, by that name and by any alias."""
+    return ALIASES | {name: name for name in profile_names()}
 
 
 @cache
@@ -243,7 +229,7 @@ def _is_platform(path: Path, text: str) -> bool:
 def _read_layer(path: Path) -> tuple[_Figures, Path | None]:
     """Return the figures of one file, and the path of the file that it extends, if any."""
     if path.parent == _SYSTEMS:
-        return _build_system(path.stem), None
+        return dict(_flatten(build_system(path.stem, _SYSTEMS), "")), None
     text = files.read_text(path, is_utf_8=_FOLDER in path.parents)
     if _is_platform(path, text):
         return _read_platform(path, text)
