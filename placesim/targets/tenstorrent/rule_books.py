@@ -61,16 +61,27 @@ def propose_configs(
 @lru_cache(maxsize=1024)
 def list_shardings(tiles: Grid, grid: Grid) -> Sequence[MemoryConfig]:
     """Return the few shardings of a tensor that use most cores, each with a shard of its own."""
-    rows, columns, line = range(1, grid[0] + 1), range(1, grid[1] + 1), range(1, prod(grid) + 1)
-    grids = {BLOCK: product(rows, columns), HEIGHT: product(line, [1]), WIDTH: product([1], line)}
+    rows, columns = map(_list_used_cores, tiles, grid)
+    heights, widths = (_list_used_cores(side, prod(grid)) for side in tiles)
+    grids = {
+        BLOCK: product(rows, columns),
+        HEIGHT: product(heights, [1]),
+        WIDTH: product([1], widths),
+    }
     found = {
         MemoryConfig(L1, sharding, used): prod(used)
         for sharding, some in grids.items()
-        for used in dict.fromkeys(used_grid(tiles, each) for each in some)
+        for used in some
         # TT-NN takes a block sharding on one row or column for a width or a height sharding.
         if sharding != BLOCK or min(used) > 1
     }
     return sorted(found, key=found.__getitem__, reverse=True)[:_MOST_LAYOUTS]
+
+
+@lru_cache(maxsize=4096)
+def _list_used_cores(tiles: int, most: int) -> Sequence[int]:
+    """Return the numbers of cores, up to `most`, that all get a share of so many tiles."""
+    return sorted({used_grid((tiles, 1), (cores, 1))[0] for cores in range(1, most + 1)})
 
 
 def _propose_layouts(
