@@ -118,7 +118,10 @@ def _try_layouts(run: Run, plan: tuple[Tiling, Result] | None) -> Iterator[_Tria
         return  # The user's pins leave the search no legal way.
     if changed := sum(op.verdict == "changed" for op in tiling.ops):
         change = f"Give {pluralise(changed, 'op')} the layouts and tilings that placesim tile finds"
-        lever = Lever(change, {}, "its configs have not been compiled")
+        caveat = "its configs have not been compiled"
+        if tiling.rewrites:
+            caveat += f", and need {pluralise(len(tiling.rewrites), 'rewrite')} of the model's code"
+        lever = Lever(change, {}, caveat)
         yield _Trial(lever, replace(_to_advice(run, lever, after.run), flags=None))
 
 
