@@ -176,7 +176,6 @@ _TENSTORRENT_FIGURES = {
     "kernels.tiles_in_flight": 4,
     "kernels.norm_groups": 32,
     "kernels.rms_norm_streams": True,
-    "kernels.attention_chunk_tiles": 4,
     "kernels.narrow_ratio": 8,
     "kernels.in0_cores": 8,
 }

@@ -28,7 +28,7 @@ class Optimizer(Protocol):
     def choose_configs(self) -> list[KernelConfig[Any]]:
         """Return a config for each node of its lowering."""
 
-    def give_way(self, failures: Collection[Failure]) -> bool:
+    def spill_at(self, failures: Collection[Failure]) -> bool:
         """Take less memory where the allocator has failed, and return whether that was possible."""
 
 
@@ -107,7 +107,7 @@ class Lowering:
         while True:
             program = self.lower()
             plan = self.target.plan_memory(program)
-            if not (plan.failures and self.optimizer and self.optimizer.give_way(plan.failures)):
+            if not (plan.failures and self.optimizer and self.optimizer.spill_at(plan.failures)):
                 return program, plan
             if self.repeats:  # Only one of the instances may have failed.
                 raise NotSteadyError

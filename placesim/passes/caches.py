@@ -27,9 +27,9 @@ def find_kv_caches(graph: Graph) -> set[str]:
                 caches.update(t.name for t in op.inputs if t.name in given and _is_cache_like(t))
         elif op.kind == "attention" and op.inputs:
             sources = (each for operand in op.inputs[1:3] for each in _trace_back(index, operand))
-            is_alone = op.inputs[0].name in given and "page_table" not in op.roles
+            is_bare_kernel = op.inputs[0].name in given and "page_table" not in op.roles
             is_one_query = op.dims and getattr(op.dims, "queries", 0) == 1
-            for each in sources if is_one_query or not is_alone else ():
+            for each in sources if is_one_query or not is_bare_kernel else ():
                 if _is_cache_like(each) and (each.name in given or each.name in index.returned):
                     caches.add(each.name)
     return follow_moves(graph.ops, caches)

@@ -48,7 +48,7 @@ class Threshold(NamedTuple):
     """As a part of its own time."""
     least_ms: float = 0.0
     """Beyond that, in all of a node's repeats together."""
-    spares_chains: bool = False
+    waives_tie_in_chains: bool = False
     """Whether `tie` holds only for an op that changes alone. The ops of a chain gain together."""
     most_lag: float = inf
     """How far behind a plan may be, as a part of the next node's time, to get all its options."""
@@ -62,7 +62,7 @@ class Threshold(NamedTuple):
     def waive_tie(self) -> "Threshold":
         """Return the threshold of an option that is known to be no tie."""
         least_ms = _CHAINED_SHARE * self.least_ms
-        return self._replace(tie=0.0, least_ms=least_ms) if self.spares_chains else self
+        return self._replace(tie=0.0, least_ms=least_ms) if self.waives_tie_in_chains else self
 
 
 class _Wiring(NamedTuple):

@@ -232,7 +232,7 @@ def test_the_users_own_lowering_is_searched_as_it_is(lowering):
 def test_a_chain_gains_together_though_no_op_beats_the_tie():
     prices = [[[100, 95, 200]] * 3, [[100, 200, 200], [90, 200, 200], [200] * 3]]
     plans = (
-        search.find_best_plan(Chain(prices), search.Threshold(tie=0.25, spares_chains=each))
+        search.find_best_plan(Chain(prices), search.Threshold(tie=0.25, waives_tie_in_chains=each))
         for each in (False, True)
     )
     assert [[step.option.time_ms for step in plan] for plan in plans] == [[100, 100], [95, 90]]

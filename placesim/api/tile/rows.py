@@ -60,7 +60,7 @@ def search(lowering: Lowering, default: Run, pins: Mapping[str, Choice]) -> Tili
     least_ms = 0.0 if graph.is_op_table else _LEAST_SHARE * (default.latency_ms or 0.0)
     threshold = Threshold(tie_fraction(default.profile), least_ms)
     if space.target.keeps_tensors_on_chip:
-        threshold = threshold._replace(spares_chains=True, most_lag=_MOST_LAG)
+        threshold = threshold._replace(waives_tie_in_chains=True, most_lag=_MOST_LAG)
     plan = find_best_plan(space, threshold)
     sequences, choices = [step.option.sequence for step in plan], _list_choices(space, plan)
     return TilingOutcome(

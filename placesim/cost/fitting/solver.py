@@ -89,14 +89,17 @@ class _Problem:
         )
         self.sample_of_part = np.array([at for at, *_ in parts])
         self.sample_of_entry = self.sample_of_part[self.lane // self.width]
-        self.is_loose = np.array([s.is_model and chips[s.chip].has_many_models for s in samples])
-        self.noise = np.where(self.is_loose, _NOISE_OF_MANY_MODELS, _NOISE)
+        self.is_noisy_model = np.array(
+            [s.is_model and chips[s.chip].has_many_models for s in samples]
+        )
+        self.noise = np.where(self.is_noisy_model, _NOISE_OF_MANY_MODELS, _NOISE)
         self.fixed_ms = np.array([each.fixed_ms for each in samples])
         self.measured_ms = np.array([each.measured_ms for each in samples])
         self.spreads: dict[Correction, float] = {}
         listed = list(cells)
         timed = (
-            listed[at][1:3] for at in np.unique(self.cell[~self.is_loose[self.sample_of_entry]])
+            listed[at][1:3]
+            for at in np.unique(self.cell[~self.is_noisy_model[self.sample_of_entry]])
         )
         self.design = self._build_design(chips, listed, priors.find_open_levels(timed))
         any_chip = chips[samples[0].chip]
@@ -117,18 +120,18 @@ class _Problem:
         prior_weights = np.where(self.is_heavy, 1 / (1 + x**2 / _FREEDOM), 1.0)
         weighted = (sparse.diags(weights) @ jacobian).T
         gradient = self.design.T @ (weighted @ residuals) + prior_weights * x
-        if self.is_loose.any():
-            weighted = (sparse.diags(weights * ~self.is_loose) @ jacobian).T
+        if self.is_noisy_model.any():
+            weighted = (sparse.diags(weights * ~self.is_noisy_model) @ jacobian).T
             weighted.eliminate_zeros()
         hessian = self.design.T @ (weighted @ jacobian) @ self.design + sparse.diags(prior_weights)
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.0}
         solve = splu(hessian.tocsc(), **options, options={"SymmetricMode": True}).solve
         step = solve(gradient)
-        if self.is_loose.any():
+        if self.is_noisy_model.any():
             # A whole model ties most corrections together, so Woodbury's identity adds its row.
-            wide = (jacobian[self.is_loose] @ self.design).toarray()
+            wide = (jacobian[self.is_noisy_model] @ self.design).toarray()
             solved = solve(wide.T)
-            coupling = np.diag(1 / weights[self.is_loose]) + wide @ solved
+            coupling = np.diag(1 / weights[self.is_noisy_model]) + wide @ solved
             step -= solved @ np.linalg.solve(coupling, wide @ step)
         return -step
 

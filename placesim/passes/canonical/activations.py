@@ -112,7 +112,7 @@ def _get_mode(activation: Op) -> dict[str, Attribute]:
 def _find_halves(index: UseDef, x: Tensor, y: Tensor) -> tuple[Tensor, int, list[int]] | None:
     """Return the tensor that two others are the halves of, the axis, and the ops that cut it."""
     cuts = [index.producers.get(each.name) for each in (x, y)]
-    positions = [at for at in cuts if at is not None and index.ops[at].operator in _CUTS]
+    positions = [at for at in cuts if at is not None and index.ops[at].operator in operands.CUTS]
     if len(positions) < 2 or x.shape != y.shape or None in map(index.sole_reader, (x, y)):
         return None
     first, second = (index.ops[at] for at in positions)
@@ -125,9 +125,6 @@ def _find_halves(index: UseDef, x: Tensor, y: Tensor) -> tuple[Tensor, int, list
     if len(axes) != 1:
         return None
     return whole, -1 if axes[0] == len(x.shape) - 1 else axes[0], positions
-
-
-_CUTS = frozenset(("slice_by_index", "slice_by_size", "split", "split_view"))
 
 
 def _name_relu(index: UseDef, at: int) -> Splice | None:

@@ -19,6 +19,8 @@ from placesim.passes.splicing import Splice
 T = TypeVar("T")
 ALIASES = "broadcast cast expand_dims flatten2d identity reshape reshape_like squeeze"
 """The operators that can pass values on unchanged and in their order."""
+CUTS = ("slice_by_index", "slice_by_size", "split", "split_view")
+"""The operators that cut parts out of a tensor."""
 _ALIASES = frozenset(ALIASES.split())
 # These share an operator with the op that they cost as much as, but compute something else.
 _LOOKALIKES = re.compile(

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from placesim.ir import Op, Tensor
 from placesim.ir.use_def import UseDef
+from placesim.passes.canonical.operands import CUTS
 from placesim.passes.canonical.rearrangement import is_reshape
 from placesim.passes.patterns import is_closed
 from placesim.passes.splicing import Splice, rewrite_at
 
 _JOINS = ("concat", "stack")
-_CUTS = ("slice_by_index", "slice_by_size", "split", "split_view", "gather")
 
 
 class _Walk:
@@ -46,7 +46,7 @@ class _Walk:
 
     def enter_half(self, tensor: Tensor) -> Tensor | None:
         """Pass the op that takes a tensor as half of another, and return that."""
-        cut = self.enter(tensor, *_CUTS)
+        cut = self.enter(tensor, *CUTS, "gather")
         return cut.inputs[0] if cut and cut.inputs[0].elements == 2 * tensor.elements else None
 
     def enter_negation(self, tensor: Tensor) -> Tensor | None:

@@ -142,7 +142,7 @@ class Tenstorrent(TunableTarget):
     def describe(
         self, graph: Graph, groups: Sequence[FusionGroup], repeats: Sequence[Repeat]
     ) -> Iterator[Node]:
-        return signatures.describe(self.chip, dtypes.choose_weight_dtype(self.rules), graph, groups)
+        return signatures.describe(self.chip, self._weight_dtype, graph, groups)
 
     def input_layouts(self, graph: Graph) -> dict[str, TensorSpec]:
         return {each.name: storage.read_spec(each, self.chip) for each in graph.inputs}
@@ -204,7 +204,7 @@ class Tenstorrent(TunableTarget):
             return tensor.stored_bytes
         is_conv = len(tensor.shape) > 2 and tensor.shape[-1] < TILE and tensor.shape[0] > 1
         shape = (tensor.elements // tensor.shape[0], tensor.shape[0]) if is_conv else tensor.shape
-        dtype = dtypes.cast_weight(None, tensor, dtypes.choose_weight_dtype(self.rules))
+        dtype = dtypes.cast_weight(None, tensor, self._weight_dtype)
         return TensorSpec(shape, dtype if len(shape) > 1 else tensor.dtype).size_bytes
 
     def host_link(self, to_host: bool) -> Link:
@@ -267,6 +267,10 @@ class Tenstorrent(TunableTarget):
         target = copy(self)
         target.rules = self.rules.model_copy(update={"weight_dtype": dtype})
         return target
+
+    @property
+    def _weight_dtype(self) -> str:
+        return dtypes.choose_weight_dtype(self.rules.weight_dtype, self.rules.activation_dtype)
 
     def _is_set_by_user(self, key: str) -> bool:
         """Return whether `--set` or a user's profile replaced the built-in chip's figure."""

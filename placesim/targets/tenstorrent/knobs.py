@@ -25,6 +25,7 @@ TtnnConfig = KernelConfig[MemoryConfig]
 AUTO = "auto"
 """The program that TT-NN takes when it is given no config."""
 WINDOW_PROGRAMS = {"by_height": HEIGHT, "by_block": BLOCK, "by_width": WIDTH}
+WINDOW_PROGRAM_OF = {sharding: name for name, sharding in WINDOW_PROGRAMS.items()}
 FLASH, SHARDED_MATMULS = "flash", "sharded_matmuls"
 """An attention is one kernel, or a matmul, a softmax and a matmul on shards of whole heads."""
 CHUNKS = ("q_chunk_size", "k_chunk_size")

@@ -24,7 +24,7 @@ from placesim.targets.tenstorrent.storage import IN_DRAM, L1, TensorSpec
 _USAGE_CAP = 0.95
 _CUSHION = 0.10
 
-# How far an op has given way.
+# What an op may take: the compiler's config, that with its result in DRAM, or TT-NN's default.
 _PREFERRED, _SPILLED, _PLAIN = range(3)
 
 
@@ -91,14 +91,14 @@ class Optimizer:
             self._live.append([each for each in after if each.last_reader > at])
         return configs
 
-    def give_way(self, failures: Collection[Failure]) -> bool:
+    def spill_at(self, failures: Collection[Failure]) -> bool:
         """Spill more wherever TT-NN's allocator still fails in L1. Return whether anything was."""
         failing = {each.op for each in failures if each.memory == L1}
         places = [at for at, node in enumerate(self.nodes) if node.group.head.name in failing]
         return any([self._make_room(at, False) is not None for at in places])  # noqa: C419
 
     def _make_room(self, at: int, is_too_large: bool) -> int | None:
-        """Have one node give way for a node, and return its position, or None if none can."""
+        """Spill a live tensor or the node's own result. Return its writer, or None if none can."""
         can_give = self._levels[at] < _PLAIN and not self.lowering.asked[at].lays_out
         if not (is_too_large and can_give) and (writer := self._spill(self._live[at])) is not None:
             return writer

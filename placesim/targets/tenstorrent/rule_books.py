@@ -14,7 +14,7 @@ from placesim.integers import ceil_div
 from placesim.ir import MatmulDims
 from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent.kernels.matmul import MCAST_2D, MCAST_IN0, MCAST_IN1
-from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, TtnnConfig
+from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAM_OF, TtnnConfig
 from placesim.targets.tenstorrent.rules import Chip, Grid
 from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.sliding_window import Window
@@ -35,7 +35,6 @@ _MOST_LAYOUTS = 8
 # MatmulProgramConfig.cpp's kLargeNtThreshold.
 _WIDE_TILES = 128
 _IN_L1 = MemoryConfig(L1)
-_PROGRAM_OF = {sharding: name for name, sharding in WINDOW_PROGRAMS.items()}
 
 # By operator or by kind.
 _NEVER_SHARDED = {"view", "transpose", "slice", "pad", "gather", "merge_heads"}
@@ -144,7 +143,9 @@ def _propose_windows(
             continue
         whole = out.with_memory_config(layout, chip).shard[0]
         for block_h in dict.fromkeys((whole, largest_divisor(whole, 2), 1)):
-            yield KernelConfig(layout, _PROGRAM_OF[layout.sharding], (("act_block_h", block_h),))
+            yield KernelConfig(
+                layout, WINDOW_PROGRAM_OF[layout.sharding], (("act_block_h", block_h),)
+            )
 
 
 def _keeps_rows(given: TensorSpec, layout: MemoryConfig) -> bool:

@@ -60,7 +60,6 @@ class KernelFigures(Record):
     tiles_in_flight: Count
     norm_groups: Count
     rms_norm_streams: bool
-    attention_chunk_tiles: Count
     narrow_ratio: Count
     in0_cores: Count
     fp32_fidelity: Fidelity

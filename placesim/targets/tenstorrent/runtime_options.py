@@ -18,7 +18,7 @@ from placesim.targets.tenstorrent.passes.dtypes import (
     cast_weight,
     choose_weight_dtype,
 )
-from placesim.targets.tenstorrent.rules import AS_WRITTEN, FIDELITIES, Rules, parse_fidelity
+from placesim.targets.tenstorrent.rules import AS_WRITTEN, FIDELITIES, parse_fidelity
 
 _FIGURES = {
     "weights": ("rules.weight_dtype",),
@@ -137,10 +137,8 @@ class Ttnn(RuntimeOptions):
 
     def _find_weight_dtype(self, graph: Graph) -> str | None:
         """Return the type in which most of the weights' values are held."""
-        elements, usual = (
-            Counter[str](),
-            choose_weight_dtype(Rules.model_validate(self.profile.rules)),
-        )
+        rules, elements = self.profile.rules, Counter[str]()
+        usual = choose_weight_dtype(rules["weight_dtype"], rules["activation_dtype"])
         for op, count in zip(graph.ops, graph.counts, strict=True):
             if weight := precision.weight_of(op, graph.is_op_table):
                 dtype = weight.dtype if graph.is_laid_out else cast_weight(op, weight, usual)

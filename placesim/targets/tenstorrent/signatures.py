@@ -82,6 +82,10 @@ class OpSignature(NamedTuple):
         """The math fidelity that its file recorded."""
         return parse_fidelity(self.setting("math_fidelity")) if self.settings else None
 
+    def count_norm_groups(self, chip: Chip) -> int:
+        """Return a group norm's groups, or the profile's usual number if its file has none."""
+        return self.number("groups") or self.number("num_groups") or chip.kernels.norm_groups
+
     def count_activation_passes(self, chip: Chip) -> int:
         """Return the vector passes of a fused activation. The packer applies a ReLU for nothing."""
         recorded = next(filter(None, map(self.setting, _ACTIVATION_KEYS)), None)

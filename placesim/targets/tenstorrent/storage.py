@@ -11,6 +11,8 @@ from placesim.lowering.sequences import Storage
 from placesim.targets.tenstorrent.rules import Chip, Grid
 
 TILE = 32
+FACE = TILE // 2
+"""The side of each of the four parts in which a tile is stored."""
 DRAM, L1, SYSTEM = "dram", "l1", "system_memory"
 INTERLEAVED = "interleaved"
 HEIGHT, WIDTH, BLOCK = SHARDINGS = ("height_sharded", "width_sharded", "block_sharded")

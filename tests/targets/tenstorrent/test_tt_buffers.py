@@ -73,7 +73,7 @@ def tiles(*shape, dtype="bf16", shards=None):
 )  # fmt: skip
 def test_moves_take_what_a_real_run_allocated(kernel, source, result, sizes):
     buffers = size_move(N150, kernel, source, result)
-    assert max(buffers.size_bytes, buffers.roomy_bytes) == sum(sizes)
+    assert max(buffers.size_bytes, buffers.preferred_bytes) == sum(sizes)
 
 
 def test_ops_take_what_that_run_allocated():
@@ -274,7 +274,7 @@ def test_a_change_of_layout_always_finds_room_in_an_empty_l1(shape, dtype, chip)
         ("tilize", (tiled.in_rows(), tiled)),
     ):
         buffers = size_move(chip, kernel, *ends)
-        assert 0 < buffers.size_bytes <= min(buffers.roomy_bytes, chip.l1_bank_bytes)
+        assert 0 < buffers.size_bytes <= min(buffers.preferred_bytes, chip.l1_bank_bytes)
 
 
 RELU = one_op("relu", (32, 32)).simulate(overrides=PLAIN).run.program.nodes[0].signature

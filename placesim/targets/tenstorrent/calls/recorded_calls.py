@@ -21,10 +21,10 @@ from placesim.targets.tenstorrent.checker.calls import (
     name_activation,
     name_operands,
 )
+from placesim.targets.tenstorrent.storage import SHARDINGS
 
 Attrs = Mapping[str, Attribute]
 
-_SHARDINGS = ("height_sharded", "width_sharded", "block_sharded")
 _SLICE_TYPES = {"dram_height": "DRAMSliceHeight", "dram_width": "DRAMSliceWidth"}
 # By a word of its functions: a class, the fields that it has, and those that it may have.
 _LAYER_CONFIGS = {
@@ -99,7 +99,7 @@ def _read_tensor(tensor: Tensor) -> DeviceTensor:
     assert layout
     memory = "l1" if layout.memory == "l1_small" else layout.memory or "dram"
     read = DeviceTensor(tensor.shape, tensor.dtype, "tile" if layout.block else "row_major", memory)
-    if layout.sharding not in _SHARDINGS or not (layout.shard_grid or layout.shard_shape):
+    if layout.sharding not in SHARDINGS or not (layout.shard_grid or layout.shard_shape):
         return read
     rows, columns = (1, 1, *layout.shard_grid)[-2:]
     step_h, step_w = (1, 1, *layout.block)[-2:]
@@ -138,7 +138,7 @@ def _read_conv(attrs: Attrs) -> Iterator[tuple[str, Any]]:
         **_take(attrs, _CONV_FIELDS),
         "output_layout": LAYOUTS.get(str(attrs.get("output_layout"))),
     }
-    if (sharding := attrs.get("shard_layout")) in _SHARDINGS:
+    if (sharding := attrs.get("shard_layout")) in SHARDINGS:
         fields["shard_layout"] = f"ttnn.TensorMemoryLayout.{str(sharding).upper()}"
     if grid := _read_pair(attrs, "core_grid"):
         fields["core_grid"] = Cores(grid, _take(attrs, "num_cores").get("num_cores", prod(grid)))

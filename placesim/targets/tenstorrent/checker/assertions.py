@@ -250,9 +250,9 @@ def _check_multicast(a: DeviceTensor, b: DeviceTensor, out: DeviceTensor, v: Fac
     v.blocks = down, across = ceil_div(v.Mt, v.per_core_M), ceil_div(v.Nt, v.per_core_N)
     grid, is_1d = v.compute_with_storage_grid_size, hasattr(v, "mcast_in0")
     own = (_WIDTH if v.mcast_in0 else _HEIGHT) if is_1d else _BLOCK
-    is_turned = not is_1d and v.transpose_mcast
+    is_transposed = not is_1d and v.transpose_mcast
     rule = "the blocks of per_core_M by per_core_N tiles fit compute_with_storage_grid_size"
-    needed = (down, across) if is_turned else (across, down)
+    needed = (down, across) if is_transposed else (across, down)
     yield prod(needed) <= prod(grid) if is_1d else _is_within(needed, grid), rule
     if own == _WIDTH:
         yield down == 1, "mcast_in0 needs per_core_M >= Mt"
@@ -260,7 +260,7 @@ def _check_multicast(a: DeviceTensor, b: DeviceTensor, out: DeviceTensor, v: Fac
         is_column = (own, a.memory_layout, spec.grid[0]) == (_BLOCK, _HEIGHT, 1)
         yield a.memory_layout == own or is_column, f"a sharded input of this program is {own}"
         yield v.fuse_batch, "a sharded input needs fuse_batch"
-        wanted = "col_major" if is_turned else "row_major"
+        wanted = "col_major" if is_transposed else "row_major"
         yield spec.orientation in (None, wanted), f"the input's shards are {wanted}"
         yield v.shard_a[0] == v.per_core_M, "shard_a is per_core_M tiles high"
         yield v.shard_a[1] % v.in0_block_w == 0, "in0_block_w divides the width of shard_a"

@@ -26,8 +26,8 @@ class Buffers(NamedTuple):
 
     size_bytes: int = 0
     """What it cannot do without."""
-    roomy_bytes: int = 0
-    """What it takes if that much is free, where its factory looks at the free L1."""
+    preferred_bytes: int = 0
+    """The larger buffers that the op's program factory takes if that much L1 is free."""
     guessed_bytes: int = 0
     """The most that it could plausibly take, where its factory is not modelled."""
     older_bytes: int = 0
@@ -75,7 +75,7 @@ def detour_by_rows(
         steps.append(size_move(chip, "tilize", scratch[-1], result))
     return Buffers(
         max([size_bytes, *(each.size_bytes for each in steps)]),
-        max([0, *(each.roomy_bytes for each in steps)]),
+        max([0, *(each.preferred_bytes for each in steps)]),
         scratch=tuple([each for each in scratch if not each.is_sharded]),
     )
 
@@ -93,9 +93,11 @@ def _size_untilize(chip: Chip, source: TensorSpec, result: TensorSpec) -> Buffer
     buffers, (down, across) = _size_tilize(chip, source, result), source.tiles
     twice_bytes = 2 * across * (tile_bytes(source.dtype) + tile_bytes(result.dtype))
     most_bytes = chip.l1_bytes - 2 * chip.l1_reserved_bytes  # get_pf_type
-    is_by_rows = buffers.roomy_bytes * 2 == twice_bytes <= most_bytes
+    is_by_rows = buffers.preferred_bytes * 2 == twice_bytes <= most_bytes
     return (
-        buffers._replace(roomy_bytes=twice_bytes) if is_by_rows and down > chip.cores else buffers
+        buffers._replace(preferred_bytes=twice_bytes)
+        if is_by_rows and down > chip.cores
+        else buffers
     )
 
 

@@ -18,21 +18,22 @@ from placesim.targets.tenstorrent.counters import (
     fetch,
     store,
 )
+from placesim.targets.tenstorrent.kernels.reshape_maps import walk_lines
 from placesim.targets.tenstorrent.kernels.streaming import PATTERNS, StreamPattern, count_stream
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.signatures import OpSignature
-from placesim.targets.tenstorrent.storage import DRAM, TILE, Shape, TensorSpec, tile_matrix
+from placesim.targets.tenstorrent.storage import DRAM, FACE, TILE, Shape, TensorSpec, tile_matrix
 
 _RESHAPES = ("reshape", "reshape_view")
 KERNELS = frozenset((*PATTERNS, *_RESHAPES, "fill_pad"))
 """The names of the kernels that read one tensor and write it anew, but for a permute."""
 _FILL_PAD = StreamPattern("elementwise-vector", passes=1, vector_passes=1)
 _UNFILLED = ("cumsum", "reduce_arg")
-_FACE = 16
-_LINES_OF_A_TILE = TILE * TILE // _FACE
+_LINES_OF_A_TILE = TILE * TILE // FACE
 _SAMPLED_TILES = 7
 
 
+@lru_cache(maxsize=16384)
 def count_move(
     chip: Chip, kernel: str, source: TensorSpec, result: TensorSpec, cores: int | None = None
 ) -> TensixCounters:
@@ -67,13 +68,13 @@ def count_permute(
     rows = given[-2] if keeps_columns else given[-1]
     others = prod(given) // (rows * columns)
     blocks = max(others * ceil_div(rows, TILE) * ceil_div(columns, TILE), 1)
-    line = _FACE if source.tiled else TILE
+    line = FACE if source.tiled else TILE
     written = others * rows * ceil_div(columns, line)
     read = others * columns * ceil_div(rows, line) if is_generic else blocks
     padded = result.pages // ceil_div(made[-2], TILE) if result.tiled and made[-2] % TILE else 0
     # Only the transpose of channels and rows writes a face's padding at once.
     is_hc = keeps_columns and new_rows == rank - 3
-    fills = padded * 2 * (ceil_div(-made[-2] % TILE, _FACE) if is_hc else -made[-2] % TILE)
+    fills = padded * 2 * (ceil_div(-made[-2] % TILE, FACE) if is_hc else -made[-2] % TILE)
     cores = min(cores or chip.cores, max(blocks, padded))
     part, padded_part = ceil_div(blocks, cores) / blocks, ceil_div(padded, cores) / max(padded, 1)
     reader = _in_lines(fetch(source, source.pages * part, blocks * part), read * part, is_generic)
@@ -198,23 +199,13 @@ def _count_sources(given: Shape, made: Shape) -> tuple[float, float]:
 
     They are means over a few tiles, which are spread over the result.
     """
-    (old_height, old_width), (height, width) = (1, 1, *given)[-2:], (1, 1, *made)[-2:]
     down, across = tile_matrix(made)
     samples = min(down * across, _SAMPLED_TILES)
     sources = lines = 0
     for sample in range(samples):
         # Steps of the golden ratio fall in with no period of the tiles.
         page = sample if samples == down * across else int(sample * 0.618034 % 1 * down * across)
-        matrix, top = divmod(page // across, ceil_div(height, TILE))
-        left, seen = page % across * TILE, set()
-        for row in range(top * TILE, min(top * TILE + TILE, height)):
-            column = left
-            while column < min(left + TILE, width):
-                old_row, old_column = divmod((matrix * height + row) * width + column, old_width)
-                seen.add((old_row // old_height, old_row % old_height // TILE, old_column // TILE))
-                column += min(
-                    _FACE - column % _FACE, _FACE - old_column % _FACE, old_width - old_column
-                )
-                lines += 1
-        sources += len(seen)
+        old_tiles = [line.old_tile for line in walk_lines(given, made, page)]
+        sources += len(set(old_tiles))
+        lines += len(old_tiles)
     return sources / samples, lines / samples

@@ -104,8 +104,7 @@ def size_group_norm(
     is_flat = signature.mode != FREE or x.shape[:2] == (1, 1) or len(x.shape) < 3
     channels = max(prod(x.shape[-1:]) if is_flat else x.shape[1], 1)
     batch, down = max(prod(x.shape[:1]), 1), ceil_div(prod(x.shape) // channels, TILE)
-    groups = signature.number("groups") or signature.number("num_groups")
-    groups = min(groups or chip.kernels.norm_groups, channels)
+    groups = min(signature.count_norm_groups(chip), channels)
     rows, columns = _choose_group_norm_grid(chip, down, channels, groups, batch)
     across, size = ceil_div(channels, columns * TILE), channels // groups
     starts = range(0, size * min(groups, TILE), size)

@@ -98,8 +98,8 @@ def _size_concat(chip: Chip, signature: OpSignature, inputs: Specs, result: Tens
     if result.tiled and not works_on_rows(signature, inputs):
         return Buffers(2 * result.page_bytes)
     alignment, row_bytes = chip.dram_alignment_bytes, count_row_bytes(result)
-    is_turned = any(count_row_bytes(e) % alignment for e in inputs if e.shape[-1:] != (width,))
-    if is_turned:  # It goes in chunks if a column is too long.
+    is_transposed = any(count_row_bytes(e) % alignment for e in inputs if e.shape[-1:] != (width,))
+    if is_transposed:  # It goes in chunks if a column is too long.
         row_bytes = min(row_bytes // max(width, 1) * height, chip.l1_bank_bytes // 2)
     row_bytes = round_up(row_bytes, alignment)
     is_doubled = 2 * row_bytes <= chip.l1_bytes - chip.l1_reserved_bytes

@@ -11,9 +11,8 @@ from placesim.integers import ceil_div, round_up
 from placesim.targets.tenstorrent.counters import NocTraffic, TensixCounters
 from placesim.targets.tenstorrent.kernels.halo import READERS
 from placesim.targets.tenstorrent.sliding_window import Window
-from placesim.targets.tenstorrent.storage import TILE, TensorSpec, tile_bytes
+from placesim.targets.tenstorrent.storage import FACE, TILE, TensorSpec, tile_bytes
 
-_FACE = TILE // 2
 _TILE_BYTES = tile_bytes("bf16")
 # The engine's registers hold eight tiles, or four for a long sum, which is in fp32.
 _REDUCED_TILES = 8
@@ -51,7 +50,7 @@ class Pool(NamedTuple):
     @property
     def chunks(self) -> int:
         """The parts in which a window is reduced. Half a tile of channels has half the rows."""
-        return ceil_div(self.taps, _FACE if 0 < self.channels % TILE <= _FACE else TILE)
+        return ceil_div(self.taps, FACE if 0 < self.channels % TILE <= FACE else TILE)
 
     @property
     def block_w(self) -> int:
@@ -67,7 +66,7 @@ def count_index_bytes(pool: Pool) -> int:
 
 def count_buffer_bytes(pool: Pool) -> int:
     """Return the size of a core's circular buffers, less those that alias a tensor's shard."""
-    rows = pool.taps if pool.taps <= _FACE else TILE
+    rows = pool.taps if pool.taps <= FACE else TILE
     windows = READERS * 2 * round_up(pool.block_w * rows, TILE) // TILE
     before_tilize = ceil_div(pool.channels, TILE) if pool.out.tiled else 0
     # Two tiles have the reduction's factor, and one the value that clears a buffer.

@@ -6,15 +6,28 @@ and fragments DRAM. The layout is that of tt-metal's reshape_tiled_program_facto
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from placesim.integers import ceil_div
-from placesim.targets.tenstorrent.storage import TILE, Shape, TensorSpec, tile_matrix
+from placesim.targets.tenstorrent.storage import FACE, TILE, Shape, TensorSpec, tile_matrix
 
-_FACE, _WORDS_OF_A_RUN = 16, 4
+_WORDS_OF_A_RUN = 4
 _TILES_A_SAMPLE, _MOST_SAMPLES = 512, 128
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Line(NamedTuple):
+    """Values that a reshape copies at once, as they lie in one row of a face on both sides."""
+
+    old_tile: tuple[int, int, int]
+    """The matrix, the row and the column of the tile that they come from."""
+    old_place: int
+    place: int
+    """Where they start in the old tile and in the new one."""
+    length: int
 
 
 @lru_cache(maxsize=4096)
@@ -28,29 +41,34 @@ def describe_map(source: Shape, result: Shape) -> TensorSpec:
     return TensorSpec((tiles, _WORDS_OF_A_RUN * runs), "uint32", tiled=False)
 
 
-def _count_runs(source: Shape, result: Shape, tile: int) -> int:
-    """Return the entries for one tile: each tile that it reads gets as many as the busiest."""
+def walk_lines(source: Shape, result: Shape, tile: int) -> Iterator[Line]:
+    """Yield the copies that fill one tile of a reshape's result, in order."""
     (old_height, old_width), (height, width) = (1, 1, *source)[-2:], (1, 1, *result)[-2:]
     band, left = divmod(tile, ceil_div(width, TILE))
     matrix, top = divmod(band, ceil_div(height, TILE))
-    runs, ends = Counter[tuple[int, int, int]](), None
     for row in range(top * TILE, min(top * TILE + TILE, height)):
         column, stop = left * TILE, min(left * TILE + TILE, width)
         while column < stop:
             line, old_column = divmod((matrix * height + row) * width + column, old_width)
             old_matrix, old_row = divmod(line, old_height)
             old_tile = old_matrix, old_row // TILE, old_column // TILE
-            length = min(_FACE - column % _FACE, _FACE - old_column % _FACE)
+            length = min(FACE - column % FACE, FACE - old_column % FACE)
             length = min(length, stop - column, old_width - old_column)
-            place, old_place = _locate(row, column), _locate(old_row, old_column)
-            if ends != (old_tile, place, old_place):
-                runs[old_tile] += 1
-            ends = old_tile, place + length, old_place + length
+            yield Line(old_tile, _locate(old_row, old_column), _locate(row, column), length)
             column += length
+
+
+def _count_runs(source: Shape, result: Shape, tile: int) -> int:
+    """Return the entries for one tile: each tile that it reads gets as many as the busiest."""
+    runs, ends = Counter[tuple[int, int, int]](), None
+    for old_tile, old_place, place, length in walk_lines(source, result, tile):
+        if ends != (old_tile, place, old_place):
+            runs[old_tile] += 1
+        ends = old_tile, place + length, old_place + length
     return len(runs) * max(runs.values())
 
 
 def _locate(row: int, column: int) -> int:
     """Return where a value lies in its tile, which is stored as four faces."""
-    face = row % TILE // _FACE * 2 + column % TILE // _FACE
-    return (face * _FACE + row % _FACE) * _FACE + column % _FACE
+    face = row % TILE // FACE * 2 + column % TILE // FACE
+    return (face * FACE + row % FACE) * FACE + column % FACE

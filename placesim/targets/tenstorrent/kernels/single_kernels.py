@@ -52,8 +52,7 @@ def count_kernel(
         inputs, outputs = ([_interleave(each) for each in some] for some in (inputs, outputs))
     counters = streaming.count_stream(chip, pattern, inputs, outputs, cores)
     if operator in ("group_norm", "instance_norm") and outputs:
-        groups = signature.number("groups") or signature.number("num_groups")
-        return _count_groups(counters, groups or chip.kernels.norm_groups, outputs[0])
+        return _count_groups(counters, signature.count_norm_groups(chip), outputs[0])
     if operator in _SAMPLING and inputs and outputs:
         return _count_samples(counters, inputs[0].in_rows(), outputs[0])
     return counters

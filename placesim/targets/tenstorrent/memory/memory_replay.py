@@ -125,13 +125,13 @@ class MemoryReplay:
                 self._check_tensor(step, name, self._sequences[step].slots[slot])
         if launch.cached_bytes or launch.kernel == "reshape":
             self._allocate_cached(step, launch)
-        _, roomy_bytes, guessed_bytes, older_bytes, _ = launch.buffers
+        _, preferred_bytes, guessed_bytes, older_bytes, _ = launch.buffers
         buffer_bytes, free_bytes = launch.buffer_bytes, l1.capacity_bytes - l1.extent_bytes
         spilt_bytes = 0
         if launch.small_bytes or max(buffer_bytes, guessed_bytes, older_bytes) > free_bytes:
             buffer_bytes, spilt_bytes = self._allocate_buffers(step, launch)
-        if roomy_bytes > buffer_bytes:
-            buffer_bytes = max(buffer_bytes, min(roomy_bytes, free_bytes))
+        if preferred_bytes > buffer_bytes:
+            buffer_bytes = max(buffer_bytes, min(preferred_bytes, free_bytes))
         l1_bytes, small_bytes = l1.held_bytes + buffer_bytes, small.held_bytes + spilt_bytes
         if (l1_bytes > l1.capacity_bytes or launch.small_bytes) and self._is_traced(step):
             # It ran, so what is guessed of its shards and blocks cannot be more than there is.

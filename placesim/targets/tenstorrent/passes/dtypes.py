@@ -41,10 +41,9 @@ def legalise(graph: Graph, rules: Rules) -> Graph:
     return add_diagnostics(graph, note("tenstorrent.dtypes", (), changes=changes, unpacks=unpacks))
 
 
-def choose_weight_dtype(rules: Rules) -> str:
+def choose_weight_dtype(weights: str, activations: str) -> str:
     """Return the type of a framework's weights. They do not follow activations to bfp8_b."""
-    is_apart = rules.weight_dtype == AS_WRITTEN and rules.activation_dtype in BLOCK_FLOATS
-    return "bf16" if is_apart else rules.weight_dtype
+    return "bf16" if weights == AS_WRITTEN and activations in BLOCK_FLOATS else weights
 
 
 def cast_weight(op: Op | None, weight: Tensor, usual: str) -> str:

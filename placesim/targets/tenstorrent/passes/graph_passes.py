@@ -133,7 +133,7 @@ _COMPILER_REWRITES = (
 )
 _TUNED_REWRITES = (
     *_FIRST_FOLDS,
-    # No group norm has such a middle, so its rewrite is spared from reading these.
+    # A layer norm with a gamma is no part of a group norm, so that rewrite need not examine it.
     *_take("layer_norm", {"layer_norm": lambda splice: "gamma" in splice.ops[-1].roles}),
     *(each for each in canonical.REWRITES if each.name not in _KERNEL_LIMITS),
     *compiler_passes.FOLDS,

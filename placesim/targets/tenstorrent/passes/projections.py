@@ -15,7 +15,7 @@ from placesim.ir.dtypes import is_float
 from placesim.ir.rewriting import rewire
 from placesim.ir.use_def import UseDef
 from placesim.passes.canonical.layouts import SWAP_HEADS
-from placesim.passes.canonical.operands import cache_per_graph, list_aliases
+from placesim.passes.canonical.operands import CUTS, cache_per_graph, list_aliases
 from placesim.passes.canonical.rearrangement import find_perm, is_reshape
 from placesim.passes.operand_order import move_bias_last
 from placesim.passes.splicing import Splice, rewrite_at
@@ -27,7 +27,6 @@ TO_DECODE = (2, 0, 1, 3)
 """The permute from [batch, heads, 1, size] to TT-NN's layout of a decode step."""
 _JOINED = "is_joined"
 """The attribute of a split of a result that a rewrite has joined."""
-_CUTS = ("slice_by_index", "slice_by_size", "split", "split_view")
 
 
 def multiplies_rows(op: Op) -> bool:
@@ -169,7 +168,7 @@ def _list_cuts(index: UseDef, whole: Tensor) -> list[int]:
     if not (source and _is_projection(source)) or whole.name in index.returned:
         return []
     is_whole = sum(t.elements for at in cuts for t in index.ops[at].outputs) == whole.elements
-    return cuts if is_whole and all(index.ops[at].operator in _CUTS for at in cuts) else []
+    return cuts if is_whole and all(index.ops[at].operator in CUTS for at in cuts) else []
 
 
 class _HeadSplit(NamedTuple):
@@ -210,7 +209,7 @@ def _drop_heads(op: Op) -> tuple[int, ...]:
 @cache_per_graph
 def _find_head_splits(index: UseDef) -> Mapping[int, _HeadSplit]:
     """Return for each op the split into heads that it is part of."""
-    cuts = (at for at, op in enumerate(index.ops) if op.operator in _CUTS)
+    cuts = (at for at, op in enumerate(index.ops) if op.operator in CUTS)
     found = filter(None, (_match_head_split(index, at) for at in cuts))
     return {at: each for each in found for run in (each.cuts, *each.runs) for at in run}
 
@@ -266,6 +265,6 @@ JOIN_SHARED, JOIN_QKV, JOIN_PERMUTED_QKV = (
     for find_groups in (_group_projections, _group_qkv, _group_permuted_qkv)
 )
 SPLIT_QKV, SPLIT_JOINED_QKV = (
-    rewrite_at("split_qkv", f"{' '.join(_CUTS)} transpose view", partial(_split_qkv, only_joined))
+    rewrite_at("split_qkv", f"{' '.join(CUTS)} transpose view", partial(_split_qkv, only_joined))
     for only_joined in (False, True)
 )

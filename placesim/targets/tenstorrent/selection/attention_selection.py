@@ -21,7 +21,7 @@ from placesim.targets.tenstorrent.kernels.matmul_counters import count_matmul
 from placesim.targets.tenstorrent.knobs import AUTO, CHUNKS, SHARDED_MATMULS, TtnnConfig
 from placesim.targets.tenstorrent.rules import Chip
 from placesim.targets.tenstorrent.selection import sharded_norms
-from placesim.targets.tenstorrent.selection.sequence import TtnnSequence
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, may_convert
 from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK_FLOATS,
@@ -96,7 +96,7 @@ def add_attention(
     if config.program == SHARDED_MATMULS and not (config.tiling or others):
         return [_add_sharded(sequence, signature, slots, wanted, config)]
     out = wanted
-    if signature.mode == FREE or (config.lays_out and signature.mode != TRACED):
+    if may_convert(signature, config):
         slots, out = _legalise(sequence, signature, slots, wanted)
     sequence.is_inserting = False
     # tt-mlir pads each head to whole tiles, which the kernel needs, and cuts the result back.

@@ -26,8 +26,8 @@ from placesim.targets.tenstorrent.storage import (
 )
 
 _IN_ROWS = ((ROW_MAJOR, 1),)
-# Rows are worth trying where tiles are this many times as large, and too large to be done at once.
-_MOST_PADDING, _LEAST_RUINED_BYTES = 3, 2**18
+# Row-major is tried where the tiled tensor is this many times as large, and has this many bytes.
+_MOST_PADDING, _LEAST_TILED_BYTES = 3, 2**18
 
 
 def list_candidates(
@@ -88,6 +88,6 @@ def _is_better_in_rows(signature: OpSignature, inputs: Sequence[TensorSpec]) -> 
     if any(not each.tiled and not operand.is_fixed for each, operand in given):
         return True
     return any(
-        each.size_bytes > max(_MOST_PADDING * each.in_rows().size_bytes, _LEAST_RUINED_BYTES)
+        each.size_bytes > max(_MOST_PADDING * each.in_rows().size_bytes, _LEAST_TILED_BYTES)
         for each in signature.outputs
     )

@@ -7,9 +7,10 @@ from placesim.integers import ceil_div, round_up
 from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent.kernels import conv3d
 from placesim.targets.tenstorrent.kernels.conv3d import BLOCK_WORDS, Blocks, Conv3d
+from placesim.targets.tenstorrent.kernels.data_movement import count_move
 from placesim.targets.tenstorrent.knobs import TtnnConfig
 from placesim.targets.tenstorrent.rules import BY_TT_MLIR, Chip
-from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, count_move
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, OpSignature
 from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import (

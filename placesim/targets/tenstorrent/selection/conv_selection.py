@@ -9,12 +9,13 @@ from placesim.lowering.knobs import KernelConfig
 from placesim.targets.tenstorrent.counters import TensixCounters
 from placesim.targets.tenstorrent.kernels import conv, fold, halo, pool
 from placesim.targets.tenstorrent.kernels.conv import Conv
+from placesim.targets.tenstorrent.kernels.data_movement import count_move
 from placesim.targets.tenstorrent.kernels.fold import Fold
 from placesim.targets.tenstorrent.kernels.pool import Pool
-from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAMS, TtnnConfig
+from placesim.targets.tenstorrent.knobs import WINDOW_PROGRAM_OF, TtnnConfig
 from placesim.targets.tenstorrent.selection import conv3d_selection
 from placesim.targets.tenstorrent.selection.conv_planning import Plan, Planner
-from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, count_move
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence
 from placesim.targets.tenstorrent.signatures import FREE, OpSignature
 from placesim.targets.tenstorrent.sliding_window import Window
 from placesim.targets.tenstorrent.storage import (
@@ -28,8 +29,6 @@ from placesim.targets.tenstorrent.storage import (
     largest_divisor,
     used_grid,
 )
-
-_PROGRAM_OF = {sharding: name for name, sharding in WINDOW_PROGRAMS.items()}
 
 
 def add_traced(
@@ -124,7 +123,9 @@ def _settle_config(
     if signature.mode != FREE:
         zeros |= asked.keys() & {"double_buffer", "full_inner_dim", "activation_reuse"}
     settled = tuple((key, value) for key, value in tiling.items() if value or key in zeros)
-    return KernelConfig(out.memory_config, _PROGRAM_OF[kernel.out.sharding], settled, fidelity)
+    return KernelConfig(
+        out.memory_config, WINDOW_PROGRAM_OF[kernel.out.sharding], settled, fidelity
+    )
 
 
 def _add_fold(sequence: TtnnSequence, window: Window, slots: list[int], out: TensorSpec) -> Fold:

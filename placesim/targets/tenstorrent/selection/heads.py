@@ -21,8 +21,8 @@ from placesim.targets.tenstorrent.counters import (
 from placesim.targets.tenstorrent.kernels import op_buffers
 from placesim.targets.tenstorrent.knobs import TtnnConfig
 from placesim.targets.tenstorrent.rules import Chip
-from placesim.targets.tenstorrent.selection.sequence import TtnnSequence
-from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, may_convert
+from placesim.targets.tenstorrent.signatures import OpSignature
 from placesim.targets.tenstorrent.storage import (
     BLOCK,
     BLOCK_FLOATS,
@@ -52,10 +52,6 @@ def leaves_shards(signature: OpSignature) -> bool:
     return signature.operator in OPERATORS and is_decode(signature)
 
 
-def _may_convert(signature: OpSignature, config: TtnnConfig) -> bool:
-    return signature.mode == FREE or (config.lays_out and signature.mode != TRACED)
-
-
 def _shard_by_user(chip: Chip, spec: TensorSpec) -> TensorSpec | None:
     """Return a decode step's heads with a core for each user, or None if the cores are too few."""
     users, dtype = prod(spec.shape[:-2]), "bf16" if spec.dtype in BLOCK_FLOATS else spec.dtype
@@ -82,7 +78,7 @@ def _add(
     buffer_bytes: int = 0,
     **counts: Any,
 ) -> list[int]:
-    """Add a kernel that goes once through its first input, or for an update through its last."""
+    """Add a kernel that reads its first input once, or for a cache update its new values."""
     specs = [sequence.slots[slot] for slot in slots]
     x = specs[0] if outputs else specs[1]
     counters = TensixCounters(0, prod(x.shape), 0, 2 * x.size_bytes, dtype=x.dtype, **counts)
@@ -118,7 +114,7 @@ def add_split(
     """Add a split into sharded heads and return their slots, or return None if it is not one."""
     chip, x, out = sequence.chip, sequence.slots[slots[0]], outputs[0]
     if is_decode(signature):
-        if _may_convert(signature, config):
+        if may_convert(signature, config):
             sharded = [each for spec in outputs if (each := _shard_by_user(chip, spec))]
             if len(sharded) < len(outputs) or x.tiles[0] > 1:
                 return None
@@ -128,7 +124,7 @@ def add_split(
             slots = [sequence.convert(slots[0], x := x.in_tiles()._replace(dtype=outputs[0].dtype))]
         counts = _count_row_copies(x, x.tiles[1], max(prod(out.shape[:-2]), 1))
         return _add(sequence, signature, "nlp_create_qkv_heads_decode", slots, outputs, **counts)
-    if _may_convert(signature, config):
+    if may_convert(signature, config):
         grids = _list_head_grids(chip, outputs) if len(outputs) == 3 and len(slots) == 1 else []
         grid = next((each for each in grids if out.grid == (prod(each), 1)), None)
         if not grid or out.sharding != HEIGHT or x.tiles[0] * TILE != out.shape[0] * out.shape[2]:
@@ -161,7 +157,7 @@ def add_merge(
     chip, x, out = sequence.chip, sequence.slots[slots[0]], outputs[0]
     if len(outputs) > 1:
         return None
-    if _may_convert(signature, config):
+    if may_convert(signature, config):
         layout = _find_merged_layout(chip, signature, x)
         if not layout or not (out.is_local or is_decode(signature)):
             return None
@@ -201,7 +197,7 @@ def add_rotary(
         return None
     is_llama = signature.number("interleaved") or "llama" in str(signature.setting("kernel_name"))
     name = "rotary_embedding_llama" if is_llama else "rotary_embedding"
-    if _may_convert(signature, config):
+    if may_convert(signature, config):
         x, cos = (sequence.slots[slot] for slot in slots[:2])
         if by_user := is_decode(signature) and _shard_by_user(chip, x):
             # Angles that differ from user to user are sharded as the heads are.
@@ -259,7 +255,7 @@ def add_cache_update(
     if len(slots) < 2:
         return None
     chip, (cache, new) = sequence.chip, (sequence.slots[slot] for slot in slots[:2])
-    if _may_convert(signature, config):
+    if may_convert(signature, config):
         if is_decode(signature) and new.shape[1:3] == cache.shape[1::-1] != cache.shape[:2]:
             # `update_cache` has the heads before the users, and tt-mlir permutes them.
             shape = (1, *cache.shape[:2], *new.shape[3:])

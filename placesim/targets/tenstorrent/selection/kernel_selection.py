@@ -15,7 +15,7 @@ from placesim.targets.tenstorrent.selection import (
     operand_layouts,
     sharded_norms,
 )
-from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, count_move, keeps_pages
+from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, keeps_pages
 from placesim.targets.tenstorrent.signatures import FREE, RECORDED, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import SYSTEM, MemoryConfig, TensorSpec
 
@@ -195,7 +195,8 @@ def _add_single_kernel(
         inputs, outputs = ([each.in_rows() for each in some] for some in (inputs, outputs))
         slots = [sequence.convert(slot, each) for slot, each in zip(slots, inputs, strict=True)]
     if signature.mode != TRACED and inputs and data_movement.fills_padding(signature, inputs[0]):
-        sequence.add("fill_pad", count_move(chip, "fill_pad", inputs[0], inputs[0]), (slots[0],))
+        filling = data_movement.count_move(chip, "fill_pad", inputs[0], inputs[0])
+        sequence.add("fill_pad", filling, (slots[0],))
     counters = single_kernels.count_kernel(chip, signature, inputs, outputs)
     name = str(signature.setting("kernel_name") or _name_kernel(signature))
     name = "unary" if name == "binary" and len(inputs) == 1 else name

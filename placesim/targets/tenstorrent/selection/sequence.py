@@ -1,20 +1,19 @@
 """The kernels of one TT-NN call, over numbered slots, and the conversions between layouts."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from placesim.formatting import format_shape, pluralise
 from placesim.lowering.counters import NO_WORK, KernelCounters
 from placesim.lowering.sequences import KernelSequence, Launch
 from placesim.memory.liveness import find_live_ranges
 from placesim.targets.tenstorrent.counters import TensixCounters, Transfer
-from placesim.targets.tenstorrent.kernels import data_movement
 from placesim.targets.tenstorrent.kernels.circular_buffers import NO_BUFFERS, Buffers, size_move
+from placesim.targets.tenstorrent.kernels.data_movement import count_move
 from placesim.targets.tenstorrent.kernels.matmul import Matmul, Program
-from placesim.targets.tenstorrent.knobs import format_memory_config
+from placesim.targets.tenstorrent.knobs import TtnnConfig, format_memory_config
 from placesim.targets.tenstorrent.passes.channels_last import LayoutTransform
 from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
-from placesim.targets.tenstorrent.signatures import OpSignature
+from placesim.targets.tenstorrent.signatures import FREE, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import (
     DRAM,
     IN_DRAM,
@@ -243,10 +242,9 @@ class TtnnSequence(KernelSequence):
         return self.add("from_device" if to_host else "to_device", counters, (slot,), result)
 
 
-@lru_cache(maxsize=16384)
-def count_move(chip: Chip, kernel: str, source: TensorSpec, result: TensorSpec) -> TensixCounters:
-    """Return the counters of a kernel that only moves one tensor."""
-    return data_movement.count_move(chip, kernel, source, result)
+def may_convert(signature: OpSignature, config: TtnnConfig) -> bool:
+    """Return whether a call may convert its operands. A file's layouts hold unless it is pinned."""
+    return signature.mode == FREE or (config.lays_out and signature.mode != TRACED)
 
 
 def keeps_pages(tensor: TensorSpec, shape: Shape) -> bool:

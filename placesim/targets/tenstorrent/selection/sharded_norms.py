@@ -45,8 +45,8 @@ _BF16_TILE = tile_bytes("bf16")
 _DTYPES = ("fp32", "bf16", "bfp8_b")
 # The engine's registers hold four tiles in fp32, in which a layer norm adds up by default.
 _SUBBLOCK_TILES = 4
-# For each statistic, the cores of a row meet to add up their parts, and again to share the sum.
-_MEETINGS = 2
+# For each statistic, the cores of a row sync to add up their parts, and again to share the sum.
+_BARRIERS = 2
 
 
 def _find_cores(chip: Chip, spec: TensorSpec) -> CoreCoord | None:
@@ -73,7 +73,7 @@ def _can_run_on(chip: Chip, signature: OpSignature, spec: TensorSpec) -> bool:
         return False
     is_even = not (down % rows or across % columns)
     if signature.operator == "group_norm":
-        batch, groups = signature.number("batch_size"), _count_groups(chip, signature)
+        batch, groups = signature.number("batch_size"), signature.count_norm_groups(chip)
         is_whole = batch and not (groups % columns or (rows % batch and batch % rows))
         is_flat = spec.shape[:-1] == (1, 1, down * TILE) and down % max(batch, 1) == 0
         return bool(is_even and is_whole and is_flat) and spec.sharding != WIDTH
@@ -82,10 +82,6 @@ def _can_run_on(chip: Chip, signature: OpSignature, spec: TensorSpec) -> bool:
     if signature.operator == "softmax":
         return is_even and spec.sharding == HEIGHT and len(signature.inputs) == 1
     return spec.sharding != HEIGHT
-
-
-def _count_groups(chip: Chip, signature: OpSignature) -> int:
-    return signature.number("groups") or signature.number("num_groups") or chip.kernels.norm_groups
 
 
 def add_norm(
@@ -161,7 +157,7 @@ def _count_norm(
         l1_trips=statistics * own_rows * stages,
         requests=gathered,
         noc_bytes=(gathered + statistics * height) * _BF16_TILE,
-        handshakes=statistics * (stages + _MEETINGS),
+        handshakes=statistics * (stages + _BARRIERS),
     )
     writer = IDLE
     for each in vectors:
@@ -188,9 +184,8 @@ def _count_norm(
     in_fp32 = not is_rms if recorded is None else bool(recorded)
     tiles = 2 * height * width + statistics * (2 * height + parts) + height + own_rows + 1
     vector_bytes = width * sum(tile_bytes(each.dtype) for each in vectors)
-    return counters, tiles * tile_bytes(
-        "fp32" if in_fp32 else "bf16"
-    ) + vector_bytes + 2 * _BF16_TILE
+    scratch_bytes = tiles * tile_bytes("fp32" if in_fp32 else "bf16")
+    return counters, scratch_bytes + vector_bytes + 2 * _BF16_TILE
 
 
 def _count_softmax(
@@ -232,7 +227,7 @@ def _count_group_buffer_bytes(
     x = inputs[0]
     channels = max(prod(x.shape[-1:]), 1)
     height, own = ceil_div(x.tiles[0], x.grid[0]), ceil_div(channels, x.grid[1])
-    size, width = max(channels // _count_groups(chip, signature), 1), ceil_div(own, TILE)
+    size, width = max(channels // signature.count_norm_groups(chip), 1), ceil_div(own, TILE)
     starts = range(0, min(own, size * TILE), size)
     span = max(ceil_div(start % TILE + size, TILE) for start in starts)
     images = ceil_div(signature.number("batch_size") or prod(x.shape[:-3]), x.grid[0])
@@ -256,7 +251,7 @@ def propose_shards(
         heights = largest_divisor(down, rows), used_grid(out.tiles, chip.grid)[0]
         widths = [n for n in divisors(across) if n <= columns]
         if signature.operator == "group_norm":
-            widths = [n for n in widths if _count_groups(chip, signature) % n == 0]
+            widths = [n for n in widths if signature.count_norm_groups(chip) % n == 0]
         layouts += [MemoryConfig(L1, BLOCK, (height, widths[0])) for height in heights]
     else:
         lines = [n for n in divisors(across) if find_rectangle(chip, n)]
