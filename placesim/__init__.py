@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from placesim.api.compare import compare
     from placesim.api.hardware import describe_hardware, list_hardware, list_products
     from placesim.api.inspect import inspect
+    from placesim.api.llm.search import search_llm
+    from placesim.api.llm.sizing import llm
     from placesim.api.place.search import place
     from placesim.api.review import Review, review
     from placesim.api.scenario import Scenario
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from placesim.report.simulation import render
     from placesim.results.comparison import Comparison
     from placesim.results.inspection import Summary
+    from placesim.results.llm import LlmSearch, LlmSizing
     from placesim.results.placement import BestPlacement
     from placesim.results.simulation import Result
     from placesim.results.sweep import Sweep
@@ -57,6 +60,9 @@ _MODULES = {
     "results.comparison": ("Comparison",),
     "results.sweep": ("Sweep",),
     "api.sweep.grid": ("sweep",),
+    "api.llm.sizing": ("llm",),
+    "api.llm.search": ("search_llm",),
+    "results.llm": ("LlmSearch", "LlmSizing"),
     "errors": ("PlacesimError",),
     "ir": ("Graph", "Op", "Tensor"),
     "api.review": ("Review", "review"),
@@ -68,6 +74,8 @@ __all__ = [
     "Comparison",
     "FitReport",
     "Graph",
+    "LlmSearch",
+    "LlmSizing",
     "Op",
     "PlacesimError",
     "Result",
@@ -86,12 +94,14 @@ __all__ = [
     "inspect",
     "list_hardware",
     "list_products",
+    "llm",
     "load",
     "place",
     "plots",
     "render",
     "review",
     "save",
+    "search_llm",
     "simulate",
     "sweep",
     "tile",

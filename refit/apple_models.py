@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from placesim import load
-from placesim.frontends.zoo.net import Net
+from placesim.frontends.net import Net
 from placesim.ir import Graph, Tensor
 from refit import DATA
 from refit.apple_ops import CONV_STACK_IMAGE, Record, Source, find_source, name_chip, read_records

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from placesim.frontends.zoo.net import Net
+from placesim.frontends.net import Net
 from placesim.ir import Tensor
 
 LAYERS = (

@@ -7,7 +7,7 @@ from rich.console import Group
 
 import placesim
 from placesim import files
-from placesim.cli import measuring, options, searches, whatifs
+from placesim.cli import llm, measuring, options, searches, whatifs
 from placesim.cli.output import exit_if_failed, show
 from placesim.formatting import pluralise
 from placesim.hardware.built_in_systems import LISTED_SYSTEMS
@@ -188,6 +188,7 @@ def hw(
 
 
 for _command in (
+    llm.llm,
     searches.place,
     searches.tile,
     whatifs.compare,

@@ -16,7 +16,8 @@ from placesim.ir.sizes import CARRIED
 
 _FILE_HELP = (
     "A Core ML model, plan or report; an ONNX, .pt2 or MLIR model; an op table; a trace; a CANN "
-    "kernel config or a folder of them; a task graph; a placesim plan; '-' for standard input; or "
+    "kernel config or a folder of them; an LLM's config.json or hf:ORG/NAME; a task graph; "
+    "a placesim plan; '-' for standard input; or "
     "zoo:NAME."
 )
 File = Annotated[str, typer.Argument(metavar="FILE", help=_FILE_HELP)]
@@ -85,7 +86,8 @@ Model = Annotated[
         "--model",
         metavar="NAME",
         help="One model of an op table, function of a program, device of a trace, or op of a "
-        "folder of kernel configs. In a job, the models that count, with commas.",
+        "folder of kernel configs. For an LLM's config, prefill or decode. "
+        "In a job, the models that count, with commas.",
     ),
 ]
 Overrides = Annotated[

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import typer
@@ -27,6 +28,14 @@ def show(output: Mapping[str, Any] | RenderableType) -> None:
         return
     page, encoding = output if isinstance(output, str) else _lay_out(output), sys.stdout.encoding
     print(page.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8"))
+
+
+def save_plot(name: str, result: object, path: str | None, height: float) -> None:
+    """Write one of `placesim.plots` to the path of a `--plot`, if there is one."""
+    if path is not None:
+        from placesim import plots
+
+        plots.style.save(partial(getattr(plots, name), result), path, (8, height))
 
 
 def exit_if_failed(checks: Iterable[Check]) -> None:

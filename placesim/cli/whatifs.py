@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +15,7 @@ from rich.console import Group
 import placesim
 from placesim import files
 from placesim.cli import options
-from placesim.cli.output import exit_if_failed, show
+from placesim.cli.output import exit_if_failed, save_plot, show
 from placesim.errors import MissingSizesError, PlacesimError
 from placesim.file_kinds import FileKind
 from placesim.hardware.products import expand_groups
@@ -80,7 +79,7 @@ def compare(
             f"{len(scenarios):,} rows are over {_MOST_COMPARED}. Use `placesim sweep`"
         )
     result = placesim.compare(scenarios, by=by, plan=plan, max_ms=max_ms)
-    _save_plot("latencies", result, plot, 1.4 + 0.35 * len(scenarios))
+    save_plot("latencies", result, plot, 1.4 + 0.35 * len(scenarios))
     show(result.to_dict() if as_json else comparison.page(result))
     exit_if_failed(result.checks)
 
@@ -135,7 +134,7 @@ def sweep(
     base = options.make_scenario(loaded, hw[0], overrides, pin, total_ms=total_ms, **settings)
     with _offer_resume(output), _silence_logs():
         result = placesim.sweep(base, varied, output=output, jobs=jobs, dask=dask, progress=True)
-    _save_plot("pareto", result, plot, 4.4)
+    save_plot("pareto", result, plot, 4.4)
     show(result.to_dict() if as_json else Group(page(result), *layout.wrote(output, plot)))
 
 
@@ -217,13 +216,6 @@ def _load_at_varied_sizes(
             except PlacesimError:
                 continue
         raise
-
-
-def _save_plot(name: str, result: object, path: str | None, height: float) -> None:
-    if path is not None:
-        from placesim import plots
-
-        plots.style.save(partial(getattr(plots, name), result), path, (8, height))
 
 
 @contextmanager

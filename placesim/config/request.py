@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from placesim.config.saved_settings import portable_settings
-from placesim.errors import PlacesimError
+from placesim.errors import PlacesimError, located
 from placesim.hardware.loader import is_built_in, is_system, keys_of, load_profile
 from placesim.hardware.system import load_system
 from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
 from placesim.ir.settings import OwnTiming, Settings
-from placesim.loading.sizing import list_dims
+from placesim.loading.sizing import at_sizes, list_dims
 from placesim.lowering.placement import OPTIMAL
 from placesim.lowering.runtime_options import COMPUTE_UNITS
 from placesim.names import match_name
@@ -25,6 +25,8 @@ from placesim.passes.precision import list_op_precisions
 
 PIN = "pin:"
 OPTIONS = ("hw", "policy", "compute_units", "kernels")
+SERVE = "llm.serve"
+"""The setting under which any command takes a language model as its chip's LLM stack runs it."""
 _GROUP_SIZE = "rules.group_size"
 
 
@@ -179,8 +181,11 @@ class Request:
 def narrow_to_one_chip(request: Request) -> Request:
     """Return a request on one chip of its system, if collectives show that each runs the graph.
 
-    A collective whose file gives no number of chips is among all of them.
+    A collective whose file gives no number of chips is among all of them. A language model's
+    config is split over the system first.
     """
+    if (taken := _take_llm_rank(request)) is not None:
+        return taken
     if request.graph.costs or not request.is_multi_device:
         return request
     collectives = [op for op in request.graph.ops if op.kind == "collective"]
@@ -198,6 +203,39 @@ def narrow_to_one_chip(request: Request) -> Request:
             f"{member.count}"
         )
     return replace(request, hw=member.profile, overrides=overrides)
+
+
+def _take_llm_rank(request: Request) -> Request | None:
+    """Return one rank of a config on a system, or of a model that is to run on its LLM stack."""
+    graph, is_served = request.graph, request.overrides.get(SERVE) is True
+    is_config = graph.format == "llm-config" and graph.llm and not graph.settings
+    if not (is_served or (is_config and request.is_multi_device)):
+        return None
+    from placesim.config import llm
+
+    if (source := at_sizes(graph, request.dims).llm) is None or graph.settings:
+        raise PlacesimError(f"{graph.name}: --set {SERVE} is for a language model's config")
+    with located(graph.name):
+        chips = llm.Chips.of(request.chip, request.overrides)
+        split = source.split or chips.choose_split(None, None, None)
+        chips.name_split(split)
+        dims = {**request.dims, "tp": split.tp}
+        if is_served:
+            stack = llm.make_stack(chips, source.decoder, split)
+            graph, dims = llm.build_served(stack, source._replace(split=split)), {}
+    overrides = {key: value for key, value in chips.overrides.items() if key != SERVE}
+    rank = replace(request, graph=graph, hw=chips.chip, dims=dims, overrides=overrides)
+    return lay_under(rank, stack.list_settings(source.step)) if is_served else rank
+
+
+def lay_under(request: Request, settings: Mapping[str, Any]) -> Request:
+    """Return a request with some settings as its defaults, which its own then outrank."""
+    if not settings:
+        return request
+    base = replace(request, overrides={}, pins={}).set(settings)
+    overrides, pins = {**base.overrides, **request.overrides}, {**base.pins, **request.pins}
+    units = request.compute_units or base.compute_units
+    return replace(request, overrides=overrides, pins=pins, compute_units=units)
 
 
 def settings_of(scenario: Request) -> dict[str, Any]:

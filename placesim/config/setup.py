@@ -174,5 +174,5 @@ def _behaviour(profile: Profile) -> dict[str, Any]:
     return {
         key: figure.value
         for key, figure in profile.figures.items()
-        if not (key.startswith(("uncertainty.", "estimator.")) or key.endswith(".headroom"))
+        if not (key.startswith(("uncertainty.", "estimator.", "llm.")) or key.endswith(".headroom"))
     }

@@ -14,6 +14,7 @@ from placesim import files
 from placesim.errors import PlacesimError, located
 from placesim.formatting import list_names
 from placesim.frontends import cells, coreml_plan, folders, mlpackage, mlperf, onnx, plan, stages
+from placesim.frontends.llm import hub
 from placesim.frontends.mil import reader as mil
 from placesim.frontends.source import Source
 from placesim.frontends.stages import Stages
@@ -59,6 +60,7 @@ _TIMINGS = "tables of timings (CSV)"
 _TIMINGS_HEADER = (
     r'(?i)(?:^|[,;\t|])[ "]*+(?:op(?:[_ ]?type)?|operator|plan|time_[mun]?s)[ "]*+(?:[,;\t|]|$)'
 )
+_CONFIG_KEYS = r'"(?:model_type|architectures|num_hidden_layers|num_attention_heads)"\s*:'
 # A pattern that starts with plain letters is found many times faster.
 # Binary formats come first, and text whose braces are not JSON's before the JSON formats.
 FORMATS: dict[str, Format] = {
@@ -67,6 +69,7 @@ FORMATS: dict[str, Format] = {
     "PyTorch's .pt2": _Lazy("aten.pt2", magic=files.ZIP_MAGIC),
     "its own plans": plan,
     "Core ML's model.mil and analytics.mil": mil,
+    "LLMs' config.json": _Lazy("llm.reader", (_CONFIG_KEYS,), within=_HEADER_CHARACTERS),
     "task graphs": _Lazy("task_graph", (r'"tasks"\s*:', r'"(?:devices|cost_ms)"\s*:')),
     "dnn-partitioning's graphs": _Lazy("partitioning", (r'"(?:maxFPGAs|fpgaLatency)"\s*:',)),
     "Tracy's ops_perf_results CSV": _Lazy(
@@ -165,6 +168,9 @@ def read_timed(path: str | Path, dims: Mapping[str, int], model: str | None) -> 
 def _read_any(
     path: str | Path, dims: Mapping[str, int], model: str | None
 ) -> Graph | Trace | Stages:
+    if isinstance(path, str) and path.startswith(hub.PREFIX):
+        with located(path):
+            path = hub.download_config(path)
     if path != files.STANDARD_STREAM and files.is_folder(Path(path)):
         if pipeline := stages.list_compiled(Path(path), read):
             return pipeline
@@ -278,7 +284,7 @@ def _is_bundle(folder: Path) -> bool:
 
 
 def _read_configs(folder: Path, dims: Mapping[str, int], model: str | None) -> Graph | None:
-    if _is_bundle(folder):
+    if _is_bundle(folder) or files.is_file(folder / hub.CONFIG_FILE):
         return None
     from placesim.frontends.cann import kernel_configs
 
@@ -287,7 +293,7 @@ def _read_configs(folder: Path, dims: Mapping[str, int], model: str | None) -> G
 
 
 def _find_model_file(folder: Path) -> Path:
-    for inside in _BUNDLES.values():
+    for inside in (*_BUNDLES.values(), hub.CONFIG_FILE):
         if files.is_file(folder / inside):
             return folder / inside
     if files.is_file(folder / "model.espresso.net"):
@@ -305,7 +311,7 @@ def _find_model_file(folder: Path) -> Path:
         )
     else:
         cause = (
-            "this folder holds no model.mil, kernel_details.csv or kernel configs. Give a file, "
-            f"a {', '.join(_BUNDLES)} folder, or a folder of models"
+            "this folder holds no model.mil, config.json, kernel_details.csv or kernel configs. "
+            f"Give a file, a {', '.join(_BUNDLES)} folder, or a folder of models"
         )
     raise PlacesimError(f"{folder}: {cause}")

@@ -26,6 +26,7 @@ ALIASES = {"ane": "apple-m4", "tenstorrent": "tt-n150", "ascend": "ascend-910b2"
 
 _TEMPLATES = {"roofline": "base/roofline.toml"}
 _USUAL_STACKS = {"apple": "coreml", "ascend": "cann", "tenstorrent": "tt-mlir"}
+_LLM_STACKS = {"apple": "coreml", "ascend": "vllm-ascend", "tenstorrent": "tt-transformers"}
 
 _Figures = dict[str, Figure]
 _IDENTITY = (
@@ -361,14 +362,20 @@ def _narrow_to_int(value: Any) -> Any:
 def _validate(figures: _Figures) -> Profile:
     family, stack = (figures.get(key, Figure(None)).value for key in ("family", "stack"))
     usual = _read_stack(str(stack or _USUAL_STACKS.get(str(family), "generic")))
+    usual = usual | read_llm_stack(str(family))
     with validating():
         return Profile.model_validate(nest(figures | usual | figures))
 
 
+def read_llm_stack(family: str) -> _Figures:
+    """Return how a family's vendor serves a language model."""
+    return _read_stack(_LLM_STACKS.get(family, "generic"), "llm")
+
+
 @cache
-def _read_stack(name: str) -> _Figures:
-    """Return what a vendor's software fuses, which holds wherever a profile does not say."""
-    known = {path.stem: path for path in (_FOLDER / "stacks").glob("*.toml")}
+def _read_stack(name: str, folder: str = "stacks") -> _Figures:
+    """Return what a vendor's software does, which holds wherever a profile does not say."""
+    known = {path.stem: path for path in (_FOLDER / folder).glob("*.toml")}
     if name not in known:
         raise unknown_name("stack", name, sorted(known))
     with known[name].open("rb") as file:

@@ -210,6 +210,8 @@ class Profile(Record):
     """The family's own settings and support rules, which the family validates."""
     estimator: dict[str, Any] = Field(default_factory=dict)
     """A model of the vendor's own cost estimates, which the family validates."""
+    llm: dict[str, Any] = Field(default_factory=dict)
+    """How the vendor's stack serves a language model, which the family validates."""
     fit: Fit | None = None
     figures: dict[str, Figure] = Field(default_factory=dict, repr=False)
     """Every value outside `fit` by its dotted key, with its source."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import tomlkit
 
+from placesim.hardware.loader import read_llm_stack
 from placesim.hardware.schema import FORMAT_VERSION, Figure, Fit, Profile
 
 
@@ -20,10 +21,12 @@ def write(profile: Profile, heading: str, parent: tuple[str, Profile] | None = N
     tables[""] = {"format_version": FORMAT_VERSION, "extends": extends}
     identity = {"description", "family", "chip", "architecture", "product", "stack"}
     tables[""] |= profile.model_dump(include=identity)
+    # No kernel's fit rests on the LLM stack, so a file follows later releases of that.
+    llm_stack = read_llm_stack(profile.family)
     figures = {
         key: figure
         for key, figure in profile.figures.items()
-        if base is None or base.figures.get(key) != figure
+        if (base is None or base.figures.get(key) != figure) and llm_stack.get(key) != figure
     }
     cited = {figure.source for figure in figures.values()}
     tables["sources"] = {key: text for key, text in profile.sources.items() if key in cited}

@@ -12,6 +12,7 @@ from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frames import Rows, Table
 from placesim.ir.choices import Choices
+from placesim.ir.decoder import LlmSource
 from placesim.ir.diagnostics import Diagnostic
 from placesim.ir.export import Export
 from placesim.ir.flexible_inputs import FlexibleInput
@@ -122,6 +123,8 @@ class Graph(Table, OnDemand):
     """The user's own ops, if a pass has replaced some. The `sources` of `ops` name these."""
     job: Job | None = None
     """The models that it is made of, if it is a job. Each is simulated as a graph of its own."""
+    llm: LlmSource | None = field(default=None, compare=False)
+    """The language model that it is one step of, if it was built so. A plan leaves this out."""
 
     _derived_from = frozenset(("ops", "inputs", "outputs", "parameters"))
 

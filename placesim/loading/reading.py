@@ -32,6 +32,7 @@ _WITH_FUNCTIONS = (
     "coreml-mlpackage",
     "coreml-mlperf",
     "torch-export",
+    "llm-config",
 )
 
 

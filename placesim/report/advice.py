@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from placesim.formatting import format_ms
-from placesim.report.layout import table, text
+from placesim.report.layout import table, text, unwrapped
 from placesim.results.simulation import Advice, Result
 
 NOTHING = "None of the changes that this runtime allows would save 2% or more."
@@ -43,6 +43,4 @@ def _describe(advice: Advice, result: Result, width: int) -> Iterator[Renderable
     head = text(f"  {saving(advice):>{width}}", "bold green")
     yield table("lw", [(head, advice.change), ("", outcome(advice, result))])
     if advice.flags:
-        flags = text(" " * (len(head) + 2)).append_text(text(advice.flags, "cyan"))
-        flags.no_wrap, flags.overflow = True, "ignore"
-        yield flags
+        yield unwrapped(advice.flags, len(head) + 2)

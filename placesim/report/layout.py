@@ -20,6 +20,13 @@ def text(words: str, style: str = "") -> Text:
     return Text(printable(words), style=style)
 
 
+def unwrapped(flags: str, indent: int = 0) -> Text:
+    """Return flags on one line of any length, so that they paste."""
+    line = text(" " * indent).append_text(text(flags, "cyan"))
+    line.no_wrap, line.overflow = True, "ignore"
+    return line
+
+
 def table(aligns: str, rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> Table:
     """Return a table without borders. `aligns` has 'l'eft, 'r'ight, 'w'rap or 'c'ut by column."""
     grid = Table(

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from placesim.errors import located, unknown_name
 from placesim.hardware import Profile, load_profile
 from placesim.ir import Graph
 from placesim.lowering.target import Target
+
+if TYPE_CHECKING:
+    from placesim.lowering.llm_stack import LlmStack
 
 
 def _apple(profile: Profile) -> Target:
@@ -54,6 +58,15 @@ _ROUTERS = {"apple": _route_apple}
 """For a family whose chips a file can reach by several routes, the function that picks one."""
 
 
+_LLM_STACKS = {
+    "apple": "apple.llm.stack:CoreMlDecoder",
+    "ascend": "ascend.llm.stack:VllmAscend",
+    "roofline": "roofline.llm_stack:DecodingLoop",
+    "tenstorrent": "tenstorrent.llm.stack:TtTransformers",
+}
+"""The module and the class of each family's LLM stack, which is imported only when it is needed."""
+
+
 def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
     """Load a profile and set up its family's target, which checks the family's own sections."""
     profile = load_profile(hw, overrides)
@@ -66,6 +79,14 @@ def target_of(profile: Profile) -> Target:
     if profile.family not in TARGETS:
         raise unknown_name("family", profile.family, TARGETS)
     return TARGETS[profile.family](profile)
+
+
+def find_llm_stack(profile: Profile) -> "type[LlmStack]":
+    """Return the class of the software that serves a language model on a chip."""
+    if profile.family not in _LLM_STACKS:
+        raise unknown_name("family", profile.family, _LLM_STACKS)
+    found: type[LlmStack] = resolve_name(f"{__name__}.{_LLM_STACKS[profile.family]}")
+    return found
 
 
 def route_target(target: Target, graph: Graph) -> Target:

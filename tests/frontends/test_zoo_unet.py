@@ -7,9 +7,9 @@ import pytest
 import placesim
 from placesim import PlacesimError
 from placesim.frontends import zoo
+from placesim.frontends.net import Net
 from placesim.frontends.zoo import unet
 from placesim.frontends.zoo.ane_attention import ATTENTIONS
-from placesim.frontends.zoo.net import Net
 from placesim.ir import Tensor
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 
 import placesim
 from helpers import by_name
-from placesim.frontends.zoo.net import Net, constant
+from placesim.frontends.net import Net, constant
 from placesim.ir import Tensor
 from placesim.passes.fusion import ACTIVATION, CONV_OR_MATMUL, SCALE, Fusion, fuse
 from placesim.passes.patterns import chain, either, find_matches, op, tensor

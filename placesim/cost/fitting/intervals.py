@@ -55,7 +55,12 @@ class Residuals:
         if len(self.exports[device]) < _ENOUGH <= len(logs):
             # The sizes of one export miss together, so they are too few to drop any.
             return make_interval(min(logs), max(logs))
-        return make_interval(*_find_bounds(logs, prior))
+        return find_interval(logs, prior)
+
+
+def find_interval(logs: Sequence[float], prior: Uncertainty) -> Uncertainty:
+    """Return the interval of some log residuals. With few of them, the prior counts as one more."""
+    return make_interval(*_find_bounds(logs, prior))
 
 
 def make_interval(low_log: float, high_log: float) -> Uncertainty:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from placesim.errors import PlacesimError, unknown_name
+from placesim.frontends.llm.steps import PHASES
 from placesim.frontends.zoo import bert, llama, unet, vision, whisper, whisperkit
 from placesim.frontends.zoo.ane_attention import ATTENTIONS
 from placesim.ir import Graph
@@ -39,8 +40,8 @@ def _list_models() -> Iterator[tuple[str, Model]]:
     title, dims = "DistilBERT of ml-ane-transformers", bert.DIMS | bert.DISTILLED
     yield "ane-distilbert", Model(title, dims, bert.ane_classifier)
     for variant, sizes in llama.SIZES.items():
-        decoder = partial(llama.decoder, tied=variant in llama.TIED)
-        for phase, dims in llama.PHASES.items():
+        decoder = partial(llama.decoder, variant=variant)
+        for phase, dims in PHASES.items():
             title = f"Llama-{variant.upper()} {phase}"
             yield f"llama-{variant}-{phase}", Model(title, dims | sizes, decoder)
     for variant, size in whisper.SIZES.items():
@@ -62,7 +63,7 @@ MODELS = dict(_list_models())
 _ALIASES = {
     "bert": "bert-base",
     "llama": "llama-3.2-1b-prefill",
-    **{f"llama-{phase}": f"llama-3.2-1b-{phase}" for phase in llama.PHASES},
+    **{f"llama-{phase}": f"llama-3.2-1b-{phase}" for phase in PHASES},
     **{f"llama-{variant}": f"llama-{variant}-prefill" for variant in llama.SIZES},
     # Apple's README times each on the ANE with this attention.
     "sd-1.4-unet": "sd-1.4-unet-split-einsum",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from placesim.errors import PlacesimError
-from placesim.frontends.zoo.net import Net
+from placesim.frontends.net import Net
 from placesim.ir import Tensor
 
 Attend = Callable[[Net, str, Tensor, Tensor, Tensor, int], Tensor]

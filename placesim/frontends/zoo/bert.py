@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from placesim.errors import PlacesimError
+from placesim.frontends.net import Net, Shape, check_transformer, constant, stack_layers
 from placesim.frontends.zoo.ane_attention import attend_with_mask
-from placesim.frontends.zoo.net import Net, Shape, check_transformer, constant, stack_layers
 from placesim.ir import Graph, Tensor
 
 _SHARED = {"vocab": 30522, "positions": 512}

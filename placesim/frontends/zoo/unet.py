@@ -7,8 +7,8 @@ modules and weights. It keeps channels on the second axis throughout, so a linea
 from dataclasses import dataclass
 
 from placesim.errors import PlacesimError
+from placesim.frontends.net import Net, constant
 from placesim.frontends.zoo.ane_attention import Attend
-from placesim.frontends.zoo.net import Net, constant
 from placesim.ir import Graph, Tensor
 
 _LATENT_CHANNELS, _PIXELS_PER_LATENT = 4, 8

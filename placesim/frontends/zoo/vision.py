@@ -1,7 +1,7 @@
 """ResNet and MobileNetV2, with the modules of torchvision's `resnet.py` and `mobilenetv2.py`."""
 
 from placesim.errors import PlacesimError
-from placesim.frontends.zoo.net import Net
+from placesim.frontends.net import Net
 from placesim.ir import Graph, Tensor
 
 DIMS = {"batch": 1, "size": 224, "classes": 1000}

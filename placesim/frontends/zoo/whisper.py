@@ -7,7 +7,7 @@ table 1.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from placesim.frontends.zoo.net import Net, stack_layers
+from placesim.frontends.net import Net, stack_layers
 from placesim.ir import Graph, Tensor
 
 FRAMES = 3000

@@ -4,7 +4,7 @@ The export keeps activations as [batch, channels, 1, positions], so every linear
 convolution, and a layer norm's scale and shift are a batch_norm of their own.
 """
 
-from placesim.frontends.zoo.net import constant
+from placesim.frontends.net import constant
 from placesim.frontends.zoo.whisper import FRAMES, Size
 from placesim.ir import Attribute, Graph, Op, Tensor
 from placesim.ir.builder import make_op

@@ -5,7 +5,7 @@ import pytest
 import placesim
 from helpers import conv_chain
 from placesim.config.request import Request
-from placesim.frontends.zoo.net import Net
+from placesim.frontends.net import Net
 from placesim.ir import Tensor
 from placesim.pipeline import Pipeline
 from placesim.report.messages import word_all

@@ -1,4 +1,4 @@
-"""PyTorch's layers as fp16 inference ops, in MIL's roles and axis order."""
+"""PyTorch's layers as inference ops, in MIL's roles and axis order."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from placesim.ir.tensor import Number
 
 Shape = tuple[int, ...]
 _SWAP_HEADS = (0, 2, 1, 3)
-_MOST_LAYERS = 1000
+MOST_LAYERS = 1000
 # This many layers at each end hold every op that the folded graph keeps, under its real name.
 _END_LAYERS = 5
 
@@ -25,8 +25,8 @@ def constant(name: str, *shape: int) -> Tensor:
 
 def check_transformer(layers: int, width: int, heads: int) -> None:
     """Refuse sizes that no stack of attention layers can have."""
-    if layers > _MOST_LAYERS:
-        raise PlacesimError(f"--dim layers={layers}: the limit is {_MOST_LAYERS:,}")
+    if layers > MOST_LAYERS:
+        raise PlacesimError(f"--dim layers={layers}: the limit is {MOST_LAYERS:,}")
     if width % heads:
         raise PlacesimError(f"heads={heads} does not divide width={width}")
 
@@ -44,6 +44,9 @@ class Net(Builder):
 
     A name is a module's path, or 'path:step' for one of several steps in that module.
     """
+
+    dtype = "fp16"
+    """The type of its weights and activations."""
 
     def op(
         self,
@@ -66,11 +69,11 @@ class Net(Builder):
         shape: Shape,
         attrs: Mapping[str, Attribute] | None = None,
         *,
-        dtype: str = "fp16",
+        dtype: str | None = None,
         scalars: Mapping[str, Number] | None = None,
     ) -> Tensor:
         """Add any op with one output."""
-        outputs, module = [Tensor(name, shape, dtype)], name.partition(":")[0]
+        outputs, module = [Tensor(name, shape, dtype or self.dtype)], name.partition(":")[0]
         op = make_op(
             name, operator, operator, operands, outputs, attrs, module=module, scalars=scalars
         )
@@ -109,7 +112,7 @@ class Net(Builder):
 
     def weight(self, name: str, *shape: int) -> Tensor:
         """Declare a learnt parameter."""
-        return self.parameter(constant(name, *shape))
+        return self.parameter(Tensor(name, shape, self.dtype))
 
     def sum(self, name: str, x: Tensor, y: Tensor) -> Tensor:
         """Add an op for `x + y`, whose result is shaped like `x`."""
@@ -189,6 +192,10 @@ class Net(Builder):
     def attention(self, module: str, operands: Mapping[str, Tensor], **attrs: Attribute) -> Tensor:
         """Add an attention, with its heads merged into [batch, positions, width]."""
         x = self.op(f"{module}:attend", "scaled_dot_product_attention", operands, None, **attrs)
+        return self.merge_heads(module, x)
+
+    def merge_heads(self, module: str, x: Tensor) -> Tensor:
+        """Turn [batch, heads, positions, depth] into [batch, positions, width]."""
         batch, heads, length, depth = x.shape
         x = self.transpose(f"{module}:positions", x, _SWAP_HEADS)
         return self.reshape(f"{module}:merge", x, (batch, length, heads * depth))

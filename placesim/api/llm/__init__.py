@@ -1,0 +1,1 @@
+"""`llm`: the speed and the memory of a language model, and the search for its hardware."""

@@ -1,0 +1,77 @@
+"""The chips, the split and the stack on which a language model is run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from placesim.errors import PlacesimError
+from placesim.formatting import pluralise
+from placesim.frontends.llm import sharding
+from placesim.frontends.llm.steps import build_stage, describe_source
+from placesim.hardware import load_profile
+from placesim.hardware.loader import hardware_name, is_built_in, is_system, profile_names
+from placesim.hardware.system import load_system
+from placesim.ir import Graph
+from placesim.ir.decoder import Decoder, LlmSource, Split
+from placesim.lowering.llm_stack import LlmStack
+from placesim.on_demand import evolve
+from placesim.passes.precision import is_precision_key
+from placesim.targets import find_llm_stack
+
+
+class Chips(NamedTuple):
+    """Equal chips, as `--hw` names them."""
+
+    chip: str | Path
+    """The profile of one."""
+    limit: int | None
+    """How many a system has. A chip's own name stands for as many as a split needs."""
+    name: str
+    overrides: Mapping[str, Any]
+    """The user's settings, as those of one chip."""
+
+    @classmethod
+    def of(cls, hw: str | Path, overrides: Mapping[str, Any]) -> "Chips":
+        """Return one chip, or the accelerators of a system, which are its first member."""
+        if not is_system(hw):
+            return cls(
+                name if is_built_in(name := hardware_name(hw)) else hw, None, name, overrides
+            )
+        name, member = next(iter(load_system(hw).members.items()))
+        own = {key.removeprefix(f"{name}."): value for key, value in overrides.items()}
+        return cls(member.profile, member.count, hardware_name(hw), own)
+
+    def choose_split(self, tp: int | None, pp: int | None, ep: int | None) -> Split:
+        """Return a split whose `tp` is by default all the chips that a stage can have."""
+        pp, ep = 1 if pp is None else pp, 1 if ep is None else ep
+        sharding.check_degrees(Split(1 if tp is None else tp, pp, ep))
+        return Split(tp or (max(self.limit // pp, 1) if self.limit else ep), pp, ep)
+
+    def name_split(self, split: Split) -> str:
+        """Return the name of the hardware that a split runs on. Too many chips raise."""
+        if self.limit is not None and split.chips > self.limit:
+            raise PlacesimError(
+                f"{sharding.format_split(split)} needs {pluralise(split.chips, 'chip')}, and "
+                f"{self.name} has {self.limit}"
+            )
+        if self.limit is not None or split.chips == 1:
+            return self.name
+        if (chip := load_profile(self.chip).chip) in profile_names():
+            load_system(f"{chip}-x{split.chips}")
+        return f"{self.name}-x{split.chips}"
+
+
+def make_stack(chips: Chips, decoder: Decoder, split: Split) -> LlmStack:
+    """Return the stack of a chip's vendor for a model. A split that it cannot make raises."""
+    figures = {key: value for key, value in chips.overrides.items() if not is_precision_key(key)}
+    profile = load_profile(chips.chip, figures)
+    stack = find_llm_stack(profile)(profile, decoder, split, chips.overrides)
+    sharding.check_split(decoder, split, stack.explain_impossible)
+    return stack
+
+
+def build_served(stack: LlmStack, source: LlmSource) -> Graph:
+    """Return the graph that a stack runs for one step of one stage."""
+    graph = build_stage(stack.rank, source.step, source.stage, lambda _, at: stack.make_builder(at))
+    served = f"It is the graph that {stack.name} runs, without the host's share of a step."
+    return evolve(graph, notes=(*describe_source(source), *source.notes, served))

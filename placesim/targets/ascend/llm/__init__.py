@@ -1,0 +1,1 @@
+"""The vendor's own stack for language models."""
