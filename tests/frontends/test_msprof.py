@@ -197,6 +197,13 @@ def test_a_dsa_rows_block_dim_is_no_vector_core(write, op_type):
     assert (one.kind, one.predicted_ms) == ("fill", many.predicted_ms)
 
 
+@pytest.mark.parametrize("cores", [("DSA_SQE", "AI_VECTOR_CORE"), ("AI_VECTOR_CORE", "DSA_SQE")])
+def test_one_op_type_on_the_dsa_and_on_a_vector_core_is_two_kernels(load, cores):
+    rows = (row("DropOutGenMask", 0, 50.0, "2", "4096,4096", core=core) for core in cores)
+    variants = [op.attrs.get("variant") for op in load(trace(*rows)).ops]
+    assert dict(zip(cores, variants, strict=True)) == {"DSA_SQE": "dsa", "AI_VECTOR_CORE": None}
+
+
 def test_a_pools_window_is_read_from_its_mask(load):
     image = "32,16,20,20,16:FLOAT16:NC1HWC0"
     mask = "32,16,169,26,16:UINT16:NC1HWC0"

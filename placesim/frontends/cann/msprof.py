@@ -66,7 +66,7 @@ _KEY_OF = {column: key for key, columns in _COLUMNS.items() for column in column
 _DURATION = re.compile(r"(TASK |AVERAGE )?DURATION (US|NS|MS|S)")
 _DECIMAL = ("duration", "start", "aic_time", "aiv_time")
 _WHOLE = ("blocks", "aic_cycles", "aiv_cycles", "batch", "keys")
-_SIGNATURE = ("hf32", "blocks", "batch", "keys", "quant", *_TENSORS)
+_SIGNATURE = ("core", "hf32", "blocks", "batch", "keys", "quant", *_TENSORS)
 _COMMUNICATION = re.compile(r"(?i)hccl|hcom|communication|MoeDistribute|\w+AicpuKernel")
 _SPLIT = re.compile(r"(?i)VECTOR|MIX")
 # No chip has more cores of one kind.
