@@ -20,7 +20,7 @@ from placesim.ir.operators import checked_names
 from placesim.ir.use_def import UseDef
 
 # No runtime fuses a longer run of ops, and the limit keeps matching linear in a graph's size.
-_LONGEST_CHAIN = 64
+_MOST_LINKS = 63
 
 
 class Match(NamedTuple):
@@ -123,13 +123,14 @@ class _Either(Pattern):
 class _Chain(Pattern):
     start: Pattern
     link: OpPattern
+    most_links: int
 
     @property
     def roots(self) -> frozenset[str]:
         return self.start.roots | self.link.roots
 
     def extend(self, match: Match, value: Tensor, index: UseDef) -> Iterator[Match]:
-        for _ in range(_LONGEST_CHAIN):
+        for _ in range(self.most_links + 1):
             yield from self.start.extend(match, value, index)
             if (longer := next(self.link.extend(match, value, index), None)) is None:
                 return
@@ -170,9 +171,9 @@ def either(*options: Pattern) -> Pattern:
     return _Either(options)
 
 
-def chain(start: Pattern, link: OpPattern) -> Pattern:
-    """Match `start` followed by any number of `link` ops, each reading the one before it."""
-    return _Chain(start, link)
+def chain(start: Pattern, link: OpPattern, most_links: int = _MOST_LINKS) -> Pattern:
+    """Match `start` followed by up to `most_links` `link` ops, each reading the one before it."""
+    return _Chain(start, link, most_links)
 
 
 def find_matches(pattern: Pattern, at: int, index: UseDef) -> Iterator[Match]:

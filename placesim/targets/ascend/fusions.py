@@ -27,6 +27,8 @@ _POINTWISE = frozenset(("activation", "batch_norm", "cast", "elementwise", "tran
 _WHOLE_KERNELS = ("band_part", "dropout", "rotary_embedding")
 # The limit of AutomaticUbFusion, in CANN's reference.
 _MOST_OPS = 29
+# The limit of TbeReduceElemwiseFusionPass, likewise.
+_MOST_OPS_AFTER_REDUCTION = 5
 _STEM_KERNELS, _MOST_STEM_CHANNELS, _WIDEST_STEM = ((3, 3), (5, 5), (7, 7)), 64, 800
 # These two join kernels that are already fused, so `fuse` applies them after the others.
 _QUANTISATION = Fusion("output_quantisation", patterns.op("quantize"), CUBE)
@@ -85,10 +87,7 @@ def list_fusions(dispatcher: Dispatcher) -> tuple[Fusion, ...]:
     reduced = patterns.either(reduce.of(link), reduce)
     attention = patterns.op("attention", where=lambda op: op.sources and len(op.outputs) == 1)
     heads = patterns.either(patterns.chain(MATMUL, scale), attention)
-    stem = patterns.op(
-        "conv",
-        where=lambda op: _is_stem(op) and dispatcher.rules.has_small_channel(op.inputs[0].dtype),
-    )
+    stem = patterns.op("conv", where=lambda op: dispatcher.rules.has_small_channel and _is_stem(op))
     stem_output = patterns.chain(stem, epilogue("leaky_relu relu", is_fusable))
     return (
         Fusion("bias", epilogue("add", is_fusable_scale).of(CONV_OR_MATMUL), CUBE),
@@ -97,7 +96,7 @@ def list_fusions(dispatcher: Dispatcher) -> tuple[Fusion, ...]:
         Fusion("cube_elementwise", _Region(is_fusable, ("conv", "matmul")), CUBE),
         Fusion("cube_transpose", patterns.op("merge_heads split_heads", heads), CUBE),
         Fusion("stem_pool", patterns.op("max_pool", stem_output, where=_halves_image), CUBE),
-        Fusion("reduction", patterns.chain(reduced, link), CUBE),
+        Fusion("reduction", patterns.chain(reduced, link, _MOST_OPS_AFTER_REDUCTION), CUBE),
         Fusion("elementwise_chain", _Region(is_fusable), CUBE),
         _QUANTISATION,
         _CONCAT,

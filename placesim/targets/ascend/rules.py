@@ -150,7 +150,7 @@ class Rules(DispatchRules, HcclRules):
     loop_call_ms: Milliseconds
     unhidden_fraction: Fraction
     converted_float: Literal["auto", "none", "fp16", "bf16", "fp32"]
-    small_channel: Literal["always", "int8", "never"]
+    small_channel: Literal["always", "never"]
     slices_batch: bool
     hf32_convs: bool
     hf32_matmuls: bool
@@ -158,9 +158,10 @@ class Rules(DispatchRules, HcclRules):
     matmul_format: Literal["FRACTAL_NZ", "ND"]
     weight_format: Literal["FRACTAL_NZ", "ND"]
 
-    def has_small_channel(self, dtype: str) -> bool:
-        """Return whether a first conv of this type takes its image with channels in fours."""
-        return self.mode == "graph" and self.small_channel in ("always", dtype)
+    @property
+    def has_small_channel(self) -> bool:
+        """Whether a first conv takes its image with channels in fours."""
+        return self.mode == "graph" and self.small_channel == "always"
 
     @field_validator("cube_depth")
     @classmethod

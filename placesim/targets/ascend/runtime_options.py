@@ -14,6 +14,8 @@ from placesim.targets.ascend.dtypes import find_embedding_and_head, quantise_inp
 from placesim.targets.ascend.signatures import is_traced
 from placesim.targets.ascend.tensor_formats import SMALL_C0
 
+_NEEDS_VLLM = "vLLM must support its architecture"
+
 
 class CannOptions(RuntimeOptions):
     """The cube multiplies int8 by int8. Narrow weights alone are unpacked on their way in."""
@@ -83,10 +85,13 @@ class CannOptions(RuntimeOptions):
         return "kernels only" if is_trace else str(self.profile.rules["mode"])
 
     def levers(self, graph: Graph, devices: tuple[str, ...]) -> Iterator[Lever]:
-        """Yield graph mode, weights in the cube's own format, and one step down in precision."""
+        """Yield graph mode, fused layers, the cube's formats, and one step down in precision."""
         mode, (activations, weights) = self.dispatch_of(graph, devices), precision.mainly(graph)
         if mode == "eager":
             yield Lever("Compile the model as one graph", {"rules.mode": "graph"})
+        if mode == "eager" and _could_use_layers(graph, self.profile.rules):
+            change = "Run the model with vllm-ascend's fused layers"
+            yield Lever(change, {"rules.fused_layers": True}, _NEEDS_VLLM)
         has_matmuls = any(op.kind == "matmul" for op in graph.ops)
         if mode != "kernels only" and has_matmuls and self.profile.rules["weight_format"] == "ND":
             change = "Convert the matmuls' weights to FRACTAL_NZ once"
@@ -122,6 +127,17 @@ def _with_weights(
         return replace(weight, dtype=dtype, compression=None)
 
     return precision.with_weights(graph, convert, "matmul", "conv", "recurrent", among=among)
+
+
+def _could_use_layers(graph: Graph, rules: Mapping[str, Any]) -> bool:
+    """Return whether a transformer runs without vllm-ascend's layers on a chip that has them."""
+    if rules["fused_layers"] or not rules["layer_patterns"] or graph.recording:
+        return False
+    # Attention that is spelt out shows as matmuls without weights.
+    return any(
+        op.kind == "attention" or (op.kind == "matmul" and not any(t.constant for t in op.inputs))
+        for op in graph.ops
+    )
 
 
 def _has_padded_image(graph: Graph, rules: Mapping[str, Any]) -> bool:

@@ -69,7 +69,7 @@ def choose_layouts(
 
 def has_small_channel(rules: Rules, op: OpSignature) -> bool:
     """Return whether a conv takes its image with channels in fours, as ATC can compile it."""
-    if op.kind != "conv" or op.is_traced or not rules.has_small_channel(op.dtype):
+    if op.kind != "conv" or op.is_traced or not rules.has_small_channel:
         return False
     dims, layout = op.dims, op.inputs[0].format.layout
     is_small = isinstance(dims, ConvDims) and dims.groups == 1 and dims.in_channels <= SMALL_C0

@@ -10,9 +10,10 @@ from cann import one_op, row, trace
 from placesim.ir import Graph, Tensor
 from placesim.ir.builder import make_op
 from placesim.targets.ascend.views import is_written_by_ai_core
+from tt import Net
 
 EAGER = {"rules.mode": "eager"}
-PLAIN = {**EAGER, "rules.fused_layers": False}
+LAYERS = {**EAGER, "rules.fused_layers": True}
 SMALL = {"layers": 2, "width": 256, "heads": 4, "kv_heads": 2, "ffn": 512, "vocab": 1000}
 # The order of a layer in vllm-ascend's profile of Qwen3, whose MLP is of experts.
 MLP = ["MatMul", "AddRmsNorm", "MatMul", "SwiGlu", "MatMul", "AddRmsNorm"]
@@ -51,7 +52,7 @@ def export(torch):
 
 @pytest.mark.parametrize("hw", ["ascend-910b3", "ascend-310p3"])
 def test_a_decode_layer_has_the_kernels_of_vllm_ascend(hw):
-    result = run(llama("decode"), hw)
+    result = run(llama("decode"), hw, LAYERS)
     layer = ["MatMul", "RotaryPositionEmbedding", "Scatter", "Scatter", "FusedInferAttentionScore"]
     assert list_kernels(result) == ["Gather", "RmsNorm", *(layer + MLP) * 2, "MatMul"]
     weights = [each.op.inputs[1].shape for each in list_launches(result) if each.kernel == "MatMul"]
@@ -61,12 +62,12 @@ def test_a_decode_layer_has_the_kernels_of_vllm_ascend(hw):
 
 def test_a_prefill_copies_its_projection_apart_and_moves_no_heads():
     layer = ["MatMul", *["Slice"] * 3, "RotaryPositionEmbedding", "FusedInferAttentionScore"]
-    assert list_kernels(run(llama("prefill")))[2:14] == layer + MLP
+    assert list_kernels(run(llama("prefill"), overrides=LAYERS))[2:14] == layer + MLP
 
 
 def test_the_layers_keep_the_work_the_weights_and_every_row():
     graph = llama("prefill")
-    fused, plain = run(graph), run(graph, overrides=PLAIN)
+    fused, plain = run(graph, overrides=LAYERS), run(graph)
 
     def count(result):
         matmuls = [each.counters for each in list_launches(result) if each.kernel == "MatMul"]
@@ -78,20 +79,41 @@ def test_the_layers_keep_the_work_the_weights_and_every_row():
 
 def test_deep_layers_stay_folded_and_cost_what_unrolled_ones_do():
     graph = llama("prefill", layers=12)
-    result = run(graph)
+    result = run(graph, overrides=LAYERS)
     assert result.run.program.repeats
     assert result.latency_ms == pytest.approx(result.run.unrolled.latency_ms)
 
 
-@pytest.mark.parametrize(("hw", "overrides"), [("ascend-910b3", PLAIN), ("ascend-910a", EAGER)])
+@pytest.mark.parametrize(("hw", "overrides"), [("ascend-910b3", EAGER), ("ascend-910a", LAYERS)])
 def test_plain_pytorch_runs_a_pattern_op_by_op(hw, overrides):
     result = run(llama("decode"), hw, overrides)
     assert list_kernels(result)[1:7] == ["Pow", "ReduceMean", "Add", "Rsqrt", "Mul", "Mul"]
     assert "vllm-ascend" not in str(result.notes)
 
 
+def find_offers_of_layers(graph, hw, overrides=EAGER):
+    advice = placesim.simulate(graph, hw, overrides=overrides, advise=True).advice
+    return [each for each in advice if "vllm-ascend" in each.change]
+
+
+@pytest.mark.parametrize("hw", ["ascend-910b3", "ascend-310p3"])
+def test_the_advice_offers_the_layers_to_a_transformer(hw):
+    graph = llama("decode", layers=1)
+    [offer] = find_offers_of_layers(graph, hw)
+    assert offer.flags == "--set rules.fused_layers=true"
+    assert offer.latency_ms == pytest.approx(run(graph, hw, LAYERS).latency_ms)
+
+
+def test_the_layers_are_not_offered_where_vllm_ascend_cannot_run():
+    net = Net(64, 256, dtype="fp16")
+    linear = net.graph(net.matmul(net.x, 512))
+    assert run(linear, "ascend-310p3", LAYERS).latency_ms < run(linear, "ascend-310p3").latency_ms
+    assert find_offers_of_layers(linear, "ascend-310p3") == []
+    assert find_offers_of_layers(llama("decode", layers=1), "ascend-910a") == []
+
+
 def test_w8a8_quantises_each_input_once():
-    kernels = list_kernels(run(llama("decode"), activations="int8"))
+    kernels = list_kernels(run(llama("decode"), overrides=LAYERS, activations="int8"))
     pair = ["AscendQuantV2", "QuantBatchMatmulV3"]
     assert kernels[1:5] == ["RmsNorm", *pair, "RotaryPositionEmbedding"]
     assert kernels[8:17] == [*pair, "AddRmsNorm", *pair, "SwiGlu", *pair, "AddRmsNorm"]

@@ -74,6 +74,15 @@ def test_automatic_ub_fusion_takes_up_to_29_elementwise_ops(length, kernels):
     assert count_kernels(net) == kernels
 
 
+@pytest.mark.parametrize(("length", "kernels"), [(5, 1), (6, 2), (12, 2)])
+def test_a_reduction_takes_up_to_5_elementwise_ops_after_it(length, kernels):
+    net = Net(64, 256, dtype="fp16")
+    x = net.op("reduce_sum", net.op("abs", net.x), shape=(64, 1), axes=(1,))
+    for _ in range(length):
+        x = net.op("abs", x)
+    assert count_kernels(net) == kernels
+
+
 def test_a_fused_chain_moves_only_its_ends():
     net = Net(64, 256, dtype="fp16")
     net.op("exp", net.op("abs", net.op("sqrt", net.x)))
@@ -134,6 +143,14 @@ def test_a_small_channel_conv_pads_3_channels_to_4_and_not_to_16():
     )
     image_bytes = [each.op.inputs[0].moved_bytes for each in (usual, small)]
     assert image_bytes == [8 * channels * 224 * 224 * 2 for channels in (16, 4)]
+
+
+def test_small_channel_is_off_by_default_in_int8_too():
+    net = Net(8, 3, 224, 224, dtype="fp16")
+    net.conv(net.x, 64, kernel=7, stride=2)
+    launches = list_launches(net.simulate(P310, overrides={"activations": "int8"}))
+    [conv] = (each for each in launches if each.op.kind == "conv")
+    assert conv.op.inputs[0].moved_bytes == 8 * 32 * 224 * 224
 
 
 def test_a_batch_that_outgrows_the_l2_runs_in_slices():

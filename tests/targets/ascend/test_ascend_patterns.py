@@ -38,8 +38,7 @@ class Net(Spelling):
 def run(build, mode="graph", hw="ascend", advise=False, **overrides):
     net = Net()
     graph = net.graph("net", [build(net)])
-    plain = {"rules.mode": mode, "rules.fused_layers": False}
-    return placesim.simulate(graph, hw, overrides=plain | overrides, advise=advise)
+    return placesim.simulate(graph, hw, overrides={"rules.mode": mode} | overrides, advise=advise)
 
 
 def list_launches(result):

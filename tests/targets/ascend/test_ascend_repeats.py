@@ -38,9 +38,11 @@ def test_the_zoos_transformers_stay_folded(transformer, hw, overrides):
     assert run_both(transformer, hw, overrides=overrides).graph.repeats
 
 
-def test_an_eager_llama_stays_folded():
+@pytest.mark.parametrize("fused_layers", [False, True])
+def test_an_eager_llama_stays_folded(fused_layers):
     graph = placesim.load("zoo:llama-3.2-1b-decode")
-    assert run_both(graph, overrides={"rules.mode": "eager"}).graph.repeats
+    overrides = {"rules.mode": "eager", "rules.fused_layers": fused_layers}
+    assert run_both(graph, overrides=overrides).graph.repeats
 
 
 def test_kernel_configs_are_counted_in_every_layer(write):
