@@ -1,6 +1,7 @@
 """The chips, the split and the stack on which a language model is run."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,8 +58,13 @@ class Chips(NamedTuple):
         if self.limit is not None or split.chips == 1:
             return self.name
         if (chip := load_profile(self.chip).chip) in profile_names():
-            load_system(f"{chip}-x{split.chips}")
+            _check_built_in(f"{chip}-x{split.chips}")
         return f"{self.name}-x{split.chips}"
+
+
+@cache
+def _check_built_in(system: str) -> None:
+    load_system(system)
 
 
 def make_stack(chips: Chips, decoder: Decoder, split: Split) -> LlmStack:

@@ -1,6 +1,7 @@
 """The architecture of a language model, the steps that it runs, and its split over chips."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 
@@ -158,7 +159,7 @@ class Split(NamedTuple):
         return self.pp * max(self.tp, self.ep)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     """A decoder-only language model, or under a `split` the part of each layer that a rank has."""
 
@@ -183,16 +184,21 @@ class Decoder:
     """The width that the checkpoint asks its cache to be quantised to."""
     split: Split = Split()  # noqa: RUF009
 
+    @cached_property
+    def distinct_layers(self) -> tuple[Layer, ...]:
+        """The first layer of each kind."""
+        return tuple(dict.fromkeys(self.layers))
+
     @property
     def weight_format(self) -> WeightFormat | None:
         """The format of the narrowest quantised matrices, if the checkpoint has any."""
-        formats = {each for layer in set(self.layers) for _, each in layer.formats}
+        formats = {each for layer in self.distinct_layers for _, each in layer.formats}
         return min(formats, key=lambda each: (each.bits, each.name), default=None)
 
     @property
     def has_experts(self) -> bool:
         """Whether any layer is a mixture of experts."""
-        return any(layer.experts for layer in self.layers)
+        return any(layer.experts for layer in self.distinct_layers)
 
 
 class Step(NamedTuple):

@@ -37,7 +37,7 @@ def count_activation_bytes(rank: Decoder, step: Step, *, stores_scores: bool = F
             _count_mixer_values(each.mixer, step, stores_scores),
             _count_mlp_values(rank, each, step),
         )
-        for each in set(rank.layers)
+        for each in rank.distinct_layers
     )
     stream = step.tokens * (_STREAMS * rank.width + len(rank.layers) * rank.per_layer_width)
     size_bytes = DTYPES[rank.dtype].size_bytes

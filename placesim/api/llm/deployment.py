@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from placesim.api.llm.sampled_steps import HEAD, Block, SampledStep, Sampler, add_up
@@ -62,6 +62,10 @@ class Deployment:
         self._sampler = ({} if samplers is None else samplers).setdefault(
             split._replace(pp=1), sampler
         )
+        # The searches for the largest batch and context ask for the same sizes again and again.
+        self._count_activation_bytes = cache(self.stack.count_activation_bytes)
+        self._count_cache_bytes = cache(self._count_stage_caches)
+        self._max_batches: dict[tuple[int, int], int] = {}
         self._stages: list[Counter[Block]] = []
         for at, layers in enumerate(list_stages(len(decoder.layers), split.pp)):
             ends = [EMBEDDING] if at == 0 else []
@@ -95,21 +99,13 @@ class Deployment:
         stack, users = self.stack, ceil_div(work.batch, self.split.dp)
         steps = [run.step for run in self._plan_prefill(work)]
         steps.append(stack.plan_decode(self._divide(work.batch)[0], work.context, work.context))
-        layers, dtype = stack.rank.layers, self._probe.cache_dtype
-        cache_bytes = {
-            at: count_cache_bytes(layers[at].mixer, work.context, dtype, stack.count_cached_tokens)
-            for at in set(self._sampler.stand_ins)
-        }
-        caches_bytes = (
-            users * sum(cache_bytes[at] * n for at, n in stage.items() if isinstance(at, int))
-            for stage in self._stages
-        )
-        weights_bytes, kv_bytes = max(zip(self._weights_bytes, caches_bytes, strict=True), key=sum)
+        stages = zip(self._weights_bytes, self._count_cache_bytes(work.context), strict=True)
+        weights_bytes, kv_bytes = max(((own, users * each) for own, each in stages), key=sum)
         main = self.main_memory
         return LlmMemory(
             weights_bytes=weights_bytes,
             kv_cache_bytes=kv_bytes,
-            activation_bytes=max(map(stack.count_activation_bytes, steps)),
+            activation_bytes=max(map(self._count_activation_bytes, steps)),
             reserved_bytes=main.reserved_bytes + stack.count_reserved_bytes(main.capacity_bytes),
             capacity_bytes=main.reserved_bytes + main.capacity_bytes,
         )
@@ -124,7 +120,10 @@ class Deployment:
 
     def find_max_batch(self, work: Workload) -> int:
         """Return the most such requests that there is room for, which may be none."""
-        return _find_last(lambda batch: self.has_room(work._replace(batch=batch)), MOST_BATCH)
+        if (lengths := (work.prompt, work.output)) not in self._max_batches:
+            found = _find_last(lambda batch: self.has_room(Workload(batch, *lengths)), MOST_BATCH)
+            self._max_batches[lengths] = found
+        return self._max_batches[lengths]
 
     def find_max_context(self, work: Workload) -> int:
         """Return the longest context that there is room for. The prompt is what grows."""
@@ -167,6 +166,21 @@ class Deployment:
             )
             totals.append(sum(ends.values()) + sum(layers))
         return totals
+
+    def _count_stage_caches(self, context: int) -> list[int]:
+        """Return the bytes of one user's cache in each stage."""
+        layers, count_tokens = self.stack.rank.layers, self.stack.count_cached_tokens
+        return [
+            sum(
+                count
+                * count_cache_bytes(
+                    layers[at].mixer, context, self._probe.cache_dtype, count_tokens
+                )
+                for at, count in stage.items()
+                if isinstance(at, int)
+            )
+            for stage in self._stages
+        ]
 
     def _divide(self, batch: int) -> tuple[int, int]:
         """Return the users of one rank's decode step, and how many such steps a token takes."""

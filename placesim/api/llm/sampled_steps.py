@@ -80,7 +80,7 @@ class SampledStep:
                     found[find_block(op)][weight.name] = size_bytes
         return found
 
-    @property
+    @cached_property
     def cache_dtype(self) -> str:
         """The type in which keys and values are cached."""
         caches = (each for each in self.run.graph.inputs if each.name.endswith(CACHE_SUFFIX))

@@ -28,7 +28,7 @@ def explain_impossible(decoder: Decoder, split: Split) -> str | None:
         return "one of tp and ep must divide the other"
     if pp > len(decoder.layers):
         return f"the model has {len(decoder.layers)} layers"
-    layers = dict.fromkeys(decoder.layers)
+    layers = decoder.distinct_layers
     mixers = [layer.mixer for layer in layers]
     if pp > 1 and any(isinstance(each, Attention) and each.shares_cache for each in mixers):
         return "the model's later layers read the caches of earlier ones"
@@ -81,7 +81,7 @@ def shard(decoder: Decoder, split: Split) -> Decoder:
     """Return a decoder with the heads, widths and vocabulary that one rank has of each layer."""
     if split == decoder.split:
         return decoder
-    shards = {layer: _shard_layer(layer, split) for layer in set(decoder.layers)}
+    shards = {layer: _shard_layer(layer, split) for layer in decoder.distinct_layers}
     return replace(
         decoder,
         layers=tuple(map(shards.__getitem__, decoder.layers)),
