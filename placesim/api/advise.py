@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from placesim.api.job_levers import confine, merge_levers
 from placesim.api.routes import list_other_routes, time_other_routes
+from placesim.config.narrowing import edit, qualify, widen
 from placesim.config.request import PIN, format_flags
 from placesim.errors import PlacesimError
 from placesim.formatting import list_names, pluralise
@@ -24,6 +25,7 @@ from placesim.passes.precision import FLOATS, is_precision_key
 from placesim.pipeline import Run
 from placesim.report.messages import word
 from placesim.results.job_run import JobRun, list_runs
+from placesim.results.multi_device_run import SystemRun, find_chip_run
 from placesim.results.simulation import Advice, Island, Result
 
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ def add_advice(
     With `is_bounded`, a large graph gets none. `plan` is the outcome of `tile`, if that has run.
     """
     run = result.run
-    if not (run.setup and run.graph.has_shapes) or run.graph.catalog or result.cut_off:
+    setup = find_chip_run(run).setup
+    if not (setup and run.graph.has_shapes) or run.graph.catalog or result.cut_off:
         return result
     if is_bounded and sum(each.graph.op_count for each in list_runs(run)) > MOST_OPS:
         return evolve(
@@ -63,7 +66,7 @@ def add_advice(
             *_try_levers(run, levers),
             *_drop_idle_joint_rewrite([*_try_levers(run, rewrites)]),
         ]
-        if isinstance(run.setup.target, TunableTarget):
+        if isinstance(setup.target, TunableTarget):
             found += _try_layouts(run, plan)
     if result.route:
         result = evolve(result, route=time_other_routes(run, result.route))
@@ -80,6 +83,8 @@ class _Trial(NamedTuple):
 def _list_levers(result: Result) -> tuple[list[Lever], list[Lever]]:
     """Return the changes of a setting, and the rewrites, that might help one model."""
     run = result.run
+    if isinstance(run, SystemRun):
+        return list(_list_system_levers(run)), []
     assert run.setup
     options = run.setup.target.options
     levers = [*options.levers(run.graph, run.placement.usable), *_list_fused_ops(run)]
@@ -91,6 +96,25 @@ def _list_levers(result: Result) -> tuple[list[Lever], list[Lever]]:
     is_all_off = all(placed.cause for placed in run.placement.ops.values())
     is_its_type = is_all_off and any(each.settings.get("activations") in FLOATS for each in levers)
     return levers, [] if is_its_type else list(_list_rewrites(run.unrolled, result))
+
+
+def _list_system_levers(run: SystemRun) -> Iterator[Lever]:
+    """Yield another policy, and the changes that might help the chip that has most of the work."""
+    if run.placement.policy == "fill":
+        yield Lever("Put each op on the device where it ends first", {"policy": "heft"})
+    member = run.main_member
+    chip, first = run.members[member], next(iter(run.system.members.values()))
+    assert chip.setup
+    # A precision without a member's name is for the chips of the first member.
+    is_first = run.system.members[member].profile == first.profile
+    for lever in (
+        *chip.setup.target.options.levers(chip.graph, chip.placement.usable),
+        *_list_fused_ops(chip),
+    ):
+        if "compute_units" not in lever.settings:
+            named = {f"{member}.{key}": value for key, value in lever.settings.items()}
+            settings = qualify(member, lever.settings) if is_first else named
+            yield lever._replace(settings=settings, least_ms=0.0)
 
 
 def _list_remedies(run: Run) -> list[Lever]:
@@ -122,7 +146,7 @@ def _try_levers(run: Run, levers: Sequence[Lever]) -> Iterator[_Trial]:
         if is_plain and lever.least_ms >= run.schedule.latency_ms:
             continue
         try:
-            after = run.pipeline.run(run.request.set(lever.settings))
+            after = run.pipeline.run(edit(run.request, lever.settings))
         except PlacesimError:
             continue
         pairs = zip(list_runs(run), list_runs(after), strict=True)
@@ -155,7 +179,11 @@ def _to_advice(run: Run, lever: Lever, after: Run) -> Advice:
     is_unfitted = is_new and after.estimate.basis == "spec"
     pairs = zip(list_runs(run), list_runs(after), strict=True)
     receivers = {device for old, new in pairs for device in _find_receivers(old, new)}
-    is_unfitted |= any(map(after.profile.is_barely_known, receivers))
+    if isinstance(after, SystemRun):
+        chips = (after.members[after.system.devices[each]].profile for each in receivers)
+        is_unfitted |= any(chip.is_barely_known(chip.runtime.accelerator) for chip in chips)
+    else:
+        is_unfitted |= any(map(after.profile.is_barely_known, receivers))
     caveats = (
         lever.caveat,
         _UNFITTED if is_unfitted else None,
@@ -163,7 +191,7 @@ def _to_advice(run: Run, lever: Lever, after: Run) -> Advice:
     )
     return Advice(
         change=lever.change,
-        flags=format_flags(after.request, run.request) or None,
+        flags=format_flags(widen(after.request), widen(run.request)) or None,
         latency_ms=after_ms,
         saved_ms=before_ms - after_ms,
         saved_pct=100 * (1 - after_ms / before_ms) if before_ms else 0.0,

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, TypeVar, overload
 
 from placesim.api.routes import find_route
+from placesim.config.narrowing import Rank
 from placesim.gc_paused import gc_paused
 from placesim.ir.diagnostics import note
 from placesim.memory.plans import Failure
@@ -14,6 +15,7 @@ from placesim.pipeline import Run, judge_fit
 from placesim.report.messages import word, word_all
 from placesim.results.job_rollup import JobRollup
 from placesim.results.job_run import JobRun
+from placesim.results.multi_device_run import MultiDeviceRun
 from placesim.results.rollup import Rollup, list_weights, sum_vendor_estimates_ms
 from placesim.results.simulation import Result
 from placesim.schedule import find_longest_chain_ms
@@ -28,9 +30,9 @@ def build_result(run: Run, kind: type[R], **fields: Any) -> R: ...
 def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result:
     """Return the result of a run, as a `Result` or a subclass. `fields` replace the run's own."""
     graph, placement = run.graph, run.placement
-    headlines = {
+    headlines: dict[str, Any] = {
         "model": graph.name,
-        "hardware": run.profile.name,
+        "hardware": name_hardware_of(run),
         "product": run.profile.product,
         "structure": graph.structure,
         "policy": placement.policy,
@@ -53,6 +55,9 @@ def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result
     if isinstance(run, JobRun):
         headlines |= {"model": run.whole.name, "cut_off": any(each.cut_off for each in models)}
         own |= _list_job_makers(run, models)
+    elif isinstance(run, MultiDeviceRun):
+        headlines |= {"loads": run.loads, "period_ms": max(each.load_ms for each in run.loads)}
+        headlines |= {"by_bound": ()} if graph.costs else {}
     elif run.setup and graph.cut_off and run.is_modelled and graph.has_edges:
         headlines |= _bound_by_weights(run)
     values = headlines | fields
@@ -63,9 +68,21 @@ def build_result(run: Run, kind: type[Result] = Result, **fields: Any) -> Result
     return result
 
 
+def name_hardware_of(run: Run) -> str:
+    """Return the name of the chip or the system that the user asked for."""
+    return run.request.system if isinstance(run.request, Rank) else run.profile.name
+
+
+def word_rank(run: Run) -> tuple[str, ...]:
+    """Return a note that a run is of one chip of its system, if it is."""
+    if not isinstance(run.request, Rank):
+        return ()
+    return (word(note("place.one_rank", chip=run.profile.name)),)
+
+
 def word_notes(run: Run) -> tuple[str, ...]:
     """Return the notes of the graph's reader, and then those of each stage."""
-    return (*run.graph.notes, *word_all(run.diagnostics, "note"))
+    return (*run.graph.notes, *word_rank(run), *word_all(run.diagnostics, "note"))
 
 
 def word_warnings(run: Run) -> tuple[str, ...]:
@@ -108,6 +125,7 @@ def _list_job_makers(run: JobRun, models: Sequence[Result]) -> dict[str, Callabl
         "notes": lambda: (
             *word_all(run.describe_calls(), "note"),
             *job.notes,
+            *word_rank(run),
             *rollup.gather("notes"),
         ),
         "warnings": lambda: (*job.warnings, *rollup.gather("warnings")),

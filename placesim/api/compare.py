@@ -4,31 +4,38 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from placesim.api.build_result import build_result
+from placesim.api.build_result import build_result, word_rank
 from placesim.api.latency_limit import hold_to_limit
 from placesim.api.place.optimal import SearchingPipeline
 from placesim.api.scenario import Scenario
 from placesim.api.tile.planning import plan_tiling
-from placesim.config.request import settings_of
+from placesim.config.narrowing import load_name, narrow
+from placesim.config.request import Request, settings_of
+from placesim.config.setup import Setup
 from placesim.errors import PlacesimError, unknown_name
 from placesim.formatting import format_ms, list_names, pluralise
-from placesim.hardware import load_profile
 from placesim.hardware.loader import product_of
 from placesim.hardware.products import expand_groups
+from placesim.hardware.system import load_system, pick_own_figures
 from placesim.ir import Graph
+from placesim.ir.diagnostics import note
 from placesim.lowering.tunable import TunableTarget
 from placesim.on_demand import derive
 from placesim.passes.precision import mainly
 from placesim.passes.resizing import batch_of
 from placesim.pipeline import Run
-from placesim.report.messages import word
+from placesim.report.messages import word, word_all
 from placesim.results.checks import check_max_ms, name_failed_limit
 from placesim.results.comparison import Change, Comparison, Diff, Row
 from placesim.results.job_run import JobRun, list_runs
+from placesim.results.multi_device_run import SystemRun, find_chip_run
 from placesim.results.simulation import Result
 
 GROUPINGS = ("kind", "module", "device", "bound")
+# A system sums the same kernels as its one busy chip does, but in another order.
+_ROUNDING = 1e-9
 _SETS_FLOATS = ("activations", "rules.converted_float")
 
 
@@ -44,8 +51,8 @@ def compare(
 
     Args:
         subjects: Graphs, scenarios, or one of either.
-        hw: The chips to try each on, among which may be the groups 'iphones', 'ipads' and 'macs'.
-            Without any, each scenario keeps its own.
+        hw: The chips or systems to try each on, among which may be the groups 'iphones', 'ipads'
+            and 'macs'. Without any, each scenario keeps its own.
         by: What the diffs group ops by: 'kind', 'module', 'device' or 'bound'.
         plan: Whether to rank by the layouts and tilings that `tile` finds, or by the defaults.
         max_ms: A latency to hold each row to. The verdict then names the oldest device within it.
@@ -65,12 +72,12 @@ def compare(
     for scenario, name, unnamed in zip(scenarios, names, blank, strict=True):
         row = replace(unnamed, name=name)
         try:
-            row, results[name] = _simulate_row(row, scenario, plan, pipeline)
+            row, results[name] = _simulate_row(row, request := narrow(scenario), plan, pipeline)
         except PlacesimError as error:
             rows.append(replace(row, unranked="it cannot be simulated", error=str(error)))
             continue
         rows.append(row)
-        if change := _describe_conversion(results[name].run, scenario):
+        if change := _describe_conversion(results[name].run, request):
             changes[change].append(name)
     if not results:
         raise PlacesimError(rows[0].error)
@@ -85,7 +92,13 @@ def compare(
         verdict=_word_verdict(ranked),
         rows=ranked,
         diffs=tuple(_diff(results, timed[0], name, by) for name in timed[1:]),
-        notes=(*converted, *_list_routes(results), *_list_fit_notes(results), *_list_notes(ranked)),
+        notes=(
+            *converted,
+            *_list_routes(results),
+            *_list_system_notes(results),
+            *_list_fit_notes(results),
+            *_list_notes(ranked),
+        ),
         warnings=(
             *(f"{row.name}: {row.error}" for row in rows if row.error),
             *(f"{list_names(names)}: {warning}" for warning, names in warned.items()),
@@ -111,7 +124,7 @@ def _list_scenarios(
 
 
 def _start_row(scenario: Scenario) -> Row:
-    row = Row(name="", model=scenario.graph.name, hardware=load_profile(scenario.chip).name)
+    row = Row(name="", model=scenario.graph.name, hardware=load_name(scenario.chip))
     if (product := product_of(scenario.chip)) is None:
         return row
     alike = tuple(each.name for each in product.alike)
@@ -135,20 +148,21 @@ def _name_rows(scenarios: Sequence[Scenario], chips: Sequence[str]) -> list[str]
 
 
 def _simulate_row(
-    row: Row, scenario: Scenario, plan: bool, pipeline: SearchingPipeline
+    row: Row, request: Request, plan: bool, pipeline: SearchingPipeline
 ) -> tuple[Row, Result]:
-    target = pipeline.set_up(scenario).target
-    is_set = any(key in scenario.overrides for key in _SETS_FLOATS)
-    if usual := not is_set and target.options.usual(scenario.graph):
-        scenario = replace(scenario, overrides={**usual, **scenario.overrides})
-    options, default = pipeline.set_up(scenario).target.options, pipeline.run(scenario)
+    if usual := _list_usual(request, pipeline):
+        request = replace(request, overrides={**usual, **request.overrides})
+    default = pipeline.run(request)
+    setup = find_chip_run(default).setup if request.is_multi_device else pipeline.set_up(request)
+    assert setup
+    target, options = setup.target, setup.target.options
     before = after = build_result(default)
-    how, bar = None, _find_bar(default, before)
+    how, bar = None, _find_bar(find_chip_run(default), before)
     if plan and not bar and default.graph.has_shapes and isinstance(target, TunableTarget):
         changed, result = _plan_layouts(default)
         if _sort_key(result) < _sort_key(before):
             after, how = result, f"layouts and tilings of {pluralise(changed, 'op')}"
-    run = after.run
+    run = find_chip_run(after.run)
     return replace(
         row,
         unranked=bar or ("it does not fit" if after.fits is False else None),
@@ -166,8 +180,24 @@ def _simulate_row(
         planned_ms=after.latency_ms,
         interval_ms=after.interval_ms,
         plan=how,
-        peak_bytes=None if after.cut_off else run.peak_bytes,
+        peak_bytes=None if after.cut_off else after.run.peak_bytes,
     ), after
+
+
+def _list_usual(request: Request, pipeline: SearchingPipeline) -> Mapping[str, Any]:
+    """Return the settings of the usual precision, for each chip whose floats the user left open."""
+
+    def list_for(setup: Setup) -> Mapping[str, Any]:
+        is_set = any(key in setup.overrides for key in _SETS_FLOATS)
+        return {} if is_set else setup.target.options.usual(request.graph)
+
+    if not request.is_multi_device:
+        return list_for(pipeline.set_up(request))
+    from placesim.api.place.systems import set_up_members
+
+    system = load_system(request.chip, pick_own_figures(request.overrides))
+    setups = set_up_members(request.chip, system, request.overrides).items()
+    return {f"{name}.{k}": v for name, setup in setups for k, v in list_for(setup).items()}
 
 
 def _plan_layouts(run: Run) -> tuple[int, Result]:
@@ -201,12 +231,15 @@ def _find_bar(run: Run, result: Result) -> str | None:
     return "it gives shares, and no time" if result.latency_ms is None else None
 
 
-def _describe_conversion(run: Run, scenario: Scenario) -> str | None:
+def _describe_conversion(run: Run, request: Request) -> str | None:
     """Say what became of the model's own types, where the user did not ask for that."""
+    asked = set(request.overrides)
+    if isinstance(run, SystemRun):
+        asked = {key.removeprefix(f"{run.main_member}.") for key in asked}
+        run = find_chip_run(run)
     if not run.graph.ops:
         return None
     (own, own_weights), (now, weights) = mainly(run.sized), mainly(run.graph)
-    asked = scenario.overrides.keys()
     if own != now and not asked & {*_SETS_FLOATS, "rules.activation_dtype"}:
         return f"the model's {own} is converted to {now}, as is usual there"
     if own_weights not in (own, weights) and "weights" not in asked:
@@ -234,10 +267,11 @@ def _unrank_shared_traces(
 
 def _rank(rows: Sequence[Row]) -> tuple[Row, ...]:
     able = sorted((row for row in rows if not row.unranked), key=lambda row: row.planned_ms or 0.0)
+    times_ms = [row.planned_ms or 0.0 for row in able]
     ranked = {
         row.name: replace(
             row,
-            rank=1 + sum((other.planned_ms or 0) < (row.planned_ms or 0) for other in able),
+            rank=1 + sum(ms < (row.planned_ms or 0) * (1 - _ROUNDING) for ms in times_ms),
             ties=tuple(other.name for other in able if other is not row and _overlap(row, other)),
         )
         for row in able
@@ -277,11 +311,22 @@ def _list_routes(results: Mapping[str, Result]) -> Iterator[str]:
     return (f"{list_names(names)}: {text}" for text, names in routed.items())
 
 
+def _list_system_notes(results: Mapping[str, Result]) -> Iterator[str]:
+    """Yield how each row on a system uses its chips, and what such a row leaves out."""
+    noted = defaultdict(list)
+    for name, result in results.items():
+        placed = [note("place.spread", loads=result.loads), note("place.system")]
+        for text in word_all(placed, "note") if result.loads else word_rank(result.run):
+            noted[text].append(name)
+    return (f"{list_names(names, len(names))}: {text}" for text, names in noted.items())
+
+
 def _list_fit_notes(results: Mapping[str, Result]) -> Iterator[str]:
     """Yield what the profiles say of their fits, such as that a chip has no timings of its own."""
     noted = defaultdict(list)
     for name, result in results.items():
-        for each in (each for each in result.run.diagnostics if each.code == "fit"):
+        diagnostics = find_chip_run(result.run).diagnostics
+        for each in (each for each in diagnostics if each.code == "fit"):
             noted[word(each)].append(name)
     return (f"{list_names(names, len(names))}: {text}" for text, names in noted.items())
 

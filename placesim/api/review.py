@@ -10,6 +10,7 @@ from placesim.api.build_result import build_result
 from placesim.api.place.optimal import SearchingPipeline
 from placesim.api.scenario import Scenario
 from placesim.api.tile.planning import plan_tiling
+from placesim.config.narrowing import narrow
 from placesim.errors import PlacesimError
 from placesim.file_kinds import FileKind
 from placesim.report import markdown, page, perfetto, summary
@@ -97,7 +98,7 @@ def review(
     """Simulate a scenario, plan its layouts, look for advice, and hold it to any limits.
 
     Args:
-        scenario: The model, the chip and the settings.
+        scenario: The model, the chip or the system, and the settings.
         max_ms: The most that the latency may be.
         require_fit: Whether the model must fit.
         require_device: A device that every op must run on.
@@ -105,9 +106,12 @@ def review(
     Raises:
         PlacesimError: For any bad input.
     """
-    run = SearchingPipeline().run(scenario, may_fold=False)
+    graph, request = scenario.graph, narrow(scenario)
+    if graph.costs:
+        raise PlacesimError(f"{graph.name}: it has no shapes. {graph.shapes_from}")
+    run = SearchingPipeline().run(request, may_fold=False)
     result = build_result(run)
     checks = tuple(checks_of(result, max_ms, require_fit, require_device))
-    has_plan = run.graph.has_shapes and run.graph.ops and not scenario.graph.job
-    plan = plan_tiling(scenario, run.pipeline) if has_plan else None
+    has_plan = run.graph.has_shapes and run.graph.ops and not graph.job
+    plan = plan_tiling(request, run.pipeline) if has_plan else None
     return Review(add_advice(result, plan=plan), plan[0] if plan else None, checks)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from placesim.config.narrowing import edit, widen
 from placesim.config.request import format_flags
 from placesim.errors import PlacesimError
 from placesim.lowering.routes import OtherRoute, Route, Routed
@@ -33,7 +34,7 @@ def time_other_routes(run: Run, route: Route) -> Route:
 def _simulate_other_routes(run: Run) -> Iterator[OtherRoute]:
     for name, lever in list_other_routes(run).items():
         with suppress(PlacesimError):
-            other = run.pipeline.run(run.request.set(lever.settings))
+            other = run.pipeline.run(edit(run.request, lever.settings))
             if other.latency_ms and not other.uncounted and other.fits is not False:
-                flags = format_flags(other.request, run.request)
+                flags = format_flags(widen(other.request), widen(run.request))
                 yield OtherRoute(name=name, flags=flags, latency_ms=other.latency_ms)

@@ -6,10 +6,10 @@ from typing import Any
 
 from placesim.api.build_result import build_result
 from placesim.api.place.optimal import SearchingPipeline
-from placesim.config.request import Request, narrow_to_one_chip
+from placesim.config.narrowing import narrow
+from placesim.config.request import Request
 from placesim.gc_paused import gc_paused
 from placesim.ir import Graph
-from placesim.ir.jobs import refuse_job
 from placesim.lowering.placement import OPTIMAL
 from placesim.results.simulation import Result
 
@@ -62,19 +62,13 @@ def simulate(
 
 def simulate_request(request: Request, advise: bool | None = False) -> Result:
     """Return the result of a request on a chip, on a system or of a task graph."""
-    request = narrow_to_one_chip(request)
-    if request.is_multi_device:
-        refuse_job(request.graph, "a system of chips")
+    request = narrow(request)
     # The searches and the advice are imported on demand, to keep start-up short.
     if request.policy == OPTIMAL and not request.graph.job:
         from placesim.api.place.search import simulate_optimal
 
         return simulate_optimal(request)
     with gc_paused():
-        if request.is_multi_device:
-            from placesim.api.place.multi_device import simulate_multi_device
-
-            return simulate_multi_device(request)
         result = build_result(SearchingPipeline().run(request))
     if advise is False:
         return result

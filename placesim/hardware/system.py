@@ -81,6 +81,11 @@ class System(Record):
                     if wire.both_ways:
                         yield target, source, wire
 
+    def list_keys(self) -> list[str]:
+        """Return the dotted keys that a user can set, without those of the members' chips."""
+        optional = product(self.members, ("memory_bytes", "count"))
+        return [*self.figures, *(f"members.{name}.{key}" for name, key in optional)]
+
     def _named(self, name: str) -> list[str]:
         return [device for device, member in self.devices.items() if name in (device, member)]
 
@@ -109,9 +114,14 @@ def load_system(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> S
     if not overrides:
         return system
     with located("--set"):
-        known = [*system.figures, *(f"members.{name}.memory_bytes" for name in system.members)]
-        known += [f"members.{name}.count" for name in system.members]
-        return _validate(figures | loader.as_figures(overrides, known))
+        return _validate(figures | loader.as_figures(overrides, system.list_keys()))
+
+
+def pick_own_figures(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the system's own figures. A key such as 'card.rules.clock_ghz' is a member's."""
+    return {
+        key: value for key, value in overrides.items() if key.startswith(("members.", "links."))
+    }
 
 
 def _validate(figures: Mapping[str, Figure]) -> System:

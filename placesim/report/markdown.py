@@ -33,6 +33,8 @@ def _blocks(result: Result, checks: Sequence[Check]) -> Iterator[str]:
     )
     if result.by_model:
         yield _table(jobs.list_titles(result), (map(_plain, row) for row in jobs.list_rows(result)))
+    if result.loads:
+        yield _table(summary.LOAD_TITLES, (map(_plain, row) for row in summary.list_loads(result)))
     if result.uncounted:
         gaps = (f"{gap.message} {gap.fix}" for gap in result.uncounted)
         yield "\n".join(f"- **Not counted:** {_plain(gap)}" for gap in gaps)

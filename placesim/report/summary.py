@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from placesim.formatting import format_bytes, format_ms, format_pct, pluralise
+from placesim.formatting import format_bytes, format_ms, format_number, format_pct, pluralise
+from placesim.ir.diagnostics import note
 from placesim.passes.resizing import batch_of
 from placesim.report import routes
+from placesim.report.messages import word
 from placesim.report.simulation import basis_in_words, latency
 from placesim.results.checks import Check, fit_in_words, name_failed_limit
 from placesim.results.job_run import list_runs
+from placesim.results.multi_device_run import SystemRun, find_chip_run
 from placesim.results.simulation import Result
 
+LOAD_TITLES = ("Device", "Ops", "Load", "Hand-overs", "Memory")
 _MOST_SLOWDOWN_PCT = 25
 
 
@@ -33,6 +37,7 @@ def tone(result: Result, checks: Sequence[Check]) -> str:
     ops_off_target = sum(len(island.ops) for island in result.islands)
     op_count = sum(each.graph.op_count for each in list_runs(result.run))
     is_mostly_off = off_target_pct > 50 or 2 * ops_off_target > op_count
+    is_mostly_off |= isinstance(result.run, SystemRun) and result.run.host_pct > 50
     return "good" if result.complete and result.fits and not is_mostly_off else "doubt"
 
 
@@ -53,18 +58,25 @@ def decision(result: Result) -> str | None:
 
 def facts(result: Result) -> Iterator[tuple[str, str, str]]:
     """Yield the name, the value and a remark of each headline."""
-    run = result.run
+    run = find_chip_run(result.run)
     assert run.setup
     options = run.setup.target.options
     yield "Latency", *latency(result)
+    if result.period_ms:
+        rate = format_number(1e3 / result.period_ms)
+        yield "Period", format_ms(result.period_ms), f"{rate} inputs a second, as a pipeline"
     yield "Basis", result.basis, basis_in_words(result)
     if result.route:
         yield "Route", result.route.name, " ".join(routes.explain(result.route))
-    for use in (each for each in result.memory if each.level == run.main_level and each.peak_bytes):
+    uses, whose = [each for each in result.memory if each.level == run.main_level], ""
+    if isinstance(result.run, SystemRun):
+        uses = [fullest := result.run.fullest]
+        whose = f" on {fullest.device}, the fullest chip"
+    for use in (each for each in uses if each.peak_bytes):
         yield (
             "Memory",
             format_bytes(use.peak_bytes or 0),
-            f"of {format_bytes(use.capacity_bytes)} of {use.level}"
+            f"of {format_bytes(use.capacity_bytes)} of {use.level}{whose}"
             + (f", {use.meaning}" if use.meaning else ""),
         )
     if result.fits is False:
@@ -77,7 +89,19 @@ def facts(result: Result) -> Iterator[tuple[str, str, str]]:
     yield "Precision", options.describe_precision(run.program) or "unknown", setting
 
 
+def list_loads(result: Result) -> Iterator[tuple[str, ...]]:
+    """Yield a row under `LOAD_TITLES` for each device that has an op."""
+    uses = {use.device: use for use in result.memory}
+    for load in (each for each in result.loads if each.op_count):
+        use = uses[load.device]
+        held = f"{format_bytes(use.peak_bytes or 0)} of {format_bytes(use.capacity_bytes)}"
+        times = map(format_ms, (load.load_ms, load.copies_ms))
+        yield load.device, f"{load.op_count:,}", *times, held
+
+
 def _where(result: Result) -> str:
+    if result.loads:
+        return word(note("place.spread", loads=result.loads))
     away = sum(len(island.ops) for island in result.islands)
     if not away:
         subject = "Every op" if result.complete else "Every op that is counted"

@@ -46,6 +46,8 @@ class TiledOp:
     saved_ms: float = 0.0
     rewritten: bool = False
     """Whether the default runs other ops in its place. `default` is then all of those together."""
+    device: str | None = None
+    """The chip that has it, where a model is placed over a system."""
 
 
 @dataclass(frozen=True, slots=True)

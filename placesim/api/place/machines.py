@@ -6,7 +6,6 @@ from functools import cache, partial
 from math import inf
 from typing import NamedTuple, Self
 
-from placesim.api.build_result import build_result
 from placesim.api.place.constraints import Forbidden, match_devices, match_forbidden
 from placesim.config.request import Request
 from placesim.config.saved_settings import describe_replay
@@ -17,6 +16,7 @@ from placesim.errors import PlacesimError
 from placesim.formatting import list_names
 from placesim.hardware import Profile
 from placesim.hardware.schema import Device, Memory, Runtime
+from placesim.hardware.system import System
 from placesim.ir import Choice, Graph
 from placesim.ir.diagnostics import Diagnostic, warning
 from placesim.lowering.counters import KernelCounters
@@ -25,10 +25,10 @@ from placesim.lowering.program import Kernel, KernelProgram
 from placesim.lowering.sequences import Launch
 from placesim.lowering.target import Reason
 from placesim.memory.plans import Failure, MemoryPlan
-from placesim.on_demand import evolve
 from placesim.passes.pins import match_ops
-from placesim.pipeline import Compiled, Run
-from placesim.results.simulation import PEERS, Load, Result
+from placesim.pipeline import Compiled, Pipeline, Run
+from placesim.results.multi_device_run import MultiDeviceRun, SystemRun
+from placesim.results.simulation import PEERS, Load
 from placesim.schedule import Buffer
 from placesim.schedule.workload import Assignment, Workload
 
@@ -58,6 +58,7 @@ class Machine:
     """A task graph on its own devices, or a model on a system."""
 
     request: Request
+    pipeline: Pipeline
     graph: Graph
     name: str
     family: str
@@ -68,6 +69,11 @@ class Machine:
     diagnostics: tuple[Diagnostic, ...] = ()
     reasons: Mapping[int, str] = field(default_factory=dict)
     """By task, why it has no choice of device."""
+    system: System | None = None
+    members: Mapping[str, Run] = field(default_factory=dict)
+    """By member of the system, the run of the whole model on one such chip."""
+    chip_pins: frozenset[str] = frozenset()
+    """The patterns of the pins that those runs have taken, as they give a layout or a rewrite."""
 
     def with_limits(self, pins: Mapping[str, str], forbidden: Forbidden) -> Self:
         """Return the machine under `--pin` and `--forbid`. A later pin wins."""
@@ -75,7 +81,7 @@ class Machine:
         position = {name: at for at, name in enumerate(work.tasks)}
         allowed: dict[int, set[str]] = {}
         reasons, diagnostics = dict(self.reasons), list(self.diagnostics)
-        for pattern, text in pins.items():
+        for pattern, text in (each for each in pins.items() if each[0] not in self.chip_pins):
             flag = f"--pin {pattern}={text}"
             devices = match_devices(text, work.devices, flag)
             tasks = [position[name] for name in match_ops(graph, pattern)]
@@ -101,10 +107,10 @@ class Machine:
             costs_ms[task] = [ms if device in devices else inf for device, ms in costs]
         return replace(self, work=replace(work, costs_ms=costs_ms))
 
-    def simulate(
+    def run(
         self, policy: str, reason: str, assignment: Assignment, order: Sequence[int]
-    ) -> Result:
-        """Return the result of a placement. `reason` is given for each task that had a choice."""
+    ) -> MultiDeviceRun:
+        """Return the run of a placement. `reason` is given for each task that had a choice."""
         work, loads_ms = self.work, self.work.loads_ms(assignment)
         own_ms: list[list[float]] = [[] for _ in work.devices]
         for costs, device in zip(work.costs_ms, assignment, strict=True):
@@ -113,9 +119,8 @@ class Machine:
             Load(device=name, op_count=len(own), load_ms=ms, copies_ms=max(ms - sum(own), 0.0))
             for name, own, ms in zip(work.devices, own_ms, loads_ms, strict=True)
         )
-        run = self._make_run(self._make_placement(policy, reason, assignment), assignment, order)
-        result = build_result(run, period_ms=max(loads_ms), loads=loads, fallback_pct=None)
-        return evolve(result, by_bound=()) if self.graph.costs else result
+        placement = self._make_placement(policy, reason, assignment)
+        return self._make_run(placement, assignment, order, loads)
 
     def _make_placement(self, policy: str, reason: str, assignment: Assignment) -> Placement:
         work = self.work
@@ -132,7 +137,13 @@ class Machine:
             for at, (name, choice) in enumerate(choices.items())
         }
 
-    def _make_run(self, placement: Placement, assignment: Assignment, order: Sequence[int]) -> Run:
+    def _make_run(
+        self,
+        placement: Placement,
+        assignment: Assignment,
+        order: Sequence[int],
+        loads: tuple[Load, ...],
+    ) -> MultiDeviceRun:
         work, graph, hw = self.work, self.graph, self.request.hw
         buffers = self._list_buffers(assignment)
         problem = replace(work.problem(assignment, order), buffers=buffers)
@@ -150,7 +161,12 @@ class Machine:
             if (choice := placement.choices.get(failure.op)) and choice.device == name
         )
         timing = Timing(KernelProgram(graph, kernels, buffers), problem, costs)
-        return Run(
+        make = (
+            partial(SystemRun, system=self.system, members=self.members)
+            if self.system
+            else MultiDeviceRun
+        )
+        return make(
             request=self.request,
             profile=self._make_profile(),
             sized=graph,
@@ -159,6 +175,8 @@ class Machine:
             modelled=timing,
             estimate=Estimate(timing, timing.basis),
             replay=tuple(describe_replay(self.request.graph, hw, self.family)) if hw else (),
+            loads=loads,
+            pipeline=self.pipeline,
         )
 
     def _list_buffers(self, assignment: Assignment) -> dict[str, Buffer]:

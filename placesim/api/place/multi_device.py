@@ -1,23 +1,28 @@
-"""`simulate` and `place` on devices of equal rank: a task graph's own, or a system's."""
+"""Policies and searches on devices of equal rank: a task graph's own, or a system's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from placesim.api.build_result import build_result
 from placesim.api.place import workloads
 from placesim.api.place.constraints import Forbidden
+from placesim.api.place.layouts import Layouts, list_choices
 from placesim.api.place.machines import Machine, Unit
-from placesim.api.saving import settings_to_save
+from placesim.api.saving import settings_to_save, with_choices
 from placesim.config.request import Request
 from placesim.errors import PlacesimError, located, unknown_name
-from placesim.ir import Choice, Choices
+from placesim.ir import Graph
 from placesim.ir.diagnostics import warning
+from placesim.ir.jobs import refuse_job
 from placesim.loading.sizing import at_sizes
 from placesim.lowering.placement import OPTIMAL
 from placesim.names import match_name
+from placesim.on_demand import evolve
 from placesim.passes.pins import split_pins
+from placesim.pipeline import Pipeline, Run
+from placesim.results.multi_device_run import SystemRun
 from placesim.results.placement import SearchOutcome
-from placesim.results.simulation import Result
 from placesim.schedule.workload import Assignment
 from placesim.search import policies
 from placesim.search.budget import DEFAULT_S, Budget
@@ -39,16 +44,21 @@ class _Replay(NamedTuple):
     """Whether the plan decides the device of any task."""
 
 
-def simulate_multi_device(request: Request) -> Result:
-    """Return the result of a request's policy, or else of its plan's saved choices."""
-    machine = _build_machine(request).with_limits(request.placement_pins, {})
+def run_multi_device(request: Request, pipeline: Pipeline, layouts: Layouts | None = None) -> Run:
+    """Return the run of a request's policy, or else of its plan's saved choices.
+
+    On a system, `layouts` replace those of the plan.
+    """
+    machine = _build_machine(request, pipeline, layouts).with_limits(request.placement_pins, {})
+    if request.policy == OPTIMAL:
+        return _search(machine, "latency", Budget(DEFAULT_S), 0, False).result.run
     with located(machine.graph.name):
         replay = _Replay(machine) if request.policy else _apply_saved_choices(machine)
         machine = replay.machine
         policies.check_support(machine.work)
         policy = _resolve_policy(machine, request.policy or "vendor")
         schedule = _apply_policy(machine, policy, Budget(DEFAULT_S))
-        return machine.simulate(
+        return machine.run(
             "saved" if replay.is_applied else policy,
             _REASONS.get(policy, f"by --policy {policy}"),
             schedule.devices,
@@ -58,6 +68,7 @@ def simulate_multi_device(request: Request) -> Result:
 
 def search(
     request: Request,
+    pipeline: Pipeline,
     forbidden: Forbidden,
     objective: str,
     budget: Budget,
@@ -65,9 +76,24 @@ def search(
     contiguous: bool,
 ) -> SearchOutcome:
     """Return the best placement that the budget finds."""
+    machine = _build_machine(request, pipeline).with_limits(request.placement_pins, forbidden)
+    return _search(machine, objective, budget, seed, contiguous)
+
+
+def make_plan(run: Run) -> Graph:
+    """Return the graph with the choices and the settings that replay a run."""
+    family, is_system = run.profile.family, isinstance(run, SystemRun)
+    choices = list_choices(run) if isinstance(run, SystemRun) else run.placement.choices
+    order = tuple(kernel.name for kernel in run.program.kernels)
+    plan = with_choices(run.sized, family, choices, order)
+    return evolve(plan, settings=settings_to_save(run.request, family) if is_system else None)
+
+
+def _search(
+    machine: Machine, objective: str, budget: Budget, seed: int, contiguous: bool
+) -> SearchOutcome:
     from placesim.search import makespan, period
 
-    machine = _build_machine(request).with_limits(request.placement_pins, forbidden)
     work, policy, contiguous_ms = machine.work, machine.default_policy, None
     with located(machine.graph.name):
         packed = policies.pack(work, budget)
@@ -86,25 +112,28 @@ def search(
                 )
             order = ListScheduler(work).schedule_fixed(chosen.assignment).by_start()
             solution, contiguous_ms = chosen._replace(order=order), staged and staged.value_ms
-    devices = zip(work.tasks, solution.assignment, strict=True)
-    choices = Choices(
-        family=machine.family,
-        ops={op: Choice(device=work.devices[device]) for op, device in devices},
-        order=tuple(work.tasks[task] for task in solution.order),
-    )
-    settings = None if machine.graph.costs else settings_to_save(request, machine.family)
+    found = OPTIMAL, _REASONS[OPTIMAL], solution.assignment, solution.order
+    plan = make_plan(run := machine.run(*found))
+    if any(each.sized.choices for each in machine.members.values()):
+        # An op that moves to another member loses its layout, so its neighbours' costs may change.
+        moved = replace(machine.request, graph=plan, dims={})
+        costed = _build_machine(moved, machine.pipeline)
+        run = replace(machine, work=costed.work, units=costed.units).run(*found)
+    usual = machine.run(policy, _REASONS[policy], baseline.devices, baseline.by_start())
     return SearchOutcome(
-        result=machine.simulate(OPTIMAL, _REASONS[OPTIMAL], solution.assignment, solution.order),
-        baseline=machine.simulate(policy, _REASONS[policy], baseline.devices, baseline.by_start()),
-        plan=replace(machine.graph, choices=choices, settings=settings),
+        result=build_result(run),
+        baseline=build_result(usual),
+        plan=plan,
         bound_ms=solution.bound_ms,
         method=solution.method,
         contiguous_ms=contiguous_ms,
     )
 
 
-def _build_machine(request: Request) -> Machine:
+def check_flags(request: Request) -> None:
+    """Refuse the settings that only one chip takes."""
     graph = request.graph
+    refuse_job(graph, "a system of chips")
     unused = {
         "--total-ms": request.total_ms,
         "--compute-units": request.compute_units,
@@ -115,12 +144,18 @@ def _build_machine(request: Request) -> Machine:
     for flag in (flag for flag, value in unused.items() if value is not None):
         what = "a task graph" if graph.costs else "a system"
         raise PlacesimError(f"{graph.name}: {flag} is for one chip, and has no meaning for {what}")
+
+
+def _build_machine(request: Request, pipeline: Pipeline, layouts: Layouts | None = None) -> Machine:
+    check_flags(request)
+    graph = request.graph
     if graph.costs is None:
         from placesim.api.place import systems
 
-        return systems.build_machine(request)
+        return systems.build_machine(request, pipeline, layouts)
     return Machine(
         request=request,
+        pipeline=pipeline,
         graph=at_sizes(graph, request.dims),
         name="its own devices",
         family="tasks",

@@ -1,12 +1,16 @@
-"""The pipeline that every command uses, which also runs a job and searches for 'optimal'."""
+"""The pipeline that every command uses, which also runs jobs, systems and searches."""
 
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 
+from placesim.config.narrowing import narrow
 from placesim.config.request import Request, settings_of
 from placesim.config.setup import Setup
+from placesim.cost.anchoring import Estimate
+from placesim.cost.timing import Timing
 from placesim.errors import located
+from placesim.gc_paused import gc_paused
 from placesim.ir import Graph
 from placesim.lowering.placement import OPTIMAL
 from placesim.pipeline import Pipeline, Run
@@ -15,13 +19,19 @@ from placesim.pipeline import Pipeline, Run
 class SearchingPipeline(Pipeline):
     """A pipeline that searches for the placement of a request whose policy is 'optimal'.
 
-    It runs each model of a job once, however often the job calls it.
+    It runs each model of a job once, however often the job calls it. On a system it places the
+    ops over the chips, so a request that may be one rank's must go through `narrow` first.
     """
 
     _searched: Run | None = None
 
     def run(self, request: Request, *, may_fold: bool = True) -> Run:
-        """Take a request for one chip through every stage. A search's run is never folded."""
+        """Take a request through every stage. A search's run, or a system's, is never folded."""
+        if request.is_multi_device:
+            from placesim.api.place.multi_device import run_multi_device
+
+            with gc_paused():
+                return run_multi_device(request, self)
         if request.graph.job:
             return self._run_job(request, may_fold)
         if request.policy != OPTIMAL:
@@ -39,6 +49,13 @@ class SearchingPipeline(Pipeline):
 
             request = replace(request, overrides=list_shared_overrides(request))
         return super().set_up(request)
+
+    def _anchor_to_base(self, base: Request, setup: Setup, modelled: Timing) -> Estimate:
+        if (base := narrow(base)).is_multi_device:
+            from placesim.api.place.multi_device import check_flags
+
+            check_flags(base)
+        return super()._anchor_to_base(base, setup, modelled)
 
     @cached_property
     def _by_model(self) -> dict[str, "SearchingPipeline"]:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from placesim.api.place import multi_device, single_chip
 from placesim.api.place.constraints import Forbidden
 from placesim.api.place.optimal import SearchingPipeline
-from placesim.config.request import Request, narrow_to_one_chip
+from placesim.config.narrowing import narrow
+from placesim.config.request import Request
 from placesim.errors import PlacesimError, unknown_name
 from placesim.ir import Graph
 from placesim.ir.diagnostics import note, warning
@@ -73,7 +74,7 @@ def place(
         raise unknown_name("objective", objective, OBJECTIVES)
     if not (isinstance(time_limit, int | float) and 0 < time_limit < 1e7):
         raise PlacesimError(f"--time-limit must be a positive number of seconds, not {time_limit}")
-    request = narrow_to_one_chip(request)
+    request = narrow(request)
     if contiguous and not (objective == "throughput" and request.is_multi_device):
         raise PlacesimError("--contiguous is for the throughput of a task graph or a system")
     return _search(request, forbidden, objective, time_limit, seed, contiguous)
@@ -94,7 +95,7 @@ def _search(
     seed: int,
     contiguous: bool,
 ) -> BestPlacement:
-    budget = Budget(limit_s)
+    budget, pipeline = Budget(limit_s), SearchingPipeline()
 
     def interrupt(*_: object) -> None:
         if budget.stopped_by == "interrupt":
@@ -103,11 +104,11 @@ def _search(
 
     with handle_signal(signal.SIGINT, interrupt):
         if request.is_multi_device:
-            outcome = multi_device.search(request, forbidden, objective, budget, seed, contiguous)
-        else:
-            outcome = single_chip.search(
-                request, SearchingPipeline(), forbidden, objective, budget, seed
+            outcome = multi_device.search(
+                request, pipeline, forbidden, objective, budget, seed, contiguous
             )
+        else:
+            outcome = single_chip.search(request, pipeline, forbidden, objective, budget, seed)
         return _summarise(outcome, objective, seed, budget.stopped_by)
 
 

@@ -2,23 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from math import floor, inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from placesim.api.build_result import build_result
 from placesim.api.place import workloads
+from placesim.api.place.layouts import Layouts, read_layouts
 from placesim.api.place.machines import Machine, Unit
+from placesim.api.saving import with_choices
+from placesim.config.narrowing import load_name
 from placesim.config.request import Request
 from placesim.config.setup import Setup, set_up
 from placesim.cost.kernel_time import Cost
 from placesim.errors import PlacesimError, located
-from placesim.hardware.system import System, load_system
+from placesim.hardware.loader import hardware_name
+from placesim.hardware.system import System, load_system, pick_own_figures
 from placesim.ir import Graph
 from placesim.ir.diagnostics import Diagnostic, note, warning
-from placesim.loading.sizing import at_sizes
+from placesim.lowering.placement import OPTIMAL
+from placesim.names import match_name
 from placesim.on_demand import evolve
-from placesim.passes.pins import keep_choices
+from placesim.passes.pins import REWRITTEN, keep_choices
 from placesim.passes.precision import is_precision_key
 from placesim.pipeline import Pipeline, Run
 from placesim.report.messages import word_all
@@ -37,18 +43,21 @@ class _Member(NamedTuple):
 
 def check_system(hw: str | Path, overrides: Mapping[str, Any]) -> System:
     """Load a system, and raise unless its members and links are sound."""
-    system = load_system(hw, _own_figures(overrides))
-    _set_up_members(hw, system, overrides)
+    system = load_system(hw, pick_own_figures(overrides))
+    set_up_members(hw, system, overrides)
     with located(str(hw)):
         _find_routes(system)
     return system
 
 
-def build_machine(request: Request) -> Machine:
-    """Return the request's model on its system."""
-    hw, graph = request.chip, at_sizes(request.graph, request.dims)
-    system = load_system(hw, _own_figures(request.overrides))
-    setups = _set_up_members(hw, system, request.overrides)
+def build_machine(
+    request: Request, pipeline: Pipeline | None = None, layouts: Layouts | None = None
+) -> Machine:
+    """Return the request's model on its system. `layouts` replace those of a plan."""
+    pipeline = pipeline or Pipeline()
+    hw, graph = request.chip, pipeline._size(request)
+    system = load_system(hw, pick_own_figures(request.overrides))
+    setups = set_up_members(hw, system, request.overrides)
     with located(str(hw)):
         routes = _find_routes(system)
     if not graph.has_shapes or graph.cut_off:
@@ -58,11 +67,21 @@ def build_machine(request: Request) -> Machine:
             else f"shapes. {graph.shapes_from}"
         )
         raise PlacesimError(f"{graph.name}: a system needs {cause}")
-    bare = evolve(graph, choices=None, settings=None)
-    times = keep_choices(request.pins, ())
-    members = {
-        name: _run_member(bare, system, name, setup, times) for name, setup in setups.items()
-    }
+    bare = evolve(graph, choices=None, settings=None) if graph.choices or graph.settings else graph
+    ignored: tuple[Diagnostic, ...] = ()
+    if layouts is None:
+        layouts, ignored = _find_layouts(request, system, setups)
+    if timed := request.timed_base:
+        chip = load_name(timed.chip)
+        ignored += (warning("own_timing_of_other_chip", time_ms=timed.total_ms, chip=chip),)
+    members, chip_pins = {}, set[str]()
+    for name, setup in setups.items():
+        patterns = list_chip_pins(request.placement_pins, system, setup)
+        own = with_choices(bare, setup.profile.family, layouts[name]) if name in layouts else bare
+        pins = keep_choices(request.pins, patterns)
+        alone = Request(own, setup.hw, overrides=setup.overrides, pins=pins)
+        members[name] = _read_member(pipeline.run(alone, may_fold=False), system, name)
+        chip_pins.update(patterns)
     first = next(iter(members.values()))
     each = [members[name] for name in system.devices.values()]
     # The workload counts bytes as the first member stores them, and the others in proportion.
@@ -85,28 +104,57 @@ def build_machine(request: Request) -> Machine:
     )
     return Machine(
         request=request,
+        pipeline=pipeline,
         graph=graph,
         name=system.name,
         family=system.family,
         work=work,
         units=units,
         default_policy="fill",
-        diagnostics=tuple(_diagnose(members, setups, _own_figures(request.overrides))),
+        diagnostics=(*_diagnose(members, setups, pick_own_figures(request.overrides)), *ignored),
+        system=system,
+        members={name: member.run for name, member in members.items()},
+        chip_pins=frozenset(chip_pins),
     )
 
 
-def _own_figures(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the system's own figures. A key such as 'card.rules.clock_ghz' is a member's."""
-    return {
-        key: value for key, value in overrides.items() if key.startswith(("members.", "links."))
-    }
+def _find_layouts(
+    request: Request, system: System, setups: Mapping[str, Setup]
+) -> tuple[Layouts, tuple[Diagnostic, ...]]:
+    """Return a plan's layouts if they were chosen for these chips, and a warning if not."""
+    choices, saved = request.graph.choices, request.graph.settings
+    if not choices or choices.family != system.family or request.policy not in (None, OPTIMAL):
+        return {}, ()
+    if {each.device for each in choices.ops.values()} - system.devices.keys():
+        return {}, ()  # All of its choices are ignored, with a warning.
+    layouts = read_layouts(choices, system, setups)
+    keys = [f"members.{name}.profile" for name in layouts]
+    if not (layouts and saved) or (
+        saved.hardware == hardware_name(request.chip)
+        and all(saved.overrides.get(key) == request.overrides.get(key) for key in keys)
+    ):
+        return layouts, ()
+    return {}, (warning("place.layouts_ignored"),)
 
 
-def _set_up_members(
+def list_chip_pins(pins: Mapping[str, str], system: System, setup: Setup) -> list[str]:
+    """Return the patterns of the pins that are for a chip's own runtime, and name no device."""
+    patterns = []
+    for pattern, text in pins.items():
+        with suppress(PlacesimError):  # What no chip takes is refused as an unknown device.
+            is_device = match_name(text, names := [*system.devices, *system.members]) in names
+            knobs = setup.target.knobs
+            if text == REWRITTEN or (not is_device and knobs and knobs.parse(text).is_tuned):
+                patterns.append(pattern)
+    return patterns
+
+
+def set_up_members(
     hw: str | Path, system: System, overrides: Mapping[str, Any]
 ) -> dict[str, Setup]:
+    """Return each member's chip, with the settings that are for it."""
     shared = {key: value for key, value in overrides.items() if is_precision_key(key)}
-    for key in overrides.keys() - shared.keys() - _own_figures(overrides).keys():
+    for key in overrides.keys() - shared.keys() - pick_own_figures(overrides).keys():
         if key.partition(".")[0] not in system.members:
             raise PlacesimError(
                 f"--set {key}: on a system, name the member first, as in "
@@ -123,13 +171,12 @@ def _set_up_members(
     return setups
 
 
-def _run_member(
-    graph: Graph, system: System, name: str, setup: Setup, times: Mapping[str, str]
-) -> _Member:
-    target, profile, accelerator = setup.target, setup.profile, setup.profile.runtime.accelerator
-    request = Request(graph, system.members[name].profile, overrides=setup.overrides, pins=times)
-    run, memory = Pipeline().run(request, may_fold=False), profile.devices[accelerator].memory
-    names, timing = [op.name for op in graph.ops], run.estimate.timing
+def _read_member(run: Run, system: System, name: str) -> _Member:
+    """Return each op's time and weights, from a chip's run of the whole model."""
+    assert run.setup
+    target, profile, accelerator = run.setup.target, run.profile, run.profile.runtime.accelerator
+    memory = profile.devices[accelerator].memory
+    names, timing = [op.name for op in run.sized.ops], run.estimate.timing
     # A task is one of the user's ops, with all that the member's converter makes of it.
     there, held, times_ms = dict[str, bool](), dict[str, set[str]](), dict.fromkeys(names, 0.0)
     tasks = {op.name: op.owner for op in run.graph.ops if op.owner in times_ms}

@@ -13,12 +13,14 @@ from placesim.api.sweep import workers
 from placesim.api.sweep.journal import Journal
 from placesim.api.sweep.outcomes import Evaluator, Outcome
 from placesim.config.jobs import unscope
+from placesim.config.narrowing import narrow
 from placesim.config.request import OPTIONS, Request
-from placesim.errors import PlacesimError, unknown_name
+from placesim.errors import PlacesimError, located, unknown_name
 from placesim.formatting import pluralise
 from placesim.hardware import load_profile
-from placesim.hardware.loader import keys_of
+from placesim.hardware.loader import is_system, keys_of
 from placesim.hardware.products import expand_groups
+from placesim.hardware.system import load_system
 from placesim.ir.diagnostics import Diagnostic, warning
 from placesim.loading.sizing import list_dims
 from placesim.passes.precision import Precision, is_precision_key
@@ -67,6 +69,10 @@ def sweep(
     if not 1 <= jobs <= _MOST_JOBS:
         raise PlacesimError(f"--jobs must be 1 or more, up to {_MOST_JOBS:,}, not {jobs}")
     points = expand_grid(scenario, {key: _list_values(key, values) for key, values in vary.items()})
+    if scenario.total_ms is not None and (timed := narrow(scenario)).is_multi_device:
+        from placesim.api.place.multi_device import check_flags
+
+        check_flags(timed)
     journal = Journal(output, scenario, points) if output is not None else None
     done = journal.read() if journal else {}
     resumed, evaluator = len(done), Evaluator(scenario)
@@ -119,15 +125,33 @@ def expand_grid(base: Request, vary: Mapping[str, Sequence[Any]]) -> list[dict[s
         raise PlacesimError("there is nothing to vary. Give --vary KEY=V1,V2")
     if (count := prod(map(len, vary.values()))) > MAX_SCENARIOS:
         raise PlacesimError(f"the grid has {count:,} scenarios; the limit is {MAX_SCENARIOS:,}")
-    chips = [load_profile(str(each)) for each in vary.get("hw", [base.chip])]
     known = [*list_dims(base.graph), *Precision._fields, *OPTIONS, "compute-units"]
-    known += (key for profile in chips for key in keys_of(profile))
+    known += (key for hw in vary.get("hw", [base.chip]) for key in _list_figures(base, str(hw)))
     for key in (*vary, *base.overrides):
         own = unscope(base.graph, key)
+        if is_precision_key(own.partition(".")[2]):  # Such as 'card.weights:*mlp*', on a system.
+            own = own.partition(":")[0]
         if not (key in known or own in known or key.startswith("pin:") or is_precision_key(own)):
             flag = "--vary" if key in vary else "--set"
             raise PlacesimError(f"{flag}: {unknown_name('key', key, dict.fromkeys(known))}")
     return [dict(zip(vary, values, strict=True)) for values in product(*vary.values())]
+
+
+def _list_figures(base: Request, hw: str) -> Iterator[str]:
+    """Yield the keys of a chip's figures, or of a system's own and of its members' chips."""
+    if not is_system(hw):
+        yield from keys_of(load_profile(hw))
+        return
+    system = load_system(hw)
+    yield from system.list_keys()
+    for name, member in system.members.items():
+        with located(f"{hw}: members.{name}"):
+            profile = load_profile(base.overrides.get(f"members.{name}.profile", member.profile))
+        yield from (f"{name}.{key}" for key in (*keys_of(profile), *Precision._fields))
+    # One rank's graph has only one chip, whose keys need no member's name.
+    with suppress(PlacesimError):
+        if not (rank := narrow(base.set(hw=hw))).is_multi_device:
+            yield from keys_of(load_profile(rank.chip))
 
 
 def _split_into_batches(

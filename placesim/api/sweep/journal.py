@@ -18,6 +18,9 @@ from placesim.errors import PlacesimError, located
 from placesim.file_kinds import FileKind
 from placesim.formatting import printable
 from placesim.frontends import plan
+from placesim.hardware.loader import is_system
+from placesim.hardware.system import load_system
+from placesim.ir import Graph
 from placesim.pipeline import Pipeline
 from placesim.results.plain_data import as_dict
 from placesim.version import __version__
@@ -90,6 +93,7 @@ def _number_repeats(names: Iterable[str]) -> list[Column]:
 
 
 _LEAST_PAUSE_S = 0.5
+_MEMBER_CHIP = re.compile(r"members\..+\.profile$")
 # A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA_STARTS = tuple("=+-@")
 _DECIMALS = ("latency_ms", "low_ms", "high_ms", "fallback_pct")
@@ -128,7 +132,8 @@ class Journal:
         self._ids, self._labels = list[str](), list[str]()
         for point in points:
             scenario = base.set(point)
-            if (chip := repr((scenario.chip, scenario.kernels))) not in chips:
+            members = [each for each in scenario.overrides.items() if _MEMBER_CHIP.match(each[0])]
+            if (chip := repr((scenario.chip, scenario.kernels, members))) not in chips:
                 chips[chip] = _digest_chip(scenario)
             self._ids.append(_digest(model, chips[chip], settings_of(scenario)))
             self._labels.append(
@@ -235,10 +240,24 @@ def _checksum(figures: Mapping[str, Any]) -> str:
 
 
 def _digest_chip(request: Request) -> str:
+    """Return a digest of a chip's profile, or of a system's and those of all its members."""
     try:
-        setup = Pipeline().set_up(Request(request.graph, request.chip, kernels=request.kernels))
+        if not is_system(request.chip):
+            return _digest_profile(request.graph, request.chip, request.kernels)
+        chosen = {key: hw for key, hw in request.overrides.items() if _MEMBER_CHIP.match(key)}
+        system = load_system(request.chip, chosen)
+        first, *others = (each.profile for each in system.members.values())
+        return _digest(
+            system.model_dump_json(),
+            _digest_profile(request.graph, first, request.kernels),
+            *(_digest_profile(request.graph, each, None) for each in others),
+        )
     except PlacesimError:
         return ""
+
+
+def _digest_profile(graph: Graph, hw: str | Path, kernels: str | Path | None) -> str:
+    setup = Pipeline().set_up(Request(graph, hw, kernels=kernels))
     return _digest(setup.profile.model_dump_json(), setup.kernels)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from placesim.api.build_result import build_result
 from placesim.api.place.optimal import SearchingPipeline
+from placesim.config.narrowing import narrow
 from placesim.config.request import Request, settings_of
 from placesim.errors import PlacesimError
 from placesim.formatting import printable
+from placesim.hardware.system import pick_own_figures
 from placesim.pipeline import Run
 
 
@@ -37,7 +39,7 @@ class Evaluator:
     def evaluate(self, settings: Mapping[str, Any]) -> Outcome:
         """Return an edit's figures, or else its error."""
         try:
-            return _summarise(self._pipeline.run(self.base.set(settings)))
+            return _summarise(self._pipeline.run(narrow(self.base.set(settings))))
         except PlacesimError as error:
             return Outcome(error=str(error))
         except (ArithmeticError, MemoryError) as error:
@@ -46,7 +48,10 @@ class Evaluator:
     def lowering_key(self, settings: Mapping[str, Any]) -> str:
         """Return a key that is equal for edits that differ only in rates, and so share kernels."""
         try:
-            request = self.base.set(settings)
+            request = narrow(self.base.set(settings))
+            if request.is_multi_device:
+                own = pick_own_figures(request.overrides)
+                return repr([each for each in settings_of(request).items() if each[0] not in own])
             is_rate = self._pipeline.set_up(
                 Request(request.graph, request.hw)
             ).target.options.is_rate

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from placesim.formatting import format_pct, list_names, pluralise
 from placesim.ir.diagnostics import Message
+from placesim.results.simulation import Load
 
 
 def _as_simulated(is_optimal: bool, gap_pct: float) -> str:
@@ -21,6 +22,15 @@ def _unfitted(ops: Sequence[str], devices: Sequence[str]) -> str:
 def _pin_refused(ops: Sequence[str], pin: str) -> str:
     names = list_names(f"'{name}'" for name in ops)
     return f"Ignored {pin} for what cannot run there: {names}."
+
+
+def _spread(loads: Sequence[Load]) -> str:
+    busy = [each for each in loads if each.op_count]
+    if len(busy) == 1:
+        idle = ", and the other devices are idle" if loads[1:] else ""
+        return f"Every op runs on {busy[0].device}{idle}."
+    parts = list_names((f"{each.device} ({each.op_count:,})" for each in busy), 8)
+    return f"The ops run on {len(busy)} of the {len(loads)} devices: {parts}."
 
 
 def _system_changed(figures: Mapping[str, object]) -> str:
@@ -47,11 +57,20 @@ MESSAGES: dict[str, Message] = {
     "pin_refused": _pin_refused,
     "hw_ignored": "--hw {hw} is ignored, as a task graph has its own devices and costs.",
     "choices_ignored": "The plan's choices are ignored: they are for {whose}, which is not here.",
+    "layouts_ignored": (
+        "The plan's layouts and tilings are ignored, as they were chosen for another system. Run "
+        "`placesim tile` on this one."
+    ),
+    "one_rank": (
+        "The graph is one rank's share of the model, so its ops and its memory are those of one "
+        "{chip} of the system."
+    ),
     "system": (
         "Each op costs what it does when its chip runs the whole model. A device holds its ops' "
         "weights, and room for the model's peak of activations. Links have no contention, and the "
         "model's own inputs and outputs are not copied. No such system was measured."
     ),
+    "spread": _spread,
     "system_changed": _system_changed,
     "on_member": lambda member, text: f"On each {member}: {text[:1].lower()}{text[1:]}",
     "for_members": lambda members, text: f"For the {list_names(members)}: {text}",

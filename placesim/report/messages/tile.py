@@ -15,6 +15,10 @@ MESSAGES: dict[str, Message] = {
     ),
     "unrecorded": "What the file does not record of an op is taken as the runtime's default.",
     "op_table": "With no edges, each op is planned alone and keeps its tensors' layouts.",
+    "across_chips": (
+        "Each op is laid out as if its chip ran the whole model. Where a tensor goes to another "
+        "chip, the copy is counted, but not a change of its layout."
+    ),
     "not_tunable": (
         "The runtime of {chip} takes no layouts or tilings from its user, so this is what it is "
         "expected to do by itself."

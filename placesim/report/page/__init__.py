@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from placesim import formatting, plots
+from placesim.config.narrowing import widen
 from placesim.config.request import format_flags
 from placesim.formatting import printable
 from placesim.plots import style
@@ -16,6 +17,7 @@ from placesim.plots.tensors import sharded
 from placesim.report import advice, islands, jobs, summary
 from placesim.report.page import tables
 from placesim.results.checks import Check
+from placesim.results.multi_device_run import SystemRun
 from placesim.results.simulation import Result
 from placesim.results.tiling import Tiling
 from placesim.version import __version__
@@ -46,6 +48,7 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     run, script = result.run, part("tables.js")
+    cited = tables.cite(run)
     return environment.from_string(part("page.html")).render(
         result=result,
         checks=checks,
@@ -53,16 +56,18 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         tone=summary.tone(result, checks),
         decision=summary.decision(result),
         facts=list(summary.facts(result)),
-        settings=format_flags(run.request),
+        settings=format_flags(widen(run.request)),
         islands=islands.described(result),
         pictures=list(_draw_pictures(result, tiling)),
         ops=tables.ops(result, tiling),
         tensors=tables.tensors(tiling) if tiling else None,
-        figures=tables.figures(run.profile),
+        figures=tables.figures(cited),
+        cited=cited,
+        fits=list(_list_fits(result)),
         configs=tables.configs(tiling) if tiling else [],
         tiling=tiling,
-        profile=run.profile,
-        sources=tables.sources(run.profile),
+        sources=tables.sources(cited),
+        summary=summary,
         advice=advice,
         jobs=jobs,
         formatting=formatting,
@@ -71,6 +76,16 @@ def html(result: Result, tiling: Tiling | None, checks: Sequence[Check]) -> str:
         script=Markup(script),
         script_digest=b64encode(sha256(script.encode()).digest()).decode(),
     )
+
+
+def _list_fits(result: Result) -> Iterator[tuple[str, Any]]:
+    """Yield each device or member that has work, with its fit if it has one."""
+    if isinstance(run := result.run, SystemRun):
+        for name, chip in run.busy_members.items():
+            yield name, chip.profile.fitted(chip.profile.runtime.accelerator)
+        return
+    used = {part.name for part in result.by_device}
+    yield from ((name, run.profile.fitted(name)) for name in run.profile.devices if name in used)
 
 
 def _draw_pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
@@ -84,7 +99,7 @@ def _draw_pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
     if result.ops:
         height = 1 + 0.24 * min(ops + len(result.islands), MOST_ROWS)
         yield _embed("The graph by device", partial(plots.dag, result), _WIDE, height)
-    if run.graph.has_shapes and ops:
+    if run.setup and run.graph.has_shapes and ops:
         yield _embed("Roofline", partial(plots.roofline, result), _WIDE, 4.4)
     used = sorted(
         (use for use in result.memory if use.timeline),
@@ -94,7 +109,8 @@ def _draw_pictures(result: Result, tiling: Tiling | None) -> Iterator[_Picture]:
             use.level not in ("l1", "sram"),
         ),
     )
-    for use in used[:2]:
+    # A system's memories are not followed over time, and the table of devices has their peaks.
+    for use in used[:2] if run.setup else ():
         draw = partial(plots.memory, result, level=use.level)
         yield _embed(f"Memory over time: {use.level}", draw, _HALF, 2.9)
     if tiling and any(each.padding_pct for each in tiling.default_tensors):

@@ -1,8 +1,9 @@
 """The page's tables, column by column. Each distinct cell is worded once, which keeps it small."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from placesim.formatting import (
     clip,
@@ -13,13 +14,24 @@ from placesim.formatting import (
     format_value,
     printable,
 )
-from placesim.hardware import Profile
+from placesim.hardware import Figure, Profile
 from placesim.lowering.tunable import StoredTensor
+from placesim.pipeline import Run
+from placesim.results.multi_device_run import SystemRun
 from placesim.results.simulation import OpResult, Result, whereabouts
 from placesim.results.tiling import TiledOp, Tiling
 
 _MOST_CONFIGS = 5
 _LONGEST_CELL = 400
+_TIMINGS = "the fit's timings"
+
+
+class Cited(NamedTuple):
+    """The figures of a chip or a system by their keys, and the sources that they name."""
+
+    name: str
+    figures: Mapping[str, Figure]
+    sources: Mapping[str, str]
 
 
 class Column(TypedDict):
@@ -86,9 +98,37 @@ def tensors(tiling: Tiling) -> list[Column]:
     )
 
 
-def figures(profile: Profile) -> list[Column]:
-    """Return the profile's figures that have a source, the changed and the assumed ones first."""
-    cited = [(key, each) for key, each in profile.figures.items() if each.source]
+def cite(run: Run) -> Cited:
+    """Return what a run rests on: a chip's profile, or a system's and those of its busy members."""
+    if not isinstance(run, SystemRun):
+        return _cite_chip(run.profile)
+    found, texts = dict(run.system.figures), dict(run.system.sources)
+    for member, chip in run.busy_members.items():
+        _, own, own_texts = _cite_chip(chip.profile)
+        # Two profiles may give one key to different sources.
+        keys = {
+            key: key if texts.get(key, text) == text else f"{member}.{key}"
+            for key, text in own_texts.items()
+        }
+        texts |= {keys[key]: text for key, text in own_texts.items()}
+        for key, each in own.items():
+            found[f"{member}.{key}"] = replace(
+                each, source=keys.get(each.source or "", each.source)
+            )
+    return Cited(run.system.name, found, texts)
+
+
+def _cite_chip(profile: Profile) -> Cited:
+    data = profile.fit.data if profile.fit and profile.fit.enabled else []
+    timings = "; ".join(dict.fromkeys(each.repository or each.path for each in data))
+    return Cited(
+        profile.name, profile.figures, profile.sources | ({_TIMINGS: timings} if timings else {})
+    )
+
+
+def figures(hardware: Cited) -> list[Column]:
+    """Return the figures that have a source, the changed and the assumed ones first."""
+    cited = [(key, each) for key, each in hardware.figures.items() if each.source]
     cited.sort(key=lambda pair: (pair[1].source != "override", pair[1].source != "assumption"))
     return _drop_empty(
         _make_text_column("Figure", (key for key, _ in cited)),
@@ -98,13 +138,10 @@ def figures(profile: Profile) -> list[Column]:
     )
 
 
-def sources(profile: Profile) -> dict[str, str]:
-    """Return the sources that some figure cites, and then the measurements of the fit."""
-    cited = {figure.source for figure in profile.figures.values()}
-    found = {key: text for key, text in profile.sources.items() if key in cited}
-    data = profile.fit.data if profile.fit and profile.fit.enabled else []
-    timings = "; ".join(dict.fromkeys(each.repository or each.path for each in data))
-    return found | ({"the fit's timings": timings} if timings else {})
+def sources(hardware: Cited) -> dict[str, str]:
+    """Return the sources that some figure cites, and the measurements of each fit."""
+    cited = {figure.source for figure in hardware.figures.values()}
+    return {k: text for k, text in hardware.sources.items() if k in cited or k.endswith(_TIMINGS)}
 
 
 def configs(tiling: Tiling) -> list[tuple[TiledOp, int, float]]:
