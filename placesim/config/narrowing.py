@@ -74,7 +74,8 @@ def load_name(hw: str | Path) -> str:
 
 
 def _is_shared(key: str) -> bool:
-    return is_precision_key(key) or key.startswith(PIN) or key in OPTIONS
+    """Return whether a key names no figure of a chip. 'MODEL/KEY' is for one model of a job."""
+    return is_precision_key(key) or key.startswith(PIN) or key in OPTIONS or "/" in key
 
 
 def _list_fields(request: Request) -> dict[str, Any]:

@@ -38,9 +38,14 @@ def portable_settings(saved: Settings, hw: str | Path) -> Settings:
         for key in keys_of(target.profile)
         if key in options.runtime_settings or key.startswith(f"{target.fusions_key}.")
     }
+    # The plan of one rank of a system has its member's name before such a key.
+    named = {
+        own if (own := key.partition(".")[2]) in runtime_keys else key: value
+        for key, value in saved.overrides.items()
+    }
     overrides = {
         key: value
-        for key, value in saved.overrides.items()
+        for key, value in named.items()
         if (is_related and key in runtime_keys) or _has_precision(options, key, value)
     }
     if not is_related:

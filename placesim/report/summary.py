@@ -37,7 +37,7 @@ def tone(result: Result, checks: Sequence[Check]) -> str:
     ops_off_target = sum(len(island.ops) for island in result.islands)
     op_count = sum(each.graph.op_count for each in list_runs(result.run))
     is_mostly_off = off_target_pct > 50 or 2 * ops_off_target > op_count
-    is_mostly_off |= isinstance(result.run, SystemRun) and result.run.host_pct > 50
+    is_mostly_off |= isinstance(result.run, SystemRun) and result.run.fallback_pct > 50
     return "good" if result.complete and result.fits and not is_mostly_off else "doubt"
 
 

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class MultiDeviceRun(Run):
-    """A run on devices of equal rank, none of which is the target."""
+    """A run on devices of equal rank, which work at once."""
 
     loads: tuple[Load, ...]
 
     @property
-    def fallback_pct(self) -> None:
+    def fallback_pct(self) -> float | None:
         """None, as there is no target to fall back from."""
         return None
 
@@ -59,13 +59,14 @@ class SystemRun(MultiDeviceRun):
         return self.fullest.peak_bytes
 
     @property
-    def host_pct(self) -> float:
-        """The share of all work that is on a CPU, in a system that has accelerators too."""
+    def fallback_pct(self) -> float:
+        """The share of the ops' time that is on a CPU, in a system that has accelerators too."""
         if all(map(self.is_host, self.members)):
             return 0.0
-        member_of = self.system.devices
-        host_ms = sum(each.load_ms for each in self.loads if self.is_host(member_of[each.device]))
-        return 100 * host_ms / (sum(each.load_ms for each in self.loads) or 1.0)
+        member_of, tasks = self.system.devices, self.estimate.timing.problem.tasks
+        hosts = {device for device, member in member_of.items() if self.is_host(member)}
+        host_ms = sum(task.duration_ms for task in tasks if task.device in hosts)
+        return min(100 * host_ms / (sum(task.duration_ms for task in tasks) or 1.0), 100.0)
 
     def is_host(self, member: str) -> bool:
         """Return whether a member's chip has no accelerator."""

@@ -283,8 +283,8 @@ def test_a_bad_system(system, old, new, cause):
 
 
 def test_the_verbs_for_one_chip_refuse_a_system(cli):
-    status, _, error = cli("tile", "zoo:resnet18", "--hw", "tt-p150-x4")
-    assert (status, "for `simulate` and `place`" in error) == (2, True)
+    status, _, error = cli("validate", ROOT / "plans/squeezenet-timings.csv", "--hw", "tt-p150-x4")
+    assert (status, "this is a system of several chips" in error) == (2, True)
 
 
 def test_a_released_system_opens():

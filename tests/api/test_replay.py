@@ -50,14 +50,12 @@ def test_save_and_replay_agree_under_any_flags(hw):
     def check(graph, overrides, texts):
         types = {op.type for op in graph.ops}
         pins = {key: text for key, text in (each.split("=") for each in texts) if key in types}
-        if hw == "tt-p150-x4":
-            pins = {key: text for key, text in pins.items() if "rewritten" not in text}
         options = {"overrides": overrides, "pins": pins}
         assume(
             hw != "ascend" or overrides.get("activations") != "int8" or "weights" not in overrides
         )
         printed = [placesim.place(graph, hw, time_limit=0.05, **options)]
-        printed += [] if hw == "tt-p150-x4" else [placesim.tile(graph, hw, **options)]
+        printed += [placesim.tile(graph, hw, **options)]
         for each in printed:
             replayed = placesim.simulate(reopened(each.plan))
             assert (replayed.latency_ms, replayed.fits, replayed.complete) == figures(each)

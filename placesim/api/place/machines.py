@@ -83,7 +83,7 @@ class Machine:
         reasons, diagnostics = dict(self.reasons), list(self.diagnostics)
         for pattern, text in (each for each in pins.items() if each[0] not in self.chip_pins):
             flag = f"--pin {pattern}={text}"
-            devices = match_devices(text, work.devices, flag)
+            devices = self._match_devices(text, flag)
             tasks = [position[name] for name in match_ops(graph, pattern)]
             able = [n for n in tasks if any(work.devices[d] in devices for d in work.options[n])]
             if refused := [work.tasks[task] for task in sorted({*tasks} - {*able})]:
@@ -96,6 +96,13 @@ class Machine:
         for name, devices in match_forbidden(graph, work.devices, forbidden).items():
             allowed[position[name]] = allowed.get(position[name], {*work.devices}) - devices
         return replace(self.restrict(allowed), reasons=reasons, diagnostics=tuple(diagnostics))
+
+    def _match_devices(self, text: str, flag: str) -> set[str]:
+        try:
+            return match_devices(text, self.work.devices, flag)
+        except PlacesimError as error:
+            hint = " Nor is it a layout or a tiling that a chip of the system takes."
+            raise PlacesimError(f"{error}{hint if self.system else ''}") from None
 
     def restrict(self, allowed: Mapping[int, set[str]]) -> Self:
         """Return the machine on which some tasks cost infinity on all but their allowed devices."""

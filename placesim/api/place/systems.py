@@ -12,7 +12,6 @@ from placesim.api.place import workloads
 from placesim.api.place.layouts import Layouts, read_layouts
 from placesim.api.place.machines import Machine, Unit
 from placesim.api.saving import with_choices
-from placesim.config.narrowing import load_name
 from placesim.config.request import Request
 from placesim.config.setup import Setup, set_up
 from placesim.cost.kernel_time import Cost
@@ -72,8 +71,7 @@ def build_machine(
     if layouts is None:
         layouts, ignored = _find_layouts(request, system, setups)
     if timed := request.timed_base:
-        chip = load_name(timed.chip)
-        ignored += (warning("own_timing_of_other_chip", time_ms=timed.total_ms, chip=chip),)
+        ignored += (warning("place.timing_ignored", time_ms=timed.total_ms),)
     members, chip_pins = {}, set[str]()
     for name, setup in setups.items():
         patterns = list_chip_pins(request.placement_pins, system, setup)

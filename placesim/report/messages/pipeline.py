@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from placesim.formatting import (
@@ -37,7 +38,9 @@ def _word_replay_elsewhere(
     saved: Settings, kept: Settings, chip: str, choices: Choices | None, family: str
 ) -> str:
     used = list(_list_flags(kept))
-    dropped = [flag for flag in _list_flags(saved) if flag not in used]
+    # What a system's member had as 'card.KEY' is kept on one chip as 'KEY'.
+    others = {k: v for k, v in saved.overrides.items() if k.partition(".")[2] not in kept.overrides}
+    dropped = [flag for flag in _list_flags(replace(saved, overrides=others)) if flag not in used]
     if choices:
         ops = f"the choices for {pluralise(len(choices.ops), 'op')}"
         (used if choices.family == family else dropped).insert(0, ops)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from placesim.formatting import format_pct, list_names, pluralise
+from placesim.formatting import format_ms, format_pct, list_names, pluralise
 from placesim.ir.diagnostics import Message
 from placesim.results.simulation import Load
 
@@ -60,6 +60,9 @@ MESSAGES: dict[str, Message] = {
     "layouts_ignored": (
         "The plan's layouts and tilings are ignored, as they were chosen for another system. Run "
         "`placesim tile` on this one."
+    ),
+    "timing_ignored": lambda time_ms: (
+        f"Your timing of {format_ms(time_ms)} is not used, as it scales only a run on one chip."
     ),
     "one_rank": (
         "The graph is one rank's share of the model, so its ops and its memory are those of one "
