@@ -253,7 +253,8 @@ def _unrank_shared_traces(
     """Unrank the rows that take one trace for a measurement of several chips."""
     chips, traces = defaultdict(set), {}
     for row, scenario in zip(rows, scenarios, strict=True):
-        if row.name in results and (run := results[row.name].run).estimate.measured_ops:
+        run = find_chip_run(results[row.name].run) if row.name in results else None
+        if run and run.estimate.measured_ops:
             traces[row.name] = id(scenario.graph)
             chips[traces[row.name]].add(run.profile.chip or run.profile.name)
     cause = "the trace does not tell which of these chips it was measured on"

@@ -142,7 +142,7 @@ def _render_op(ops: Repeats, baseline: str, out: StoredTensor | None) -> Rendera
     op, is_changed = ops[0], ops[0].verdict in _STYLES
     title = text(_format_name(op.name, len(ops)), "bold")
     what = " ".join([clip(op.type, 30), *_describe_output(op, out)])
-    if devices := dict.fromkeys(each.device for each in ops if each.device):
+    if devices := [*dict.fromkeys(each.device for each in ops if each.device)]:
         what += f" on {list_names(devices, 2)}"
     title.append_text(
         text(f"  {what}{_format_saving(sum(each.saved_ms for each in ops))}", "not bold")

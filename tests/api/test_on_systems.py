@@ -11,6 +11,8 @@ from helpers import conv_chain, source
 from placesim import PlacesimError, Scenario
 from placesim.config import narrowing
 from placesim.frontends import plan
+from placesim.report import layout
+from placesim.report.tiling import page
 from tests.api.test_pipelines import CHAIN, CONV_MS, COPY_MS, NPU, SYSTEM
 from tt import Net
 
@@ -85,6 +87,7 @@ def test_a_split_model_is_tiled_and_replays():
     assert {op.name: op.chosen for op in split.ops} == {op.name: op.chosen for op in alone.ops}
     assert {op.name: op.device for op in split.ops}["out"] == "card1"
     assert alone.latency_ms < split.latency_ms < split.default_ms
+    assert " on card1" in layout.as_string(page(split, 5), 200)
     assert split.settings == {"card.rules.lowering": "tuned"}
     again = placesim.simulate(saved := reopen(split.plan))
     assert (again.hardware, again.latency_ms, again.warnings) == (
