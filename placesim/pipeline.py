@@ -79,7 +79,7 @@ class Pipeline:
         alike. `Run.unrolled` then has every op.
         """
         anchoring.check_total(request.total_ms)
-        setup, sized = self.set_up(request), self._size(request)
+        setup, sized = self.set_up(request), self.bind_sizes(request)
         with located(sized.name):
             if may_fold and _can_fold(request, setup):
                 with suppress(NotSteadyError):
@@ -95,7 +95,7 @@ class Pipeline:
 
     def port(self, request: Request) -> Graph:
         """Return the request's graph, with every op, as its chip's runtime would be given it."""
-        setup, sized = self.set_up(request), self._size(request)
+        setup, sized = self.set_up(request), self.bind_sizes(request)
         with located(sized.name):
             return self._port(sized, setup, request.placement_pins)
 
@@ -107,7 +107,7 @@ class Pipeline:
 
     def lower(self, request: Request) -> Lowering:
         """Take a request as far as its unrolled nodes, for a search that selects their kernels."""
-        setup, sized = self.set_up(request), self._size(request)
+        setup, sized = self.set_up(request), self.bind_sizes(request)
         with located(sized.name):
             graph, placement = self._place(sized, setup, request)
             return Lowering(setup.target, graph, placement.choices, placement.target)
@@ -134,7 +134,8 @@ class Pipeline:
         key = setup.lowering_key, _Equal(placement.choices, first_device)
         return placement, self._stage(_compile, graph, key=key, placement=placement, setup=setup)
 
-    def _size(self, request: Request) -> Graph:
+    def bind_sizes(self, request: Request) -> Graph:
+        """Return the request's graph at its sizes."""
         return self._stage(at_sizes, request.graph, key=repr(request.dims), dims=request.dims)
 
     def _port(self, graph: Graph, setup: Setup, pins: Mapping[str, str]) -> Graph:

@@ -64,8 +64,8 @@ PlanHardware = Annotated[
     typer.Option(
         "--hw",
         metavar="HW",
-        help="A profile's name (see `placesim hw`) or path, an Apple device's name, or a CANN "
-        ".ini. A plan that `tile` or `place` saved needs none.",
+        help="The name (see `placesim hw`) or path of a chip's or a system's profile, an Apple "
+        "device's name, or a CANN .ini. A plan that `tile` or `place` saved needs none.",
     ),
 ]
 GraphFile = Annotated[
@@ -112,8 +112,8 @@ Chips = Annotated[
     typer.Option(
         "--hw",
         metavar="HW",
-        help="A profile's name or path, an Apple device's name, or one of the groups iphones, "
-        "ipads and macs. Repeatable.",
+        help="The name or path of a chip's or a system's profile, an Apple device's name, or one "
+        "of the groups iphones, ipads and macs. Repeatable.",
     ),
 ]
 Policy = Annotated[

@@ -11,7 +11,7 @@ from placesim.frontends.llm import sharding
 from placesim.frontends.llm.steps import build_stage, describe_source
 from placesim.hardware import load_profile
 from placesim.hardware.loader import hardware_name, is_built_in, is_system, profile_names
-from placesim.hardware.system import load_system
+from placesim.hardware.system import load_system, narrow_overrides
 from placesim.ir import Graph
 from placesim.ir.decoder import Decoder, LlmSource, Split
 from placesim.lowering.llm_stack import LlmStack
@@ -38,8 +38,7 @@ class Chips(NamedTuple):
             return cls(
                 name if is_built_in(name := hardware_name(hw)) else hw, None, name, overrides
             )
-        name, member = next(iter(load_system(hw).members.items()))
-        own = {key.removeprefix(f"{name}."): value for key, value in overrides.items()}
+        member, own = narrow_overrides(hw, overrides)
         return cls(member.profile, member.count, hardware_name(hw), own)
 
     def choose_split(self, tp: int | None, pp: int | None, ep: int | None) -> Split:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from placesim.config.saved_settings import portable_settings
 from placesim.errors import PlacesimError, located
 from placesim.hardware.loader import is_built_in, is_system, keys_of, load_profile
-from placesim.hardware.system import load_system
+from placesim.hardware.system import narrow_overrides
 from placesim.ir import Graph
 from placesim.ir.kernel_catalog import Catalog
 from placesim.ir.settings import OwnTiming, Settings
@@ -191,8 +191,7 @@ def narrow_to_one_chip(request: Request) -> Request:
     collectives = [op for op in request.graph.ops if op.kind == "collective"]
     if not collectives:
         return request
-    name, member = next(iter(load_system(request.chip).members.items()))
-    overrides = {key.removeprefix(f"{name}."): value for key, value in request.overrides.items()}
+    member, overrides = narrow_overrides(request.chip, request.overrides)
     sizes = [read_group_size(op, request.graph) for op in collectives]
     if list_unsized(request.graph) and _GROUP_SIZE in keys_of(load_profile(member.profile)):
         given = overrides.setdefault(_GROUP_SIZE, member.count)

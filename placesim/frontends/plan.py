@@ -229,7 +229,7 @@ def write(graph: Graph) -> str:
         raise PlacesimError(f"{graph.name}: it has no ops, so there is no plan to write")
     weights = {"parameters": graph.parameters, "other_weights": graph.other_weights}
     version = 1 if _fits_version_1(graph) else VERSION
-    apart = ("ops", "format", "catalog", "anchor", "origin", *weights)
+    apart = ("ops", "format", "catalog", "anchor", "origin", "llm", *weights)
     head = {"format": FORMAT, "version": version, **_collect_fields(graph, *apart)}
     parts = [
         *(f"{_write_json(key)}: {_write_json(value)}" for key, value in head.items()),

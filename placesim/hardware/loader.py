@@ -119,9 +119,7 @@ def load_profile(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> 
     figures = None if path.parent in _CHIP_FOLDERS else _merge_layers(path)
     with located(str(hw)):
         if figures and _is_system(figures):
-            raise PlacesimError(
-                "this is a system of several chips, for `simulate` and `place`. Name one chip here"
-            )
+            raise PlacesimError("this is a system of several chips. Name one chip here")
         profile = _validate(figures) if figures else _load_built_in(path)
     return with_overrides(profile, overrides) if overrides else profile
 

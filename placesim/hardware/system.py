@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from placesim.errors import located, unknown_name
+from placesim.errors import PlacesimError, located, unknown_name
 from placesim.hardware import loader
 from placesim.hardware.schema import Count, Figure, Milliseconds, Rate
 from placesim.ir.task_costs import MOST_DEVICES
@@ -122,6 +122,23 @@ def pick_own_figures(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in overrides.items() if key.startswith(("members.", "links."))
     }
+
+
+def narrow_overrides(hw: str | Path, overrides: Mapping[str, Any]) -> tuple[Member, dict[str, Any]]:
+    """Return a system's accelerators, which are its first member, and the settings of one."""
+    own = pick_own_figures(overrides)
+    if links := [key for key in own if key.startswith("links.")]:
+        raise PlacesimError(
+            f"--set {links[0]}: collectives run on the links under the chip's own rules, which "
+            "`placesim hw CHIP` lists"
+        )
+    name, member = next(iter(load_system(hw, own).members.items()))
+    settings = {k.removeprefix(f"{name}."): v for k, v in overrides.items() if k not in own}
+    if member.memory_bytes:
+        chip = loader.load_profile(member.profile)
+        memory = chip.devices[chip.runtime.accelerator].memory
+        settings = {f"memories.{memory}.capacity_bytes": member.memory_bytes, **settings}
+    return member, settings
 
 
 def _validate(figures: Mapping[str, Figure]) -> System:

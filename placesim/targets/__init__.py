@@ -61,10 +61,10 @@ _ROUTERS = {"apple": _route_apple}
 _LLM_STACKS = {
     "apple": "apple.llm.stack:CoreMlDecoder",
     "ascend": "ascend.llm.stack:VllmAscend",
-    "roofline": "roofline.llm_stack:DecodingLoop",
+    "onnxruntime": "roofline.ort.genai:GenAi",
     "tenstorrent": "tenstorrent.llm.stack:TtTransformers",
 }
-"""The module and the class of each family's LLM stack, which is imported only when it is needed."""
+"""The module and the class of the LLM stack of each family, or of a roofline profile's software."""
 
 
 def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
@@ -83,9 +83,9 @@ def target_of(profile: Profile) -> Target:
 
 def find_llm_stack(profile: Profile) -> "type[LlmStack]":
     """Return the class of the software that serves a language model on a chip."""
-    if profile.family not in _LLM_STACKS:
-        raise unknown_name("family", profile.family, _LLM_STACKS)
-    found: type[LlmStack] = resolve_name(f"{__name__}.{_LLM_STACKS[profile.family]}")
+    name = profile.stack if profile.family == "roofline" else profile.family
+    path = f"targets.{_LLM_STACKS[name]}" if name in _LLM_STACKS else "lowering.llm_stack:LlmStack"
+    found: type[LlmStack] = resolve_name(f"placesim.{path}")
     return found
 
 

@@ -12,7 +12,7 @@ from placesim.frontends.llm.builder import EMBEDDING, SEND
 from placesim.frontends.llm.sharding import list_stages
 from placesim.frontends.llm.steps import MOST_BATCH
 from placesim.integers import ceil_div
-from placesim.ir.decoder import Decoder, Split
+from placesim.ir.decoder import Decoder, Split, Step
 from placesim.lowering.llm_stack import Pass
 from placesim.memory.llm_memory import count_cache_bytes
 from placesim.memory.plans import Failure
@@ -44,7 +44,11 @@ class Phase(NamedTuple):
 
 
 class Deployment:
-    """A stack's model under one split. `samplers` are shared by splits that differ only in `pp`."""
+    """A stack's model under one split.
+
+    `samplers` are shared by splits that differ only in `pp`. The lengths of an `expected` workload
+    change no result, and save the run of one sample.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,9 @@ class Deployment:
         split: Split,
         pipeline: Pipeline | None = None,
         samplers: dict[Split, Sampler] | None = None,
+        expected: Workload = Workload(1, 1, 1),  # noqa: B008
     ) -> None:
+        self._expected = expected._replace(batch=1)
         self.decoder, self.chips, self.split = decoder, chips, split
         self.pipeline = pipeline or Pipeline()
         self.stack = make_stack(chips, decoder, split)
@@ -74,9 +80,7 @@ class Deployment:
 
     def time_decode(self, work: Workload) -> Phase:
         """Return the time in which every user gets a token, halfway through the output."""
-        users, turns = self._divide(work.batch)
-        position = work.prompt + ceil_div(work.output, 2)
-        run = Pass(self.stack.plan_decode(users, position, work.context))
+        run, turns = Pass(self._plan_decode(work)), self._divide(work.batch)[1]
         parts_ms, bottleneck = self._time_pass(run)
         # The stages work on different micro-batches at once, so the slowest sets the pace.
         factor = max(turns * bottleneck, 1.0)
@@ -150,8 +154,8 @@ class Deployment:
 
     @cached_property
     def _probe(self) -> SampledStep:
-        """A small step, which shows the weights and the types that all steps share."""
-        return self._sampler.sample(self.stack.plan_decode(1, 1, 1))
+        """One user's decode step, which shows the weights and the types that all steps share."""
+        return self._sampler.sample(self._plan_decode(self._expected))
 
     @cached_property
     def _weights_bytes(self) -> list[int]:
@@ -189,6 +193,10 @@ class Deployment:
             min(self.split.pp, users), ceil_div(users, self.stack.rules.most_batch or users)
         )
         return ceil_div(users, turns), turns
+
+    def _plan_decode(self, work: Workload) -> Step:
+        position = work.prompt + ceil_div(work.output, 2)
+        return self.stack.plan_decode(self._divide(work.batch)[0], position, work.context)
 
     def _plan_prefill(self, work: Workload) -> list[Pass]:
         users = ceil_div(work.batch, self.split.dp)

@@ -171,7 +171,8 @@ class _Search:
             for split in group.splits:
                 try:
                     self._try_batches(
-                        Deployment(self.decoder, group.chips, split, pipeline, samplers), group
+                        Deployment(self.decoder, group.chips, split, pipeline, samplers, self.work),
+                        group,
                     )
                 except PlacesimError as error:
                     self.errors.setdefault(group.chips.name, str(error))

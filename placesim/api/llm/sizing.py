@@ -59,7 +59,8 @@ def llm(
     source, chips = read_model(model), Chips.of(hw, overrides or {})
     with located(source.decoder.name):
         work = check_workload(source.decoder, batch, prompt, output)
-        answer = Answer(Deployment(source.decoder, chips, chips.choose_split(tp, pp, ep)), work)
+        split = chips.choose_split(tp, pp, ep)
+        answer = Answer(Deployment(source.decoder, chips, split, expected=work), work)
     remarks = list(_diagnose(answer))
     return LlmSizing(
         **answer.list_figures(),

@@ -66,7 +66,7 @@ class SearchingPipeline(Pipeline):
         from placesim.config.jobs import split_request
         from placesim.results.job_run import JobRun
 
-        whole = self._size(request)
+        whole = self.bind_sizes(request)
         assert whole.job
         self.set_up(request)
         members, runs = whole.job.members, []

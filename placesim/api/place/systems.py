@@ -54,7 +54,7 @@ def build_machine(
 ) -> Machine:
     """Return the request's model on its system. `layouts` replace those of a plan."""
     pipeline = pipeline or Pipeline()
-    hw, graph = request.chip, pipeline._size(request)
+    hw, graph = request.chip, pipeline.bind_sizes(request)
     system = load_system(hw, pick_own_figures(request.overrides))
     setups = set_up_members(hw, system, request.overrides)
     with located(str(hw)):

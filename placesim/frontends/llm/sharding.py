@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from placesim.errors import PlacesimError
-from placesim.formatting import list_names
 from placesim.integers import ceil_div
 from placesim.ir.decoder import Attention, Decoder, DeltaNet, Layer, Mixer, Mlp, Split
 
@@ -61,7 +60,7 @@ def check_split(decoder: Decoder, split: Split, rule: SplitRule = explain_imposs
     # A degree that can be mended alone is named, or else each that fails even alone.
     keys = [key for key, degree in split._asdict().items() if degree > 1]
     ways = {key: found for key in keys if (found := list_possible(split, key))}
-    ways = ways or {key: list_possible(Split(), key) for key in keys}
+    ways = ways or {key: found for key in keys if (found := list_possible(Split(), key))}
     listed = ", or ".join(f"{key} can be {_format_degrees(each)}" for key, each in ways.items())
     raise PlacesimError(f"{format_split(split)} is not possible, as {cause}. {listed}".strip(". "))
 
@@ -74,7 +73,8 @@ def format_split(split: Split) -> str:
 def _format_degrees(degrees: list[int]) -> str:
     if len(degrees) > 3 and degrees[-1] == len(degrees):
         return f"1 to {degrees[-1]}"
-    return list_names(map(str, degrees), len(degrees)).replace(" and ", " or ")
+    *others, last = map(str, degrees)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def shard(decoder: Decoder, split: Split) -> Decoder:

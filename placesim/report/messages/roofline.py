@@ -23,5 +23,9 @@ MESSAGES: dict[str, Message] = {
         "Runtime gives to a matmul with a dequantised weight, it computes in int8 and takes "
         "another time."
     ),
+    "genai": (
+        "The graph is the one that GenAI's model builder writes with -p int4 -e cpu, whose prefill "
+        "computes the logits of every position."
+    ),
     "float_weights": "Float weights are held in 16 bits; --set weights=int8 quantises them too.",
 }
