@@ -10,6 +10,7 @@ nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbfor
 FEWER_ROUNDS = "from placesim.calibration import session; session._MOST_ROUNDS = 2"
 ENDINGS = {
     "choosing-a-chip": ["ascend-910b3: batches of"],
+    "hardware-for-an-llm": ["gives the most for each chip", "Room for"],
     "leaving-the-ane": ["2 ops are off the ANE", "Every op runs on the ANE."],
     "tenstorrent-layout-review": ["create_sharded_memory_config", "fits: False"],
 }

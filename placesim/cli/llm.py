@@ -58,7 +58,7 @@ def llm(
 
     \b
     Example: placesim llm plans/llama-3.1-8b.config.json --hw t3k --batch 32
-    Example: placesim llm hf:Qwen/Qwen3-32B --hw tt-p150 --hw ascend --search --max-token-ms 50
+    Example: placesim llm hf:Qwen/Qwen3-32B --hw tt-p150 --hw ascend --search
     """
     from placesim.report.llm import page, search_page
 

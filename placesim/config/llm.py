@@ -1,16 +1,18 @@
 """The chips, the split and the stack on which a language model is run."""
 
 from collections.abc import Mapping
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from placesim.config.setup import check_keys
 from placesim.errors import PlacesimError
 from placesim.formatting import pluralise
 from placesim.frontends.llm import sharding
 from placesim.frontends.llm.steps import build_stage, describe_source
-from placesim.hardware import load_profile
-from placesim.hardware.loader import hardware_name, is_built_in, is_system, profile_names
+from placesim.hardware import Profile, load_profile
+from placesim.hardware.loader import hardware_name, is_built_in, is_system, profile_names, with_overrides
 from placesim.hardware.system import load_system, narrow_overrides
 from placesim.ir import Graph
 from placesim.ir.decoder import Decoder, LlmSource, Split
@@ -20,7 +22,8 @@ from placesim.passes.precision import is_precision_key
 from placesim.targets import find_llm_stack
 
 
-class Chips(NamedTuple):
+@dataclass(frozen=True)
+class Chips:
     """Equal chips, as `--hw` names them."""
 
     chip: str | Path
@@ -41,6 +44,17 @@ class Chips(NamedTuple):
         member, own = narrow_overrides(hw, overrides)
         return cls(member.profile, member.count, hardware_name(hw), own)
 
+    @cached_property
+    def profile(self) -> Profile:
+        """The profile of one chip, with the user's figures."""
+        check_keys(shipped := load_profile(self.chip), self.overrides)
+        figures = {k: v for k, v in self.overrides.items() if not is_precision_key(k)}
+        return with_overrides(shipped, figures) if figures else shipped
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Chips":
+        """Return the same chips with further values of `--set`."""
+        return replace(self, overrides={**self.overrides, **settings})
+
     def choose_split(self, tp: int | None, pp: int | None, ep: int | None) -> Split:
         """Return a split whose `tp` is by default all the chips that a stage can have."""
         pp, ep = 1 if pp is None else pp, 1 if ep is None else ep
@@ -56,7 +70,7 @@ class Chips(NamedTuple):
             )
         if self.limit is not None or split.chips == 1:
             return self.name
-        if (chip := load_profile(self.chip).chip) in profile_names():
+        if (chip := self.profile.chip) in profile_names():
             _check_built_in(f"{chip}-x{split.chips}")
         return f"{self.name}-x{split.chips}"
 
@@ -68,9 +82,7 @@ def _check_built_in(system: str) -> None:
 
 def make_stack(chips: Chips, decoder: Decoder, split: Split) -> LlmStack:
     """Return the stack of a chip's vendor for a model. A split that it cannot make raises."""
-    figures = {key: value for key, value in chips.overrides.items() if not is_precision_key(key)}
-    profile = load_profile(chips.chip, figures)
-    stack = find_llm_stack(profile)(profile, decoder, split, chips.overrides)
+    stack = find_llm_stack(chips.profile)(chips.profile, decoder, split, chips.overrides)
     sharding.check_split(decoder, split, stack.explain_impossible)
     return stack
 

@@ -129,7 +129,7 @@ def set_up(
 ) -> Setup:
     """Load and check everything but the model. `kernels` are configs, or the path of some."""
     shipped = load_profile(hw)
-    _check_keys(shipped, overrides)
+    check_keys(shipped, overrides)
     figures = {key: value for key, value in overrides.items() if not is_precision_key(key)}
     target = _make_target(hw, shipped, figures)
     precision = target.options.own(Precision.of(overrides))
@@ -160,7 +160,7 @@ def _add_kernel_configs(
     return target.with_kernels(graph.catalog, graph.warnings), graph.catalog
 
 
-def _check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:
+def check_keys(profile: Profile, overrides: Mapping[str, Any]) -> None:
     """Refuse a key that is neither a figure nor a precision."""
     for key in overrides:
         if key in profile.figures or is_precision_key(key):

@@ -69,7 +69,6 @@ FORMATS: dict[str, Format] = {
     "PyTorch's .pt2": _Lazy("aten.pt2", magic=files.ZIP_MAGIC),
     "its own plans": plan,
     "Core ML's model.mil and analytics.mil": mil,
-    "LLMs' config.json": _Lazy("llm.reader", (_CONFIG_KEYS,), within=_HEADER_CHARACTERS),
     "task graphs": _Lazy("task_graph", (r'"tasks"\s*:', r'"(?:devices|cost_ms)"\s*:')),
     "dnn-partitioning's graphs": _Lazy("partitioning", (r'"(?:maxFPGAs|fpgaLatency)"\s*:',)),
     "Tracy's ops_perf_results CSV": _Lazy(
@@ -102,6 +101,7 @@ FORMATS: dict[str, Format] = {
     "Core ML compute plans (*.mlcomputeplan.json)": coreml_plan,
     "Xcode's .mlperf reports": mlperf,
     "ONNX Runtime profiles": _Lazy("traces.ort", (r'"cat"\s*:\s*"(?:Session|Node)"',)),
+    "LLMs' config.json": _Lazy("llm.reader", (_CONFIG_KEYS,)),
     _TIMINGS: _Lazy("traces.table", (_TIMINGS_HEADER,)),
 }
 

@@ -64,7 +64,7 @@ def format_settings(settings: Mapping[str, Any]) -> str:
 def _change_settings(answer: Answer) -> Iterator[_Change]:
     old = answer.deployment
     for lever in (*old.stack.list_levers(), *old.stack.list_precisions()):
-        chips = old.chips._replace(overrides={**old.chips.overrides, **lever.settings})
+        chips = old.chips.with_settings(lever.settings)
         with suppress(PlacesimError):  # The user's own settings may rule it out.
             new = Deployment(old.decoder, chips, old.split, old.pipeline)
             new.account_memory(answer.work)

@@ -160,7 +160,7 @@ class _Search:
             ({}, *(each.settings for each in stack.list_precisions())) if splits else ()
         ):
             yield _Group(
-                chips._replace(overrides={**chips.overrides, **settings}), settings, splits
+                chips.with_settings(settings), settings, splits
             )
 
     def run(self, groups: Sequence[_Group], progress: Callable[[str, float], None] | None) -> None:
