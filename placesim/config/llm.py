@@ -12,7 +12,13 @@ from placesim.formatting import pluralise
 from placesim.frontends.llm import sharding
 from placesim.frontends.llm.steps import build_stage, describe_source
 from placesim.hardware import Profile, load_profile
-from placesim.hardware.loader import hardware_name, is_built_in, is_system, profile_names, with_overrides
+from placesim.hardware.loader import (
+    hardware_name,
+    is_built_in,
+    is_system,
+    profile_names,
+    with_overrides,
+)
 from placesim.hardware.system import load_system, narrow_overrides
 from placesim.ir import Graph
 from placesim.ir.decoder import Decoder, LlmSource, Split

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -25,6 +26,9 @@ from placesim.results.checks import why_fit_is_unknown
 from placesim.results.placement import BestPlacement
 from placesim.results.simulation import OpResult, Part, Result, whereabouts
 
+if TYPE_CHECKING:
+    from placesim.results.llm import LlmSearch, LlmSizing
+
 _MOST_PARTS = 5
 _MOST_OPS = 5
 _MOST_SEGMENTS = 6
@@ -36,9 +40,15 @@ _BASES = {
 }
 
 
-def render(result: Result, *, width: int = 100) -> str:
-    """Return the screen that `placesim simulate` prints, as plain text."""
-    return as_string(page(result), width)
+def render(result: "Result | LlmSizing | LlmSearch", *, width: int = 100) -> str:
+    """Return the screen that `placesim simulate` or `placesim llm` prints, as plain text."""
+    if isinstance(result, Result):
+        return as_string(page(result), width)
+    from placesim.report import llm
+    from placesim.results.llm import LlmSizing
+
+    screen = llm.page(result) if isinstance(result, LlmSizing) else llm.search_page(result)
+    return as_string(screen, width)
 
 
 def page(result: Result) -> RenderableType:

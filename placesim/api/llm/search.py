@@ -159,9 +159,7 @@ class _Search:
         for settings in (
             ({}, *(each.settings for each in stack.list_precisions())) if splits else ()
         ):
-            yield _Group(
-                chips.with_settings(settings), settings, splits
-            )
+            yield _Group(chips.with_settings(settings), settings, splits)
 
     def run(self, groups: Sequence[_Group], progress: Callable[[str, float], None] | None) -> None:
         """Simulate each split at each batch, up to the first that does not fit or is too slow."""
