@@ -55,13 +55,16 @@ def fold(graph: Graph) -> Graph:
 
 
 def stretch(sample: Graph, more_instances: int, build: Callable[[], Graph]) -> Graph:
-    """Return a graph that has more instances of the one block that `sample` repeats.
+    """Return a graph that has more instances of the longest block that `sample` repeats.
 
     Only its folded form is made at once. `build` makes it in full when its ops are first read.
     """
     parts, build_once = _fold_parts(sample), cache(build)
-    [repeat] = parts["repeats"]
-    parts["repeats"] = (repeat._replace(times=repeat.times + more_instances),)
+    longest = max(parts["repeats"], key=lambda each: each.stop - each.start)
+    parts["repeats"] = tuple(
+        each._replace(times=each.times + more_instances) if each is longest else each
+        for each in parts["repeats"]
+    )
     makers = {name: _read_part(build_once, name) for name in _PARTS}
     values = {name: getattr(sample, name) for name in sample.__slots__ if name not in _PARTS}
     graph = defer(Graph, makers, **values)
