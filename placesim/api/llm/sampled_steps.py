@@ -160,7 +160,8 @@ def _name_part(op: Op, block: Block) -> str:
     if isinstance(block, str):
         return "head and sampling" if block == HEAD else "embedding"
     if "_attn" in op.owner:
-        is_projection = op.kind == "matmul" and any(each.constant for each in op.inputs)
+        is_linear = op.kind == "matmul" or (op.kind == "conv" and "_proj" in op.owner)
+        is_projection = is_linear and any(each.constant for each in op.inputs)
         return "attention projections" if is_projection else "attention"
     if ".mlp" in op.owner:
         return "experts" if op.operator == "grouped_matmul" else "MLP"
