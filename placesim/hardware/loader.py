@@ -413,6 +413,9 @@ def _list_optional_keys(profile: Profile) -> Iterator[str]:
         yield "fit.enabled"
     if profile.family == "ascend":
         yield "rules.group_size"
+    if profile.family == "apple" and "ane" in profile.devices:
+        yield "rules.split_into_chunks"
+        yield f"memories.{profile.devices['ane'].memory}.reserved_bytes"
     for device in profile.devices:
         yield from (f"devices.{device}.{key}" for key in ("vector_gflops", "overlaps", "headroom"))
         yield from (f"runtime.{table}.{device}" for table in ("launch_ms", "kernel_ms"))
