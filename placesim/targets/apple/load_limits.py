@@ -23,9 +23,9 @@ from placesim.targets.apple.rules import Rules
 
 APP = "app"
 """The level of the memory that iOS counts against an app."""
-_LOAD_ERROR, _OUT_OF_MEMORY = "load error", "out of memory"
-_SPLIT, _ENTITLED = "rules.split_into_chunks", "rules.increased_memory_limit"
-_ENTITLEMENT = "the entitlement com.apple.developer.kernel.increased-memory-limit"
+LOAD_ERROR, OUT_OF_MEMORY = "load error", "out of memory"
+_SPLIT, ENTITLED = "rules.split_into_chunks", "rules.increased_memory_limit"
+ENTITLEMENT = "the entitlement com.apple.developer.kernel.increased-memory-limit"
 _PALETTE_BITS = (8, 6, 4)
 _MOST_LISTED_CHUNKS = 24
 # Each has the role of the state among its operands.
@@ -33,7 +33,7 @@ _STATE_OPS = {"read_state": "input", "write_state": "input", "coreml_update_stat
 
 
 class MemoryLimits(NamedTuple):
-    """The memory that one app can use, in bytes. On macOS, each is all that the machine has."""
+    """The memory that one app can use, in bytes. On macOS, each is all that is not reserved."""
 
     app: int
     """For what the system counts against the app itself."""
@@ -46,9 +46,10 @@ class MemoryLimits(NamedTuple):
 
 def find_memory_limits(profile: Profile, rules: Rules) -> MemoryLimits:
     """Return the limits that follow from the device's memory and the app's entitlement."""
-    device = profile.memories[profile.devices["ane"].memory].capacity_bytes
+    memory = profile.memories[profile.devices["ane"].memory]
+    device, usable = memory.capacity_bytes, memory.usable_bytes
     if rules.platform != "ios":
-        return MemoryLimits(device, device, device, device)
+        return MemoryLimits(usable, usable, usable, usable)
     total = int(device * rules.app_memory_fraction)
     most = int(device * rules.increased_memory_fraction)
     most = max(total, min(most, device - rules.system_memory_bytes))
@@ -63,7 +64,7 @@ def list_capacity_levers(
     """Yield the entitlement, if iOS would then let an app hold so much at this level."""
     is_limited = level in (APP, profile.memories[profile.devices["ane"].memory].level)
     if is_limited and needed_bytes <= find_memory_limits(profile, rules).entitled:
-        yield Lever(f"Give the app {_ENTITLEMENT}", {_ENTITLED: True})
+        yield Lever(f"Give the app {ENTITLEMENT}", {ENTITLED: True})
 
 
 def _count_palette_savings(weights: Iterable[Tensor], bits: int) -> int:
@@ -123,7 +124,7 @@ class LoadCheck:
             cuts = parts if bits else self._describe_split()
             steps[f"split the model {cuts}"] = {_SPLIT: True}
         if self._lacking_bytes > saved_bytes:
-            steps[f"give the app {_ENTITLEMENT}"] = {_ENTITLED: True}
+            steps[f"give the app {ENTITLEMENT}"] = {ENTITLED: True}
         if steps:
             *first, last = steps
             change = f"{', '.join(first)}, and {last}" if first else last
@@ -212,7 +213,7 @@ class LoadCheck:
                 op=next(
                     g.head.owner for g, size in sizes if size + other_bytes > self.file_limit_bytes
                 ),
-                error=_LOAD_ERROR,
+                error=LOAD_ERROR,
                 limit="a weight file too large to load on the ANE",
                 needed_bytes=file_bytes,
                 available_bytes=self.file_limit_bytes,
@@ -258,7 +259,7 @@ class LoadCheck:
         if len(kinds := {bool(each.ranges): each.name for each in graph.flexible_inputs}) > 1:
             yield Failure(
                 op=graph.ops[0].owner,
-                error=_LOAD_ERROR,
+                error=LOAD_ERROR,
                 limit="a mix of shapes that Core ML does not load",
                 message=f"input '{kinds[True]}' has ranges and '{kinds[False]}' has enumerated "
                 "shapes, and one model cannot have both",
@@ -269,7 +270,7 @@ class LoadCheck:
             more = f", nor is that of {len(odd) - 1:,} more" if odd[1:] else ""
             yield Failure(
                 op=op,
-                error=_LOAD_ERROR,
+                error=LOAD_ERROR,
                 limit="a state that the ANE cannot load",
                 message=f"the state '{state.name}' is {format_shape(state.shape)}, and its last "
                 f"axis is no multiple of {step}{more}",
@@ -305,12 +306,12 @@ class LoadCheck:
             room = f", and an app can count on {total} of the device's {device}"
         change = "Compress the weights, or load the model in chunks, one at a time."
         if self._peak_bytes <= self.limits.entitled:
-            change = f"Give the app {_ENTITLEMENT}, which allows {entitled}."
+            change = f"Give the app {ENTITLEMENT}, which allows {entitled}."
         step = self.program.kernels[held_bytes.index(peak_bytes := max(held_bytes))].step
         yield Failure(
             op=self.groups[step or 0].head.owner,
             memory=level,
-            error=_OUT_OF_MEMORY,
+            error=OUT_OF_MEMORY,
             limit="iOS's limit on an app's memory" if self.is_ios else None,
             needed_bytes=peak_bytes,
             available_bytes=room_bytes,

@@ -64,7 +64,7 @@ def compress_weights(
         if is_done or (may_skip and weight.elements <= MOST_UNCOMPRESSED):
             return precision.narrow_float(weight)
         outputs, inputs = channels.get(weight.name, weight.shape[:2])
-        if not (form := _choose_form(weight, wanted, outputs, inputs)):
+        if not (form := choose_form(weight, wanted, outputs, inputs)):
             undivided.add(weight.name)
             return precision.narrow_float(weight)
         if may_skip and form.stored_bytes >= 2 * weight.elements:
@@ -99,7 +99,9 @@ def _count_channels(graph: Graph) -> dict[str, tuple[int, int]]:
     for op in graph.ops:
         if weight := precision.weight_of(op, graph.is_op_table):
             if isinstance(dims := op.dims, MatmulDims):
-                channels[weight.name] = dims.n, dims.k
+                # Each expert of a stack has its own scales and tables.
+                is_stack = op.operator == "grouped_matmul" and weight.shape[2:]
+                channels[weight.name] = dims.n * (weight.shape[0] if is_stack else 1), dims.k
             elif isinstance(dims, ConvDims) and dims.transposed:
                 channels[weight.name] = dims.out_channels // dims.groups, dims.in_channels
             elif isinstance(dims, ConvDims):
@@ -107,7 +109,7 @@ def _count_channels(graph: Graph) -> dict[str, tuple[int, int]]:
     return channels
 
 
-def _choose_form(
+def choose_form(
     weight: Tensor, wanted: WeightType, outputs: int, inputs: int
 ) -> Compression | None:
     """Return a weight's dense form, or None if it does not divide into the groups."""

@@ -1,1 +1,1 @@
-"""The vendor's own stack for language models."""
+"""Language models as Core ML packages, on the ANE or on the GPU."""
