@@ -4,6 +4,8 @@ One token updates the state directly. Several go by the chunked rule of Yang, Ka
 (2025), in which each matmul is counted once for all chunks.
 """
 
+from collections.abc import Callable
+
 from placesim.frontends.llm.decoder_net import STATE_SUFFIX, DecoderNet
 from placesim.integers import ceil_div
 from placesim.ir import Tensor
@@ -29,12 +31,16 @@ def add_delta_net(net: DecoderNet, name: str, x: Tensor, spec: DeltaNet) -> Tens
     value = net.split_heads(f"{name}.value", value, heads)
     shape = (batch, heads, spec.key_size, spec.value_size)
     state = net.input(Tensor(f"{name}:recurrent{STATE_SUFFIX}", shape, spec.state_dtype))
-    rule = _update_once if seq == 1 else _update_by_chunks
-    y, new = rule(net, name, query, key, value, beta, decay, state)
+    y, new = choose_rule(seq)(net, name, query, key, value, beta, decay, state)
     _keep(net, f"{name}:recurrent_update", state, new)
     y = net.merge_heads(name, net.rms_norm(f"{name}.norm", y))
     y = net.multiply(f"{name}:gate", y, net.op(f"{name}:silu", "silu", {"x": gate}))
     return net.linear(f"{name}.out_proj", y, width)
+
+
+def choose_rule(seq: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Return the function that adds the delta rule for so many tokens of each sequence."""
+    return _update_once if seq == 1 else _update_by_chunks
 
 
 def _keep(net: DecoderNet, name: str, state: Tensor, new: Tensor) -> None:
