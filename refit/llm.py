@@ -183,7 +183,14 @@ def save_stack(stack: str, text: str) -> None:
 
 @cache
 def _deploy(timed: Timed, hw: str | Path) -> Deployment:
-    return Deployment(timed.decoder, Chips.of(hw, timed.overrides), timed.split)
+    return _deploy_model(timed.decoder, hw, timed.split, tuple(timed.overrides.items()))
+
+
+@cache
+def _deploy_model(
+    decoder: Decoder, hw: str | Path, split: Split, overrides: tuple[tuple[str, Any], ...]
+) -> Deployment:
+    return Deployment(decoder, Chips.of(hw, dict(overrides)), split)
 
 
 @cache
