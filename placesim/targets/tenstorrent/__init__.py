@@ -1,6 +1,6 @@
 """Tenstorrent's Wormhole and Blackhole under TT-NN: a grid of Tensix cores, and their host."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from math import prod
@@ -22,10 +22,11 @@ from placesim.lowering.tunable import Setting, StoredTensor, TunableTarget
 from placesim.memory.plans import Failure, MemoryPlan
 from placesim.passes.collective_groups import size_groups
 from placesim.passes.fusion import FusionGroup, fuse
+from placesim.passes.splicing import Rewrite
 from placesim.schedule import Link
 from placesim.strict_models import validating
 from placesim.targets.derived import warn_of_replaced
-from placesim.targets.tenstorrent import layout_audit, signatures, storage
+from placesim.targets.tenstorrent import layout_audit, signatures, storage, written_calls
 from placesim.targets.tenstorrent.calls import ttnn_arguments
 from placesim.targets.tenstorrent.counters import (
     TensixCounters,
@@ -102,6 +103,9 @@ class Tenstorrent(TunableTarget):
             for name, mode in differences
             if name not in modes or not self._is_set_by_user(f"{self.fusions_key}.{name}")
         }
+
+    def list_rewrites(self, graph: Graph) -> Iterable[Rewrite]:
+        return () if written_calls.is_written(graph) else self.rewrites
 
     def legalise(self, graph: Graph) -> Graph:
         return size_groups(dtypes.legalise(graph, self.rules), self.rules.group_size)

@@ -65,6 +65,8 @@ class Attention(NamedTuple):
         width = min((self.window or inf) / max(self.dims.keys, 1), 2)
         if self.is_decode:
             return min(width, 1)
+        if self.is_causal and self.is_paged:  # A chunk's queries are the last of the positions.
+            return min(width, 1 - min(self.dims.queries / max(self.dims.keys, 1), 1) / 2)
         if self.is_causal:
             return min(width, 1) - min(width, 1) ** 2 / 2
         return width - width**2 / 4

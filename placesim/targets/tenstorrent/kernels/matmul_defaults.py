@@ -100,7 +100,7 @@ def read_program(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
     """Return the file's program config, with TT-NN's own choice for what it does not say."""
     cores, named = signature.number("core_count"), signature.setting("program")
     if signature.setting("kernel_name") == "minimal_matmul":
-        program = _plan_minimal(chip, signature, mm)
+        program = plan_minimal(chip, signature, mm)
     elif named in matmul.SHARDING_OF or _has_weights_by_bank(mm):
         kind = str(named) if named in matmul.SHARDING_OF else DRAM_SHARDED
         fuses_batch = signature.setting("fuse_batch") not in (False, 0)
@@ -108,7 +108,7 @@ def read_program(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
         block_k = min(block_k, mm.k)
         program = matmul.plan_program(chip, mm, kind, grid, block_k, bool(block_k), 0, fuses_batch)
     elif signature.setting("core_grid"):
-        program = _plan_on_grid(chip._replace(grid=_read_core_grid(chip, signature)), mm)
+        program = _plan_on_grid(chip._replace(grid=read_core_grid(chip, signature)), mm)
     else:
         program = plan_default(chip, mm)
         if cores and cores != prod(program.grid):
@@ -160,9 +160,9 @@ def _plan_on_grid(chip: Chip, mm: Matmul) -> Program:
     return _fit(chip, mm, whole, largest_divisor(mm.k, depth))
 
 
-def _plan_minimal(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
+def plan_minimal(chip: Chip, signature: OpSignature, mm: Matmul) -> Program:
     """Return minimal_matmul's split, which has the longer side of the output along the grid's x."""
-    rows, columns = _read_core_grid(chip, signature)
+    rows, columns = read_core_grid(chip, signature)
     cores = signature.number("core_count")
     if cores and cores != rows * columns:
         rows, columns = sorted(block_grid((cores, cores), cores))
@@ -204,7 +204,7 @@ def _has_weights_by_bank(mm: Matmul) -> bool:
     return (mm.a.sharding, mm.b.sharding, mm.b.memory, mm.m) == (WIDTH, WIDTH, DRAM, 1)
 
 
-def _read_core_grid(chip: Chip, signature: OpSignature) -> Grid:
+def read_core_grid(chip: Chip, signature: OpSignature) -> Grid:
     """Return the rows and columns that a call was given, or else the chip's."""
     match signature.setting("core_grid"):
         case (int(x), int(y)) if 0 < x * y <= chip.cores * 4 and x > 0:
@@ -219,7 +219,7 @@ def _read_grid(chip: Chip, signature: OpSignature, mm: Matmul, kind: str) -> Gri
         return mm.out.grid
     if kind == MCAST_2D and cores:
         return block_grid((mm.m, mm.n), cores)
-    return matmul.choose_grid(chip._replace(grid=_read_core_grid(chip, signature)), kind, cores)
+    return matmul.choose_grid(chip._replace(grid=read_core_grid(chip, signature)), kind, cores)
 
 
 def _with_recorded_sizes(

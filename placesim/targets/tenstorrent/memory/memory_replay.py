@@ -18,6 +18,7 @@ from placesim.targets.tenstorrent.rules import HOST, TENSIX, Chip
 from placesim.targets.tenstorrent.selection.sequence import TtnnLaunch, TtnnSequence
 from placesim.targets.tenstorrent.signatures import TRACED
 from placesim.targets.tenstorrent.storage import DRAM, L1, SYSTEM, TensorSpec
+from placesim.targets.tenstorrent.written_calls import is_written_call
 
 _MEMORIES = (DRAM, L1, L1_SMALL, SYSTEM)
 
@@ -187,7 +188,9 @@ class MemoryReplay:
         if not self._is_traced(step):
             if buffers.guessed_bytes > allocator.room_bytes:
                 self._unknown[op] = launch.kernel
-            if buffers.older_bytes > self.chip.l1_bytes - self.chip.l1_reserved_bytes:
+            is_over = buffers.older_bytes > self.chip.l1_bytes - self.chip.l1_reserved_bytes
+            # A model that is written in TT-NN comes with its own release of it.
+            if is_over and not is_written_call(self._sequences[step].signature):
                 self._newer[op] = buffers.older_bytes
         spilt_bytes = max(buffer_bytes - self.chip.l1_bank_bytes, 0)
         return buffer_bytes - spilt_bytes, spilt_bytes

@@ -18,6 +18,7 @@ from placesim.targets.tenstorrent.selection import (
 from placesim.targets.tenstorrent.selection.sequence import TtnnSequence, keeps_pages
 from placesim.targets.tenstorrent.signatures import FREE, RECORDED, TRACED, OpSignature
 from placesim.targets.tenstorrent.storage import L1, SYSTEM, WIDTH, MemoryConfig, TensorSpec
+from placesim.targets.tenstorrent.written_calls import complete_config, is_written_call
 
 # By operator or by kind.
 _KERNEL_NAMES = {
@@ -49,6 +50,26 @@ def select(
     chip: Chip, signature: OpSignature, inputs: list[TensorSpec], config: TtnnConfig, gap_ms: float
 ) -> TtnnSequence:
     """Return the sequence of a signature, or raise for a config that TT-NN would refuse."""
+    if is_written_call(signature):
+        return _select_written(chip, signature, tuple(inputs), config, gap_ms)
+    return _select(chip, signature, inputs, config, gap_ms)
+
+
+@lru_cache(maxsize=4096)
+def _select_written(
+    chip: Chip,
+    signature: OpSignature,
+    inputs: tuple[TensorSpec, ...],
+    config: TtnnConfig,
+    gap_ms: float,
+) -> TtnnSequence:
+    """Select a written call's kernels once, as most are the same in all steps of a model."""
+    return _select(chip, signature, [*inputs], complete_config(chip, signature, config), gap_ms)
+
+
+def _select(
+    chip: Chip, signature: OpSignature, inputs: list[TensorSpec], config: TtnnConfig, gap_ms: float
+) -> TtnnSequence:
     sequence = TtnnSequence(
         input_count=len(inputs),
         asked=config,
@@ -211,9 +232,12 @@ def _add_single_kernel(
     config: TtnnConfig,
 ) -> list[int]:
     is_in_rows = sequence.asked.size(ROW_MAJOR) and operand_layouts.takes_rows(signature)
+    # A model's own collectives read and write shards where they are.
+    is_direct = signature.kind == "collective" and is_written_call(signature)
+    is_open = signature.mode == FREE and not is_direct
     if is_in_rows and signature.mode != TRACED:
         slots, outputs = operand_layouts.lay_out_rows(sequence, signature, slots, outputs)
-    elif signature.mode == FREE or (config.layout and signature.mode == RECORDED):
+    elif is_open or (config.layout and signature.mode == RECORDED):
         slots, outputs = operand_layouts.legalise_layouts(sequence, signature, slots, outputs)
         if signature.operator == "group_norm" and slots:  # Its kernel takes no other type.
             slots = [sequence.convert(slots[0], _in_bf16(sequence.slots[slots[0]])), *slots[1:]]

@@ -38,9 +38,17 @@ _SHARD_TILES, _MOVED_SHARE = 4, 1 / 4
 
 
 def plan_config(
-    sequence: TtnnSequence, slots: list[int], mm: Matmul, config: TtnnConfig, is_auto: bool
+    sequence: TtnnSequence,
+    slots: list[int],
+    mm: Matmul,
+    config: TtnnConfig,
+    is_auto: bool,
+    most: Grid,
 ) -> tuple[Matmul, Program]:
-    """Return the config's program, and move the operands that it cannot take as they are."""
+    """Return the config's program, and move the operands that it cannot take as they are.
+
+    The program has at most the cores of the grid `most`.
+    """
     chip, pinned, cores = sequence.chip, config.size("in0_block_w"), config.size("cores")
     if config.program in matmul.SHARDING_OF:
         kind = str(config.program)
@@ -50,7 +58,7 @@ def plan_config(
         kind = plan_default(chip, mm).kind
     if kind == REUSE and mm.stack > 1:
         raise PlacesimError("reuse needs a second operand for each matrix of the first")
-    grid = matmul.choose_grid(chip, kind, cores)
+    grid = matmul.choose_grid(chip._replace(grid=most), kind, cores)
     if mm.out.is_local and can_hold_shards(chip, mm, kind, mm.out):
         grid = mm.out.grid
     else:

@@ -20,6 +20,8 @@ from placesim.targets.tenstorrent.kernels.matmul import (
 from placesim.targets.tenstorrent.kernels.matmul_counters import count_matmul
 from placesim.targets.tenstorrent.kernels.matmul_defaults import (
     choose_default_fidelity,
+    plan_minimal,
+    read_core_grid,
     read_program,
 )
 from placesim.targets.tenstorrent.knobs import AUTO, TtnnConfig
@@ -43,6 +45,7 @@ from placesim.targets.tenstorrent.storage import (
     TILE,
     TensorSpec,
 )
+from placesim.targets.tenstorrent.written_calls import is_written_call
 
 
 def describe_matmul(
@@ -126,7 +129,7 @@ def add_matmul(
         if config.program == DRAM_SHARDED:
             mm, program, splits = plan_dram_sharded(sequence, signature, slots, mm, config)
         else:
-            mm, program = plan_config(sequence, slots, mm, config, is_auto)
+            mm, program = _plan_program(sequence, slots, mm, config, is_auto)
     whole, tiling = mm, () if is_auto else tuple(_settle_tiling(mm, program, splits, config))
     if signature.mode != TRACED and not signature.number("blocks"):
         is_configured = not is_auto or bool(signature.setting("core_grid") and is_as_recorded)
@@ -148,6 +151,18 @@ def add_matmul(
     if whole.activation and not mm.activation:
         result = _add_kernel(sequence, signature, "unary", whole.activation, [result], mm.out)
     return [result, *rest]
+
+
+def _plan_program(
+    sequence: TtnnSequence, slots: list[int], mm: Matmul, config: TtnnConfig, is_auto: bool
+) -> tuple[Matmul, Program]:
+    """Return the config's program. A written call may name its cores, or be minimal_matmul."""
+    chip, signature = sequence.chip, sequence.signature
+    if not is_written_call(signature):
+        return plan_config(sequence, slots, mm, config, is_auto, chip.grid)
+    if signature.number("minimal") and not config.lays_out:
+        return mm, plan_minimal(chip, signature, mm)
+    return plan_config(sequence, slots, mm, config, is_auto, read_core_grid(chip, signature))
 
 
 def _choose_fidelity(chip: Chip, signature: OpSignature, a: TensorSpec, b: TensorSpec) -> str:

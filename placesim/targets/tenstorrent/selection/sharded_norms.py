@@ -39,6 +39,7 @@ from placesim.targets.tenstorrent.storage import (
     tile_bytes,
     used_grid,
 )
+from placesim.targets.tenstorrent.written_calls import is_written_call
 
 OPERATORS = ("layer_norm", "rms_norm", "group_norm", "softmax")
 _BF16_TILE = tile_bytes("bf16")
@@ -106,7 +107,8 @@ def add_norm(
         out = out.in_tiles()._replace(dtype="bf16" if is_group else sequence.slots[slots[0]].dtype)
         if not _can_run_on(chip, signature, out) or sequence.slots[slots[0]].tiles != out.tiles:
             return None
-        is_moved = needs_other_cores(chip, out.memory_config)
+        # A model that is written in TT-NN has all its shards on rectangles.
+        is_moved = needs_other_cores(chip, out.memory_config) and not is_written_call(signature)
         slots = [
             _bring_onto_cores(sequence, slot, out, is_moved)
             if at == 0 or signature.inputs[at].role == "residual"

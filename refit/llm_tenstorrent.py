@@ -1,0 +1,69 @@
+"""Fit the host's share of tt-transformers' steps, and score the stack with each family left out."""
+
+from functools import cache
+
+from placesim.hardware import Profile
+from placesim.hardware.schema import Uncertainty
+from refit import llm, tenstorrent
+from refit.experiments import profiles_without
+from refit.llm import Scored
+from refit.tenstorrent_layers import name_family
+from refit.tenstorrent_llm_data import PHASES, TUNED, list_timings
+
+STACK = "tt-transformers"
+_START = {"host_ms": 1.0, "million_logits_ms": 1.0, "prefill_host_ms": 5.0, "dispatch_ms": 0.05}
+_INTERVALS = {"decode": "token_interval", "first token": "ttft_interval"}
+_timings = cache(list_timings)
+
+
+@cache
+def _fit_kernels(family: str) -> dict[str, Profile]:
+    samples = tenstorrent.samples()
+    return profiles_without(tenstorrent.chips(), samples, lambda each: each.workload == family)
+
+
+def fit_kernels_without(family: str, board: str) -> Profile:
+    """Return a board's profile, fitted to no kernel and no whole model of a family."""
+    [first] = (boards[0] for boards in tenstorrent.BOARDS.values() if board in boards)
+    fitted = _fit_kernels(name_family(family))[first]
+    return tenstorrent.published(board).profile.model_copy(update={"fit": fitted.fit})
+
+
+@cache
+def held_out() -> list[Scored]:
+    """Return each timing as it is predicted with its family left out, group by group."""
+    groups = [*dict.fromkeys(each.group for each in _timings())]
+    groups.sort(key=lambda group: (not group.startswith(TUNED), group))
+    scored = llm.hold_out(_timings(), _START, fit_kernels_without)
+    return sorted(scored, key=lambda each: groups.index(each.timed.group))
+
+
+@cache
+def intervals() -> dict[str, Uncertainty]:
+    """Return the interval of each phase on one to eight chips, by its key."""
+    return {
+        key: llm.find_held_out_interval(
+            s for s in held_out() if s.timed.group == f"{TUNED}, {phase}"
+        )
+        for phase, key in _INTERVALS.items()
+    }
+
+
+def text() -> str:
+    """Return the stack's file with its fitted figures."""
+    return llm.write_stack(STACK, llm.fit(_timings(), _START), intervals())
+
+
+def tables() -> dict[str, str]:
+    """Return the table of held-out errors, by the name of its mark."""
+    untimed = Uncertainty(**tenstorrent.published("tt-n150").profile.llm["untimed_interval"])
+
+    def find_factors(each: Scored) -> Uncertainty:
+        own = intervals()[_INTERVALS[PHASES[each.timed.metric]]]
+        return untimed if each.timed.split.chips > 8 else own
+
+    return {"tenstorrent-llm": llm.tabulate(held_out(), find_factors)}
+
+
+if __name__ == "__main__":
+    llm.save_stack(STACK, text())
