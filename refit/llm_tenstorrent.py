@@ -4,6 +4,7 @@ from functools import cache
 
 from placesim.hardware import Profile
 from placesim.hardware.schema import Uncertainty
+from placesim.targets.tenstorrent.llm.mesh import LONGEST_SIDE
 from refit import llm, tenstorrent
 from refit.experiments import profiles_without
 from refit.llm import Scored
@@ -11,7 +12,7 @@ from refit.tenstorrent_layers import name_family
 from refit.tenstorrent_llm_data import PHASES, TUNED, list_timings
 
 STACK = "tt-transformers"
-_START = {"host_ms": 1.0, "million_logits_ms": 1.0, "prefill_host_ms": 5.0, "dispatch_ms": 0.05}
+_START = {"host_ms": 1.0, "million_logits_ms": 1.0, "dispatch_ms": 0.05}
 _INTERVALS = {"decode": "token_interval", "first token": "ttft_interval"}
 _timings = cache(list_timings)
 
@@ -49,6 +50,13 @@ def intervals() -> dict[str, Uncertainty]:
     }
 
 
+def find_factors(scored: Scored) -> Uncertainty:
+    """Return the interval that `llm` gives with a prediction."""
+    if scored.timed.split.chips > LONGEST_SIDE:
+        return Uncertainty(**tenstorrent.published("tt-n150").profile.llm["untimed_interval"])
+    return intervals()[_INTERVALS[PHASES[scored.timed.metric]]]
+
+
 def text() -> str:
     """Return the stack's file with its fitted figures."""
     return llm.write_stack(STACK, llm.fit(_timings(), _START), intervals())
@@ -56,13 +64,7 @@ def text() -> str:
 
 def tables() -> dict[str, str]:
     """Return the table of held-out errors, by the name of its mark."""
-    untimed = Uncertainty(**tenstorrent.published("tt-n150").profile.llm["untimed_interval"])
-
-    def find_factors(each: Scored) -> Uncertainty:
-        own = intervals()[_INTERVALS[PHASES[each.timed.metric]]]
-        return untimed if each.timed.split.chips > 8 else own
-
-    return {"tenstorrent-llm": llm.tabulate(held_out(), find_factors)}
+    return {"tt-llm": llm.tabulate(held_out(), find_factors)}
 
 
 if __name__ == "__main__":

@@ -32,11 +32,6 @@ def add_experts(net: TtnnNet, name: str, x: Tensor, spec: Experts) -> Tensor:
 
 def _run_every_expert(net: TtnnNet, name: str, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     """Put every token through all of a chip's experts, and weigh the unchosen ones by zero."""
-    net.formats |= {
-        f"{name}.experts.{part}": form
-        for part in ("gate_proj", "up_proj")
-        if (form := net.formats.get(f"{name}.experts.gate_up_proj"))
-    }
     width = spec.expert.width * spec.count // net.split_degrees.ep
     y = net.mlp(f"{name}.experts", x, replace(spec.expert, width=width))
     share = net.call(f"{name}:share", "reduce_sum", {"x": shares}, (1, net.rows, 1), axes=(-1,))
@@ -82,7 +77,7 @@ def _multiply(
         "experts": load.experts,
         "active_experts": load.active,
         CALL_CONFIG: "mcast_in0" if is_thin else net.multicast(depth, _MOST_ROWS),
-        WEIGHT_DTYPE: net.dtypes.for_checkpoint(dtype, net.formats.get(name)),
+        WEIGHT_DTYPE: net.dtypes.for_checkpoint(dtype, net.find_format(name)),
     }
     outputs, operator = [Tensor(name, (rows, features), BF16)], "grouped_matmul"
     dims = MatmulDims(batch=1, m=rows, k=depth, n=features)

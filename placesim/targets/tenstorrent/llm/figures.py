@@ -21,6 +21,5 @@ class TtLlmRules(LlmRules):
     trace_bytes: Bytes
     galaxy_links: Count
     million_logits_ms: Milliseconds
-    prefill_host_ms: Milliseconds
     dispatch_ms: Milliseconds
     untimed_interval: Uncertainty

@@ -15,7 +15,7 @@ from placesim.ir.builder import make_op
 from placesim.ir.decoder import Decoder, Step
 from placesim.targets.tenstorrent.llm.precision import BF16
 from placesim.targets.tenstorrent.llm.ttnn_net import Setup, TtnnNet
-from placesim.targets.tenstorrent.storage import L1, TILE
+from placesim.targets.tenstorrent.storage import L1, TILE, tile_bytes
 from placesim.targets.tenstorrent.written_calls import CALL_CONFIG
 
 # The decode kernel's chunk grows with the position, up to what its registers hold in fp32.
@@ -26,6 +26,8 @@ _SHORT_CHUNK, _LONG_CHUNK, _LONG_PREFILL = 64, 256, 2048
 _CHUNK_VALUES = _LONG_CHUNK * 160
 # Likewise, fewer cores than TT-NN's usual 16 then share a head, as one of them joins all results.
 _MOST_PEERS, _JOINED_TILES = 16, 128
+# A cache update buffers a row of tiles for each user, so for such heads the users go in groups.
+_MOST_UPDATE_BYTES = 768 * 1024
 
 
 class HeadsNet(TtnnNet):
@@ -99,11 +101,20 @@ class HeadsNet(TtnnNet):
         heads = new.shape[2 if self.is_decode else 1]
         shape = (self.setup.cached_users, heads, self._positions, new.shape[3])
         cache = self.input(Tensor(name + CACHE_SUFFIX, shape, self.dtypes.cache))
-        operands, attrs = {"x": cache, "update": new}, {"axis": 2, **self._flags}
-        self.results.append(
-            self.call(f"{name}_update", "cache_update", operands, None, "", None, **attrs)
-        )
-        return self.results[-1]
+        parts = [new]
+        row_bytes = ceil_div(new.shape[3], TILE) * tile_bytes(cache.dtype)
+        if self.is_decode and self.users > (most := max(_MOST_UPDATE_BYTES // row_bytes, 1)):
+            starts = range(0, self.users, most)
+            parts = [
+                self.slice(f"{name}_from{at}", new, 1, at, min(most, self.users - at))
+                for at in starts
+            ]
+        for at, part in enumerate(parts):
+            operands, attrs = {"x": cache, "update": part}, {"axis": 2, **self._flags}
+            own = f"{name}_update{at or ''}"
+            cache = self.call(own, "cache_update", operands, None, "", None, **attrs)
+        self.results.append(cache)
+        return cache
 
     def attend_to(
         self, name: str, query: Tensor, key: Tensor, value: Tensor, window: int, size: int = 0
@@ -118,7 +129,7 @@ class HeadsNet(TtnnNet):
         if self.is_decode:
             chunk = min(max(1 << (keys - 1).bit_length(), TILE), _MOST_DECODE_CHUNK, most)
             keys, fidelity = round_up(keys, chunk), "HiFi4" if key.dtype == BF16 else "HiFi2"
-            tiles = ceil_div(heads, TILE) * ceil_div(size, TILE)
+            tiles = ceil_div(heads, TILE) ** 2 * ceil_div(size, TILE)
             attrs["max_cores_per_head_batch"] = min(max(_JOINED_TILES // tiles, 1), _MOST_PEERS)
         else:
             chunk = min(_LONG_CHUNK if step.seq >= _LONG_PREFILL else _SHORT_CHUNK, most)

@@ -49,7 +49,8 @@ def _apply_by_head(net: HeadsNet, name: str, x: Tensor, features: int) -> Tensor
     """Multiply each head by its own matrix."""
     x = net.transpose(f"{name}:heads_first", x, _SWAP_USERS) if net.is_decode else x
     operands = {"x": x, "y": net.weight(f"{name}.weight", 1, x.shape[1], x.shape[3], features)}
-    shape, attrs = (*x.shape[:3], features), {WEIGHT_DTYPE: net.dtypes.attention}
+    weights = net.dtypes.for_checkpoint(net.dtypes.attention, net.find_format(name))
+    shape, attrs = (*x.shape[:3], features), {WEIGHT_DTYPE: weights}
     config, dtype = ("reuse", x.dtype) if net.is_decode else ("", net.dtypes.narrowed)
     y = net.call(name, "matmul", operands, shape, config, dtype, **attrs)
     return net.transpose(f"{name}:users_first", y, _SWAP_USERS) if net.is_decode else y

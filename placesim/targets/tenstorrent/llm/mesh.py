@@ -82,7 +82,8 @@ def shard(decoder: Decoder, split: Split) -> Decoder:
             mixer = replace(mixer, size=round_up(mixer.size, TILE))
         if experts:
             shared = experts.shared and pad_mlp(experts.shared)
-            experts = replace(experts, expert=pad_mlp(experts.expert), shared=shared)
+            expert = replace(experts.expert, width=round_up(experts.expert.width, TILE))
+            experts = replace(experts, expert=expert, shared=shared)
         return replace(layer, mixer=mixer, mlp=layer.mlp and pad_mlp(layer.mlp), experts=experts)
 
     padded = {layer: pad(layer) for layer in set(rank.layers)}
@@ -93,6 +94,6 @@ def shard(decoder: Decoder, split: Split) -> Decoder:
 
 def _pad_width(width: int, other: int) -> int:
     """Return one side of a matrix, padded if so few cores share both that shards would fill L1."""
-    tiles = ceil_div(width, TILE)
-    cores = largest_divisor(gcd(tiles, ceil_div(other, TILE)), SIDE * SIDE)
-    return round_up(width, SIDE * TILE) if tiles // cores > _MOST_SHARD_TILES else width
+    sides = ceil_div(width, TILE), ceil_div(other, TILE)
+    shard_tiles = max(sides) // largest_divisor(gcd(*sides), SIDE * SIDE)
+    return round_up(width, 2 * SIDE * TILE) if shard_tiles > _MOST_SHARD_TILES else width

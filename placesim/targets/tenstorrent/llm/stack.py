@@ -65,13 +65,23 @@ class TtTransformers(LlmStack):
         return TtBuilder(self.rank, step, setup)
 
     def list_settings(self, step: Step) -> Mapping[str, Any]:
-        return {"rules.lowering": TUNED, "rules.grid": self._grid}
+        """Return the chip as the text demo opens it, which is with no L1_SMALL."""
+        return {"rules.lowering": TUNED, "rules.grid": self._grid, "rules.l1_small_bytes": 0}
 
     def describe_precision(self, found: str) -> str:
         """Name the types of the weights, from the narrowest, and that of the cache."""
-        dtypes, forms = self._dtypes, {f for each in set(self.rank.layers) for _, f in each.formats}
-        kinds = {dtypes.gate_up, dtypes.down, dtypes.attention}
-        kinds = {dtypes.for_checkpoint(kind, form) for kind in kinds for form in forms or [None]}
+        dtypes, formats = self._dtypes, self.rank.layers[-1].formats
+        groups = (
+            ("up_proj", dtypes.gate_up),
+            ("down_proj", dtypes.down),
+            ("o_proj", dtypes.attention),
+        )
+        kinds = {
+            dtypes.for_checkpoint(
+                dtype, next((f for path, f in formats if path.endswith(end)), None)
+            )
+            for end, dtype in groups
+        }
         weights = "/".join(sorted(kinds, key=BITS.__getitem__))
         others = "activations" in self.given or "fidelity" in self.given
         is_edited = others or any(list_op_precisions(self.given))
@@ -91,14 +101,10 @@ class TtTransformers(LlmStack):
 
     def time_pass(self, run: Pass, cost: StepCost) -> Mapping[str, float]:
         rules, step = self.rules, run.step
-        if step.phase == "decode":
-            host_ms = (
-                rules.host_ms + rules.million_logits_ms * step.batch * self.decoder.vocab / 1e6
-            )
-        else:
-            host_ms = rules.prefill_host_ms
-            if step.seq > rules.traced_tokens:  # The chips wait for a host that falls behind them.
-                host_ms += max(cost.kernels * rules.dispatch_ms - sum(cost.parts_ms.values()), 0)
+        host_ms = rules.host_ms + rules.million_logits_ms * step.batch * self.decoder.vocab / 1e6
+        if step.phase == "prefill" and step.seq > rules.traced_tokens:
+            # The host launches ahead of the chips, which wait only if it is the slower.
+            host_ms += max(cost.kernels * rules.dispatch_ms - sum(cost.parts_ms.values()), 0)
         return {**cost.parts_ms, HOST: host_ms}
 
     def find_interval(self, phase: str) -> Uncertainty | None:

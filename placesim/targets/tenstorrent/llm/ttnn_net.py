@@ -7,26 +7,36 @@ Between blocks, each chip has only its part of the width. The cores follow model
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from placesim.frontends.llm.builder import DecoderBuilder
 from placesim.frontends.net import Shape
 from placesim.integers import ceil_div, round_up
 from placesim.ir import Attribute, Tensor
-from placesim.ir.decoder import Decoder, Mlp, Step
+from placesim.ir.decoder import Decoder, Mlp, Step, WeightFormat
 from placesim.targets.tenstorrent.llm.mesh import SIDE, Mesh
 from placesim.targets.tenstorrent.llm.precision import BF16, Dtypes
 from placesim.targets.tenstorrent.passes.dtypes import WEIGHT_DTYPE
 from placesim.targets.tenstorrent.rules import Grid
-from placesim.targets.tenstorrent.storage import DRAM, TILE, divisors, largest_divisor
+from placesim.targets.tenstorrent.storage import DRAM, TILE, divisors, largest_divisor, tile_matrix
 from placesim.targets.tenstorrent.written_calls import CALL_CONFIG
 
 SHORTEST_PREFILL = 128
 _USUAL_CORES = 32
 _DEEPEST_BLOCK = 8
+_MOST_RESULT_TILES = 512
 # is_distributed_norm: in a prefill, a wider model's norm works on each chip's own part.
 _WIDEST_GATHERED = 4096
+# The matrices that the stack joins or cuts, each with the checkpoint's module that it is from.
+_STORED_AS = {
+    ".qkv_proj": ".q_proj",
+    "self_attn.gate_proj": "self_attn.q_proj",
+    ".kv_b_proj.keys": ".kv_b_proj",
+    ".kv_b_proj.values": ".kv_b_proj",
+    ".experts.gate_proj": ".experts.gate_up_proj",
+    ".experts.up_proj": ".experts.gate_up_proj",
+}
 
 
 class Setup(NamedTuple):
@@ -100,6 +110,12 @@ class TtnnNet(DecoderBuilder):
 
     # Matmuls
 
+    def find_format(self, name: str) -> WeightFormat | None:
+        """Return a matrix's format in the checkpoint, which may have it under another name."""
+        for own, stored in _STORED_AS.items():
+            name = name.replace(own, stored)
+        return self.formats.get(name)
+
     def project(
         self,
         name: str,
@@ -112,7 +128,9 @@ class TtnnNet(DecoderBuilder):
         **attrs: Attribute,
     ) -> Tensor:
         """Add a matmul by a matrix whose type is `weights`, unless its checkpoint's is narrower."""
-        attrs[WEIGHT_DTYPE] = self.dtypes.for_checkpoint(weights, self.formats.get(name))
+        attrs[WEIGHT_DTYPE] = self.dtypes.for_checkpoint(weights, self.find_format(name))
+        if attrs[WEIGHT_DTYPE] != weights:
+            attrs.pop("math_fidelity", None)
         operands = {"x": x, "weight": self.weight(f"{name}.weight", features, x.shape[-1])}
         return self.call(
             name, "linear", operands, (*x.shape[:-1], features), config, dtype, **attrs
@@ -148,9 +166,11 @@ class TtnnNet(DecoderBuilder):
         rows = x.shape[-1 if transpose == "x" else -2]
         shape = (*x.shape[:-2], rows, y.shape[-2 if transpose == "y" else -1])
         attrs = {f"transpose_{transpose}": True} if transpose else {}
-        operands = {"x": x, "y": y}
+        # The `reuse` program buffers a core's whole share of the result.
+        is_large = prod(tile_matrix(shape)) > _MOST_RESULT_TILES * prod(self.setup.grid)
+        operands, program = {"x": x, "y": y}, "multi_core" if is_large else "reuse"
         return self.call(
-            name, "matmul", operands, shape, "reuse", None, math_fidelity="HiFi4", **attrs
+            name, "matmul", operands, shape, program, None, math_fidelity="HiFi4", **attrs
         )
 
     def add_bias(self, name: str, x: Tensor) -> Tensor:
