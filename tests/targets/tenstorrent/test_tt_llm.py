@@ -8,9 +8,7 @@ from placesim import PlacesimError
 from placesim.api.llm.deployment import Deployment, Workload
 from placesim.api.llm.sizing import read_model
 from placesim.config.llm import Chips
-from placesim.config.request import Request
 from placesim.ir.decoder import Split
-from placesim.pipeline import Pipeline
 
 BFP4, BFP8 = 576 / 1024, 1088 / 1024
 ONE_LAYER = LLAMA_8B | {"num_hidden_layers": 1}
@@ -194,7 +192,7 @@ def test_the_whole_graph_agrees_and_fits_at_the_largest_batch(tmp_path):
     def run(batch):
         dims = {"tp": 2, "batch": batch, "context": 1001}
         graph = placesim.load(path, model="decode", dims=dims)
-        return Pipeline().run(Request(graph, "tt-n300", overrides={"llm.serve": True}))
+        return placesim.simulate(graph, "tt-n300", overrides={"llm.serve": True})
 
     kernels_ms = sum(each.token_ms for each in sized.by_part if each.name != "host")
     assert run(4).latency_ms == pytest.approx(kernels_ms, rel=0.02)
