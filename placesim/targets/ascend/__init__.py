@@ -76,8 +76,8 @@ class Ascend(TunableTarget):
     """This target simulates one chip. No tensor stays in a core's buffers between kernels."""
 
     options_type = CannOptions
-    decompositions = graph_passes.DECOMPOSITIONS
-    rewrites = graph_passes.REWRITES
+    decompositions: Sequence[Rewrite] = graph_passes.DECOMPOSITIONS
+    rewrites: Sequence[Rewrite] = graph_passes.REWRITES
     knobs = KNOBS
     config_api = "Ascend C tilings"
     on_chip_memories = BUFFERS

@@ -5,6 +5,7 @@ from placesim.integers import ceil_div, round_up
 from placesim.ir import AttentionDims
 from placesim.ir.dtypes import DTYPES
 from placesim.ir.kinds import KINDS
+from placesim.ir.operators import KIND_OF
 from placesim.targets.ascend.counters import AiCoreCounters, Pipes, count_traffic
 from placesim.targets.ascend.matmul_shapes import find_cube_depth
 from placesim.targets.ascend.rules import Chip
@@ -32,17 +33,22 @@ def count_work(chip: Chip, signature: OpSignature, dims: AttentionDims) -> AiCor
     heads, queries = ceil_div(dims.batch, sharing), max(dims.queries * sharing, 1)
     rows = min(round_up(queries, FRACTAL_ROWS), kernels.block_queries)
     blocks = max(heads * ceil_div(queries, rows), 1)
-    cores = min(blocks, rules.cube_cores)
+    # Flash decoding gives the cores that have no block a part of some block's keys.
+    parts = max(rules.cube_cores // blocks, 1) if signature.get_count("splits_keys") else 1
+    parts = min(parts, ceil_div(dims.keys or 1, kernels.block_queries))
+    cores = min(blocks * parts, rules.cube_cores)
     keys = _count_keys_seen(signature, dims, kernels.block_queries)
     passes = _BACKWARD_PASSES if signature.operator == "attention_backward" else 1
     rounds = ceil_div(blocks, cores)
-    keys_per_core = rounds * keys * passes
+    keys_per_core = rounds * keys * passes / parts
     width = round_up(dims.key_size, FRACTAL_ROWS) + round_up(dims.value_size, FRACTAL_ROWS)
     scores, score_flops = keys_per_core * min(queries, rows), KINDS["softmax"].flops_per_element
     fp32_lanes = rules.bytes_per_cycle.vector / 4 * rules.vector_cores / rules.cube_cores
     macs_per_cycle = FRACTAL_ROWS**2 * find_cube_depth(rules, signature)
     element_bytes = DTYPES[signature.dtype].bits / 8
-    softmax_cycles = rules.vector_kernels.cycles_per_vector.get("softmax", 0)
+    # A kernel that only scores its keys lists what it does in the place of a softmax.
+    steps = signature.fused_operators if not dims.value_size else ("softmax",)
+    softmax_cycles = sum(rules.vector_kernels.cycles_per_vector.get(KIND_OF[s], 0) for s in steps)
     pipes = Pipes(
         matrix_compute=keys_per_core * rows * width / macs_per_cycle,
         vector_compute=scores * softmax_cycles / fp32_lanes,

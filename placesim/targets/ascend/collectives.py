@@ -50,7 +50,8 @@ def count_work(chip: Chip, op: OpSignature) -> LinkCounters:
     # A result with a stand-in is a lower bound, and in a mesh more ranks have more links.
     in_a_server = range(LEAST_CHIPS, hccl.server.ranks + 1)
     ranks = next(filter(None, map(op.get_count, SIZE_KEYS)), 0) or min(in_a_server, key=time_ms)
-    phases = select_phases(hccl, op.operator, ranks, count_bytes(ranks))
+    is_direct = bool(op.get_count("is_direct"))
+    phases = select_phases(hccl, op.operator, ranks, count_bytes(ranks), is_direct=is_direct)
     ways = " and ".join(f"{p.algorithm} over {get_link(hccl, p.level).name}" for p in phases)
     among = "" if op.operator == "send" else f" among {pluralise(ranks, 'rank')}"
     return LinkCounters(

@@ -9,7 +9,7 @@ from placesim.targets.ascend.counters import AiCoreCounters, Pipes, count_traffi
 from placesim.targets.ascend.matmul_shapes import CubeMatmul, Matrix
 from placesim.targets.ascend.rules import L0A, L0B, L0C, L1, Chip, Rules
 from placesim.targets.ascend.signatures import OpSignature, is_inexact
-from placesim.targets.ascend.vector_instructions import count_fused_cycles
+from placesim.targets.ascend.vector_instructions import count_fused_cycles, count_unpacking_cycles
 
 ACCUMULATOR_BYTES = 4
 
@@ -96,6 +96,9 @@ def count_work(
     )
     if signature.get_count("quantizes_input"):
         pipes = _add_quantising(rules, signature, matmul, pipes)
+    if signature.get_count("unpacks_weights"):
+        unpacking = count_unpacking_cycles(rules, matmul.batch * matmul.k * matmul.n)
+        pipes = pipes._replace(epilogue=pipes.epilogue + unpacking / rules.vector_cores)
     # The rows of blocks all ask for the second matrix before the cache has it.
     has_rows_of_blocks = down > 1 or matmul.m > rules.cube_kernels.advised_base_m
     raced = signature.inputs[1:2] if has_rows_of_blocks and is_matmul else ()

@@ -46,6 +46,8 @@ class DispatchRules(Record):
     layer_patterns: list[str]
     """With `fused_layers`, eager mode fuses these whatever `eager_fusions` says."""
     layers_pack_weights: bool
+    serves_llm: bool
+    """The graph is of vllm-ascend's own kernels, as `llm` builds it."""
     refusing_ops: dict[str, list[str]]
     """For each dtype, these are PyTorch's ops whose aclnn call refuses it."""
     least_view_run: NonNegativeInt

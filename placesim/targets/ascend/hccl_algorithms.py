@@ -36,10 +36,13 @@ def get_link(hccl: Hccl, level: Level) -> HcclLink:
     return hccl.cluster if level == "cluster" else (level == "pair" and hccl.pair) or hccl.server
 
 
-def select_phases(hccl: Hccl, operator: str, ranks: int, whole_bytes: int) -> tuple[Phase, ...]:
+def select_phases(
+    hccl: Hccl, operator: str, ranks: int, whole_bytes: int, *, is_direct: bool = False
+) -> tuple[Phase, ...]:
     """Return a collective's phases. `whole_bytes` is the larger of a rank's input and output.
 
-    The ranks are taken to fill as few servers as they can, evenly.
+    The ranks are taken to fill as few servers as they can, evenly. With `is_direct`, a kernel on
+    the vector cores writes to every peer itself, whatever the size.
     """
     if ranks == 1:
         return ()
@@ -50,7 +53,9 @@ def select_phases(hccl: Hccl, operator: str, ranks: int, whole_bytes: int) -> tu
     level: Level = "pair" if hccl.pair and ranks <= hccl.pair.ranks else "server"
     widest: Level = "cluster" if servers > 1 else level
     limits = {str(name): limit for name, limit in get_link(hccl, widest).aiv_bytes.items()}
-    if 0 < whole_bytes <= limits.get(operator, 0) * ranks:
+    if is_direct and hccl.topology == "mesh" and servers == 1:
+        return (_pass_shares(operator, "mesh", level, 1, whole_bytes / ranks),)
+    if is_direct or 0 < whole_bytes <= limits.get(operator, 0) * ranks:
         return (_pass_shares(operator, AIV, widest, 1, whole_bytes * (ranks - 1) / ranks),)
     if operator == "all_reduce" and servers == 1 and whole_bytes <= hccl.small_all_reduce_bytes:
         if hccl.topology == "mesh":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from math import ceil
 
 from placesim.frontends.cann import traffic
 from placesim.ir import Graph, Tensor
@@ -52,6 +53,8 @@ def estimate_misses(
 
     hidden_bytes = (sum(traffic_bytes[first:stop]) * (times - 1) for first, stop, times in repeats)
     run_bytes = sum(traffic_bytes) + sum(hidden_bytes)
+    if rules.serves_llm:  # A few layers stand for a model whose weights no cache holds.
+        run_bytes += ceil(end * l2_bytes)
     if graph.has_edges:
         distances = _measure_distances(groups, traffic_bytes, repeats, run_bytes)
     else:

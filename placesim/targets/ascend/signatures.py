@@ -17,10 +17,13 @@ from placesim.names import by_name
 from placesim.passes.fusion import FusionGroup, is_scale_or_bias
 from placesim.targets.ascend.graph_passes import CELL_KERNELS, find_cell
 
+IS_KERNEL = "is_kernel"
+"""The attribute of an op whose type is the name of its kernel."""
+
 _ATTRIBUTES = (
     *("axes", "axis", "perm", "transpose_x", "transpose_y", "is_causal", "window"),
     *("blocks", "fused", "fused_operators", "hf32", "in_a_loop", "quantizes_input", "variant"),
-    *("group_size", "ring_size"),
+    *("group_size", "ring_size", "is_direct", "splits_keys", "unpacks_weights", "serial_steps"),
 )
 _VARIANTS = by_name(
     {
@@ -171,7 +174,7 @@ def describe_op(
     ]
     lead = find_lead(op)
     return OpSignature(
-        op.type if is_kernel or op.kind == "unknown" else _name_kernel(op),
+        op.type if is_kernel or op.kind == "unknown" or IS_KERNEL in op.attrs else _name_kernel(op),
         op.operator,
         op.kind,
         _classify(op, lead),

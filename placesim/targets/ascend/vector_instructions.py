@@ -30,6 +30,12 @@ def count_fused_cycles(rules: Rules, signature: OpSignature, elements: int, dtyp
     return cycles * elements
 
 
+def count_unpacking_cycles(rules: Rules, elements: int) -> float:
+    """Return the cycles that one core would need to scale some quantised weights, in fp32."""
+    cycles = rules.vector_kernels.cycles_per_vector.get("cast-scaled", 0)
+    return elements * cycles * FP32_BYTES / rules.bytes_per_cycle.vector
+
+
 def count_flops(signature: OpSignature, elements: int) -> int:
     """Return the arithmetic of a kernel that streams so many elements. A move counts as one."""
     per_element = KINDS[signature.kind].flops_per_element or 1
