@@ -43,6 +43,10 @@ def _tenstorrent(profile: Profile) -> Target:
 
 
 def _ascend(profile: Profile) -> Target:
+    if profile.rules.get("serves_llm") is True:
+        from placesim.targets.ascend.llm.target import ServingAscend
+
+        return ServingAscend(profile)
     from placesim.targets.ascend import Ascend
 
     return Ascend(profile)
@@ -65,6 +69,10 @@ _LLM_STACKS = {
     "tenstorrent": "tenstorrent.llm.stack:TtTransformers",
 }
 """The module and the class of each family's LLM stack, which is imported only when it is needed."""
+_LLM_STACKS_BY_ARCHITECTURE = dict.fromkeys(
+    ("ascend-910", "ascend-310b"), "ascend.llm.atc:AtcGraph"
+)
+"""Likewise for the chips on which their family's stack does not run."""
 
 
 def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
@@ -85,7 +93,8 @@ def find_llm_stack(profile: Profile) -> "type[LlmStack]":
     """Return the class of the software that serves a language model on a chip."""
     if profile.family not in _LLM_STACKS:
         raise unknown_name("family", profile.family, _LLM_STACKS)
-    found: type[LlmStack] = resolve_name(f"{__name__}.{_LLM_STACKS[profile.family]}")
+    path = _LLM_STACKS_BY_ARCHITECTURE.get(profile.architecture or "", _LLM_STACKS[profile.family])
+    found: type[LlmStack] = resolve_name(f"{__name__}.{path}")
     return found
 
 
