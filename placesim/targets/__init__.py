@@ -65,14 +65,11 @@ _ROUTERS = {"apple": _route_apple}
 _LLM_STACKS = {
     "apple": "apple.llm.stack:CoreMlDecoder",
     "ascend": "ascend.llm.stack:VllmAscend",
-    "roofline": "roofline.llm_stack:DecodingLoop",
+    **dict.fromkeys(("ascend-310b", "ascend-910"), "ascend.llm.atc:AtcGraph"),
+    "onnxruntime": "roofline.ort.genai:GenAi",
     "tenstorrent": "tenstorrent.llm.stack:TtTransformers",
 }
-"""The module and the class of each family's LLM stack, which is imported only when it is needed."""
-_LLM_STACKS_BY_ARCHITECTURE = dict.fromkeys(
-    ("ascend-910", "ascend-310b"), "ascend.llm.atc:AtcGraph"
-)
-"""Likewise for the chips on which their family's stack does not run."""
+"""The module and the class of each LLM stack, by architecture, family or a roofline's software."""
 
 
 def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
@@ -91,10 +88,10 @@ def target_of(profile: Profile) -> Target:
 
 def find_llm_stack(profile: Profile) -> "type[LlmStack]":
     """Return the class of the software that serves a language model on a chip."""
-    if profile.family not in _LLM_STACKS:
-        raise unknown_name("family", profile.family, _LLM_STACKS)
-    path = _LLM_STACKS_BY_ARCHITECTURE.get(profile.architecture or "", _LLM_STACKS[profile.family])
-    found: type[LlmStack] = resolve_name(f"{__name__}.{path}")
+    name = profile.stack if profile.family == "roofline" else profile.family
+    name = profile.architecture if profile.architecture in _LLM_STACKS else name
+    path = f"targets.{_LLM_STACKS[name]}" if name in _LLM_STACKS else "lowering.llm_stack:LlmStack"
+    found: type[LlmStack] = resolve_name(f"placesim.{path}")
     return found
 
 

@@ -159,9 +159,7 @@ class _Search:
         for settings in (
             ({}, *(each.settings for each in stack.list_precisions())) if splits else ()
         ):
-            yield _Group(
-                chips._replace(overrides={**chips.overrides, **settings}), settings, splits
-            )
+            yield _Group(chips.with_settings(settings), settings, splits)
 
     def run(self, groups: Sequence[_Group], progress: Callable[[str, float], None] | None) -> None:
         """Simulate each split at each batch, up to the first that does not fit or is too slow."""
@@ -171,7 +169,8 @@ class _Search:
             for split in group.splits:
                 try:
                     self._try_batches(
-                        Deployment(self.decoder, group.chips, split, pipeline, samplers), group
+                        Deployment(self.decoder, group.chips, split, pipeline, samplers, self.work),
+                        group,
                     )
                 except PlacesimError as error:
                     self.errors.setdefault(group.chips.name, str(error))
