@@ -19,7 +19,6 @@ START: Figures = {
     "host_ms": 1.0,
     "host_user_ms": 0.01,
     "prefill_launch_ms": 0.06,
-    "kernel_gap_ms": 0.002,
 }
 """Assumptions, at which a figure stays if no timing of the other families says anything of it."""
 TOTALS = {mode: f"Qwen3-14B on a 910B4, {mode}: whole batch" for mode in ("graph", "eager")}
@@ -221,7 +220,19 @@ def tables() -> dict[str, str]:
     def tabulate(scored: Sequence[Scored]) -> str:
         return llm.tabulate(scored, lambda each: intervals[_name_interval(each.timed)])
 
-    return {"llm-ascend": tabulate(hold_out()), "llm-ascend-shipped": tabulate(score_shipped())}
+    shipped = [
+        Scored(
+            replace(each.timed, group="Built-in profile, Qwen3-14B: whole batch"), each.predicted_ms
+        )
+        for each in score_shipped()
+        if each.timed.metric == "total_ms"
+    ]
+    return {"llm-ascend": tabulate([*_sort(hold_out()), *shipped])}
+
+
+def _sort(scored: Sequence[Scored]) -> list[Scored]:
+    """Return whole batches before their phases, and all else in its order."""
+    return sorted(scored, key=lambda each: each.timed.metric != "total_ms")
 
 
 def main() -> None:

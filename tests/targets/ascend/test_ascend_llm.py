@@ -58,7 +58,7 @@ def kernels(result, layer=1):
 
 
 @pytest.mark.parametrize("settings", [{}, {"rules.mode": "graph"}])
-def test_a_captured_layer_has_the_kernels_of_the_public_trace(serve, settings):
+def test_the_kernels_of_a_captured_layer(serve, settings):
     assert kernels(serve(DENSE, settings=settings, batch=4)) == [
         *("AddRmsNormBias", "MatMulV2", "SplitQkvRmsNormRope", "ScatterPaKvCache"),
         *("FusedInferAttentionScore", "MatMulV2", "AddRmsNormBias", "MatMulV2", "SwiGlu"),
@@ -83,7 +83,7 @@ def test_the_host_bounds_an_eager_step_and_no_captured_one(size):
 
 def test_a_sample_adds_up_to_the_whole_graph_though_it_would_fit_in_l2(size, serve):
     deep = DENSE | {"num_hidden_layers": 24}
-    bare = {f"llm.{key}_ms": 0 for key in ("host", "host_user", "kernel_gap")}
+    bare = {"llm.host_ms": 0, "llm.host_user_ms": 0}
     sized = size(deep, settings=bare, prompt=1023, output=2)
     assert sized.token_ms == pytest.approx(serve(deep, context=1024).latency_ms, rel=0.02)
 

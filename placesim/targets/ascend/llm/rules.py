@@ -18,8 +18,6 @@ class VllmRules(LlmRules):
     host_user_ms: Milliseconds
     launch_ms: Milliseconds
     prefill_launch_ms: Milliseconds
-    kernel_gap_ms: Milliseconds
-    collective_wait_ms: Milliseconds
     memory_utilization: Share
     communicator_bytes: NonNegativeInt
     workspace_bytes: NonNegativeInt

@@ -10,7 +10,7 @@ from placesim.hardware.schema import Uncertainty
 from placesim.integers import ceil_div
 from placesim.ir.decoder import Attention, Decoder, LatentAttention, Split, Step
 from placesim.ir.diagnostics import Diagnostic, note, warning
-from placesim.lowering.llm_stack import COMMUNICATION, HOST, LlmStack, Pass, StepCost
+from placesim.lowering.llm_stack import HOST, LlmStack, Pass, StepCost
 from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever
 from placesim.memory.plans import Failure
 from placesim.targets.ascend.llm import support
@@ -89,9 +89,6 @@ class VllmAscend(LlmStack):
     def time_pass(self, run: Pass, cost: StepCost) -> Mapping[str, float]:
         """Return a pass's parts. Without a captured graph, the device also waits for launches."""
         rules, step, parts_ms = self.rules, run.step, dict(cost.parts_ms)
-        parts_ms["launches"] = parts_ms.get("launches", 0.0) + cost.kernels * rules.kernel_gap_ms
-        if cost.collectives:
-            parts_ms[COMMUNICATION] += cost.collectives * rules.collective_wait_ms
         launch_ms = 0.0 if self.engine.is_compiled else rules.launch_ms
         launch_ms = rules.prefill_launch_ms if step.phase == "prefill" else launch_ms
         starved_ms = max(cost.kernels * launch_ms - sum(parts_ms.values()), 0.0)
