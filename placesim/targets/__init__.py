@@ -43,6 +43,10 @@ def _tenstorrent(profile: Profile) -> Target:
 
 
 def _ascend(profile: Profile) -> Target:
+    if profile.rules.get("serves_llm") is True:
+        from placesim.targets.ascend.llm.target import ServingAscend
+
+        return ServingAscend(profile)
     from placesim.targets.ascend import Ascend
 
     return Ascend(profile)
@@ -61,10 +65,11 @@ _ROUTERS = {"apple": _route_apple}
 _LLM_STACKS = {
     "apple": "apple.llm.stack:CoreMlDecoder",
     "ascend": "ascend.llm.stack:VllmAscend",
+    **dict.fromkeys(("ascend-310b", "ascend-910"), "ascend.llm.atc:AtcGraph"),
     "onnxruntime": "roofline.ort.genai:GenAi",
     "tenstorrent": "tenstorrent.llm.stack:TtTransformers",
 }
-"""The module and the class of the LLM stack of each family, or of a roofline profile's software."""
+"""The module and the class of each LLM stack, by architecture, family or a roofline's software."""
 
 
 def load_target(hw: str | Path, overrides: Mapping[str, Any] | None = None) -> Target:
@@ -84,6 +89,7 @@ def target_of(profile: Profile) -> Target:
 def find_llm_stack(profile: Profile) -> "type[LlmStack]":
     """Return the class of the software that serves a language model on a chip."""
     name = profile.stack if profile.family == "roofline" else profile.family
+    name = profile.architecture if profile.architecture in _LLM_STACKS else name
     path = f"targets.{_LLM_STACKS[name]}" if name in _LLM_STACKS else "lowering.llm_stack:LlmStack"
     found: type[LlmStack] = resolve_name(f"placesim.{path}")
     return found
