@@ -9,7 +9,7 @@ from placesim.api.llm.deployment import Workload
 from placesim.hardware import Profile
 from placesim.hardware.schema import Uncertainty
 from placesim.ir.decoder import Split
-from refit import ascend, ascend_collectives, llm
+from refit import ascend, ascend_collectives, llm, run
 from refit.ascend_data import A3, B2, B3, B4_64G
 from refit.experiments import profiles_without
 from refit.llm import Figures, Metric, Scored, Timed
@@ -240,4 +240,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -1,17 +1,20 @@
 """Fit the host's share of tt-transformers' steps, and score the stack with each family left out."""
 
+from dataclasses import replace
 from functools import cache
 
 from placesim.hardware import Profile
 from placesim.hardware.schema import Uncertainty
 from placesim.targets.tenstorrent.llm.mesh import LONGEST_SIDE
-from refit import llm, tenstorrent
+from refit import llm, run, tenstorrent
 from refit.experiments import profiles_without
 from refit.llm import Scored
+from refit.llm_tenstorrent_timings import IMAGES, PHASES, SWEEP, TUNED, list_timings
 from refit.tenstorrent_layers import name_family
-from refit.tenstorrent_llm_data import PHASES, TUNED, list_timings
 
 STACK = "tt-transformers"
+ALL_TUNED = "The first two, with the sweep and the vision demos"
+SHIPPED = "The first two, by the built-in profiles"
 _START = {"host_ms": 1.0, "million_logits_ms": 1.0, "dispatch_ms": 0.05}
 _INTERVALS = {"decode": "token_interval", "first token": "ttft_interval"}
 _timings = cache(list_timings)
@@ -64,8 +67,18 @@ def text() -> str:
 
 def tables() -> dict[str, str]:
     """Return the table of held-out errors, by the name of its mark."""
-    return {"tt-llm": llm.tabulate(held_out(), find_factors)}
+    together = [
+        each._replace(timed=replace(each.timed, group=f"{ALL_TUNED}, {PHASES[each.timed.metric]}"))
+        for each in held_out()
+        if each.timed.group.startswith((TUNED, SWEEP, IMAGES))
+    ]
+    shipped = [
+        Scored(replace(each, group=f"{SHIPPED}, {PHASES[each.metric]}"), llm.predict_ms(each, {}))
+        for each in _timings()
+        if each.group.startswith(TUNED)
+    ]
+    return {"llm-tenstorrent": llm.tabulate([*held_out(), *together, *shipped], find_factors)}
 
 
 if __name__ == "__main__":
-    llm.save_stack(STACK, text())
+    run(lambda: llm.save_stack(STACK, text()))

@@ -14,6 +14,9 @@ from refit import (
     apple_accuracy,
     ascend_accuracy,
     experiments,
+    llm_apple,
+    llm_ascend,
+    llm_tenstorrent,
     markdown,
     run_for_families,
     tenstorrent_accuracy,
@@ -46,14 +49,14 @@ def tabulate_cpu() -> dict[str, str]:
 def page(families: Sequence[str] = FAMILIES) -> str:
     """Return the page with some families' tables renewed."""
     makers = {
-        "cpu": tabulate_cpu,
-        "apple": apple_accuracy.tables,
-        "tenstorrent": tenstorrent_accuracy.tables,
-        "ascend": ascend_accuracy.tables,
+        "cpu": [tabulate_cpu],
+        "apple": [apple_accuracy.tables, llm_apple.tables],
+        "tenstorrent": [tenstorrent_accuracy.tables, llm_tenstorrent.tables],
+        "ascend": [ascend_accuracy.tables, llm_ascend.tables],
     }
     new: dict[str, str] = {}
-    for family in families:
-        new |= makers[family]()
+    for tabulate in (each for family in families for each in makers[family]):
+        new |= tabulate()
     return _MARKED.sub(
         lambda mark: mark[1] + new[mark[2]] + mark[3] if mark[2] in new else mark[0],
         PAGE.read_text(),

@@ -80,7 +80,7 @@ def test_the_schemas_take_every_plan_and_profile():
     built_in = (
         p
         for p in (ROOT / "hw_profiles").rglob("*.toml")
-        if p.parent.name not in ("products", "stacks", "systems")
+        if p.parent.name not in ("llm", "products", "stacks", "systems")
     )
     for path in (*PROFILES, *built_in):
         data = tomllib.loads(path.read_text())

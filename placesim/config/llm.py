@@ -74,11 +74,13 @@ class Chips:
                 f"{sharding.format_split(split)} needs {pluralise(split.chips, 'chip')}, and "
                 f"{self.name} has {self.limit}"
             )
-        if self.limit is not None or split.chips == 1:
+        if self.limit is not None:
             return self.name
+        if split.chips == 1:
+            return self.profile.name
         if (chip := self.profile.chip) in profile_names():
             _check_built_in(f"{chip}-x{split.chips}")
-        return f"{self.name}-x{split.chips}"
+        return f"{self.profile.name}-x{split.chips}"
 
 
 @cache

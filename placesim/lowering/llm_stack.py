@@ -88,6 +88,10 @@ class LlmStack:
         """Return why the stack cannot split a model in some way, or None if it can."""
         return f"{self.name} runs a model on one chip" if split.chips > 1 else None
 
+    def is_offered(self, split: Split) -> bool:
+        """Return whether the stack has a possible split built in. A search tries no other."""
+        return True
+
     @cached_property
     def rank(self) -> Decoder:
         """The part of each layer that one chip holds, with any padding that the stack adds."""
@@ -131,8 +135,8 @@ class LlmStack:
         """Return the parts of one pass's time: its kernels', and what the host adds to them."""
         return {**cost.parts_ms, HOST: self.rules.host_ms}
 
-    def find_interval(self, phase: str) -> Uncertainty | None:
-        """Return the interval that whole requests were timed in, or None to take the kernels'."""
+    def find_interval(self, phase: str, context: int) -> Uncertainty | None:
+        """Return the interval of such requests' timings, or None to take that of the kernels."""
         interval: Uncertainty | None = (
             self.rules.token_interval if phase == "decode" else self.rules.ttft_interval
         )

@@ -28,6 +28,7 @@ _HEADINGS = {
     "runtime": "Runtime",
     "uncertainty": "Interval where nothing is fitted, as multiples of the prediction",
     "rules": "The runtime's rules and settings",
+    "llm": "How a language model is served",
     "estimator": "The vendor's own estimates, which decide placement and not time",
 }
 

@@ -156,5 +156,6 @@ def _choose_shown(search: LlmSearch) -> list[LlmOption]:
 
 def _describe_option(option: LlmOption) -> tuple[Cell, ...]:
     rates = map(format_number, (option.tokens_per_s_per_chip, option.tokens_per_s_per_user))
-    how = (option.hardware, _format_split(option), option.precision, f"{option.batch:,}")
+    hardware = option.chip if option.chips == 1 else option.hardware
+    how = (hardware, _format_split(option), option.precision, f"{option.batch:,}")
     return (*how, *rates, _format_time(option.ttft_ms))

@@ -6,7 +6,7 @@ import pytest
 
 import placesim
 from refit import ROOT, llm, llm_tenstorrent
-from refit.tenstorrent_llm_data import TUNED
+from refit.llm_tenstorrent_timings import TUNED
 
 pytestmark = pytest.mark.usefixtures("data")
 

@@ -86,7 +86,8 @@ class Answer:
     def _find_interval_ms(self, name: str, phase: Phase) -> tuple[float, float] | None:
         if self.uncounted:
             return None
-        factors = self.deployment.stack.find_interval(name) or _find_kernel_interval(phase.samples)
+        factors = self.deployment.stack.find_interval(name, self.work.context)
+        factors = factors or _find_kernel_interval(phase.samples)
         return factors.low * phase.time_ms, factors.high * phase.time_ms
 
     def _list_failures(self) -> Iterator[Failure]:

@@ -20,6 +20,7 @@ from placesim.hardware.products import expand_groups
 from placesim.ir import Graph
 from placesim.ir.decoder import Decoder, Split
 from placesim.ir.diagnostics import Diagnostic, note, warning
+from placesim.lowering.llm_stack import LlmStack
 from placesim.pipeline import Pipeline
 from placesim.report.messages import word, word_all
 from placesim.results.llm import LlmOption, LlmSearch
@@ -37,6 +38,7 @@ class _Found(NamedTuple):
     figures: dict[str, Any]
     settings: Mapping[str, Any]
     flags: str
+    stack: LlmStack
 
 
 @gc_paused()
@@ -143,8 +145,10 @@ class _Search:
         self, chips: Chips, max_chips: int | None, degrees: Mapping[str, int]
     ) -> Iterator[_Group]:
         """Yield a group for the usual precision, and for each other that the stack offers."""
-        asked = Split(**degrees).chips
-        most = min(max_chips or chips.limit or max(_USUAL_CHIPS, asked), chips.limit or MOST_CHIPS)
+        asked = Split(**{"tp": degrees.get("ep", 1), **degrees})
+        most = min(
+            max_chips or chips.limit or max(_USUAL_CHIPS, asked.chips), chips.limit or MOST_CHIPS
+        )
         with located(self.decoder.name):
             stack = make_stack(chips, self.decoder, Split())
         splits = []
@@ -155,7 +159,9 @@ class _Search:
             except PlacesimError as error:
                 cause = str(error)
             self.refusal = f"On {chips.name}, {cause}" if cause else self.refusal
-            splits += [] if cause else [split]
+            # What the user has asked for is tried even if they would have to write it.
+            if not cause and (stack.is_offered(split) or not stack.is_offered(asked)):
+                splits.append(split)
         for settings in (
             ({}, *(each.settings for each in stack.list_precisions())) if splits else ()
         ):
@@ -202,7 +208,12 @@ class _Search:
                 return
             flags = _format_flags(group, split, batch)
             self.found.append(
-                _Found(answer.list_figures() | {"chip": group.chips.name}, group.settings, flags)
+                _Found(
+                    answer.list_figures() | {"chip": group.chips.name},
+                    group.settings,
+                    flags,
+                    deployment.stack,
+                )
             )
 
     def explain_none(self) -> Diagnostic:
@@ -216,6 +227,12 @@ class _Search:
         yield from (
             warning("llm.failed", chip=chip, error=text) for chip, text in self.errors.items()
         )
+        if options:
+            best = next(each for each in self.found if each.flags == options[0].flags)
+            remarks = best.stack.diagnose(options[0].batch, self.work.prompt, self.work.context)
+            yield from (
+                Diagnostic("llm.of_best", each.severity, {"remark": each}, ()) for each in remarks
+            )
         if len({each.precision for each in options}) > 1:
             yield note("llm.precisions")
 
@@ -261,7 +278,7 @@ def _rank(found: Sequence[_Found]) -> tuple[LlmOption, ...]:
         ),
     )
     options, least_ms = [], inf
-    for figures, settings, flags in ranked:
+    for figures, settings, flags, _ in ranked:
         options.append(
             LlmOption(
                 **figures, settings=settings, flags=flags, pareto=figures["token_ms"] < least_ms

@@ -28,7 +28,7 @@ def estimate_load(spec: Experts, tokens: int, split: Split) -> ExpertLoad:
     """
     tokens, ranks, held = tokens * split.dp, split.ep, spec.count // split.ep
     mean = tokens * spec.chosen / ranks
-    rows = ceil(mean + sqrt(2 * mean * (1 - 1 / ranks) * log(ranks)))
+    rows = max(round(mean + sqrt(2 * mean * (1 - 1 / ranks) * log(ranks))), 1)
     rows = min(rows, tokens * min(spec.chosen, held))
     active = round(held * (1 - (1 - rows / tokens / held) ** tokens))
     return ExpertLoad(held, max(active, 1), rows)

@@ -13,7 +13,8 @@ _LONGEST_VALUE = 40
 # Settings of training, generation and numerics, which leave every shape as it is.
 _HARMLESS = re.compile(
     r"""^_ | token | drop | eps | init | rope | theta | loss | coef | jitter | softcap | mtp | nextn
-    | multiplier | scal | ^output_ | ^summary_ | ^swiglu_ | unsloth | ^transformers | ^is_llama_config$ | version | dtype | label
+    | multiplier | scal | ^output_ | ^summary_ | ^swiglu_ | version | dtype | label
+    | unsloth | ^transformers | ^is_llama_config$
     | beam | penalty | ngram | _length$ | ^top_[kp]$ | ^tie_ | ^use_(cache|bfloat16)$
     | ^(architectures|auto_map|bad_words_ids|cache_implementation|chunk_size_feed_forward|do_sample
         |early_stopping|ep_size|finetuning_task|gradient_checkpointing|is_decoder|max_window_layers

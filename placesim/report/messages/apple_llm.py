@@ -39,8 +39,7 @@ MESSAGES: dict[str, Message] = {
     "untimed": "No timing that the stack rests on has {what}, so the intervals are wider.",
     "unknown_type": "No public tool is known to export a model of type {model_type} for the "
     "{device}. It is taken to be written as the others are.",
-    "long_cache": "No cache of over {longest:,} tokens has been timed, so the intervals may not "
-    "hold.",
+    "long_cache": "No cache of over {longest:,} tokens has been timed, so the intervals are wide.",
     "one_turn": "A step takes a batch of {batch}, so this is one turn, with the caches of all "
     "{users} users. --set llm.most_batch=0 puts them all in one step.",
 }

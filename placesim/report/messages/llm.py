@@ -8,8 +8,8 @@ from placesim.results.llm import LlmOption
 def _describe_best(best: LlmOption) -> str:
     chip, user = map(format_number, (best.tokens_per_s_per_chip, best.tokens_per_s_per_user))
     return (
-        f"{best.hardware} gives the most for each chip: {chip} tokens/s, with "
-        f"{pluralise(best.batch, 'user')} at {user} tokens/s each."
+        f"{best.chip if best.chips == 1 else best.hardware} gives the most for each chip: "
+        f"{chip} tokens/s, with {pluralise(best.batch, 'user')} at {user} tokens/s each."
     )
 
 
@@ -31,6 +31,7 @@ MESSAGES: dict[str, Message] = {
     "experts": "Tokens are taken to pick their experts at random. A real router's favourites make "
     "a step read fewer experts, and load the chips less evenly.",
     "best": _describe_best,
+    "of_best": "Of the best option: {remark}",
     "none_fits": "No option fits. Allow more chips with --max-chips, or shorten the requests.",
     "none_in_time": _describe_nearest,
     "precisions": "The options differ in precision, so check the model's accuracy at the one that "

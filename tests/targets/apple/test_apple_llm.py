@@ -158,7 +158,8 @@ def test_a_window_keeps_a_ring_on_the_ane(config):
 
 
 @pytest.mark.parametrize(
-    ("changes", "settings", "stack"), [(EXPERTS, {}, "coreai"), ({}, {"weights": "int4"}, "coreml")]
+    ("changes", "settings", "stack"),
+    [(EXPERTS, {}, "Core AI"), ({}, {"weights": "int4"}, "Core ML")],
 )
 def test_what_the_ane_cannot_run_goes_to_the_gpu(config, changes, settings, stack):
     sized = size(config(**changes), settings=settings)

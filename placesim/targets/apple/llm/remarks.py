@@ -15,7 +15,7 @@ _KNOWN_TYPES = {
     "ane": _DENSE_TYPES | {"gemma4"},
     "gpu": _DENSE_TYPES | {"gpt_oss", "ministral3", "mixtral", "phi3", "qwen3_moe"},
 }
-_LONGEST_TIMED = 8192
+LONGEST_TIMED = 8192
 
 
 def describe_ane(package: Package, chunks: int, length: int, tokens: int) -> Diagnostic:
@@ -52,8 +52,8 @@ def list_doubts(
     if decoder.model_type not in _KNOWN_TYPES[package.device]:
         device = package.device.upper()
         yield note("apple_llm.unknown_type", model_type=decoder.model_type, device=device)
-    if length > _LONGEST_TIMED:
-        yield warning("apple_llm.long_cache", longest=_LONGEST_TIMED)
+    if length > LONGEST_TIMED:
+        yield note("apple_llm.long_cache", longest=LONGEST_TIMED)
 
 
 def find_untimed(package: Package, decoder: Decoder, rules: CoreMlRules) -> str | None:

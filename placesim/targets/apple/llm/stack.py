@@ -62,7 +62,7 @@ class CoreMlDecoder(LlmStack):
     @property
     def name(self) -> str:
         """The runtime."""
-        return "coreai" if self.package.is_core_ai else self.rules.name
+        return "Core AI" if self.package.is_core_ai else self.rules.name
 
     @cached_property
     def rank(self) -> Decoder:
@@ -175,13 +175,14 @@ class CoreMlDecoder(LlmStack):
         }
         return self.limits.count_chunks(sizes_bytes[each] for each in self.rank.layers)
 
-    def find_interval(self, phase: str) -> Uncertainty | None:
+    def find_interval(self, phase: str, context: int) -> Uncertainty | None:
         """Return the interval of the device's timings, widened for a package unlike any of them."""
         rules = self.rules
-        timed = super().find_interval(phase)
+        timed = super().find_interval(phase, context)
         if not self.is_on_ane:
             timed = rules.gpu_token_interval if phase == "decode" else rules.gpu_ttft_interval
-        if timed is None or not remarks.find_untimed(self.package, self.rank, rules):
+        is_long = self.find_length(context) > remarks.LONGEST_TIMED
+        if timed is None or not (is_long or remarks.find_untimed(self.package, self.rank, rules)):
             return timed
         untimed = rules.untimed_interval
         return Uncertainty(low=min(timed.low, untimed.low), high=max(timed.high, untimed.high))

@@ -89,7 +89,7 @@ class AtcGraph(LlmStack):
         step, early = Step("prefill", 1, seq, context), (prompt - 1) // seq
         return [Pass(step, batch * (early + 1))]
 
-    def find_interval(self, phase: str) -> Uncertainty | None:
+    def find_interval(self, phase: str, context: int) -> Uncertainty | None:
         """Return the assumed interval, as no language model has been timed on these chips."""
         return self.rules.untimed_interval
 

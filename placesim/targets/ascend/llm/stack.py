@@ -94,7 +94,7 @@ class VllmAscend(LlmStack):
         starved_ms = max(cost.kernels * launch_ms - sum(parts_ms.values()), 0.0)
         return parts_ms | {HOST: rules.host_ms + step.batch * rules.host_user_ms + starved_ms}
 
-    def find_interval(self, phase: str) -> Uncertainty | None:
+    def find_interval(self, phase: str, context: int) -> Uncertainty | None:
         """Return the interval of the timed requests that are like this one, or an assumed one."""
         rules, decoder = self.rules, self.decoder
         if not self._is_timed:

@@ -49,6 +49,9 @@ class TtTransformers(LlmStack):
             return "a p100a has no Ethernet to join it to other chips"
         return mesh.explain_impossible(decoder, split)
 
+    def is_offered(self, split: Split) -> bool:
+        return split.pp == split.dp == 1
+
     @cached_property
     def rank(self) -> Decoder:
         return mesh.shard(self.decoder, self.split)
@@ -107,8 +110,10 @@ class TtTransformers(LlmStack):
             host_ms += max(cost.kernels * rules.dispatch_ms - sum(cost.parts_ms.values()), 0)
         return {**cost.parts_ms, HOST: host_ms}
 
-    def find_interval(self, phase: str) -> Uncertainty | None:
-        return super().find_interval(phase) if self._is_timed else self.rules.untimed_interval
+    def find_interval(self, phase: str, context: int) -> Uncertainty | None:
+        return (
+            super().find_interval(phase, context) if self._is_timed else self.rules.untimed_interval
+        )
 
     # Memory
 
