@@ -70,7 +70,7 @@ class Deployment:
         )
         # The searches for the largest batch and context ask for the same sizes again and again.
         self._count_activation_bytes = cache(self.stack.count_activation_bytes)
-        self._count_cache_bytes = cache(self._count_stage_caches)
+        self._caches_bytes: dict[int, list[int]] = {}
         self._max_batches: dict[tuple[int, int], int] = {}
         self._stages: list[Counter[Block]] = []
         for at, layers in enumerate(list_stages(len(decoder.layers), split.pp)):
@@ -103,7 +103,9 @@ class Deployment:
         stack, users = self.stack, ceil_div(work.batch, self.split.dp)
         steps = [run.step for run in self._plan_prefill(work)]
         steps.append(stack.plan_decode(self._divide(work.batch)[0], work.context, work.context))
-        stages = zip(self._weights_bytes, self._count_cache_bytes(work.context), strict=True)
+        if work.context not in self._caches_bytes:
+            self._caches_bytes[work.context] = self._count_stage_caches(work.context)
+        stages = zip(self._weights_bytes, self._caches_bytes[work.context], strict=True)
         weights_bytes, kv_bytes = max(((own, users * each) for own, each in stages), key=sum)
         main = self.main_memory
         return LlmMemory(

@@ -1,6 +1,8 @@
 """The chip under a graph of vllm-ascend's own kernels, which nothing converts or fuses again."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from placesim.errors import PlacesimError
@@ -9,16 +11,19 @@ from placesim.hardware.schema import FusionMode
 from placesim.ir import Graph
 from placesim.ir.diagnostics import Diagnostic
 from placesim.ir.kernel_catalog import Catalog
+from placesim.lowering.knobs import KernelConfig
 from placesim.lowering.program import KernelProgram
 from placesim.lowering.runtime_options import Lever
 from placesim.passes.precision import Precision, weight_of
 from placesim.strict_models import validating
 from placesim.targets.ascend import Ascend
+from placesim.targets.ascend.kernel_selection import CannSequence, GroupSignature
 from placesim.targets.ascend.rules import Rules
 from placesim.targets.ascend.runtime_options import CannOptions
 
 # A captured graph replays the kernels of eager mode, and the stack counts the host's launches.
 _QUEUED = {"mode": "eager", "fused_layers": True, "eager_launch_ms": 0.0}
+_MOST_SEQUENCES = 4096
 _NOTES_OF_LAUNCHES = ("ascend.eager", "ascend.fused_layers", "ascend.weight_order")
 
 
@@ -59,6 +64,20 @@ class ServingOptions(CannOptions):
         return {}
 
 
+@dataclass(frozen=True)
+class _Selector:
+    """A target's selection of kernels, which equals that of any target with the same figures."""
+
+    figures: str
+    select: Callable[..., CannSequence] = field(compare=False)
+
+
+@lru_cache(_MOST_SEQUENCES)
+def _select(selector: _Selector, *arguments: Hashable) -> CannSequence:
+    """Select a group's kernels. The steps of a search share most of theirs, at any precision."""
+    return selector.select(*arguments)
+
+
 class ServingAscend(Ascend):
     """A chip whose ops are each one of aclnn's or Triton's kernels, queued ahead of the device."""
 
@@ -72,6 +91,7 @@ class ServingAscend(Ascend):
             Rules.model_validate(profile.rules)
         queued = profile.model_copy(update={"rules": profile.rules | _QUEUED})
         super().__init__(queued, catalog, warnings)
+        self._selector = _Selector(repr(self.chip), super().select)
 
     @property
     def fusion_modes(self) -> Mapping[str, FusionMode]:
@@ -81,6 +101,12 @@ class ServingAscend(Ascend):
     def legalise(self, graph: Graph) -> Graph:
         """Return the graph as it is."""
         return graph
+
+    def select(
+        self, signature: GroupSignature, layouts: Sequence[Any], config: KernelConfig[str]
+    ) -> CannSequence:
+        """Return a group's kernels, which are selected once for all graphs."""
+        return _select(self._selector, signature, tuple(layouts), config)
 
     def diagnose(self, program: KernelProgram) -> Iterator[Diagnostic]:
         """Yield the chip's diagnostics, but for those on how a framework's graph is launched."""
