@@ -29,10 +29,11 @@ MODELS = {
 }
 PROMPTS, _OUTPUT, _ROUNDS = (64, 512), 17, 3
 _BUILD = """
-import sys, transformers
+import sys, tokenizers, transformers
 from onnxruntime_genai.models import builder
-builder.Model.save_processing = lambda *_: None
 source, built = sys.argv[1:]
+words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2}, []))
+transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
 config = transformers.AutoConfig.from_pretrained(source)
 transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(source)
 options = builder.parse_extra_options(None, source, built, "int4", "cpu", built, ["hf_token=false"])

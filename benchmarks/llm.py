@@ -1,4 +1,4 @@
-"""Time whole `llm` commands: DeepSeek-V3 on 16 chips, and searches of over 1,000 options."""
+"""Time whole `llm` commands: DeepSeek-V3 on 16 chips, and searches of many options."""
 
 import json
 import subprocess
@@ -40,7 +40,7 @@ def main():
         )
         for config, options in (
             (deepseek, "--hw ascend-a3 --tp 16 --ep 16 --set activations=int8"),
-            (llama, "--hw ascend-910b3 --hw ascend-a3 --hw tt-p150 --search --max-chips 16"),
+            (llama, "--hw ascend-910b3 --hw ascend-a3 --hw tt-p150 --search --max-chips 64"),
             (qwen, "--hw ascend-a3 --hw tt-p150 --search"),
             (deepseek, "--hw ascend-a3 --search --max-chips 128"),
         ):

@@ -176,15 +176,12 @@ class Deployment:
     def _count_stage_caches(self, context: int) -> list[int]:
         """Return the bytes of one user's cache in each stage."""
         layers, count_tokens = self.stack.rank.layers, self.stack.count_cached_tokens
+        sizes_bytes: dict[Block, int] = {
+            at: count_cache_bytes(layers[at].mixer, context, self._probe.cache_dtype, count_tokens)
+            for at in set(self._sampler.stand_ins)
+        }
         return [
-            sum(
-                count
-                * count_cache_bytes(
-                    layers[at].mixer, context, self._probe.cache_dtype, count_tokens
-                )
-                for at, count in stage.items()
-                if isinstance(at, int)
-            )
+            sum(stage[at] * size_bytes for at, size_bytes in sizes_bytes.items())
             for stage in self._stages
         ]
 
