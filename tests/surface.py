@@ -72,6 +72,7 @@ def keys_of(prefix, value):
 
 def of_json():
     graph, timings = placesim.load(EXAMPLE), ROOT / "plans/squeezenet-timings.csv"
+    config = ROOT / "plans/llama-3.1-8b.config.json"
     with tempfile.TemporaryDirectory() as folder:
         fitted = placesim.fit(timings, "cpu", Path(folder, "my.toml"))
     results = {
@@ -83,6 +84,8 @@ def of_json():
         "sweep": placesim.sweep(placesim.Scenario(graph, "ane"), {"batch": [1]}),
         "validate": placesim.validate(timings, "cpu"),
         "fit": fitted,
+        "llm": placesim.llm(config, "ascend", batch=512, advise=True),
+        "llm --search": placesim.search_llm(config, "ascend", batch=1, max_chips=1),
     }
     for name, result in results.items():
         yield from keys_of(f"json {name} ", result.to_dict())

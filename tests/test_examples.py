@@ -32,7 +32,7 @@ def test_the_readmes_screen(cli):
     assert re.fullmatch(shown, cli("simulate", EXAMPLE, "--hw", "ane")[1], re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["tiling", "kernel-configs", "what-if", "placement"])
+@pytest.mark.parametrize("page", ["tiling", "kernel-configs", "what-if", "placement", "llm"])
 def test_the_manuals_screens(cli, monkeypatch, page):
     monkeypatch.chdir(ROOT)
     page = f"docs/{page}.md"

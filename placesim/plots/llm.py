@@ -29,18 +29,15 @@ def throughput(search: LlmSearch, ax: Axes | None = None) -> Axes:
         look = {"color": colour, "ms": 4, "label": style.label(chip, 24)}
         keys += ax.plot(*zip(*front, strict=True), "o-", **look)
     ax.set(xscale="log", yscale="log")
-    ax.margins(0.1)
+    ax.margins(0.17, 0.1)
     style.plain_ticks(ax.xaxis)
     style.plain_ticks(ax.yaxis)
     ends = [each for each in search.options if each.pareto]
-    for option, side in {
-        id(ends[-1]): (ends[-1], "right"),
-        id(ends[0]): (ends[0], "left"),
-    }.values():
+    for option in [ends[0], *ends[1:][-1:]]:
         name = f"{pluralise(option.chips, 'chip')}, batch {option.batch:,}"
         place = option.tokens_per_s_per_user, option.tokens_per_s_per_chip
-        look = {"textcoords": "offset points", "size": 7.5, "ha": side, **LITERAL}
-        ax.annotate(name, place, (0, 6 if side == "left" else -12), **look).set_in_layout(False)
+        look = {"textcoords": "offset points", "size": 7.5, **LITERAL}
+        ax.annotate(name, place, (2, 6), **look).set_in_layout(False)
     ax.grid(alpha=0.2)
     style.legend(ax, {}, keys)
     title = f"{style.label(search.model)}: {search.prompt:,} tokens in, {search.output:,} out"

@@ -5,6 +5,7 @@ from statistics import fmean, median
 import pytest
 
 import placesim
+from helpers import is_in_the_manual
 from refit import ROOT, llm, llm_ascend
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -26,6 +27,10 @@ def test_no_prediction_is_far_beyond_what_a_loaded_server_took():
     ratios = [llm.predict_ms(each, {}) / each.measured_ms for each in llm_ascend.read_bounds()]
     assert len(ratios) > 60
     assert max(ratios) < 1.05
+
+
+def test_the_manual_has_the_errors():
+    assert is_in_the_manual("llm-ascend", llm_ascend.tables()["llm-ascend"])
 
 
 def test_the_built_in_figures_are_the_fitted_ones():

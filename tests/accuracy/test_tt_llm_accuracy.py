@@ -5,6 +5,7 @@ from statistics import fmean, median
 import pytest
 
 import placesim
+from helpers import is_in_the_manual
 from refit import ROOT, llm, llm_tenstorrent
 from refit.llm_tenstorrent_timings import TUNED
 
@@ -21,6 +22,10 @@ def test_one_to_eight_chips_with_each_family_left_out(phase, count, most):
     assert len(rows) == count
     assert median(abs(each.ratio - 1) for each in rows) <= most
     assert 0.8 <= fmean(covered) <= 0.97
+
+
+def test_the_manual_has_the_errors():
+    assert is_in_the_manual("llm-tenstorrent", llm_tenstorrent.tables()["llm-tenstorrent"])
 
 
 def test_the_shipped_figures_are_the_fitted_ones():

@@ -123,6 +123,6 @@ def _describe_overflow(memory: LlmMemory, level: str) -> Failure:
         error=MEMORY_ERROR,
         needed_bytes=needed_bytes,
         available_bytes=available_bytes,
-        message=f"The fullest chip needs {format_bytes(needed_bytes)} of the "
-        f"{format_bytes(available_bytes)} that it can have, as {what} are too large",
+        message=f"The model needs {format_bytes(needed_bytes)} on a chip that can give it "
+        f"{format_bytes(available_bytes)}, as {what} are too large",
     )

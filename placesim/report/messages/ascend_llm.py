@@ -18,7 +18,7 @@ MESSAGES: dict[str, Message] = {
     "0.21. Older releases capture only pieces, and their host can double a step's time.",
     "eager": "vLLM runs with --enforce-eager, so a step takes at least as long as the host needs "
     "to launch its kernels. Hosts differ, so set llm.launch_ms if you know yours.",
-    "dispatch": "Tokens reach their experts by {decode} in decode, and by {prefill} in a prefill.",
+    "dispatch": "The experts' tokens are sent by {decode} in decode and {prefill} in prefill.",
     "unlisted": "vllm-ascend does not list '{model_type}' models for the {generation}, so this one "
     "may not run there.",
     "fp16": "The 310P has no bf16, so the model runs in fp16, as with --dtype float16.",
