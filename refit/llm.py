@@ -71,6 +71,10 @@ class Scored(NamedTuple):
         """The prediction over the measurement."""
         return self.predicted_ms / self.timed.measured_ms
 
+    def is_within(self, factors: Uncertainty) -> bool:
+        """Return whether the measurement is in an interval round the prediction."""
+        return factors.low <= 1 / self.ratio <= factors.high
+
 
 def read_table(name: str) -> list[dict[str, str]]:
     """Return the rows of one of the tables of LLM timings."""
@@ -144,11 +148,6 @@ def find_held_out_interval(scored: Iterable[Scored]) -> Uncertainty:
 
 def tabulate(scored: Sequence[Scored], find_factors: Callable[[Scored], Uncertainty]) -> str:
     """Return a Markdown table with the errors of each group. `find_factors` gives an interval."""
-
-    def is_covered(each: Scored) -> bool:
-        factors = find_factors(each)
-        return factors.low <= 1 / each.ratio <= factors.high
-
     groups: dict[str, list[Scored]] = {}
     for each in scored:
         groups.setdefault(each.timed.group, []).append(each)
@@ -158,7 +157,7 @@ def tabulate(scored: Sequence[Scored], find_factors: Callable[[Scored], Uncertai
             str(len(some)),
             format_ratio(median(abs(each.ratio - 1) for each in some)),
             *markdown.describe_range([each.ratio for each in some]),
-            format_ratio(fmean(map(is_covered, some))),
+            format_ratio(fmean(each.is_within(find_factors(each)) for each in some)),
         )
         for name, some in groups.items()
     )

@@ -178,11 +178,6 @@ def hold_out() -> list[Scored]:
     return llm.hold_out(read_timings(), START, fit_kernels)
 
 
-def score_shipped() -> list[Scored]:
-    """Predict each timing by the built-in profiles."""
-    return [Scored(each, llm.predict_ms(each, {})) for each in read_timings()]
-
-
 def _name_interval(timed: Timed) -> str:
     is_prefill = timed.metric in ("ttft_ms", "prefill_ms") or timed.work.output == 1
     is_wide = timed.split.chips > 1 or timed.decoder.has_experts
@@ -202,10 +197,14 @@ def find_intervals() -> dict[str, Uncertainty]:
     return {name: llm.find_held_out_interval(some) for name, some in groups.items()}
 
 
+def find_factors(scored: Scored) -> Uncertainty:
+    """Return the interval of a timing's kind of request."""
+    return find_intervals()[_name_interval(scored.timed)]
+
+
 def is_covered(scored: Scored) -> bool:
     """Return whether a timing is within the interval of its prediction."""
-    factors = find_intervals()[_name_interval(scored.timed)]
-    return factors.low <= 1 / scored.ratio <= factors.high
+    return scored.is_within(find_factors(scored))
 
 
 def text() -> str:
@@ -215,19 +214,10 @@ def text() -> str:
 
 def tables() -> dict[str, str]:
     """Return the tables of docs/accuracy.md, by the name of their mark."""
-    intervals = find_intervals()
-
-    def tabulate(scored: Sequence[Scored]) -> str:
-        return llm.tabulate(scored, lambda each: intervals[_name_interval(each.timed)])
-
-    shipped = [
-        Scored(
-            replace(each.timed, group="Built-in profile, Qwen3-14B: whole batch"), each.predicted_ms
-        )
-        for each in score_shipped()
-        if each.timed.metric == "total_ms"
-    ]
-    return {"llm-ascend": tabulate([*_sort(hold_out()), *shipped])}
+    group = "Built-in profile, Qwen3-14B: whole batch"
+    totals = (each for each in read_timings() if each.metric == "total_ms")
+    shipped = [Scored(replace(each, group=group), llm.predict_ms(each, {})) for each in totals]
+    return {"llm-ascend": llm.tabulate([*_sort(hold_out()), *shipped], find_factors)}
 
 
 def _sort(scored: Sequence[Scored]) -> list[Scored]:

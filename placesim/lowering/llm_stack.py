@@ -39,7 +39,7 @@ class LlmRules(Record):
     ttft_interval: Uncertainty | None = None
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """A step that runs `times` times. One without its head only fills the cache."""
 
     step: Step
@@ -54,6 +54,19 @@ class StepCost(NamedTuple):
     """The time of the kernels with their launches, by the part of the model that they run."""
     kernels: int
     collectives: int
+
+
+def plan_chunks(batch: int, prompt: int, most: int) -> list[ForwardPass]:
+    """Return the passes that read each prompt in turn, in chunks of at most `most` tokens.
+
+    The chunks before the last attend to ever more keys, and are taken at their mean.
+    """
+    early = (prompt - 1) // most
+    fill = ForwardPass(
+        Step("prefill", 1, most, most * (early + 1) // 2), batch * early, has_head=False
+    )
+    last = ForwardPass(Step("prefill", 1, prompt - early * most, prompt), batch)
+    return [fill, last] if early else [last]
 
 
 class FusedBuilder(DecoderBuilder):
@@ -115,23 +128,18 @@ class LlmStack:
         """Return the decode step at one position of sequences that grow to `context` tokens."""
         return Step("decode", batch, 1, position)
 
-    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[Pass]:
-        """Return the passes that read some prompts, of sequences that grow to `context` tokens.
-
-        The chunks of a long prompt attend to ever more keys, and are taken at their mean.
-        """
+    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[ForwardPass]:
+        """Return the passes that read some prompts, of sequences that grow to `context` tokens."""
         most = self.rules.prefill_tokens
         if prompt <= most:
             users = min(most // prompt, batch) if self.rules.packs_prefills else 1
             sizes = ((users, batch // users), (batch % users, 1))
-            return [Pass(Step("prefill", n, prompt, prompt), times) for n, times in sizes if n]
-        early = (prompt - 1) // most
-        return [
-            Pass(Step("prefill", 1, most, most * (early + 1) // 2), batch * early, has_head=False),
-            Pass(Step("prefill", 1, prompt - early * most, prompt), batch),
-        ]
+            return [
+                ForwardPass(Step("prefill", n, prompt, prompt), times) for n, times in sizes if n
+            ]
+        return plan_chunks(batch, prompt, most)
 
-    def time_pass(self, run: Pass, cost: StepCost) -> Mapping[str, float]:
+    def time_pass(self, run: ForwardPass, cost: StepCost) -> Mapping[str, float]:
         """Return the parts of one pass's time: its kernels', and what the host adds to them."""
         return {**cost.parts_ms, HOST: self.rules.host_ms}
 

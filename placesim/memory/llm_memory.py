@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from placesim.frontends.llm.delta_net import CHUNK
 from placesim.frontends.llm.experts import estimate_load
+from placesim.integers import ceil_div
 from placesim.ir.decoder import Attention, Decoder, DeltaNet, Layer, Mixer, Mlp, Step
 from placesim.ir.dtypes import DTYPES
 
@@ -48,7 +49,7 @@ def count_activation_bytes(rank: Decoder, step: Step, *, stores_scores: bool = F
 def _count_mixer_values(mixer: Mixer, step: Step, stores_scores: bool) -> int:
     keys = step.context or step.seq
     if isinstance(mixer, DeltaNet):
-        states = -(-step.seq // CHUNK) * step.batch * mixer.key_size * mixer.value_size
+        states = ceil_div(step.seq, CHUNK) * step.batch * mixer.key_size * mixer.value_size
         own = step.tokens * (2 * mixer.key_size + mixer.value_size)
         return _DELTA_NET_COPIES * mixer.value_heads * (own + states)
     scores = 2 * step.tokens * mixer.heads * keys if stores_scores else 0

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from placesim.api.llm.sampled_steps import HEAD, Block, SampledStep, Sampler, add_up
+from placesim.api.llm.sampled_steps import Block, SampledStep, StepSimulator, add_up
 from placesim.config.llm import Chips, make_stack
-from placesim.frontends.llm.builder import EMBEDDING, SEND
+from placesim.frontends.llm.builder import EMBEDDING, HEAD, SEND
 from placesim.frontends.llm.sharding import list_stages
 from placesim.frontends.llm.steps import MOST_BATCH
 from placesim.integers import ceil_div
 from placesim.ir.decoder import Decoder, Split, Step
-from placesim.lowering.llm_stack import Pass
+from placesim.lowering.llm_stack import ForwardPass
 from placesim.memory.llm_memory import count_cache_bytes
 from placesim.memory.plans import Failure
 from placesim.memory.usage import MemoryUse
@@ -46,8 +46,8 @@ class Phase(NamedTuple):
 class Deployment:
     """A stack's model under one split.
 
-    `samplers` are shared by splits that differ only in `pp`. The lengths of an `expected` workload
-    change no result, and save the run of one sample.
+    `simulators` are shared by splits that differ only in `pp`. The lengths of an `expected`
+    workload change no result, and save the run of one step.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Deployment:
         chips: Chips,
         split: Split,
         pipeline: Pipeline | None = None,
-        samplers: dict[Split, Sampler] | None = None,
+        simulators: dict[Split, StepSimulator] | None = None,
         expected: Workload = Workload(1, 1, 1),  # noqa: B008
     ) -> None:
         self._expected = expected._replace(batch=1)
@@ -64,9 +64,9 @@ class Deployment:
         self.pipeline = pipeline or Pipeline()
         self.stack = make_stack(chips, decoder, split)
         self.hardware = chips.name_split(split)
-        sampler = Sampler(self.stack, chips, self.pipeline)
-        self._sampler = ({} if samplers is None else samplers).setdefault(
-            split._replace(pp=1), sampler
+        simulator = StepSimulator(self.stack, chips, self.pipeline)
+        self._simulator = ({} if simulators is None else simulators).setdefault(
+            split._replace(pp=1), simulator
         )
         # The searches for the largest batch and context ask for the same sizes again and again.
         self._count_activation_bytes = cache(self.stack.count_activation_bytes)
@@ -76,16 +76,16 @@ class Deployment:
         for at, layers in enumerate(list_stages(len(decoder.layers), split.pp)):
             ends = [EMBEDDING] if at == 0 else []
             ends.append(HEAD if at == split.pp - 1 else SEND)
-            self._stages.append(self._sampler.count_blocks(layers) + Counter(ends))
+            self._stages.append(self._simulator.count_blocks(layers) + Counter(ends))
 
     def time_decode(self, work: Workload) -> Phase:
         """Return the time in which every user gets a token, halfway through the output."""
-        run, turns = Pass(self._plan_decode(work)), self._divide(work.batch)[1]
+        run, turns = ForwardPass(self._plan_decode(work)), self._divide(work.batch)[1]
         parts_ms, bottleneck = self._time_pass(run)
         # The stages work on different micro-batches at once, so the slowest sets the pace.
         factor = max(turns * bottleneck, 1.0)
         parts_ms = {part: time_ms * factor for part, time_ms in parts_ms.items()}
-        return Phase(sum(parts_ms.values()), parts_ms, (self._sampler.sample(run.step),))
+        return Phase(sum(parts_ms.values()), parts_ms, (self._simulator.sample(run.step),))
 
     def time_prefill(self, work: Workload) -> Phase:
         """Return the time until the last user has a first token."""
@@ -95,7 +95,7 @@ class Deployment:
             # The last pass has still to go through the other stages.
             factor = run.times * bottleneck + (1 - bottleneck if run is passes[-1] else 0)
             total_ms.update({part: time_ms * factor for part, time_ms in parts_ms.items()})
-        samples = tuple(self._sampler.sample(run.step) for run in passes)
+        samples = tuple(self._simulator.sample(run.step) for run in passes)
         return Phase(sum(total_ms.values()), total_ms, samples)
 
     def account_memory(self, work: Workload) -> LlmMemory:
@@ -157,7 +157,7 @@ class Deployment:
     @cached_property
     def _probe(self) -> SampledStep:
         """One user's decode step, which shows the weights and the types that all steps share."""
-        return self._sampler.sample(self._plan_decode(self._expected))
+        return self._simulator.sample(self._plan_decode(self._expected))
 
     @cached_property
     def _weights_bytes(self) -> list[int]:
@@ -178,7 +178,7 @@ class Deployment:
         layers, count_tokens = self.stack.rank.layers, self.stack.count_cached_tokens
         sizes_bytes: dict[Block, int] = {
             at: count_cache_bytes(layers[at].mixer, context, self._probe.cache_dtype, count_tokens)
-            for at in set(self._sampler.stand_ins)
+            for at in set(self._simulator.stand_ins)
         }
         return [
             sum(stage[at] * size_bytes for at, size_bytes in sizes_bytes.items())
@@ -197,15 +197,15 @@ class Deployment:
         position = work.prompt + ceil_div(work.output, 2)
         return self.stack.plan_decode(self._divide(work.batch)[0], position, work.context)
 
-    def _plan_prefill(self, work: Workload) -> list[Pass]:
+    def _plan_prefill(self, work: Workload) -> list[ForwardPass]:
         users = ceil_div(work.batch, self.split.dp)
         return self.stack.plan_prefill(users, work.prompt, work.context)
 
-    def _time_pass(self, run: Pass) -> tuple[Mapping[str, float], float]:
+    def _time_pass(self, run: ForwardPass) -> tuple[Mapping[str, float], float]:
         """Return the parts of a pass through all stages, and the slowest stage's share of it."""
         stages = [
             [
-                (self._sampler.cost_block(run.step, block), count)
+                (self._simulator.cost_block(run.step, block), count)
                 for block, count in stage.items()
                 if run.has_head or block != HEAD
             ]

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from placesim.config.llm import Chips
 from placesim.config.request import Request, lay_under
-from placesim.frontends.llm.builder import EMBEDDING, LAYERS, SEND
+from placesim.frontends.llm.builder import EMBEDDING, HEAD, LAYERS, SEND
 from placesim.frontends.llm.decoder_net import CACHE_SUFFIX
 from placesim.ir import Graph, Op
 from placesim.ir.decoder import Step
@@ -20,7 +20,6 @@ from placesim.lowering.llm_stack import COMMUNICATION, LlmStack, StepCost
 from placesim.passes.precision import list_op_precisions
 from placesim.pipeline import Pipeline, Run
 
-HEAD = "lm_head"
 Block = int | str
 """A layer by its number, or `EMBEDDING`, `HEAD` or `SEND`."""
 
@@ -54,10 +53,8 @@ class SampledStep:
             cost, part = costs[block], _name_part(op, block)
             # The call that starts the layers is made once, however many there are.
             is_entry = slot.opens_segment and previous == EMBEDDING
-            wait_ms = slot.start_ms - end_ms
-            (costs[EMBEDDING] if is_entry else cost).parts_ms["launches" if is_entry else part] += (
-                wait_ms
-            )
+            waiting, wait_part = (costs[EMBEDDING], "launches") if is_entry else (cost, part)
+            waiting.parts_ms[wait_part] += slot.start_ms - end_ms
             cost.parts_ms[part] += slot.end_ms - slot.start_ms
             cost.kernels += kernel.counters.launches
             if kernel.counters.cost_class.startswith("collective"):
@@ -87,7 +84,7 @@ class SampledStep:
         return next((each.dtype for each in caches), self._stack.rank.dtype)
 
 
-class Sampler:
+class StepSimulator:
     """Runs the steps of one stack's model, each once. Pipeline stages do not change a step."""
 
     def __init__(self, stack: LlmStack, chips: Chips, pipeline: Pipeline) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from placesim.api.llm.advice import format_settings
 from placesim.api.llm.answer import Answer
 from placesim.api.llm.deployment import Deployment, Workload
-from placesim.api.llm.sampled_steps import Sampler
+from placesim.api.llm.sampled_steps import StepSimulator
 from placesim.api.llm.sizing import check_workload, read_model
 from placesim.config.llm import Chips, make_stack
 from placesim.errors import PlacesimError, located
@@ -171,11 +171,13 @@ class _Search:
         """Simulate each split at each batch, up to the first that does not fit or is too slow."""
         done, total = 0, sum(len(group.splits) for group in groups)
         for group in groups:
-            pipeline, samplers = Pipeline(), dict[Split, Sampler]()
+            pipeline, simulators = Pipeline(), dict[Split, StepSimulator]()
             for split in group.splits:
                 try:
                     self._try_batches(
-                        Deployment(self.decoder, group.chips, split, pipeline, samplers, self.work),
+                        Deployment(
+                            self.decoder, group.chips, split, pipeline, simulators, self.work
+                        ),
                         group,
                     )
                 except PlacesimError as error:

@@ -12,6 +12,7 @@ EMBEDDING, LAYERS, SEND = "model.embed_tokens", "model.layers", "send"
 
 All other ops belong to the head.
 """
+HEAD = "lm_head"
 
 
 class DecoderBuilder(DecoderNet):

@@ -17,6 +17,15 @@ CACHE_SUFFIX, STATE_SUFFIX = "_cache", "_state"
 _EPSILON = 1e-5
 
 
+def store_quantised(weight: Tensor, form: WeightFormat, depth: int) -> Tensor:
+    """Return a matrix as codes and scales. Without groups, `depth` values share a scale."""
+    scales = ceil_div(weight.elements, form.group or depth)
+    stored_bytes = ceil_div(weight.elements * form.bits + scales * form.scale_bits, 8)
+    scheme = "blockwise" if form.group else "affine"
+    compression = Compression(schemes=(scheme,), stored_bytes=stored_bytes, bits=form.bits)
+    return replace(weight, compression=compression)
+
+
 class DecoderNet(Net):
     """A builder of one step of one rank's decoder, with the module names of transformers.
 
@@ -51,13 +60,7 @@ class DecoderNet(Net):
 
     def store(self, weight: Tensor, form: WeightFormat | None) -> Tensor:
         """Return a matrix as it is kept, given its format in the checkpoint."""
-        if form is None:
-            return weight
-        groups = ceil_div(weight.elements, form.group or weight.shape[-1])
-        stored_bytes = ceil_div(weight.elements * form.bits + groups * form.scale_bits, 8)
-        scheme = "blockwise" if form.group else "affine"
-        compression = Compression(schemes=(scheme,), stored_bytes=stored_bytes, bits=form.bits)
-        return replace(weight, compression=compression)
+        return weight if form is None else store_quantised(weight, form, weight.shape[-1])
 
     def linear(self, name: str, x: Tensor, features: int, bias: bool = False) -> Tensor:
         """Add a linear layer on the last axis."""

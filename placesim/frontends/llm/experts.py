@@ -86,12 +86,18 @@ def add_shared_experts(net: DecoderNet, name: str, x: Tensor, y: Tensor, spec: E
     """Return the routed experts' result `y`, plus that of any shared experts on `x`."""
     if not spec.shared:
         return y
+    return net.sum(f"{name}:add_shared", y, run_shared_experts(net, name, x, spec))
+
+
+def run_shared_experts(net: DecoderNet, name: str, x: Tensor, spec: Experts) -> Tensor:
+    """Add the MLP that every token goes through, with its gate if it has one."""
+    assert spec.shared
     shared = net.mlp(f"{name}.shared_experts", x, spec.shared)
     if spec.gates_shared:
         gate = net.linear(f"{name}.shared_expert_gate", x, 1)
         gate = net.op(f"{name}.shared_expert_gate:sigmoid", "sigmoid", {"x": gate})
         shared = net.multiply(f"{name}:gate_shared", shared, gate)
-    return net.sum(f"{name}:add_shared", y, shared)
+    return shared
 
 
 def _combine(net: DecoderNet, name: str, rows: Tensor, shares: Tensor) -> Tensor:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from placesim.frontends.llm.builder import HEAD
 from placesim.integers import ceil_div, round_up
 from placesim.ir import Tensor
 from placesim.ir.decoder import Decoder, Mlp, Step
-from placesim.targets.apple.llm.builder import HEAD, PackageBuilder, States
+from placesim.targets.apple.llm.builder import PackageBuilder, States
 from placesim.targets.apple.llm.package import Package
 
 # A piece of the head is padded to a multiple of this, so that it divides into palettes' groups.

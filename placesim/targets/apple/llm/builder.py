@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from placesim.frontends.llm.builder import EMBEDDING, DecoderBuilder
+from placesim.frontends.llm.builder import EMBEDDING, HEAD, DecoderBuilder
 from placesim.frontends.llm.decoder_net import CACHE_SUFFIX, STATE_SUFFIX
 from placesim.frontends.net import Shape
 from placesim.integers import round_up
@@ -19,7 +19,6 @@ from placesim.passes.precision import FLOATS, MOST_UNCOMPRESSED, WeightType
 from placesim.targets.apple.llm.package import Package
 from placesim.targets.apple.weight_compression import choose_form
 
-HEAD = "lm_head"
 _PER_LAYER_TABLE = f"{EMBEDDING}_per_layer"
 
 

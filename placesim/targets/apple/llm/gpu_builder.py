@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from placesim.frontends.llm.builder import HEAD
 from placesim.ir import Tensor
-from placesim.targets.apple.llm.builder import HEAD, PackageBuilder
+from placesim.targets.apple.llm.builder import PackageBuilder
 
 
 class GpuBuilder(PackageBuilder):

@@ -6,13 +6,13 @@ from functools import cached_property
 from math import inf
 from typing import Any
 
-from placesim.frontends.llm.builder import EMBEDDING, LAYERS
+from placesim.frontends.llm.builder import EMBEDDING, HEAD, LAYERS
 from placesim.hardware import Profile
 from placesim.hardware.schema import Uncertainty
 from placesim.integers import ceil_div, round_up
 from placesim.ir.decoder import Decoder, DeltaNet, Layer, Split, Step
 from placesim.ir.diagnostics import Diagnostic
-from placesim.lowering.llm_stack import HOST, LlmStack, Pass, StepCost
+from placesim.lowering.llm_stack import HOST, ForwardPass, LlmStack, StepCost, plan_chunks
 from placesim.lowering.runtime_options import Lever
 from placesim.memory import llm_memory
 from placesim.memory.plans import Failure
@@ -20,7 +20,7 @@ from placesim.passes.precision import BITS, FLOATS
 from placesim.strict_models import validating
 from placesim.targets.apple.llm import levers, remarks
 from placesim.targets.apple.llm.ane_builder import AneBuilder
-from placesim.targets.apple.llm.builder import HEAD, PackageBuilder, States
+from placesim.targets.apple.llm.builder import PackageBuilder, States
 from placesim.targets.apple.llm.gpu_builder import GpuBuilder
 from placesim.targets.apple.llm.limits import Limits
 from placesim.targets.apple.llm.package import choose_package
@@ -132,7 +132,7 @@ class CoreMlDecoder(LlmStack):
         """Return the decode step, which is the same at every position of a compiled cache."""
         return Step("decode", batch, 1, self._count_attended(position, context))
 
-    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[Pass]:
+    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[ForwardPass]:
         """Return the passes of each prompt in turn.
 
         On the ANE they are all of one size and have no head, so a decode step gives the first
@@ -143,16 +143,16 @@ class CoreMlDecoder(LlmStack):
             tokens = min(self.rules.prefill_tokens, length)
             fill = Step("prefill", 1, tokens, length)
             return [
-                Pass(fill, batch * ceil_div(prompt, tokens), has_head=False),
-                Pass(self.plan_decode(1, prompt, context), batch),
+                ForwardPass(fill, batch * ceil_div(prompt, tokens), has_head=False),
+                ForwardPass(self.plan_decode(1, prompt, context), batch),
             ]
-        most = self.rules.gpu_prefill_tokens
-        early = (prompt - 1) // most
-        fill = Step("prefill", 1, most, self._count_attended(most * (early + 1) // 2, context))
-        last = Step("prefill", 1, prompt - early * most, self._count_attended(prompt, context))
-        return [Pass(fill, batch * early, has_head=False), Pass(last, batch)][0 if early else 1 :]
+        passes = plan_chunks(batch, prompt, self.rules.gpu_prefill_tokens)
+        if self.package.is_core_ai:
+            return passes
+        length = self.find_length(context)
+        return [each._replace(step=each.step._replace(context=length)) for each in passes]
 
-    def time_pass(self, run: Pass, cost: StepCost) -> Mapping[str, float]:
+    def time_pass(self, run: ForwardPass, cost: StepCost) -> Mapping[str, float]:
         """Return a pass's kernels, with the calls after the first and the choice of a token."""
         if self.package.is_core_ai:
             return {**cost.parts_ms, HOST: cost.kernels * self.rules.coreai_kernel_ms}
@@ -163,8 +163,8 @@ class CoreMlDecoder(LlmStack):
     @cached_property
     def chunks(self) -> int:
         """The models that the layers are cut into for the ANE. The head is one more."""
-        firsts = {layer: at for at, layer in reversed(list(enumerate(self.rank.layers)))}
-        graph = self.make_builder(self.plan_decode(1, 1, 1)).build(sorted(firsts.values()))
+        firsts = {layer: self.rank.layers.index(layer) for layer in self.rank.distinct_layers}
+        graph = self.make_builder(self.plan_decode(1, 1, 1)).build(list(firsts.values()))
         sizes_bytes = {
             layer: sum(
                 each.stored_bytes

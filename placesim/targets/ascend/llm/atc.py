@@ -15,7 +15,7 @@ from placesim.ir import Tensor
 from placesim.ir.decoder import Attention, Decoder, DeltaNet, Mixer, Split, Step, WeightFormat
 from placesim.ir.diagnostics import Diagnostic, note, warning
 from placesim.ir.dtypes import DTYPES
-from placesim.lowering.llm_stack import LlmStack, Pass
+from placesim.lowering.llm_stack import ForwardPass, LlmStack
 from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever
 from placesim.memory import llm_memory
 from placesim.targets.ascend.llm import memory
@@ -67,7 +67,7 @@ class AtcGraph(LlmStack):
         rank = replace(sharding.shard(self.decoder, self.split), dtype="fp16")
         if "weights" not in self.given:
             return rank
-        plain = {layer: replace(layer, formats=()) for layer in set(rank.layers)}
+        plain = {layer: replace(layer, formats=()) for layer in rank.distinct_layers}
         return replace(rank, layers=tuple(map(plain.__getitem__, rank.layers)), head_format=None)
 
     def make_builder(self, step: Step) -> DecoderBuilder:
@@ -83,11 +83,11 @@ class AtcGraph(LlmStack):
         """Return the step, which works through all of the cache at any position."""
         return Step("decode", batch, 1, context)
 
-    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[Pass]:
+    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[ForwardPass]:
         """Return the passes of each prompt in turn, each against all of the cache."""
         seq = min(prompt, self.rules.atc_prefill_tokens)
         step, early = Step("prefill", 1, seq, context), (prompt - 1) // seq
-        return [Pass(step, batch * (early + 1))]
+        return [ForwardPass(step, batch * (early + 1))]
 
     def find_interval(self, phase: str, context: int) -> Uncertainty | None:
         """Return the assumed interval, as no language model has been timed on these chips."""
@@ -100,7 +100,9 @@ class AtcGraph(LlmStack):
     def count_activation_bytes(self, step: Step) -> int:
         """Return a step's intermediates, with attention's scores and its copies of a cache."""
         context = step.context or step.seq
-        copied = max(_count_copied_values(each.mixer, context) for each in set(self.rank.layers))
+        copied = max(
+            _count_copied_values(each.mixer, context) for each in self.rank.distinct_layers
+        )
         copies_bytes = DTYPES[self.rank.dtype].size_bytes(_COPIES * step.batch * copied)
         # FRACTAL_NZ pads each sequence's rows, and so its one row of logits, to a whole fractal.
         padded = step._replace(seq=round_up(step.seq, FRACTAL_ROWS))

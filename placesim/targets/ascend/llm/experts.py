@@ -2,7 +2,12 @@
 
 from typing import Literal
 
-from placesim.frontends.llm.experts import ExpertLoad, add_shared_experts, estimate_load
+from placesim.frontends.llm.experts import (
+    ExpertLoad,
+    add_shared_experts,
+    estimate_load,
+    run_shared_experts,
+)
 from placesim.integers import ceil_div
 from placesim.ir import MatmulDims, Tensor
 from placesim.ir.decoder import Experts, Split
@@ -39,11 +44,7 @@ def add_experts(net: KernelNet, name: str, x: Tensor, spec: Experts) -> Tensor:
     if not spec.shared:
         return y
     # The routed experts' result is whole already, so only the shared one is summed over the ranks.
-    shared = net.mlp(f"{name}.shared_experts", x, spec.shared)
-    if spec.gates_shared:
-        gate = net.linear(f"{name}.shared_expert_gate", x, 1)
-        gate = net.activate(f"{name}.shared_expert_gate:sigmoid", gate, "sigmoid")
-        shared = net.multiply(f"{name}:gate_shared", shared, gate)
+    shared = run_shared_experts(net, name, x, spec)
     return net.sum(f"{name}:add_shared", y, net.all_reduce(f"{name}:all_reduce", shared))
 
 

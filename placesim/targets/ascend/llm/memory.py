@@ -25,7 +25,7 @@ class Footprint:
         self._cache_type = DTYPES[engine.quantisation.cache_dtype]
         stage = max(list_stages(len(rank.layers), rank.split.pp), key=len)
         self.mixers = Counter(rank.layers[at].mixer for at in stage)
-        self._experts = {layer.experts for layer in set(rank.layers) if layer.experts}
+        self._experts = {layer.experts for layer in rank.distinct_layers if layer.experts}
 
     def count_cached_tokens(self, context: int, window: int, block: int = 0) -> int:
         """Return a user's pages in tokens. A window may straddle one page more than it fills."""

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from placesim.frontends.llm.builder import LAYERS
+from placesim.frontends.llm.decoder_net import store_quantised
 from placesim.hardware import Profile
-from placesim.integers import ceil_div
-from placesim.ir import Compression, Tensor
+from placesim.ir import Tensor
 from placesim.ir.decoder import Decoder, WeightFormat
 from placesim.ir.dtypes import DTYPES
 from placesim.passes.precision import QUANTISED, Precision, list_op_precisions, nearest
@@ -38,17 +38,12 @@ class Scheme(NamedTuple):
 
     def store(self, weight: Tensor, depth: int) -> Tensor:
         """Return a matrix with its scales. `depth` is the length of its sums."""
+        weight = replace(weight, dtype=self.weights)
         if self.weights not in QUANTISED:
-            return replace(weight, dtype=self.weights)
-        bits, scale_bits = (
-            DTYPES[self.weights].bits,
-            _GROUP_SCALE_BITS if self.group else _CHANNEL_SCALE_BITS,
-        )
-        scales = ceil_div(weight.elements, self.group or depth)
-        stored_bytes = ceil_div(weight.elements * bits + scales * scale_bits, 8)
-        schemes = ("blockwise" if self.group else "affine",)
-        form = Compression(schemes=schemes, stored_bytes=stored_bytes, bits=bits)
-        return replace(weight, dtype=self.weights, compression=form)
+            return weight
+        scale_bits = _GROUP_SCALE_BITS if self.group else _CHANNEL_SCALE_BITS
+        form = WeightFormat(self.name, DTYPES[self.weights].bits, self.group, scale_bits)
+        return store_quantised(weight, form, depth)
 
 
 class Quantisation:

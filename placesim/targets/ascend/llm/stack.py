@@ -10,7 +10,7 @@ from placesim.hardware.schema import Uncertainty
 from placesim.integers import ceil_div
 from placesim.ir.decoder import Attention, Decoder, LatentAttention, Split, Step
 from placesim.ir.diagnostics import Diagnostic, note, warning
-from placesim.lowering.llm_stack import HOST, LlmStack, Pass, StepCost
+from placesim.lowering.llm_stack import HOST, ForwardPass, LlmStack, StepCost
 from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever
 from placesim.memory.plans import Failure
 from placesim.targets.ascend.llm import support
@@ -79,14 +79,14 @@ class VllmAscend(LlmStack):
     def _schemes(self) -> dict[str, Scheme]:
         """The scheme of each matrix of each kind of layer, from the largest matrix down."""
         layers, builder = self.rank.layers, self.make_builder(Step("decode", 1, 1, 1))
-        graph = builder.build(sorted(map(layers.index, set(layers))), is_last=False)
+        graph = builder.build(list(map(layers.index, self.rank.distinct_layers)), is_last=False)
         sizes = {each.name: each.elements for each in graph.parameters}
         modules = sorted(builder.schemes, key=lambda name: -sizes.get(f"{name}.weight", 0))
         return {name: builder.schemes[name] for name in modules if is_quantisable(name)}
 
     # Time
 
-    def time_pass(self, run: Pass, cost: StepCost) -> Mapping[str, float]:
+    def time_pass(self, run: ForwardPass, cost: StepCost) -> Mapping[str, float]:
         """Return a pass's parts. Without a captured graph, the device also waits for launches."""
         rules, step, parts_ms = self.rules, run.step, dict(cost.parts_ms)
         launch_ms = 0.0 if self.engine.is_compiled else rules.launch_ms

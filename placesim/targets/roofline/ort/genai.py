@@ -9,7 +9,7 @@ from placesim.ir import Tensor
 from placesim.ir.decoder import Decoder, Step, WeightFormat
 from placesim.ir.diagnostics import Diagnostic, note
 from placesim.ir.dtypes import DTYPES
-from placesim.lowering.llm_stack import FusedBuilder, LlmStack, Pass
+from placesim.lowering.llm_stack import ForwardPass, FusedBuilder, LlmStack
 from placesim.lowering.runtime_options import Lever
 from placesim.memory.llm_memory import count_activation_bytes
 
@@ -59,8 +59,8 @@ class GenAi(LlmStack):
     def make_builder(self, step: Step) -> DecoderBuilder:
         return _Builder(self.rank, step)
 
-    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[Pass]:
-        return [Pass(Step("prefill", batch, prompt, prompt))]
+    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[ForwardPass]:
+        return [ForwardPass(Step("prefill", batch, prompt, prompt))]
 
     def count_cached_tokens(self, context: int, window: int) -> int:
         """Return the whole context, as a layer with a window keeps its older keys too."""

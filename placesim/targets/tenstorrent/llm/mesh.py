@@ -86,7 +86,7 @@ def shard(decoder: Decoder, split: Split) -> Decoder:
             experts = replace(experts, expert=expert, shared=shared)
         return replace(layer, mixer=mixer, mlp=layer.mlp and pad_mlp(layer.mlp), experts=experts)
 
-    padded = {layer: pad(layer) for layer in set(rank.layers)}
+    padded = {layer: pad(layer) for layer in rank.distinct_layers}
     layers = tuple(map(padded.__getitem__, rank.layers))
     vocab = round_up(rank.vocab, TILE)
     return replace(rank, layers=layers, width=width, vocab=vocab, split=split)

@@ -10,14 +10,14 @@ from placesim.integers import ceil_div, round_up
 from placesim.ir import Op, Tensor
 from placesim.ir.decoder import Attention, Decoder, LatentAttention, Mixer, Split, Step
 from placesim.ir.diagnostics import Diagnostic, note
-from placesim.lowering.llm_stack import HOST, LlmStack, Pass, StepCost
+from placesim.lowering.llm_stack import HOST, ForwardPass, LlmStack, StepCost
 from placesim.lowering.runtime_options import CHECK_ACCURACY, Lever
 from placesim.memory import llm_memory
 from placesim.passes.precision import BITS, list_op_precisions
 from placesim.targets.tenstorrent.llm import mesh
 from placesim.targets.tenstorrent.llm.builder import TtBuilder
-from placesim.targets.tenstorrent.llm.figures import TtLlmRules
 from placesim.targets.tenstorrent.llm.precision import BF16, BFP4, BFP8, Dtypes, choose_dtypes
+from placesim.targets.tenstorrent.llm.rules import TtLlmRules
 from placesim.targets.tenstorrent.llm.ttnn_net import SHORTEST_PREFILL, Setup
 from placesim.targets.tenstorrent.passes.dtypes import WEIGHT_DTYPE
 from placesim.targets.tenstorrent.rules import TUNED, parse_grid
@@ -92,7 +92,7 @@ class TtTransformers(LlmStack):
 
     # The steps of a request
 
-    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[Pass]:
+    def plan_prefill(self, batch: int, prompt: int, context: int) -> list[ForwardPass]:
         """Return the passes over padded prompts. Chunks that hold only padding are not run."""
         padded = pad_prompt(prompt)
         if padded <= self.rules.prefill_tokens:
@@ -100,9 +100,9 @@ class TtTransformers(LlmStack):
         # get_max_prefill_chunk_size takes the largest chunk that divides the padded prompt.
         size = 1 << self.rules.prefill_tokens.bit_length() - 1
         chunks = ceil_div(prompt, size)
-        return [Pass(Step("prefill", 1, size, size * (chunks + 1) // 2), batch * chunks)]
+        return [ForwardPass(Step("prefill", 1, size, size * (chunks + 1) // 2), batch * chunks)]
 
-    def time_pass(self, run: Pass, cost: StepCost) -> Mapping[str, float]:
+    def time_pass(self, run: ForwardPass, cost: StepCost) -> Mapping[str, float]:
         rules, step = self.rules, run.step
         host_ms = rules.host_ms + rules.million_logits_ms * step.batch * self.decoder.vocab / 1e6
         if step.phase == "prefill" and step.seq > rules.traced_tokens:
@@ -188,7 +188,7 @@ class TtTransformers(LlmStack):
 
     @cached_property
     def _mixers(self) -> set[Mixer]:
-        return {layer.mixer for layer in set(self.rank.layers)}
+        return {layer.mixer for layer in self.rank.distinct_layers}
 
     @cached_property
     def _is_timed(self) -> bool:
